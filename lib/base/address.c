@@ -1,0 +1,97 @@
+#include "base/address.h"
+
+#include <arpa/inet.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/sys.h"
+
+#define V4_WORD 3
+
+bool address_from_socket(struct address *address, const struct sockaddr *from, socklen_t length)
+{
+	union socket_address copy = {0};
+
+	if (!from || length < sizeof(copy.v4))
+		return false;
+	memcpy(&copy, from, length < sizeof(copy) ? length : sizeof(copy));
+	memset(address, 0, sizeof(*address));
+	if (copy.any.sa_family == AF_INET) {
+		address->host.s6_addr32[V4_WORD - 1] = htonl(0xffff);
+		address->host.s6_addr32[V4_WORD] = copy.v4.sin_addr.s_addr;
+		address->port = ntohs(copy.v4.sin_port);
+		return true;
+	}
+	if (copy.any.sa_family != AF_INET6 || length < offsetof(struct sockaddr_in6, sin6_scope_id))
+		return false;
+	address->host = copy.v6.sin6_addr;
+	address->scope = copy.v6.sin6_scope_id;
+	address->port = ntohs(copy.v6.sin6_port);
+	return true;
+}
+
+socklen_t address_to_socket(const struct address *address, union socket_address *to)
+{
+	memset(to, 0, sizeof(*to));
+	if (address_is_v4(address)) {
+		to->v4.sin_family = AF_INET;
+		to->v4.sin_port = htons(address->port);
+		to->v4.sin_addr.s_addr = address->host.s6_addr32[V4_WORD];
+		return sizeof(to->v4);
+	}
+	to->v6.sin6_family = AF_INET6;
+	to->v6.sin6_port = htons(address->port);
+	to->v6.sin6_addr = address->host;
+	to->v6.sin6_scope_id = address->scope;
+	return sizeof(to->v6);
+}
+
+static bool address_of(struct address *address, long call, int fd)
+{
+	union socket_address name = {0};
+	socklen_t length = sizeof(name);
+
+	return sys_call(call, fd, &name, &length) == 0 &&
+	       address_from_socket(address, &name.any, length);
+}
+
+bool address_of_local_end(struct address *address, int fd)
+{
+	return address_of(address, SYS_getsockname, fd);
+}
+
+bool address_of_peer(struct address *address, int fd)
+{
+	return address_of(address, SYS_getpeername, fd);
+}
+
+bool address_is_v4(const struct address *address)
+{
+	return IN6_IS_ADDR_V4MAPPED(&address->host);
+}
+
+bool address_is_loopback(const struct address *address)
+{
+	if (address_is_v4(address))
+		return ntohl(address->host.s6_addr32[V4_WORD]) >> IN_CLASSA_NSHIFT ==
+		       IN_LOOPBACKNET;
+	return IN6_IS_ADDR_LOOPBACK(&address->host);
+}
+
+bool address_same_host(const struct address *a, const struct address *b)
+{
+	return IN6_ARE_ADDR_EQUAL(&a->host, &b->host);
+}
+
+const char *address_format(const struct address *address, char text[ADDRESS_TEXT_BYTES])
+{
+	char host[INET6_ADDRSTRLEN];
+	bool v4 = address_is_v4(address);
+
+	if (v4)
+		inet_ntop(AF_INET, &address->host.s6_addr32[V4_WORD], host, sizeof(host));
+	else
+		inet_ntop(AF_INET6, &address->host, host, sizeof(host));
+	(void)snprintf(text, ADDRESS_TEXT_BYTES, v4 ? "%s:%u" : "[%s]:%u", host, address->port);
+	return text;
+}

@@ -1,0 +1,54 @@
+/* Time is in nanoseconds on the monotonic clock. */
+#pragma once
+
+#include <stdint.h>
+#include <time.h>
+
+#define MICROSECOND UINT64_C(1000)
+#define MILLISECOND UINT64_C(1000000)
+#define SECOND UINT64_C(1000000000)
+#define FOREVER UINT64_MAX
+
+static inline uint64_t clock_from_timespec(struct timespec time)
+{
+	if ((uint64_t)time.tv_sec >= FOREVER / SECOND)
+		return FOREVER;
+	return (uint64_t)time.tv_sec * SECOND + (uint64_t)time.tv_nsec;
+}
+
+static inline struct timespec clock_to_timespec(uint64_t time)
+{
+	return (struct timespec){(time_t)(time / SECOND), (long)(time % SECOND)};
+}
+
+static inline uint64_t clock_now(void)
+{
+	struct timespec now;
+
+	clock_gettime(CLOCK_MONOTONIC, &now);
+	return clock_from_timespec(now);
+}
+
+static inline uint64_t clock_add(uint64_t time, uint64_t duration)
+{
+	return duration >= FOREVER - time ? FOREVER : time + duration;
+}
+
+static inline uint64_t clock_after(uint64_t duration)
+{
+	return duration == FOREVER ? FOREVER : clock_add(clock_now(), duration);
+}
+
+static inline uint64_t clock_until(uint64_t deadline)
+{
+	if (deadline == FOREVER)
+		return FOREVER;
+	uint64_t now = clock_now();
+	return deadline > now ? deadline - now : 0;
+}
+
+/* A timeout as poll() and epoll_wait() take it. */
+static inline uint64_t clock_from_milliseconds(int timeout)
+{
+	return timeout < 0 ? FOREVER : (uint64_t)timeout * MILLISECOND;
+}

@@ -1,0 +1,50 @@
+#include "base/fork.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include "base/guard.h"
+#include "base/own_fd.h"
+
+static const struct fork_hooks *stages[FORK_STAGE_COUNT];
+static pid_t memory_owner;
+
+void fork_prepare(void)
+{
+	guard_enter();
+	for (int stage = 0; stage < FORK_STAGE_COUNT; stage++)
+		if (stages[stage] && stages[stage]->prepare)
+			stages[stage]->prepare();
+}
+
+void fork_parent(void)
+{
+	for (int stage = FORK_STAGE_COUNT; stage--;)
+		if (stages[stage] && stages[stage]->parent)
+			stages[stage]->parent();
+	guard_leave();
+}
+
+void fork_child(void)
+{
+	memory_owner = getpid();
+	own_fd_close_all();
+	for (int stage = FORK_STAGE_COUNT; stage--;)
+		if (stages[stage] && stages[stage]->child)
+			stages[stage]->child();
+	guard_leave();
+}
+
+void fork_register(enum fork_stage stage, const struct fork_hooks *hooks)
+{
+	if (!memory_owner) {
+		memory_owner = getpid();
+		pthread_atfork(fork_prepare, fork_parent, fork_child);
+	}
+	stages[stage] = hooks;
+}
+
+bool fork_memory_is_borrowed(void)
+{
+	return memory_owner && getpid() != memory_owner;
+}

@@ -1,0 +1,43 @@
+/* What happens at fork(), and in which order. */
+#pragma once
+
+#include <stdbool.h>
+
+/*
+ * The lock order at fork: `prepare` runs from the first stage to the last, and `parent` and
+ * `child` from the last to the first. The child's copies of our descriptors are closed before any
+ * `child` runs.
+ */
+enum fork_stage {
+	FORK_SERVICE,
+	FORK_DESCRIPTORS,
+	FORK_STREAMS,
+	FORK_RSOCKETS,
+	FORK_PAIRING,
+	FORK_EPOLL,
+	FORK_LEDGER,
+	FORK_VERBS,
+	FORK_DOORBELL,
+	FORK_SOURCES,
+	FORK_CM,
+	FORK_POOLS,
+	FORK_STAGE_COUNT,
+};
+
+/* Any member may be NULL. */
+struct fork_hooks {
+	void (*prepare)(void);
+	void (*parent)(void);
+	void (*child)(void);
+};
+
+/* Call it from a constructor. */
+void fork_register(enum fork_stage stage, const struct fork_hooks *hooks);
+
+/* The three steps, for a way of forking that does not run pthread_atfork() handlers. */
+void fork_prepare(void);
+void fork_parent(void);
+void fork_child(void);
+
+/* True in the child of vfork(), which has our memory but descriptors of its own. */
+bool fork_memory_is_borrowed(void);

@@ -1,0 +1,79 @@
+/*
+ * A guarded section is one that no signal handler and no asynchronous cancellation interrupts.
+ * Every public call that takes a lock runs in one. The preload's handler wrapper postpones a signal
+ * that arrives inside, the call unwinds, and guard_leave() lets the signal in. So a handler may
+ * call us, or jump away, with nothing of ours held.
+ */
+#pragma once
+
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <time.h>
+
+#include "base/sys.h"
+
+/* Something to release if the thread is cancelled while it sleeps. */
+struct undo {
+	void (*run)(struct undo *undo);
+	struct undo *outer;
+};
+
+/* Shared only with this thread's signal handlers, so compiler fences order it. */
+struct guard {
+	volatile unsigned depth;
+	volatile bool interrupted;  /* a signal has been postponed */
+	volatile bool needs_eintr;  /* and its handler lacks SA_RESTART */
+	volatile uint64_t blocked;  /* the signals that postponing blocked, bit 0 for signal 1 */
+	bool cancels_at_once;	    /* the program chose PTHREAD_CANCEL_ASYNCHRONOUS */
+	const sigset_t *sleep_mask; /* the mask under which the signal came, for ppoll() and kin */
+	struct timespec sleep;	    /* the timeout of a sleep; postponing zeroes it */
+	struct undo *undo;
+};
+
+extern _Thread_local struct guard guard __attribute__((tls_model("initial-exec")));
+
+/* True once the preload wraps signal handlers. */
+extern bool guard_sees_signals;
+
+void guard_defer_cancellation(void);
+bool guard_leave_slowly(void);
+
+static inline void guard_enter(void)
+{
+	if (unlikely(guard.cancels_at_once) && !guard.depth)
+		guard_defer_cancellation();
+	guard.depth++;
+	atomic_signal_fence(memory_order_seq_cst);
+}
+
+/* Runs the postponed handlers. False if one of them wants EINTR instead of a restart. */
+static inline bool guard_leave(void)
+{
+	atomic_signal_fence(memory_order_seq_cst);
+	if (--guard.depth == 0 && unlikely(guard.interrupted || guard.cancels_at_once))
+		return guard_leave_slowly();
+	return true;
+}
+
+/* For a handler wrapper that finds guard.depth above zero. */
+void guard_postpone(int signal, siginfo_t *info, void *context, bool restarts);
+
+static inline void undo_push(struct undo *undo, void (*run)(struct undo *undo))
+{
+	*undo = (struct undo){.run = run, .outer = guard.undo};
+	guard.undo = undo;
+}
+
+/* Pops the innermost entry and runs it. */
+static inline void undo_pop(void)
+{
+	struct undo *undo = guard.undo;
+
+	guard.undo = undo->outer;
+	undo->run(undo);
+}
+
+/* A system call at which the thread may be cancelled; the undo entries then run. */
+long guard_cancellable_call(long number, long a, long b, long c, long d, long e);

@@ -1,0 +1,101 @@
+#include "base/own_fd.h"
+
+#include <stdatomic.h>
+#include <stdint.h>
+#include <sys/resource.h>
+
+#include "base/sys.h"
+
+/* The kernel's default for fs.nr_open. */
+#define FD_LIMIT (1 << 20)
+/* Any higher only makes the kernel's table, and so fork(), larger. */
+#define CEILING 4096
+#define HEADROOM 128
+#define WORD_BITS 64
+
+bool own_fd_claims_devices;
+
+/* Relaxed throughout: a bit publishes nothing but itself. */
+static _Atomic uint64_t owned[FD_LIMIT / WORD_BITS];
+static _Atomic int highest = -1;
+
+static uint64_t bit_of(int fd)
+{
+	return UINT64_C(1) << (fd % WORD_BITS);
+}
+
+static int mark(int fd)
+{
+	if (fd < 0)
+		return fd;
+	if (fd >= FD_LIMIT) {
+		sys_close(fd);
+		return -EMFILE;
+	}
+	atomic_fetch_or_explicit(&owned[fd / WORD_BITS], bit_of(fd), memory_order_relaxed);
+	for (int seen = highest; seen < fd && !atomic_compare_exchange_weak(&highest, &seen, fd);)
+		;
+	return fd;
+}
+
+static int duplicate_high(int fd)
+{
+	struct rlimit limit = {0};
+
+	getrlimit(RLIMIT_NOFILE, &limit);
+	long top = limit.rlim_cur < CEILING ? (long)limit.rlim_cur : CEILING;
+	return sys_fcntl(fd, F_DUPFD_CLOEXEC, top > 2L * HEADROOM ? top - HEADROOM : top / 2);
+}
+
+int own_fd(int fd)
+{
+	if (fd < 0)
+		return fd;
+	int moved = duplicate_high(fd);
+	if (moved < 0)
+		return mark(fd);
+	sys_close(fd);
+	return mark(moved);
+}
+
+int own_fd_duplicate(int fd)
+{
+	int copy = duplicate_high(fd);
+
+	return mark(copy >= 0 ? copy : sys_fcntl(fd, F_DUPFD_CLOEXEC, 3));
+}
+
+void own_fd_disown(int fd)
+{
+	if (fd >= 0 && fd < FD_LIMIT)
+		atomic_fetch_and_explicit(&owned[fd / WORD_BITS], ~bit_of(fd),
+					  memory_order_relaxed);
+}
+
+void own_fd_close(int fd)
+{
+	if (fd < 0)
+		return;
+	own_fd_disown(fd);
+	sys_close(fd);
+}
+
+bool own_fd_is(int fd)
+{
+	return (unsigned)fd < FD_LIMIT &&
+	       atomic_load_explicit(&owned[fd / WORD_BITS], memory_order_relaxed) & bit_of(fd);
+}
+
+int own_fd_next(int fd)
+{
+	for (int last = highest; fd <= last; fd++)
+		if (own_fd_is(fd))
+			return fd;
+	return -1;
+}
+
+void own_fd_close_all(void)
+{
+	for (int fd = own_fd_next(0); fd >= 0; fd = own_fd_next(fd + 1))
+		own_fd_close(fd);
+}

@@ -1,0 +1,89 @@
+#include "base/pool.h"
+
+#include <errno.h>
+#include <string.h>
+#include <sys/mman.h>
+
+#include "base/fork.h"
+#include "base/lock.h"
+
+#define SLAB_BYTES ((size_t)128 * 1024)
+#define CACHE_LINE 64
+
+/* Guards every pool. Nothing is locked under it. */
+static struct lock pools_lock;
+
+void *pages_take(size_t size)
+{
+	int saved_errno = errno;
+	void *pages = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	errno = saved_errno;
+	return pages == MAP_FAILED ? NULL : pages;
+}
+
+void pages_give(void *pages, size_t size)
+{
+	if (pages)
+		munmap(pages, size);
+}
+
+static void **next_free(void *object)
+{
+	return (void **)((char *)object + POOL_KEPT_BYTES);
+}
+
+static void *carve(struct pool *pool)
+{
+	size_t stride = (pool->size + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
+
+	if ((size_t)(pool->fresh_end - pool->fresh) < stride) {
+		char *slab = pages_take(SLAB_BYTES);
+
+		if (!slab)
+			return NULL;
+		pool->fresh = slab;
+		pool->fresh_end = slab + SLAB_BYTES;
+	}
+	pool->fresh += stride;
+	return pool->fresh - stride;
+}
+
+void *pool_take(struct pool *pool)
+{
+	lock_acquire(&pools_lock);
+	void *object = pool->free;
+	if (object)
+		pool->free = *next_free(object);
+	else
+		object = carve(pool);
+	lock_release(&pools_lock);
+	if (object)
+		memset((char *)object + POOL_KEPT_BYTES, 0, pool->size - POOL_KEPT_BYTES);
+	return object;
+}
+
+void pool_give(struct pool *pool, void *object)
+{
+	lock_acquire(&pools_lock);
+	*next_free(object) = pool->free;
+	pool->free = object;
+	lock_release(&pools_lock);
+}
+
+static void lock_pools(void)
+{
+	lock_acquire(&pools_lock);
+}
+
+static void unlock_pools(void)
+{
+	lock_release(&pools_lock);
+}
+
+__attribute__((constructor)) static void register_fork_hooks(void)
+{
+	static const struct fork_hooks hooks = {lock_pools, unlock_pools, unlock_pools};
+
+	fork_register(FORK_POOLS, &hooks);
+}

@@ -1,0 +1,24 @@
+/*
+ * Fixed-size objects without malloc(), which a signal handler may have interrupted. Memory never
+ * leaves its pool, so a stale pointer still points at an object of the same type.
+ */
+#pragma once
+
+#include <stddef.h>
+
+/* Define one as `{.size = sizeof(...)}`. */
+struct pool {
+	size_t size;
+	void *free;
+	char *fresh, *fresh_end;
+};
+
+/* The first POOL_KEPT_BYTES keep their last value, zero at first; the rest is zeroed. */
+#define POOL_KEPT_BYTES 8
+
+void *pool_take(struct pool *pool);
+void pool_give(struct pool *pool, void *object);
+
+/* Zeroed private pages, or NULL. Both keep errno. */
+void *pages_take(size_t size);
+void pages_give(void *pages, size_t size);

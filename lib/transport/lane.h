@@ -1,0 +1,97 @@
+/*
+ * A lane is a reliable byte stream each way, over verbs or shared memory, with a few write-once
+ * notes beside it. Nothing here waits, and nothing trusts the peer: one that breaks the protocol
+ * breaks its lane.
+ *
+ * Threads: the owner serialises send, kept, trim and end-of-stream notes with one lock, and recv
+ * with another. It holds at least one of the two for every other call but destroy, so those can run
+ * beside a send or a recv, and beside each other.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "base/io.h"
+
+/* A note is heard after every byte and note that went before it. */
+enum lane_note {
+	LANE_NOTE_END,	  /* nothing more will be sent; no value */
+	LANE_NOTE_CLOSED, /* nor read; no value */
+	/* The rest need a recoverable lane. */
+	LANE_NOTE_READY,   /* the reader watches the lane */
+	LANE_NOTE_SWITCH,  /* the offset on the TCP leg at which the writer stopped */
+	LANE_NOTE_REACHED, /* the reader has read up to that offset */
+	LANE_NOTE_LEAVE,   /* the reader stops for good, having consumed this many bytes */
+	LANE_NOTE_COUNT,
+};
+
+/* News is a set of bits, which only ever gain members. */
+#define LANE_HEARD(note) (1U << (note))
+/* Nothing more can arrive or be sent. What had arrived, notes too, stays readable. */
+#define LANE_BROKEN (1U << 16)
+/* It works, but could not get the memory to buffer as much as TCP would. */
+#define LANE_CRAMPED (1U << 17)
+
+enum lane_transport {
+	LANE_SHM,
+	LANE_VERBS,
+};
+
+struct lane_status {
+	uint32_t news;	   /* read first, so the counts cover all that went before a note */
+	bool writable;	   /* a send would take a useful amount; filled only for POLLOUT */
+	uint64_t arrived;  /* bytes received since the start */
+	uint64_t consumed; /* of those, bytes that recv has taken */
+};
+
+struct lane;
+
+struct lane_ops {
+	enum lane_transport transport;
+	/* Takes what it can deliver without the peer's help: a count, -EAGAIN or -EPIPE if broken.
+	 */
+	ssize_t (*send)(struct lane *lane, struct io *io);
+	/* A count or -EAGAIN, whatever the news. Honours MSG_PEEK and MSG_TRUNC. */
+	ssize_t (*recv)(struct lane *lane, struct io *io, int flags);
+	/* These two report what is known, with no system call and no look at the device. */
+	uint32_t (*news)(struct lane *lane);
+	/* With `arm`, the next note, and the next change to `wanted` (POLLIN, POLLOUT), notify. */
+	void (*status)(struct lane *lane, uint32_t wanted, bool arm, struct lane_status *status);
+	/* Takes in everything that has reached this host. send and recv do so before -EAGAIN. */
+	void (*refresh)(struct lane *lane);
+	/* Never fails: a note that cannot go yet is queued. */
+	void (*tell)(struct lane *lane, enum lane_note note, uint64_t value);
+	/* The value of a note that has been heard. */
+	uint64_t (*heard)(struct lane *lane, enum lane_note note);
+	/* Whether all notes told, and the bytes before them, reached the peer. Turning true is
+	 * news. */
+	bool (*delivered)(struct lane *lane);
+	/* Bytes sent since the start, and how many of them the peer is known to have consumed. */
+	void (*sent)(struct lane *lane, uint64_t *sent, uint64_t *released);
+	/* Recoverable lanes, broken or not: the next run of sent bytes from `from` >= released. */
+	struct iovec (*kept)(struct lane *lane, uint64_t from);
+	/* Optional: returns idle memory to the system. False if it should be asked again later. */
+	bool (*trim)(struct lane *lane);
+	/* Breaks the lane on purpose, and lets the peer know if that is possible. */
+	void (*abandon)(struct lane *lane);
+	/* Service thread only. No notification runs after it. */
+	void (*destroy)(struct lane *lane);
+};
+
+enum lane_event {
+	LANE_EVENT_IO,	 /* bytes or room */
+	LANE_EVENT_NEWS, /* news or delivery, and perhaps bytes or room too */
+	LANE_EVENT_TRIM, /* it holds memory that trim could return once it is idle */
+};
+
+/* Runs on any thread, under the transport's locks and perhaps the owner's: it may only wake. */
+typedef void lane_notify_fn(void *owner, enum lane_event event);
+
+/* A lane keeps a hold on the service thread from its creation until destroy. */
+struct lane {
+	const struct lane_ops *ops;
+	/* Given at creation. */
+	lane_notify_fn *notify;
+	void *owner;
+};

@@ -1,0 +1,16 @@
+/* Who is behind a socket on this host. Both give 0 or a negative error number. */
+#pragma once
+
+#include <stdbool.h>
+#include <sys/types.h>
+
+#include "base/address.h"
+
+/*
+ * The owner of the TCP socket at `local` that is connected to `remote`, or with a NULL `remote` of
+ * the one that listens there. -ENOENT if this network namespace has none.
+ */
+int tcp_socket_owner(const struct address *local, const struct address *remote, uid_t *owner);
+
+/* The user at the other end of a Unix socket. -EPERM if our user namespace cannot name them. */
+int unix_peer_user(int fd, uid_t *user);

@@ -1,0 +1,32 @@
+/* The table from descriptor numbers to endpoints. Call it inside a guard, except to peek. */
+#pragma once
+
+#include "wait/endpoint.h"
+
+/* The kernel's default for fs.nr_open. Only the pages in use are ever resident. */
+#define DESCRIPTOR_LIMIT (1 << 20)
+
+extern struct endpoint *_Atomic descriptor_table[DESCRIPTOR_LIMIT];
+
+/* Whether `fd` is ours. The result may be stale and must not be followed. */
+static inline struct endpoint *descriptor_peek(int fd)
+{
+	if ((unsigned)fd >= DESCRIPTOR_LIMIT)
+		return NULL;
+	return atomic_load_explicit(&descriptor_table[fd], memory_order_relaxed);
+}
+
+/* The endpoint with a reference for the caller, or NULL. */
+struct endpoint *descriptor_get(int fd);
+
+/* Makes the open `fd` name the endpoint, taking a reference of its own. 0 or -EMFILE. */
+int descriptor_install(int fd, struct endpoint *endpoint);
+
+/* Call just before `fd` is closed; the caller closes it. False if it was not ours. */
+bool descriptor_remove(int fd);
+
+/* Swaps the endpoint behind every descriptor of `from`, epoll registrations included. */
+void descriptor_replace(struct endpoint *from, struct endpoint *to);
+
+/* The lowest descriptor of ours that is at least `fd`, or -1. With `endpoint`, only one of its. */
+int descriptor_next(int fd, const struct endpoint *endpoint);

@@ -1,0 +1,125 @@
+/*
+ * An endpoint is our side of an open file: an rsocket, a TCP socket that may get a lane, or an
+ * epoll set. Descriptors map to endpoints through descriptor.h. While an endpoint is `managed`, its
+ * operations say what is ready and move the bytes; otherwise the kernel's descriptor does.
+ *
+ * Call everything here inside a guard. Lock order: an epoll set, an endpoint's own locks, the
+ * sources, a transport's locks, an endpoint's listeners, then leaves (service, pools).
+ */
+#pragma once
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "base/io.h"
+#include "base/list.h"
+#include "base/lock.h"
+
+#define DEFAULT_SPIN (100 * UINT64_C(1000))
+
+struct endpoint;
+
+/* Zeroed by the caller of poll. */
+struct readiness {
+	uint32_t events; /* POLL* bits; may include bits that were not asked for */
+	/* Bits for which the kernel's descriptor must be slept on as well. */
+	uint32_t kernel_events;
+	/* These change at each arrival or change of state, and when room returns after a lack. */
+	uint64_t input_edge, output_edge;
+};
+
+enum endpoint_kind {
+	ENDPOINT_RSOCKET,
+	ENDPOINT_DATAGRAM,
+	ENDPOINT_STREAM,
+	ENDPOINT_EPOLL,
+};
+
+struct endpoint_ops {
+	enum endpoint_kind kind;
+	/*
+	 * With `arm`, the next change to `wanted` or to an error must cause endpoint_notify(). The
+	 * caller has polled the sources.
+	 */
+	void (*poll)(struct endpoint *endpoint, uint32_t wanted, bool arm, struct readiness *ready);
+	/*
+	 * These never wait: bytes moved, 0 at end of file, or a negative error number. They move
+	 * `io` on by what they return. With MSG_PEEK, recv starts at the first unread byte. With
+	 * IO_KEEP_ERROR, an error that is reported only once stays pending.
+	 */
+	ssize_t (*send)(struct endpoint *endpoint, struct io *io, int flags);
+	ssize_t (*recv)(struct endpoint *endpoint, struct io *io, int flags);
+	/* Optional: the program is about to wait for it, or to add it to an epoll set. */
+	void (*use)(struct endpoint *endpoint);
+	/* Optional: a wait that relied on the kernel's descriptor alone has ended. */
+	void (*blind_wait_ended)(struct endpoint *endpoint);
+	/* Optional: `fd`, still open, is about to be closed, and something else holds the file. */
+	void (*forget_fd)(struct endpoint *endpoint, int fd);
+	/* The last descriptor is about to be closed, or the last call blocked on it has returned.
+	 */
+	void (*close)(struct endpoint *endpoint);
+	/* The last reference has gone: give the memory back to its pool. */
+	void (*free)(struct endpoint *endpoint);
+};
+
+/* A flag beside MSG_*: the call has moved bytes already, and will return their count. */
+#define IO_KEEP_ERROR 0x10000000
+
+struct listener {
+	struct link link;
+	/* Runs on any thread, under the endpoint's listeners_lock. */
+	void (*notify)(struct listener *listener);
+};
+
+/* The first member of an object from a pool (base/pool.h), since lookups race with frees. */
+struct endpoint {
+	_Atomic uint32_t references;
+	uint32_t unused;
+	const struct endpoint_ops *ops;
+	_Atomic uint32_t opens;	      /* descriptors, and calls that are blocked on it */
+	_Atomic uint32_t blind_waits; /* threads waiting for input in the kernel alone */
+	_Atomic bool managed;
+
+	/* What the program has set. Relaxed suffices: each stands alone. */
+	_Atomic bool nonblocking;
+	_Atomic uint32_t low_water;		     /* SO_RCVLOWAT; 0 means 1 */
+	_Atomic uint64_t send_timeout, recv_timeout; /* 0 means none */
+	_Atomic uint64_t spin;			     /* the longest spin before a sleep */
+
+	struct lock listeners_lock; /* guards `listeners` */
+	struct list listeners;
+	struct list epoll_items; /* guarded by the epoll module's lock */
+};
+
+/* Gives the caller one reference. */
+void endpoint_init(struct endpoint *endpoint, const struct endpoint_ops *ops, bool managed);
+
+static inline void endpoint_get(struct endpoint *endpoint)
+{
+	/* Relaxed: the caller's own reference keeps it alive. */
+	atomic_fetch_add_explicit(&endpoint->references, 1, memory_order_relaxed);
+}
+
+static inline void endpoint_put(struct endpoint *endpoint)
+{
+	/* Acquire and release: whoever frees it has seen every holder's writes. */
+	if (atomic_fetch_sub_explicit(&endpoint->references, 1, memory_order_acq_rel) == 1)
+		endpoint->ops->free(endpoint);
+}
+
+/* Keeps the file open, as a blocked call does in the kernel. False if it is closed already. */
+bool endpoint_hold_open(struct endpoint *endpoint);
+void endpoint_drop_open(struct endpoint *endpoint);
+
+/* Wakes whoever waits for it. Safe under the endpoint's and the transports' locks. */
+void endpoint_notify(struct endpoint *endpoint);
+
+void endpoint_listen(struct endpoint *endpoint, struct listener *listener);
+void endpoint_unlisten(struct endpoint *endpoint, struct listener *listener);
+
+/* Changes `managed`, and the endpoint's place in epoll sets. Hold none of its locks. */
+void endpoint_set_managed(struct endpoint *endpoint, bool managed);
+
+/* Reads O_NONBLOCK, the timeouts and SO_RCVLOWAT from the kernel's socket `fd`. */
+void endpoint_load_settings(struct endpoint *endpoint, int fd);

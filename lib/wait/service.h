@@ -1,0 +1,46 @@
+/*
+ * Our one thread. It runs jobs, one at a time, with all signals blocked. It starts at the first
+ * hold and goes, with its descriptors, a little after the last. A forked child starts without it:
+ * no hold, job or watch is inherited.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "base/list.h"
+
+/* Zero it and set `run`. Its owner keeps a hold while it is posted, timed or watching. */
+struct job {
+	void (*run)(struct job *job);
+	struct link queued, timed;
+	uint64_t due;
+};
+
+/* 0, or a negative error number if the thread cannot start. */
+int service_hold(void);
+void service_release(void);
+
+/* Runs the job soon; posting a waiting job again changes nothing. Safe under any lock. */
+void service_post(struct job *job);
+
+/* Runs the job at `due`, which replaces its earlier time; FOREVER clears it. Safe likewise. */
+void service_post_at(struct job *job, uint64_t due);
+
+/* Runs the job when `fd` has the epoll `events`. A second call changes them. */
+int service_watch(int fd, uint32_t events, struct job *job);
+void service_unwatch(int fd);
+
+/* Service thread only. After this and service_unwatch(), the job may be freed. */
+void service_cancel(struct job *job);
+
+/* Runs `function` on the thread and returns its result. Call it with no lock held. */
+int service_call(int (*function)(void *argument), void *argument);
+
+bool service_is_current(void);
+
+/* Runs `cleanup` once, on the thread, just before it goes: for what is kept between holds. */
+void service_on_stop(struct job *cleanup);
+
+/* Waits until the thread has gone, which needs every hold released. False at the deadline. */
+bool service_stop(uint64_t deadline);

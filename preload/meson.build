@@ -1,0 +1,5 @@
+preload_includes = [lib_includes, include_directories('.')]
+preload_sources = []
+
+subdir('rules')
+subdir('status')

@@ -1,0 +1,48 @@
+/* Why a connection is on TCP. The numbers are read by other versions' commands: only append. */
+#pragma once
+
+enum reason {
+	REASON_NONE,		 /* it is on a lane */
+	REASON_NO_RULE,		 /* no rule names it */
+	REASON_TCP_RULE,	 /* a `tcp` rule names it */
+	REASON_NOT_BUSY,	 /* it has not carried enough yet */
+	REASON_PAIRING,		 /* pairing is under way */
+	REASON_PEER_SILENT,	 /* the peer did not answer */
+	REASON_PEER_VERSION,	 /* the peer speaks another version, or nonsense */
+	REASON_PEER_USER,	 /* a local peer is not the owner of the other socket */
+	REASON_WRONG_KEY,	 /* the peer's proof is wrong */
+	REASON_NO_KEY,		 /* the peer is remote and there is no key */
+	REASON_NO_DEVICE,	 /* no usable RDMA device has the local address */
+	REASON_OFF_SUBNET,	 /* the peer is on no subnet that may be tried */
+	REASON_NOT_LOCAL,	 /* via=shm, and the peer is on another host */
+	REASON_SANDBOX,		 /* a sandbox refuses a call that pairing needs */
+	REASON_NO_DESCRIPTORS,	 /* out of descriptors */
+	REASON_NO_MEMORY,	 /* out of memory */
+	REASON_NO_LOCKED_MEMORY, /* out of locked memory */
+	REASON_NO_THREAD,	 /* our thread could not start */
+	REASON_NO_QUEUE_PAIR,	 /* the device is out of queues */
+	REASON_HIDDEN_IO,	 /* something does I/O that we cannot see */
+	REASON_SHUT_DOWN,	 /* it was half closed before it had moved */
+	REASON_SHARED,		 /* two processes use it */
+	REASON_EXEC,		 /* another program inherits it */
+	REASON_PASSED,		 /* it was sent over a Unix socket */
+	REASON_STDIO,		 /* stdio uses it */
+	REASON_URGENT_DATA,	 /* it carries urgent data */
+	REASON_SOCKET_OPTION,	 /* it has an option that only TCP can serve */
+	REASON_FOREIGN_EPOLL,	 /* it is in an epoll set that we cannot manage */
+	REASON_IO_URING,	 /* the program uses io_uring */
+	REASON_CREDENTIALS,	 /* the program changed its user or namespaces */
+	REASON_SECCOMP,		 /* the program installed a seccomp filter */
+	REASON_DISPLACED,	 /* the program needed our descriptors, or our thread gone */
+	REASON_PEER_LEFT,	 /* the peer handed it back */
+	REASON_PEER_CLOSED,	 /* the peer has closed */
+	REASON_LANE_FAILED,	 /* the lane failed */
+	REASON_DIRECT_REFUSED,	 /* `direct` fell back, or the client came by TCP */
+	REASON_COUNT,
+};
+
+/* A short fixed name, such as "peer-silent", for logs and machines. */
+const char *reason_name(enum reason reason);
+
+/* The same in plain words. */
+const char *reason_text(enum reason reason);
