@@ -3,3 +3,4 @@ preload_sources = []
 
 subdir('rules')
 subdir('status')
+subdir('pairing')
