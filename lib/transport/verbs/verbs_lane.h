@@ -1,0 +1,94 @@
+/*
+ * Lanes over verbs, and how they are set up. Nothing here waits. Calls return 0 or a negative error
+ * number unless they say otherwise. A forked child must forget all of these objects, lanes
+ * included, without a call on them.
+ *
+ * To bind, open an id in RDMA_PS_TCP (channel.h), then use rdma_set_option(), rdma_bind_addr() and
+ * rdma_get_local_addr() on it. To listen, call rdma_listen(); the id's handler answers each
+ * RDMA_CM_EVENT_CONNECT_REQUEST with verbs_accept(), or leaves it to be rejected.
+ */
+#pragma once
+
+#include <sys/socket.h>
+
+#include "transport/lane.h"
+#include "transport/verbs/channel.h"
+#include "wait/service.h"
+
+/* Sizes are brought into the range that the device and the wire allow. 0 means the default. */
+struct verbs_settings {
+	uint32_t send_queue, recv_queue; /* entries */
+	uint32_t inline_bytes;
+	uint32_t send_buffer, recv_buffer; /* bytes; for a recoverable lane, what it may grow to */
+	uint32_t iomap_entries;		   /* mappings that the peer may publish; none by default */
+	bool recoverable;		   /* both ends must agree */
+};
+
+/* The private data that follows the wire's own: this much fits a request over IP. */
+#define VERBS_REQUEST_EXTRA_BYTES 16
+#define VERBS_REPLY_EXTRA_BYTES 64
+
+/* Sets up one lane. The owner zeroes it, fills in the first group, and keeps it until `done`. */
+struct verbs_setup {
+	struct verbs_settings settings; /* replaced by the sizes in force */
+	uint64_t timeout;		/* nanoseconds, or FOREVER; -ETIMEDOUT follows */
+	const void *route;		/* RDMA_ROUTE's records, or NULL; kept until `done` */
+	size_t route_bytes;
+	lane_notify_fn *notify; /* never runs before `done` */
+	void *owner;
+	/* Gets a lane, or NULL and an error: -ECONNREFUSED, -EHOSTUNREACH, -ENODEV and so on. */
+	void (*done)(struct verbs_setup *setup, struct lane *lane, int error);
+	/* Optional: the device is known, and nothing has been sent. An error ends the set-up. */
+	int (*resolved)(struct verbs_setup *setup);
+	uint8_t extra[VERBS_REPLY_EXTRA_BYTES]; /* ours going in; after a connect, the peer's */
+
+	/* Valid in `done`. `local` is also valid once verbs_connect() has returned 0. */
+	struct sockaddr_storage local, peer;
+	int rejection; /* with -ECONNREFUSED, the connection manager's reason */
+	enum verbs_shortage {
+		VERBS_SHORT_OF_NOTHING,
+		VERBS_SHORT_OF_QUEUES,
+		VERBS_SHORT_OF_LOCKED_MEMORY,
+	} shortage; /* what an error was about, where its number does not tell */
+
+	struct verbs_id id;
+	struct verbs_lane *lane;
+	struct job timer;
+};
+
+/*
+ * These three are for the service thread. `done` runs later, on that thread, and only after a
+ * result of 0. `bound` is an id to connect from, or NULL; it is left closed, whatever the result.
+ * `source` may be NULL, and is ignored with `bound`. Addresses are AF_INET, AF_INET6 or AF_IB.
+ */
+int verbs_connect(struct verbs_setup *setup, struct verbs_id *bound, const struct sockaddr *source,
+		  const struct sockaddr *destination);
+int verbs_accept(struct verbs_setup *setup, const struct rdma_cm_event *request);
+/* `done` does not run. Does nothing to a set-up that is over, or never began. */
+void verbs_cancel(struct verbs_setup *setup);
+
+/* The rest is for any thread, with one of the owner's locks held (lane.h). */
+
+/* Probes the peer every `interval` nanoseconds, so that its death breaks the lane. 0 stops it. */
+void verbs_lane_keep_alive(struct lane *lane, uint64_t interval);
+
+/* The iomap calls need the owner's send lock. */
+
+/*
+ * Registers the program's buffer. With `remote`, the peer may write it at `offset`, and learns so
+ * before any later byte of the stream; otherwise it is a source from which verbs_lane_write() need
+ * not copy. An offset of -1 means the buffer's address. Returns the offset; -ENOMEM if the peer's
+ * table is full.
+ */
+int64_t verbs_lane_map(struct lane *lane, void *buffer, size_t size, bool remote, int64_t offset);
+
+/* -EINVAL unless the same buffer and size are mapped. */
+int verbs_lane_unmap(struct lane *lane, void *buffer, size_t size);
+
+/*
+ * Writes into the peer's mapping at `offset`: a count, -EAGAIN (wait for POLLOUT), -EPIPE, or
+ * -EINVAL if no mapping covers the offset. From a mapped buffer the device reads the bytes in
+ * place, until verbs_lane_writing() is false; its turning false raises LANE_EVENT_IO.
+ */
+ssize_t verbs_lane_write(struct lane *lane, const void *buffer, size_t size, uint64_t offset);
+bool verbs_lane_writing(struct lane *lane);
