@@ -3,3 +3,22 @@ test_support = declare_dependency(
   link_with: static_library('support', 'main.c', dependencies: check),
   include_directories: include_directories('..'),
   dependencies: [check, threads])
+
+# Debian's own interpreter, not a version manager's shim, which takes seconds to start in the lab.
+python = find_program('/usr/bin/python3', 'python3')
+
+# A scripted test: test('name', python, args: files('test_name.py'), env: test_env, suite: ...)
+test_env = {
+  'PYTHONPATH': meson.project_source_root() / 'tests',
+  'TEST_BUILD_DIR': meson.project_build_root(),
+}
+
+# What LD_PRELOAD must be. A sanitizer's runtime has to come first.
+test_preload = meson.project_build_root() / 'preload/librspreload.so'
+foreach sanitizer, library : {'address': 'libasan.so', 'thread': 'libtsan.so'}
+  if get_option('b_sanitize').contains(sanitizer) and cc.get_id() == 'gcc'
+    runtime = run_command(cc.cmd_array(), '-print-file-name=' + library, check: true).stdout().strip()
+    test_env += {'TEST_SANITIZER_RUNTIME': runtime}
+    test_preload = runtime + ' ' + test_preload
+  endif
+endforeach

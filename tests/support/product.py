@@ -1,0 +1,21 @@
+"""Where the product under test is, and how to load it into a program."""
+
+import os
+from pathlib import Path
+
+
+def build_path(name: str) -> Path:
+    """A build output, such as "lib/librdmacm.so.1"."""
+    return Path(os.environ["TEST_BUILD_DIR"], name)
+
+
+def preload_env(rules: str | None = None, **more: str) -> dict[str, str]:
+    """The variables to add to a program's environment to run it under the preload."""
+    env = {"LD_PRELOAD": str(build_path("preload/librspreload.so"))}
+    if runtime := os.environ.get("TEST_SANITIZER_RUNTIME"):
+        env["LD_PRELOAD"] = f"{runtime} {env['LD_PRELOAD']}"
+        # Other people's programs leak at exit, and some handle SIGSEGV themselves.
+        env["ASAN_OPTIONS"] = os.environ.get("ASAN_OPTIONS", "") + ":detect_leaks=0:handle_segv=0"
+    if rules is not None:
+        env["RSPRELOAD_RULES"] = rules
+    return env | more
