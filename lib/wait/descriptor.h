@@ -30,3 +30,6 @@ void descriptor_replace(struct endpoint *from, struct endpoint *to);
 
 /* The lowest descriptor of ours that is at least `fd`, or -1. With `endpoint`, only one of its. */
 int descriptor_next(int fd, const struct endpoint *endpoint);
+
+/* Calls `visit` for each descriptor of ours, holding a reference. */
+void descriptor_visit(void (*visit)(struct endpoint *endpoint, int fd));

@@ -25,6 +25,10 @@ struct readiness {
 	uint32_t events; /* POLL* bits; may include bits that were not asked for */
 	/* Bits for which the kernel's descriptor must be slept on as well. */
 	uint32_t kernel_events;
+	/* Optional: another descriptor for the same file, in case the program has closed its own.
+	 */
+	bool has_kernel_fd;
+	int kernel_fd;
 	/* These change at each arrival or change of state, and when room returns after a lack. */
 	uint64_t input_edge, output_edge;
 };
@@ -87,9 +91,9 @@ struct endpoint {
 	_Atomic uint64_t send_timeout, recv_timeout; /* 0 means none */
 	_Atomic uint64_t spin;			     /* the longest spin before a sleep */
 
-	struct lock listeners_lock; /* guards `listeners` */
+	struct lock listeners_lock; /* guards both lists */
 	struct list listeners;
-	struct list epoll_items; /* guarded by the epoll module's lock */
+	struct list epoll_items; /* a change also needs the lock of the item's set */
 };
 
 /* Gives the caller one reference. */
@@ -107,6 +111,26 @@ static inline void endpoint_put(struct endpoint *endpoint)
 	if (atomic_fetch_sub_explicit(&endpoint->references, 1, memory_order_acq_rel) == 1)
 		endpoint->ops->free(endpoint);
 }
+
+/* Takes a reference through a pointer that may be stale. False if the endpoint was free. */
+static inline bool endpoint_try_get(struct endpoint *endpoint)
+{
+	uint32_t seen = atomic_load_explicit(&endpoint->references, memory_order_relaxed);
+
+	/* Acquire: pairs with the release in endpoint_init(). */
+	while (seen &&
+	       !atomic_compare_exchange_weak_explicit(&endpoint->references, &seen, seen + 1,
+						      memory_order_acquire, memory_order_relaxed))
+		;
+	return seen;
+}
+
+/*
+ * Begins a wait for input on the kernel's descriptor alone; false if the endpoint is managed.
+ * Sequentially consistent: whoever sets `managed` and then reads no blind waits is seen here.
+ */
+bool endpoint_begin_blind_wait(struct endpoint *endpoint);
+void endpoint_end_blind_wait(struct endpoint *endpoint);
 
 /* Keeps the file open, as a blocked call does in the kernel. False if it is closed already. */
 bool endpoint_hold_open(struct endpoint *endpoint);

@@ -39,6 +39,9 @@ int service_call(int (*function)(void *argument), void *argument);
 
 bool service_is_current(void);
 
+/* A descriptor that is always writable, while the thread runs; else -1. */
+int service_writable_fd(void);
+
 /* Runs `cleanup` once, on the thread, just before it goes: for what is kept between holds. */
 void service_on_stop(struct job *cleanup);
 

@@ -40,17 +40,20 @@ void sources_attend(void);
 
 struct waiter;
 
-void sources_poll(void);
+/* Without `insist`, does nothing while another thread is at it. */
+void sources_poll(bool insist);
 
 /* Fills `fds`, which has room for SOURCE_LIMIT, and returns how many. */
 size_t sources_describe(struct pollfd *fds);
 
 /* Drains the sources that poll() reported, and waits for a drain that another thread has begun. */
-void sources_drain(const struct pollfd *fds, size_t count);
+bool sources_drain(const struct pollfd *fds, size_t count);
 
-/* Brackets a sleep. True if this waiter is to sleep on the sources, which are then armed. */
+/* True if this waiter is to sleep on the sources, which are then armed. */
 bool sources_begin_sleep(struct waiter *waiter);
-void sources_end_sleep(struct waiter *waiter);
+
+/* Drains, as above, and passes the watch on. */
+void sources_end_sleep(struct waiter *waiter, const struct pollfd *fds, size_t count);
 
 /* Counts a sleeper that we cannot see, such as a poll() on an epoll descriptor. */
 void sources_count_unseen_sleeper(int change);

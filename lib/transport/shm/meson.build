@@ -1,1 +1,1 @@
-lib_sources += files()
+lib_sources += files('doorbell.c', 'ring.c', 'shm_lane.c', 'shm_setup.c', 'socket_owner.c')

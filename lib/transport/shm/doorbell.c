@@ -1,0 +1,280 @@
+#include "transport/shm/doorbell.h"
+
+#include <arpa/inet.h>
+#include <limits.h>
+#include <linux/filter.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/un.h>
+
+#include "base/fork.h"
+#include "base/lock.h"
+#include "base/own_fd.h"
+#include "base/text.h"
+#include "wait/service.h"
+#include "wait/source.h"
+
+#define NAME_PREFIX "rspreload/bell/"
+#define NAME_DIGITS 16
+#define RINGS_AT_ONCE 32
+/* The kernel's default for net.unix.max_dgram_qlen. */
+#define DEFAULT_QUEUE_LENGTH 10
+#define RETRY_LIMIT (64 * MILLISECOND)
+/* Searching every bell takes at most one part in this many of the time. */
+#define SEARCH_SHARE 4
+
+struct ring_message {
+	uint32_t secret, number;
+};
+
+static struct doorbell {
+	/* These change only on the service thread, and only while there is no bell. */
+	bool is_open;
+	struct source source;
+	struct bell_address address;
+	long queue_length;
+
+	/* Guards the table and next_search. Only the service thread changes the table. */
+	struct lock lock;
+	struct bell **bells;
+	uint32_t capacity, first_free;
+	uint64_t next_search;
+
+	/* Guards the rest. Only the service's lock is taken under it. */
+	struct lock retry_lock;
+	struct list retries;
+	uint64_t retry_interval;
+} doorbell;
+
+static void retry_rings(struct job *job);
+static void close_doorbell(struct job *job);
+
+static struct job retry_job = {.run = retry_rings};
+static struct job close_job = {.run = close_doorbell};
+
+/* A peer chooses only the digits, so it cannot aim us at somebody else's socket. */
+static socklen_t name_socket(struct sockaddr_un *address, uint64_t name)
+{
+	char *digits = address->sun_path + sizeof(NAME_PREFIX);
+
+	address->sun_family = AF_UNIX;
+	memcpy(address->sun_path, "\0" NAME_PREFIX, sizeof(NAME_PREFIX));
+	for (int i = 0; i < NAME_DIGITS; i++, name >>= 4)
+		digits[i] = "0123456789abcdef"[name & 0xf];
+	return (socklen_t)(digits + NAME_DIGITS - (char *)address);
+}
+
+/* False if it is worth trying again. A peer that has gone is noticed by other means. */
+static bool send_ring(int fd, const struct bell_address *to)
+{
+	struct ring_message message = {to->secret, to->number};
+	struct sockaddr_un address;
+	socklen_t length = name_socket(&address, to->name);
+	long result = sys_call(SYS_sendto, fd, &message, sizeof(message),
+			       MSG_DONTWAIT | MSG_NOSIGNAL, &address, length);
+
+	return result != -EAGAIN && result != -ENOBUFS && result != -ENOMEM;
+}
+
+void bell_ring_peer(struct bell *bell)
+{
+	if (likely(send_ring(doorbell.source.fd, &bell->peer)))
+		return;
+	*bell->peer_missed = true;
+	lock_acquire(&doorbell.retry_lock);
+	if (!doorbell.retries.first || doorbell.retry_interval > MILLISECOND)
+		service_post_at(&retry_job, clock_after(MILLISECOND));
+	doorbell.retry_interval = MILLISECOND;
+	if (!bell->retry.list)
+		list_append(&doorbell.retries, &bell->retry);
+	lock_release(&doorbell.retry_lock);
+}
+
+/* Unread datagrams count against their sender, so stopped peers may have used up our socket. */
+static void retry_rings(struct job *job)
+{
+	int spare = own_fd(sys_socket(AF_UNIX, SOCK_DGRAM, 0));
+
+	lock_acquire(&doorbell.retry_lock);
+	list_each(bell, &doorbell.retries, struct bell, retry)
+		if (!*bell->peer_missed ||
+		    send_ring(spare >= 0 ? spare : doorbell.source.fd, &bell->peer))
+			list_remove(&bell->retry);
+	if (doorbell.retries.first)
+		service_post_at(job, clock_after(doorbell.retry_interval));
+	if (doorbell.retry_interval < RETRY_LIMIT)
+		doorbell.retry_interval *= 2;
+	lock_release(&doorbell.retry_lock);
+	own_fd_close(spare);
+}
+
+/* After a full queue: quicker than waiting for the peers to ring again. */
+static void search_for_missed_rings(void)
+{
+	uint64_t start = clock_now();
+
+	if (start < doorbell.next_search)
+		return;
+	for (uint32_t number = 0; number < doorbell.capacity; number++) {
+		struct bell *bell = doorbell.bells[number];
+
+		if (bell && *bell->own_missed && atomic_exchange(bell->own_missed, false))
+			bell->rung(bell);
+	}
+	doorbell.next_search = start + (clock_now() - start) * SEARCH_SHARE;
+}
+
+static long answer_rings(size_t limit)
+{
+	struct ring_message rings[RINGS_AT_ONCE];
+	struct mmsghdr messages[RINGS_AT_ONCE];
+	struct iovec parts[RINGS_AT_ONCE];
+
+	for (size_t i = 0; i < limit; i++) {
+		parts[i] = (struct iovec){&rings[i], sizeof(rings[i])};
+		messages[i] = (struct mmsghdr){.msg_hdr = {.msg_iov = &parts[i], .msg_iovlen = 1}};
+	}
+	long count = sys_call(SYS_recvmmsg, doorbell.source.fd, messages, limit, MSG_DONTWAIT);
+	for (long i = 0; i < count; i++) {
+		bool is_whole = messages[i].msg_len == sizeof(rings[i]);
+		struct bell *bell = is_whole && rings[i].number < doorbell.capacity
+					    ? doorbell.bells[rings[i].number]
+					    : NULL;
+		if (bell)
+			bell->rung(bell);
+	}
+	return count;
+}
+
+static void drain(struct source *source)
+{
+	long total = 0, count;
+
+	(void)source;
+	lock_acquire(&doorbell.lock);
+	/* Bounded, so that a peer that never stops ringing cannot keep us here. */
+	do {
+		count = answer_rings(RINGS_AT_ONCE);
+		total += count;
+	} while (count == RINGS_AT_ONCE && total <= doorbell.queue_length);
+	if (total >= doorbell.queue_length)
+		search_for_missed_rings();
+	lock_release(&doorbell.lock);
+}
+
+static int admit_only_secret(int fd)
+{
+	struct sock_filter code[] = {
+		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct ring_message, secret)),
+		BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, ntohl(doorbell.address.secret), 0, 1),
+		BPF_STMT(BPF_RET | BPF_K, sizeof(struct ring_message)),
+		BPF_STMT(BPF_RET | BPF_K, 0),
+	};
+	struct sock_fprog program;
+
+	memset(&program, 0, sizeof(program));
+	program.len = ARRAY_SIZE(code);
+	program.filter = code;
+	return sys_setsockopt(fd, SOL_SOCKET, SO_ATTACH_FILTER, &program, sizeof(program));
+}
+
+static int bind_doorbell(int fd)
+{
+	struct sockaddr_un address;
+	long result = sys_call(SYS_getrandom, &doorbell.address, sizeof(doorbell.address), 0);
+
+	if (result < 0)
+		return (int)result;
+	/* Without the filter, a stranger could at worst wake us for nothing. */
+	admit_only_secret(fd);
+	sys_set_int_option(fd, SOL_SOCKET, SO_SNDBUF, INT_MAX);
+	return (int)sys_call(SYS_bind, fd, &address, name_socket(&address, doorbell.address.name));
+}
+
+static int open_doorbell(void)
+{
+	int fd = own_fd(sys_socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK, 0));
+	int error = fd < 0 ? fd : bind_doorbell(fd);
+
+	doorbell.queue_length =
+		text_file_number("/proc/sys/net/unix/max_dgram_qlen", DEFAULT_QUEUE_LENGTH);
+	doorbell.source = (struct source){.fd = fd, .drain = drain};
+	if (!error)
+		error = source_add(&doorbell.source);
+	if (error) {
+		own_fd_close(fd);
+		return error;
+	}
+	doorbell.is_open = true;
+	service_on_stop(&close_job);
+	return 0;
+}
+
+static void close_doorbell(struct job *job)
+{
+	(void)job;
+	source_remove(&doorbell.source);
+	service_cancel(&retry_job);
+	own_fd_close(doorbell.source.fd);
+	free(doorbell.bells);
+	doorbell = (struct doorbell){0};
+}
+
+static int grow_table(void)
+{
+	uint32_t capacity = doorbell.capacity ? 2 * doorbell.capacity : RINGS_AT_ONCE;
+	struct bell **bells = reallocarray(doorbell.bells, capacity, sizeof(struct bell *));
+
+	if (!bells)
+		return -ENOMEM;
+	memset(bells + doorbell.capacity, 0,
+	       (capacity - doorbell.capacity) * sizeof(struct bell *));
+	doorbell.bells = bells;
+	doorbell.capacity = capacity;
+	return 0;
+}
+
+int bell_open(struct bell *bell)
+{
+	int error = doorbell.is_open ? 0 : open_doorbell();
+
+	if (error)
+		return error;
+	lock_acquire(&doorbell.lock);
+	while (doorbell.first_free < doorbell.capacity && doorbell.bells[doorbell.first_free])
+		doorbell.first_free++;
+	if (doorbell.first_free == doorbell.capacity)
+		error = grow_table();
+	if (!error) {
+		bell->own = doorbell.address;
+		bell->own.number = doorbell.first_free;
+		doorbell.bells[bell->own.number] = bell;
+	}
+	lock_release(&doorbell.lock);
+	return error;
+}
+
+void bell_close(struct bell *bell)
+{
+	lock_acquire(&doorbell.lock);
+	doorbell.bells[bell->own.number] = NULL;
+	if (bell->own.number < doorbell.first_free)
+		doorbell.first_free = bell->own.number;
+	lock_release(&doorbell.lock);
+
+	lock_acquire(&doorbell.retry_lock);
+	list_remove(&bell->retry);
+	lock_release(&doorbell.retry_lock);
+}
+
+static void forget_in_child(void)
+{
+	doorbell = (struct doorbell){0};
+}
+
+__attribute__((constructor)) static void register_fork_hooks(void)
+{
+	static const struct fork_hooks hooks = {.child = forget_in_child};
+
+	fork_register(FORK_DOORBELL, &hooks);
+}

@@ -1,0 +1,34 @@
+/*
+ * How a process wakes a sleeping peer: a datagram to the peer's one Unix socket, naming the lane.
+ * So neither side holds a descriptor for each lane or each peer, and no peer can take away a
+ * wake-up that was meant for another's lane.
+ */
+#pragma once
+
+#include <stdatomic.h>
+#include <stdint.h>
+
+#include "base/list.h"
+
+/* What a peer needs in order to ring one bell. Part of the set-up protocol. */
+struct bell_address {
+	uint64_t name;	 /* of the process's socket */
+	uint32_t secret; /* datagrams without it are dropped as they are sent */
+	uint32_t number;
+};
+
+struct bell {
+	/* Runs on any thread, under the doorbell's lock. */
+	void (*rung)(struct bell *bell);
+	/* Words in shared memory, set for a ring that did not fit into the socket's queue. */
+	_Atomic uint32_t *own_missed, *peer_missed;
+	struct bell_address own, peer;
+	struct link retry;
+};
+
+/* Service thread only. bell_open() needs the first three members, and fills in `own`. */
+int bell_open(struct bell *bell);
+void bell_close(struct bell *bell);
+
+/* Never fails: a ring that cannot be sent now is sent again until it arrives. */
+void bell_ring_peer(struct bell *bell);

@@ -1,0 +1,127 @@
+#include "transport/shm/ring.h"
+
+#include <sys/mman.h>
+
+#define PIECE_BYTES ((size_t)32 * 1024)
+
+static size_t offset_of(uint64_t position, uint64_t base, size_t size)
+{
+	return (position - base) & (size - 1);
+}
+
+bool ring_update_released(struct ring_writer *ring)
+{
+	uint64_t consumed = atomic_load_explicit(&ring->header->consumed, memory_order_acquire);
+	uint64_t released = ring_position(&ring->released);
+
+	if (consumed - released > ring_position(&ring->written) - released)
+		return false;
+	atomic_store_explicit(&ring->released, consumed, memory_order_relaxed);
+	return true;
+}
+
+/* The reader has no use for `base` while the ring is empty, and gets it with the next position. */
+static bool rewind_if_empty(struct ring_writer *ring)
+{
+	uint64_t written = ring_position(&ring->written);
+
+	if (ring_position(&ring->released) != written)
+		return false;
+	ring->base = written;
+	atomic_store_explicit(&ring->header->base, written, memory_order_relaxed);
+	return true;
+}
+
+ssize_t ring_write(struct ring_writer *ring, struct io *io)
+{
+	uint64_t written = ring_position(&ring->written);
+	size_t size = size_min(io->left, PIECE_BYTES);
+	size_t offset = offset_of(written, ring->base, ring->size);
+	size_t room = ring->size - (written - ring_position(&ring->released));
+
+	/* The reader's position costs a cache miss, so it is read once a page. */
+	if (size > room || offset % RING_PAGE + size >= RING_PAGE) {
+		if (!ring_update_released(ring))
+			return -EPROTO;
+		if (rewind_if_empty(ring))
+			offset = 0;
+		room = ring->size - (written - ring_position(&ring->released));
+		size = size_min(size_min(size, room), ring->size - offset);
+		if (!size)
+			return 0;
+		if (offset + size > ring->touched)
+			ring->touched = offset + size;
+	}
+	io_take(io, ring->bytes + offset, size);
+	atomic_store_explicit(&ring->written, written + size, memory_order_relaxed);
+	atomic_store_explicit(&ring->header->written, written + size, memory_order_release);
+	return (ssize_t)size;
+}
+
+static bool update_arrived(struct ring_reader *ring)
+{
+	uint64_t written = atomic_load_explicit(&ring->header->written, memory_order_acquire);
+
+	if (written - ring_position(&ring->consumed) > ring->size)
+		return false;
+	ring->arrived = written;
+	ring->base = atomic_load_explicit(&ring->header->base, memory_order_relaxed);
+	return true;
+}
+
+static size_t copy_piece(const struct ring_reader *ring, uint64_t from, struct io *io, bool discard)
+{
+	size_t offset = offset_of(from, ring->base, ring->size);
+	size_t size = size_min(size_min(io->left, ring->arrived - from),
+			       size_min(ring->size - offset, PIECE_BYTES));
+
+	if (unlikely(discard))
+		io_skip(io, size);
+	else if (size)
+		io_give(io, ring->bytes + offset, size);
+	return size;
+}
+
+ssize_t ring_read(struct ring_reader *ring, struct io *io, bool discard)
+{
+	uint64_t consumed = ring_position(&ring->consumed);
+
+	if (ring->arrived == consumed && !update_arrived(ring))
+		return -EPROTO;
+	size_t size = copy_piece(ring, consumed, io, discard);
+	if (size) {
+		atomic_store_explicit(&ring->consumed, consumed + size, memory_order_relaxed);
+		atomic_store_explicit(&ring->header->consumed, consumed + size,
+				      memory_order_release);
+	}
+	return (ssize_t)size;
+}
+
+ssize_t ring_peek(struct ring_reader *ring, struct io *io, bool discard)
+{
+	uint64_t consumed = ring_position(&ring->consumed);
+	size_t total = 0, size;
+
+	if (!update_arrived(ring))
+		return -EPROTO;
+	while ((size = copy_piece(ring, consumed + total, io, discard)))
+		total += size;
+	return (ssize_t)total;
+}
+
+struct iovec ring_kept(const struct ring_writer *ring, uint64_t from)
+{
+	size_t offset = offset_of(from, ring->base, ring->size);
+
+	return (struct iovec){ring->bytes + offset,
+			      size_min(ring_position(&ring->written) - from, ring->size - offset)};
+}
+
+bool ring_trim(struct ring_writer *ring)
+{
+	if (!ring_update_released(ring) || !rewind_if_empty(ring))
+		return false;
+	madvise(ring->bytes, ring->size, MADV_REMOVE);
+	ring->touched = 0;
+	return true;
+}

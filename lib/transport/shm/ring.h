@@ -1,0 +1,72 @@
+/*
+ * One direction of a shared-memory lane: a ring with one writer and one reader, in two processes.
+ *
+ * Positions count bytes since the start. Each side keeps its own position privately and only
+ * publishes it, so what the peer writes can make a call fail, and never reach outside the ring.
+ * Byte `p` is at offset (p - base) modulo the size. The writer moves `base` when it finds the ring
+ * empty, so that small messages keep to one page and to the processor's cache.
+ */
+#pragma once
+
+#include <stdalign.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "base/io.h"
+
+/* Processors fetch cache lines in pairs. */
+#define RING_ALIGNMENT 128
+#define RING_PAGE ((size_t)4096)
+
+/* In shared memory. Each position is stored with release after the copy that it announces. */
+struct ring_header {
+	alignas(RING_ALIGNMENT) _Atomic uint64_t written;
+	_Atomic uint64_t base;
+	alignas(RING_ALIGNMENT) _Atomic uint64_t consumed;
+};
+
+/* The private positions are atomic so that the owner's other lock may read them; relaxed will do.
+ */
+struct ring_writer {
+	struct ring_header *header;
+	char *bytes;
+	size_t size; /* a power of two */
+	uint64_t base;
+	_Atomic uint64_t written, released;
+	size_t touched; /* the bytes from this offset on are not resident */
+};
+
+struct ring_reader {
+	struct ring_header *header;
+	const char *bytes;
+	size_t size;
+	uint64_t base, arrived;
+	_Atomic uint64_t consumed;
+};
+
+/* Each moves one piece, so that the peer can work on it meanwhile: a count, or -EPROTO. */
+ssize_t ring_write(struct ring_writer *ring, struct io *io);
+ssize_t ring_read(struct ring_reader *ring, struct io *io, bool discard);
+
+/* Everything that is there, without consuming it. */
+ssize_t ring_peek(struct ring_reader *ring, struct io *io, bool discard);
+
+/* Takes in the reader's position. False if that is impossible. */
+bool ring_update_released(struct ring_writer *ring);
+
+struct iovec ring_kept(const struct ring_writer *ring, uint64_t from);
+
+/* Gives the pages of an empty ring back. False if it is not empty. */
+bool ring_trim(struct ring_writer *ring);
+
+/* As in TCP, a writer is woken only for a good share of the buffer. */
+static inline bool ring_has_room(size_t size, uint64_t written, uint64_t consumed)
+{
+	return written - consumed <= size - size / 4;
+}
+
+static inline uint64_t ring_position(const _Atomic uint64_t *position)
+{
+	return atomic_load_explicit(position, memory_order_relaxed);
+}

@@ -1,0 +1,298 @@
+/* The lane operations over two rings. */
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#include "transport/shm/shm_region.h"
+#include "wait/service.h"
+
+#define PEERS_NEWS ((LANE_HEARD(LANE_NOTE_COUNT) - 1) | LANE_BROKEN)
+#define FAREWELLS (LANE_HEARD(LANE_NOTE_CLOSED) | LANE_HEARD(LANE_NOTE_LEAVE) | LANE_BROKEN)
+/* A ring that has never gone past this is not worth trimming. */
+#define UNTRIMMED_BYTES (2 * RING_PAGE)
+
+struct shm_lane {
+	struct lane lane;
+	struct shm_end *own, *peer;
+	_Atomic uint32_t news; /* all that was ever heard, whatever the peer writes later */
+	_Atomic uint32_t told;
+
+	alignas(RING_ALIGNMENT) struct ring_writer writer;
+	bool asked_for_trim;
+	uint64_t written_at_last_trim;
+
+	alignas(RING_ALIGNMENT) struct ring_reader reader;
+
+	alignas(RING_ALIGNMENT) struct bell bell;
+	uint32_t announced; /* the news that the owner was woken for; under the doorbell's lock */
+	void *region;
+};
+
+static struct shm_lane *shm_of(struct lane *lane)
+{
+	return container_of(lane, struct shm_lane, lane);
+}
+
+static uint32_t news(struct lane *lane)
+{
+	struct shm_lane *shm = shm_of(lane);
+	uint32_t said = atomic_load_explicit(&shm->peer->news, memory_order_acquire) & PEERS_NEWS;
+	uint32_t known = atomic_load_explicit(&shm->news, memory_order_acquire);
+
+	return likely(!(said & ~known)) ? known : (shm->news |= said);
+}
+
+static void announce(struct shm_lane *shm, uint32_t bit)
+{
+	shm->own->news |= shm->told |= bit;
+	if (shm->bell.peer.name)
+		bell_ring_peer(&shm->bell);
+}
+
+static void abandon(struct lane *lane)
+{
+	struct shm_lane *shm = shm_of(lane);
+
+	if (atomic_fetch_or(&shm->news, LANE_BROKEN) & LANE_BROKEN)
+		return;
+	announce(shm, LANE_BROKEN);
+	lane->notify(lane->owner, LANE_EVENT_NEWS);
+}
+
+/*
+ * The fence pairs with the one in arm(): we have stored a position and now load `wants`, while a
+ * sleeper stores `wants` and then loads the position. At least one of us sees the other's store.
+ */
+static bool peer_wants(struct shm_lane *shm, uint32_t event)
+{
+	atomic_thread_fence(memory_order_seq_cst);
+	return atomic_load_explicit(&shm->peer->wants, memory_order_relaxed) & event;
+}
+
+static void wake_peer(struct shm_lane *shm, uint32_t event)
+{
+	if (atomic_fetch_and(&shm->peer->wants, ~event) & event)
+		bell_ring_peer(&shm->bell);
+}
+
+static void arm(struct shm_lane *shm, uint32_t events)
+{
+	if ((atomic_load_explicit(&shm->own->wants, memory_order_relaxed) & events) != events)
+		shm->own->wants |= events;
+	atomic_thread_fence(memory_order_seq_cst);
+}
+
+static ssize_t send_bytes(struct lane *lane, struct io *io)
+{
+	struct shm_lane *shm = shm_of(lane);
+	ssize_t total = 0, size = 0;
+
+	if (unlikely(atomic_load_explicit(&shm->news, memory_order_relaxed) & LANE_BROKEN))
+		return -EPIPE;
+	while (io->left && (size = ring_write(&shm->writer, io)) > 0) {
+		total += size;
+		if (peer_wants(shm, POLLIN))
+			wake_peer(shm, POLLIN);
+	}
+	if (unlikely(shm->writer.touched > UNTRIMMED_BYTES && !shm->asked_for_trim)) {
+		shm->asked_for_trim = true;
+		lane->notify(lane->owner, LANE_EVENT_TRIM);
+	}
+	if (unlikely(size < 0))
+		abandon(lane);
+	if (total || !io->left)
+		return total;
+	return size < 0 ? -EPIPE : -EAGAIN;
+}
+
+static ssize_t consume(struct shm_lane *shm, struct io *io, bool discard)
+{
+	struct ring_reader *ring = &shm->reader;
+	ssize_t total = 0, size = 0;
+
+	while (io->left && (size = ring_read(ring, io, discard)) > 0) {
+		total += size;
+		if (peer_wants(shm, POLLOUT) &&
+		    ring_has_room(ring->size, ring_position(&ring->header->written),
+				  ring_position(&ring->consumed)))
+			wake_peer(shm, POLLOUT);
+	}
+	return total ? total : size;
+}
+
+static ssize_t recv_bytes(struct lane *lane, struct io *io, int flags)
+{
+	struct shm_lane *shm = shm_of(lane);
+	bool discard = flags & MSG_TRUNC;
+	ssize_t size =
+		flags & MSG_PEEK ? ring_peek(&shm->reader, io, discard) : consume(shm, io, discard);
+
+	if (unlikely(size < 0))
+		abandon(lane);
+	return size > 0 ? size : -EAGAIN;
+}
+
+static bool is_writable(const struct ring_writer *ring)
+{
+	uint64_t written = ring_position(&ring->written);
+
+	return ring_has_room(ring->size, written, ring_position(&ring->released)) ||
+	       ring_has_room(ring->size, written, ring_position(&ring->header->consumed));
+}
+
+static void status(struct lane *lane, uint32_t wanted, bool arms, struct lane_status *status)
+{
+	struct shm_lane *shm = shm_of(lane);
+
+	status->writable = wanted & POLLOUT && is_writable(&shm->writer);
+	if (arms) {
+		arm(shm, wanted & (status->writable ? POLLIN : POLLIN | POLLOUT));
+		status->writable = wanted & POLLOUT && is_writable(&shm->writer);
+	}
+	status->news = news(lane);
+	status->arrived = ring_position(&shm->reader.header->written);
+	status->consumed = ring_position(&shm->reader.consumed);
+	/* A recv beside us has overtaken the first load, or the peer lies, as the next recv will
+	 * find. */
+	if (unlikely(status->arrived - status->consumed > shm->reader.size))
+		status->arrived = status->consumed + (status->arrived > status->consumed &&
+						      !(status->news & LANE_BROKEN));
+}
+
+static void refresh(struct lane *lane)
+{
+	(void)lane;
+}
+
+static void tell(struct lane *lane, enum lane_note note, uint64_t value)
+{
+	struct shm_lane *shm = shm_of(lane);
+
+	atomic_store_explicit(&shm->own->notes[note], value, memory_order_relaxed);
+	announce(shm,
+		 LANE_HEARD(note) | (note == LANE_NOTE_CLOSED ? LANE_HEARD(LANE_NOTE_END) : 0));
+}
+
+static uint64_t heard(struct lane *lane, enum lane_note note)
+{
+	return ring_position(&shm_of(lane)->peer->notes[note]);
+}
+
+static bool delivered(struct lane *lane)
+{
+	(void)lane;
+	return true;
+}
+
+static void sent(struct lane *lane, uint64_t *written, uint64_t *released)
+{
+	const struct ring_writer *ring = &shm_of(lane)->writer;
+	uint64_t consumed = ring_position(&ring->header->consumed);
+
+	*released = ring_position(&ring->released);
+	*written = ring_position(&ring->written);
+	if (consumed > *released && consumed <= *written)
+		*released = consumed;
+}
+
+static struct iovec kept(struct lane *lane, uint64_t from)
+{
+	return ring_kept(&shm_of(lane)->writer, from);
+}
+
+static bool trim(struct lane *lane)
+{
+	struct shm_lane *shm = shm_of(lane);
+	uint64_t written = ring_position(&shm->writer.written);
+	bool idle = written == shm->written_at_last_trim;
+
+	shm->written_at_last_trim = written;
+	if (!idle || !ring_trim(&shm->writer))
+		return false;
+	shm->asked_for_trim = false;
+	return true;
+}
+
+static void destroy(struct lane *lane)
+{
+	struct shm_lane *shm = shm_of(lane);
+
+	if (!(shm->told & FAREWELLS) && !(news(lane) & FAREWELLS))
+		announce(shm, LANE_BROKEN);
+	bell_close(&shm->bell);
+	munmap(shm->region, shm_region_bytes(shm->writer.size));
+	free(shm);
+	service_release();
+}
+
+static const struct lane_ops shm_ops = {
+	.transport = LANE_SHM,
+	.send = send_bytes,
+	.recv = recv_bytes,
+	.news = news,
+	.status = status,
+	.refresh = refresh,
+	.tell = tell,
+	.heard = heard,
+	.delivered = delivered,
+	.sent = sent,
+	.kept = kept,
+	.trim = trim,
+	.abandon = abandon,
+	.destroy = destroy,
+};
+
+static void rung(struct bell *bell)
+{
+	struct shm_lane *shm = container_of(bell, struct shm_lane, bell);
+	uint32_t now = news(&shm->lane);
+
+	shm->lane.notify(shm->lane.owner, now == shm->announced ? LANE_EVENT_IO : LANE_EVENT_NEWS);
+	shm->announced = now;
+}
+
+static void lay_out(struct shm_lane *shm, size_t ring_bytes, int end)
+{
+	struct shm_header *header = shm->region;
+	char *rings = (char *)shm->region + SHM_HEADER_BYTES;
+
+	shm->own = &header->ends[end];
+	shm->peer = &header->ends[!end];
+	shm->writer.header = &shm->own->ring;
+	shm->writer.bytes = rings + (end ? ring_bytes : 0);
+	shm->reader.header = &shm->peer->ring;
+	shm->reader.bytes = rings + (end ? 0 : ring_bytes);
+	shm->writer.size = shm->reader.size = ring_bytes;
+	shm->bell = (struct bell){
+		.rung = rung, .own_missed = &shm->own->missed, .peer_missed = &shm->peer->missed};
+}
+
+int shm_lane_map(int memfd, size_t ring_bytes, int end, lane_notify_fn *notify, void *owner,
+		 struct lane **lane)
+{
+	size_t bytes = shm_region_bytes(ring_bytes);
+	void *region = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memfd, 0);
+
+	if (region == MAP_FAILED)
+		return errno == EAGAIN ? -ENOMEM : -errno;
+	madvise(region, bytes, MADV_DONTFORK);
+
+	struct shm_lane *shm = aligned_alloc(alignof(struct shm_lane), sizeof(*shm));
+	int error = -ENOMEM;
+	if (shm) {
+		*shm = (struct shm_lane){.lane = {&shm_ops, notify, owner}, .region = region};
+		lay_out(shm, ring_bytes, end);
+		error = bell_open(&shm->bell);
+	}
+	if (error) {
+		free(shm);
+		munmap(region, bytes);
+		return error;
+	}
+	*lane = &shm->lane;
+	return service_hold();
+}
+
+struct bell *shm_lane_bell(struct lane *lane)
+{
+	return &shm_of(lane)->bell;
+}

@@ -1,0 +1,34 @@
+/* A shared-memory lane's memory, and the lane on it. The layout is part of the set-up protocol. */
+#pragma once
+
+#include "transport/lane.h"
+#include "transport/shm/doorbell.h"
+#include "transport/shm/ring.h"
+
+/* What one end writes, but for `wants` and `missed`, which both do. */
+struct shm_end {
+	struct ring_header ring;		       /* the one that this end writes into */
+	alignas(RING_ALIGNMENT) _Atomic uint32_t news; /* release, after the value of its note */
+	_Atomic uint64_t notes[LANE_NOTE_COUNT];
+	alignas(RING_ALIGNMENT) _Atomic uint32_t wants; /* POLLIN, POLLOUT: ring me for these */
+	_Atomic uint32_t missed;
+};
+
+/* The region is this header, padded, then the offering end's ring and the accepting end's. */
+struct shm_header {
+	struct shm_end ends[2];
+};
+
+/* Keeps the rings on page boundaries for every page size up to 64 KiB. */
+#define SHM_HEADER_BYTES ((size_t)64 * 1024)
+
+static inline size_t shm_region_bytes(size_t ring_bytes)
+{
+	return SHM_HEADER_BYTES + 2 * ring_bytes;
+}
+
+/* Maps the memfd and makes a lane for end 0 or 1. Its bell still lacks the peer's address. */
+int shm_lane_map(int memfd, size_t ring_bytes, int end, lane_notify_fn *notify, void *owner,
+		 struct lane **lane);
+
+struct bell *shm_lane_bell(struct lane *lane);

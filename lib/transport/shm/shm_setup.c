@@ -1,0 +1,151 @@
+/* The two messages that set a shared-memory lane up. */
+#include <linux/magic.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/statfs.h>
+
+#include "transport/shm/shm_lane.h"
+#include "transport/shm/shm_region.h"
+
+#define GREETING_MAGIC 0x6d687372 /* "rshm" */
+#define GREETING_VERSION 1
+#define REQUIRED_SEALS (F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL)
+
+/* The offer carries the memfd, and the answer nothing. */
+struct greeting {
+	uint32_t magic, version;
+	uint64_t ring_bytes;
+	struct bell_address bell;
+};
+
+union descriptor_message {
+	struct cmsghdr header;
+	char bytes[CMSG_SPACE(sizeof(int))];
+};
+
+static int send_greeting(int socket, struct lane *lane, size_t ring_bytes, int memfd)
+{
+	struct greeting greeting = {GREETING_MAGIC, GREETING_VERSION, ring_bytes,
+				    shm_lane_bell(lane)->own};
+	struct iovec part = {&greeting, sizeof(greeting)};
+	struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1};
+	union descriptor_message control = {.bytes = {0}};
+
+	if (memfd >= 0) {
+		control.header = (struct cmsghdr){.cmsg_len = CMSG_LEN(sizeof(int)),
+						  .cmsg_level = SOL_SOCKET,
+						  .cmsg_type = SCM_RIGHTS};
+		memcpy(CMSG_DATA(&control.header), &memfd, sizeof(int));
+		message.msg_control = &control;
+		message.msg_controllen = sizeof(control);
+	}
+	long result = sys_call(SYS_sendmsg, socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
+	if (result >= 0)
+		return 0;
+	lane->ops->destroy(lane);
+	return result == -EAGAIN ? -ENOBUFS : (int)result;
+}
+
+/* With `memfd`, there is room for exactly one descriptor; the kernel closes any others. */
+static int receive_greeting(int socket, struct greeting *greeting, int *memfd)
+{
+	union descriptor_message control = {.bytes = {0}};
+	struct iovec part = {greeting, sizeof(*greeting)};
+	struct msghdr message = {.msg_iov = &part,
+				 .msg_iovlen = 1,
+				 .msg_control = &control,
+				 .msg_controllen = memfd ? CMSG_LEN(sizeof(int)) : 0};
+	long length = sys_call(SYS_recvmsg, socket, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+
+	if (memfd && control.header.cmsg_type == SCM_RIGHTS)
+		memcpy(memfd, CMSG_DATA(&control.header), sizeof(int));
+	if (length <= 0)
+		return length ? (int)length : -ECONNRESET;
+	if (length != sizeof(*greeting) || greeting->magic != GREETING_MAGIC ||
+	    greeting->version != GREETING_VERSION)
+		return -EPROTO;
+	if (memfd && *memfd < 0)
+		return message.msg_flags & MSG_CTRUNC ? -EMFILE : -EPROTO;
+	return 0;
+}
+
+static size_t usable_ring_bytes(size_t wanted)
+{
+	size_t bytes = SHM_RING_MIN;
+
+	while (bytes < (wanted ? wanted : SHM_RING_DEFAULT) && bytes < SHM_RING_MAX)
+		bytes *= 2;
+	return bytes;
+}
+
+/* Growing a file past RLIMIT_FSIZE raises SIGXFSZ, which this thread blocks. */
+static int size_and_seal(int memfd, size_t ring_bytes)
+{
+	int error = (int)sys_call(SYS_ftruncate, memfd, shm_region_bytes(ring_bytes));
+
+	return error ? error : sys_fcntl(memfd, F_ADD_SEALS, REQUIRED_SEALS);
+}
+
+int shm_lane_offer(int socket, size_t ring_bytes, lane_notify_fn *notify, void *owner,
+		   struct lane **lane)
+{
+	int memfd =
+		(int)sys_call(SYS_memfd_create, "rspreload-lane", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+
+	if (memfd < 0)
+		return memfd;
+	ring_bytes = usable_ring_bytes(ring_bytes);
+	int error = size_and_seal(memfd, ring_bytes);
+	if (!error)
+		error = shm_lane_map(memfd, ring_bytes, 0, notify, owner, lane);
+	if (!error)
+		error = send_greeting(socket, *lane, ring_bytes, memfd);
+	sys_close(memfd);
+	if (error)
+		*lane = NULL;
+	return error;
+}
+
+/* Memory that can shrink, or run out of huge pages, would let the peer send us SIGBUS. */
+static bool is_safe_to_map(int memfd, uint64_t ring_bytes)
+{
+	int seals = sys_fcntl(memfd, F_GET_SEALS, 0);
+	struct statfs filesystem;
+	struct stat file;
+
+	return ring_bytes == usable_ring_bytes(ring_bytes) && seals >= 0 &&
+	       (seals & REQUIRED_SEALS) == REQUIRED_SEALS && fstat(memfd, &file) == 0 &&
+	       (uint64_t)file.st_size == shm_region_bytes(ring_bytes) &&
+	       fstatfs(memfd, &filesystem) == 0 && filesystem.f_type == TMPFS_MAGIC;
+}
+
+int shm_lane_accept(int socket, lane_notify_fn *notify, void *owner, struct lane **lane)
+{
+	struct greeting offer = {0};
+	int memfd = -1;
+	int error = receive_greeting(socket, &offer, &memfd);
+
+	if (!error && !is_safe_to_map(memfd, offer.ring_bytes))
+		error = -EPROTO;
+	if (!error)
+		error = shm_lane_map(memfd, offer.ring_bytes, 1, notify, owner, lane);
+	if (memfd >= 0)
+		sys_close(memfd);
+	if (!error) {
+		shm_lane_bell(*lane)->peer = offer.bell;
+		error = send_greeting(socket, *lane, offer.ring_bytes, -1);
+	}
+	if (error)
+		*lane = NULL;
+	return error;
+}
+
+int shm_lane_confirm(int socket, struct lane *lane)
+{
+	struct greeting answer = {0};
+	int error = receive_greeting(socket, &answer, NULL);
+
+	if (!error)
+		shm_lane_bell(lane)->peer = answer.bell;
+	return error;
+}

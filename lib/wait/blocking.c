@@ -1,0 +1,258 @@
+#include "wait/blocking.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include "base/guard.h"
+#include "wait/descriptor.h"
+#include "wait/wait.h"
+
+#define ALWAYS_REPORTED (POLLERR | POLLHUP)
+/* The kernel cannot wake us for "more than is there now", so a peek for more looks this often. */
+#define PEEK_INTERVAL MILLISECOND
+
+/* A call's wait on one endpoint. It lasts over several waits, and holds the file open throughout.
+ */
+struct block {
+	struct wait wait;
+	struct wait_listener listener;
+	struct undo undo;
+	struct endpoint *endpoint; /* NULL until the first wait */
+	int fd;
+	uint32_t events;
+	uint64_t deadline;
+	bool wants_more; /* input is there, and only a new arrival will do */
+	uint64_t seen_edge;
+	bool saw_end;
+	struct pollfd fds[1 + WAITER_SPARE_FDS];
+};
+
+static int look(struct wait *wait, bool arm)
+{
+	struct block *block = container_of(wait, struct block, wait);
+	struct endpoint *endpoint = block->endpoint;
+	struct readiness ready = {0};
+
+	if (arm)
+		wait_listen(wait, &block->listener, endpoint);
+	endpoint->ops->poll(endpoint, block->events, arm, &ready);
+	wait->fd_count = 0;
+	if (unlikely(block->wants_more)) {
+		bool arrived = ready.input_edge != block->seen_edge;
+
+		block->seen_edge = ready.input_edge;
+		block->saw_end = ready.events & (POLLRDHUP | ALWAYS_REPORTED);
+		return arrived || block->saw_end;
+	}
+	if (arm && ready.kernel_events) {
+		int fd = ready.has_kernel_fd ? ready.kernel_fd : block->fd;
+
+		block->fds[0] = (struct pollfd){.fd = fd, .events = (short)ready.kernel_events};
+		wait->fd_count = 1;
+	}
+	return (ready.events & (block->events | ALWAYS_REPORTED)) != 0;
+}
+
+static void release(struct undo *undo)
+{
+	struct block *block = container_of(undo, struct block, undo);
+
+	wait_unlisten(&block->listener, block->endpoint);
+	endpoint_drop_open(block->endpoint);
+}
+
+static bool begin(struct block *block, struct endpoint *endpoint, int fd, uint32_t events,
+		  uint64_t deadline)
+{
+	if (!endpoint_hold_open(endpoint))
+		return false;
+	block->wait = (struct wait){.look = look, .fds = block->fds, .spin = endpoint->spin};
+	block->listener.wait = NULL;
+	block->endpoint = endpoint;
+	block->fd = fd;
+	block->events = events;
+	block->deadline = deadline;
+	block->wants_more = block->saw_end = false;
+	block->seen_edge = 0;
+	undo_push(&block->undo, release);
+	return true;
+}
+
+static ssize_t end(const struct block *block, size_t moved, ssize_t result)
+{
+	if (block->endpoint)
+		undo_pop();
+	return moved ? (ssize_t)moved : result;
+}
+
+/* Without wrapped handlers we cannot tell which signal came, so all of them must agree. */
+static bool every_handler_restarts(void)
+{
+	for (int signal = 1; signal < NSIG; signal++) {
+		struct {
+			void (*handler)(int);
+			unsigned long flags, restorer, mask;
+		} action = {0};
+
+		sys_call(SYS_rt_sigaction, signal, NULL, &action, KERNEL_SIGSET_BYTES);
+		bool is_fault = signal == SIGSEGV || signal == SIGBUS || signal == SIGFPE ||
+				signal == SIGILL || signal == SIGABRT;
+		if (!is_fault && action.handler != SIG_DFL && action.handler != SIG_IGN &&
+		    !(action.flags & SA_RESTART))
+			return false;
+	}
+	return true;
+}
+
+static int wait_once(struct block *block)
+{
+	uint64_t left = clock_until(block->deadline);
+
+	block->wait.timeout = block->wants_more ? size_min(left, PEEK_INTERVAL) : left;
+	int result = wait_run(&block->wait);
+	if (result == 0)
+		return block->wait.timeout == left ? -EAGAIN : 0;
+	if (result != -EINTR)
+		return result < 0 ? result : 0;
+	/* As in the kernel, a call with a timeout is never restarted. */
+	if (block->deadline != FOREVER)
+		return -EINTR;
+	return guard_sees_signals || every_handler_restarts() ? -ERESTART : -EINTR;
+}
+
+static int wait_for(struct block *block, struct endpoint *endpoint, int fd, uint32_t events,
+		    bool wants_more)
+{
+	if (!block->endpoint) {
+		uint64_t timeout =
+			events & POLLIN ? endpoint->recv_timeout : endpoint->send_timeout;
+
+		if (!begin(block, endpoint, fd, events, timeout ? clock_after(timeout) : FOREVER))
+			return -EBADF;
+	}
+	block->wants_more = wants_more;
+	return wait_once(block);
+}
+
+static bool may_wait(const struct endpoint *endpoint, int flags)
+{
+	return !(flags & MSG_DONTWAIT) &&
+	       !atomic_load_explicit(&endpoint->nonblocking, memory_order_relaxed);
+}
+
+ssize_t blocking_send(struct endpoint *endpoint, int fd, struct io *io, int flags)
+{
+	struct block block;
+	size_t moved = 0;
+	ssize_t result;
+
+	block.endpoint = NULL;
+	flags &= ~IO_KEEP_ERROR;
+	for (;;) {
+		result = endpoint->ops->send(endpoint, io, flags | (moved ? IO_KEEP_ERROR : 0));
+		if (result >= 0) {
+			moved += (size_t)result;
+			if (!io->left || !result)
+				break;
+		} else if (result != -EAGAIN || !may_wait(endpoint, flags) ||
+			   (result = wait_for(&block, endpoint, fd, POLLOUT, false))) {
+			break;
+		}
+	}
+	if (result == -EPIPE && !moved && !(flags & MSG_NOSIGNAL))
+		sys_call(SYS_tgkill, getpid(), gettid(), SIGPIPE);
+	return end(&block, moved, result);
+}
+
+/* A peek starts again from the first byte each time, until it sees `target` or the end. */
+static ssize_t peek(struct endpoint *endpoint, int fd, struct io *io, int flags, size_t target)
+{
+	const struct io start = *io;
+	struct block block;
+	size_t seen = 0;
+	ssize_t result;
+
+	block.endpoint = NULL;
+	do {
+		*io = start;
+		result = endpoint->ops->recv(endpoint, io, flags);
+		seen = result > 0 ? (size_t)result : 0;
+		if (seen ? seen >= target || (block.endpoint && block.saw_end) : result != -EAGAIN)
+			break;
+	} while (may_wait(endpoint, flags) &&
+		 !(result = wait_for(&block, endpoint, fd, POLLIN, seen)));
+	return end(&block, seen, result);
+}
+
+ssize_t blocking_recv(struct endpoint *endpoint, int fd, struct io *io, int flags)
+{
+	size_t low_water = atomic_load_explicit(&endpoint->low_water, memory_order_relaxed);
+	size_t target = flags & MSG_WAITALL ? io->left : size_min(low_water, io->left);
+	struct block block;
+	size_t moved = 0;
+	ssize_t result;
+
+	flags &= ~(IO_KEEP_ERROR | MSG_WAITALL);
+	if (endpoint->ops->kind == ENDPOINT_DATAGRAM)
+		target = 0;
+	if (unlikely(flags & MSG_PEEK))
+		return peek(endpoint, fd, io, flags, target);
+
+	block.endpoint = NULL;
+	for (;;) {
+		result = endpoint->ops->recv(endpoint, io, flags | (moved ? IO_KEEP_ERROR : 0));
+		if (result >= 0) {
+			moved += (size_t)result;
+			if (moved >= target || !result)
+				break;
+		} else if (result != -EAGAIN || !may_wait(endpoint, flags) ||
+			   (result = wait_for(&block, endpoint, fd, POLLIN, false))) {
+			break;
+		}
+	}
+	return end(&block, moved, result);
+}
+
+int blocking_wait(struct endpoint *endpoint, int fd, uint32_t events, uint64_t deadline)
+{
+	struct block block;
+
+	if (!begin(&block, endpoint, fd, events, deadline))
+		return -EBADF;
+	return (int)end(&block, 0, wait_once(&block));
+}
+
+struct reference {
+	struct undo undo;
+	struct endpoint *endpoint;
+};
+
+static void drop_reference(struct undo *undo)
+{
+	endpoint_put(container_of(undo, struct reference, undo)->endpoint);
+}
+
+ssize_t blocking_call(int fd, ssize_t (*body)(struct endpoint *endpoint, int fd, void *argument),
+		      void *argument)
+{
+	for (;;) {
+		ssize_t result = -EBADF;
+
+		/* A call that never has to sleep is a cancellation point all the same. */
+		if (!guard.depth)
+			pthread_testcancel();
+		guard_enter();
+		struct reference reference = {.endpoint = descriptor_get(fd)};
+		if (likely(reference.endpoint)) {
+			undo_push(&reference.undo, drop_reference);
+			result = body(reference.endpoint, fd, argument);
+			guard.undo = reference.undo.outer;
+			endpoint_put(reference.endpoint);
+		}
+		bool restarts = guard_leave();
+		if (likely(result != -ERESTART))
+			return result;
+		if (!restarts || guard.depth)
+			return -EINTR;
+	}
+}

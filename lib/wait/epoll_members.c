@@ -1,0 +1,576 @@
+/* Making and closing epoll sets, and changing what is in them. */
+#include "base/clock.h"
+#include "base/fork.h"
+#include "base/guard.h"
+#include "base/pool.h"
+#include "wait/descriptor.h"
+#include "wait/epoll.h"
+#include "wait/epoll_set.h"
+#include "wait/service.h"
+#include "wait/source.h"
+
+#define EXCLUSIVE_ALLOWS                                                                           \
+	(EPOLLIN | EPOLLOUT | EPOLLERR | EPOLLHUP | EPOLLWAKEUP | EPOLLET | EPOLLEXCLUSIVE)
+/* A blind waiter that has not left by then was ended by longjmp() or cancellation. */
+#define KICK_PATIENCE (100 * MILLISECOND)
+
+static struct pool set_pool = {.size = sizeof(struct epoll_set)};
+static struct pool item_pool = {.size = sizeof(struct epoll_item)};
+
+/* Guards `all_sets`, which exists for fork(). Taken before any set's lock. */
+static struct lock all_sets_lock;
+static struct list all_sets;
+
+static int kernel_control(const struct epoll_set *set, int operation, int fd,
+			  const struct epoll_event *event)
+{
+	return (int)sys_call(SYS_epoll_ctl, set->fd, operation, fd, event);
+}
+
+/* With woken_lock. An always writable descriptor is the kick, so that it needs no new one. */
+static void set_kick(struct epoll_set *set, bool on)
+{
+	struct epoll_event event = {.events = EPOLLOUT, .data.u64 = COOKIE_KICK};
+
+	if (on && !set->kicked_at)
+		set->kick_fd = service_writable_fd();
+	if (on != (set->kicked_at != 0) && set->kick_fd == service_writable_fd())
+		kernel_control(set, on ? EPOLL_CTL_ADD : EPOLL_CTL_DEL, set->kick_fd, &event);
+	set->kicked_at = on ? clock_now() : 0;
+}
+
+void epoll_set_kick(struct epoll_set *set)
+{
+	lock_acquire(&set->woken_lock);
+	set_kick(set, true);
+	lock_release(&set->woken_lock);
+}
+
+void epoll_set_review_kick(struct epoll_set *set)
+{
+	if (!set->kicked_at)
+		return;
+	lock_acquire(&set->woken_lock);
+	bool for_blind = set->managed_count && set->endpoint.blind_waits &&
+			 clock_now() - set->kicked_at < KICK_PATIENCE;
+	bool for_poller = set->exposed && (set->woken.first || set->hot.first);
+	if (!for_blind && !for_poller)
+		set_kick(set, false);
+	lock_release(&set->woken_lock);
+}
+
+static void wake_item(struct listener *listener)
+{
+	struct epoll_item *item = container_of(listener, struct epoll_item, listener);
+	struct epoll_set *set = item->set;
+
+	if (!item->armed || !atomic_exchange(&item->armed, false))
+		return;
+	lock_acquire(&set->woken_lock);
+	if (!item->woken.list)
+		list_append(&set->woken, &item->woken);
+	set->any_woken = true;
+	if (set->exposed)
+		set_kick(set, true);
+	lock_release(&set->woken_lock);
+	endpoint_notify(&set->endpoint);
+}
+
+void epoll_item_heat(struct epoll_item *item)
+{
+	item->idle_passes = 0;
+	if (item->managed && !item->disabled && !item->hot.list)
+		list_append(&item->set->hot, &item->hot);
+}
+
+void epoll_item_set_hint(struct epoll_item *item, uint32_t events)
+{
+	struct epoll_event hint = {.events = events | EPOLLET,
+				   .data.u64 = COOKIE_TAG | (uint32_t)item->fd};
+
+	if (events == item->hint_events)
+		return;
+	if (item->hint_events)
+		kernel_control(item->set, EPOLL_CTL_DEL, item->fd, NULL);
+	if (events)
+		kernel_control(item->set, EPOLL_CTL_ADD, item->fd, &hint);
+	item->hint_events = events;
+}
+
+/* Whoever polls an exposed set sleeps out of our sight, and needs the sources watched. */
+static void count_as_sleeper(struct epoll_set *set)
+{
+	bool counts = set->exposed && set->managed_count;
+
+	if (counts != set->counted_as_sleeper)
+		sources_count_unseen_sleeper(counts ? 1 : -1);
+	set->counted_as_sleeper = counts;
+}
+
+/* Makes the item's current state visible to every kind of waiter. */
+static void announce(struct epoll_item *item)
+{
+	struct epoll_set *set = item->set;
+
+	item->unseen = true;
+	item->disabled = false;
+	epoll_item_heat(item);
+	if (set->sleepers)
+		endpoint_notify(&set->endpoint);
+	if (set->endpoint.blind_waits || set->exposed)
+		epoll_set_kick(set);
+}
+
+static void start_managing(struct epoll_item *item)
+{
+	struct epoll_set *set = item->set;
+
+	item->managed = true;
+	set->managed_count++;
+	set->endpoint.spin = item->endpoint->spin;
+	item->listener.notify = wake_item;
+	endpoint_listen(item->endpoint, &item->listener);
+	count_as_sleeper(set);
+	announce(item);
+}
+
+static void stop_managing(struct epoll_item *item)
+{
+	struct epoll_set *set = item->set;
+
+	if (!item->managed)
+		return;
+	item->managed = item->armed = false;
+	set->managed_count--;
+	endpoint_unlisten(item->endpoint, &item->listener);
+	list_remove(&item->hot);
+	if (set->any_woken) {
+		lock_acquire(&set->woken_lock);
+		list_remove(&item->woken);
+		lock_release(&set->woken_lock);
+	}
+	count_as_sleeper(set);
+	epoll_set_review_kick(set);
+}
+
+static void end_blindness(struct epoll_item *item)
+{
+	if (item->blind)
+		endpoint_end_blind_wait(item->endpoint);
+	item->blind = false;
+}
+
+static void move_out_of_kernel(struct epoll_item *item)
+{
+	kernel_control(item->set, EPOLL_CTL_DEL, item->fd, NULL);
+	start_managing(item);
+	end_blindness(item);
+}
+
+static int move_into_kernel(struct epoll_item *item)
+{
+	epoll_item_set_hint(item, 0);
+	stop_managing(item);
+	int error = kernel_control(item->set, EPOLL_CTL_ADD, item->fd, &item->event);
+	/* Another process that shares the set may have been first, with this or with a hint. */
+	return error == -EEXIST ? kernel_control(item->set, EPOLL_CTL_MOD, item->fd, &item->event)
+				: error;
+}
+
+/* Whether a one-shot has fired is known only where it is, so it moves when it is next changed. */
+static bool is_misplaced(const struct epoll_item *item)
+{
+	if (item->endpoint->managed)
+		return !item->managed && !item->blind;
+	return item->managed && !item->disabled;
+}
+
+static void place(struct epoll_item *item)
+{
+	if (!is_misplaced(item))
+		return;
+	if (item->managed) {
+		move_into_kernel(item);
+	} else if (item->event.events & EPOLLONESHOT) {
+		item->blind = true;
+		item->endpoint->blind_waits++;
+	} else {
+		move_out_of_kernel(item);
+	}
+}
+
+static void join_endpoint(struct epoll_item *item, struct endpoint *endpoint)
+{
+	endpoint_get(endpoint);
+	item->endpoint = endpoint;
+	lock_acquire(&endpoint->listeners_lock);
+	list_append(&endpoint->epoll_items, &item->in_endpoint);
+	lock_release(&endpoint->listeners_lock);
+}
+
+static void leave_endpoint(struct epoll_item *item)
+{
+	stop_managing(item);
+	end_blindness(item);
+	lock_acquire(&item->endpoint->listeners_lock);
+	list_remove(&item->in_endpoint);
+	lock_release(&item->endpoint->listeners_lock);
+	endpoint_put(item->endpoint);
+}
+
+static void drop_item(struct epoll_item *item)
+{
+	leave_endpoint(item);
+	list_remove(&item->in_set);
+	pool_give(&item_pool, item);
+}
+
+/* With a NULL set, any will do. The item stays valid only under its set's lock. */
+struct epoll_item *epoll_item_find(struct epoll_set *set, struct endpoint *endpoint, int fd)
+{
+	struct epoll_item *found = NULL;
+
+	lock_acquire(&endpoint->listeners_lock);
+	list_each(item, &endpoint->epoll_items, struct epoll_item, in_endpoint)
+		if ((!set || item->set == set) && item->fd == fd)
+			found = item;
+	lock_release(&endpoint->listeners_lock);
+	return found;
+}
+
+bool epoll_has_registration(struct endpoint *endpoint, int fd)
+{
+	return epoll_item_find(NULL, endpoint, fd);
+}
+
+/* The first of the endpoint's items with its set locked, or NULL. Then call unlock_set(). */
+static struct epoll_item *lock_first_item(struct endpoint *endpoint)
+{
+	for (;;) {
+		lock_acquire(&endpoint->listeners_lock);
+		struct epoll_item *item =
+			list_first(&endpoint->epoll_items, struct epoll_item, in_endpoint);
+		struct epoll_set *set = item ? item->set : NULL;
+		int fd = item ? item->fd : -1;
+		if (set)
+			endpoint_get(&set->endpoint);
+		lock_release(&endpoint->listeners_lock);
+		if (!set)
+			return NULL;
+
+		lock_acquire(&set->lock);
+		item = epoll_item_find(set, endpoint, fd);
+		if (item)
+			return item;
+		lock_release(&set->lock);
+		endpoint_put(&set->endpoint);
+	}
+}
+
+static void unlock_set(struct epoll_set *set)
+{
+	lock_release(&set->lock);
+	endpoint_put(&set->endpoint);
+}
+
+void epoll_reconcile(struct endpoint *endpoint)
+{
+	struct epoll_item *item;
+
+	/* Each goes to the back in turn. One that is added meanwhile places itself. */
+	lock_acquire(&endpoint->listeners_lock);
+	size_t count = endpoint->epoll_items.count;
+	lock_release(&endpoint->listeners_lock);
+	while (count-- && (item = lock_first_item(endpoint))) {
+		place(item);
+		lock_acquire(&endpoint->listeners_lock);
+		list_remove(&item->in_endpoint);
+		list_append(&endpoint->epoll_items, &item->in_endpoint);
+		lock_release(&endpoint->listeners_lock);
+		unlock_set(item->set);
+	}
+}
+
+static void give_item(struct epoll_item *item, struct endpoint *heir)
+{
+	bool was_managed = item->managed;
+
+	epoll_item_set_hint(item, 0);
+	leave_endpoint(item);
+	join_endpoint(item, heir);
+	if (heir->managed)
+		move_out_of_kernel(item);
+	else if (was_managed)
+		move_into_kernel(item);
+}
+
+void epoll_transfer(struct endpoint *endpoint, struct endpoint *heir)
+{
+	struct epoll_item *item;
+
+	while ((item = lock_first_item(endpoint))) {
+		struct epoll_set *set = item->set;
+
+		if (heir)
+			give_item(item, heir);
+		else
+			drop_item(item);
+		unlock_set(set);
+	}
+}
+
+static int add(struct epoll_set *set, struct endpoint *endpoint, int fd,
+	       const struct epoll_event *event)
+{
+	if (event->events & EPOLLEXCLUSIVE && event->events & ~(uint32_t)EXCLUSIVE_ALLOWS)
+		return -EINVAL;
+	struct epoll_item *item = pool_take(&item_pool);
+	if (!item)
+		return -ENOMEM;
+	item->set = set;
+	item->fd = fd;
+	item->event = *event;
+	list_append(&set->items, &item->in_set);
+	/* Joined before `managed` is read, so that a change either is seen here or finds the item.
+	 */
+	join_endpoint(item, endpoint);
+	if (endpoint->managed) {
+		start_managing(item);
+		return 0;
+	}
+	int error = kernel_control(set, EPOLL_CTL_ADD, fd, event);
+	if (error)
+		drop_item(item);
+	return error;
+}
+
+static int modify(struct epoll_item *item, const struct epoll_event *event)
+{
+	if ((event->events | item->event.events) & EPOLLEXCLUSIVE)
+		return -EINVAL;
+	item->event = *event;
+	if (!item->endpoint->managed)
+		return item->managed ? move_into_kernel(item)
+				     : kernel_control(item->set, EPOLL_CTL_MOD, item->fd, event);
+	if (item->managed)
+		announce(item);
+	else
+		move_out_of_kernel(item);
+	return 0;
+}
+
+static int withdraw(struct epoll_item *item)
+{
+	int error = item->managed ? 0 : kernel_control(item->set, EPOLL_CTL_DEL, item->fd, NULL);
+
+	epoll_item_set_hint(item, 0);
+	drop_item(item);
+	return error;
+}
+
+static int control_item(struct epoll_set *set, int operation, struct endpoint *endpoint, int fd,
+			const struct epoll_event *event)
+{
+	if (operation != EPOLL_CTL_DEL && !event)
+		return -EFAULT;
+
+	struct epoll_item *item = epoll_item_find(set, endpoint, fd);
+	switch (operation) {
+	case EPOLL_CTL_ADD:
+		return item ? -EEXIST : add(set, endpoint, fd, event);
+	case EPOLL_CTL_MOD:
+		return item ? modify(item, event) : kernel_control(set, operation, fd, event);
+	case EPOLL_CTL_DEL:
+		return item ? withdraw(item) : kernel_control(set, operation, fd, event);
+	default:
+		return -EINVAL;
+	}
+}
+
+int epoll_set_control(int epoll_fd, int operation, int fd, struct epoll_event *event)
+{
+	int result;
+
+	guard_enter();
+	struct epoll_set *set = epoll_set_get(epoll_fd);
+	struct endpoint *endpoint = descriptor_get(fd);
+	if (endpoint && endpoint->ops->use && operation != EPOLL_CTL_DEL)
+		endpoint->ops->use(endpoint);
+	if (set && endpoint && endpoint->ops->kind != ENDPOINT_EPOLL) {
+		lock_acquire(&set->lock);
+		result = control_item(set, operation, endpoint, fd, event);
+		lock_release(&set->lock);
+	} else {
+		result = (int)sys_call(SYS_epoll_ctl, epoll_fd, operation, fd, event);
+	}
+	if (endpoint)
+		endpoint_put(endpoint);
+	if (set)
+		endpoint_put(&set->endpoint);
+	guard_leave();
+	return result;
+}
+
+void epoll_set_use_members(struct epoll_set *set)
+{
+	if (likely(!set->inherited) || !atomic_exchange(&set->inherited, false))
+		return;
+	lock_acquire(&set->lock);
+	for (size_t left = set->items.count; left && set->items.first; left--) {
+		struct epoll_item *item = list_first(&set->items, struct epoll_item, in_set);
+		struct endpoint *endpoint = item->endpoint;
+
+		list_remove(&item->in_set);
+		list_append(&set->items, &item->in_set);
+		endpoint_get(endpoint);
+		lock_release(&set->lock);
+		if (endpoint->ops->use)
+			endpoint->ops->use(endpoint);
+		endpoint_put(endpoint);
+		lock_acquire(&set->lock);
+	}
+	lock_release(&set->lock);
+}
+
+static struct epoll_set *set_of(struct endpoint *endpoint)
+{
+	return container_of(endpoint, struct epoll_set, endpoint);
+}
+
+static void expose(struct endpoint *endpoint)
+{
+	struct epoll_set *set = set_of(endpoint);
+
+	epoll_set_use_members(set);
+	lock_acquire(&set->lock);
+	set->exposed = true;
+	count_as_sleeper(set);
+	lock_release(&set->lock);
+	epoll_set_publish(set);
+}
+
+static void set_fd(struct epoll_set *set, int fd)
+{
+	lock_acquire(&set->woken_lock);
+	set->fd = fd;
+	lock_release(&set->woken_lock);
+}
+
+static void forget_fd(struct endpoint *endpoint, int fd)
+{
+	struct epoll_set *set = set_of(endpoint);
+
+	lock_acquire(&set->lock);
+	if (set->fd == fd)
+		set_fd(set, descriptor_next(0, endpoint));
+	lock_release(&set->lock);
+}
+
+static void close_set(struct endpoint *endpoint)
+{
+	struct epoll_set *set = set_of(endpoint);
+
+	lock_acquire(&all_sets_lock);
+	lock_acquire(&set->lock);
+	list_remove(&set->in_process);
+	list_each(item, &set->items, struct epoll_item, in_set)
+		drop_item(item);
+	set_fd(set, -1);
+	lock_release(&set->lock);
+	lock_release(&all_sets_lock);
+}
+
+static void free_set(struct endpoint *endpoint)
+{
+	pool_give(&set_pool, set_of(endpoint));
+}
+
+static const struct endpoint_ops set_ops = {
+	.kind = ENDPOINT_EPOLL,
+	.use = expose,
+	.forget_fd = forget_fd,
+	.close = close_set,
+	.free = free_set,
+};
+
+struct epoll_set *epoll_set_get(int fd)
+{
+	struct endpoint *endpoint = descriptor_get(fd);
+
+	if (endpoint && endpoint->ops != &set_ops) {
+		endpoint_put(endpoint);
+		return NULL;
+	}
+	return endpoint ? set_of(endpoint) : NULL;
+}
+
+static int adopt(int fd)
+{
+	struct epoll_set *set = pool_take(&set_pool);
+
+	if (!set)
+		return -ENOMEM;
+	set->fd = fd;
+	endpoint_init(&set->endpoint, &set_ops, false);
+	int error = descriptor_install(fd, &set->endpoint);
+	if (!error) {
+		lock_acquire(&all_sets_lock);
+		list_append(&all_sets, &set->in_process);
+		lock_release(&all_sets_lock);
+	}
+	endpoint_put(&set->endpoint);
+	return error;
+}
+
+int epoll_set_create(int flags)
+{
+	guard_enter();
+	int fd = (int)sys_call(SYS_epoll_create1, flags);
+	int error = fd < 0 ? 0 : adopt(fd);
+	if (error)
+		sys_close(fd);
+	guard_leave();
+	return error ? error : fd;
+}
+
+static void lock_sets(void)
+{
+	lock_acquire(&all_sets_lock);
+	list_each(set, &all_sets, struct epoll_set, in_process) {
+		lock_acquire(&set->lock);
+		set->inherited = true;
+	}
+}
+
+static void unlock_sets(void)
+{
+	list_each(set, &all_sets, struct epoll_set, in_process)
+		lock_release(&set->lock);
+	lock_release(&all_sets_lock);
+}
+
+/* The endpoints have lost their listeners and blind waits, and the sources their sleepers. */
+static void restart_in_child(void)
+{
+	list_each(set, &all_sets, struct epoll_set, in_process) {
+		set->woken_lock = (struct lock){0};
+		set->woken = (struct list){0};
+		set->kicked_at = set->sleepers = 0;
+		set->counted_as_sleeper = false;
+		list_each(item, &set->items, struct epoll_item, in_set) {
+			item->woken = (struct link){0};
+			item->endpoint->blind_waits += item->blind;
+			if (item->managed)
+				endpoint_listen(item->endpoint, &item->listener);
+			epoll_item_heat(item);
+		}
+	}
+	unlock_sets();
+}
+
+__attribute__((constructor)) static void register_fork_hooks(void)
+{
+	static const struct fork_hooks hooks = {lock_sets, unlock_sets, restart_in_child};
+
+	fork_register(FORK_EPOLL, &hooks);
+}

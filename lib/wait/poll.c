@@ -1,0 +1,155 @@
+#include "wait/poll.h"
+
+#include <pthread.h>
+#include <sys/resource.h>
+
+#include "base/guard.h"
+#include "base/pool.h"
+#include "wait/descriptor.h"
+#include "wait/wait.h"
+
+#define ENTRIES_ON_STACK 64
+#define ALWAYS_REPORTED (POLLERR | POLLHUP)
+
+/* Our side of one of the program's pollfds. */
+struct entry {
+	struct endpoint *endpoint; /* NULL for a descriptor that is not ours */
+	bool managed;
+	struct wait_listener listener;
+};
+
+struct poll_call {
+	struct wait wait; /* its fds begin with the `plain_count` that the kernel answers for */
+	struct undo undo;
+	struct pollfd *fds;
+	struct entry *entries;
+	size_t count, plain_count;
+	size_t mapped_bytes; /* of `entries`, when they are not on the stack */
+};
+
+static uint32_t look_at_endpoint(struct poll_call *call, size_t index, bool arm)
+{
+	struct entry *entry = &call->entries[index];
+	const struct pollfd *asked = &call->fds[index];
+	uint32_t wanted = (unsigned short)asked->events;
+	struct readiness ready = {0};
+
+	if (descriptor_peek(asked->fd) != entry->endpoint)
+		return POLLNVAL;
+	if (arm)
+		wait_listen(&call->wait, &entry->listener, entry->endpoint);
+	entry->endpoint->ops->poll(entry->endpoint, wanted, arm, &ready);
+	if (arm && ready.kernel_events)
+		call->wait.fds[call->wait.fd_count++] =
+			(struct pollfd){.fd = asked->fd, .events = (short)ready.kernel_events};
+	return ready.events & (wanted | ALWAYS_REPORTED);
+}
+
+static int look(struct wait *wait, bool arm)
+{
+	struct poll_call *call = container_of(wait, struct poll_call, wait);
+	const struct pollfd *plain = wait->fds;
+	int ready = 0;
+
+	wait->fd_count = call->plain_count;
+	for (size_t i = 0; i < call->count; i++) {
+		if (call->entries[i].managed)
+			call->fds[i].revents = (short)look_at_endpoint(call, i, arm && !ready);
+		else
+			call->fds[i].revents = (short)(call->fds[i].fd < 0 ? 0 : plain++->revents);
+		ready += call->fds[i].revents != 0;
+	}
+	return ready;
+}
+
+static void release(struct undo *undo)
+{
+	struct poll_call *call = container_of(undo, struct poll_call, undo);
+
+	for (size_t i = 0; i < call->count; i++) {
+		struct entry *entry = &call->entries[i];
+
+		if (!entry->endpoint)
+			continue;
+		if (entry->managed)
+			wait_unlisten(&entry->listener, entry->endpoint);
+		else
+			endpoint_end_blind_wait(entry->endpoint);
+		endpoint_put(entry->endpoint);
+	}
+	if (call->mapped_bytes)
+		pages_give(call->entries, call->mapped_bytes);
+}
+
+/* Returns whether any descriptor is managed. */
+static bool sort_descriptors(struct poll_call *call)
+{
+	bool any_managed = false;
+
+	for (size_t i = 0; i < call->count; i++) {
+		const struct pollfd *asked = &call->fds[i];
+		struct entry *entry = &call->entries[i];
+		struct endpoint *endpoint = descriptor_get(asked->fd);
+
+		if (endpoint && endpoint->ops->use)
+			endpoint->ops->use(endpoint);
+		entry->endpoint = endpoint;
+		entry->managed = endpoint && !endpoint_begin_blind_wait(endpoint);
+		entry->listener.wait = NULL;
+		if (entry->managed) {
+			any_managed = true;
+			if (endpoint->spin > call->wait.spin)
+				call->wait.spin = endpoint->spin;
+		} else if (asked->fd >= 0) {
+			call->wait.fds[call->plain_count++] =
+				(struct pollfd){.fd = asked->fd, .events = asked->events};
+		}
+	}
+	call->wait.fd_count = call->plain_count;
+	return any_managed;
+}
+
+static int map_entries(struct poll_call *call)
+{
+	struct rlimit limit = {0};
+
+	getrlimit(RLIMIT_NOFILE, &limit);
+	if (call->count > limit.rlim_cur || call->count > DESCRIPTOR_LIMIT)
+		return -EINVAL;
+	call->mapped_bytes = call->count * sizeof(struct entry) +
+			     (call->count + WAITER_SPARE_FDS) * sizeof(struct pollfd);
+	call->entries = pages_take(call->mapped_bytes);
+	if (!call->entries)
+		return -ENOMEM;
+	call->wait.fds = (struct pollfd *)(call->entries + call->count);
+	return 0;
+}
+
+int poll_wait(struct pollfd *fds, nfds_t count, uint64_t timeout, const sigset_t *mask)
+{
+	struct entry entries[ENTRIES_ON_STACK];
+	struct pollfd kernel_fds[ENTRIES_ON_STACK + WAITER_SPARE_FDS];
+	struct poll_call call = {
+		.wait = {.look = look, .fds = kernel_fds, .timeout = timeout, .mask = mask},
+		.fds = fds,
+		.entries = entries,
+		.count = count,
+	};
+
+	if (count && !fds)
+		return -EFAULT;
+	if (!guard.depth)
+		pthread_testcancel();
+	guard_enter();
+	int result = count > ENTRIES_ON_STACK ? map_entries(&call) : 0;
+	if (!result) {
+		bool any_managed = sort_descriptors(&call);
+
+		undo_push(&call.undo, release);
+		result = any_managed ? wait_run(&call.wait)
+				     : guarded_ppoll(fds, count, timeout, mask);
+		undo_pop();
+	}
+	guard_leave();
+	return result;
+}

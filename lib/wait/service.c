@@ -1,0 +1,375 @@
+#include "wait/service.h"
+
+#include <limits.h>
+#include <pthread.h>
+#include <signal.h>
+#include <sys/epoll.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/fork.h"
+#include "base/guard.h"
+#include "base/lock.h"
+#include "base/own_fd.h"
+
+/* Spares a program that opens one connection after another a new thread for each. */
+#define LINGER SECOND
+#define EVENTS_AT_ONCE 64
+
+static struct {
+	/* Held while a job runs, so that fork() never copies half of one. */
+	struct lock busy;
+	/* Guards everything below, and the links of every job. Nothing is locked under it. */
+	struct lock lock;
+	unsigned holds;
+	bool running, asleep, hurried;
+	pid_t thread;
+	int epoll_fd, wake_fd;
+	struct list queue, timers, cleanups;
+	uint64_t earliest; /* no timer is due before it */
+	uint64_t idle_since;
+} service;
+
+static _Thread_local bool is_service_thread __attribute__((tls_model("initial-exec")));
+
+bool service_is_current(void)
+{
+	return is_service_thread;
+}
+
+static void unlock_and_wake(void)
+{
+	if (service.asleep) {
+		service.asleep = false;
+		sys_write(service.wake_fd, &(uint64_t){1}, sizeof(uint64_t));
+	}
+	lock_release(&service.lock);
+}
+
+static void enqueue(struct job *job)
+{
+	if (!job->queued.list)
+		list_append(&service.queue, &job->queued);
+}
+
+static void enqueue_due_timers(uint64_t now)
+{
+	if (now < service.earliest)
+		return;
+	service.earliest = FOREVER;
+	list_each(job, &service.timers, struct job, timed) {
+		if (job->due <= now) {
+			list_remove(&job->timed);
+			enqueue(job);
+		} else if (job->due < service.earliest) {
+			service.earliest = job->due;
+		}
+	}
+}
+
+/* Runs what is on the list now, so that a job that posts itself starves no descriptor. */
+static void run_jobs(struct list *jobs)
+{
+	for (size_t left = jobs->count; left && jobs->first; left--) {
+		lock_release(&service.lock);
+		lock_acquire(&service.busy);
+		lock_acquire(&service.lock);
+		struct job *job = list_first(jobs, struct job, queued);
+		list_remove(&job->queued);
+		lock_release(&service.lock);
+		job->run(job);
+		lock_release(&service.busy);
+		lock_acquire(&service.lock);
+	}
+}
+
+static uint64_t stop_time(void)
+{
+	if (service.holds)
+		return FOREVER;
+	return service.hurried ? 0 : service.idle_since + LINGER;
+}
+
+static int milliseconds_to_sleep(void)
+{
+	uint64_t stop = stop_time();
+	uint64_t left = clock_until(service.earliest < stop ? service.earliest : stop);
+
+	if (service.queue.first)
+		return 0;
+	if (left == FOREVER)
+		return -1;
+	left = (left + MILLISECOND - 1) / MILLISECOND;
+	return left < INT_MAX ? (int)left : INT_MAX;
+}
+
+static void gather_jobs(void)
+{
+	struct epoll_event events[EVENTS_AT_ONCE];
+	int timeout = milliseconds_to_sleep();
+	uint64_t wakes;
+
+	service.asleep = timeout != 0;
+	lock_release(&service.lock);
+	long count = sys_call(SYS_epoll_pwait, service.epoll_fd, events, EVENTS_AT_ONCE, timeout);
+	lock_acquire(&service.lock);
+	service.asleep = false;
+	for (long i = 0; i < count; i++) {
+		if (events[i].data.ptr)
+			enqueue(events[i].data.ptr);
+		else
+			sys_read(service.wake_fd, &wakes, sizeof(wakes));
+	}
+	enqueue_due_timers(clock_now());
+}
+
+static void close_descriptors(void)
+{
+	own_fd_close(service.epoll_fd);
+	own_fd_close(service.wake_fd);
+}
+
+static void *serve(void *unused)
+{
+	(void)unused;
+	is_service_thread = true;
+	guard_enter();
+	pthread_setname_np(pthread_self(), "rspreload");
+
+	lock_acquire(&service.lock);
+	service.thread = gettid();
+	do {
+		gather_jobs();
+		run_jobs(&service.queue);
+		if (!service.queue.first && !clock_until(stop_time()))
+			run_jobs(&service.cleanups);
+	} while (service.queue.first || service.cleanups.first || clock_until(stop_time()));
+	close_descriptors();
+	service.running = service.hurried = false;
+	lock_release(&service.lock);
+	return NULL;
+}
+
+static int open_descriptors(void)
+{
+	service.epoll_fd = own_fd((int)sys_call(SYS_epoll_create1, EPOLL_CLOEXEC));
+	service.wake_fd = own_fd((int)sys_call(SYS_eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK));
+	if (service.epoll_fd < 0)
+		return service.epoll_fd;
+	if (service.wake_fd < 0)
+		return service.wake_fd;
+	return service_watch(service.wake_fd, EPOLLIN, NULL);
+}
+
+static int spawn_thread(void)
+{
+	int saved_errno = errno;
+	sigset_t all, previous;
+	pthread_t thread;
+
+	sigfillset(&all);
+	pthread_sigmask(SIG_SETMASK, &all, &previous);
+	int error = pthread_create(&thread, NULL, serve, NULL);
+	pthread_sigmask(SIG_SETMASK, &previous, NULL);
+	if (!error)
+		pthread_detach(thread);
+	errno = saved_errno;
+	return -error;
+}
+
+static int start(void)
+{
+	int error = open_descriptors();
+
+	if (!error)
+		error = spawn_thread();
+	if (error)
+		close_descriptors();
+	service.running = !error;
+	return error;
+}
+
+int service_hold(void)
+{
+	lock_acquire(&service.lock);
+	int error = service.running ? 0 : start();
+	if (!error)
+		service.holds++;
+	lock_release(&service.lock);
+	return error;
+}
+
+void service_release(void)
+{
+	lock_acquire(&service.lock);
+	if (--service.holds) {
+		lock_release(&service.lock);
+		return;
+	}
+	service.idle_since = clock_now();
+	unlock_and_wake();
+}
+
+int service_writable_fd(void)
+{
+	lock_acquire(&service.lock);
+	int fd = service.running ? service.wake_fd : -1;
+	lock_release(&service.lock);
+	return fd;
+}
+
+void service_post(struct job *job)
+{
+	lock_acquire(&service.lock);
+	enqueue(job);
+	unlock_and_wake();
+}
+
+void service_post_at(struct job *job, uint64_t due)
+{
+	lock_acquire(&service.lock);
+	list_remove(&job->timed);
+	job->due = due;
+	if (due != FOREVER)
+		list_append(&service.timers, &job->timed);
+	if (due >= service.earliest) {
+		lock_release(&service.lock);
+		return;
+	}
+	service.earliest = due;
+	unlock_and_wake();
+}
+
+/* The caller's hold keeps epoll_fd as it is. */
+int service_watch(int fd, uint32_t events, struct job *job)
+{
+	struct epoll_event event = {.events = events, .data.ptr = job};
+	long error = sys_call(SYS_epoll_ctl, service.epoll_fd, EPOLL_CTL_MOD, fd, &event);
+
+	if (error == -ENOENT)
+		error = sys_call(SYS_epoll_ctl, service.epoll_fd, EPOLL_CTL_ADD, fd, &event);
+	return (int)error;
+}
+
+void service_unwatch(int fd)
+{
+	sys_call(SYS_epoll_ctl, service.epoll_fd, EPOLL_CTL_DEL, fd, NULL);
+}
+
+void service_cancel(struct job *job)
+{
+	lock_acquire(&service.lock);
+	list_remove(&job->queued);
+	list_remove(&job->timed);
+	lock_release(&service.lock);
+}
+
+void service_on_stop(struct job *cleanup)
+{
+	lock_acquire(&service.lock);
+	if (!cleanup->queued.list)
+		list_append(&service.cleanups, &cleanup->queued);
+	lock_release(&service.lock);
+}
+
+struct call {
+	struct job job;
+	int (*function)(void *argument);
+	void *argument;
+	int result;
+	_Atomic uint32_t done; /* its store and load also carry `result` */
+};
+
+static void run_call(struct job *job)
+{
+	struct call *call = container_of(job, struct call, job);
+
+	call->result = call->function(call->argument);
+	call->done = true;
+	/* The caller may have gone: a stray wake-up is within every futex user's contract. */
+	futex_wake_all(&call->done);
+}
+
+int service_call(int (*function)(void *argument), void *argument)
+{
+	struct call call = {.job.run = run_call, .function = function, .argument = argument};
+
+	if (is_service_thread)
+		return function(argument);
+	int error = service_hold();
+	if (error)
+		return error;
+	service_post(&call.job);
+	while (!call.done)
+		futex_wait_until(&call.done, false, FOREVER);
+	service_release();
+	return call.result;
+}
+
+/* The kernel counts a thread for a moment after it has returned, so ask the kernel. */
+static bool has_gone(void)
+{
+	lock_acquire(&service.lock);
+	bool running = service.hurried = service.running;
+	if (!running && service.thread && sys_call(SYS_tgkill, getpid(), service.thread, 0) != 0)
+		service.thread = 0;
+	bool gone = !running && !service.thread;
+	unlock_and_wake();
+	return gone;
+}
+
+bool service_stop(uint64_t deadline)
+{
+	const struct timespec pause = clock_to_timespec(200 * MICROSECOND);
+
+	while (!has_gone()) {
+		if (!clock_until(deadline))
+			return false;
+		sys_call(SYS_nanosleep, &pause, NULL);
+	}
+	return true;
+}
+
+static void pause_for_fork(void)
+{
+	lock_acquire(&service.busy);
+}
+
+static void resume_after_fork(void)
+{
+	lock_release(&service.busy);
+}
+
+static void empty(struct list *list)
+{
+	while (list->first)
+		list_remove(list->first);
+}
+
+static void lock_lists(void)
+{
+	lock_acquire(&service.lock);
+}
+
+static void unlock_lists(void)
+{
+	lock_release(&service.lock);
+}
+
+static void forget_in_child(void)
+{
+	empty(&service.queue);
+	empty(&service.timers);
+	empty(&service.cleanups);
+	service = (__typeof__(service)){0};
+}
+
+__attribute__((constructor)) static void register_fork_hooks(void)
+{
+	static const struct fork_hooks jobs = {pause_for_fork, resume_after_fork, NULL};
+	static const struct fork_hooks lists = {lock_lists, unlock_lists, forget_in_child};
+
+	fork_register(FORK_SERVICE, &jobs);
+	fork_register(FORK_SERVICE_LISTS, &lists);
+}
