@@ -133,7 +133,7 @@ class Process:
     def describe(self) -> str:
         return f"{self.name}\nstatus: {self.status}\n{self.output[-4000:]}\n{self.errors[-4000:]}"
 
-    def signal(self, number: int) -> None:
+    def send_signal(self, number: int) -> None:
         self.host.kill(self.pid, number)
 
     def wait(self, timeout: float = 120) -> int:
