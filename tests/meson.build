@@ -1,3 +1,4 @@
 check = dependency('check')
 
 subdir('support')
+subdir('fuzz')

@@ -71,3 +71,46 @@ install_packages() {
 	as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 \
 		install --no-install-recommends "${chosen[@]}" >&2
 }
+
+# build FOLDER [MESON OPTION...]: configures if need be, and builds. It is quiet unless it fails.
+build() {
+	local folder=$1
+	configure "$@"
+	say "building in $folder"
+	quietly ninja -C "$folder" -k 0
+}
+
+# configure FOLDER [MESON OPTION...]
+configure() {
+	if [ ! -e "$1/build.ninja" ]; then
+		quietly meson setup "$@" "$root"
+	elif [ $# -gt 1 ]; then
+		quietly meson configure "$@"
+	fi
+}
+
+quietly() {
+	local output
+	output=$("$@" 2>&1) || die "this failed: $*"$'\n'"$(grep -v '^\[[0-9]*/[0-9]*\]' <<<"$output")"
+}
+
+# Sets TEST_RDMA_ADDRESS and TEST_RDMA_ADDRESS6 from the first active port that has an address.
+# Fails if this machine has none.
+find_rdma_address() {
+	local interface
+	[ -z "${TEST_RDMA_ADDRESS:-}" ] || return 0
+	for interface in $(rdma link show 2>/dev/null | sed -n 's/.* state ACTIVE .* netdev \([^ ]*\).*/\1/p'); do
+		TEST_RDMA_ADDRESS=$(first_address -4 "$interface")
+		TEST_RDMA_ADDRESS6=$(first_address -6 "$interface")
+		if [ -n "$TEST_RDMA_ADDRESS" ]; then
+			export TEST_RDMA_ADDRESS TEST_RDMA_ADDRESS6
+			return
+		fi
+	done
+	return 1
+}
+
+# first_address -4|-6 INTERFACE
+first_address() {
+	ip -oneline "$1" address show dev "$2" scope global | awk 'NR == 1 { sub("/.*", "", $4); print $4 }'
+}

@@ -1,0 +1,15 @@
+# Each entry is NAME: DEPENDENCIES, for the target fuzz_NAME.c and its inputs in corpus/NAME.
+fuzz_targets = {
+}
+
+foreach name, dependencies : fuzz_targets
+  source = 'fuzz_@0@.c'.format(name)
+  if get_option('libfuzzer')
+    executable('fuzz_' + name, source, dependencies: dependencies, link_args: '-fsanitize=fuzzer')
+  else
+    test('corpus-' + name,
+      executable('fuzz_' + name, source, 'replay.c', dependencies: dependencies),
+      args: meson.current_source_dir() / 'corpus' / name,
+      suite: ['host', 'quick'])
+  endif
+endforeach
