@@ -1,1 +1,10 @@
-rules_sources = files()
+rules_sources = files(
+  'key.c',
+  'load.c',
+  'match.c',
+  'network.c',
+  'parse.c',
+  'ports.c',
+  'text.c',
+  'upstream.c',
+)
