@@ -14,6 +14,7 @@ enum path {
 	PATH_TCP,
 	PATH_SHM,
 	PATH_VERBS,
+	PATH_COUNT,
 };
 
 /* The owner writes these with relaxed atomics: a reader needs no field to agree with another. */
@@ -37,3 +38,12 @@ void ledger_close(struct record *record);
 
 /* The process is about to exit or exec: `rspreload run --summary` gets what is not yet reported. */
 void ledger_report(void);
+
+/* If `fd` is the ledger's descriptor, frees that number for the program. Not after vfork(). */
+void ledger_vacate(int fd);
+
+/*
+ * The program is about to install a seccomp filter. From now on the ledger calls only mmap() and
+ * munmap(), so forked children and records past the present room are not shown.
+ */
+void ledger_restrict(void);
