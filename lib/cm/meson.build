@@ -1,1 +1,16 @@
-lib_sources += files()
+lib_sources += files(
+  'acm.c',
+  'acm_message.c',
+  'addrinfo.c',
+  'connect.c',
+  'device.c',
+  'endpoint.c',
+  'event.c',
+  'id.c',
+  'lookup.c',
+  'multicast.c',
+  'node.c',
+  'note.c',
+  'qp.c',
+  'route.c',
+)

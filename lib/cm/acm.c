@@ -1,0 +1,107 @@
+/* Each question has a connection of its own, so nothing lasts, is shared or outlives a restart. */
+#include "cm/acm.h"
+
+#include <limits.h>
+#include <netinet/in.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/un.h>
+
+#include "base/clock.h"
+#include "base/sys.h"
+
+const char *acm_run_directory = "/run";
+
+/* 0 unless the daemon listens on TCP. */
+static uint16_t read_port(void)
+{
+	char path[PATH_MAX], text[16] = "";
+
+	snprintf(path, sizeof(path), "%s/ibacm.port", acm_run_directory);
+	int fd = sys_open(path, O_RDONLY | O_NONBLOCK, 0);
+	if (fd < 0)
+		return 0;
+	sys_read(fd, text, sizeof(text) - 1);
+	sys_close(fd);
+	unsigned long port = strtoul(text, NULL, 10);
+	return port <= UINT16_MAX ? (uint16_t)port : 0;
+}
+
+static int start_connecting(const void *address, socklen_t size)
+{
+	int fd = sys_socket(((const struct sockaddr *)address)->sa_family,
+			    SOCK_STREAM | SOCK_NONBLOCK, 0);
+
+	if (fd < 0)
+		return fd;
+	int error = (int)sys_call(SYS_connect, fd, address, size);
+	if (!error || error == -EINPROGRESS)
+		return fd;
+	sys_close(fd);
+	return error;
+}
+
+static int connect_to_daemon(void)
+{
+	struct sockaddr_in loopback = {
+		.sin_family = AF_INET,
+		.sin_port = htobe16(read_port()),
+		.sin_addr = {htobe32(INADDR_LOOPBACK)},
+	};
+	struct sockaddr_un local = {.sun_family = AF_UNIX};
+
+	if (loopback.sin_port)
+		return start_connecting(&loopback, sizeof(loopback));
+	snprintf(local.sun_path, sizeof(local.sun_path), "%s/ibacm.sock", acm_run_directory);
+	return start_connecting(&local, sizeof(local));
+}
+
+static bool await(int fd, short events, uint64_t deadline)
+{
+	struct pollfd entry = {.fd = fd, .events = events};
+	long ready;
+
+	do {
+		struct timespec left = clock_to_timespec(clock_until(deadline));
+
+		ready = sys_call(SYS_ppoll, &entry, 1, &left);
+	} while (ready == -EINTR);
+	return ready > 0;
+}
+
+static bool receive_all(int fd, void *buffer, size_t size, uint64_t deadline)
+{
+	for (size_t have = 0; have < size;) {
+		ssize_t got = await(fd, POLLIN, deadline)
+				      ? sys_recv(fd, (char *)buffer + have, size - have, 0)
+				      : -ETIMEDOUT;
+
+		if (got <= 0)
+			return false;
+		have += (size_t)got;
+	}
+	return true;
+}
+
+static bool receive_reply(int fd, struct acm_msg *reply, uint64_t deadline)
+{
+	return receive_all(fd, &reply->hdr, sizeof(reply->hdr), deadline) &&
+	       reply->hdr.length >= sizeof(reply->hdr) && reply->hdr.length <= sizeof(*reply) &&
+	       receive_all(fd, reply->data, reply->hdr.length - sizeof(reply->hdr), deadline);
+}
+
+bool acm_resolve(const struct acm_question *question, int timeout_ms, struct acm_answer *answer)
+{
+	uint64_t deadline = clock_after(clock_from_milliseconds(timeout_ms > 0 ? timeout_ms : 0));
+	struct acm_msg message;
+	size_t size = acm_encode(question, &message);
+	int fd = size ? connect_to_daemon() : -EINVAL;
+
+	if (fd < 0)
+		return false;
+	bool answered = await(fd, POLLOUT, deadline) &&
+			sys_send(fd, &message, size, 0) == (ssize_t)size &&
+			receive_reply(fd, &message, deadline);
+	sys_close(fd);
+	return answered && acm_decode(&message, message.hdr.length, answer);
+}

@@ -1,0 +1,225 @@
+/* The life of channels and ids. */
+#include "cm/id.h"
+
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "base/own_fd.h"
+
+struct lock cm_ids_lock;
+
+/* Both under cm_ids_lock. The futex is not in the id, which its waiter frees on waking. */
+static unsigned waiters;
+static _Atomic uint32_t acknowledgements;
+
+void cm_acknowledge(uint32_t *counter)
+{
+	lock_acquire(&cm_ids_lock);
+	++*counter;
+	acknowledgements++;
+	bool awaited = waiters > 0;
+	lock_release(&cm_ids_lock);
+	if (awaited)
+		futex_wake_all(&acknowledgements);
+}
+
+void cm_await_acknowledgements(const uint32_t *counter, uint32_t events)
+{
+	lock_acquire(&cm_ids_lock);
+	waiters++;
+	while ((int32_t)(*counter - events) < 0) {
+		uint32_t seen = acknowledgements;
+
+		lock_release(&cm_ids_lock);
+		futex_wait_until(&acknowledgements, seen, FOREVER);
+		lock_acquire(&cm_ids_lock);
+	}
+	waiters--;
+	lock_release(&cm_ids_lock);
+}
+
+static int open_channel(struct rdma_event_channel **opened)
+{
+	int fd = cm_node_open();
+
+	if (fd >= 0 && own_fd_claims_devices)
+		fd = own_fd(fd);
+	if (fd < 0)
+		return fd;
+	bool any_device = cm_any_device();
+	*opened = any_device ? malloc(sizeof(**opened)) : NULL;
+	if (!*opened) {
+		own_fd_close(fd);
+		return any_device ? -ENOMEM : -ENODEV;
+	}
+	(*opened)->fd = fd;
+	return 0;
+}
+
+struct rdma_event_channel *rdma_create_event_channel(void)
+{
+	struct rdma_event_channel *channel = NULL;
+
+	with_errno(open_channel(&channel));
+	return channel;
+}
+
+void rdma_destroy_event_channel(struct rdma_event_channel *channel)
+{
+	if (channel)
+		own_fd_close(channel->fd);
+	free(channel);
+}
+
+static void free_id(struct cm_id *id)
+{
+	static struct list abandoned;
+
+	cm_groups_free(id);
+	if (id->device)
+		cm_device_release(id->device);
+	if (id->synchronous)
+		rdma_destroy_event_channel(id->public.channel);
+	rdma_freeaddrinfo(id->resolved);
+	free(id->public.route.path_rec);
+	free(id->request_qp);
+	free(id->connect_prefix);
+	if (!id->abandoned) {
+		free(id);
+		return;
+	}
+	lock_acquire(&cm_ids_lock);
+	list_append(&abandoned, &id->link);
+	lock_release(&cm_ids_lock);
+}
+
+int cm_id_create(struct rdma_event_channel *channel, enum rdma_port_space space,
+		 enum ibv_qp_type qp_type, struct cm_id **created)
+{
+	struct cm_id *id = calloc(1, sizeof(*id));
+	struct ucma_abi_create_id command = {.uid = (uintptr_t)id, .ps = space, .qp_type = qp_type};
+	struct ucma_abi_create_id_resp reply = {0};
+
+	if (!id)
+		return -ENOMEM;
+	id->public = (struct rdma_cm_id){.channel = channel, .ps = space, .qp_type = qp_type};
+	id->synchronous = !channel;
+	int error = channel ? 0 : open_channel(&id->public.channel);
+	if (!error)
+		error = cm_ask(id->public.channel, UCMA_CMD_CREATE_ID, &command, &reply);
+	if (error) {
+		free_id(id);
+		return error;
+	}
+	id->handle = reply.id;
+	id->ip_only = !cm_kernel_has_af_ib(id->public.channel);
+	*created = id;
+	return 0;
+}
+
+int rdma_create_id(struct rdma_event_channel *channel, struct rdma_cm_id **id, void *context,
+		   enum rdma_port_space ps)
+{
+	bool datagram = ps == RDMA_PS_UDP || ps == RDMA_PS_IPOIB;
+	struct cm_id *created = NULL;
+	int error = id ? cm_id_create(channel, ps, datagram ? IBV_QPT_UD : IBV_QPT_RC, &created)
+		       : -EINVAL;
+
+	if (created) {
+		created->public.context = context;
+		*id = &created->public;
+	}
+	return with_errno(error);
+}
+
+int cm_release_handle(const struct rdma_event_channel *channel, uint32_t number, uint32_t handle,
+		      uint32_t *events)
+{
+	struct ucma_abi_destroy_id command = {.id = handle};
+	struct ucma_abi_destroy_id_resp reply = {0};
+	int error = cm_ask(channel, number, &command, &reply);
+
+	*events = reply.events_reported;
+	return error;
+}
+
+/*
+ * The kernel refuses after fork() or a change of credentials. Nobody retries a destruction, so the
+ * id's resources go anyway, and only its shell stays for events that may still name it.
+ */
+int cm_id_destroy(struct cm_id *id)
+{
+	uint32_t events;
+	int error = cm_release_handle(id->public.channel, UCMA_CMD_DESTROY_ID, id->handle, &events);
+
+	id->abandoned = error && !id->synchronous;
+	cm_drop_event(id);
+	if (!error)
+		cm_await_acknowledgements(&id->acknowledged, events);
+	free_id(id);
+	return error;
+}
+
+int rdma_destroy_id(struct rdma_cm_id *id)
+{
+	if (!id)
+		return with_errno(-EINVAL);
+	cm_notes_cancel(cm_id_of(id));
+	return with_errno(cm_id_destroy(cm_id_of(id)));
+}
+
+int cm_id_move(struct cm_id *id, struct rdma_event_channel *channel, uint32_t *events)
+{
+	struct rdma_event_channel *old = id->public.channel;
+	struct ucma_abi_migrate_id command = {.id = id->handle, .fd = (uint32_t)old->fd};
+	struct ucma_abi_migrate_resp reply = {0};
+	int error = cm_ask(channel, UCMA_CMD_MIGRATE_ID, &command, &reply);
+
+	if (!error)
+		id->public.channel = channel;
+	*events = reply.events_reported;
+	return error;
+}
+
+static int migrate(struct cm_id *id, struct rdma_event_channel *channel)
+{
+	struct rdma_event_channel *owned = id->synchronous ? id->public.channel : NULL;
+	bool synchronous = !channel;
+	uint32_t events = 0;
+
+	if (owned && (synchronous || channel == owned))
+		return -EINVAL;
+	int error = synchronous ? open_channel(&channel) : 0;
+	if (error)
+		return error;
+	error = cm_id_move(id, channel, &events);
+	if (error) {
+		rdma_destroy_event_channel(synchronous ? channel : NULL);
+		return error;
+	}
+	id->synchronous = synchronous;
+	cm_notes_move(id);
+	cm_drop_event(id);
+	cm_await_acknowledgements(&id->acknowledged, events);
+	rdma_destroy_event_channel(owned);
+	return 0;
+}
+
+int rdma_migrate_id(struct rdma_cm_id *id, struct rdma_event_channel *channel)
+{
+	return with_errno(id ? migrate(cm_id_of(id), channel) : -EINVAL);
+}
+
+int rdma_set_option(struct rdma_cm_id *id, int level, int optname, void *optval, size_t optlen)
+{
+	if (!id || !optval || optlen > UINT32_MAX)
+		return with_errno(-EINVAL);
+	struct ucma_abi_set_option command = {
+		.optval = (uintptr_t)optval,
+		.id = cm_id_of(id)->handle,
+		.level = (uint32_t)level,
+		.optname = (uint32_t)optname,
+		.optlen = (uint32_t)optlen,
+	};
+	return with_errno(cm_tell(id->channel, UCMA_CMD_SET_OPTION, &command));
+}

@@ -1,0 +1,169 @@
+/*
+ * An id, and what the connection manager's files offer each other. They give 0 or a negative error
+ * number.
+ *
+ * An event names its id by address, so the id must outlive it. The kernel says how many events it
+ * has handed out when it lets go of an id, and we then wait until as many are acknowledged.
+ */
+#pragma once
+
+#include <rdma/rdma_cma.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+
+#include "base/list.h"
+#include "base/lock.h"
+#include "cm/command.h"
+#include "cm/device.h"
+
+/* Guards the members marked with it. Nothing waits for an event under it. */
+extern struct lock cm_ids_lock;
+
+/* An event of our own making. */
+struct cm_note {
+	enum rdma_cm_event_type type;
+	int status;
+	uint64_t arg;
+};
+
+struct cm_id {
+	struct rdma_cm_id public;
+	uint32_t handle;
+	struct cm_device *device;
+	bool synchronous; /* it owns its channel */
+	bool ip_only;	  /* the kernel predates AF_IB */
+
+	/* Set by whichever thread learns it; each publishes nothing but itself. */
+	atomic_bool unaccepted;	  /* a request, for which the kernel has no address of ours yet */
+	atomic_bool failed;	  /* CONNECT_ERROR was reported, and the ending is not */
+	atomic_bool disconnected; /* DISCONNECTED was reported */
+	atomic_bool abandoned;	  /* destroyed, though the kernel would not let go */
+
+	/* Guards `groups`, and keeps public.qp from being destroyed while an event is handled. */
+	struct lock qp_lock;
+	struct list groups;
+
+	struct ibv_ece local_ece, remote_ece;
+	uint8_t requested_resources, requested_depth; /* as the request's event gave them */
+
+	/* From rdma_create_ep(). */
+	struct ibv_qp_init_attr *request_qp; /* what to make for each request */
+	void *connect_prefix;
+	uint8_t connect_prefix_size;
+
+	/* cm_ids_lock */
+	uint32_t acknowledged;
+	struct list carriers;
+	bool resolving; /* from rdma_resolve_addrinfo() until failure or collection */
+	struct rdma_addrinfo *resolved;
+
+	/* For a carrier; see note.c. */
+	bool is_carrier;
+	struct cm_note note;
+	struct cm_id *owner; /* cm_ids_lock */
+	struct link link;    /* cm_ids_lock */
+};
+
+struct cm_group;
+
+struct cm_event {
+	struct rdma_cm_event public;
+	struct cm_id *counted; /* whose acknowledgement this is: for a request, the listener's */
+	struct cm_group *group;
+	uint8_t private_data[RDMA_MAX_PRIVATE_DATA];
+};
+
+/* NULL stays NULL. */
+static inline struct cm_id *cm_id_of(struct rdma_cm_id *id)
+{
+	return (struct cm_id *)id;
+}
+
+static inline bool cm_is_datagram(const struct cm_id *id)
+{
+	return id->public.qp_type == IBV_QPT_UD;
+}
+
+/* id.c */
+
+int cm_id_create(struct rdma_event_channel *channel, enum rdma_port_space space,
+		 enum ibv_qp_type qp_type, struct cm_id **created);
+int cm_id_destroy(struct cm_id *id);
+
+/* Has the kernel drop an id or leave a group, and gives the number of its events. */
+int cm_release_handle(const struct rdma_event_channel *channel, uint32_t number, uint32_t handle,
+		      uint32_t *events);
+
+/* The kernel's part of a migration. */
+int cm_id_move(struct cm_id *id, struct rdma_event_channel *channel, uint32_t *events);
+
+/* Adds one to a counter under cm_ids_lock, and waits for it to reach `events`. */
+void cm_acknowledge(uint32_t *counter);
+void cm_await_acknowledgements(const uint32_t *counter, uint32_t events);
+
+/* event.c */
+
+/* Acknowledges id->event, if there is one. */
+void cm_drop_event(struct cm_id *id);
+
+/*
+ * Who waits for a command's event: a synchronous id, or nobody. Ask before the command, since the
+ * thread that fetches the event of an asynchronous id may destroy it at once.
+ */
+static inline struct cm_id *cm_waiter(struct cm_id *id)
+{
+	return id->synchronous ? id : NULL;
+}
+
+/* Passes on the command's `error`, or waits for the event and gives its error. */
+int cm_complete(struct cm_id *waiter, int error);
+
+int cm_event_error(const struct rdma_cm_event *event);
+
+/* route.c */
+
+/* 0 for NULL or a family that the kernel does not take. */
+socklen_t cm_address_size(const struct sockaddr *address);
+
+/* These copy the kernel's view into the id. The first also ties it to its device. */
+int cm_learn_addresses(struct cm_id *id);
+int cm_learn_paths(struct cm_id *id);
+
+bool cm_is_on_infiniband(const struct cm_id *id);
+
+/* qp.c. Without a QP, the transitions do nothing. */
+
+int cm_qp_connect(struct cm_id *id, uint8_t responder_resources, uint8_t initiator_depth);
+int cm_qp_stop(struct cm_id *id, enum ibv_qp_state state);
+
+/* Gives the QP the peer's options, if they are of its own vendor, and notes what it took. */
+int cm_qp_adopt_ece(struct cm_id *id);
+
+void cm_copy_ah_attr(struct ibv_ah_attr *to, const struct ib_uverbs_ah_attr *from);
+
+/* connect.c */
+
+/* The connecting end's last step, for an id with a QP. */
+int cm_finish_connect(struct cm_id *id);
+
+/* multicast.c */
+
+/* Fills in a group's event and attaches the QP. False if the caller is not to see it. */
+bool cm_group_handle_event(struct cm_group *group, struct cm_event *event);
+void cm_group_acknowledge(struct cm_group *group);
+void cm_groups_detach(struct cm_id *id); /* under id->qp_lock */
+void cm_groups_free(struct cm_id *id);
+
+/* note.c */
+
+int cm_note_post(struct cm_id *id, struct cm_note note);
+
+/* Handles a carrier's event. Returns whose note it was, or NULL if there is nothing to report. */
+struct cm_id *cm_note_receive(struct cm_id *carrier, struct cm_note *note);
+void cm_notes_move(struct cm_id *id);
+void cm_notes_cancel(struct cm_id *id);
+
+/* lookup.c */
+
+/* Handles the kernel's answer to a service lookup. Returns the event's status. */
+int cm_lookup_finish(struct cm_id *id, int status);

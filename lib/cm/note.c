@@ -1,0 +1,143 @@
+/*
+ * Events of our own making. They must make the channel's descriptor readable, and that descriptor
+ * is the kernel's. A recent kernel queues them on request. For any other we make a carrier: a
+ * hidden id on the same channel that resolves a local address, which sends nothing and soon gives
+ * an event. Whoever fetches that event gets the note instead, and destroys the carrier.
+ */
+#include "base/clock.h"
+#include "cm/id.h"
+
+/* A kernel thread queues the carrier's event. This bounds the wait for it. */
+#define ARRIVAL_LIMIT (100 * MILLISECOND)
+
+static int write_to_kernel(struct cm_id *id, struct cm_note note)
+{
+	struct ucma_abi_write_cm_event command;
+	bool from_user = note.type == RDMA_CM_EVENT_USER;
+
+	memset(&command, 0, sizeof(command));
+	command.id = id->handle;
+	command.event = from_user ? RDMA_CM_EVENT_USER : RDMA_CM_EVENT_INTERNAL;
+	command.status = (uint32_t)note.status;
+	command.param.arg = from_user ? note.arg : note.type;
+	return cm_tell(id->public.channel, UCMA_CMD_WRITE_CM_EVENT, &command);
+}
+
+/* The wildcard resolves to any device. With none left, loopback still gives an error event. */
+static int provoke_event(struct cm_id *carrier)
+{
+	struct ucma_abi_resolve_ip command = {.id = carrier->handle, .timeout_ms = 1};
+	struct sockaddr_in destination = {.sin_family = AF_INET};
+
+	memcpy(&command.dst_addr, &destination, sizeof(destination));
+	int error = cm_tell(carrier->public.channel, UCMA_CMD_RESOLVE_IP, &command);
+	if (error != -ENODEV)
+		return error;
+	destination.sin_addr.s_addr = htobe32(INADDR_LOOPBACK);
+	memcpy(&command.dst_addr, &destination, sizeof(destination));
+	return cm_tell(carrier->public.channel, UCMA_CMD_RESOLVE_IP, &command);
+}
+
+/* Counts the notes that were fetched, to tell a writer that its own may have been. */
+static _Atomic unsigned received;
+
+/* So that a caller who polls right after writing finds the event, as with a recent kernel. */
+static void await_arrival(int fd, unsigned received_before)
+{
+	uint64_t deadline = clock_after(ARRIVAL_LIMIT);
+	struct pollfd entry = {.fd = fd, .events = POLLIN};
+
+	while (received == received_before && clock_now() < deadline) {
+		struct timespec slice = clock_to_timespec(MILLISECOND);
+
+		if (sys_call(SYS_ppoll, &entry, 1, &slice) > 0)
+			return;
+	}
+}
+
+static int send_carrier(struct cm_id *id, struct cm_note note)
+{
+	struct rdma_event_channel *channel = id->public.channel;
+	struct cm_id *carrier = NULL;
+	int fd = channel->fd;
+	unsigned received_before = received;
+	/* It takes a port, so it stays out of the spaces that programs use most. */
+	int error = cm_id_create(channel, RDMA_PS_IPOIB, IBV_QPT_UD, &carrier);
+
+	if (!carrier)
+		return error;
+	lock_acquire(&cm_ids_lock);
+	carrier->is_carrier = true;
+	carrier->note = note;
+	carrier->owner = id;
+	list_append(&id->carriers, &carrier->link);
+	lock_release(&cm_ids_lock);
+
+	error = provoke_event(carrier);
+	if (!error) {
+		await_arrival(fd, received_before);
+		return 0;
+	}
+	lock_acquire(&cm_ids_lock);
+	list_remove(&carrier->link);
+	lock_release(&cm_ids_lock);
+	cm_id_destroy(carrier);
+	return error;
+}
+
+int cm_note_post(struct cm_id *id, struct cm_note note)
+{
+	int error = id->unaccepted ? -EINVAL : write_to_kernel(id, note);
+
+	return error == -EINVAL ? send_carrier(id, note) : error;
+}
+
+/* Whoever takes a carrier off its owner's list destroys it. */
+struct cm_id *cm_note_receive(struct cm_id *carrier, struct cm_note *note)
+{
+	lock_acquire(&cm_ids_lock);
+	struct cm_id *owner = carrier->link.list ? carrier->owner : NULL;
+	if (owner) {
+		list_remove(&carrier->link);
+		*note = carrier->note;
+		/* The kernel does not count this event for the owner, but its ack will. */
+		owner->acknowledged--;
+		received++;
+	}
+	lock_release(&cm_ids_lock);
+
+	cm_acknowledge(&carrier->acknowledged);
+	if (owner)
+		cm_id_destroy(carrier);
+	return owner;
+}
+
+void cm_notes_move(struct cm_id *id)
+{
+	lock_acquire(&cm_ids_lock);
+	list_each(carrier, &id->carriers, struct cm_id, link)
+		cm_id_move(carrier, id->public.channel, &(uint32_t){0});
+	lock_release(&cm_ids_lock);
+}
+
+void cm_notes_cancel(struct cm_id *id)
+{
+	for (;;) {
+		lock_acquire(&cm_ids_lock);
+		struct cm_id *carrier = list_first(&id->carriers, struct cm_id, link);
+		if (carrier)
+			list_remove(&carrier->link);
+		lock_release(&cm_ids_lock);
+		if (!carrier)
+			return;
+		cm_id_destroy(carrier);
+	}
+}
+
+int rdma_write_cm_event(struct rdma_cm_id *id, enum rdma_cm_event_type event, int status,
+			uint64_t arg)
+{
+	if (!id || event != RDMA_CM_EVENT_USER)
+		return with_errno(-EINVAL);
+	return with_errno(cm_note_post(cm_id_of(id), (struct cm_note){event, status, arg}));
+}

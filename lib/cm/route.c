@@ -1,0 +1,313 @@
+/* Binding, and resolving addresses and routes. */
+#include <infiniband/ib.h>
+#include <stdlib.h>
+
+#include "cm/acm.h"
+#include "cm/id.h"
+
+/* Primary and alternate paths, each for management, outbound and inbound traffic. */
+#define MAX_PATHS 6
+
+socklen_t cm_address_size(const struct sockaddr *address)
+{
+	switch (address ? address->sa_family : AF_UNSPEC) {
+	case AF_INET:
+		return sizeof(struct sockaddr_in);
+	case AF_INET6:
+		return sizeof(struct sockaddr_in6);
+	case AF_IB:
+		return sizeof(struct sockaddr_ib);
+	default:
+		return 0;
+	}
+}
+
+static __be16 port_of(const struct sockaddr_storage *address)
+{
+	switch (address->ss_family) {
+	case AF_INET:
+		return ((const struct sockaddr_in *)address)->sin_port;
+	case AF_INET6:
+		return ((const struct sockaddr_in6 *)address)->sin6_port;
+	case AF_IB:
+		return htobe16((uint16_t)be64toh(((const struct sockaddr_ib *)address)->sib_sid));
+	default:
+		return 0;
+	}
+}
+
+__be16 rdma_get_src_port(struct rdma_cm_id *id)
+{
+	return id ? port_of(&id->route.addr.src_storage) : 0;
+}
+
+__be16 rdma_get_dst_port(struct rdma_cm_id *id)
+{
+	return id ? port_of(&id->route.addr.dst_storage) : 0;
+}
+
+bool cm_is_on_infiniband(const struct cm_id *id)
+{
+	struct ibv_port_attr port;
+
+	return id->device && cm_device_has_paths(id->device) &&
+	       !ibv_query_port(id->public.verbs, id->public.port_num, &port) &&
+	       port.link_layer != IBV_LINK_LAYER_ETHERNET;
+}
+
+/* A GUID of zero means that the id is on no device yet. */
+static int tie_to_device(struct cm_id *id, __be64 guid, uint32_t index, uint8_t port)
+{
+	if (id->device || !guid)
+		return 0;
+	int error = cm_device_hold(guid, index, &id->device);
+	if (error)
+		return error;
+	id->public.verbs = id->device->verbs;
+	id->public.port_num = port;
+	if (!id->public.pd)
+		id->public.pd = id->device->pd;
+	return 0;
+}
+
+static int make_room_for_paths(struct rdma_route *route, uint32_t count)
+{
+	free(route->path_rec);
+	route->path_rec = count ? calloc(count, sizeof(*route->path_rec)) : NULL;
+	route->num_paths = route->path_rec ? (int)count : 0;
+	return count && !route->path_rec ? -ENOMEM : 0;
+}
+
+/* In the subnet administrator's form, a two-bit selector sits above each six-bit value. */
+static struct ibv_sa_path_rec path_from_wire(const struct ibv_path_data *data)
+{
+	const struct ibv_path_record *path = &data->path;
+	uint32_t label_and_hops = be32toh(path->flowlabel_hoplimit);
+
+	return (struct ibv_sa_path_rec){
+		.dgid = path->dgid,
+		.sgid = path->sgid,
+		.dlid = path->dlid,
+		.slid = path->slid,
+		.raw_traffic = (int)(label_and_hops >> 31),
+		.flow_label = htobe32(label_and_hops >> 8 & 0xFFFFF),
+		.hop_limit = (uint8_t)label_and_hops,
+		.traffic_class = path->tclass,
+		.reversible = path->reversible_numpath >> 7,
+		.numb_path = 1,
+		.pkey = path->pkey,
+		.sl = be16toh(path->qosclass_sl) & 0xF,
+		.mtu_selector = path->mtu >> 6,
+		.mtu = path->mtu & 0x3F,
+		.rate_selector = path->rate >> 6,
+		.rate = path->rate & 0x3F,
+		.packet_life_time_selector = path->packetlifetime >> 6,
+		.packet_life_time = path->packetlifetime & 0x3F,
+		.preference = (uint8_t)data->flags,
+	};
+}
+
+static struct ibv_sa_path_rec path_from_kernel(const struct ib_user_path_rec *path)
+{
+	struct ibv_sa_path_rec result = {
+		.dlid = path->dlid,
+		.slid = path->slid,
+		.raw_traffic = (int)path->raw_traffic,
+		.flow_label = path->flow_label,
+		.hop_limit = path->hop_limit,
+		.traffic_class = path->traffic_class,
+		.reversible = (int)path->reversible,
+		.numb_path = path->numb_path,
+		.pkey = path->pkey,
+		.sl = path->sl,
+		.mtu_selector = path->mtu_selector,
+		.mtu = (uint8_t)path->mtu,
+		.rate_selector = path->rate_selector,
+		.rate = path->rate,
+		.packet_life_time_selector = path->packet_life_time_selector,
+		.packet_life_time = path->packet_life_time,
+		.preference = path->preference,
+	};
+
+	memcpy(&result.dgid, path->dgid, sizeof(result.dgid));
+	memcpy(&result.sgid, path->sgid, sizeof(result.sgid));
+	return result;
+}
+
+/* A kernel without AF_IB tells everything in one reply. */
+static int learn_ip_route(struct cm_id *id)
+{
+	struct ucma_abi_query command = {.id = id->handle};
+	struct ucma_abi_query_route_resp reply = {.ibdev_index = CM_NO_INDEX};
+	struct rdma_route *route = &id->public.route;
+	int error = cm_ask(id->public.channel, UCMA_CMD_QUERY_ROUTE, &command, &reply);
+
+	if (error)
+		return error;
+	struct ibv_sa_path_rec first = path_from_kernel(&reply.ib_route[0]);
+	route->addr.addr.ibaddr = (struct rdma_ib_addr){first.sgid, first.dgid, first.pkey};
+	route->addr.src_sin6 = reply.src_addr;
+	route->addr.dst_sin6 = reply.dst_addr;
+	error = make_room_for_paths(route, reply.num_paths < ARRAY_SIZE(reply.ib_route)
+						   ? reply.num_paths
+						   : ARRAY_SIZE(reply.ib_route));
+	for (int at = 0; at < route->num_paths; at++)
+		route->path_rec[at] = path_from_kernel(&reply.ib_route[at]);
+	return error ? error
+		     : tie_to_device(id, reply.node_guid, reply.ibdev_index, reply.port_num);
+}
+
+static int learn_gids(struct cm_id *id)
+{
+	struct ucma_abi_query command = {.id = id->handle, .option = UCMA_QUERY_GID};
+	struct ucma_abi_query_addr_resp reply = {0};
+	struct rdma_ib_addr *gids = &id->public.route.addr.addr.ibaddr;
+	const size_t gid_at = offsetof(struct sockaddr_ib, sib_addr);
+	int error = cm_ask(id->public.channel, UCMA_CMD_QUERY, &command, &reply);
+
+	if (error)
+		return error;
+	memcpy(&gids->sgid, (char *)&reply.src_addr + gid_at, sizeof(gids->sgid));
+	memcpy(&gids->dgid, (char *)&reply.dst_addr + gid_at, sizeof(gids->dgid));
+	return 0;
+}
+
+int cm_learn_addresses(struct cm_id *id)
+{
+	struct ucma_abi_query command = {.id = id->handle, .option = UCMA_QUERY_ADDR};
+	/* An older kernel leaves the index as it is. */
+	struct ucma_abi_query_addr_resp reply = {.ibdev_index = CM_NO_INDEX};
+	struct rdma_addr *addresses = &id->public.route.addr;
+
+	if (id->ip_only)
+		return learn_ip_route(id);
+	int error = cm_ask(id->public.channel, UCMA_CMD_QUERY, &command, &reply);
+	if (error)
+		return error;
+	addresses->src_storage = reply.src_addr;
+	addresses->dst_storage = reply.dst_addr;
+	addresses->addr.ibaddr.pkey = reply.pkey;
+	error = tie_to_device(id, reply.node_guid, reply.ibdev_index, reply.port_num);
+	return error || !id->device ? error : learn_gids(id);
+}
+
+int cm_learn_paths(struct cm_id *id)
+{
+	struct ucma_abi_query command = {.id = id->handle, .option = UCMA_QUERY_PATH};
+	struct {
+		struct ucma_abi_query_path_resp head;
+		struct ibv_path_data paths[MAX_PATHS];
+	} reply = {0};
+	struct rdma_route *route = &id->public.route;
+
+	if (id->ip_only)
+		return learn_ip_route(id);
+	if (!id->device || !cm_device_has_paths(id->device))
+		return 0;
+	int error = cm_ask(id->public.channel, UCMA_CMD_QUERY, &command, &reply);
+	if (error)
+		return error;
+	error = make_room_for_paths(route, reply.head.num_paths < MAX_PATHS ? reply.head.num_paths
+									    : MAX_PATHS);
+	for (int at = 0; at < route->num_paths; at++)
+		route->path_rec[at] = path_from_wire(&reply.paths[at]);
+	return error;
+}
+
+static int bind_ip(struct cm_id *id, const struct sockaddr *address)
+{
+	struct ucma_abi_bind_ip command = {.id = id->handle};
+
+	if (address->sa_family == AF_IB)
+		return -EAFNOSUPPORT;
+	memcpy(&command.addr, address, cm_address_size(address));
+	return cm_tell(id->public.channel, UCMA_CMD_BIND_IP, &command);
+}
+
+static int bind_any(struct cm_id *id, const struct sockaddr *address)
+{
+	struct ucma_abi_bind command = {.id = id->handle, .addr_size = cm_address_size(address)};
+
+	memcpy(&command.addr, address, command.addr_size);
+	return cm_tell(id->public.channel, UCMA_CMD_BIND, &command);
+}
+
+int rdma_bind_addr(struct rdma_cm_id *id, struct sockaddr *addr)
+{
+	struct cm_id *self = cm_id_of(id);
+
+	if (!id || !cm_address_size(addr))
+		return with_errno(-EINVAL);
+	int error = self->ip_only ? bind_ip(self, addr) : bind_any(self, addr);
+	return with_errno(error ? error : cm_learn_addresses(self));
+}
+
+static int resolve_ip(struct cm_id *id, const struct ucma_abi_resolve_addr *any)
+{
+	struct ucma_abi_resolve_ip command = {.id = any->id, .timeout_ms = any->timeout_ms};
+
+	if (any->src_addr.ss_family == AF_IB || any->dst_addr.ss_family == AF_IB)
+		return -EAFNOSUPPORT;
+	memcpy(&command.src_addr, &any->src_addr, any->src_size);
+	memcpy(&command.dst_addr, &any->dst_addr, any->dst_size);
+	return cm_tell(id->public.channel, UCMA_CMD_RESOLVE_IP, &command);
+}
+
+int rdma_resolve_addr(struct rdma_cm_id *id, struct sockaddr *src_addr, struct sockaddr *dst_addr,
+		      int timeout_ms)
+{
+	struct cm_id *self = cm_id_of(id);
+	struct ucma_abi_resolve_addr command = {
+		.timeout_ms = (uint32_t)timeout_ms,
+		.src_size = cm_address_size(src_addr),
+		.dst_size = cm_address_size(dst_addr),
+	};
+
+	if (!id || !command.dst_size ||
+	    (src_addr && src_addr->sa_family != AF_UNSPEC && !command.src_size))
+		return with_errno(-EINVAL);
+	command.id = self->handle;
+	if (src_addr)
+		memcpy(&command.src_addr, src_addr, command.src_size);
+	memcpy(&command.dst_addr, dst_addr, command.dst_size);
+
+	/* Set first: afterwards the id belongs to the thread that fetches the event. */
+	struct sockaddr_storage previous = id->route.addr.dst_storage;
+	struct cm_id *waiter = cm_waiter(self);
+	id->route.addr.dst_storage = command.dst_addr;
+	int error = self->ip_only ? resolve_ip(self, &command)
+				  : cm_tell(id->channel, UCMA_CMD_RESOLVE_ADDR, &command);
+	if (error)
+		id->route.addr.dst_storage = previous;
+	return with_errno(cm_complete(waiter, error));
+}
+
+static int set_paths_from_acm(struct cm_id *id, int timeout_ms)
+{
+	struct acm_question question = {
+		.source = rdma_get_local_addr(&id->public),
+		.destination = rdma_get_peer_addr(&id->public),
+	};
+	struct acm_answer answer;
+
+	if (!cm_is_on_infiniband(id) || !acm_resolve(&question, timeout_ms, &answer))
+		return -ENOENT;
+	return rdma_set_option(&id->public, RDMA_OPTION_IB, RDMA_OPTION_IB_PATH, answer.paths,
+			       answer.path_count * sizeof(answer.paths[0]));
+}
+
+int rdma_resolve_route(struct rdma_cm_id *id, int timeout_ms)
+{
+	struct cm_id *self = cm_id_of(id);
+
+	if (!id)
+		return with_errno(-EINVAL);
+	struct ucma_abi_resolve_route command = {.id = self->handle,
+						 .timeout_ms = (uint32_t)timeout_ms};
+	struct cm_id *waiter = cm_waiter(self);
+	int error = set_paths_from_acm(self, timeout_ms);
+
+	if (error)
+		error = cm_tell(id->channel, UCMA_CMD_RESOLVE_ROUTE, &command);
+	return with_errno(cm_complete(waiter, error));
+}
