@@ -2,3 +2,4 @@ check = dependency('check')
 
 subdir('support')
 subdir('fuzz')
+subdir('apps')

@@ -1,0 +1,1 @@
+"""Real programs under the preload. One scenario serves every transport: see scenario.py."""

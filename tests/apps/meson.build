@@ -1,0 +1,33 @@
+javac = find_program('javac', required: false)
+if javac.found()
+  custom_target('java-echo',
+    input: 'programs/Echo.java',
+    output: 'Echo.class',
+    command: [javac, '-d', '@OUTDIR@', '@INPUT@'],
+    build_by_default: true)
+endif
+
+# Each scenario runs over shared memory here, and over verbs between two hosts. Emulation is slow,
+# so only these few do that in every run.
+in_every_lab_run = ['routing', 'redis', 'iperf3', 'nginx', 'memcached']
+quick = ['redis', 'iperf3', 'memcached']
+
+foreach name : in_every_lab_run + ['haproxy', 'postgresql', 'sockperf', 'curl', 'runtimes', 'inheritors']
+  script = files('test_@0@.py'.format(name))
+  test('app-@0@-shm'.format(name), python,
+    args: script,
+    env: test_env + {'TEST_TRANSPORT': 'shm'},
+    suite: name in quick ? ['host', 'quick'] : ['host'],
+    timeout: 180)
+  test('app-@0@-verbs'.format(name), python,
+    args: script,
+    env: test_env + {'TEST_TRANSPORT': 'verbs'},
+    suite: name in in_every_lab_run ? ['two-hosts'] : ['two-hosts', 'long'],
+    timeout: name in in_every_lab_run ? 400 : 1200)
+endforeach
+
+test('app-cpython', python,
+  args: files('test_cpython.py'),
+  env: test_env,
+  suite: ['host', 'long'],
+  timeout: 1500)

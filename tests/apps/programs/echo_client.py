@@ -1,0 +1,22 @@
+"""echo_client.py ADDRESS PORT SECONDS: seeded writes of mixed sizes to an echo server.
+
+Checks each echo, and prints the bytes moved.
+"""
+
+import random
+import socket
+import sys
+import time
+
+chance = random.Random(1)
+moved = 0
+with socket.create_connection((sys.argv[1], int(sys.argv[2]))) as server:
+    end = time.monotonic() + float(sys.argv[3])
+    while time.monotonic() < end:
+        data = chance.randbytes(chance.randint(1, 1 << chance.randint(0, 16)))
+        server.sendall(data)
+        assert server.recv(len(data), socket.MSG_WAITALL) == data, "the echo differs"
+        moved += 2 * len(data)
+    server.shutdown(socket.SHUT_WR)
+    assert server.recv(1) == b"", "more came than was sent"
+print(moved)

@@ -1,0 +1,147 @@
+"""The base of the application tests.
+
+$TEST_TRANSPORT is shm, verbs or tcp. With tcp nothing is preloaded, which checks the scenario
+itself: then every byte that it claims to have moved must show in TCP's counters.
+"""
+
+import contextlib
+import hashlib
+import os
+import random
+import re
+import sys
+import unittest
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from support import (
+    LOCAL,
+    Host,
+    Process,
+    enter_private_network,
+    loopback_bytes,
+    rdma_packets,
+)
+from support.hosts import Command, Environment
+
+from .deployment import Deployment
+
+TRANSPORT = os.environ.get("TEST_TRANSPORT", "shm")
+PROGRAMS = Path(__file__).parent / "programs"
+KIB, MIB = 1 << 10, 1 << 20
+LARGEST_RDMA_PACKET = 4096
+
+# Soft-RoCE's packets are in the interface's and IP's counters too, so TCP gets its own.
+COUNTING_TABLE = """
+table inet tcp_bytes {{
+    counter total {{}}
+    chain input {{
+        type filter hook input priority 0; ip saddr {peer} ip protocol tcp counter name total
+    }}
+    chain output {{
+        type filter hook output priority 0; ip daddr {peer} ip protocol tcp counter name total
+    }}
+}}
+"""
+
+
+def amount(native: int, emulated: int) -> int:
+    """The lab is some tens of times slower."""
+    return emulated if TRANSPORT == "verbs" else native
+
+
+def number(pattern: str, text: str) -> int:
+    match = re.search(pattern, text)
+    assert match, f"no {pattern!r} in:\n{text}"
+    return int(match[1])
+
+
+@dataclass
+class Traffic:
+    payload: int = 0  # the scenario sets it: no more than its programs are known to have moved
+    tcp_bytes: int = 0
+    rdma_packets: int = 0
+
+
+class Scenario(unittest.TestCase):
+    site: Deployment
+
+    @classmethod
+    def setUpClass(cls) -> None:
+        cls.site = Deployment(TRANSPORT)
+        cls.addClassCleanup(cls.site.remove)
+        if cls.site.client is not LOCAL:
+            table = COUNTING_TABLE.format(peer=cls.site.client_address)
+            LOCAL.run(["nft", "-f", "-"], stdin=table.encode())
+            cls.addClassCleanup(LOCAL.run, "nft delete table inet tcp_bytes")
+
+    def start(self, host: Host, command: Command, env: Environment = None) -> Process:
+        """Starts a program, under the preload unless `env` is given, until the test ends."""
+        process = host.start(command, self.site.env() if env is None else env)
+        self.addCleanup(self.stop, process)
+        return process
+
+    def stop(self, process: Process) -> None:
+        process.stop()
+        # The runner shows this only when the test has failed.
+        print(f"--- {process.name}\n{process.errors[-3000:]}", file=sys.stderr)
+
+    def serve(
+        self, port: int, command: Command, host: Host = LOCAL, env: Environment = None
+    ) -> Process:
+        server = self.start(host, command, env)
+        server.wait_for_port(port, amount(60, 200))
+        return server
+
+    def start_client(self, command: Command, env: Environment = None) -> Process:
+        return self.start(self.site.client, command, env)
+
+    def run_client(self, command: Command, env: Environment = None) -> str:
+        return self.start_client(command, env).finish(amount(90, 400))
+
+    def random_file(self, name: str, size: int) -> tuple[Path, str]:
+        """Returns its path and its SHA-256."""
+        data = random.Random(name).randbytes(size)
+        return self.site.write(name, data), hashlib.sha256(data).hexdigest()
+
+    def _count(self) -> tuple[int, int]:
+        tcp = loopback_bytes()
+        if self.site.client is not LOCAL:
+            tcp += number(r"bytes (\d+)", LOCAL.run("nft list counter inet tcp_bytes total"))
+        return tcp, rdma_packets() if TRANSPORT == "verbs" else 0
+
+    @contextlib.contextmanager
+    def _measured(self) -> Iterator[Traffic]:
+        traffic = Traffic()
+        before = self._count()
+        yield traffic
+        after = self._count()
+        traffic.tcp_bytes, traffic.rdma_packets = after[0] - before[0], after[1] - before[1]
+        self.assertGreater(traffic.payload, 0)
+        share = traffic.tcp_bytes / traffic.payload
+        print(f"{self.id()}: {traffic}, {share:.2%} on TCP", file=sys.stderr)
+
+    @contextlib.contextmanager
+    def on_tcp(self) -> Iterator[Traffic]:
+        """TCP must carry all of the payload."""
+        with self._measured() as traffic:
+            yield traffic
+        self.assertGreaterEqual(traffic.tcp_bytes, traffic.payload, traffic)
+
+    @contextlib.contextmanager
+    def on_lanes(self) -> Iterator[Traffic]:
+        """Over 95% of the payload must leave TCP, even with TCP's headers counted against it."""
+        with self.on_tcp() if TRANSPORT == "tcp" else self._measured() as traffic:
+            yield traffic
+        if TRANSPORT != "tcp":
+            self.assertLess(traffic.tcp_bytes, 0.05 * traffic.payload, traffic)
+        if TRANSPORT == "verbs":
+            carried = traffic.rdma_packets * LARGEST_RDMA_PACKET
+            self.assertGreater(carried, 0.95 * traffic.payload, traffic)
+
+
+def main() -> None:
+    if TRANSPORT != "verbs" and not enter_private_network():
+        print("no private network: other loopback traffic counts as ours", file=sys.stderr)
+    unittest.main(verbosity=2)

@@ -1,0 +1,44 @@
+"""haproxy: threads that share connections, and splice()."""
+
+from apps.scenario import main
+from apps.web import WebScenario
+from support import free_port
+
+CONFIGURATION = """
+global
+    nbthread 2
+    maxconn 100
+listen proxy
+    bind {address}:{port}
+    mode {mode}
+    {options}
+    timeout connect 60s
+    timeout client 60s
+    timeout server 60s
+    server nginx {backend}
+"""
+
+
+class Haproxy(WebScenario):
+    def proxy(self, mode, *options):
+        _, backend = self.start_nginx(self.site.client)
+        port = free_port()
+        configuration = CONFIGURATION.format(
+            address=self.site.address,
+            port=port,
+            mode=mode,
+            options="\n    ".join(options),
+            backend=backend,
+        )
+        self.serve(port, ["haproxy", "-db", "-f", self.site.write("haproxy.cfg", configuration)])
+        self.load(f"http://{self.site.address}:{port}", legs=2)
+
+    def test_http(self):
+        self.proxy("http", "http-reuse always")
+
+    def test_tcp_with_splice(self):
+        self.proxy("tcp", "option splice-request", "option splice-response")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""Which connections leave TCP, and that those which cannot lose nothing by it."""
+
+import sys
+
+from apps.scenario import PROGRAMS, TRANSPORT, Scenario, amount, main
+from support import LOCAL, PEER, free_port
+
+
+class Echoing(Scenario):
+    def echo(self, path, server_env, client_env, port=None):
+        """`path` is on_tcp or on_lanes. Each run outlasts an attempt to pair."""
+        port, address = port or free_port(), self.site.address
+        listen = f"tcp4-listen:{port},bind={address},nodelay"
+        server = self.serve(port, ["socat", "-t60", listen, "pipe"], env=server_env)
+        seconds = 6 if path == self.on_lanes and TRANSPORT == "verbs" else amount(1, 2)
+        client = [sys.executable, PROGRAMS / "echo_client.py", address, port, seconds]
+        with path() as traffic:
+            traffic.payload = int(self.run_client(client, client_env))
+            server.finish()
+        self.assertEqual(server.errors, "")
+
+
+class Routing(Echoing):
+    def test_only_the_server_is_preloaded(self):
+        self.echo(self.on_tcp, self.site.env(), {})
+
+    def test_only_the_client_is_preloaded(self):
+        self.echo(self.on_tcp, {}, self.site.env())
+
+    def test_neither_is_preloaded(self):
+        self.echo(self.on_tcp, {}, {})
+
+    def test_only_the_named_port_leaves_tcp(self):
+        named = free_port()
+        env = self.site.env(self.site.rules.replace("*:*", f"*:{named}"))
+        self.echo(self.on_lanes, env, env, named)
+        self.echo(self.on_tcp, env, env)
+
+    def test_programs_without_sockets_are_unchanged(self):
+        path, _ = self.random_file("file", 100_000)
+        for line in (
+            f"gzip -n <{path} | tee >(cat >/dev/null) | gzip -d | od -x | sort | sha256sum",
+            "ls /proc/self/fd /proc/self/task/*/fd -1 | grep -v proc",
+            "grep -E '^(Threads|Sig(Blk|Ign|Cgt))' /proc/self/status",
+            "yes | head -n 1; echo ${PIPESTATUS[*]}; cat /nonexistent 2>&1; (exit 3); echo $?",
+            f"{sys.executable} -c 'import os; print(os.popen(\"echo child\").read(), os.dup(1))'",
+        ):
+            with self.subTest(line):
+                preloaded = self.start(LOCAL, line)
+                self.assertEqual(preloaded.finish(), LOCAL.run(line))
+                self.assertEqual(preloaded.errors, "")
+
+
+if TRANSPORT == "verbs":
+
+    class BetweenHosts(Echoing):
+        def test_wrong_key(self):
+            other = self.site.env(f"auto any *:* key={self.site.new_key('other-key')}")
+            self.echo(self.on_tcp, self.site.env(), other)
+
+        def test_peer_without_a_device(self):
+            self.addCleanup(
+                PEER.run, "rdma link add rxe0 type rxe netdev eth0 && chmod 666 /dev/infiniband/*"
+            )
+            PEER.run("rdma link delete rxe0")
+            self.echo(self.on_tcp, self.site.env(), self.site.env())
+
+
+if __name__ == "__main__":
+    main()
