@@ -7,8 +7,9 @@
 
 #include <rdma/rdma_cma.h>
 
+#include "base/list.h"
+
 struct verbs_id;
-struct verbs_channel;
 
 /*
  * The event is a copy that has been acknowledged, so the handler may close the id. It must do so at
@@ -21,7 +22,7 @@ typedef void verbs_event_fn(struct verbs_id *id, const struct rdma_cm_event *eve
 struct verbs_id {
 	struct rdma_cm_id *cm;
 	verbs_event_fn *handle;
-	struct verbs_channel *channel;
+	struct link link; /* among its channel's ids */
 };
 
 /* -ENODEV on a machine without RDMA. */
@@ -34,3 +35,12 @@ void verbs_id_move(struct verbs_id *to, struct verbs_id *from, verbs_event_fn *h
 
 /* Does nothing to a closed id. Destroy its queue pair first. */
 void verbs_id_close(struct verbs_id *id);
+
+/* For a forked child. */
+void verbs_channels_forget(void);
+
+/* What the last call into the connection manager or libibverbs left in errno, negated. */
+static inline int verbs_last_error(void)
+{
+	return errno > 0 ? -errno : -EIO;
+}

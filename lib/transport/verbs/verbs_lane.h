@@ -13,6 +13,7 @@
 
 #include "transport/lane.h"
 #include "transport/verbs/channel.h"
+#include "transport/verbs/wire.h"
 #include "wait/service.h"
 
 /* Sizes are brought into the range that the device and the wire allow. 0 means the default. */
@@ -28,6 +29,15 @@ struct verbs_settings {
 #define VERBS_REQUEST_EXTRA_BYTES 16
 #define VERBS_REPLY_EXTRA_BYTES 64
 
+/* Who is at each end of a lane, as the devices see it. */
+struct verbs_ends {
+	struct verbs_end {
+		union ibv_gid gid;
+		uint32_t queue_pair;
+		uint8_t hello[WIRE_HELLO_BYTES];
+	} active, passive;
+};
+
 /* Sets up one lane. The owner zeroes it, fills in the first group, and keeps it until `done`. */
 struct verbs_setup {
 	struct verbs_settings settings; /* replaced by the sizes in force */
@@ -38,13 +48,13 @@ struct verbs_setup {
 	void *owner;
 	/* Gets a lane, or NULL and an error: -ECONNREFUSED, -EHOSTUNREACH, -ENODEV and so on. */
 	void (*done)(struct verbs_setup *setup, struct lane *lane, int error);
-	/* Optional: the device is known, and nothing has been sent. An error ends the set-up. */
-	int (*resolved)(struct verbs_setup *setup);
-	uint8_t extra[VERBS_REPLY_EXTRA_BYTES]; /* ours going in; after a connect, the peer's */
+	/* Optional: fills in `extra` just before it is sent. `ends` lacks only a reply's part. */
+	void (*compose)(struct verbs_setup *setup);
+	uint8_t extra[VERBS_REPLY_EXTRA_BYTES]; /* after a connect, the reply's or rejection's */
 
 	/* Valid in `done`. `local` is also valid once verbs_connect() has returned 0. */
 	struct sockaddr_storage local, peer;
-	int rejection; /* with -ECONNREFUSED, the connection manager's reason */
+	struct verbs_ends ends;
 	enum verbs_shortage {
 		VERBS_SHORT_OF_NOTHING,
 		VERBS_SHORT_OF_QUEUES,
@@ -67,10 +77,21 @@ int verbs_accept(struct verbs_setup *setup, const struct rdma_cm_event *request)
 /* `done` does not run. Does nothing to a set-up that is over, or never began. */
 void verbs_cancel(struct verbs_setup *setup);
 
+/* Reads a request without answering it: all that it tells of `ends`, and its `extra`. */
+int verbs_read_request(const struct rdma_cm_event *request, struct verbs_ends *ends,
+		       uint8_t extra[VERBS_REQUEST_EXTRA_BYTES]);
+
 /* The rest is for any thread, with one of the owner's locks held (lane.h). */
 
 /* Probes the peer every `interval` nanoseconds, so that its death breaks the lane. 0 stops it. */
 void verbs_lane_keep_alive(struct lane *lane, uint64_t interval);
+
+/* Recoverable lanes: one message each way, beside the stream. Its arrival is LANE_EVENT_NEWS. */
+void verbs_lane_greet(struct lane *lane, const uint8_t greeting[WIRE_GREETING_BYTES]);
+bool verbs_lane_greeting(struct lane *lane, uint8_t greeting[WIRE_GREETING_BYTES]);
+
+/* Sends later notifications to another owner. */
+void verbs_lane_hand_over(struct lane *lane, lane_notify_fn *notify, void *owner);
 
 /* The iomap calls need the owner's send lock. */
 
@@ -87,7 +108,7 @@ int verbs_lane_unmap(struct lane *lane, void *buffer, size_t size);
 
 /*
  * Writes into the peer's mapping at `offset`: a count, -EAGAIN (wait for POLLOUT), -EPIPE, or
- * -EINVAL if no mapping covers the offset. From a mapped buffer the device reads the bytes in
+ * -EINVAL if no mapping covers the offset. The device reads a large write from a mapped buffer in
  * place, until verbs_lane_writing() is false; its turning false raises LANE_EVENT_IO.
  */
 ssize_t verbs_lane_write(struct lane *lane, const void *buffer, size_t size, uint64_t offset);

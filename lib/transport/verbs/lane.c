@@ -1,0 +1,330 @@
+#include <poll.h>
+
+#include "base/clock.h"
+#include "transport/verbs/state.h"
+
+/* Receives that are kept for the messages that cost no credit. */
+#define SPARE_RECEIVES 8
+#define REPOST_BATCH 32
+#define SCARCE_CREDITS 16
+#define PAGE_BYTES 4096
+
+static void post_signal(struct verbs_lane *lane, struct batch *batch, enum wire_signal signal,
+			uint8_t argument)
+{
+	verbs_post_control(lane, batch, wire_encode_signal(signal, argument), NULL, 0, 0, false);
+}
+
+static void run_errand(struct verbs_lane *lane, struct batch *batch, enum errand errand)
+{
+	switch (errand) {
+	case ERRAND_GREET:
+		verbs_post_control(
+			lane, batch, wire_encode_signal(WIRE_SIGNAL_GREETING, 0),
+			lane->out.greeting, WIRE_GREETING_BYTES,
+			verbs_peer_table_offset(lane) + offsetof(struct wire_mailbox, greeting),
+			false);
+		break;
+	case ERRAND_ASK_TO_GROW:
+		post_signal(lane, batch, WIRE_SIGNAL_GROW,
+			    (uint8_t)__builtin_ctz(lane->out.ring.capacity));
+		break;
+	case ERRAND_SAY_CRAMPED:
+		post_signal(lane, batch, WIRE_SIGNAL_CRAMPED, 0);
+		break;
+	case ERRAND_PROBE:
+		verbs_post(lane, batch, &(struct work){.signalled = true});
+		break;
+	}
+}
+
+static void post_what_is_due(struct verbs_lane *lane)
+{
+	struct batch batch;
+
+	batch.count = 0;
+	while (unlikely(lane->errands) && verbs_can_post(lane)) {
+		enum errand errand = lane->errands & -lane->errands;
+
+		lane->errands &= ~(uint32_t)errand;
+		run_errand(lane, &batch, errand);
+	}
+	verbs_post_grants(lane, &batch);
+	verbs_post_stream(lane, &batch);
+	verbs_submit(lane, &batch);
+}
+
+void verbs_settle(struct verbs_lane *lane)
+{
+	if (unlikely(!lane->started))
+		return;
+	if (likely(!lane->failing))
+		post_what_is_due(lane);
+	else if (lane->ended && !(verbs_news(lane) & LANE_BROKEN))
+		verbs_add_news(lane, LANE_BROKEN);
+	if (lane->out.lacked && verbs_is_writable(lane)) {
+		lane->out.lacked = false;
+		verbs_raise(lane, LANE_EVENT_IO);
+	}
+	if (lane->events && lane->base.notify)
+		lane->base.notify(lane->base.owner, lane->events & 1U << LANE_EVENT_NEWS
+							    ? LANE_EVENT_NEWS
+							    : LANE_EVENT_IO);
+	lane->events = 0;
+}
+
+/* Receives complete in order, so after one that failed nothing more can have arrived. */
+void verbs_complete(struct device_share *share, const struct ibv_wc *completions, int count)
+{
+	struct verbs_lane *lane = container_of(share, struct verbs_lane, share);
+
+	lock_acquire(&lane->lock);
+	for (const struct ibv_wc *completion = completions; count--; completion++) {
+		bool is_send = completion->wr_id & DEVICE_SEND_TAG;
+
+		if (unlikely(completion->status != IBV_WC_SUCCESS)) {
+			lane->ended |= !is_send;
+			verbs_fail(lane, ibv_wc_status_str(completion->status));
+		} else if (is_send) {
+			verbs_take_send_completion(lane);
+		} else if (likely(!lane->ended)) {
+			verbs_take_receive_completion(lane, completion);
+		}
+	}
+	verbs_settle(lane);
+	lock_release(&lane->lock);
+}
+
+static uint32_t get_news(struct lane *base)
+{
+	return verbs_news(verbs_lane_of(base));
+}
+
+static void get_status(struct lane *base, uint32_t wanted, bool arm, struct lane_status *status)
+{
+	struct verbs_lane *lane = verbs_lane_of(base);
+
+	if (arm && wanted & POLLIN)
+		atomic_exchange(&lane->in.armed, true);
+	status->writable = false;
+	if (wanted & POLLOUT) {
+		lock_acquire(&lane->lock);
+		status->writable = verbs_is_writable(lane);
+		if (!status->writable)
+			verbs_await_room(lane);
+		lock_release(&lane->lock);
+	}
+	status->news = verbs_news(lane);
+	/* Acquire, and in this order, so that `consumed` is never past `arrived`. */
+	status->consumed = atomic_load_explicit(&lane->in.consumed, memory_order_acquire);
+	status->arrived = atomic_load_explicit(&lane->in.arrived, memory_order_acquire);
+}
+
+static void refresh(struct lane *base)
+{
+	device_poll(&verbs_lane_of(base)->share);
+}
+
+/* A value never changes once the news has shown its note. */
+static uint64_t heard(struct lane *base, enum lane_note note)
+{
+	return verbs_lane_of(base)->in.note_values[note];
+}
+
+static bool delivered(struct lane *base)
+{
+	struct verbs_lane *lane = verbs_lane_of(base);
+
+	lock_acquire(&lane->lock);
+	bool awaits = lane->out.awaits_delivery;
+	lock_release(&lane->lock);
+	return !awaits;
+}
+
+static void get_sent(struct lane *base, uint64_t *sent, uint64_t *released)
+{
+	struct verbs_lane *lane = verbs_lane_of(base);
+
+	lock_acquire(&lane->lock);
+	*sent = lane->out.accepted;
+	*released = lane->out.released;
+	lock_release(&lane->lock);
+}
+
+static const struct lane_ops operations = {
+	.transport = LANE_VERBS,
+	.send = verbs_send,
+	.recv = verbs_recv,
+	.news = get_news,
+	.status = get_status,
+	.refresh = refresh,
+	.tell = verbs_tell,
+	.heard = heard,
+	.delivered = delivered,
+	.sent = get_sent,
+	.kept = verbs_kept,
+	.abandon = verbs_lane_abandon,
+	.destroy = verbs_lane_destroy,
+};
+
+void verbs_lane_greet(struct lane *base, const uint8_t greeting[WIRE_GREETING_BYTES])
+{
+	struct verbs_lane *lane = verbs_lane_of(base);
+
+	lock_acquire(&lane->lock);
+	memcpy(lane->out.greeting, greeting, WIRE_GREETING_BYTES);
+	lane->errands |= ERRAND_GREET;
+	verbs_settle(lane);
+	lock_release(&lane->lock);
+}
+
+bool verbs_lane_greeting(struct lane *base, uint8_t greeting[WIRE_GREETING_BYTES])
+{
+	struct verbs_lane *lane = verbs_lane_of(base);
+
+	lock_acquire(&lane->lock);
+	bool greeted = lane->in.greeted;
+	memcpy(greeting, lane->in.greeting, WIRE_GREETING_BYTES);
+	lock_release(&lane->lock);
+	return greeted;
+}
+
+void verbs_lane_hand_over(struct lane *base, lane_notify_fn *notify, void *owner)
+{
+	struct verbs_lane *lane = verbs_lane_of(base);
+
+	lock_acquire(&lane->lock);
+	base->notify = notify;
+	base->owner = owner;
+	lock_release(&lane->lock);
+}
+
+static void time_probe(struct verbs_lane *lane)
+{
+	service_post_at(&lane->probe, lane->probe_interval && !lane->failing
+					      ? clock_after(lane->probe_interval)
+					      : FOREVER);
+}
+
+void verbs_lane_keep_alive(struct lane *base, uint64_t interval)
+{
+	struct verbs_lane *lane = verbs_lane_of(base);
+
+	lock_acquire(&lane->lock);
+	lane->probe_interval = interval;
+	time_probe(lane);
+	lock_release(&lane->lock);
+}
+
+static void probe(struct job *job)
+{
+	struct verbs_lane *lane = container_of(job, struct verbs_lane, probe);
+
+	lock_acquire(&lane->lock);
+	lane->errands |= ERRAND_PROBE;
+	verbs_settle(lane);
+	time_probe(lane);
+	lock_release(&lane->lock);
+}
+
+static void flush(struct job *job)
+{
+	struct verbs_lane *lane = container_of(job, struct verbs_lane, flush);
+
+	lock_acquire(&lane->lock);
+	lane->out.flush_timed = false;
+	lane->out.flush_due = lane->out.posted != lane->out.accepted;
+	verbs_settle(lane);
+	lock_release(&lane->lock);
+}
+
+/* Offsets into the lane's memory, which starts with the slots. */
+struct layout {
+	size_t table, staging, messages, recv_ring, send_ring, end;
+};
+
+static struct layout plan_layout(const struct verbs_settings *settings)
+{
+	struct layout layout = {.table = SLOT_COUNT * sizeof(struct wire_buffer)};
+
+	layout.staging = layout.table + (settings->recoverable ? sizeof(struct wire_mailbox)
+							       : settings->iomap_entries *
+									 sizeof(struct wire_mapping));
+	layout.messages = layout.staging;
+	if (settings->inline_bytes < PAYLOAD_BYTES)
+		layout.messages += (size_t)settings->send_queue * PAYLOAD_BYTES;
+	layout.recv_ring = layout.messages + settings->recv_queue * sizeof(uint32_t);
+	layout.recv_ring = (layout.recv_ring + PAGE_BYTES - 1) / PAGE_BYTES * PAGE_BYTES;
+	layout.send_ring = layout.recv_ring +
+			   (settings->recoverable ? SMALL_RING_BYTES : settings->recv_buffer);
+	layout.end = layout.send_ring +
+		     (settings->recoverable ? SMALL_RING_BYTES : settings->send_buffer);
+	return layout;
+}
+
+size_t verbs_memory_size(const struct verbs_lane *lane)
+{
+	return plan_layout(&lane->settings).end;
+}
+
+static struct area part_of_memory(const struct verbs_lane *lane, size_t from, size_t to)
+{
+	struct area part = lane->memory.area;
+
+	part.bytes += from;
+	part.size = (uint32_t)(to - from);
+	return part;
+}
+
+void verbs_lay_out(struct verbs_lane *lane)
+{
+	struct layout layout = plan_layout(&lane->settings);
+	char *memory = lane->memory.area.bytes;
+	struct inbound *in = &lane->in;
+
+	lane->base.ops = &operations;
+	lane->flush.run = flush;
+	lane->probe.run = probe;
+	lane->slots = (void *)memory;
+	lane->table = memory + layout.table;
+	lane->messages = (void *)(memory + layout.messages);
+	if (layout.messages != layout.staging)
+		lane->queue.staging = part_of_memory(lane, layout.staging, layout.messages);
+	ring_init(&lane->out.ring, part_of_memory(lane, layout.send_ring, layout.end));
+	ring_init(&in->ring, part_of_memory(lane, layout.recv_ring, layout.send_ring));
+
+	in->granted = in->grant_ends[in->grants++] = in->ring.capacity;
+	in->unposted = lane->settings.recv_queue;
+	in->credits = in->announced = (uint16_t)(in->unposted - SPARE_RECEIVES);
+	in->repost_batch = (uint32_t)size_min(in->credits / 4, REPOST_BATCH);
+}
+
+void verbs_describe(const struct verbs_lane *lane, struct wire_hello *hello)
+{
+	const struct area *ring = &lane->in.ring.first;
+
+	*hello = (struct wire_hello){
+		.big_endian = WIRE_HOST_IS_BIG_ENDIAN,
+		.ours = true,
+		.recoverable = lane->settings.recoverable,
+		.credits = lane->in.credits,
+		.mappings = lane->settings.iomap_entries,
+		.slots = {(uintptr_t)lane->slots, ring->remote_key, SLOT_COUNT},
+		.first = {(uintptr_t)ring->bytes, ring->remote_key, ring->size},
+	};
+}
+
+void verbs_start(struct verbs_lane *lane, const struct wire_hello *peer)
+{
+	lock_acquire(&lane->lock);
+	lane->peer = *peer;
+	lane->out.limit = peer->credits;
+	lane->out.scarce = (uint16_t)size_min(peer->credits / 4, SCARCE_CREDITS);
+	verbs_take_target(lane, peer->first);
+	lane->started = true;
+	verbs_take_early_messages(lane);
+	verbs_settle(lane);
+	if (lane->failing)
+		service_post(&lane->chores);
+	lock_release(&lane->lock);
+}

@@ -1,0 +1,406 @@
+/*
+ * Each lane has a protection domain of its own, so no peer can use another lane's keys. A lane that
+ * breaks gives everything back to the device at once, and keeps just its plain memory.
+ */
+#include <sched.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/pool.h"
+#include "transport/verbs/state.h"
+
+#define QUEUE_MIN 16
+#define QUEUE_MAX 65534
+/* A recoverable lane's messages have room for only the low bits of a limit. */
+#define RECOVERABLE_QUEUE_MAX ((WIRE_SHORT_LIMIT_MASK + 1) / 2)
+#define RING_MIN 4096U
+#define RING_MAX (64 * 1024 * 1024U)
+#define INLINE_MAX 1024
+#define PEER_WRITES (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE)
+/* How long a stopped queue pair gets to flush its receives. */
+#define FLUSH_TIME (20 * MILLISECOND)
+
+static const struct verbs_settings plain_defaults = {
+	.send_queue = 384,
+	.recv_queue = 384,
+	.inline_bytes = 64,
+	.send_buffer = 128 * 1024,
+	.recv_buffer = 128 * 1024,
+};
+
+/* With its 64 completion entries a lane then locks 40 KiB, and 200 fit in 8 MiB. */
+static const struct verbs_settings recoverable_defaults = {
+	.send_queue = 24,
+	.recv_queue = 40,
+	.inline_bytes = 64,
+	.send_buffer = 256 * 1024,
+	.recv_buffer = 256 * 1024,
+};
+
+static uint32_t choose(uint32_t asked, uint32_t usual, uint32_t least, uint32_t most)
+{
+	uint32_t value = asked ? asked : usual;
+
+	return value < least ? least : (uint32_t)size_min(value, most);
+}
+
+/* A recoverable lane's size is a limit, so it rounds down; a plain one's is a wish. */
+static uint32_t choose_ring(uint32_t asked, uint32_t usual, bool recoverable)
+{
+	uint32_t size = choose(asked, usual, recoverable ? SMALL_RING_BYTES : RING_MIN, RING_MAX);
+
+	return UINT32_C(1) << (31 - __builtin_clz(recoverable ? size : 2 * size - 1));
+}
+
+static int fit_settings(struct verbs_settings *settings, struct ibv_context *context)
+{
+	bool recoverable = settings->recoverable;
+	const struct verbs_settings *usual = recoverable ? &recoverable_defaults : &plain_defaults;
+	struct ibv_device_attr device;
+	int error = ibv_query_device(context, &device);
+
+	if (error)
+		return -error;
+	uint32_t most = (uint32_t)size_min(size_min(device.max_qp_wr, device.max_cqe / 2),
+					   recoverable ? RECOVERABLE_QUEUE_MAX : QUEUE_MAX);
+	settings->send_queue = choose(settings->send_queue, usual->send_queue, QUEUE_MIN, most);
+	settings->recv_queue = choose(settings->recv_queue, usual->recv_queue, QUEUE_MIN, most);
+	settings->inline_bytes = choose(settings->inline_bytes, usual->inline_bytes, 1, INLINE_MAX);
+	settings->send_buffer = choose_ring(settings->send_buffer, usual->send_buffer, recoverable);
+	settings->recv_buffer = choose_ring(settings->recv_buffer, usual->recv_buffer, recoverable);
+	settings->iomap_entries = recoverable ? 0 : wire_round_mappings(settings->iomap_entries);
+	return 0;
+}
+
+/* Fresh pages show the peer nothing, and a fork must not copy them because they are pinned. */
+static int map_region(struct region *region, size_t size)
+{
+	region->area = (struct area){.bytes = pages_take(size), .size = (uint32_t)size};
+	if (!region->area.bytes)
+		return -ENOMEM;
+	return (int)sys_call(SYS_madvise, region->area.bytes, size, MADV_DONTFORK);
+}
+
+static int register_region(struct verbs_lane *lane, struct region *region, int access)
+{
+	region->registration =
+		ibv_reg_mr(lane->domain, region->area.bytes, region->area.size, access);
+	if (!region->registration)
+		return verbs_last_error();
+	region->area.local_key = region->registration->lkey;
+	region->area.remote_key = region->registration->rkey;
+	return 0;
+}
+
+void verbs_region_deregister(struct region *region)
+{
+	if (region->registration)
+		ibv_dereg_mr(region->registration);
+	region->registration = NULL;
+}
+
+static void unmap_region(struct region *region)
+{
+	pages_give(region->area.bytes, region->area.size);
+	region->area = (struct area){0};
+}
+
+int verbs_region_open(struct verbs_lane *lane, struct region *region, size_t size, int access)
+{
+	int error = map_region(region, size);
+
+	if (!error)
+		error = register_region(lane, region, access);
+	if (error)
+		unmap_region(region);
+	return error;
+}
+
+void verbs_fail(struct verbs_lane *lane, const char *why)
+{
+	if (lane->failing)
+		return;
+	lane->failing = true;
+	lane->failure = why;
+	service_post(&lane->chores);
+}
+
+/*
+ * The queue pair stops first, so that it acknowledges nothing that we do not take in. With
+ * `resources_lock`. A device that has gone flushes nothing, and `patience` is then 0.
+ */
+static void stop(struct verbs_lane *lane, const char *why, uint64_t patience)
+{
+	uint64_t deadline = clock_after(patience);
+
+	lock_acquire(&lane->lock);
+	verbs_fail(lane, why);
+	lock_release(&lane->lock);
+	if (!lane->qp ||
+	    ibv_modify_qp(lane->qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE))
+		deadline = 0;
+	for (;; sched_yield()) {
+		bool last_look = !clock_until(deadline);
+
+		device_poll(&lane->share);
+		lock_acquire(&lane->lock);
+		bool ended = lane->ended |= last_look;
+		verbs_settle(lane);
+		lock_release(&lane->lock);
+		if (ended)
+			return;
+	}
+}
+
+void verbs_lane_abandon(struct lane *base)
+{
+	struct verbs_lane *lane = verbs_lane_of(base);
+	int saved_errno = errno;
+	int cancel_state = device_call_begin();
+
+	lock_acquire(&lane->resources_lock);
+	stop(lane, "it was abandoned", FLUSH_TIME);
+	lock_release(&lane->resources_lock);
+	device_call_end(cancel_state);
+	errno = saved_errno;
+}
+
+/* With `resources_lock`, once nothing can be posted. Closing the id tells the peer. */
+static void release_resources(struct verbs_lane *lane)
+{
+	if (lane->qp)
+		rdma_destroy_qp(lane->cm);
+	lane->qp = NULL;
+	device_unreserve(&lane->share);
+	verbs_iomap_deregister(lane);
+	verbs_region_deregister(&lane->memory);
+	verbs_region_deregister(&lane->grown_send);
+	verbs_region_deregister(&lane->grown_recv);
+	if (lane->domain)
+		ibv_dealloc_pd(lane->domain);
+	lane->domain = NULL;
+	verbs_id_close(&lane->id);
+}
+
+static void break_and_release(struct verbs_lane *lane, const char *why, uint64_t patience)
+{
+	if (!lane->qp)
+		return;
+	lock_acquire(&lane->resources_lock);
+	stop(lane, why, patience);
+	release_resources(lane);
+	lock_release(&lane->resources_lock);
+	log_debug("a verbs lane has ended: %s", lane->failure);
+}
+
+void verbs_lane_event(struct verbs_id *id, const struct rdma_cm_event *event)
+{
+	struct verbs_lane *lane = container_of(id, struct verbs_lane, id);
+
+	switch (event->event) {
+	case RDMA_CM_EVENT_DEVICE_REMOVAL:
+		break_and_release(lane, "its device was removed", 0);
+		break;
+	case RDMA_CM_EVENT_DISCONNECTED:
+	case RDMA_CM_EVENT_REJECTED:
+	case RDMA_CM_EVENT_CONNECT_ERROR:
+	case RDMA_CM_EVENT_UNREACHABLE:
+		break_and_release(lane, "the peer disconnected", FLUSH_TIME);
+		break;
+	default:
+		break;
+	}
+}
+
+static void lose_device(struct device_share *share)
+{
+	struct verbs_lane *lane = container_of(share, struct verbs_lane, share);
+
+	lock_acquire(&lane->lock);
+	verbs_fail(lane, "its device failed");
+	lock_release(&lane->lock);
+}
+
+/* The sender grows first and then asks, so its ring always covers what the receiver grants. */
+static void grow_send_ring(struct verbs_lane *lane)
+{
+	struct outbound *out = &lane->out;
+
+	lane->send_growth_tried = true;
+	if (lane->settings.send_buffer <= SMALL_RING_BYTES)
+		return;
+	int error = verbs_region_open(lane, &lane->grown_send, lane->settings.send_buffer, 0);
+
+	lock_acquire(&lane->lock);
+	if (error) {
+		verbs_add_news(lane, LANE_CRAMPED);
+	} else {
+		ring_grow(&out->ring, lane->grown_send.area, out->released + out->ring.capacity);
+		lane->errands |= ERRAND_ASK_TO_GROW;
+	}
+	verbs_settle(lane);
+	lock_release(&lane->lock);
+}
+
+static void grow_recv_ring(struct verbs_lane *lane, uint32_t asked)
+{
+	size_t size = size_min(asked, lane->settings.recv_buffer);
+
+	lane->recv_growth_tried = true;
+	if (size <= SMALL_RING_BYTES)
+		return;
+	int error = verbs_region_open(lane, &lane->grown_recv, size, PEER_WRITES);
+
+	lock_acquire(&lane->lock);
+	if (error) {
+		verbs_add_news(lane, LANE_CRAMPED);
+		lane->errands |= ERRAND_SAY_CRAMPED;
+	} else {
+		ring_grow(&lane->in.ring, lane->grown_recv.area, lane->in.granted);
+		atomic_store(&lane->in.attend_at, 0);
+	}
+	verbs_settle(lane);
+	lock_release(&lane->lock);
+}
+
+static void do_chores(struct job *job)
+{
+	struct verbs_lane *lane = container_of(job, struct verbs_lane, chores);
+
+	lock_acquire(&lane->lock);
+	bool failing = lane->failing;
+	bool grows_send = lane->send_growth_asked && !lane->send_growth_tried;
+	uint32_t recv_size = lane->recv_growth_tried ? 0 : lane->recv_growth_asked;
+	lock_release(&lane->lock);
+
+	if (!lane->started) {
+		/* A message proves the connection, even if the peer's confirmation was lost. */
+		if (!failing)
+			rdma_notify(lane->cm, IBV_EVENT_COMM_EST);
+		return;
+	}
+	if (failing) {
+		break_and_release(lane, NULL, FLUSH_TIME);
+		return;
+	}
+	if (grows_send)
+		grow_send_ring(lane);
+	if (recv_size)
+		grow_recv_ring(lane, recv_size);
+}
+
+void verbs_lane_destroy(struct lane *base)
+{
+	struct verbs_lane *lane = verbs_lane_of(base);
+
+	lock_acquire(&lane->lock);
+	base->notify = NULL;
+	lane->failing = lane->ended = true;
+	lock_release(&lane->lock);
+
+	lock_acquire(&lane->resources_lock);
+	release_resources(lane);
+	lock_release(&lane->resources_lock);
+	device_leave(&lane->share);
+	service_cancel(&lane->chores);
+	service_cancel(&lane->flush);
+	service_cancel(&lane->probe);
+	verbs_iomap_free(lane);
+	unmap_region(&lane->iomap.bounce);
+	unmap_region(&lane->memory);
+	unmap_region(&lane->grown_send);
+	unmap_region(&lane->grown_recv);
+	free(lane);
+	service_release();
+}
+
+/* No call tells how much a device takes inline, so this asks for less until it is accepted. */
+static int create_queue_pair(struct verbs_lane *lane)
+{
+	struct verbs_settings *settings = &lane->settings;
+
+	for (;; settings->inline_bytes /= 2) {
+		struct ibv_qp_init_attr attributes = {
+			.send_cq = lane->share.cq,
+			.recv_cq = lane->share.cq,
+			.cap = {settings->send_queue, settings->recv_queue, 1, 1,
+				settings->inline_bytes},
+			.qp_type = IBV_QPT_RC,
+		};
+
+		if (!rdma_create_qp(lane->cm, lane->domain, &attributes))
+			break;
+		if (errno != EINVAL || !settings->inline_bytes)
+			return verbs_last_error();
+	}
+	lane->qp = lane->cm->qp;
+	return 0;
+}
+
+static int create_queues(struct verbs_lane *lane)
+{
+	struct ibv_context *context = lane->cm->verbs;
+	int error = fit_settings(&lane->settings, context);
+
+	if (!error)
+		error = device_reserve(&lane->share, context,
+				       lane->settings.send_queue + lane->settings.recv_queue);
+	if (error)
+		return error;
+	lane->domain = ibv_alloc_pd(context);
+	return lane->domain ? create_queue_pair(lane) : verbs_last_error();
+}
+
+static int create_resources(struct verbs_lane *lane, enum verbs_shortage *shortage)
+{
+	int error = create_queues(lane);
+
+	if (error) {
+		*shortage = VERBS_SHORT_OF_QUEUES;
+		return error;
+	}
+	error = map_region(&lane->memory, verbs_memory_size(lane));
+	if (error)
+		return error;
+	error = register_region(lane, &lane->memory, PEER_WRITES);
+	if (error) {
+		*shortage = VERBS_SHORT_OF_LOCKED_MEMORY;
+		return error;
+	}
+	lock_acquire(&lane->lock);
+	verbs_lay_out(lane);
+	error = verbs_post_receives(lane);
+	lock_release(&lane->lock);
+	return error;
+}
+
+int verbs_lane_create(struct verbs_setup *setup, bool passive)
+{
+	struct rdma_cm_id *cm = setup->id.cm;
+
+	if (!cm->verbs)
+		return -ENODEV;
+	struct verbs_lane *lane = calloc(1, sizeof(*lane));
+	if (!lane)
+		return -ENOMEM;
+	/* A hold cannot fail on the thread itself. */
+	service_hold();
+	lane->settings = setup->settings;
+	lane->passive = passive;
+	lane->iwarp = cm->verbs->device->transport_type == IBV_TRANSPORT_IWARP;
+	lane->cm = cm;
+	lane->share.complete = verbs_complete;
+	lane->share.lose = lose_device;
+	lane->chores.run = do_chores;
+
+	int error = create_resources(lane, &setup->shortage);
+	if (error) {
+		verbs_lane_destroy(&lane->base);
+		return error;
+	}
+	setup->settings = lane->settings;
+	setup->lane = lane;
+	return 0;
+}

@@ -1,0 +1,333 @@
+/*
+ * Credits go back as messages arrive, since a message needs no memory once it has been counted.
+ * Buffer goes back as the program consumes it, in halves or quarters of the ring.
+ */
+#include <byteswap.h>
+#include <endian.h>
+#include <sys/socket.h>
+
+#include "transport/verbs/state.h"
+
+#define RECEIVES_AT_ONCE 32
+#define QUARTERED_RING_BYTES (256 * 1024U)
+
+static uint64_t arrived_bytes(struct inbound *in)
+{
+	return atomic_load_explicit(&in->arrived, memory_order_acquire);
+}
+
+ssize_t verbs_recv(struct lane *base, struct io *io, int flags)
+{
+	struct verbs_lane *lane = verbs_lane_of(base);
+	struct inbound *in = &lane->in;
+	/* Relaxed: only recv stores it, under the owner's lock. */
+	uint64_t start = atomic_load_explicit(&in->consumed, memory_order_relaxed);
+
+	if (arrived_bytes(in) == start)
+		device_poll(&lane->share);
+	uint64_t waiting = arrived_bytes(in) - start;
+	if (!waiting)
+		return -EAGAIN;
+
+	uint64_t end = start + size_min(waiting, io->left);
+	if (unlikely(flags & MSG_TRUNC)) {
+		io_skip(io, end - start);
+	} else {
+		for (uint64_t position = start; position < end;) {
+			struct area run = ring_run(&in->ring, position);
+			size_t size = size_min(run.size, end - position);
+
+			io_give(io, run.bytes, size);
+			position += size;
+		}
+	}
+	if (likely(!(flags & MSG_PEEK))) {
+		atomic_store(&in->consumed, end);
+		if (unlikely(end >= atomic_load(&in->attend_at))) {
+			lock_acquire(&lane->lock);
+			verbs_settle(lane);
+			lock_release(&lane->lock);
+		}
+	}
+	return (ssize_t)(end - start);
+}
+
+/* Upstream may send data after its shutdown. We never do. */
+static inline bool take_data(struct verbs_lane *lane, uint32_t size)
+{
+	struct inbound *in = &lane->in;
+	uint64_t arrived = arrived_bytes(in) + size;
+
+	if (unlikely(arrived > in->granted))
+		return false;
+	if (lane->settings.recoverable && unlikely(verbs_news(lane) & LANE_HEARD(LANE_NOTE_END)))
+		return false;
+	in->messages++;
+	atomic_store_explicit(&in->arrived, arrived, memory_order_release);
+	if (atomic_exchange(&in->armed, false))
+		verbs_raise(lane, LANE_EVENT_IO);
+	return true;
+}
+
+static bool take_note(struct verbs_lane *lane, enum lane_note note)
+{
+	volatile struct wire_mailbox *mailbox = lane->table;
+
+	if (note <= LANE_NOTE_CLOSED) {
+		verbs_add_news(lane, LANE_HEARD(note) | LANE_HEARD(LANE_NOTE_END));
+		atomic_store(&lane->in.attend_at, 0);
+		return true;
+	}
+	if (verbs_news(lane) & LANE_HEARD(note))
+		return false;
+	lane->in.note_values[note] = le64toh(mailbox->notes[note]);
+	verbs_add_news(lane, LANE_HEARD(note));
+	return true;
+}
+
+static bool take_greeting(struct verbs_lane *lane)
+{
+	volatile struct wire_mailbox *mailbox = lane->table;
+
+	if (lane->in.greeted)
+		return false;
+	for (size_t i = 0; i < WIRE_GREETING_BYTES; i++)
+		lane->in.greeting[i] = mailbox->greeting[i];
+	lane->in.greeted = true;
+	verbs_raise(lane, LANE_EVENT_NEWS);
+	return true;
+}
+
+static bool take_growth_request(struct verbs_lane *lane, uint32_t size)
+{
+	if (lane->recv_growth_asked)
+		return false;
+	lane->recv_growth_asked = size;
+	service_post(&lane->chores);
+	return true;
+}
+
+/* `slots` is how many the message can have brought. False if it breaks the protocol. */
+static inline bool obey(struct verbs_lane *lane, struct wire_message message, uint32_t slots)
+{
+	switch (message.kind) {
+	case WIRE_DATA_AND_CREDIT:
+		lane->out.limit += (message.limit - lane->out.limit) & WIRE_SHORT_LIMIT_MASK;
+		return take_data(lane, message.value);
+	case WIRE_DATA:
+		return take_data(lane, message.value);
+	case WIRE_CREDIT:
+		lane->out.limit = message.limit;
+		return verbs_take_slots(lane, slots);
+	case WIRE_CONSUMED:
+		return verbs_take_consumed(lane, message.value) && verbs_take_slots(lane, slots);
+	case WIRE_MAPPING:
+		lane->in.messages++;
+		return true;
+	case WIRE_NOTE:
+		return take_note(lane, message.value);
+	case WIRE_GROW:
+		return take_growth_request(lane, message.value);
+	case WIRE_CRAMPED:
+		verbs_add_news(lane, LANE_CRAMPED);
+		return true;
+	case WIRE_GREETING:
+		return take_greeting(lane);
+	case WIRE_IGNORED:
+		return true;
+	default:
+		return false;
+	}
+}
+
+static inline void take_message(struct verbs_lane *lane, uint32_t message, uint32_t slots)
+{
+	if (likely(obey(lane, wire_decode(message, lane->settings.recoverable), slots)))
+		return;
+	lane->ended = true;
+	verbs_fail(lane, "the peer broke the protocol");
+}
+
+static uint32_t next_index(const struct verbs_lane *lane, uint32_t index)
+{
+	return index + 1 == lane->settings.recv_queue ? 0 : index + 1;
+}
+
+/* On iWARP a message is in its sender's byte order. */
+static void take_stored_message(struct verbs_lane *lane)
+{
+	uint32_t message = lane->messages[lane->in.next_completed];
+
+	lane->in.next_completed = next_index(lane, lane->in.next_completed);
+	take_message(lane, lane->iwarp && verbs_peer_swaps(lane) ? bswap_32(message) : message,
+		     SLOT_COUNT);
+}
+
+void verbs_take_early_messages(struct verbs_lane *lane)
+{
+	bool had_ended = lane->ended;
+
+	lane->ended = false;
+	for (uint32_t i = 0; i < lane->in.unposted && !lane->ended; i++)
+		take_stored_message(lane);
+	lane->ended |= had_ended;
+}
+
+void verbs_take_receive_completion(struct verbs_lane *lane, const struct ibv_wc *completion)
+{
+	uint32_t index = lane->in.unposted++;
+	bool immediate = completion->opcode == IBV_WC_RECV_RDMA_WITH_IMM;
+	uint32_t message = immediate ? be32toh(completion->imm_data) : 0;
+
+	if (likely(lane->started && !lane->iwarp)) {
+		take_message(lane, message, completion->byte_len != 0);
+		return;
+	}
+	if (lane->started) {
+		take_stored_message(lane);
+		return;
+	}
+	/* The peer's first message can overtake the connection manager's last. */
+	if (!lane->iwarp)
+		lane->messages[index] = message;
+	if (lane->passive && !index)
+		service_post(&lane->chores);
+}
+
+int verbs_post_receives(struct verbs_lane *lane)
+{
+	struct inbound *in = &lane->in;
+	struct ibv_recv_wr requests[RECEIVES_AT_ONCE], *refused;
+	struct ibv_sge parts[RECEIVES_AT_ONCE];
+
+	while (in->unposted) {
+		uint32_t count = (uint32_t)size_min(in->unposted, RECEIVES_AT_ONCE);
+
+		for (uint32_t i = 0; i < count; i++)
+			requests[i] = (struct ibv_recv_wr){(uintptr_t)&lane->share, &requests[i + 1],
+							   &parts[i], lane->iwarp};
+		for (uint32_t i = 0; lane->iwarp && i < count; i++) {
+			parts[i] = (struct ibv_sge){(uintptr_t)&lane->messages[in->next_posted],
+						    sizeof(uint32_t), lane->memory.area.local_key};
+			in->next_posted = next_index(lane, in->next_posted);
+		}
+		requests[count - 1].next = NULL;
+
+		int cancel_state = device_call_begin();
+		int error = ibv_post_recv(lane->qp, requests, &refused);
+		device_call_end(cancel_state);
+		if (error)
+			return -error;
+		in->unposted -= count;
+	}
+	in->limit = (uint16_t)(in->credits + in->messages);
+	return 0;
+}
+
+static uint32_t grant_step(const struct verbs_lane *lane)
+{
+	uint32_t capacity = lane->in.ring.capacity;
+
+	return capacity / (capacity >= QUARTERED_RING_BYTES && lane->peer.slots.length >= 4 ? 4 : 2);
+}
+
+/* The position up to which the ring is free. A grown area is free from its start. */
+static uint64_t free_end(struct inbound *in, uint64_t consumed)
+{
+	uint64_t from = atomic_load_explicit(&in->ring.grown_from, memory_order_relaxed);
+
+	return (in->ring.grown.bytes && from > consumed ? from : consumed) + in->ring.capacity;
+}
+
+/* A slot may be written again once the buffer that it held has wholly arrived. */
+static bool has_free_slot(struct verbs_lane *lane)
+{
+	uint64_t window = size_min(lane->peer.slots.length, SLOT_COUNT);
+
+	return arrived_bytes(&lane->in) >=
+	       lane->in.grant_ends[(lane->in.grants - window) % SLOT_COUNT];
+}
+
+static uint32_t encode_credit(struct inbound *in)
+{
+	in->announced = in->limit;
+	return wire_encode(WIRE_TYPE_CREDIT, in->limit);
+}
+
+static uint32_t encode_consumed(struct inbound *in, uint64_t consumed)
+{
+	in->reported = consumed;
+	return wire_encode(WIRE_TYPE_CONSUMED, (uint32_t)consumed);
+}
+
+static void grant(struct verbs_lane *lane, struct batch *batch, uint64_t consumed, uint64_t most)
+{
+	struct inbound *in = &lane->in;
+	struct area run = ring_run(&in->ring, in->granted);
+	struct wire_buffer slot = {(uintptr_t)run.bytes, run.remote_key,
+				   (uint32_t)size_min(run.size, most)};
+	uint64_t offset = in->grants % lane->peer.slots.length * sizeof(slot);
+
+	in->granted += slot.length;
+	in->grant_ends[in->grants++ % SLOT_COUNT] = in->granted;
+	if (verbs_peer_swaps(lane))
+		slot = wire_swap_buffer(slot);
+	verbs_post_control(lane, batch,
+			   lane->settings.recoverable ? encode_consumed(in, consumed)
+						      : encode_credit(in),
+			   &slot, sizeof(slot), offset, false);
+}
+
+/* Returns the consumed position at which there will be more to do. */
+static uint64_t grant_buffers(struct verbs_lane *lane, struct batch *batch, uint64_t consumed)
+{
+	struct inbound *in = &lane->in;
+	uint32_t step = grant_step(lane);
+	uint64_t room;
+
+	while ((room = free_end(in, consumed) - in->granted) >= step && has_free_slot(lane) &&
+	       verbs_can_post(lane))
+		grant(lane, batch, consumed, room & ~(uint64_t)(step - 1));
+	return in->granted + step - in->ring.capacity;
+}
+
+/* Likewise, after the peer's last byte: it learns when that has been consumed. */
+static uint64_t report_the_end(struct verbs_lane *lane, struct batch *batch, uint64_t consumed)
+{
+	struct inbound *in = &lane->in;
+	uint64_t end = arrived_bytes(in);
+
+	if (consumed == end && in->reported != end && verbs_can_post(lane))
+		verbs_post_control(lane, batch, encode_consumed(in, end), NULL, 0, 0, false);
+	return in->reported == end ? UINT64_MAX : end;
+}
+
+static void attend_to_consumption(struct verbs_lane *lane, struct batch *batch)
+{
+	struct inbound *in = &lane->in;
+	uint32_t news = verbs_news(lane);
+	uint64_t consumed, due;
+
+	do {
+		consumed = atomic_load(&in->consumed);
+		if (lane->settings.recoverable && news & LANE_HEARD(LANE_NOTE_END))
+			due = report_the_end(lane, batch, consumed);
+		else if (news & LANE_HEARD(LANE_NOTE_CLOSED))
+			due = UINT64_MAX;
+		else
+			due = grant_buffers(lane, batch, consumed);
+		atomic_store(&in->attend_at, due);
+	} while (consumed < due && atomic_load(&in->consumed) >= due);
+}
+
+void verbs_post_grants(struct verbs_lane *lane, struct batch *batch)
+{
+	struct inbound *in = &lane->in;
+
+	if (in->unposted >= in->repost_batch && verbs_post_receives(lane))
+		verbs_fail(lane, "the device refused a receive");
+	if (atomic_load(&in->consumed) >= atomic_load(&in->attend_at))
+		attend_to_consumption(lane, batch);
+	if ((uint16_t)(in->limit - in->announced) >= in->credits / 2 && verbs_can_post(lane))
+		verbs_post_control(lane, batch, encode_credit(in), NULL, 0, 0, false);
+}

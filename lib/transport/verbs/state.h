@@ -1,0 +1,290 @@
+/*
+ * The inside of a verbs lane.
+ *
+ *	setup.c    the exchange with the connection manager
+ *	life.c     resources: making them, growing, breaking, releasing
+ *	post.c     work requests, and room in the send queue
+ *	send.c     our bytes and notes, and what the peer says about them
+ *	receive.c  the peer's bytes and notes, and the credits and buffers that we grant
+ *	iomap.c    writes into the program's own memory
+ *	lane.c     completions, and the operations that join the two directions
+ *
+ * Whoever changes the state calls verbs_settle(), which posts what has become possible and wakes
+ * the owner. Whatever allocates is left to the service thread, so that a signal handler can send
+ * and receive. Lock order: `resources_lock`, the completion queue's, `lock`.
+ */
+#pragma once
+
+#include "base/lock.h"
+#include "transport/verbs/device.h"
+#include "transport/verbs/ring.h"
+#include "transport/verbs/verbs_lane.h"
+
+#define SLOT_COUNT 8
+#define MARK_COUNT 16
+#define BATCH_REQUESTS 8
+#define PAYLOAD_BYTES WIRE_GREETING_BYTES
+/* A recoverable lane's rings start at this size. */
+#define SMALL_RING_BYTES (16 * 1024U)
+
+/* Pages of ours that are registered with the lane's protection domain. */
+struct region {
+	struct area area;
+	struct ibv_mr *registration;
+};
+
+/* How far things had got at some request. Its completion frees everything up to there. */
+struct mark {
+	uint64_t requests, stream, bounce;
+};
+
+struct send_queue {
+	uint64_t requests;
+	struct mark marks[MARK_COUNT]; /* of the signalled requests that are outstanding */
+	uint32_t marks_made, marks_done;
+	struct mark signalled, done;
+	struct area staging; /* for small payloads, if the device cannot take them inline */
+};
+
+/* One of the peer's buffers, for the stream up to `end`. */
+struct target {
+	uint64_t origin; /* the address that position 0 would have */
+	uint64_t end;
+	uint32_t key;
+};
+
+/* Stream positions: released <= posted <= accepted <= granted. */
+struct outbound {
+	struct ring ring;
+	uint64_t released; /* consumed by the peer; on a plain lane, just sent */
+	uint64_t posted, accepted, granted;
+	uint16_t messages, limit; /* the peer's credit */
+	uint16_t scarce;	  /* with no more credits than this, small sends are merged */
+	bool filling;		  /* a send is copying without the lock */
+	bool lacked;		  /* the owner waits for room */
+	bool flush_due, flush_timed;
+
+	struct target targets[SLOT_COUNT];
+	uint32_t targets_taken, targets_filled, next_slot;
+
+	uint32_t told; /* LANE_HEARD() bits */
+	uint8_t note_order[LANE_NOTE_COUNT], notes_told, notes_posted;
+	uint64_t note_values[LANE_NOTE_COUNT];
+	uint64_t last_note_request;
+	bool awaits_delivery;
+	uint8_t greeting[WIRE_GREETING_BYTES];
+};
+
+/* Stream positions: reported <= consumed <= arrived <= granted. */
+struct inbound {
+	struct ring ring;
+	/* Release and acquire, for recv and status, which take no lock. */
+	_Atomic uint64_t arrived;
+	/*
+	 * recv stores `consumed` and loads `attend_at`; a holder of the lock does the reverse. Both
+	 * are sequentially consistent, so one of the two sees that something is due to the peer.
+	 */
+	_Atomic uint64_t consumed, attend_at;
+	/* Only ever exchanged, which orders an arming with the arrivals before and after it. */
+	_Atomic bool armed;
+	uint64_t reported, granted;
+
+	uint64_t grants, grant_ends[SLOT_COUNT];
+	uint16_t credits;		     /* the first limit */
+	uint16_t messages, limit, announced; /* the limit rises as receives are posted again */
+	uint32_t unposted, repost_batch;
+	uint32_t next_completed, next_posted; /* indices into `messages` of the lane */
+
+	uint64_t note_values[LANE_NOTE_COUNT];
+	bool greeted;
+	uint8_t greeting[WIRE_GREETING_BYTES];
+};
+
+struct iomap {
+	struct list mappings; /* changed under both of the lane's locks */
+	uint32_t unpublished;
+	struct region bounce; /* a ring, for writes that are copied */
+	uint64_t bounced;
+	uint64_t in_place_request; /* the device reads the program's memory until this completes */
+	bool blocked;		   /* a write waits for a completion */
+};
+
+/* Things to say to the peer as soon as the send queue has room. */
+enum errand {
+	ERRAND_GREET = 1,
+	ERRAND_ASK_TO_GROW = 2,
+	ERRAND_SAY_CRAMPED = 4,
+	ERRAND_PROBE = 8,
+};
+
+struct verbs_lane {
+	struct lane base;
+	/* Guards all that is not atomic, constant or marked otherwise. */
+	struct lock lock;
+	bool started; /* the peer's hello is known */
+	bool failing; /* nothing more is posted */
+	bool ended;   /* nothing more can arrive */
+	/* Written under the lock with release, after what it vouches for; read with acquire. */
+	_Atomic uint32_t news;
+	uint32_t events; /* bits of enum lane_event that verbs_settle() is to raise */
+	uint32_t errands;
+	const char *failure; /* why it is failing, for the log */
+
+	struct verbs_settings settings;
+	bool passive, iwarp;
+	struct wire_hello peer;
+	struct ibv_qp *qp;
+	struct send_queue queue;
+	struct outbound out;
+	struct inbound in;
+	struct iomap iomap;
+
+	/* The peer can write all of `memory`, so nothing is read from it twice. */
+	struct region memory;
+	volatile struct wire_buffer *slots;
+	volatile void *table; /* mappings or a mailbox */
+	/* One for each receive: iWARP's land here, and those that come before the start wait. */
+	volatile uint32_t *messages;
+
+	bool send_growth_asked;
+	uint32_t recv_growth_asked; /* bytes */
+	uint64_t probe_interval;
+
+	/* Keeps `qp`, `domain` and registrations from being released while another thread uses them.
+	 */
+	struct lock resources_lock;
+	struct ibv_pd *domain;
+
+	/* For the service thread. */
+	struct device_share share;
+	struct rdma_cm_id *cm;
+	struct verbs_id id; /* holds `cm` once the set-up is over */
+	struct region grown_send, grown_recv;
+	bool send_growth_tried, recv_growth_tried;
+	struct job chores, flush, probe;
+};
+
+static inline struct verbs_lane *verbs_lane_of(struct lane *lane)
+{
+	return container_of(lane, struct verbs_lane, base);
+}
+
+static inline uint32_t verbs_news(struct verbs_lane *lane)
+{
+	return atomic_load_explicit(&lane->news, memory_order_acquire);
+}
+
+static inline void verbs_raise(struct verbs_lane *lane, enum lane_event event)
+{
+	lane->events |= 1U << event;
+}
+
+static inline void verbs_add_news(struct verbs_lane *lane, uint32_t news)
+{
+	atomic_fetch_or_explicit(&lane->news, news, memory_order_release);
+	verbs_raise(lane, LANE_EVENT_NEWS);
+}
+
+/* life.c. These run on the service thread, unless they say otherwise. */
+
+/* Gives the set-up a lane with its queue pair, memory and receives. */
+int verbs_lane_create(struct verbs_setup *setup, bool passive);
+void verbs_lane_destroy(struct lane *base);
+/* Handles the connection manager's events after the set-up. */
+void verbs_lane_event(struct verbs_id *id, const struct rdma_cm_event *event);
+/* Any thread, without the lock. Stops the queue pair and takes in the rest: LANE_BROKEN. */
+void verbs_lane_abandon(struct lane *base);
+/* Any thread, with the lock. Posts no more, and has the service thread break and release it. */
+void verbs_fail(struct verbs_lane *lane, const char *why);
+/* With `resources_lock`, or on the service thread. */
+int verbs_region_open(struct verbs_lane *lane, struct region *region, size_t size, int access);
+void verbs_region_deregister(struct region *region);
+
+/* lane.c */
+
+/* The memory that a lane with these settings needs, and how it is divided. */
+size_t verbs_memory_size(const struct verbs_lane *lane);
+void verbs_lay_out(struct verbs_lane *lane);
+void verbs_describe(const struct verbs_lane *lane, struct wire_hello *hello);
+void verbs_start(struct verbs_lane *lane, const struct wire_hello *peer);
+void verbs_complete(struct device_share *share, const struct ibv_wc *completions, int count);
+
+/* Everything from here on needs the lock, but for the lane's operations. */
+
+void verbs_settle(struct verbs_lane *lane);
+
+/* post.c */
+
+/* Requests that go to the device in one call. Set `count` to 0, and nothing else. */
+struct batch {
+	unsigned count;
+	struct ibv_send_wr requests[BATCH_REQUESTS];
+	struct ibv_sge parts[BATCH_REQUESTS];
+	uint8_t payloads[BATCH_REQUESTS][PAYLOAD_BYTES];
+};
+
+/* A write to the peer's memory, which may be empty, and then a message unless that is 0. */
+struct work {
+	const void *bytes;
+	uint32_t size;
+	uint32_t local_key;
+	uint64_t address;
+	uint32_t remote_key;
+	uint32_t message;
+	bool signalled;
+};
+
+/* Whether one more work fits. On iWARP it is two requests. */
+static inline bool verbs_can_post(const struct verbs_lane *lane)
+{
+	const struct send_queue *queue = &lane->queue;
+
+	return queue->requests - queue->done.requests + 2 <= lane->settings.send_queue &&
+	       queue->marks_made - queue->marks_done < MARK_COUNT && !lane->failing;
+}
+
+void verbs_post(struct verbs_lane *lane, struct batch *batch, const struct work *work);
+/* Writes up to PAYLOAD_BYTES from anywhere, at an offset from the peer's first slot. */
+void verbs_post_control(struct verbs_lane *lane, struct batch *batch, uint32_t message,
+			const void *payload, uint32_t size, uint64_t offset, bool signalled);
+void verbs_submit(struct verbs_lane *lane, struct batch *batch);
+
+static inline uint64_t verbs_peer_table_offset(const struct verbs_lane *lane)
+{
+	return (uint64_t)lane->peer.slots.length * sizeof(struct wire_buffer);
+}
+
+static inline bool verbs_peer_swaps(const struct verbs_lane *lane)
+{
+	return lane->peer.big_endian != WIRE_HOST_IS_BIG_ENDIAN;
+}
+
+/* send.c. The calls that take the peer's word return false if it breaks the protocol. */
+
+ssize_t verbs_send(struct lane *base, struct io *io);
+void verbs_tell(struct lane *base, enum lane_note note, uint64_t value);
+struct iovec verbs_kept(struct lane *base, uint64_t from);
+bool verbs_is_writable(const struct verbs_lane *lane);
+/* Has the owner woken when there is room, and the rings grown if they are too small. */
+void verbs_await_room(struct verbs_lane *lane);
+void verbs_post_stream(struct verbs_lane *lane, struct batch *batch);
+void verbs_take_send_completion(struct verbs_lane *lane);
+bool verbs_take_target(struct verbs_lane *lane, struct wire_buffer buffer);
+bool verbs_take_slots(struct verbs_lane *lane, uint32_t most);
+bool verbs_take_consumed(struct verbs_lane *lane, uint32_t low_bits);
+
+/* receive.c */
+
+ssize_t verbs_recv(struct lane *base, struct io *io, int flags);
+void verbs_take_receive_completion(struct verbs_lane *lane, const struct ibv_wc *completion);
+void verbs_take_early_messages(struct verbs_lane *lane);
+/* Posts the `unposted` receives: 0 or a negative error number. */
+int verbs_post_receives(struct verbs_lane *lane);
+void verbs_post_grants(struct verbs_lane *lane, struct batch *batch);
+
+/* iomap.c */
+
+void verbs_post_mappings(struct verbs_lane *lane, struct batch *batch);
+/* With `resources_lock` alone. */
+void verbs_iomap_deregister(struct verbs_lane *lane);
+void verbs_iomap_free(struct verbs_lane *lane);
