@@ -1,1 +1,10 @@
 preload_sources += files()
+
+verbs_pairing_sources = files('verbs.c', 'verbs_claim.c', 'verbs_offer.c', 'verbs_proof.c')
+preload_sources += verbs_pairing_sources
+
+# Whatever links preload_sources needs this. It is static and hidden, so that it cannot clash with
+# a copy of the program's own.
+sodium = declare_dependency(
+  dependencies: dependency('libsodium', static: true),
+  link_args: '-Wl,--exclude-libs,libsodium.a')

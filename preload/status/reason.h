@@ -38,6 +38,7 @@ enum reason {
 	REASON_PEER_CLOSED,	 /* the peer has closed */
 	REASON_LANE_FAILED,	 /* the lane failed */
 	REASON_DIRECT_REFUSED,	 /* `direct` fell back, or the client came by TCP */
+	REASON_PORT_TAKEN,	 /* the RDMA port that an offer needs is in use */
 	REASON_COUNT,
 };
 

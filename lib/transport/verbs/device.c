@@ -66,7 +66,8 @@ static void poll_queue(struct device_queue *queue)
 	struct ibv_wc completions[COMPLETIONS_AT_ONCE];
 
 	lock_acquire(&queue->lock);
-	for (uint32_t taken = 0; queue->cq && taken < queue->entries; taken += COMPLETIONS_AT_ONCE) {
+	for (uint32_t taken = 0; queue->cq && taken < queue->entries;
+	     taken += COMPLETIONS_AT_ONCE) {
 		int count = ibv_poll_cq(queue->cq, COMPLETIONS_AT_ONCE, completions);
 
 		dispatch(completions, count);
@@ -219,7 +220,8 @@ static int open_channel(struct device *device)
 	if (!device->channel)
 		return verbs_last_error();
 	device->channel->fd = own_fd(device->channel->fd);
-	device->source = (struct source){device->channel->fd, drain_source, poll_source, arm_source};
+	device->source =
+		(struct source){device->channel->fd, drain_source, poll_source, arm_source};
 
 	int error = sys_fcntl(device->channel->fd, F_SETFL, O_NONBLOCK);
 	if (!error)

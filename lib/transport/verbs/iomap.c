@@ -260,7 +260,8 @@ ssize_t verbs_lane_write(struct lane *base, const void *buffer, size_t size, uin
 		return -EINVAL;
 
 	bool in_place = can_go_in_place(lane, &work);
-	if (!in_place && work.size > lane->settings.inline_bytes && !lane->iomap.bounce.area.bytes) {
+	if (!in_place && work.size > lane->settings.inline_bytes &&
+	    !lane->iomap.bounce.area.bytes) {
 		int error = open_bounce_ring(lane);
 
 		if (error)

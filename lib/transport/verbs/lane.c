@@ -19,11 +19,11 @@ static void run_errand(struct verbs_lane *lane, struct batch *batch, enum errand
 {
 	switch (errand) {
 	case ERRAND_GREET:
-		verbs_post_control(
-			lane, batch, wire_encode_signal(WIRE_SIGNAL_GREETING, 0),
-			lane->out.greeting, WIRE_GREETING_BYTES,
-			verbs_peer_table_offset(lane) + offsetof(struct wire_mailbox, greeting),
-			false);
+		verbs_post_control(lane, batch, wire_encode_signal(WIRE_SIGNAL_GREETING, 0),
+				   lane->out.greeting, WIRE_GREETING_BYTES,
+				   verbs_peer_table_offset(lane) +
+					   offsetof(struct wire_mailbox, greeting),
+				   false);
 		break;
 	case ERRAND_ASK_TO_GROW:
 		post_signal(lane, batch, WIRE_SIGNAL_GROW,
@@ -247,9 +247,10 @@ static struct layout plan_layout(const struct verbs_settings *settings)
 {
 	struct layout layout = {.table = SLOT_COUNT * sizeof(struct wire_buffer)};
 
-	layout.staging = layout.table + (settings->recoverable ? sizeof(struct wire_mailbox)
-							       : settings->iomap_entries *
-									 sizeof(struct wire_mapping));
+	layout.staging =
+		layout.table + (settings->recoverable
+					? sizeof(struct wire_mailbox)
+					: settings->iomap_entries * sizeof(struct wire_mapping));
 	layout.messages = layout.staging;
 	if (settings->inline_bytes < PAYLOAD_BYTES)
 		layout.messages += (size_t)settings->send_queue * PAYLOAD_BYTES;

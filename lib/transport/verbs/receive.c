@@ -204,8 +204,8 @@ int verbs_post_receives(struct verbs_lane *lane)
 		uint32_t count = (uint32_t)size_min(in->unposted, RECEIVES_AT_ONCE);
 
 		for (uint32_t i = 0; i < count; i++)
-			requests[i] = (struct ibv_recv_wr){(uintptr_t)&lane->share, &requests[i + 1],
-							   &parts[i], lane->iwarp};
+			requests[i] = (struct ibv_recv_wr){
+				(uintptr_t)&lane->share, &requests[i + 1], &parts[i], lane->iwarp};
 		for (uint32_t i = 0; lane->iwarp && i < count; i++) {
 			parts[i] = (struct ibv_sge){(uintptr_t)&lane->messages[in->next_posted],
 						    sizeof(uint32_t), lane->memory.area.local_key};
@@ -228,7 +228,8 @@ static uint32_t grant_step(const struct verbs_lane *lane)
 {
 	uint32_t capacity = lane->in.ring.capacity;
 
-	return capacity / (capacity >= QUARTERED_RING_BYTES && lane->peer.slots.length >= 4 ? 4 : 2);
+	return capacity /
+	       (capacity >= QUARTERED_RING_BYTES && lane->peer.slots.length >= 4 ? 4 : 2);
 }
 
 /* The position up to which the ring is free. A grown area is free from its start. */

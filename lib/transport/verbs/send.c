@@ -38,8 +38,8 @@ static inline size_t piece_room(const struct outbound *out, const struct area *r
 
 	if (!room)
 		return 0;
-	uint64_t most = size_min(size_min(run->size, PIECE_BYTES),
-				 current_target(out)->end - out->posted);
+	uint64_t most =
+		size_min(size_min(run->size, PIECE_BYTES), current_target(out)->end - out->posted);
 	return size_min(room, most - (out->accepted - out->posted));
 }
 

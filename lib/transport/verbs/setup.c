@@ -219,8 +219,9 @@ int verbs_connect(struct verbs_setup *setup, struct verbs_id *bound, const struc
 	} else {
 		error = verbs_id_open(&setup->id, RDMA_PS_TCP, handle_event);
 	}
-	if (!error && rdma_resolve_addr(setup->id.cm, (struct sockaddr *)source,
-					(struct sockaddr *)destination, resolve_milliseconds(setup)))
+	if (!error &&
+	    rdma_resolve_addr(setup->id.cm, (struct sockaddr *)source,
+			      (struct sockaddr *)destination, resolve_milliseconds(setup)))
 		error = verbs_last_error();
 	if (error) {
 		verbs_cancel(setup);

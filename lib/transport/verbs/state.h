@@ -150,7 +150,8 @@ struct verbs_lane {
 	uint32_t recv_growth_asked; /* bytes */
 	uint64_t probe_interval;
 
-	/* Keeps `qp`, `domain` and registrations from being released while another thread uses them.
+	/* Keeps `qp`, `domain` and registrations from being released while another thread uses
+	 * them.
 	 */
 	struct lock resources_lock;
 	struct ibv_pd *domain;

@@ -44,7 +44,7 @@ struct verbs_setup {
 	uint64_t timeout;		/* nanoseconds, or FOREVER; -ETIMEDOUT follows */
 	const void *route;		/* RDMA_ROUTE's records, or NULL; kept until `done` */
 	size_t route_bytes;
-	lane_notify_fn *notify; /* never runs before `done` */
+	lane_notify_fn *notify; /* may be NULL; may run just before `done` */
 	void *owner;
 	/* Gets a lane, or NULL and an error: -ECONNREFUSED, -EHOSTUNREACH, -ENODEV and so on. */
 	void (*done)(struct verbs_setup *setup, struct lane *lane, int error);
