@@ -19,7 +19,7 @@ unpack_kernel() {
 	mapfile -t packages < <(kernel_packages "$metapackage" | sort -u)
 	[ ${#packages[@]} -gt 0 ] || die "$metapackage is not a kernel metapackage"
 	say "unpacking ${packages[*]} into $image"
-	mkdir -p "$1"/{packages/usr/lib,lib}
+	mkdir -p "$1"/{packages,lib}
 	(cd "$1/packages" && apt-get -qq -o APT::Sandbox::User="$(id -un)" download "${packages[@]}")
 	for archive in "$1"/packages/*.deb; do
 		dpkg -x "$archive" "$1/packages"

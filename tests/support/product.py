@@ -11,7 +11,10 @@ def build_path(name: str) -> Path:
 
 def preload_env(rules: str | None = None, **more: str) -> dict[str, str]:
     """The variables to add to a program's environment to run it under the preload."""
-    env = {"LD_PRELOAD": str(build_path("preload/librspreload.so"))}
+    library = build_path("preload/librspreload.so")
+    # The loader only warns of a missing library, and the program would pass on plain TCP.
+    assert library.exists(), f"{library} is not built"
+    env = {"LD_PRELOAD": str(library)}
     if runtime := os.environ.get("TEST_SANITIZER_RUNTIME"):
         env["LD_PRELOAD"] = f"{runtime} {env['LD_PRELOAD']}"
         # Other people's programs leak at exit, and some handle SIGSEGV themselves.

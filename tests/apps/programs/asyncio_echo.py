@@ -55,4 +55,5 @@ async def call(address, port, seconds):
     print(sum(await asyncio.gather(*conversations)))
 
 
-asyncio.run({"server": serve, "client": call}[sys.argv[1]](*sys.argv[2:]))
+role, *arguments = sys.argv[1:]
+asyncio.run(serve(*arguments) if role == "server" else call(*arguments))
