@@ -83,7 +83,7 @@ build() {
 # configure FOLDER [MESON OPTION...]
 configure() {
 	if [ ! -e "$1/build.ninja" ]; then
-		quietly meson setup "$@" "$root"
+		quietly meson setup "${@:2}" "$1" "$root"
 	elif [ $# -gt 1 ]; then
 		quietly meson configure "$@"
 	fi

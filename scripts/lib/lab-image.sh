@@ -20,7 +20,7 @@ unpack_kernel() {
 	[ ${#packages[@]} -gt 0 ] || die "$metapackage is not a kernel metapackage"
 	say "unpacking ${packages[*]} into $image"
 	mkdir -p "$1"/{packages,lib}
-	(cd "$1/packages" && apt-get -qq -o APT::Sandbox::User="$(id -un)" download "${packages[@]}")
+	(cd "$1/packages" && apt-get -qq -o APT::Sandbox::User=root download "${packages[@]}")
 	for archive in "$1"/packages/*.deb; do
 		dpkg -x "$archive" "$1/packages"
 	done
