@@ -1,0 +1,124 @@
+/* A port is held twice: as a local name, and in the connection manager if a device serves it. */
+#include "rsocket/internal.h"
+
+/* A port that is free locally may be taken in the connection manager. */
+#define EPHEMERAL_ATTEMPTS 16
+
+struct bind_call {
+	struct rsocket *rsocket;
+	union name name;
+	struct bind_options options;
+};
+
+struct bind_options rsocket_bind_options(const struct rsocket *rsocket, int fd)
+{
+	return (struct bind_options){
+		.v6_only = rsocket->family == AF_INET6 &&
+			   sys_get_int_option(fd, IPPROTO_IPV6, IPV6_V6ONLY) > 0,
+		.reuses_address = sys_get_int_option(fd, SOL_SOCKET, SO_REUSEADDR) > 0,
+	};
+}
+
+static int bind_id(struct rsocket *rsocket, const union name *name, struct bind_options options)
+{
+	union name address = name_for_cm(name);
+	int one_family = address.any.sa_family == AF_INET || options.v6_only;
+	int reuses = options.reuses_address;
+	int error = verbs_id_open(&rsocket->id, RDMA_PS_TCP, rsocket_on_listener_event);
+
+	if (error)
+		return error;
+
+	struct rdma_cm_id *id = rsocket->id.cm;
+	if (reuses)
+		rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR, &reuses, sizeof(int));
+	if (address.any.sa_family != AF_IB)
+		rdma_set_option(id, RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY, &one_family,
+				sizeof(int));
+	if (rdma_bind_addr(id, &address.any) == 0)
+		return 0;
+	error = -errno;
+	verbs_id_close(&rsocket->id);
+	return error;
+}
+
+static int bind_ip(struct rsocket *rsocket, union name *name, struct bind_options options)
+{
+	enum rsocket_via via = rsocket->settings.via;
+	struct local_port port = {.address = name_to_address(name)};
+	bool v4 = address_is_v4(&port.address);
+
+	if (v4 && options.v6_only)
+		return -EINVAL;
+	port.dual_stack = !v4 && !options.v6_only && address_is_wildcard(&port.address);
+	int error = local_check_bind(&port.address);
+	int fd = error ? error : local_bind(&port);
+	if (fd < 0)
+		return fd;
+	rsocket->unix_fd = fd;
+	rsocket->port = port;
+
+	union name bound = name_of_address(&port.address, rsocket->family);
+	/* The connection manager takes a loopback address for the wildcard, open to everyone. */
+	if (via != RSOCKET_VIA_SHM && !address_is_loopback(&port.address))
+		error = bind_id(rsocket, &bound, options);
+	else if (via == RSOCKET_VIA_VERBS)
+		error = -ENODEV;
+	if (error == -EADDRINUSE || (error && via == RSOCKET_VIA_VERBS)) {
+		rsocket_close_unix(rsocket);
+		return error;
+	}
+	*name = bound;
+	return 0;
+}
+
+static int bind_name(struct rsocket *rsocket, union name *name, struct bind_options options)
+{
+	int error;
+
+	if (rsocket->family == AF_IB) {
+		error = bind_id(rsocket, name, options);
+		if (!error)
+			*name = name_from_cm(rdma_get_local_addr(rsocket->id.cm), AF_IB);
+		return error;
+	}
+	int attempts = name_to_address(name).port ? 1 : EPHEMERAL_ATTEMPTS;
+	do
+		error = bind_ip(rsocket, name, options);
+	while (error == -EADDRINUSE && --attempts);
+	return error;
+}
+
+int rsocket_claim_port(struct rsocket *rsocket, const union name *name, struct bind_options options)
+{
+	union name bound = *name;
+	int error = bind_name(rsocket, &bound, options);
+
+	if (error)
+		return error;
+	rsocket_lock(rsocket);
+	rsocket->local = bound;
+	rsocket->bound = true;
+	rsocket_unlock(rsocket);
+	return 0;
+}
+
+static int run_bind(void *argument)
+{
+	struct bind_call *call = argument;
+	int error = rsocket_tend(call->rsocket);
+
+	if (error)
+		return error;
+	if (call->rsocket->bound || call->rsocket->state != RSOCKET_IDLE)
+		return -EINVAL;
+	return rsocket_claim_port(call->rsocket, &call->name, call->options);
+}
+
+int rsocket_bind(struct rsocket *rsocket, int fd, const struct sockaddr *address, socklen_t length)
+{
+	struct bind_call call = {.rsocket = rsocket, .options = rsocket_bind_options(rsocket, fd)};
+	int error = name_take(&call.name, rsocket->family, address, length);
+
+	return error ? error : service_call(run_bind, &call);
+}

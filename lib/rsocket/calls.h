@@ -1,0 +1,27 @@
+/* What the public calls share. */
+#pragma once
+
+#include "rsocket/socket.h"
+#include "wait/blocking.h"
+
+static inline bool is_stream(const struct endpoint *endpoint)
+{
+	return endpoint->ops->kind == ENDPOINT_RSOCKET;
+}
+
+static inline bool is_datagram(const struct endpoint *endpoint)
+{
+	return endpoint->ops->kind == ENDPOINT_DATAGRAM;
+}
+
+static inline int refusal_of_non_stream(const struct endpoint *endpoint)
+{
+	return is_datagram(endpoint) ? -EOPNOTSUPP : -ENOTSOCK;
+}
+
+static inline ssize_t
+public_call(int fd, ssize_t (*body)(struct endpoint *endpoint, int fd, void *argument),
+	    void *argument)
+{
+	return with_errno(blocking_call(fd, body, argument));
+}

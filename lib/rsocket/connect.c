@@ -1,0 +1,269 @@
+/* Connecting: by shared memory if the listener is on this host, and by verbs otherwise. */
+#include <sys/epoll.h>
+
+#include "rsocket/internal.h"
+#include "transport/shm/shm_lane.h"
+#include "wait/blocking.h"
+
+#define FULL_BACKLOG_RETRY (20 * MILLISECOND)
+
+struct connect_call {
+	struct rsocket *rsocket;
+	union name destination;
+	bool v6_only;
+};
+
+static void succeed(struct rsocket *rsocket, struct lane *lane, const union name *local)
+{
+	rsocket_establish(rsocket, lane, local, &rsocket->peer);
+	if (rsocket->settled)
+		rsocket->settled(rsocket, 0);
+	endpoint_notify(&rsocket->endpoint);
+}
+
+/* A port that the program bound is taken again when it is next needed. */
+static void give_up(struct rsocket *rsocket, int error)
+{
+	rsocket_release_transports(rsocket);
+	service_post_at(&rsocket->job, FOREVER);
+	rsocket_lock(rsocket);
+	if (rsocket->state == RSOCKET_CONNECTING)
+		rsocket->state = RSOCKET_IDLE;
+	rsocket->bound = false;
+	rsocket->error = -error;
+	rsocket->local = rsocket->source;
+	rsocket_publish(rsocket);
+}
+
+static void fail(struct rsocket *rsocket, int error)
+{
+	if (rsocket->settled && rsocket->settled(rsocket, error))
+		error = 0;
+	give_up(rsocket, error);
+}
+
+static void set_local_name(struct rsocket *rsocket, union name name)
+{
+	rsocket_lock(rsocket);
+	rsocket->local = name;
+	rsocket_unlock(rsocket);
+}
+
+static size_t ring_bytes(struct rsocket *rsocket)
+{
+	lock_acquire(&rsocket->send_lock);
+	struct verbs_settings sizes = rsocket->settings.sizes;
+	lock_release(&rsocket->send_lock);
+	return sizes.send_buffer > sizes.recv_buffer ? sizes.send_buffer : sizes.recv_buffer;
+}
+
+static int dial_locally(struct rsocket *rsocket)
+{
+	struct address destination = name_to_address(&rsocket->peer);
+	int error = local_connect(&rsocket->unix_fd, &rsocket->port, &destination);
+	struct address source = local_source(&rsocket->port.address, &destination);
+
+	set_local_name(rsocket, name_of_address(&source, rsocket->family));
+	if (error == -EAGAIN) {
+		service_post_at(&rsocket->job, clock_after(FULL_BACKLOG_RETRY));
+		return 0;
+	}
+	if (!error)
+		error = shm_lane_offer(rsocket->unix_fd, ring_bytes(rsocket), rsocket_notify,
+				       rsocket, &rsocket->offered_lane);
+	if (!error)
+		error = service_watch(rsocket->unix_fd, EPOLLIN, &rsocket->job);
+	if (!error)
+		service_post_at(&rsocket->job, rsocket->deadline);
+	return error == -EPIPE || error == -ECONNRESET ? -ECONNREFUSED : error;
+}
+
+void rsocket_continue_connect(struct rsocket *rsocket)
+{
+	struct lane *lane = rsocket->offered_lane;
+	bool late = !clock_until(rsocket->deadline);
+	int error;
+
+	if (rsocket->unix_fd < 0)
+		return;
+	if (!lane) {
+		error = late ? -ETIMEDOUT : dial_locally(rsocket);
+		if (error)
+			fail(rsocket, error);
+		return;
+	}
+	error = shm_lane_confirm(rsocket->unix_fd, lane);
+	if (!error) {
+		rsocket->offered_lane = NULL;
+		succeed(rsocket, lane, &rsocket->local);
+	} else if (error != -EAGAIN) {
+		fail(rsocket, -ECONNREFUSED);
+	} else if (late) {
+		fail(rsocket, -ETIMEDOUT);
+	}
+}
+
+static void connected_by_verbs(struct verbs_setup *setup, struct lane *lane, int error)
+{
+	struct rsocket *rsocket = setup->owner;
+
+	if (error) {
+		fail(rsocket, error == -ENODEV && rsocket->peer_is_local ? -ECONNREFUSED : error);
+		return;
+	}
+	union name local = name_from_cm((struct sockaddr *)&setup->local, rsocket->family);
+	succeed(rsocket, lane, &local);
+}
+
+/* The connection manager wants both addresses in one family, also when ours is the wildcard. */
+static union name source_for_verbs(const struct rsocket *rsocket, const union name *destination)
+{
+	union name source = name_for_cm(&rsocket->source);
+
+	if (rsocket->family != AF_IB && source.any.sa_family != destination->any.sa_family)
+		source.ip.v6 = (struct sockaddr_in6){.sin6_family = destination->any.sa_family,
+						     .sin6_port = source.ip.v6.sin6_port};
+	return source;
+}
+
+static int dial_by_verbs(struct rsocket *rsocket)
+{
+	union name destination = name_for_cm(&rsocket->peer);
+	union name source = source_for_verbs(rsocket, &destination);
+	const struct sockaddr *from = rsocket->bound ? &source.any : NULL;
+
+	rsocket_release_transports(rsocket);
+	rsocket_prepare_setup(rsocket, connected_by_verbs);
+	int error = verbs_connect(&rsocket->setup, NULL, from, &destination.any);
+	if (!error)
+		set_local_name(rsocket, name_from_cm((struct sockaddr *)&rsocket->setup.local,
+						     rsocket->family));
+	return error;
+}
+
+static int dial(struct rsocket *rsocket)
+{
+	enum rsocket_via via = rsocket->settings.via;
+
+	if (rsocket->family == AF_IB || via == RSOCKET_VIA_VERBS)
+		return dial_by_verbs(rsocket);
+
+	struct address destination = name_to_address(&rsocket->peer);
+	rsocket->peer_is_local = address_is_local(&destination);
+	if (!rsocket->peer_is_local)
+		return via == RSOCKET_VIA_SHM ? -ENETUNREACH : dial_by_verbs(rsocket);
+	if (!rsocket->bound) {
+		struct address wanted = name_to_address(&rsocket->source);
+
+		rsocket->port = (struct local_port){.address = local_source(&wanted, &destination)};
+	}
+	int error = dial_locally(rsocket);
+	/* Devices do not carry loopback addresses, and some take a minute to say so. */
+	if (error != -ECONNREFUSED || via == RSOCKET_VIA_SHM || address_is_loopback(&destination))
+		return error;
+	return dial_by_verbs(rsocket) ? error : 0;
+}
+
+static int check_destination(struct connect_call *call)
+{
+	const struct rsocket *rsocket = call->rsocket;
+
+	if (rsocket->family == AF_IB)
+		return 0;
+
+	struct address to = address_as_destination(name_to_address(&call->destination));
+	struct address from = name_to_address(&rsocket->local);
+	call->destination = name_of_address(&to, rsocket->family);
+	if (address_is_v4(&to) && call->v6_only)
+		return -ENETUNREACH;
+	if (!address_is_wildcard(&from) && address_is_v4(&from) != address_is_v4(&to))
+		return -ENETUNREACH;
+	return 0;
+}
+
+static int run_connect(void *argument)
+{
+	struct connect_call *call = argument;
+	struct rsocket *rsocket = call->rsocket;
+	int error = rsocket_tend(rsocket);
+
+	if (!error)
+		error = check_destination(call);
+	if (error)
+		return error;
+	rsocket_lock(rsocket);
+	if (rsocket->state != RSOCKET_IDLE) {
+		rsocket_unlock(rsocket);
+		return -EALREADY;
+	}
+	rsocket->state = RSOCKET_CONNECTING;
+	rsocket->peer = call->destination;
+	rsocket->source = rsocket->local;
+	rsocket->deadline = clock_after(rsocket->settings.timeout);
+	rsocket->owes_success = true;
+	rsocket_unlock(rsocket);
+
+	error = dial(rsocket);
+	if (error)
+		give_up(rsocket, 0);
+	return error;
+}
+
+int rsocket_begin_connect(struct rsocket *rsocket, int fd, const struct sockaddr *address,
+			  socklen_t length)
+{
+	struct connect_call call = {.rsocket = rsocket,
+				    .v6_only = rsocket_bind_options(rsocket, fd).v6_only};
+	int error = name_take(&call.destination, rsocket->family, address, length);
+
+	return error ? error : service_call(run_connect, &call);
+}
+
+int rsocket_await_connect(struct rsocket *rsocket, int fd, bool first)
+{
+	struct endpoint *endpoint = &rsocket->endpoint;
+	uint64_t timeout = endpoint->send_timeout;
+	uint64_t deadline = timeout ? clock_after(timeout) : FOREVER;
+	int unfinished = first ? -EINPROGRESS : -EALREADY;
+
+	if (endpoint->nonblocking && (first || rsocket->state == RSOCKET_CONNECTING))
+		return unfinished;
+	while (rsocket->state == RSOCKET_CONNECTING && endpoint->managed) {
+		int error = blocking_wait(endpoint, fd, POLLOUT, deadline);
+
+		if (error)
+			return error == -EAGAIN ? unfinished : error;
+	}
+	if (rsocket->state == RSOCKET_CONNECTED)
+		return atomic_exchange(&rsocket->owes_success, false) ? 0 : -EISCONN;
+
+	int error = atomic_exchange(&rsocket->error, 0);
+	return error ? -error : -ECONNABORTED;
+}
+
+int rsocket_connect(struct rsocket *rsocket, int fd, const struct sockaddr *address,
+		    socklen_t length)
+{
+	switch (rsocket->state) {
+	case RSOCKET_IDLE:
+		if (!rsocket->error)
+			break;
+		/* fall through */
+	case RSOCKET_CONNECTING:
+	case RSOCKET_CONNECTED:
+		return rsocket_await_connect(rsocket, fd, false);
+	case RSOCKET_LISTENING:
+		return -EISCONN;
+	default:
+		return -EBADF;
+	}
+
+	int error = rsocket_begin_connect(rsocket, fd, address, length);
+	if (error != -ECONNREFUSED || !rsocket->endpoint.nonblocking)
+		return error ? error : rsocket_await_connect(rsocket, fd, true);
+	/* As in TCP, a refusal is the peer's answer, and comes after the call. */
+	rsocket_lock(rsocket);
+	rsocket->error = ECONNREFUSED;
+	rsocket_publish(rsocket);
+	return -EINPROGRESS;
+}

@@ -1,0 +1,185 @@
+/* The public calls that move bytes. */
+#include <limits.h>
+#include <rdma/rsocket.h>
+
+#include "rsocket/calls.h"
+#include "rsocket/datagram/datagram.h"
+
+struct transfer {
+	struct msghdr *message;
+	int flags;
+};
+
+struct mapped_range {
+	void *buffer;
+	size_t size;
+	off_t offset;
+	int flags;
+};
+
+static ssize_t run_send(struct endpoint *endpoint, int fd, void *argument)
+{
+	const struct transfer *call = argument;
+	struct io io;
+
+	if (unlikely(!is_stream(endpoint)))
+		return is_datagram(endpoint)
+			       ? datagram_send(endpoint, fd, call->message, call->flags)
+			       : -ENOTSOCK;
+
+	int error = io_init(&io, call->message->msg_iov, call->message->msg_iovlen);
+	return error ? error : blocking_send(endpoint, fd, &io, call->flags);
+}
+
+static ssize_t run_recv(struct endpoint *endpoint, int fd, void *argument)
+{
+	const struct transfer *call = argument;
+	struct msghdr *message = call->message;
+	struct io io;
+
+	if (unlikely(!is_stream(endpoint)))
+		return is_datagram(endpoint) ? datagram_recv(endpoint, fd, message, call->flags)
+					     : -ENOTSOCK;
+	if (unlikely(call->flags & MSG_ERRQUEUE))
+		return -EAGAIN;
+
+	ssize_t result = io_init(&io, message->msg_iov, message->msg_iovlen);
+	if (!result)
+		result = blocking_recv(endpoint, fd, &io, call->flags);
+	if (result >= 0)
+		message->msg_namelen = message->msg_controllen = message->msg_flags = 0;
+	return result;
+}
+
+static ssize_t transfer(int fd, ssize_t (*run)(struct endpoint *endpoint, int fd, void *argument),
+			struct msghdr *message, int flags)
+{
+	if (unlikely(!message || message->msg_iovlen > IOV_MAX))
+		return with_errno(message ? -EMSGSIZE : -EFAULT);
+	return public_call(fd, run, &(struct transfer){message, flags});
+}
+
+ssize_t rsendmsg(int fd, const struct msghdr *message, int flags)
+{
+	return transfer(fd, run_send, (struct msghdr *)message, flags);
+}
+
+ssize_t rsendto(int fd, const void *buffer, size_t size, int flags, const struct sockaddr *address,
+		socklen_t length)
+{
+	struct iovec part = {(void *)buffer, size};
+	struct msghdr message = {(void *)address, length, .msg_iov = &part, .msg_iovlen = 1};
+
+	return transfer(fd, run_send, &message, flags);
+}
+
+ssize_t rsend(int fd, const void *buffer, size_t size, int flags)
+{
+	return rsendto(fd, buffer, size, flags, NULL, 0);
+}
+
+ssize_t rwrite(int fd, const void *buffer, size_t size)
+{
+	return rsend(fd, buffer, size, 0);
+}
+
+ssize_t rrecvmsg(int fd, struct msghdr *message, int flags)
+{
+	return transfer(fd, run_recv, message, flags);
+}
+
+ssize_t rrecvfrom(int fd, void *buffer, size_t size, int flags, struct sockaddr *address,
+		  socklen_t *length)
+{
+	struct iovec part = {buffer, size};
+	struct msghdr message = {.msg_name = address, .msg_iov = &part, .msg_iovlen = 1};
+
+	if (address && (!length || (int)*length < 0))
+		return with_errno(length ? -EINVAL : -EFAULT);
+	if (address)
+		message.msg_namelen = *length;
+
+	ssize_t result = transfer(fd, run_recv, &message, flags);
+	if (address && result >= 0)
+		*length = message.msg_namelen;
+	return result;
+}
+
+ssize_t rrecv(int fd, void *buffer, size_t size, int flags)
+{
+	return rrecvfrom(fd, buffer, size, flags, NULL, NULL);
+}
+
+ssize_t rread(int fd, void *buffer, size_t size)
+{
+	return rrecv(fd, buffer, size, 0);
+}
+
+static ssize_t transfer_vector(int fd,
+			       ssize_t (*run)(struct endpoint *endpoint, int fd, void *argument),
+			       const struct iovec *vector, int count)
+{
+	struct msghdr message = {.msg_iov = (struct iovec *)vector, .msg_iovlen = count};
+
+	if (count < 0 || count > IOV_MAX)
+		return with_errno(-EINVAL);
+	return transfer(fd, run, &message, 0);
+}
+
+ssize_t rwritev(int fd, const struct iovec *vector, int count)
+{
+	return transfer_vector(fd, run_send, vector, count);
+}
+
+ssize_t rreadv(int fd, const struct iovec *vector, int count)
+{
+	return transfer_vector(fd, run_recv, vector, count);
+}
+
+static ssize_t run_map(struct endpoint *endpoint, int fd, void *argument)
+{
+	const struct mapped_range *call = argument;
+
+	if (!is_stream(endpoint))
+		return refusal_of_non_stream(endpoint);
+	if (call->flags & ~(PROT_READ | PROT_WRITE))
+		return -EINVAL;
+	return rsocket_map(rsocket_of(endpoint), fd, call->buffer, call->size,
+			   call->flags & PROT_WRITE, call->offset);
+}
+
+off_t riomap(int fd, void *buffer, size_t size, int protection, int flags, off_t offset)
+{
+	(void)flags;
+	return public_call(fd, run_map, &(struct mapped_range){buffer, size, offset, protection});
+}
+
+static ssize_t run_unmap(struct endpoint *endpoint, int fd, void *argument)
+{
+	const struct mapped_range *call = argument;
+
+	if (!is_stream(endpoint))
+		return refusal_of_non_stream(endpoint);
+	return rsocket_unmap(rsocket_of(endpoint), fd, call->buffer, call->size);
+}
+
+int riounmap(int fd, void *buffer, size_t size)
+{
+	return (int)public_call(fd, run_unmap, &(struct mapped_range){.buffer = buffer, size});
+}
+
+static ssize_t run_write_mapped(struct endpoint *endpoint, int fd, void *argument)
+{
+	const struct mapped_range *call = argument;
+
+	if (!is_stream(endpoint))
+		return refusal_of_non_stream(endpoint);
+	return rsocket_write_mapped(rsocket_of(endpoint), fd, call->buffer, call->size,
+				    call->offset, call->flags);
+}
+
+size_t riowrite(int fd, const void *buffer, size_t size, off_t offset, int flags)
+{
+	return public_call(fd, run_write_mapped,
+			   &(struct mapped_range){(void *)buffer, size, offset, flags});
+}

@@ -1,0 +1,40 @@
+/* A UD queue pair at one local address. Its owner's lock serialises every call. */
+#pragma once
+
+#include "base/io.h"
+#include "rsocket/datagram/header.h"
+#include "transport/verbs/verbs_lane.h"
+
+struct queue {
+	struct link link;
+	void *owner;
+	struct address address;
+	struct verbs_id id;
+	struct job job; /* runs after queue_arm(), once a datagram is there */
+
+	struct ibv_comp_channel *channel;
+	struct ibv_cq *sends, *receives;
+	struct ibv_mr *memory;
+	uint8_t *slots; /* the receive slots, then the send slots */
+	uint32_t recv_slots, send_slots, inline_bytes, mtu;
+	uint64_t posted, completed; /* sends */
+};
+
+/* Service thread only. The caller has zeroed it and set `address` and `job.run`. */
+int queue_open(struct queue *queue, const struct verbs_settings *sizes, verbs_event_fn *handle);
+void queue_close(struct queue *queue);
+
+/* For the route that `id` has resolved, or NULL. */
+struct ibv_ah *queue_create_handle(struct queue *queue, const struct rdma_cm_id *id);
+
+void queue_acknowledge_events(struct queue *queue);
+
+/* For any thread. */
+
+void queue_arm(struct queue *queue);
+
+/* Sends all of `io`. False if it does not fit the port's MTU, or no slot is free. */
+bool queue_send(struct queue *queue, struct ibv_ah *handle, uint32_t queue_pair, struct io io);
+
+/* Copies the next payload, of at most PACKET_BYTES: its size, or -EAGAIN. */
+ssize_t queue_recv(struct queue *queue, uint8_t *payload, struct address *source);

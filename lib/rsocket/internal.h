@@ -1,0 +1,66 @@
+/* What the files of a stream rsocket share. */
+#pragma once
+
+#include "rsocket/socket.h"
+
+/* Ends a change under both locks: counts it, unlocks, and wakes the waiters. */
+void rsocket_publish(struct rsocket *rsocket);
+
+/* The error that is waiting to be reported, as a positive number. Hold a lock. */
+int rsocket_take_error(struct rsocket *rsocket);
+
+/* 0 if bytes may be sent now, 1 if they are to be dropped, or an error. Hold `send_lock`. */
+int rsocket_check_send(struct rsocket *rsocket, int flags);
+
+ssize_t rsocket_send(struct endpoint *endpoint, struct io *io, int flags);
+ssize_t rsocket_recv(struct endpoint *endpoint, struct io *io, int flags);
+void rsocket_poll(struct endpoint *endpoint, uint32_t wanted, bool arm, struct readiness *ready);
+
+/* Tells the peer that we have closed. Hold both locks. */
+void rsocket_say_farewell(struct rsocket *rsocket);
+
+void rsocket_inherit_options(int listener_fd, int fd);
+
+/* Takes in the peer's mappings and writes. False once the peer has gone, or talks nonsense. */
+bool local_iomap_receive(struct rsocket *rsocket);
+int64_t local_iomap_map(struct rsocket *rsocket, void *buffer, size_t size, bool remote,
+			int64_t offset);
+int local_iomap_unmap(struct rsocket *rsocket, void *buffer, size_t size);
+ssize_t local_iomap_write(struct rsocket *rsocket, const void *buffer, size_t size,
+			  uint64_t offset);
+void local_iomap_clear(struct local_iomap *iomap);
+
+/* The rest is for the service thread. */
+
+/* Call it before giving an rsocket a job, a descriptor or an id. -EBADF if it has been closed. */
+int rsocket_tend(struct rsocket *rsocket);
+
+/* Closes whatever it has open but its lane, and cancels a set-up. */
+void rsocket_release_transports(struct rsocket *rsocket);
+void rsocket_close_unix(struct rsocket *rsocket);
+
+/* Fills in `setup` for a lane that this rsocket will own. */
+void rsocket_prepare_setup(struct rsocket *rsocket,
+			   void (*done)(struct verbs_setup *setup, struct lane *lane, int error));
+void rsocket_notify(void *owner, enum lane_event event);
+
+/* Gives it its lane and names. Waiters learn of it at the caller's endpoint_notify(). */
+void rsocket_establish(struct rsocket *rsocket, struct lane *lane, const union name *local,
+		       const union name *peer);
+
+/* What an rsocket's job does in each state. */
+void rsocket_continue_connect(struct rsocket *rsocket);
+void rsocket_continue_arrival(struct rsocket *rsocket);
+void rsocket_admit_clients(struct rsocket *listener);
+
+void rsocket_dismiss_clients(struct rsocket *listener);
+void rsocket_on_listener_event(struct verbs_id *id, const struct rdma_cm_event *event);
+
+/* The options that decide what a bind covers. */
+struct bind_options {
+	bool v6_only, reuses_address;
+};
+
+struct bind_options rsocket_bind_options(const struct rsocket *rsocket, int fd);
+int rsocket_claim_port(struct rsocket *rsocket, const union name *name,
+		       struct bind_options options);

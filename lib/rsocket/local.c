@@ -1,0 +1,247 @@
+#include "rsocket/local.h"
+
+#include <arpa/inet.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/un.h>
+
+#include "base/clock.h"
+#include "base/own_fd.h"
+#include "base/sys.h"
+#include "base/text.h"
+#include "transport/shm/socket_owner.h"
+
+#define NAME_PREFIX "rsocket/%u/"
+#define DUAL_STACK_HOST "*"
+#define FIRST_EPHEMERAL_PORT 32768
+#define EPHEMERAL_PORTS 28232
+#define HELLO_MAGIC 0x31736f72 /* "ros1" */
+
+struct hello {
+	uint32_t magic;
+	uint16_t source_port, destination_port;
+	uint32_t scope;
+	struct in6_addr source, destination;
+};
+
+static socklen_t name_of_port(const struct local_port *port, struct sockaddr_un *name)
+{
+	char host[INET6_ADDRSTRLEN] = DUAL_STACK_HOST;
+
+	if (!port->dual_stack)
+		inet_ntop(AF_INET6, &port->address.host, host, sizeof(host));
+	*name = (struct sockaddr_un){.sun_family = AF_UNIX};
+	return offsetof(struct sockaddr_un, sun_path) + 1 +
+	       snprintf(name->sun_path + 1, sizeof(name->sun_path) - 1, NAME_PREFIX "%s",
+			port->address.port, host);
+}
+
+bool local_port_covers(const struct local_port *port, const struct address *address)
+{
+	if (port->address.port != address->port)
+		return false;
+	if (port->dual_stack || address_same_host(&port->address, address))
+		return true;
+	return address_is_wildcard(&port->address) &&
+	       address_is_v4(&port->address) == address_is_v4(address);
+}
+
+static bool is_privileged(uint16_t port)
+{
+	return port && port < text_file_number("/proc/sys/net/ipv4/ip_unprivileged_port_start",
+					       IPPORT_RESERVED);
+}
+
+/* The kernel checks the address and the privilege before it looks for a conflict. */
+int local_check_bind(const struct address *address)
+{
+	struct address trial = *address;
+	union socket_address name;
+
+	if (!is_privileged(trial.port))
+		trial.port = 0;
+
+	socklen_t length = address_to_socket(&trial, &name);
+	int fd = sys_socket(name.any.sa_family, SOCK_STREAM, 0);
+	if (fd < 0)
+		return fd;
+	sys_set_int_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
+	long error = sys_call(SYS_bind, fd, &name, length);
+	sys_close(fd);
+	return error == -EADDRINUSE ? 0 : (int)error;
+}
+
+/* `line` is from /proc/net/unix. Connected sockets are in nobody's way, as with SO_REUSEADDR. */
+static bool line_overlaps(const char *line, const char *prefix, const struct local_port *port)
+{
+	struct local_port other = {.address.port = port->address.port};
+	const char *host = strstr(line, prefix);
+
+	if (!host || !strstr(line, " 0005 01 "))
+		return false;
+	host += strlen(prefix);
+	other.dual_stack = strcmp(host, DUAL_STACK_HOST) == 0;
+	if (!other.dual_stack && inet_pton(AF_INET6, host, &other.address.host) != 1)
+		return false;
+	if (other.dual_stack == port->dual_stack &&
+	    address_same_host(&other.address, &port->address))
+		return false;
+	return local_port_covers(port, &other.address) || local_port_covers(&other, &port->address);
+}
+
+/* Our own name is taken first, so of two that race, at least one sees the other. */
+static bool overlaps_another(const struct local_port *port)
+{
+	int fd = sys_open("/proc/net/unix", O_RDONLY, 0);
+	char text[4096], prefix[32];
+	bool found = false;
+	size_t kept = 0;
+	ssize_t size;
+
+	if (fd < 0)
+		return false;
+	(void)snprintf(prefix, sizeof(prefix), " @" NAME_PREFIX, port->address.port);
+	while (!found && (size = sys_read(fd, text + kept, sizeof(text) - kept)) > 0) {
+		char *line = text, *end = text + kept + size;
+
+		for (char *next; !found && (next = memchr(line, '\n', end - line));) {
+			*next = '\0';
+			found = line_overlaps(line, prefix, port);
+			line = next + 1;
+		}
+		kept = end - line;
+		memmove(text, line, kept);
+	}
+	sys_close(fd);
+	return found;
+}
+
+static int take_name(const struct local_port *port, bool exclusive)
+{
+	int fd = own_fd(sys_socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK, 0));
+	struct sockaddr_un name;
+	socklen_t length = name_of_port(port, &name);
+
+	if (fd < 0)
+		return fd;
+	long error = sys_call(SYS_bind, fd, &name, length);
+	if (!error && exclusive && overlaps_another(port))
+		error = -EADDRINUSE;
+	if (!error)
+		return fd;
+	own_fd_close(fd);
+	return (int)error;
+}
+
+static int take_port(struct local_port *port, bool exclusive)
+{
+	if (port->address.port)
+		return take_name(port, exclusive);
+
+	uint64_t start = clock_now();
+	int fd = -EADDRINUSE;
+	for (unsigned i = 0; i < EPHEMERAL_PORTS && fd == -EADDRINUSE; i++) {
+		port->address.port = FIRST_EPHEMERAL_PORT + (start + i) % EPHEMERAL_PORTS;
+		fd = take_name(port, exclusive);
+	}
+	if (fd < 0)
+		port->address.port = 0;
+	return fd;
+}
+
+int local_bind(struct local_port *port)
+{
+	return take_port(port, true);
+}
+
+static bool may_use_port(int fd, uint16_t port)
+{
+	uid_t user;
+
+	return !is_privileged(port) || (unix_peer_user(fd, &user) == 0 && user == 0);
+}
+
+static bool is_trusted(int fd, const struct address *destination)
+{
+	uid_t user, owner;
+
+	if (!may_use_port(fd, destination->port))
+		return false;
+	if (tcp_socket_owner(destination, NULL, &owner) != 0)
+		return true;
+	return unix_peer_user(fd, &user) == 0 && user == owner;
+}
+
+struct address local_source(const struct address *bound, const struct address *destination)
+{
+	struct address source = *destination;
+
+	if (!address_is_wildcard(bound))
+		return *bound;
+	if (address_is_v4(&source) && address_is_loopback(&source))
+		source.host.s6_addr32[3] = htonl(INADDR_LOOPBACK);
+	source.port = bound->port;
+	return source;
+}
+
+static int say_hello(int fd, const struct address *bound, const struct address *destination)
+{
+	struct address source = local_source(bound, destination);
+	struct hello hello = {HELLO_MAGIC,	  source.port, destination->port,
+			      destination->scope, source.host, destination->host};
+	ssize_t size = sys_send(fd, &hello, sizeof(hello), 0);
+
+	return size < 0 ? -ECONNREFUSED : 0;
+}
+
+int local_connect(int *fd, struct local_port *from, const struct address *destination)
+{
+	struct local_port listeners[] = {
+		{.address = *destination},
+		{.address = *destination},
+		{.address.port = destination->port, .dual_stack = true},
+	};
+	struct in6_addr *wildcard = &listeners[1].address.host;
+
+	if (address_is_v4(destination))
+		wildcard->s6_addr32[3] = INADDR_ANY;
+	else
+		*wildcard = in6addr_any;
+	for (size_t i = 0; i < ARRAY_SIZE(listeners); i++) {
+		struct sockaddr_un name;
+		socklen_t length = name_of_port(&listeners[i], &name);
+		int bound = *fd >= 0 ? *fd : take_port(from, false);
+
+		if (bound < 0)
+			return bound == -EADDRINUSE ? -EADDRNOTAVAIL : bound;
+		*fd = bound;
+		long error = sys_call(SYS_connect, *fd, &name, length);
+		if (error == -ECONNREFUSED)
+			continue;
+		if (error)
+			return (int)error;
+		if (is_trusted(*fd, destination))
+			return say_hello(*fd, &from->address, destination);
+		own_fd_close(*fd);
+		*fd = -1;
+	}
+	return -ECONNREFUSED;
+}
+
+/* A client may claim only what it could have bound, since programs grant access by address. */
+int local_meet(int fd, const struct local_port *listener, struct address *local,
+	       struct address *peer)
+{
+	struct hello hello = {0};
+	ssize_t size = sys_recv(fd, &hello, sizeof(hello), MSG_TRUNC);
+
+	if (size < 0)
+		return (int)size;
+	if (size != sizeof(hello) || hello.magic != HELLO_MAGIC)
+		return -EPROTO;
+	*local = (struct address){hello.destination, hello.scope, hello.destination_port};
+	*peer = (struct address){hello.source, hello.scope, hello.source_port};
+	bool possible = local_port_covers(listener, local) && address_is_local(local) &&
+			address_is_v4(local) == address_is_v4(peer) && address_is_local(peer);
+	return possible && may_use_port(fd, peer->port) ? 0 : -EACCES;
+}

@@ -1,0 +1,41 @@
+/* Socket addresses as rsockets take and give them. */
+#pragma once
+
+#include <infiniband/ib.h>
+
+#include "base/address.h"
+
+union name {
+	struct sockaddr any;
+	union socket_address ip;
+	struct sockaddr_ib ib;
+};
+
+socklen_t name_length(int family);
+
+/* Copies the program's address, which must be of `family`: 0, or the kernel's error. */
+int name_take(union name *name, int family, const struct sockaddr *from, socklen_t length);
+
+/* As getsockname() does it: cuts the name to `*length`, and leaves its full length there. */
+int name_give(const union name *name, struct sockaddr *to, socklen_t *length);
+
+/* In an AF_INET6 name, an IPv4 address takes its mapped form. */
+union name name_of_address(const struct address *address, int family);
+
+/* The name must not be AF_IB. */
+struct address name_to_address(const union name *name);
+
+/* The connection manager knows no mapped addresses. These convert to its form and back. */
+union name name_for_cm(const union name *name);
+union name name_from_cm(const struct sockaddr *from, int family);
+
+bool address_is_wildcard(const struct address *address);
+
+/* A connection to the wildcard goes to this host. */
+struct address address_as_destination(struct address address);
+
+/* Whether one of this network namespace's interfaces has the address. */
+bool address_is_local(const struct address *address);
+
+/* The address from which the kernel would send to `destination`: 0 or a negative error number. */
+int address_of_source(const struct address *destination, struct address *source);

@@ -1,0 +1,206 @@
+/* Socket options. The kernel's socket checks and keeps all but those that are answered here. */
+#include "rsocket/options.h"
+
+#include <netinet/tcp.h>
+#include <rdma/rsocket.h>
+#include <sys/time.h>
+
+#include "base/pool.h"
+#include "rsocket/internal.h"
+
+#define ROUTE_BYTES_LIMIT 4096
+
+/* What is reported for a size that is left to the transport. */
+#define USUAL_QUEUE 384
+#define USUAL_INLINE 64
+#define USUAL_BUFFER 131072
+
+static int give_bytes(const void *from, size_t size, void *value, socklen_t *length)
+{
+	if (!length || (!value && *length))
+		return -EFAULT;
+	if ((int)*length < 0)
+		return -EINVAL;
+	*length = size_min(*length, size);
+	if (*length)
+		memcpy(value, from, *length);
+	return 0;
+}
+
+int option_give_number(int number, void *value, socklen_t *length)
+{
+	return give_bytes(&number, sizeof(number), value, length);
+}
+
+bool option_is_size(int level, int name)
+{
+	return level == SOL_RDMA ||
+	       (level == SOL_SOCKET && (name == SO_SNDBUF || name == SO_RCVBUF));
+}
+
+static uint32_t doubled_buffer(uint32_t bytes)
+{
+	return bytes < BUFFER_SIZE_MIN / 2 ? BUFFER_SIZE_MIN
+					   : size_min(bytes, BUFFER_SIZE_LIMIT / 2) * 2;
+}
+
+int option_set_size(struct verbs_settings *sizes, bool fixed, int level, int name,
+		    const void *value, socklen_t length)
+{
+	uint32_t number;
+
+	if (level == SOL_RDMA && (unsigned)name > RDMA_IOMAPSIZE)
+		return -ENOPROTOOPT;
+	if ((int)length < (int)sizeof(number) || (level == SOL_RDMA && fixed))
+		return -EINVAL;
+	if (!value)
+		return -EFAULT;
+	memcpy(&number, value, sizeof(number));
+	if (level == SOL_SOCKET)
+		*(name == SO_SNDBUF ? &sizes->send_buffer : &sizes->recv_buffer) =
+			doubled_buffer(number);
+	else if (name == RDMA_IOMAPSIZE)
+		sizes->iomap_entries = rsocket_round_iomap_size(number);
+	else if (name == RDMA_INLINE)
+		sizes->inline_bytes = number ? size_min(number, QUEUE_SIZE_LIMIT) : 1;
+	else
+		*(name == RDMA_SQSIZE ? &sizes->send_queue : &sizes->recv_queue) =
+			size_min(number, QUEUE_SIZE_LIMIT);
+	return 0;
+}
+
+static int give_size(uint32_t size, int usual, void *value, socklen_t *length)
+{
+	return option_give_number(size ? (int)size : usual, value, length);
+}
+
+int option_get_size(const struct verbs_settings *sizes, int level, int name, void *value,
+		    socklen_t *length)
+{
+	if (level == SOL_SOCKET)
+		return give_size(name == SO_SNDBUF ? sizes->send_buffer : sizes->recv_buffer,
+				 USUAL_BUFFER, value, length);
+	switch (name) {
+	case RDMA_SQSIZE:
+		return give_size(sizes->send_queue, USUAL_QUEUE, value, length);
+	case RDMA_RQSIZE:
+		return give_size(sizes->recv_queue, USUAL_QUEUE, value, length);
+	case RDMA_INLINE:
+		return give_size(sizes->inline_bytes, USUAL_INLINE, value, length);
+	case RDMA_IOMAPSIZE:
+		return give_size(sizes->iomap_entries, 0, value, length);
+	default:
+		return -ENOPROTOOPT;
+	}
+}
+
+void rsocket_load_options(struct rsocket *rsocket, int fd)
+{
+	bool probes = sys_get_int_option(fd, SOL_SOCKET, SO_KEEPALIVE) > 0;
+	int idle = probes ? sys_get_int_option(fd, IPPROTO_TCP, TCP_KEEPIDLE) : 0;
+	uint64_t keep_alive = idle > 0 ? (uint64_t)idle * SECOND : 0;
+	struct linger linger = {0};
+
+	endpoint_load_settings(&rsocket->endpoint, fd);
+	sys_getsockopt(fd, SOL_SOCKET, SO_LINGER, &linger, sizeof(linger));
+	rsocket_lock(rsocket);
+	struct lane *lane = rsocket->lane;
+	if (lane && lane->ops->transport == LANE_VERBS && keep_alive != rsocket->keep_alive)
+		verbs_lane_keep_alive(lane, keep_alive);
+	rsocket->keep_alive = keep_alive;
+	rsocket->resets_on_close = linger.l_onoff && !linger.l_linger;
+	rsocket_unlock(rsocket);
+	/* A lower SO_RCVLOWAT may have made it readable. */
+	endpoint_notify(&rsocket->endpoint);
+}
+
+void rsocket_inherit_options(int listener_fd, int fd)
+{
+	static const struct {
+		int level, name;
+	} inherited[] = {
+		{SOL_SOCKET, SO_KEEPALIVE}, {SOL_SOCKET, SO_LINGER},	 {SOL_SOCKET, SO_RCVLOWAT},
+		{SOL_SOCKET, SO_RCVTIMEO},  {SOL_SOCKET, SO_SNDTIMEO},	 {SOL_SOCKET, SO_REUSEADDR},
+		{IPPROTO_TCP, TCP_NODELAY}, {IPPROTO_TCP, TCP_KEEPIDLE},
+	};
+
+	for (size_t i = 0; i < ARRAY_SIZE(inherited); i++) {
+		int level = inherited[i].level, name = inherited[i].name;
+		struct timeval value;
+		socklen_t length = sizeof(value);
+
+		if (sys_call(SYS_getsockopt, listener_fd, level, name, &value, &length) == 0)
+			sys_setsockopt(fd, level, name, &value, length);
+	}
+}
+
+static int set_route(struct rsocket *rsocket, bool fixed, const void *value, socklen_t length)
+{
+	if (fixed || !length || length > ROUTE_BYTES_LIMIT || length % sizeof(struct ibv_path_data))
+		return -EINVAL;
+	if (!value)
+		return -EFAULT;
+
+	void *route = pages_take(length);
+	if (!route)
+		return -ENOMEM;
+	pages_give(rsocket->route, rsocket->route_bytes);
+	rsocket->route = memcpy(route, value, length);
+	rsocket->route_bytes = length;
+	return 0;
+}
+
+int rsocket_set_option(struct rsocket *rsocket, int fd, int level, int name, const void *value,
+		       socklen_t length)
+{
+	int error;
+
+	if (!option_is_size(level, name)) {
+		error = sys_setsockopt(fd, level, name, value, length);
+		if (!error)
+			rsocket_load_options(rsocket, fd);
+		return error;
+	}
+	rsocket_lock(rsocket);
+	bool fixed = rsocket->state != RSOCKET_IDLE && rsocket->state != RSOCKET_LISTENING;
+	if (level == SOL_RDMA && name == RDMA_ROUTE)
+		error = set_route(rsocket, fixed, value, length);
+	else
+		error = option_set_size(&rsocket->settings.sizes, fixed, level, name, value,
+					length);
+	rsocket_unlock(rsocket);
+	return error;
+}
+
+static int get_locked(struct rsocket *rsocket, int level, int name, void *value, socklen_t *length)
+{
+	if (level == SOL_RDMA && name == RDMA_ROUTE)
+		return give_bytes(rsocket->route, rsocket->route_bytes, value, length);
+	if (option_is_size(level, name))
+		return option_get_size(&rsocket->settings.sizes, level, name, value, length);
+	if (name == SO_ERROR)
+		return option_give_number(rsocket_take_error(rsocket), value, length);
+	if (name == SO_ACCEPTCONN)
+		return option_give_number(rsocket->state == RSOCKET_LISTENING, value, length);
+	return option_give_number(rsocket->family, value, length);
+}
+
+int rsocket_get_option(struct rsocket *rsocket, int fd, int level, int name, void *value,
+		       socklen_t *length)
+{
+	bool is_state = level == SOL_SOCKET &&
+			(name == SO_ERROR || name == SO_ACCEPTCONN || name == SO_DOMAIN);
+	int error;
+
+	if (is_state || option_is_size(level, name)) {
+		lock_acquire(&rsocket->recv_lock);
+		error = get_locked(rsocket, level, name, value, length);
+		lock_release(&rsocket->recv_lock);
+		return error;
+	}
+	error = (int)sys_call(SYS_getsockopt, fd, level, name, value, length);
+	if (!error && level == IPPROTO_TCP && name == TCP_INFO && *length &&
+	    rsocket->state == RSOCKET_CONNECTED)
+		*((uint8_t *)value + offsetof(struct tcp_info, tcpi_state)) = TCP_ESTABLISHED;
+	return error;
+}
