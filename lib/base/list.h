@@ -49,6 +49,6 @@ static inline void *list_entry_at(struct link *link, size_t offset)
 
 /* The body may remove `item`, and no other. */
 #define list_each(item, list, type, member)                                                        \
-	for (__typeof__(type) *item = list_first(list, type, member), *item##_next;                \
+	for (__typeof__(type) *(item) = list_first(list, type, member), *item##_next;              \
 	     (item) && (item##_next = list_entry((item)->member.next, type, member), true);        \
 	     (item) = item##_next)

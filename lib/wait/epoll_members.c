@@ -140,7 +140,8 @@ static void stop_managing(struct epoll_item *item)
 
 	if (!item->managed)
 		return;
-	item->managed = item->armed = false;
+	item->armed = false;
+	item->managed = false;
 	set->managed_count--;
 	endpoint_unlisten(item->endpoint, &item->listener);
 	list_remove(&item->hot);

@@ -38,12 +38,12 @@ static uint32_t news(struct lane *lane)
 	uint32_t said = atomic_load_explicit(&shm->peer->news, memory_order_acquire) & PEERS_NEWS;
 	uint32_t known = atomic_load_explicit(&shm->news, memory_order_acquire);
 
-	return likely(!(said & ~known)) ? known : (shm->news |= said);
+	return likely(!(said & ~known)) ? known : atomic_fetch_or(&shm->news, said) | said;
 }
 
 static void announce(struct shm_lane *shm, uint32_t bit)
 {
-	shm->own->news |= shm->told |= bit;
+	shm->own->news |= atomic_fetch_or(&shm->told, bit) | bit;
 	if (shm->bell.peer.name)
 		bell_ring_peer(&shm->bell);
 }
