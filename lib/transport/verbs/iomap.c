@@ -61,11 +61,14 @@ static uint32_t lowest_free_index(const struct verbs_lane *lane)
 static int add_mapping(struct verbs_lane *lane, struct mapping *mapping)
 {
 	struct area *area = &mapping->region.area;
-	int access = mapping->unpublished ? IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE : 0;
+	int access = IBV_ACCESS_LOCAL_WRITE | (mapping->unpublished ? IBV_ACCESS_REMOTE_WRITE : 0);
 
 	if (!lane->domain)
 		return -EPIPE;
 	mapping->region.registration = ibv_reg_mr(lane->domain, area->bytes, area->size, access);
+	/* A source may be read-only; any other must be pinned for writing, or its pages may move. */
+	if (!mapping->region.registration && errno == EFAULT && !mapping->unpublished)
+		mapping->region.registration = ibv_reg_mr(lane->domain, area->bytes, area->size, 0);
 	if (!mapping->region.registration)
 		return verbs_last_error();
 	area->local_key = mapping->region.registration->lkey;

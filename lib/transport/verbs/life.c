@@ -18,7 +18,6 @@
 #define RING_MIN 4096U
 #define RING_MAX (64 * 1024 * 1024U)
 #define INLINE_MAX 1024
-#define PEER_WRITES (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE)
 /* How long a stopped queue pair gets to flush its receives. */
 #define FLUSH_TIME (20 * MILLISECOND)
 
@@ -85,8 +84,9 @@ static int map_region(struct region *region, size_t size)
 
 static int register_region(struct verbs_lane *lane, struct region *region, int access)
 {
-	region->registration =
-		ibv_reg_mr(lane->domain, region->area.bytes, region->area.size, access);
+	/* Pinned for reading only, an untouched page could be replaced at our first write. */
+	region->registration = ibv_reg_mr(lane->domain, region->area.bytes, region->area.size,
+					  access | IBV_ACCESS_LOCAL_WRITE);
 	if (!region->registration)
 		return verbs_last_error();
 	region->area.local_key = region->registration->lkey;
@@ -251,7 +251,7 @@ static void grow_recv_ring(struct verbs_lane *lane, uint32_t asked)
 	lane->recv_growth_tried = true;
 	if (size <= SMALL_RING_BYTES)
 		return;
-	int error = verbs_region_open(lane, &lane->grown_recv, size, PEER_WRITES);
+	int error = verbs_region_open(lane, &lane->grown_recv, size, IBV_ACCESS_REMOTE_WRITE);
 
 	lock_acquire(&lane->lock);
 	if (error) {
@@ -364,7 +364,7 @@ static int create_resources(struct verbs_lane *lane, enum verbs_shortage *shorta
 	error = map_region(&lane->memory, verbs_memory_size(lane));
 	if (error)
 		return error;
-	error = register_region(lane, &lane->memory, PEER_WRITES);
+	error = register_region(lane, &lane->memory, IBV_ACCESS_REMOTE_WRITE);
 	if (error) {
 		*shortage = VERBS_SHORT_OF_LOCKED_MEMORY;
 		return error;

@@ -2,8 +2,10 @@
 #include "transport/verbs/state.h"
 
 #define RESOLVE_MILLISECONDS 2000
-#define RETRY_MOST 7
-/* 4.096 microseconds times 2 to this power, tried eight times: a dead link shows in about 2 s. */
+/* One short of the most, which Soft-RoCE takes as for ever. */
+#define RETRIES 6
+#define RNR_RETRY_FOR_EVER 7
+/* 4.096 microseconds times 2 to this power, tried seven times: a dead link shows in about 2 s. */
 #define RECOVERABLE_ACK_TIMEOUT 16
 /* 1.28 ms. The connection manager's choice stalls a peer for 655 ms when it finds no receive. */
 #define RNR_TIMER 14
@@ -145,8 +147,8 @@ static int send_hello(struct verbs_setup *setup, const struct rdma_cm_event *req
 		.responder_resources = iwarp && request,
 		.initiator_depth = iwarp && !request,
 		.flow_control = 1,
-		.retry_count = RETRY_MOST,
-		.rnr_retry_count = RETRY_MOST,
+		.retry_count = RETRIES,
+		.rnr_retry_count = RNR_RETRY_FOR_EVER,
 	};
 	error = request ? rdma_accept(cm, &parameters) : rdma_connect(cm, &parameters);
 	return error ? verbs_last_error() : 0;
