@@ -1,0 +1,22 @@
+socket_tests = files(
+  'fixture.c', 'test_connection.c', 'test_datagram.c', 'test_stream.c', 'test_waiting.c')
+
+rsocket_tests = executable('test_rsocket', socket_tests, 'test_extensions.c',
+  include_directories: public_includes,
+  link_with: librdmacm,
+  dependencies: test_support)
+
+test('rsocket-shm', rsocket_tests, suite: ['host', 'quick'], timeout: 120)
+test('rsocket-verbs', rsocket_tests, env: {'RSPRELOAD_VIA': 'verbs'}, suite: 'verbs', timeout: 300)
+
+test('rsocket-expectations',
+  executable('test_rsocket_on_kernel', socket_tests,
+    c_args: '-DON_KERNEL',
+    include_directories: public_includes,
+    dependencies: test_support),
+  suite: ['host', 'quick'])
+
+test('rsocket-settings',
+  executable('test_rsocket_settings', 'test_settings.c',
+    dependencies: [test_support, lib_internal_dep]),
+  suite: ['host', 'quick'])
