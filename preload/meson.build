@@ -1,6 +1,30 @@
 preload_includes = [lib_includes, include_directories('.')]
 preload_sources = []
+# The files that define libc's names, and so go into nothing but the preload itself.
+wrapper_sources = []
 
 subdir('rules')
 subdir('status')
 subdir('pairing')
+subdir('stream')
+subdir('calls')
+subdir('process')
+
+preload_internal = static_library('preload', preload_sources, rules_sources, status_sources,
+  include_directories: preload_includes,
+  dependencies: [lib_internal_dep, sodium],
+  gnu_symbol_visibility: 'hidden',
+  pic: true)
+
+librspreload = shared_library('rspreload', wrapper_sources,
+  include_directories: preload_includes,
+  # libc's headers must not rename the functions that we define, nor promise that a program passes
+  # no NULL: the kernel answers that with EFAULT.
+  c_args: ['-U_FILE_OFFSET_BITS', '-U_FORTIFY_SOURCE', '-fno-delete-null-pointer-checks',
+    cc.get_supported_arguments('-Wno-nonnull-compare', '-Wno-pointer-bool-conversion')],
+  link_with: preload_internal,
+  dependencies: [lib_internal_dep, sodium, cc.find_library('dl', required: false)],
+  link_args: ['-Wl,--exclude-libs,ALL', '-Wl,-Bsymbolic-functions', '-Wl,-z,now', '-Wl,-z,nodelete'],
+  gnu_symbol_visibility: 'hidden',
+  install: true,
+  install_dir: private_libdir)

@@ -17,7 +17,7 @@ void fork_prepare(void)
 			stages[stage]->prepare();
 }
 
-void fork_parent(void)
+static void fork_parent(void)
 {
 	for (int stage = FORK_STAGE_COUNT; stage--;)
 		if (stages[stage] && stages[stage]->parent)
@@ -25,7 +25,7 @@ void fork_parent(void)
 	guard_leave();
 }
 
-void fork_child(void)
+static void fork_child(void)
 {
 	memory_owner = getpid();
 	own_fd_close_all();
@@ -33,6 +33,17 @@ void fork_child(void)
 		if (stages[stage] && stages[stage]->child)
 			stages[stage]->child();
 	guard_leave();
+}
+
+void fork_finish(bool is_child)
+{
+	int saved_errno = errno;
+
+	if (is_child)
+		fork_child();
+	else
+		fork_parent();
+	errno = saved_errno;
 }
 
 void fork_register(enum fork_stage stage, const struct fork_hooks *hooks)
@@ -47,4 +58,9 @@ void fork_register(enum fork_stage stage, const struct fork_hooks *hooks)
 bool fork_memory_is_borrowed(void)
 {
 	return memory_owner && getpid() != memory_owner;
+}
+
+pid_t fork_memory_owner(void)
+{
+	return memory_owner;
 }

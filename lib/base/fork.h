@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdbool.h>
+#include <sys/types.h>
 
 /*
  * The lock order at fork: `prepare` runs from the first stage to the last, and `parent` and
@@ -37,10 +38,12 @@ struct fork_hooks {
 /* Call it from a constructor. */
 void fork_register(enum fork_stage stage, const struct fork_hooks *hooks);
 
-/* The three steps, for a way of forking that does not run pthread_atfork() handlers. */
+/* The steps, for a way of forking that does not run pthread_atfork() handlers. */
 void fork_prepare(void);
-void fork_parent(void);
-void fork_child(void);
+void fork_finish(bool is_child); /* keeps errno */
 
 /* True in the child of vfork(), which has our memory but descriptors of its own. */
 bool fork_memory_is_borrowed(void);
+
+/* This process's number, or in such a child its parent's. No system call. */
+pid_t fork_memory_owner(void);

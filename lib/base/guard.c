@@ -62,6 +62,19 @@ void guard_postpone(int signal, siginfo_t *info, void *context, bool restarts)
 	guard.sleep = (struct timespec){0};
 }
 
+/* A handler that left by longjmp() never cleared the mark, but its signal is unblocked again. */
+bool guard_is_in_handler(void)
+{
+	uint64_t blocked = 0;
+
+	if (!guard.handling)
+		return false;
+	sys_call(SYS_rt_sigprocmask, SIG_BLOCK, NULL, &blocked, KERNEL_SIGSET_BYTES);
+	if (!(blocked >> (guard.handling - 1) & 1))
+		guard.handling = 0;
+	return guard.handling;
+}
+
 static void unwind(void *unused)
 {
 	(void)unused;

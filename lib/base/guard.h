@@ -30,6 +30,7 @@ struct guard {
 	const sigset_t *sleep_mask; /* the mask under which the signal came, for ppoll() and kin */
 	struct timespec sleep;	    /* the timeout of a sleep; postponing zeroes it */
 	struct undo *undo;
+	volatile int handling; /* the signal whose handler was entered and has not returned */
 };
 
 extern _Thread_local struct guard guard __attribute__((tls_model("initial-exec")));
@@ -59,6 +60,9 @@ static inline bool guard_leave(void)
 
 /* For a handler wrapper that finds guard.depth above zero. */
 void guard_postpone(int signal, siginfo_t *info, void *context, bool restarts);
+
+/* Whether this thread is inside one of the program's signal handlers. */
+bool guard_is_in_handler(void);
 
 static inline void undo_push(struct undo *undo, void (*run)(struct undo *undo))
 {

@@ -6,33 +6,30 @@
 
 #include "base/sys.h"
 
-/* The kernel's default for fs.nr_open. */
-#define FD_LIMIT (1 << 20)
 /* Any higher only makes the kernel's table, and so fork(), larger. */
 #define CEILING 4096
 #define HEADROOM 128
-#define WORD_BITS 64
 
 bool own_fd_claims_devices;
 
-/* Relaxed throughout: a bit publishes nothing but itself. */
-static _Atomic uint64_t owned[FD_LIMIT / WORD_BITS];
+_Atomic uint64_t own_fd_bits[OWN_FD_LIMIT / OWN_FD_WORD_BITS];
 static _Atomic int highest = -1;
 
 static uint64_t bit_of(int fd)
 {
-	return UINT64_C(1) << (fd % WORD_BITS);
+	return UINT64_C(1) << (fd % OWN_FD_WORD_BITS);
 }
 
 static int mark(int fd)
 {
 	if (fd < 0)
 		return fd;
-	if (fd >= FD_LIMIT) {
+	if (fd >= OWN_FD_LIMIT) {
 		sys_close(fd);
 		return -EMFILE;
 	}
-	atomic_fetch_or_explicit(&owned[fd / WORD_BITS], bit_of(fd), memory_order_relaxed);
+	atomic_fetch_or_explicit(&own_fd_bits[fd / OWN_FD_WORD_BITS], bit_of(fd),
+				 memory_order_relaxed);
 	for (int seen = highest; seen < fd && !atomic_compare_exchange_weak(&highest, &seen, fd);)
 		;
 	return fd;
@@ -67,8 +64,8 @@ int own_fd_duplicate(int fd)
 
 void own_fd_disown(int fd)
 {
-	if (fd >= 0 && fd < FD_LIMIT)
-		atomic_fetch_and_explicit(&owned[fd / WORD_BITS], ~bit_of(fd),
+	if (fd >= 0 && fd < OWN_FD_LIMIT)
+		atomic_fetch_and_explicit(&own_fd_bits[fd / OWN_FD_WORD_BITS], ~bit_of(fd),
 					  memory_order_relaxed);
 }
 
@@ -78,12 +75,6 @@ void own_fd_close(int fd)
 		return;
 	own_fd_disown(fd);
 	sys_close(fd);
-}
-
-bool own_fd_is(int fd)
-{
-	return (unsigned)fd < FD_LIMIT &&
-	       atomic_load_explicit(&owned[fd / WORD_BITS], memory_order_relaxed) & bit_of(fd);
 }
 
 int own_fd_next(int fd)

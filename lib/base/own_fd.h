@@ -4,7 +4,9 @@
  */
 #pragma once
 
+#include <stdatomic.h>
 #include <stdbool.h>
+#include <stdint.h>
 
 /*
  * True in the preload, where the program knows nothing of RDMA: there the connection manager's and
@@ -23,7 +25,23 @@ void own_fd_close(int fd);
 /* Call just before a library closes the descriptor itself. */
 void own_fd_disown(int fd);
 
-bool own_fd_is(int fd);
+/* The kernel's default for fs.nr_open. */
+#define OWN_FD_LIMIT (1 << 20)
+#define OWN_FD_WORD_BITS 64
+
+/* Relaxed throughout: a bit publishes nothing but itself. */
+extern _Atomic uint64_t own_fd_bits[OWN_FD_LIMIT / OWN_FD_WORD_BITS];
+
+static inline bool own_fd_is(int fd)
+{
+	unsigned number = (unsigned)fd;
+
+	return number < OWN_FD_LIMIT &&
+	       atomic_load_explicit(&own_fd_bits[number / OWN_FD_WORD_BITS],
+				    memory_order_relaxed) >>
+			       number % OWN_FD_WORD_BITS &
+		       1;
+}
 
 /* The lowest descriptor of ours that is at least `fd`, or -1. */
 int own_fd_next(int fd);

@@ -58,7 +58,7 @@ void *pool_take(struct pool *pool)
 	else
 		object = carve(pool);
 	lock_release(&pools_lock);
-	if (object)
+	if (object && !pool->skips_zeroing)
 		memset((char *)object + POOL_KEPT_BYTES, 0, pool->size - POOL_KEPT_BYTES);
 	return object;
 }

@@ -4,11 +4,13 @@
  */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 
 /* Define one as `{.size = sizeof(...)}`. */
 struct pool {
 	size_t size;
+	bool skips_zeroing; /* for buffers */
 	void *free;
 	char *fresh, *fresh_end;
 };

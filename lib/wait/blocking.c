@@ -159,6 +159,9 @@ ssize_t blocking_send(struct endpoint *endpoint, int fd, struct io *io, int flag
 			break;
 		}
 	}
+	/* An epoll item that was armed while there was room has to be armed again. */
+	if (result == -EAGAIN)
+		endpoint_notify(endpoint);
 	if (result == -EPIPE && !moved && !(flags & MSG_NOSIGNAL))
 		sys_call(SYS_tgkill, getpid(), gettid(), SIGPIPE);
 	return end(&block, moved, result);

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <signal.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <sys/epoll.h>
 
@@ -24,6 +25,9 @@ int epoll_set_wait(int epoll_fd, struct epoll_event *events, int capacity, uint6
  */
 struct epoll_set *epoll_set_begin_blind_wait(int epoll_fd);
 int epoll_set_end_blind_wait(struct epoll_set *set, struct epoll_event *events, int count);
+
+/* A guess, which needs no guard: it may be stale. */
+bool epoll_set_has_lanes(int epoll_fd);
 
 /* The rest is for endpoints. Hold none of their locks. */
 

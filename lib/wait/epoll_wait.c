@@ -270,15 +270,20 @@ int epoll_set_wait(int epoll_fd, struct epoll_event *events, int capacity, uint6
 	return result;
 }
 
+bool epoll_set_has_lanes(int epoll_fd)
+{
+	/* Without a reference, but a pool's memory stays mapped and keeps its type. */
+	struct endpoint *endpoint = descriptor_peek(epoll_fd);
+	const struct endpoint_ops *ops = endpoint ? endpoint->ops : NULL;
+
+	return ops && ops->kind == ENDPOINT_EPOLL &&
+	       container_of(endpoint, struct epoll_set, endpoint)->managed_count;
+}
+
 struct epoll_set *epoll_set_begin_blind_wait(int epoll_fd)
 {
-	struct endpoint *unsure = descriptor_peek(epoll_fd);
-
-	/* A shortcut for busy sets. Pool memory stays mapped, and a wrong guess is only slower. */
-	if (!unsure || (unsure->ops && unsure->ops->kind == ENDPOINT_EPOLL &&
-			container_of(unsure, struct epoll_set, endpoint)->managed_count))
+	if (epoll_set_has_lanes(epoll_fd))
 		return NULL;
-
 	guard_enter();
 	struct epoll_set *set = epoll_set_get(epoll_fd);
 	if (set) {

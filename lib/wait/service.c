@@ -211,6 +211,14 @@ void service_release(void)
 	unlock_and_wake();
 }
 
+bool service_is_idle(void)
+{
+	lock_acquire(&service.lock);
+	bool is_idle = !service.holds;
+	lock_release(&service.lock);
+	return is_idle;
+}
+
 int service_writable_fd(void)
 {
 	lock_acquire(&service.lock);

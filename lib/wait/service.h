@@ -39,6 +39,9 @@ int service_call(int (*function)(void *argument), void *argument);
 
 bool service_is_current(void);
 
+/* Whether nothing has a hold. */
+bool service_is_idle(void);
+
 /* A descriptor that is always writable, while the thread runs; else -1. */
 int service_writable_fd(void);
 

@@ -1,4 +1,4 @@
-preload_sources += files()
+preload_sources += files('pairing.c', 'shm_pairing.c')
 
 verbs_pairing_sources = files('verbs.c', 'verbs_claim.c', 'verbs_offer.c', 'verbs_proof.c')
 preload_sources += verbs_pairing_sources

@@ -44,7 +44,10 @@ static const struct {
 	[REASON_LANE_FAILED] = {"lane-failed", "its lane failed"},
 	[REASON_DIRECT_REFUSED] = {"direct-refused",
 				   "the peer of a direct rule does not use rsockets"},
-	[REASON_PORT_TAKEN] = {"port-taken", "the RDMA port with this connection's number is in use"},
+	[REASON_PORT_TAKEN] = {"port-taken",
+			       "the RDMA port with this connection's number is in use"},
+	[REASON_STALLED] = {"stalled",
+			    "its reader stopped with the lane full, and TCP buffers more"},
 };
 
 _Static_assert(sizeof(reasons) / sizeof(reasons[0]) == REASON_COUNT, "a reason lacks its words");

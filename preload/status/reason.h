@@ -39,6 +39,7 @@ enum reason {
 	REASON_LANE_FAILED,	 /* the lane failed */
 	REASON_DIRECT_REFUSED,	 /* `direct` fell back, or the client came by TCP */
 	REASON_PORT_TAKEN,	 /* the RDMA port that an offer needs is in use */
+	REASON_STALLED,		 /* the writer needed more buffering than a lane has */
 	REASON_COUNT,
 };
 

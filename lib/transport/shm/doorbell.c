@@ -90,6 +90,16 @@ void bell_ring_peer(struct bell *bell)
 	lock_release(&doorbell.retry_lock);
 }
 
+void bell_ring_once(const struct bell_address *address)
+{
+	int fd = sys_socket(AF_UNIX, SOCK_DGRAM, 0);
+
+	if (fd < 0)
+		return;
+	send_ring(fd, address);
+	sys_close(fd);
+}
+
 /* Unread datagrams count against their sender, so stopped peers may have used up our socket. */
 static void retry_rings(struct job *job)
 {
@@ -118,7 +128,8 @@ static void search_for_missed_rings(void)
 	for (uint32_t number = 0; number < doorbell.capacity; number++) {
 		struct bell *bell = doorbell.bells[number];
 
-		if (bell && *bell->own_missed && atomic_exchange(bell->own_missed, false))
+		if (bell && bell->own_missed && *bell->own_missed &&
+		    atomic_exchange(bell->own_missed, false))
 			bell->rung(bell);
 	}
 	doorbell.next_search = start + (clock_now() - start) * SEARCH_SHARE;

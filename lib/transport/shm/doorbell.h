@@ -20,7 +20,8 @@ struct bell_address {
 struct bell {
 	/* Runs on any thread, under the doorbell's lock. */
 	void (*rung)(struct bell *bell);
-	/* Words in shared memory, set for a ring that did not fit into the socket's queue. */
+	/* Words in shared memory (optional), set for a ring that did not fit into the socket's
+	 * queue. */
 	_Atomic uint32_t *own_missed, *peer_missed;
 	struct bell_address own, peer;
 	struct link retry;
@@ -32,3 +33,6 @@ void bell_close(struct bell *bell);
 
 /* Never fails: a ring that cannot be sent now is sent again until it arrives. */
 void bell_ring_peer(struct bell *bell);
+
+/* One try, from any process and thread, without a bell of one's own. */
+void bell_ring_once(const struct bell_address *address);

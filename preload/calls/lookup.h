@@ -1,0 +1,22 @@
+/* What a wrapper needs in order to act on one of our descriptors. */
+#pragma once
+
+#include "base/guard.h"
+#include "stream/stream.h"
+#include "wait/descriptor.h"
+
+/* Enters a guard and returns the endpoint; or returns NULL, outside a guard, if it is not ours. */
+struct endpoint *lookup_begin(int fd);
+
+/* Undoes a lookup_begin() that did not return NULL. Keeps errno. */
+void lookup_end(struct endpoint *endpoint);
+
+/* Keeps the descriptor on TCP for good, if it is a stream. */
+void pin_descriptor(int fd, enum reason reason);
+
+/*
+ * The child of vfork() shares our table but has descriptors of its own. A wrapper that is about to
+ * change the table asks this first; after a yes, the child's descriptors are all plain to us.
+ */
+bool table_is_borrowed(void);
+bool table_was_borrowed(void);

@@ -1,0 +1,68 @@
+/* The definitions that ours stand in front of: libc's, or another preload's. */
+#pragma once
+
+#include <fcntl.h>
+#include <grp.h>
+#include <poll.h>
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <spawn.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <sys/ioctl.h>
+#include <sys/prctl.h>
+#include <sys/select.h>
+#include <sys/sendfile.h>
+#include <sys/socket.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include "base/sys.h"
+
+/* Marks one of libc's names, which are all that we export. */
+#define WRAPPER __attribute__((visibility("default")))
+
+/* Keeps the slow part of a wrapper out of the part that every descriptor runs. */
+#define APART __attribute__((noinline))
+
+/* Another of libc's names for a function in this file. */
+#define ALIAS(name, target)                                                                        \
+	extern __typeof__(target) alias_##name __asm__(#name)                                      \
+		__attribute__((alias(#target), visibility("default")))
+
+/* clang-format off */
+#define NEXT_FUNCTIONS(X) \
+	X(accept) X(accept4) X(close) X(connect) X(daemon) X(dup) X(dup2) X(dup3) X(epoll_pwait) \
+	X(execv) X(execve) X(execvp) X(execvpe) X(fcntl) X(fdopen) X(fexecve) X(getsockopt) \
+	X(ioctl) X(listen) X(poll) X(popen) X(posix_spawn) X(posix_spawn_file_actions_adddup2) \
+	X(posix_spawnp) X(ppoll) X(prctl) X(preadv2) X(pselect) X(pthread_exit) \
+	X(pthread_setcanceltype) X(pwritev2) X(read) X(readv) X(recvfrom) X(recvmmsg) X(recvmsg) \
+	X(recv) X(select) X(send) X(sendfile) X(sendmmsg) X(sendmsg) X(sendto) X(setegid) X(seteuid) \
+	X(setgid) X(setgroups) X(initgroups) X(setns) X(setregid) X(setresgid) X(setresuid) \
+	X(setreuid) X(setsockopt) X(setuid) X(shutdown) X(sigaction) X(signal) X(socket) X(splice) \
+	X(syscall) X(system) X(sysv_signal) X(unshare) X(vdprintf) X(write) X(writev) X(epoll_wait)
+/* clang-format on */
+
+struct next_functions {
+#define MEMBER(name) __typeof__(name) *next_##name;
+	NEXT_FUNCTIONS(MEMBER)
+#undef MEMBER
+	/* Not in all of libc's headers, or deprecated there. An old libc has no _Fork(). */
+	sighandler_t (*next_sigset)(int signal, sighandler_t handler);
+	int (*next_siginterrupt)(int signal, int interrupts);
+	pid_t (*next__Fork)(void);
+	int (*next___vdprintf_chk)(int fd, int level, const char *format, va_list arguments);
+};
+
+extern struct next_functions next_functions __attribute__((visibility("hidden")));
+
+/* Looks them all up, since dlsym() may not be called in a signal handler. */
+void next_resolve(void);
+
+/* Other libraries' constructors may call a wrapper before ours has run. */
+#define NEXT(name)                                                                                 \
+	(likely(next_functions.next_##name) ? next_functions.next_##name                           \
+					    : (next_resolve(), next_functions.next_##name))

@@ -1,0 +1,153 @@
+/* Socket options and ioctl(). The kernel keeps them all; we follow those that a lane obeys. */
+#include <linux/sockios.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+
+#include "calls/lookup.h"
+#include "calls/next.h"
+#include "calls/options.h"
+
+struct option_name {
+	int level, name;
+};
+
+/* What these ask for happens inside the kernel's TCP. */
+static const struct option_name tcp_only[] = {
+	{SOL_SOCKET, SO_TIMESTAMP},    {SOL_SOCKET, SO_TIMESTAMPNS},
+	{SOL_SOCKET, SO_TIMESTAMPING}, {SOL_SOCKET, SO_ZEROCOPY},
+	{SOL_SOCKET, SO_PEEK_OFF},     {SOL_SOCKET, SO_ATTACH_FILTER},
+	{SOL_SOCKET, SO_ATTACH_BPF},   {SOL_SOCKET, SO_MAX_PACING_RATE},
+	{IPPROTO_TCP, TCP_ULP},	       {IPPROTO_TCP, TCP_INQ},
+	{IPPROTO_TCP, TCP_REPAIR},     {IPPROTO_TCP, TCP_MD5SIG},
+	{IPPROTO_TCP, TCP_MD5SIG_EXT},
+};
+
+static bool needs_tcp(int level, int name)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(tcp_only); i++)
+		if (tcp_only[i].level == level && tcp_only[i].name == name)
+			return true;
+	return false;
+}
+
+static bool is_obeyed_by_lanes(int level, int name)
+{
+	return level == SOL_SOCKET &&
+	       (name == SO_RCVTIMEO || name == SO_SNDTIMEO || name == SO_RCVLOWAT ||
+		name == SO_RCVTIMEO_NEW || name == SO_SNDTIMEO_NEW);
+}
+
+static bool is_hidden(int level, int name)
+{
+	return (level == SOL_SOCKET && name == SO_KEEPALIVE) ||
+	       (level == IPPROTO_TCP && name == TCP_KEEPIDLE);
+}
+
+void options_changed(struct endpoint *endpoint, int fd)
+{
+	struct stream *stream = stream_of(endpoint);
+
+	/* A relative that has the lane would not learn of the change. */
+	if (stream)
+		stream_use(stream);
+	if (stream ? !stream_has_lane(stream) && !endpoint->managed : !endpoint->managed)
+		return;
+	if (stream)
+		stream_begin_option_call(stream);
+	endpoint_load_settings(endpoint, fd);
+	if (stream)
+		stream_end_option_call(stream);
+	endpoint_notify(endpoint);
+}
+
+APART static int setsockopt_ours(int fd, int level, int name, const void *value, socklen_t length)
+{
+	if (needs_tcp(level, name))
+		pin_descriptor(fd, REASON_SOCKET_OPTION);
+
+	struct endpoint *endpoint = lookup_begin(fd);
+	struct stream *hiding = is_hidden(level, name) ? stream_of(endpoint) : NULL;
+	if (hiding)
+		stream_begin_option_call(hiding);
+	int result = NEXT(setsockopt)(fd, level, name, value, length);
+	if (hiding)
+		stream_end_option_call(hiding);
+	if (!endpoint)
+		return result;
+	if (!result && is_obeyed_by_lanes(level, name))
+		options_changed(endpoint, fd);
+	lookup_end(endpoint);
+	return result;
+}
+
+WRAPPER int setsockopt(int fd, int level, int name, const void *value, socklen_t length)
+{
+	return descriptor_peek(fd) ? setsockopt_ours(fd, level, name, value, length)
+				   : NEXT(setsockopt)(fd, level, name, value, length);
+}
+
+APART static int getsockopt_ours(int fd, int level, int name, void *value, socklen_t *length)
+{
+	struct endpoint *endpoint = lookup_begin(fd);
+	struct stream *stream = stream_of(endpoint);
+	bool hides = stream && is_hidden(level, name);
+
+	if (hides)
+		stream_begin_option_call(stream);
+	int result = NEXT(getsockopt)(fd, level, name, value, length);
+	if (hides)
+		stream_end_option_call(stream);
+	if (!result && stream && endpoint->managed && level == SOL_SOCKET && name == SO_ERROR) {
+		int error = stream_take_error(stream);
+
+		if (error)
+			memcpy(value, &error, size_min(*length, sizeof(error)));
+	}
+	if (endpoint)
+		lookup_end(endpoint);
+	return result;
+}
+
+WRAPPER int getsockopt(int fd, int level, int name, void *value, socklen_t *length)
+{
+	return descriptor_peek(fd) ? getsockopt_ours(fd, level, name, value, length)
+				   : NEXT(getsockopt)(fd, level, name, value, length);
+}
+
+static void correct_count(struct stream *stream, int fd, unsigned request, int *count)
+{
+	if (request == FIONREAD) {
+		stream_use(stream);
+		*count = (int)stream_unread(stream, fd);
+	} else if (request == SIOCOUTQ || request == SIOCOUTQNSD) {
+		*count += (int)stream_unsent(stream);
+	}
+}
+
+APART static int ioctl_ours(int fd, unsigned long request, void *argument)
+{
+	if ((unsigned)request == FIOASYNC && argument && *(int *)argument)
+		pin_descriptor(fd, REASON_SOCKET_OPTION);
+
+	int result = NEXT(ioctl)(fd, request, argument);
+	struct endpoint *endpoint = result ? NULL : lookup_begin(fd);
+	if (!endpoint)
+		return result;
+	if ((unsigned)request == FIONBIO)
+		options_changed(endpoint, fd);
+	else if (stream_of(endpoint) && endpoint->managed)
+		correct_count(stream_of(endpoint), fd, (unsigned)request, argument);
+	lookup_end(endpoint);
+	return result;
+}
+
+WRAPPER int ioctl(int fd, unsigned long request, ...)
+{
+	va_list arguments;
+
+	va_start(arguments, request);
+	void *argument = va_arg(arguments, void *);
+	va_end(arguments);
+	return descriptor_peek(fd) ? ioctl_ours(fd, request, argument)
+				   : NEXT(ioctl)(fd, request, argument);
+}

@@ -1,0 +1,6 @@
+#pragma once
+
+#include "wait/endpoint.h"
+
+/* The program has changed O_NONBLOCK, a timeout or the low-water mark. Call it in a guard. */
+void options_changed(struct endpoint *endpoint, int fd);

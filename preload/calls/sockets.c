@@ -1,0 +1,136 @@
+/* Making, connecting and shutting down TCP sockets: where rules meet connections. */
+#include <netinet/in.h>
+
+#include "calls/lookup.h"
+#include "calls/next.h"
+#include "process/startup.h"
+
+#define TYPE_MASK (~(SOCK_NONBLOCK | SOCK_CLOEXEC))
+
+/* With a reference, inside a guard; or NULL. */
+static struct endpoint *follow(int fd)
+{
+	struct endpoint *endpoint = stream_create(fd);
+
+	/* stdio would use it behind our back. */
+	if (endpoint && fd <= STDERR_FILENO)
+		stream_request_pin(stream_of(endpoint), REASON_STDIO);
+	return endpoint;
+}
+
+static bool is_tcp(int domain, int type, int protocol)
+{
+	return (domain == AF_INET || domain == AF_INET6) && (type & TYPE_MASK) == SOCK_STREAM &&
+	       (protocol == 0 || protocol == IPPROTO_TCP);
+}
+
+WRAPPER int socket(int domain, int type, int protocol)
+{
+	int fd = NEXT(socket)(domain, type, protocol);
+
+	if (fd < 0 || !is_tcp(domain, type, protocol) || !process_rules() || table_was_borrowed())
+		return fd;
+	guard_enter();
+	struct endpoint *endpoint = follow(fd);
+	if (endpoint)
+		endpoint_put(endpoint);
+	guard_leave();
+	return fd;
+}
+
+static void note_connecting(int fd, const struct address *peer)
+{
+	struct endpoint *endpoint = lookup_begin(fd);
+
+	if (!endpoint)
+		return;
+	if (stream_of(endpoint)) {
+		stream_use(stream_of(endpoint));
+		stream_set_route(stream_of(endpoint),
+				 rules_match(process_rules(), ROLE_CONNECT, peer, peer), true, NULL,
+				 peer);
+	}
+	lookup_end(endpoint);
+}
+
+APART static int connect_ours(int fd, const struct sockaddr *to, socklen_t length)
+{
+	struct address peer;
+
+	if (to && length >= sizeof(to->sa_family) && to->sa_family == AF_UNSPEC)
+		pin_descriptor(fd, REASON_SHUT_DOWN);
+	int result = NEXT(connect)(fd, to, length);
+	int error = errno;
+	if ((!result || error == EINPROGRESS || error == EINTR) &&
+	    address_from_socket(&peer, to, length))
+		note_connecting(fd, &peer);
+	errno = error;
+	return result;
+}
+
+WRAPPER int connect(int fd, __CONST_SOCKADDR_ARG to, socklen_t length)
+{
+	return descriptor_peek(fd) ? connect_ours(fd, to.__sockaddr__, length)
+				   : NEXT(connect)(fd, to, length);
+}
+
+WRAPPER int listen(int fd, int backlog)
+{
+	int result = NEXT(listen)(fd, backlog);
+
+	/* A listener never has a lane, so no fork need concern itself with it. */
+	if (!result && descriptor_peek(fd) && !table_is_borrowed())
+		pin_descriptor(fd, REASON_NO_RULE);
+	return result;
+}
+
+/* The listener may have been inherited, so only the new socket can say what it is. */
+static int note_accepted(int fd)
+{
+	const struct rules *rules = process_rules();
+	struct address local, peer;
+	int saved_errno = errno;
+
+	if (fd < 0 || !rules || !address_of_local_end(&local, fd) || !address_of_peer(&peer, fd) ||
+	    sys_get_int_option(fd, SOL_SOCKET, SO_PROTOCOL) != IPPROTO_TCP || table_was_borrowed())
+		return fd;
+	guard_enter();
+	struct endpoint *endpoint = follow(fd);
+	if (endpoint) {
+		stream_set_route(stream_of(endpoint),
+				 rules_match(rules, ROLE_LISTEN, &local, &peer), false, &local,
+				 &peer);
+		endpoint_put(endpoint);
+	}
+	guard_leave();
+	errno = saved_errno;
+	return fd;
+}
+
+WRAPPER int accept(int fd, __SOCKADDR_ARG from, socklen_t *length)
+{
+	return note_accepted(NEXT(accept)(fd, from, length));
+}
+
+WRAPPER int accept4(int fd, __SOCKADDR_ARG from, socklen_t *length, int flags)
+{
+	return note_accepted(NEXT(accept4)(fd, from, length, flags));
+}
+
+APART static int shutdown_ours(int fd, int how)
+{
+	struct endpoint *endpoint = lookup_begin(fd);
+
+	if (!endpoint)
+		return NEXT(shutdown)(fd, how);
+	int result = stream_of(endpoint)
+			     ? (int)with_errno(stream_shutdown(stream_of(endpoint), fd, how))
+			     : NEXT(shutdown)(fd, how);
+	lookup_end(endpoint);
+	return result;
+}
+
+WRAPPER int shutdown(int fd, int how)
+{
+	return descriptor_peek(fd) ? shutdown_ours(fd, how) : NEXT(shutdown)(fd, how);
+}

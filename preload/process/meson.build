@@ -1,0 +1,1 @@
+wrapper_sources += files('exec.c', 'exit.c', 'privileges.c', 'release.c', 'signals.c', 'startup.c')

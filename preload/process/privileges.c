@@ -1,0 +1,87 @@
+/* Calls that change what the process may do, and that our thread or lanes would not survive. */
+#include <linux/seccomp.h>
+
+#include "calls/next.h"
+#include "process/release.h"
+
+#define AS_ANOTHER_USER(call) (release_verbs_lanes(), call)
+
+WRAPPER int setuid(uid_t user)
+{
+	return AS_ANOTHER_USER(NEXT(setuid)(user));
+}
+
+WRAPPER int seteuid(uid_t user)
+{
+	return AS_ANOTHER_USER(NEXT(seteuid)(user));
+}
+
+WRAPPER int setreuid(uid_t real, uid_t effective)
+{
+	return AS_ANOTHER_USER(NEXT(setreuid)(real, effective));
+}
+
+WRAPPER int setresuid(uid_t real, uid_t effective, uid_t saved)
+{
+	return AS_ANOTHER_USER(NEXT(setresuid)(real, effective, saved));
+}
+
+WRAPPER int setgid(gid_t group)
+{
+	return AS_ANOTHER_USER(NEXT(setgid)(group));
+}
+
+WRAPPER int setegid(gid_t group)
+{
+	return AS_ANOTHER_USER(NEXT(setegid)(group));
+}
+
+WRAPPER int setregid(gid_t real, gid_t effective)
+{
+	return AS_ANOTHER_USER(NEXT(setregid)(real, effective));
+}
+
+WRAPPER int setresgid(gid_t real, gid_t effective, gid_t saved)
+{
+	return AS_ANOTHER_USER(NEXT(setresgid)(real, effective, saved));
+}
+
+WRAPPER int setgroups(size_t count, const gid_t *groups)
+{
+	return AS_ANOTHER_USER(NEXT(setgroups)(count, groups));
+}
+
+WRAPPER int initgroups(const char *user, gid_t group)
+{
+	return AS_ANOTHER_USER(NEXT(initgroups)(user, group));
+}
+
+/* These refuse a process with two threads, or would part it from its peers' doorbells. */
+WRAPPER int unshare(int flags)
+{
+	if (flags &
+	    (CLONE_NEWUSER | CLONE_NEWNET | CLONE_FILES | CLONE_THREAD | CLONE_SIGHAND | CLONE_VM))
+		release_everything(REASON_CREDENTIALS);
+	return NEXT(unshare)(flags);
+}
+
+WRAPPER int setns(int fd, int type)
+{
+	release_everything(REASON_CREDENTIALS);
+	return NEXT(setns)(fd, type);
+}
+
+WRAPPER int prctl(int option, ...)
+{
+	unsigned long a[4];
+	va_list arguments;
+
+	va_start(arguments, option);
+	for (size_t i = 0; i < ARRAY_SIZE(a); i++)
+		a[i] = va_arg(arguments, unsigned long);
+	va_end(arguments);
+	/* Without a filter, the call only probes for support. */
+	if (option == PR_SET_SECCOMP && (a[0] == SECCOMP_MODE_STRICT || a[1]))
+		release_for_good(REASON_SECCOMP);
+	return NEXT(prctl)(option, a[0], a[1], a[2], a[3]);
+}

@@ -1,0 +1,127 @@
+#include "stream/remainder.h"
+
+#include <limits.h>
+#include <sys/stat.h>
+
+#include "base/fork.h"
+#include "base/pool.h"
+#include "stream/share.h"
+#include "wait/descriptor.h"
+
+static size_t bytes_on_leg(const struct machine *machine, int fd)
+{
+	return machine->rx == RX_READY ? size_min(leg_unread(fd), machine_tcp_left(machine)) : 0;
+}
+
+static bool leg_is_whole(const struct machine *machine, int fd)
+{
+	return machine->rx != RX_READY || bytes_on_leg(machine, fd) == machine_tcp_left(machine);
+}
+
+size_t remainder_size(const struct stream *stream, int fd)
+{
+	const struct machine *machine = &stream->machine;
+
+	return bytes_on_leg(machine, fd) +
+	       (leg_is_whole(machine, fd) ? machine_lane_unread(machine) : 0);
+}
+
+void remainder_copy(struct stream *stream, int fd, struct remainder *into)
+{
+	struct machine *machine = &stream->machine;
+	struct iovec space = {into->bytes, into->size};
+	struct io io = {.part = &space, .parts = 1, .left = space.iov_len};
+	size_t on_leg = bytes_on_leg(machine, fd);
+	bool is_whole = into->size == remainder_size(stream, fd) && leg_is_whole(machine, fd);
+
+	if (on_leg && io.left && leg_recv(fd, &io, on_leg, MSG_PEEK) != (ssize_t)on_leg)
+		is_whole = false;
+	else if (io.left)
+		machine->lane->ops->recv(machine->lane, &io, MSG_PEEK);
+	into->size -= io.left;
+	into->is_cut = !is_whole || io.left || machine->cut ||
+		       (machine->leg_events & POLLERR && !machine->saw_end);
+}
+
+/* The near end of a socket pair whose far end has written the bytes and closed. */
+static int make_socket(const struct remainder *remainder)
+{
+	int ends[2] = {-1, -1};
+	int error = (int)sys_call(SYS_socketpair, AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends);
+	size_t done = 0;
+
+	if (error)
+		return error;
+	if (sys_set_int_option(ends[1], SOL_SOCKET, SO_SNDBUFFORCE, INT_MAX / 2))
+		sys_set_int_option(ends[1], SOL_SOCKET, SO_SNDBUF, INT_MAX / 2);
+	for (ssize_t size = 0; size >= 0 && done<remainder->size; done += size> 0 ? size : 0)
+		size = sys_send(ends[1], remainder->bytes + done, remainder->size - done,
+				MSG_DONTWAIT);
+	/* Closing an end that has an unread byte gives the other ECONNRESET after its own bytes. */
+	if (remainder->is_cut || done < remainder->size)
+		sys_send(ends[0], "", 1, MSG_DONTWAIT);
+	sys_close(ends[1]);
+	return ends[0];
+}
+
+/* The child of vfork() may have closed or reused a number that the table still has. */
+static int next_descriptor(const struct stream *stream, uint64_t inode, int fd)
+{
+	struct stat file;
+
+	while ((fd = descriptor_next(fd, &stream->endpoint)) >= 0 &&
+	       (fstat(fd, &file) != 0 || file.st_ino != inode))
+		fd++;
+	return fd;
+}
+
+void remainder_install(struct stream *stream, const struct remainder *remainder)
+{
+	int socket = make_socket(remainder);
+
+	for (int fd = 0; (fd = next_descriptor(stream, stream->inode, fd)) >= 0; fd++) {
+		if (socket < 0) {
+			leg_reset(fd);
+			continue;
+		}
+		sys_fcntl(socket, F_SETFL, sys_fcntl(fd, F_GETFL, 0) & O_NONBLOCK);
+		sys_call(SYS_dup3, socket, fd,
+			 sys_fcntl(fd, F_GETFD, 0) & FD_CLOEXEC ? O_CLOEXEC : 0);
+	}
+	if (socket >= 0)
+		sys_close(socket);
+}
+
+static bool replace_leg(struct stream *stream)
+{
+	struct machine *machine = &stream->machine;
+	int fd = next_descriptor(stream, stream->inode, 0);
+	size_t size = remainder_size(stream, fd);
+	struct remainder remainder = {.bytes = pages_take(size + 1)};
+	/* The child of vfork() takes a copy, and leaves its parent's stream as it is. */
+	bool is_own = !fork_memory_is_borrowed();
+
+	remainder.size = remainder.bytes ? size : 0;
+	remainder_copy(stream, fd, &remainder);
+	if (is_own) {
+		share_leave_remainder(stream);
+		service_unwatch(machine->leg);
+	}
+	remainder_install(stream, &remainder);
+	pages_give(remainder.bytes, size + 1);
+	if (is_own) {
+		machine->rx = RX_DONE;
+		machine->saw_end = false;
+		stream_advance(stream);
+	}
+	return is_own;
+}
+
+bool remainder_replace_leg(struct stream *stream)
+{
+	stream_lock(stream);
+	bool ends = stream_is_running(stream) && machine_is_stranded(&stream->machine) &&
+		    replace_leg(stream);
+	stream_unlock(stream);
+	return ends;
+}
