@@ -22,3 +22,18 @@ foreach sanitizer, library : {'address': 'libasan.so', 'thread': 'libtsan.so'}
     test_preload = runtime + ' ' + test_preload
   endif
 endforeach
+
+# Connections on a lane (pair.h), and what a program needs around it to have them:
+# test('name', program, env: lane_env['shm'], depends: librspreload, suite: 'host')
+seeded_source = files('seeded.c')
+pair_support = declare_dependency(
+  link_with: static_library('pair', 'pair.c', seeded_source, dependencies: check),
+  dependencies: test_support)
+lane_env = {'tcp': {'TEST_TRANSPORT': 'tcp'}}
+foreach transport, options : {'shm': 'via=shm', 'verbs': 'via=verbs key=none'}
+  lane_env += {transport: {
+    'TEST_TRANSPORT': transport,
+    'LD_PRELOAD': test_preload,
+    'RSPRELOAD_RULES': 'auto any *:* after=0 ' + options,
+  }}
+endforeach
