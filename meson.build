@@ -7,12 +7,23 @@ project('rspreload', 'c',
 cc = meson.get_compiler('c')
 settings_dir = get_option('prefix') / get_option('sysconfdir') / 'rdma/rsocket'
 private_libdir = get_option('libdir') / 'rsocket'
+examples_dir = get_option('datadir') / 'doc/rspreload/examples'
 
 add_project_arguments(
   '-D_GNU_SOURCE',
   '-DSETTINGS_DIR="@0@"'.format(settings_dir),
   '-DPROJECT_VERSION="@0@"'.format(meson.project_version()),
   cc.get_supported_arguments('-fno-semantic-interposition', '-Wshadow', '-Wmissing-prototypes'),
+  language: 'c')
+
+# Where the sources and the build lie must not show in what is installed. Meson names sources by
+# their path from the build folder.
+path_to_sources = run_command('realpath', '--relative-to', meson.project_build_root(),
+  meson.project_source_root(), check: true).stdout().strip()
+add_project_arguments(
+  '-ffile-prefix-map=@0@=.'.format(meson.project_source_root()),
+  '-ffile-prefix-map=@0@=.'.format(meson.project_build_root()),
+  '-ffile-prefix-map=@0@/='.format(path_to_sources),
   language: 'c')
 
 threads = dependency('threads')
@@ -22,6 +33,7 @@ libnl = dependency('libnl-3.0')
 subdir('include')
 subdir('lib')
 subdir('preload')
+subdir('conf')
 if get_option('tests')
   subdir('tests')
 endif

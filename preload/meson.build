@@ -28,3 +28,5 @@ librspreload = shared_library('rspreload', wrapper_sources,
   gnu_symbol_visibility: 'hidden',
   install: true,
   install_dir: private_libdir)
+
+subdir('command')

@@ -222,10 +222,13 @@ static char *join(const struct lines *line)
 	size_t size = 1;
 
 	for (size_t i = 0; i < line->count; i++)
-		size += strlen(line->words[i]) + 1;
+		size += strlen(line->words[i]) + strlen(" \"\"");
 	char *text = calloc(1, size), *end = text;
-	for (size_t i = 0; text && i < line->count; i++)
-		end = stpcpy(stpcpy(end, i ? " " : ""), line->words[i]);
+	for (size_t i = 0; text && i < line->count; i++) {
+		const char *quote = strpbrk(line->words[i], " \t#") ? "\"" : "";
+
+		end += sprintf(end, "%s%s%s%s", i ? " " : "", quote, line->words[i], quote);
+	}
 	return text;
 }
 

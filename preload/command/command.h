@@ -1,0 +1,46 @@
+/* What the subcommands share. */
+#pragma once
+
+#include <getopt.h>
+#include <stdio.h>
+#include <sys/types.h>
+
+#include "rules/reader.h"
+
+#define EXIT_USAGE 2
+
+struct command {
+	const char *name, *arguments, *purpose, *help;
+	/* argv[0] is the subcommand's name. */
+	int (*run)(int argc, char **argv);
+};
+
+extern const struct command run_command, status_command, check_command, explain_command,
+	doctor_command, keygen_command, import_command;
+
+/* getopt_long() that deals with --help and bad options itself. `in_order` stops at an operand. */
+int next_option(int argc, char **argv, const struct option *options, bool in_order);
+
+/* For a subcommand without options. */
+void take_no_options(int argc, char **argv);
+
+/* Leaves with a usage error unless the count of operands is in the range. */
+void expect_operands(int argc, char **argv, int least, int most);
+
+pid_t pid_operand(const char *word);
+
+_Noreturn void usage_error(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* Prints a line with control characters escaped, since much of what we show is other people's. */
+void say(FILE *to, const char *format, ...) __attribute__((format(printf, 2, 3)));
+#define complain(...) say(stderr, "rspreload: " __VA_ARGS__)
+
+/* These leave the program if memory runs out. */
+void *allocated(void *memory);
+char *formatted(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* A rules_reader's `report` that prints to standard error. */
+void print_problem(struct rules_reader *reader, const struct rule_problem *problem);
+
+/* Reads `path`, or with NULL what a program would. */
+struct rules *read_rules(struct rules_reader *reader, const char *path);

@@ -1,0 +1,37 @@
+# shellcheck shell=bash
+# Completes the rspreload command.
+
+_rspreload() {
+	local word=${COMP_WORDS[COMP_CWORD]} before=${COMP_WORDS[COMP_CWORD - 1]}
+	local choices='' options='' kind='' i
+
+	if ((COMP_CWORD == 1)); then
+		choices='run status check explain doctor keygen import' options='--version'
+	else
+		case ${COMP_WORDS[1]} in
+		run) options='--rules --rule --summary --' kind=-c ;;
+		status) options='--json --watch --prometheus' choices=$(cd /proc && echo [0-9]*) ;;
+		doctor) choices=$(cd /proc && echo [0-9]*) ;;
+		explain) options='--rules --peer' choices='listen connect' ;;
+		check | keygen | import) kind=-f ;;
+		esac
+	fi
+	case $before in
+	--rules) choices='' kind=-f ;;
+	--rule | --peer) choices='' kind='' ;;
+	esac
+	# What follows the program's name is the program's own.
+	for ((i = 2; i < COMP_CWORD; i++)); do
+		[[ ${COMP_WORDS[1]} = run ]] || break
+		case ${COMP_WORDS[i]} in
+		--rules | --rule) ((i++)) ;;
+		-*) ;;
+		*) kind=-f options='' ;;
+		esac
+	done
+	[[ $word != -* ]] || choices="$options --help" kind=''
+	[[ $kind != -f ]] || compopt -o filenames 2>/dev/null
+	mapfile -t COMPREPLY < <(compgen ${kind:+"$kind"} -W "$choices" -- "$word")
+}
+
+complete -F _rspreload rspreload

@@ -1,0 +1,154 @@
+/* rspreload doctor: what stands between the rules and a lane, and how to mend it. */
+#include "command/doctor.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "command/command.h"
+#include "command/process.h"
+#include "command/program.h"
+
+#define MIB (1ULL << 20)
+#define AMPLE_LOCKED_MEMORY (64 * MIB)
+
+static unsigned problems;
+
+void finding(enum verdict verdict, const char *remedy, const char *format, ...)
+{
+	static const char *const labels[] = {"ok", "note", "PROBLEM"};
+	char text[LINE_MAX];
+	va_list arguments;
+
+	va_start(arguments, format);
+	vsnprintf(text, sizeof(text), format, arguments);
+	va_end(arguments);
+	problems += verdict == VERDICT_PROBLEM;
+	say(stdout, "%-8s%s", labels[verdict], text);
+	if (remedy && verdict != VERDICT_OK)
+		say(stdout, "%-8sto mend: %s", "", remedy);
+}
+
+static void examine_preload(void)
+{
+	char *preload = find_preload();
+
+	if (preload)
+		finding(VERDICT_OK, NULL, "preload: %s", preload);
+	else
+		finding(VERDICT_PROBLEM, "install rspreload again",
+			"preload: not found beside this command");
+	free(preload);
+}
+
+static void report_problem(struct rules_reader *reader, const struct rule_problem *problem)
+{
+	(void)reader;
+	finding(problem->is_error ? VERDICT_PROBLEM : VERDICT_NOTE, problem->hint,
+		"rules: %s:%u: %s", problem->source, problem->line, problem->cause);
+}
+
+static void examine_key(const struct rules *rules, const struct rule *rule)
+{
+	if (rule->route.key_kind == KEY_SECRET)
+		finding(VERDICT_OK, NULL, "key: %s", rule->key_path);
+	else if (rule->route.key_kind == KEY_NONE)
+		finding(VERDICT_NOTE,
+			"run `rspreload keygen` and drop key=none, unless that is meant",
+			"key: %s:%u trusts everyone on the fabric", rules->source, rule->line);
+	else
+		finding(VERDICT_NOTE, "run `rspreload keygen`, and copy the key to the other hosts",
+			"key: %s:%u has none, so connections to other hosts stay on TCP",
+			rules->source, rule->line);
+}
+
+static bool shares_key(const struct rule *a, const struct rule *b)
+{
+	return a->route.key_kind == b->route.key_kind &&
+	       (a->route.key_kind != KEY_SECRET || strcmp(a->key_path, b->key_path) == 0);
+}
+
+/* Returns whether the rules count on verbs. */
+static bool examine_rules(const char *program)
+{
+	struct rules_reader reader = {
+		.program = program, .settings_dir = SETTINGS_DIR, .report = report_problem};
+	struct rules *rules = read_rules(&reader, NULL);
+	const struct rule *last = NULL;
+	bool needs_verbs = false;
+
+	if (!reader.errors && (rules_use(rules, RULE_AUTO) || rules_use(rules, RULE_DIRECT)))
+		finding(VERDICT_OK, NULL, "rules: %zu from %s", rules->count, rules->source);
+	else if (!reader.errors)
+		finding(VERDICT_PROBLEM, "add a rule such as `auto any *:6379`",
+			"rules: none from %s takes a connection off TCP", rules->source);
+	for (size_t i = 0; i < rules->count; i++) {
+		const struct rule *rule = &rules->list[i];
+
+		if (rule->route.action == RULE_TCP || rule->route.via == VIA_SHM)
+			continue;
+		needs_verbs |= rule->route.via == VIA_VERBS || rule->route.key_kind != KEY_MISSING;
+		if (reader.errors || rule->route.action != RULE_AUTO ||
+		    (last && shares_key(last, rule)))
+			continue;
+		examine_key(rules, rule);
+		last = rule;
+	}
+	rules_free(rules);
+	return needs_verbs;
+}
+
+static void examine_locked_memory(pid_t pid, bool has_devices)
+{
+	static const char label[] = "Max locked memory";
+	char *line = process_line(pid, "limits", label), *end;
+
+	if (!line)
+		return;
+	unsigned long long limit = strtoull(line + strlen(label), &end, 10);
+	if (end == line + strlen(label))
+		finding(VERDICT_OK, NULL, "locked memory: unlimited");
+	else if (limit >= AMPLE_LOCKED_MEMORY || !has_devices)
+		finding(VERDICT_OK, NULL, "locked memory: %llu KiB; only verbs needs any",
+			limit >> 10);
+	else
+		finding(limit < MIB ? VERDICT_PROBLEM : VERDICT_NOTE,
+			"set LimitMEMLOCK=infinity in the unit, or memlock in "
+			"/etc/security/limits.conf",
+			"locked memory: %llu KiB; connections past that stay on TCP", limit >> 10);
+	free(line);
+}
+
+static int doctor(int argc, char **argv)
+{
+	take_no_options(argc, argv);
+	expect_operands(argc, argv, 0, 1);
+	pid_t pid = argv[optind] ? pid_operand(argv[optind]) : 0;
+	char *program = pid ? adopt_settings(pid) : NULL;
+
+	if (pid && !program) {
+		process_complain(pid, -errno);
+		return EXIT_FAILURE;
+	}
+	examine_preload();
+	bool needs_verbs = examine_rules(program);
+	examine_socket_lookup();
+	bool has_devices = examine_devices(needs_verbs ? VERDICT_PROBLEM : VERDICT_NOTE);
+	examine_locked_memory(pid ? pid : getpid(), has_devices);
+	if (pid)
+		examine_process(pid, has_devices);
+	free(program);
+	return problems ? EXIT_FAILURE : EXIT_SUCCESS;
+}
+
+const struct command doctor_command = {
+	"doctor", "[PID]", "Check this host, or a running process, and say how to mend each fault",
+	"It checks the rules, the keys, kernel modules, devices, ports and the locked-memory "
+	"limit,\n"
+	"as the user who runs it. With PID, it uses that process's rules and limits, and looks "
+	"for\n"
+	"a sandbox. The exit status is 1 if it finds a PROBLEM.\n",
+	doctor};

@@ -1,0 +1,27 @@
+/* A copy of another process's ledger. That process may have written anything in it. */
+#pragma once
+
+#include <stddef.h>
+
+#include "status/ledger_format.h"
+
+struct ledger_view {
+	uint64_t birth;
+	struct ledger_totals totals; /* of closed and open connections */
+	struct ledger_slot *slots;   /* the open ones, from malloc() */
+	size_t count;
+};
+
+/* 0, -EPROTO for another version's ledger, or -EINVAL for something else. */
+int ledger_view_read(struct ledger_view *view, int fd);
+
+/* A new read-only descriptor for what `fd` names, if that is a regular file; else -1. */
+int reopen_for_reading(int fd);
+
+void totals_add(struct ledger_totals *sum, const struct ledger_totals *more);
+
+const char *path_name(unsigned path);
+
+#define SIZE_TEXT_BYTES 16
+/* Such as "512" or "1.5M". Returns `text`. */
+const char *format_size(uint64_t bytes, char text[SIZE_TEXT_BYTES]);

@@ -1,0 +1,118 @@
+/* Chooses the subcommand, and parses what is common to their arguments. */
+#include <limits.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/sys.h"
+#include "command/command.h"
+
+static const struct command *const commands[] = {
+	&run_command,	 &status_command, &check_command,  &explain_command,
+	&doctor_command, &keygen_command, &import_command,
+};
+
+static const struct command *chosen;
+
+static void print_overview(FILE *to)
+{
+	fputs("Usage: rspreload COMMAND [ARGUMENT]...\n"
+	      "Runs TCP programs over RDMA or shared memory, and shows what they use.\n\n",
+	      to);
+	for (size_t i = 0; i < ARRAY_SIZE(commands); i++)
+		fprintf(to, "  %-9s%s\n", commands[i]->name, commands[i]->purpose);
+	fputs("\n`rspreload COMMAND --help` says more; `rspreload --version` gives the version.\n"
+	      "The exit status is 0 for success, 1 for a failure or a finding, 2 for bad usage.\n",
+	      to);
+}
+
+static int flushed(int status)
+{
+	if (fflush(stdout) == 0 && !ferror(stdout))
+		return status;
+	complain("cannot write the output: %s", strerror(errno));
+	return EXIT_FAILURE;
+}
+
+void usage_error(const char *format, ...)
+{
+	char cause[LINE_MAX];
+	va_list arguments;
+
+	va_start(arguments, format);
+	vsnprintf(cause, sizeof(cause), format, arguments);
+	va_end(arguments);
+	complain("%s", cause);
+	if (chosen)
+		fprintf(stderr, "Usage: rspreload %s %s\n", chosen->name, chosen->arguments);
+	else
+		print_overview(stderr);
+	exit(EXIT_USAGE);
+}
+
+static bool asks_for_help(const char *word)
+{
+	return strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0;
+}
+
+int next_option(int argc, char **argv, const struct option *options, bool in_order)
+{
+	int option = getopt_long(argc, argv, in_order ? "+:" : ":", options, NULL);
+	const char *word = argv[optind - 1];
+
+	if (option == ':')
+		usage_error("%s needs a value", word);
+	if (option != '?')
+		return option;
+	if (!asks_for_help(word)) {
+		if (optopt && strncmp(word, "--", 2) != 0)
+			usage_error("unknown option -%c", optopt);
+		usage_error("unknown option %s", word);
+	}
+	printf("Usage: rspreload %s %s\n%s.\n\n%s", chosen->name, chosen->arguments,
+	       chosen->purpose, chosen->help);
+	exit(flushed(EXIT_SUCCESS));
+}
+
+void take_no_options(int argc, char **argv)
+{
+	next_option(argc, argv, (const struct option[]){{0}}, false);
+}
+
+void expect_operands(int argc, char **argv, int least, int most)
+{
+	if (argc - optind < least)
+		usage_error("an argument is missing");
+	if (argc - optind > most)
+		usage_error("unexpected argument '%s'", argv[optind + most]);
+}
+
+pid_t pid_operand(const char *word)
+{
+	uint64_t pid;
+	const char *rest = word_number(word, INT_MAX, &pid);
+
+	if (!rest || *rest || !pid)
+		usage_error("'%s' is not a process id", word);
+	return (pid_t)pid;
+}
+
+int main(int argc, char **argv)
+{
+	if (argc < 2)
+		usage_error("a command is missing");
+	if (asks_for_help(argv[1]) || strcmp(argv[1], "help") == 0) {
+		print_overview(stdout);
+		return flushed(EXIT_SUCCESS);
+	}
+	if (strcmp(argv[1], "--version") == 0) {
+		puts("rspreload " PROJECT_VERSION);
+		return flushed(EXIT_SUCCESS);
+	}
+	for (size_t i = 0; i < ARRAY_SIZE(commands); i++)
+		if (strcmp(argv[1], commands[i]->name) == 0)
+			chosen = commands[i];
+	if (!chosen)
+		usage_error("unknown command '%s'", argv[1]);
+	return flushed(chosen->run(argc - 1, argv + 1));
+}

@@ -1,0 +1,24 @@
+/* Gathers the ledgers that processes announce (status/announce.h), and adds them up. */
+#pragma once
+
+#include <stdio.h>
+
+#include "status/announce.h"
+#include "status/ledger_format.h"
+
+struct summary {
+	int socket;
+	char ticket[SUMMARY_TICKET_BYTES + 1];
+	struct announced *ledgers; /* of processes that may still be running */
+	size_t count, sweep_at;
+	struct ledger_totals ended;
+	size_t missed;
+};
+
+/* Starts listening, and sets the variable for our children. False with errno. */
+bool summary_open(struct summary *summary);
+
+/* Takes what has arrived, without waiting. */
+void summary_collect(struct summary *summary);
+
+void summary_finish(struct summary *summary, FILE *to);
