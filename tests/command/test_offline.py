@@ -1,0 +1,166 @@
+"""The subcommands that need no running program."""
+
+import subprocess
+import unittest
+from pathlib import Path
+
+from command.harness import CommandTest
+
+COMMANDS = ["run", "status", "check", "explain", "doctor", "keygen", "import"]
+COMPLETION = Path(__file__).parents[2] / "preload/command/completion.bash"
+
+
+class Usage(CommandTest):
+    def test_help_and_version(self):
+        self.assertRegex(self.rspreload("--version")[0], r"^rspreload \d+\.\d+\.\d+\n$")
+        for name in COMMANDS:
+            self.assertIn(f"  {name} ", self.rspreload("--help")[0])
+            self.assertIn(f"Usage: rspreload {name} ", self.rspreload(name, "--help")[0])
+
+    def test_bad_usage_is_named(self):
+        for words, cause in {
+            "": "a command is missing",
+            "stat": "unknown command 'stat'",
+            "run": "an argument is missing",
+            "run --rule": "--rule needs a value",
+            "status --jsn": "unknown option --jsn",
+            "status -xy": "unknown option -x",
+            "status redis": "not a process id",
+            "status --json --prometheus": "neither",
+            "check a b": "unexpected argument 'b'",
+            "explain x any 1.2.3.4:1": "listen or connect",
+            "explain x listen ::1:80": "not ADDRESS:PORT",
+            "explain x listen 1.2.3.4:1-2": "more than one",
+        }.items():
+            output, errors = self.rspreload(*words.split(), status=2)
+            self.assertEqual(output, "")
+            self.assertIn(cause, errors)
+
+    def complete(self, *words):
+        script = '. "$0"; COMP_WORDS=(x "$@") COMP_CWORD=$#; _rspreload; echo "${COMPREPLY[@]}"'
+        command = ["bash", "-c", script, COMPLETION, *words]
+        return subprocess.check_output(command, cwd=self.folder, text=True).split()
+
+    def test_completion(self):
+        self.write("my.conf", "")
+        self.assertEqual(self.complete(""), COMMANDS)
+        self.assertEqual(self.complete("status", "--j"), ["--json"])
+        self.assertEqual(self.complete("run", "--rules", "my"), ["my.conf"])
+        self.assertIn("sleep", self.complete("run", "--", "slee"))
+        self.assertEqual(self.complete("run", "cat", "my"), ["my.conf"])
+
+
+class Check(CommandTest):
+    def test_every_error_has_a_line_and_a_hint(self):
+        self.write("r", "auto any *:0\nauto any *:1 key=none\n\nfast\x1b[2J any *:*\n")
+        output, errors = self.rspreload("check", "r", status=1)
+        self.assertRegex(
+            errors,
+            r"^r:1: error: bad port '0'.*\n +hint: .*\n"
+            r"r:4: error: unknown action 'fast\\x1b\[2J'\n +hint: .*\n$",
+        )
+        self.assertIn("2 errors", output)
+
+    def test_rules_that_can_never_match(self):
+        for rules, never in {
+            "tcp any *:*; tcp listen 10.0.0.1:80": True,
+            "tcp listen *:80; tcp any *:80": False,
+            "tcp listen *:80; tcp connect *:80; tcp any *:80": True,
+            "tcp any *:1-5; tcp any *:6-9; tcp any *:3-8": True,
+            "tcp any *:1-5; tcp any *:7-9; tcp any *:3-8": False,
+            "tcp any 10.0.0.0/8:1; tcp any 10.1.0.0/16:1": True,
+            "tcp any 10.1.0.0/16:1; tcp any 10.0.0.0/8:1": False,
+            "tcp any 0.0.0.0/0:1; tcp any *:1": False,
+            "tcp any *:1 program=pg*; tcp any *:1 program=pgb*": True,
+            "tcp any *:1 program=pg?; tcp any *:1 program=pg*": False,
+            "tcp any *:1 program=pg*; tcp any *:1": False,
+            "tcp any *:1 peer=10.0.0.0/8; tcp any *:1 peer=10.1.1.1": True,
+            "tcp any *:1 peer=10.0.0.0/8; tcp any *:1": False,
+            "tcp any *:2; tcp connect 10.0.0.1:1 peer=10.0.0.2": True,
+        }.items():
+            errors = self.rspreload("check", RSPRELOAD_RULES=rules)[1]
+            self.assertEqual("can never match" in errors, never, rules)
+
+    def test_explain(self):
+        self.write(
+            "r",
+            "tcp listen *:80 peer=10.0.0.5\nauto any *:80 program=ngin? key=none\n"
+            "direct connect [fd00::/8]:https\n",
+        )
+        for words, answer in {
+            "--peer 10.0.0.5 nginx listen 10.0.0.1:80": "r:1: tcp listen",
+            "--peer 10.0.0.6 /usr/sbin/nginx listen 10.0.0.1:http": "verbs, with no key",
+            "nginx listen *:80": "ask about one with --peer",
+            "curl connect 10.0.0.1:80": "No rule of r matches",
+            "curl connect [fd00::1]:443": "r:3: direct",
+        }.items():
+            self.assertIn(answer, self.rspreload("explain", "--rules", "r", *words.split())[0])
+
+    def test_doctor_says_how_to_mend_a_key(self):
+        self.rspreload("keygen", "k")
+        (self.folder / "k").chmod(0o644)
+        output = self.rspreload("doctor", status=1, RSPRELOAD_RULES="auto any *:1 key=k")[0]
+        self.assertRegex(output, r"PROBLEM .*everyone can read it\n +to mend: .*chmod")
+
+
+class Keygen(CommandTest):
+    def test_keys_are_private_distinct_and_usable(self):
+        for name in "ab":
+            self.rspreload("keygen", name)
+            self.assertEqual((self.folder / name).stat().st_mode & 0o777, 0o600)
+        self.assertNotEqual((self.folder / "a").read_text(), (self.folder / "b").read_text())
+        self.rspreload("check", RSPRELOAD_RULES="auto any *:* via=verbs key=a")
+
+    def test_nothing_is_overwritten_or_left(self):
+        self.write("old", "precious")
+        (self.folder / "link").symlink_to("absent")
+        for name in ("old", "link"):
+            self.assertIn("never overwritten", self.rspreload("keygen", name, status=1)[1])
+        self.assertIn("No such file", self.rspreload("keygen", "no/key", status=1)[1])
+        self.assertEqual((self.folder / "old").read_text(), "precious")
+        self.assertEqual({path.name for path in self.folder.iterdir()}, {"old", "link"})
+
+
+class Import(CommandTest):
+    def convert(self, text, status):
+        output, errors = self.rspreload("import", self.write("old", text), status=status)
+        return [line for line in output.splitlines() if not line.startswith("#")], errors
+
+    def test_libsdp(self):
+        rules, errors = self.convert(
+            "log min-level 9 destination file x\r\nUSE tcp listen * *:22 # ssh\r\n"
+            "use both server ttcp* 192.168.1.0/24:5000-5010\nuse sdp connect * fd00::1:*",
+            status=0,
+        )
+        self.assertEqual(
+            rules,
+            [
+                "tcp listen *:22",
+                "auto listen 192.168.1.0/24:5000-5010 program=ttcp*",
+                "auto connect [fd00::1]:*",
+            ],
+        )
+        self.assertIn("old:1: logging", errors)
+
+    def test_libvma_names_what_is_lost(self):
+        rules, errors = self.convert(
+            "application-id redis* *\nuse vma tcp_server *:6379\nuse os tcp_client 10.0.0.1:*:*:*\n"
+            "use vma udp_sender *:*\nuse vma tcp_client *:1:10.0.0.2:*\nuse vma tcp_server *:0\n"
+            "application-id * B\nuse os tcp_client [::1]:7\nnonsense\n",
+            status=1,
+        )
+        self.assertEqual(
+            rules,
+            [
+                "auto listen *:6379 program=redis*",
+                "tcp connect 10.0.0.1:* program=redis*",
+                "tcp connect [::1]:7",
+            ],
+        )
+        for line in (4, 5, 6, 9):
+            self.assertIn(f"old:{line}: not carried over", errors)
+        self.assertIn("old:7: the id is dropped", errors)
+
+
+if __name__ == "__main__":
+    unittest.main()

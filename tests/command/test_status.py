@@ -1,0 +1,92 @@
+"""What `status`, `doctor` and `run --summary` say of programs under the preload."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import unittest
+
+from command.harness import BLOCK, RSPRELOAD, CommandTest
+from support.network import wait_until
+
+AT_ONCE = ("--rule", "auto any *:* via=shm after=0")
+
+
+class Status(CommandTest):
+    def test_a_lane_shows_with_exact_counts(self):
+        self.start_talker("--summary", *AT_ONCE)
+        wait_until(lambda: self.talk()["lane_received"], "bytes on the lane")
+        row = self.talk()
+        self.assertEqual((row["transport"], row["reason"]), ("shm", None))
+        self.assertEqual(row["local"], f"127.0.0.1:{self.client_port}")
+        self.assertEqual(row["peer"], f"127.0.0.1:{self.port}")
+        self.assertEqual(row["lane_sent"] + row["tcp_sent"], self.blocks * BLOCK)
+        self.assertEqual(row["lane_received"] + row["tcp_received"], self.blocks * BLOCK)
+
+        rows = [row for row in self.rspreload("status")[0].splitlines() if f":{self.port} " in row]
+        self.assertEqual([row.split()[4] for row in rows], ["shm", "shm"])
+        self.assertRegex(
+            self.rspreload("status", "--prometheus")[0],
+            rf'_sent_bytes_total{{pid="{self.pid}",.*transport="shm"}} {row["lane_sent"]}\n',
+        )
+        self.assertRegex(self.talker.communicate("")[1], r"shm +2 +\S+K +\S+K\n.*tcp +0 ")
+
+    def test_tcp_has_a_reason(self):
+        for rule, reason in {
+            "auto any *:1 via=shm": "no-rule",
+            "auto any *:1 via=shm; tcp any *:*": "tcp-rule",
+            "auto any *:* via=shm after=1G": "not-busy",
+        }.items():
+            self.start_talker("--rule", rule)
+            row = self.talk()
+            self.assertEqual((row["transport"], row["reason"]), ("tcp", reason))
+            self.assertEqual(row["local"], f"127.0.0.1:{self.client_port}")
+            self.assertIn(f"{row['reason_text']} ({reason})", self.rspreload("status", self.pid)[0])
+
+    def test_a_killed_program_is_in_the_summary(self):
+        self.start_talker("--summary", "--rule", "auto connect *:* via=shm after=1G")
+        self.talk()
+        os.kill(int(self.pid), signal.SIGKILL)
+        self.assertRegex(self.talker.communicate("")[1], r"1 on tcp: .*\(not-busy\)")
+        self.assertEqual(self.talker.returncode, -signal.SIGKILL)
+
+    def test_watch_follows(self):
+        self.start_talker("--rule", "auto any *:* via=shm after=1G")
+        watcher = self.start("status", self.pid, "--watch", "--json")
+
+        def sent():
+            return json.loads(watcher.stdout.readline())["connections"][0]["tcp_sent"]
+
+        self.assertEqual(sent(), 0)
+        self.talk()
+        wait_until(lambda: sent() == BLOCK, "the next report")
+
+    def test_other_users_are_not_shown(self):
+        if os.getuid():
+            self.assertIn("only root", self.rspreload("status", "1", status=1)[1])
+            return
+        self.start_talker(*AT_ONCE)
+        self.folder.chmod(0o755)
+        copy = shutil.copy(RSPRELOAD, self.folder)
+        output = subprocess.check_output([copy, "status"], user=65534, text=True)
+        self.assertNotIn(f":{self.port} ", output)
+        self.assertIn(f":{self.port} ", self.rspreload("status")[0])
+
+    def test_a_process_without_the_preload(self):
+        own = str(os.getpid())
+        self.assertIn("does not run the preload", self.rspreload("status", own, status=1)[1])
+        self.assertIn("has not loaded the preload", self.rspreload("doctor", own, status=1)[0])
+        for command in ("status", "doctor"):
+            self.assertIn("no process", self.rspreload(command, "2147483647", status=1)[1])
+
+    def test_doctor_takes_the_rules_of_the_process(self):
+        self.start_talker("--rule", "tcp any *:1; auto any *:2 via=shm")
+        self.talk()
+        output = self.rspreload("doctor", self.pid)[0]
+        self.assertIn("rules: 2 from RSPRELOAD_RULES", output)
+        self.assertIn("1 on tcp: no rule names it", output)
+
+
+if __name__ == "__main__":
+    unittest.main()

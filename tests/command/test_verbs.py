@@ -1,0 +1,41 @@
+"""The command on a host with an RDMA device."""
+
+import os
+import unittest
+
+from command.harness import BLOCK, CommandTest
+from support.network import wait_until
+
+
+class Verbs(CommandTest):
+    def setUp(self):
+        super().setUp()
+        self.rspreload("keygen", "key")
+        self.rule = f"auto any *:* via=verbs after=0 key={self.folder}/key"
+
+    def test_status_and_summary_show_verbs(self):
+        self.start_talker("--summary", "--rule", self.rule, host=os.environ["TEST_RDMA_ADDRESS"])
+        wait_until(lambda: self.talk()["lane_received"], "bytes on the lane")
+        row = self.talk()
+        self.assertEqual(row["transport"], "verbs")
+        self.assertEqual(row["lane_sent"] + row["tcp_sent"], self.blocks * BLOCK)
+        self.assertIn("1 verbs", self.rspreload("doctor", self.pid)[0])
+        self.assertRegex(self.talker.communicate("")[1], r"verbs +2 ")
+
+    def test_doctor_finds_the_device(self):
+        output = self.rspreload("doctor", RSPRELOAD_RULES=self.rule)[0]
+        self.assertRegex(output, r"ok +device: \S+ port \d .* is active")
+        self.assertIn("rdma_ucm is loaded", output)
+
+    def test_doctor_finds_a_sandbox(self):
+        hide = "mount -t tmpfs none /dev/infiniband && ulimit -l 64 && echo && read line"
+        process = self.start("run", "--rule", self.rule, "unshare", "-rm", "sh", "-c", hide)
+        self.assertEqual(process.stdout.readline(), "\n")
+        output = self.rspreload("doctor", str(process.pid), status=1)[0]
+        self.assertRegex(output, r"PROBLEM sandbox: it cannot see /dev/infiniband.*\n +to mend")
+        self.assertIn("PROBLEM locked memory: 64 KiB", output)
+        self.assertIn("PrivateUsers", output)
+
+
+if __name__ == "__main__":
+    unittest.main()
