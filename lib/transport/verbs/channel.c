@@ -28,6 +28,7 @@ static struct channels {
 	struct rdma_cm_id *unclaimed_request;
 	struct channel *requested_on;
 	struct job linger, stop;
+	bool lingers;
 } channels;
 
 static void close_channel(struct channel *channel)
@@ -46,6 +47,7 @@ static void close_what_is_idle(struct job *job)
 {
 	(void)job;
 	service_cancel(&channels.linger);
+	channels.lingers = false;
 	list_each(channel, &channels.all, struct channel, link)
 		if (!channel->ids.count)
 			close_channel(channel);
@@ -56,7 +58,9 @@ static void close_what_is_idle(struct job *job)
 static void tidy_later(void)
 {
 	channels.linger.run = channels.stop.run = close_what_is_idle;
-	service_post_at(&channels.linger, clock_after(LINGER));
+	if (!channels.lingers)
+		service_post_at(&channels.linger, clock_after(LINGER));
+	channels.lingers = true;
 	service_on_stop(&channels.stop);
 }
 
@@ -228,5 +232,6 @@ void verbs_channels_forget(void)
 {
 	/* The service's own hook has taken the two jobs off its lists, or is about to. */
 	channels.all = (struct list){0};
+	channels.lingers = false;
 	channels.current = NULL;
 }

@@ -289,7 +289,7 @@ static uint64_t grant_buffers(struct verbs_lane *lane, struct batch *batch, uint
 	while ((room = free_end(in, consumed) - in->granted) >= step && has_free_slot(lane) &&
 	       verbs_can_post(lane))
 		grant(lane, batch, consumed, room & ~(uint64_t)(step - 1));
-	return in->granted + step - in->ring.capacity;
+	return room >= step ? consumed : in->granted + step - in->ring.capacity;
 }
 
 /* Likewise, after the peer's last byte: it learns when that has been consumed. */
