@@ -99,8 +99,7 @@ static int choose_service_type(struct rdma_addrinfo *info)
 static int resolve_name(const char *node, const char *service, struct rdma_addrinfo *info)
 {
 	bool passive = info->ai_flags & RAI_PASSIVE;
-	bool native = info->ai_family == AF_IB &&
-		      (!node || info->ai_flags & (RAI_FAMILY | RAI_NUMERICHOST));
+	bool native = info->ai_family == AF_IB && info->ai_flags & RAI_FAMILY;
 	int ip_family = info->ai_family == AF_IB ? AF_UNSPEC : info->ai_family;
 	const struct addrinfo hints = {
 		.ai_flags = (passive ? AI_PASSIVE : 0) |
@@ -125,6 +124,7 @@ static int resolve_name(const char *node, const char *service, struct rdma_addri
 		address = (const struct sockaddr *)&converted;
 	}
 	info->ai_family = address->sa_family;
+	info->ai_flags &= RAI_PASSIVE;
 	bool copied = (passive ? cm_addrinfo_set_source : cm_addrinfo_set_destination)(
 		info, address, cm_address_size(address));
 	freeaddrinfo(found);
@@ -212,7 +212,7 @@ static struct rdma_addrinfo *add_route(struct rdma_addrinfo *info,
 		.source = info->ai_src_addr,
 		.destination = info->ai_dst_addr,
 		.path = hinted_path(hints),
-		.from_cache_only = info->ai_flags & (RAI_NUMERICHOST | RAI_NOROUTE),
+		.from_cache_only = hints->ai_flags & (RAI_NUMERICHOST | RAI_NOROUTE),
 	};
 	struct acm_answer answer;
 	const struct sockaddr *source = (const struct sockaddr *)&answer.source;

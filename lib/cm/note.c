@@ -20,7 +20,9 @@ static int write_to_kernel(struct cm_id *id, struct cm_note note)
 	command.event = from_user ? RDMA_CM_EVENT_USER : RDMA_CM_EVENT_INTERNAL;
 	command.status = (uint32_t)note.status;
 	command.param.arg = from_user ? note.arg : note.type;
-	return cm_tell(id->public.channel, UCMA_CMD_WRITE_CM_EVENT, &command);
+	/* The kernel's form ends before our padding. */
+	return cm_submit(id->public.channel, UCMA_CMD_WRITE_CM_EVENT, &command,
+			 offsetof(struct ucma_abi_write_cm_event, param.ud.reserved2), 0);
 }
 
 /* The wildcard resolves to any device. With none left, loopback still gives an error event. */

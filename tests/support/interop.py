@@ -33,7 +33,7 @@ def loaded_library(process: Process) -> str:
     return OURS if Path(paths.pop()).parent == build_path("lib") else SYSTEM
 
 
-def finish_on(library: str, process: Process, timeout: float = 120) -> str:
+def finish_on(library: str, process: Process, timeout: float = 60) -> str:
     """Returns the output. Fails the test unless the process succeeded, on that library."""
     output = process.finish(timeout)
     if loaded_library(process) != library:

@@ -1,0 +1,23 @@
+cm_test_deps = [lib_internal_dep, test_support]
+
+foreach name, suites : {
+  'connections': ['verbs'],
+  'datagrams': ['verbs'],
+  'events': ['verbs'],
+  'like_system': ['host', 'quick', 'verbs'],
+  'devices': ['two-hosts'],
+}
+  program = executable('test_' + name, 'test_@0@.c'.format(name), dependencies: cm_test_deps)
+  test('cm-' + name.replace('_', '-'), program, suite: suites, timeout: 300, is_parallel: name != 'devices')
+endforeach
+
+test('cm-programs', python, args: files('test_programs.py'), env: test_env, depends: librdmacm,
+  suite: 'two-hosts', timeout: 600)
+
+# The stand-ins come first on the link line, so the real node and libibverbs are left out.
+foreach name : ['kernel', 'acm']
+  program = executable('test_' + name,
+    'scripted/test_@0@.c'.format(name), 'scripted/kernel.c', 'scripted/verbs.c',
+    dependencies: cm_test_deps)
+  test('cm-scripted-' + name, program, suite: ['host', 'quick'])
+endforeach
