@@ -1,5 +1,6 @@
 # Each entry is NAME: DEPENDENCIES, for the target fuzz_NAME.c and its inputs in corpus/NAME.
 fuzz_targets = {
+  'acm': lib_internal_dep,
   'rules': rules_and_status,
 }
 
