@@ -5,26 +5,27 @@ import hashlib
 from apps.scenario import MIB, amount, main
 from apps.web import WebScenario
 
-# Pairing takes a while, whatever the rate: a limit keeps TCP from finishing the job meanwhile.
-CURL = f"curl --disable --noproxy '*' --silent --show-error --fail --limit-rate {amount(64, 2)}M"
+CURL = "curl --disable --noproxy '*' --silent --show-error --fail"
+SIZE = 16 * MIB
+# TCP takes a socket buffer of some MiB before there is a lane, so the connection must carry many.
+REPEATS = amount(24, 12)
 
 
 class Curl(WebScenario):
-    size = amount(96, 24) * MIB
-
     def test_download(self):
-        _, digest = self.random_file("large", self.size)
+        path, _ = self.random_file("large", SIZE)
         _, where = self.start_nginx()
+        expected = f"<(for _ in $(seq {REPEATS}); do cat {path}; done)"
         with self.on_lanes() as traffic:
-            self.assertIn(digest, self.run_client(f"{CURL} http://{where}/large | sha256sum"))
-            traffic.payload = self.size
+            self.run_client(f"{CURL} 'http://{where}/large?[1-{REPEATS}]' | cmp - {expected}")
+            traffic.payload = REPEATS * SIZE
 
     def test_upload(self):
-        path, digest = self.random_file("large", self.size)
+        path, digest = self.random_file("large", SIZE)
         _, where = self.start_nginx(server="dav_methods PUT;")
         with self.on_lanes() as traffic:
-            self.run_client(f"{CURL} --upload-file {path} http://{where}/copy")
-            traffic.payload = self.size
+            self.run_client(CURL + f" --upload-file {path} http://{where}/copy" * REPEATS)
+            traffic.payload = REPEATS * SIZE
         copy = (self.site.folder / "copy").read_bytes()
         self.assertEqual(hashlib.sha256(copy).hexdigest(), digest)
 
