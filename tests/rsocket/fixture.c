@@ -207,6 +207,9 @@ Suite *test_suite(void)
 	add_datagram_tests(suite);
 #ifndef ON_KERNEL
 	add_extension_tests(suite);
+	/* The lab gives root, also to those who do not have it on their own machine. */
+	if (getenv("TEST_SHARE"))
+		add_trust_tests(suite);
 #endif
 	return suite;
 }

@@ -85,3 +85,4 @@ void add_connection_tests(Suite *suite);
 void add_waiting_tests(Suite *suite);
 void add_datagram_tests(Suite *suite);
 void add_extension_tests(Suite *suite);
+void add_trust_tests(Suite *suite);

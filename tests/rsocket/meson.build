@@ -1,7 +1,7 @@
 socket_tests = files(
   'fixture.c', 'test_connection.c', 'test_datagram.c', 'test_stream.c', 'test_waiting.c')
 
-rsocket_tests = executable('test_rsocket', socket_tests, 'test_extensions.c',
+rsocket_tests = executable('test_rsocket', socket_tests, 'test_extensions.c', 'test_trust.c',
   include_directories: public_includes,
   link_with: librdmacm,
   dependencies: test_support)
@@ -20,3 +20,12 @@ test('rsocket-settings',
   executable('test_rsocket_settings', 'test_settings.c',
     dependencies: [test_support, lib_internal_dep]),
   suite: ['host', 'quick'])
+
+foreach name, how : {'shm': ['SharedMemory', 'host'], 'verbs': ['Verbs', 'two-hosts']}
+  test('rsocket-programs-' + name, python,
+    args: [files('test_programs.py'), how[0]],
+    env: test_env,
+    depends: librdmacm,
+    suite: how[1],
+    timeout: 400)
+endforeach

@@ -1,0 +1,153 @@
+"""Debian's rsocket programs on our library: over shared memory, over verbs, and against Debian's."""
+
+import os
+import random
+import tempfile
+import unittest
+from pathlib import Path
+
+from support import LOCAL, PEER, free_port, loopback_bytes, rdma_packets, wait_until
+from support.interop import (
+    OURS,
+    PAIRINGS,
+    finish_on,
+    library_env,
+    loaded_library,
+    run_pair,
+    wait_for_listener,
+)
+
+SIZE, COUNT = 20000, 20
+TRANSFER = ["-S", SIZE, "-C", COUNT, "-I", 2]
+# No RoCE packet carries more.
+LARGEST_PACKET = 4096
+MODES = ["blocking", "nonblocking", "async"]
+
+
+def wait_for_text(server, host, path, text):
+    wait_until(lambda: text in host.read(path) or server.status is not None, f"{text} in {path}")
+
+
+class Programs(unittest.TestCase):
+    def check_report(self, server, client, name="custom"):
+        """The programs print their errors, but do not always fail."""
+        self.assertRegex(client, rf"(?m)^{name} .* [\d.]+s ")
+        self.assertNotRegex(server + client, "failed|rror")
+
+    def folder_with_file(self, parent=None):
+        folder = tempfile.TemporaryDirectory(dir=parent)
+        self.addCleanup(folder.cleanup)
+        source = Path(folder.name, "source")
+        source.write_bytes(random.Random(1).randbytes(300_000))
+        return source, Path(folder.name, "copy")
+
+    def play_udpong(self, host, address, port, mode):
+        with host.start(["udpong", "-b", address, "-p", port], library_env(OURS)) as server:
+            wait_for_text(server, host, "/proc/net/udp", f":{port:04X} ")
+            command = ["udpong", "-s", address, "-p", port, "-S", 1000, "-C", 200, "-T", "echo"]
+            with LOCAL.start([*command, "-T", mode], library_env(OURS)) as client:
+                self.check_report("", finish_on(OURS, client))
+            self.assertEqual(loaded_library(server), OURS)
+
+
+class SharedMemory(Programs):
+    def start_server(self, command, port):
+        server = self.enterContext(LOCAL.start([*command, "-p", port], library_env(OURS)))
+        wait_until(lambda: self.listens(port) or server.status is not None, "a listener")
+        return server
+
+    @staticmethod
+    def listens(port):
+        lines = LOCAL.read("/proc/net/unix").splitlines()
+        return any(" 00010000 " in line and f" @rsocket/{port}/" in line for line in lines)
+
+    def run_stream(self, command):
+        port = free_port()
+        server = self.start_server(command, port)
+        before = loopback_bytes()
+        with LOCAL.start([*command, "-p", port, "-s", "127.0.0.1"], library_env(OURS)) as client:
+            output = finish_on(OURS, client)
+        self.check_report(finish_on(OURS, server), output)
+        if "TEST_PRIVATE_NETWORK" in os.environ:
+            self.assertEqual(loopback_bytes(), before)
+
+    def test_rstream(self):
+        for mode in MODES:
+            with self.subTest(mode):
+                self.run_stream(["rstream", "-T", "verify", "-T", mode, *TRANSFER])
+
+    def test_riostream(self):
+        for mode in MODES:
+            with self.subTest(mode):
+                self.run_stream(["riostream", "-T", "verify", "-T", mode, *TRANSFER])
+
+    def test_rcopy(self):
+        source, copy = self.folder_with_file()
+        port = free_port()
+        self.start_server(["rcopy"], port)
+        with LOCAL.start(
+            ["rcopy", source, f"127.0.0.1:{copy}", "-p", port], library_env(OURS)
+        ) as client:
+            finish_on(OURS, client)
+        self.assertEqual(copy.read_bytes(), source.read_bytes())
+
+    def test_udpong(self):
+        self.play_udpong(LOCAL, "127.0.0.1", free_port(), "async")
+
+
+class Verbs(Programs):
+    """The servers are on the second host."""
+
+    def setUp(self):
+        self.address = os.environ["TEST_PEER_ADDRESS"]
+
+    def run_stream(self, libraries, command):
+        port = free_port()
+        command = [*command, "-T", "verify", *TRANSFER, "-p", port]
+        before = rdma_packets()
+        self.check_report(
+            *run_pair(
+                libraries,
+                [*command, "-b", self.address],
+                [*command, "-s", self.address],
+                port,
+                PEER,
+            )
+        )
+        self.assertGreater(rdma_packets() - before, 2 * SIZE * COUNT // LARGEST_PACKET)
+
+    def test_rstream(self):
+        for libraries in PAIRINGS:
+            for mode in MODES:
+                with self.subTest(libraries=libraries, mode=mode):
+                    self.run_stream(libraries, ["rstream", "-T", mode])
+
+    def test_riostream(self):
+        for libraries in PAIRINGS:
+            with self.subTest(libraries):
+                self.run_stream(libraries, ["riostream", "-T", "blocking"])
+
+    def test_rcopy(self):
+        source, _ = self.folder_with_file()
+        for server_library, client_library in PAIRINGS:
+            port = free_port()
+            copy = f"/tmp/rcopy-{port}"
+            with (
+                self.subTest(server=server_library, client=client_library),
+                PEER.start(["rcopy", "-p", port], library_env(server_library)) as server,
+            ):
+                wait_for_listener(server, port)
+                command = ["rcopy", source, f"{self.address}:{copy}", "-p", port]
+                with LOCAL.start(command, library_env(client_library)) as client:
+                    finish_on(client_library, client)
+                self.assertEqual(loaded_library(server), server_library)
+                PEER.run(f"cmp - {copy} && rm {copy}", stdin=source.read_bytes())
+
+    def test_udpong(self):
+        before = rdma_packets()
+        self.play_udpong(PEER, self.address, free_port(), "async")
+        self.assertGreater(rdma_packets() - before, 100)
+
+
+if __name__ == "__main__":
+    unittest.main()
