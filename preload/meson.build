@@ -7,6 +7,7 @@ subdir('rules')
 subdir('status')
 subdir('pairing')
 subdir('stream')
+subdir('direct')
 subdir('calls')
 subdir('process')
 

@@ -10,6 +10,7 @@
  * `child` runs.
  */
 enum fork_stage {
+	FORK_DIRECT,
 	FORK_SERVICE,
 	FORK_STREAMS,
 	FORK_RSOCKETS,

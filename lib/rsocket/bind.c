@@ -19,7 +19,7 @@ struct bind_options rsocket_bind_options(const struct rsocket *rsocket, int fd)
 	};
 }
 
-static int bind_id(struct rsocket *rsocket, const union name *name, struct bind_options options)
+int rsocket_bind_id(struct rsocket *rsocket, const union name *name, struct bind_options options)
 {
 	union name address = name_for_cm(name);
 	int one_family = address.any.sa_family == AF_INET || options.v6_only;
@@ -61,7 +61,7 @@ static int bind_ip(struct rsocket *rsocket, union name *name, struct bind_option
 	union name bound = name_of_address(&port.address, rsocket->family);
 	/* The connection manager takes a loopback address for the wildcard, open to everyone. */
 	if (via != RSOCKET_VIA_SHM && !address_is_loopback(&port.address))
-		error = bind_id(rsocket, &bound, options);
+		error = rsocket_bind_id(rsocket, &bound, options);
 	else if (via == RSOCKET_VIA_VERBS)
 		error = -ENODEV;
 	if (error == -EADDRINUSE || (error && via == RSOCKET_VIA_VERBS)) {
@@ -77,7 +77,7 @@ static int bind_name(struct rsocket *rsocket, union name *name, struct bind_opti
 	int error;
 
 	if (rsocket->family == AF_IB) {
-		error = bind_id(rsocket, name, options);
+		error = rsocket_bind_id(rsocket, name, options);
 		if (!error)
 			*name = name_from_cm(rdma_get_local_addr(rsocket->id.cm), AF_IB);
 		return error;

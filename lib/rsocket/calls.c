@@ -19,20 +19,6 @@ struct arguments {
 	socklen_t *out_length;
 };
 
-/* Takes over `fd` and the reference. */
-static int install(int fd, struct rsocket *rsocket)
-{
-	int error = descriptor_install(fd, &rsocket->endpoint);
-
-	if (!error) {
-		endpoint_put(&rsocket->endpoint);
-		return fd;
-	}
-	rsocket_discard(rsocket);
-	sys_close(fd);
-	return error;
-}
-
 static int open_stream(int family, int flags)
 {
 	int fd = rsocket_open_placeholder(family, flags);
@@ -46,13 +32,13 @@ static int open_stream(int family, int flags)
 		return -ENOMEM;
 	}
 	rsocket->endpoint.nonblocking = flags & SOCK_NONBLOCK;
-	return install(fd, rsocket);
+	return rsocket_install(rsocket, fd);
 }
 
 static int open_datagram(int family, int flags)
 {
 	int fd = (int)sys_call(SYS_socket, family, SOCK_DGRAM | flags, 0);
-	int error = fd < 0 ? 0 : datagram_install(fd, family);
+	int error = fd < 0 ? 0 : datagram_install(fd, family, rsocket_default_settings());
 
 	if (error)
 		sys_close(fd);
@@ -130,7 +116,7 @@ static int take_connection(struct rsocket *listener, int fd, void *argument)
 		return result;
 	if (call->out)
 		name_give(&accepted->peer, call->out, call->out_length);
-	return install(result, accepted);
+	return rsocket_install(accepted, result);
 }
 
 static ssize_t run_accept(struct endpoint *endpoint, int fd, void *argument)

@@ -13,11 +13,19 @@ struct connect_call {
 	bool v6_only;
 };
 
+static void set_local_name(struct rsocket *rsocket, union name name)
+{
+	rsocket_lock(rsocket);
+	rsocket->local = name;
+	rsocket_unlock(rsocket);
+}
+
 static void succeed(struct rsocket *rsocket, struct lane *lane, const union name *local)
 {
-	rsocket_establish(rsocket, lane, local, &rsocket->peer);
+	set_local_name(rsocket, *local);
 	if (rsocket->settled)
-		rsocket->settled(rsocket, 0);
+		rsocket->settled(rsocket, lane, 0);
+	rsocket_establish(rsocket, lane, local, &rsocket->peer);
 	endpoint_notify(&rsocket->endpoint);
 }
 
@@ -37,16 +45,7 @@ static void give_up(struct rsocket *rsocket, int error)
 
 static void fail(struct rsocket *rsocket, int error)
 {
-	if (rsocket->settled && rsocket->settled(rsocket, error))
-		error = 0;
-	give_up(rsocket, error);
-}
-
-static void set_local_name(struct rsocket *rsocket, union name name)
-{
-	rsocket_lock(rsocket);
-	rsocket->local = name;
-	rsocket_unlock(rsocket);
+	give_up(rsocket, rsocket->settled ? rsocket->settled(rsocket, NULL, error) : error);
 }
 
 static size_t ring_bytes(struct rsocket *rsocket)
@@ -115,26 +114,31 @@ static void connected_by_verbs(struct verbs_setup *setup, struct lane *lane, int
 	succeed(rsocket, lane, &local);
 }
 
-/* The connection manager wants both addresses in one family, also when ours is the wildcard. */
-static union name source_for_verbs(const struct rsocket *rsocket, const union name *destination)
+/* Binding first names our end at once, as TCP does, and fails fast where no device serves it. */
+static int bind_source(struct rsocket *rsocket)
 {
-	union name source = name_for_cm(&rsocket->source);
+	struct address source = name_to_address(&rsocket->source);
+	struct address destination = name_to_address(&rsocket->peer);
+	uint16_t port = source.port;
+	int error = address_is_wildcard(&source) ? address_of_source(&destination, &source) : 0;
 
-	if (rsocket->family != AF_IB && source.any.sa_family != destination->any.sa_family)
-		source.ip.v6 = (struct sockaddr_in6){.sin6_family = destination->any.sa_family,
-						     .sin6_port = source.ip.v6.sin6_port};
-	return source;
+	source.port = port;
+	union name name = name_of_address(&source, rsocket->family);
+	return error ? error : rsocket_bind_id(rsocket, &name, (struct bind_options){0});
 }
 
 static int dial_by_verbs(struct rsocket *rsocket)
 {
 	union name destination = name_for_cm(&rsocket->peer);
-	union name source = source_for_verbs(rsocket, &destination);
-	const struct sockaddr *from = rsocket->bound ? &source.any : NULL;
+	int error = 0;
 
-	rsocket_release_transports(rsocket);
+	if (rsocket->family != AF_IB) {
+		rsocket_release_transports(rsocket);
+		error = bind_source(rsocket);
+	}
 	rsocket_prepare_setup(rsocket, connected_by_verbs);
-	int error = verbs_connect(&rsocket->setup, NULL, from, &destination.any);
+	if (!error)
+		error = verbs_connect(&rsocket->setup, &rsocket->id, NULL, &destination.any);
 	if (!error)
 		set_local_name(rsocket, name_from_cm((struct sockaddr *)&rsocket->setup.local,
 						     rsocket->family));

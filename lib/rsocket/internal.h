@@ -62,5 +62,6 @@ struct bind_options {
 };
 
 struct bind_options rsocket_bind_options(const struct rsocket *rsocket, int fd);
+int rsocket_bind_id(struct rsocket *rsocket, const union name *name, struct bind_options options);
 int rsocket_claim_port(struct rsocket *rsocket, const union name *name,
 		       struct bind_options options);

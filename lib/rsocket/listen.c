@@ -71,6 +71,15 @@ static void queue(struct rsocket *client, struct lane *lane, const union name *l
 	endpoint_notify(&listener->endpoint);
 }
 
+static bool admits(const struct rsocket *listener, const union name *local, const union name *peer)
+{
+	if (!listener->admits)
+		return true;
+
+	struct address ours = name_to_address(local), theirs = name_to_address(peer);
+	return listener->admits(&ours, &theirs);
+}
+
 void rsocket_continue_arrival(struct rsocket *client)
 {
 	struct lane *lane = NULL;
@@ -84,6 +93,8 @@ void rsocket_continue_arrival(struct rsocket *client)
 		client->local = name_of_address(&local, client->family);
 		client->peer = name_of_address(&peer, client->family);
 	}
+	if (!error && !admits(client->listener, &client->local, &client->peer))
+		error = -EACCES;
 	if (!error)
 		error = shm_lane_accept(client->unix_fd, rsocket_notify, client, &lane);
 	if (!error)
@@ -150,7 +161,9 @@ void rsocket_on_listener_event(struct verbs_id *id, const struct rdma_cm_event *
 	    is_full(listener))
 		return;
 
-	struct rsocket *client = begin_arrival(listener);
+	union name local = name_from_cm(rdma_get_local_addr(event->id), listener->family);
+	union name peer = name_from_cm(rdma_get_peer_addr(event->id), listener->family);
+	struct rsocket *client = admits(listener, &local, &peer) ? begin_arrival(listener) : NULL;
 	if (!client)
 		return;
 	rsocket_prepare_setup(client, arrived_by_verbs);

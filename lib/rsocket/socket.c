@@ -6,6 +6,7 @@
 #include "base/own_fd.h"
 #include "base/pool.h"
 #include "rsocket/internal.h"
+#include "wait/descriptor.h"
 
 /* How long a closed rsocket tries to deliver what it had sent, and how long exit waits for it. */
 #define CLOSE_LIMIT (30 * SECOND)
@@ -258,6 +259,29 @@ void rsocket_discard(struct rsocket *rsocket)
 	endpoint_put(&rsocket->endpoint);
 }
 
+int rsocket_install(struct rsocket *rsocket, int fd)
+{
+	int error = descriptor_install(fd, &rsocket->endpoint);
+
+	if (!error) {
+		endpoint_put(&rsocket->endpoint);
+		return fd;
+	}
+	rsocket_discard(rsocket);
+	sys_close(fd);
+	return error;
+}
+
+void rsocket_renew(struct rsocket *rsocket)
+{
+	rsocket_lock(rsocket);
+	if (rsocket->state == RSOCKET_INHERITED) {
+		rsocket->state = RSOCKET_IDLE;
+		rsocket->bound = false;
+	}
+	rsocket_unlock(rsocket);
+}
+
 int rsocket_open_placeholder(int family, int flags)
 {
 	return (int)sys_call(SYS_socket, family == AF_IB ? AF_INET : family, SOCK_STREAM | flags,
@@ -317,7 +341,8 @@ static void disown_in_child(void)
 		rsocket->iomap = (struct local_iomap){0};
 		rsocket->accepted = rsocket->arriving = (struct list){0};
 		rsocket->id = (struct verbs_id){0};
-		rsocket->lane = NULL;
+		rsocket->setup = (struct verbs_setup){0};
+		rsocket->lane = rsocket->offered_lane = NULL;
 		rsocket->unix_fd = -1;
 		rsocket->tended = false;
 		if (rsocket->state != RSOCKET_IDLE || rsocket->bound)

@@ -79,8 +79,12 @@ struct rsocket {
 
 	struct link registered;
 
-	/* For the preload. `settled` runs on the service thread when a connect ends. */
-	bool (*settled)(struct rsocket *rsocket, int error); /* true: keep the error back */
+	/*
+	 * For the preload; both run on the service thread. `settled` learns first how a connect has
+	 * ended, with a lane or an error, and returns the error that the program is to see.
+	 */
+	int (*settled)(struct rsocket *rsocket, const struct lane *lane, int error);
+	bool (*admits)(const struct address *local, const struct address *peer);
 	void *context;
 };
 
@@ -106,6 +110,12 @@ static inline void rsocket_unlock(struct rsocket *rsocket)
 /* Gives one reference, or NULL. One that never gets a descriptor ends with rsocket_discard(). */
 struct rsocket *rsocket_create(int family, const struct rsocket_settings *settings);
 void rsocket_discard(struct rsocket *rsocket);
+
+/* Makes `fd` name it, taking over both. Returns `fd`, or an error after closing both. */
+int rsocket_install(struct rsocket *rsocket, int fd);
+
+/* Makes one that was inherited a new one, unbound. */
+void rsocket_renew(struct rsocket *rsocket);
 
 /* A new kernel socket to stand for an rsocket. `flags` are SOCK_NONBLOCK and SOCK_CLOEXEC. */
 int rsocket_open_placeholder(int family, int flags);

@@ -34,7 +34,9 @@ static uint32_t look_at_endpoint(struct poll_call *call, size_t index, bool arm)
 	uint32_t wanted = (unsigned short)asked->events;
 	struct readiness ready = {0};
 
-	if (descriptor_peek(asked->fd) != entry->endpoint)
+	/* One that has stopped being managed may have been replaced, rather than closed. */
+	const struct endpoint *current = descriptor_peek(asked->fd);
+	if (current != entry->endpoint && (!current || entry->endpoint->managed))
 		return POLLNVAL;
 	if (arm)
 		wait_listen(&call->wait, &entry->listener, entry->endpoint);

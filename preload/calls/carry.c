@@ -3,6 +3,7 @@
 #include <limits.h>
 
 #include "calls/lookup.h"
+#include "rsocket/datagram/datagram.h"
 #include "wait/blocking.h"
 
 /* Not an error number, and not a count. */
@@ -15,7 +16,8 @@ static bool leaves_it_to_kernel(struct endpoint *endpoint, struct carry *carry)
 	struct stream *stream = stream_of(endpoint);
 
 	if (!stream)
-		return !endpoint->managed;
+		return !endpoint->managed ||
+		       (carry->direction == RECEIVING && carry->flags & MSG_ERRQUEUE);
 	if (unlikely(carry->flags & BESIDE_THE_STREAM)) {
 		if (carry->direction == RECEIVING)
 			return true;
@@ -38,6 +40,10 @@ static ssize_t move(struct endpoint *endpoint, int fd, void *argument)
 		return NOT_CARRIED;
 	if (!message)
 		return 0;
+	if (unlikely(endpoint->ops->kind == ENDPOINT_DATAGRAM))
+		return carry->direction == SENDING
+			       ? datagram_send(endpoint, fd, message, carry->flags)
+			       : datagram_recv(endpoint, fd, message, carry->flags);
 	int error = io_init(&io, message->msg_iov, message->msg_iovlen);
 	if (unlikely(error))
 		return error;

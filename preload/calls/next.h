@@ -43,7 +43,8 @@
 	X(recv) X(select) X(send) X(sendfile) X(sendmmsg) X(sendmsg) X(sendto) X(setegid) X(seteuid) \
 	X(setgid) X(setgroups) X(initgroups) X(setns) X(setregid) X(setresgid) X(setresuid) \
 	X(setreuid) X(setsockopt) X(setuid) X(shutdown) X(sigaction) X(signal) X(socket) X(splice) \
-	X(syscall) X(system) X(sysv_signal) X(unshare) X(vdprintf) X(write) X(writev) X(epoll_wait)
+	X(syscall) X(system) X(sysv_signal) X(unshare) X(vdprintf) X(write) X(writev) X(epoll_wait) \
+	X(getpeername) X(getsockname)
 /* clang-format on */
 
 struct next_functions {

@@ -6,6 +6,7 @@
 #include "calls/lookup.h"
 #include "calls/next.h"
 #include "calls/options.h"
+#include "direct/direct.h"
 
 struct option_name {
 	int level, name;
@@ -62,6 +63,10 @@ void options_changed(struct endpoint *endpoint, int fd)
 
 APART static int setsockopt_ours(int fd, int level, int name, const void *value, socklen_t length)
 {
+	int result;
+
+	if (direct_set_option(fd, level, name, value, length, &result))
+		return result;
 	if (needs_tcp(level, name))
 		pin_descriptor(fd, REASON_SOCKET_OPTION);
 
@@ -69,7 +74,7 @@ APART static int setsockopt_ours(int fd, int level, int name, const void *value,
 	struct stream *hiding = is_hidden(level, name) ? stream_of(endpoint) : NULL;
 	if (hiding)
 		stream_begin_option_call(hiding);
-	int result = NEXT(setsockopt)(fd, level, name, value, length);
+	result = NEXT(setsockopt)(fd, level, name, value, length);
 	if (hiding)
 		stream_end_option_call(hiding);
 	if (!endpoint)
@@ -88,13 +93,18 @@ WRAPPER int setsockopt(int fd, int level, int name, const void *value, socklen_t
 
 APART static int getsockopt_ours(int fd, int level, int name, void *value, socklen_t *length)
 {
+	int result;
+
+	if (direct_get_option(fd, level, name, value, length, &result))
+		return result;
+
 	struct endpoint *endpoint = lookup_begin(fd);
 	struct stream *stream = stream_of(endpoint);
 	bool hides = stream && is_hidden(level, name);
 
 	if (hides)
 		stream_begin_option_call(stream);
-	int result = NEXT(getsockopt)(fd, level, name, value, length);
+	result = NEXT(getsockopt)(fd, level, name, value, length);
 	if (hides)
 		stream_end_option_call(stream);
 	if (!result && stream && endpoint->managed && level == SOL_SOCKET && name == SO_ERROR) {
@@ -137,6 +147,8 @@ APART static int ioctl_ours(int fd, unsigned long request, void *argument)
 		options_changed(endpoint, fd);
 	else if (stream_of(endpoint) && endpoint->managed)
 		correct_count(stream_of(endpoint), fd, (unsigned)request, argument);
+	else
+		direct_correct_count(fd, (unsigned)request, argument);
 	lookup_end(endpoint);
 	return result;
 }

@@ -3,6 +3,7 @@
 
 #include "calls/lookup.h"
 #include "calls/next.h"
+#include "direct/direct.h"
 #include "process/startup.h"
 
 #define TYPE_MASK (~(SOCK_NONBLOCK | SOCK_CLOEXEC))
@@ -28,6 +29,8 @@ WRAPPER int socket(int domain, int type, int protocol)
 {
 	int fd = NEXT(socket)(domain, type, protocol);
 
+	if (fd >= 0)
+		direct_note_socket(fd, domain, type, protocol);
 	if (fd < 0 || !is_tcp(domain, type, protocol) || !process_rules() || table_was_borrowed())
 		return fd;
 	guard_enter();
@@ -56,10 +59,13 @@ static void note_connecting(int fd, const struct address *peer)
 APART static int connect_ours(int fd, const struct sockaddr *to, socklen_t length)
 {
 	struct address peer;
+	int result;
 
+	if (direct_connect(fd, to, length, &result))
+		return result;
 	if (to && length >= sizeof(to->sa_family) && to->sa_family == AF_UNSPEC)
 		pin_descriptor(fd, REASON_SHUT_DOWN);
-	int result = NEXT(connect)(fd, to, length);
+	result = NEXT(connect)(fd, to, length);
 	int error = errno;
 	if ((!result || error == EINPROGRESS || error == EINTR) &&
 	    address_from_socket(&peer, to, length))
@@ -79,7 +85,7 @@ WRAPPER int listen(int fd, int backlog)
 	int result = NEXT(listen)(fd, backlog);
 
 	/* A listener never has a lane, so no fork need concern itself with it. */
-	if (!result && descriptor_peek(fd) && !table_is_borrowed())
+	if (!result && descriptor_peek(fd) && !table_is_borrowed() && !direct_listen(fd, backlog))
 		pin_descriptor(fd, REASON_NO_RULE);
 	return result;
 }
@@ -109,23 +115,35 @@ static int note_accepted(int fd)
 
 WRAPPER int accept(int fd, __SOCKADDR_ARG from, socklen_t *length)
 {
+	int result;
+
+	if (direct_accept(fd, from.__sockaddr__, length, 0, &result))
+		return result;
 	return note_accepted(NEXT(accept)(fd, from, length));
 }
 
 WRAPPER int accept4(int fd, __SOCKADDR_ARG from, socklen_t *length, int flags)
 {
+	int result;
+
+	if (direct_accept(fd, from.__sockaddr__, length, flags, &result))
+		return result;
 	return note_accepted(NEXT(accept4)(fd, from, length, flags));
 }
 
 APART static int shutdown_ours(int fd, int how)
 {
-	struct endpoint *endpoint = lookup_begin(fd);
+	int result;
 
+	if (direct_shutdown(fd, how, &result))
+		return result;
+
+	struct endpoint *endpoint = lookup_begin(fd);
 	if (!endpoint)
 		return NEXT(shutdown)(fd, how);
-	int result = stream_of(endpoint)
-			     ? (int)with_errno(stream_shutdown(stream_of(endpoint), fd, how))
-			     : NEXT(shutdown)(fd, how);
+	result = stream_of(endpoint)
+			 ? (int)with_errno(stream_shutdown(stream_of(endpoint), fd, how))
+			 : NEXT(shutdown)(fd, how);
 	lookup_end(endpoint);
 	return result;
 }

@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "calls/next.h"
 #include "process/startup.h"
+#include "rsocket/socket.h"
 #include "status/ledger.h"
 #include "stream/stream.h"
 #include "wait/service.h"
@@ -23,6 +24,7 @@ static void finish(void)
 		return;
 	guard_enter();
 	streams_finish(clock_after(EXIT_LIMIT));
+	rsockets_finish();
 	ledger_report();
 	guard_leave();
 }

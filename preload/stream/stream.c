@@ -303,7 +303,7 @@ static const struct endpoint_ops stream_ops = {
 	.free = free_stream,
 };
 
-struct endpoint *stream_create(int fd)
+struct endpoint *stream_prepare(int fd)
 {
 	struct stream *stream = pool_take(&stream_pool);
 
@@ -316,8 +316,21 @@ struct endpoint *stream_create(int fd)
 	stream->job.run = stream_run_job;
 	atomic_init(&stream->claimed, true);
 	endpoint_init(&stream->endpoint, &stream_ops, false);
-	if (descriptor_install(fd, &stream->endpoint) == 0)
-		return &stream->endpoint;
-	endpoint_put(&stream->endpoint);
+	return &stream->endpoint;
+}
+
+struct endpoint *stream_create(int fd)
+{
+	struct endpoint *endpoint = stream_prepare(fd);
+
+	if (!endpoint || descriptor_install(fd, endpoint) == 0)
+		return endpoint;
+	endpoint_put(endpoint);
 	return NULL;
+}
+
+bool stream_is_new(struct stream *stream)
+{
+	stream_use(stream);
+	return stream->stage == STAGE_NEW;
 }

@@ -28,6 +28,12 @@ static inline struct stream *stream_of(struct endpoint *endpoint)
 /* Starts to follow the new TCP socket `fd`. With a reference, or NULL: it then stays plain. */
 struct endpoint *stream_create(int fd);
 
+/* The same, for descriptor_replace(): no descriptor names it yet. */
+struct endpoint *stream_prepare(int fd);
+
+/* Whether it has not begun to connect, and nothing keeps it on TCP. */
+bool stream_is_new(struct stream *stream);
+
 /* It has been accepted, or has begun to connect. `route` may be NULL, and so may `local`. */
 void stream_set_route(struct stream *stream, const struct route *route, bool connected_here,
 		      const struct address *local, const struct address *peer);

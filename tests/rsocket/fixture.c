@@ -150,7 +150,8 @@ void expect_text(int fd, const char *text)
 {
 	char got[64] = "";
 
-	ck_assert_int_eq(rrecv(fd, got, strlen(text), MSG_WAITALL), strlen(text));
+	ck_assert_msg(rrecv(fd, got, strlen(text), MSG_WAITALL) == (ssize_t)strlen(text), "%s: %s",
+		      text, strerror(errno));
 	ck_assert_str_eq(got, text);
 }
 

@@ -377,9 +377,8 @@ static const struct endpoint_ops datagram_ops = {
 	.free = free_datagram,
 };
 
-int datagram_install(int fd, int family)
+int datagram_install(int fd, int family, const struct rsocket_settings *settings)
 {
-	const struct rsocket_settings *settings = rsocket_default_settings();
 	struct datagram *datagram = pool_take(&datagram_pool);
 
 	if (!datagram)

@@ -5,10 +5,11 @@
  */
 #pragma once
 
+#include "rsocket/settings.h"
 #include "wait/endpoint.h"
 
 /* Makes the UDP socket `fd` a datagram rsocket. */
-int datagram_install(int fd, int family);
+int datagram_install(int fd, int family, const struct rsocket_settings *settings);
 
 int datagram_connect(struct endpoint *endpoint, int fd, const struct sockaddr *address,
 		     socklen_t length);

@@ -1,0 +1,178 @@
+/* Direct connections: connecting, falling back to TCP, and counting bytes for the ledger. */
+
+#include "base/log.h"
+#include "calls/lookup.h"
+#include "direct/direct.h"
+#include "direct/internal.h"
+#include "process/startup.h"
+#include "rsocket/calls.h"
+#include "rsocket/datagram/datagram.h"
+
+struct connect_call {
+	const struct sockaddr *to;
+	socklen_t length;
+	bool began, is_for_kernel;
+};
+
+/* -ERESTART has a call that was waiting look its descriptor up again, and find the TCP socket. */
+static ssize_t count(struct endpoint *endpoint, ssize_t result, bool sent)
+{
+	struct direct *direct = direct_of(endpoint);
+
+	if (result <= 0)
+		return unlikely(direct->fell_back) ? -ERESTART : result;
+	atomic_fetch_add_explicit(sent ? &direct->record->lane_sent
+				       : &direct->record->lane_received,
+				  result, memory_order_relaxed);
+	return result;
+}
+
+static ssize_t send_counted(struct endpoint *endpoint, struct io *io, int flags)
+{
+	return count(endpoint, rsocket_ops.send(endpoint, io, flags), true);
+}
+
+static ssize_t recv_counted(struct endpoint *endpoint, struct io *io, int flags)
+{
+	ssize_t result = rsocket_ops.recv(endpoint, io, flags);
+
+	return result > 0 && flags & MSG_PEEK ? result : count(endpoint, result, false);
+}
+
+static void poll_connection(struct endpoint *endpoint, uint32_t wanted, bool arm,
+			    struct readiness *ready)
+{
+	struct direct *direct = direct_of(endpoint);
+
+	rsocket_ops.poll(endpoint, wanted, arm, ready);
+	if (unlikely(direct->fell_back)) {
+		ready->events = sys_poll_now(direct->tcp_fd, wanted);
+		ready->kernel_events = wanted;
+	}
+}
+
+const struct endpoint_ops direct_connection_ops = {
+	.kind = ENDPOINT_RSOCKET,
+	.poll = poll_connection,
+	.send = send_counted,
+	.recv = recv_counted,
+	.forget_fd = direct_forget_fd,
+	.close = direct_close,
+	.free = direct_free,
+};
+
+/* Starts the kernel's connect without waiting for it. Hold the locks, which keep `fd` open. */
+static int connect_by_tcp(int fd, const union name *to)
+{
+	int flags = sys_fcntl(fd, F_GETFL, 0);
+
+	if (flags < 0)
+		return flags;
+	if (!(flags & O_NONBLOCK))
+		sys_fcntl(fd, F_SETFL, flags | O_NONBLOCK);
+	long error = sys_call(SYS_connect, fd, to, name_length(to->any.sa_family));
+	if (!(flags & O_NONBLOCK))
+		sys_fcntl(fd, F_SETFL, flags);
+	return error == -EINPROGRESS ? 0 : (int)error;
+}
+
+/* Makes it an ordinary TCP socket again. */
+static void fall_back(struct rsocket *rsocket, int fd, const struct address *peer, int error)
+{
+	struct direct *direct = rsocket->context;
+	struct endpoint *stream = stream_prepare(fd);
+	char text[ADDRESS_TEXT_BYTES];
+
+	log_info("direct to %s falls back to tcp: %s", address_format(peer, text),
+		 strerrordesc_np(-error));
+	direct->tcp_fd = fd;
+	direct->fell_back = true;
+	endpoint_set_managed(&rsocket->endpoint, false);
+	if (!stream)
+		return;
+	stream_set_route(stream_of(stream), direct->route, true, NULL, peer);
+	descriptor_replace(&rsocket->endpoint, stream);
+	endpoint_put(stream);
+}
+
+static int settle(struct rsocket *rsocket, const struct lane *lane, int error)
+{
+	struct direct *direct = rsocket->context;
+	struct address peer = name_to_address(&rsocket->peer);
+
+	if (lane) {
+		direct_open_record(rsocket, lane);
+		return 0;
+	}
+	rsocket_lock(rsocket);
+	int fd = direct->fd;
+	int tcp_error = connect_by_tcp(fd, &rsocket->peer);
+	rsocket_unlock(rsocket);
+	if (!tcp_error)
+		fall_back(rsocket, fd, &peer, error);
+	return tcp_error;
+}
+
+/* False if the socket is left to TCP. */
+static bool begin(struct endpoint *endpoint, int fd, const struct connect_call *call)
+{
+	const struct rules *rules = process_rules();
+	struct address peer;
+
+	if (!rules || !address_from_socket(&peer, call->to, call->length))
+		return false;
+
+	const struct route *route = rules_match(rules, ROLE_CONNECT, &peer, &peer);
+	if (!route || route->action != RULE_DIRECT || !stream_is_new(stream_of(endpoint)) ||
+	    table_is_borrowed())
+		return false;
+
+	struct rsocket *rsocket = direct_create(fd, route, &direct_connection_ops);
+	if (!rsocket)
+		return false;
+	rsocket->settled = settle;
+	descriptor_replace(endpoint, &rsocket->endpoint);
+
+	int error = direct_bind_alike(rsocket, fd);
+	if (!error)
+		error = rsocket_begin_connect(rsocket, fd, call->to, call->length);
+	if (error)
+		fall_back(rsocket, fd, &peer, error);
+	endpoint_put(&rsocket->endpoint);
+	return !error;
+}
+
+static ssize_t run_connect(struct endpoint *endpoint, int fd, void *argument)
+{
+	struct connect_call *call = argument;
+	struct rsocket *rsocket = rsocket_of(endpoint);
+
+	if (is_datagram(endpoint))
+		return datagram_connect(endpoint, fd, call->to, call->length);
+	if (stream_of(endpoint) && begin(endpoint, fd, call)) {
+		call->began = true;
+		return sys_fcntl(fd, F_GETFL, 0) & O_NONBLOCK ? -EINPROGRESS : -ERESTART;
+	}
+	if (endpoint->ops != &direct_connection_ops || !endpoint->managed) {
+		call->is_for_kernel = true;
+		return 0;
+	}
+
+	int result = call->began ? rsocket_await_connect(rsocket, fd, true)
+				 : rsocket_connect(rsocket, fd, call->to, call->length);
+	/* The kernel's connect() then waits for the attempt that is under way. */
+	call->is_for_kernel = direct_of(endpoint)->fell_back && result != -EINPROGRESS &&
+			      result != -EINTR && result != -ERESTART;
+	return result;
+}
+
+bool direct_connect(int fd, const struct sockaddr *to, socklen_t length, int *result)
+{
+	struct connect_call call = {.to = to, .length = length};
+	ssize_t outcome = blocking_call(fd, run_connect, &call);
+
+	if (call.is_for_kernel || !descriptor_peek(fd))
+		return false;
+	*result = (int)with_errno(outcome);
+	return true;
+}

@@ -1,0 +1,250 @@
+/* The rsocket behind a direct socket, and the calls that only pass through to it. */
+#include "direct/direct.h"
+
+#include <linux/sockios.h>
+#include <rdma/rsocket.h>
+#include <stdlib.h>
+#include <sys/ioctl.h>
+
+#include "base/pool.h"
+#include "calls/lookup.h"
+#include "direct/internal.h"
+#include "process/startup.h"
+#include "rsocket/calls.h"
+#include "rsocket/datagram/datagram.h"
+#include "rsocket/options.h"
+
+#define USUAL_TIMEOUT (2 * SECOND)
+
+static struct pool direct_pool = {.size = sizeof(struct direct)};
+
+/* As if the program had set the SOL_RDMA option. What is no positive number is ignored. */
+static void size_from_environment(struct verbs_settings *sizes, const char *variable, int option)
+{
+	const char *text = secure_getenv(variable);
+	char *end;
+
+	if (!text)
+		return;
+
+	long number = strtol(text, &end, 10);
+	if (number > 0 && !*end)
+		option_set_size(sizes, false, SOL_RDMA, option,
+				&(uint32_t){size_min(number, QUEUE_SIZE_LIMIT)}, sizeof(uint32_t));
+}
+
+static struct rsocket_settings preload_settings(void)
+{
+	struct rsocket_settings settings = *rsocket_default_settings();
+
+	size_from_environment(&settings.sizes, "RS_SQ_SIZE", RDMA_SQSIZE);
+	size_from_environment(&settings.sizes, "RS_RQ_SIZE", RDMA_RQSIZE);
+	size_from_environment(&settings.sizes, "RS_INLINE", RDMA_INLINE);
+	return settings;
+}
+
+static struct rsocket_settings settings_for(const struct route *route)
+{
+	struct rsocket_settings settings = preload_settings();
+
+	if (route->via != VIA_ANY)
+		settings.via = route->via == VIA_VERBS ? RSOCKET_VIA_VERBS : RSOCKET_VIA_SHM;
+	if (route->buffer != RULE_UNSET)
+		settings.sizes.send_buffer = settings.sizes.recv_buffer =
+			size_min(route->buffer, BUFFER_SIZE_LIMIT);
+	if (route->spin != RULE_UNSET)
+		settings.spin = route->spin;
+	settings.timeout = route->timeout == RULE_UNSET ? USUAL_TIMEOUT : route->timeout;
+	return settings;
+}
+
+bool direct_adopt(struct rsocket *rsocket, int fd, const struct route *route,
+		  const struct endpoint_ops *ops)
+{
+	struct direct *direct = pool_take(&direct_pool);
+
+	if (!direct)
+		return false;
+	direct->route = route;
+	direct->fd = fd;
+	rsocket->context = direct;
+	rsocket->endpoint.ops = ops;
+	return true;
+}
+
+struct rsocket *direct_create(int fd, const struct route *route, const struct endpoint_ops *ops)
+{
+	struct rsocket_settings settings = settings_for(route);
+	struct rsocket *rsocket =
+		rsocket_create(sys_get_int_option(fd, SOL_SOCKET, SO_DOMAIN), &settings);
+
+	if (!rsocket)
+		return NULL;
+	if (!direct_adopt(rsocket, fd, route, ops)) {
+		rsocket_discard(rsocket);
+		return NULL;
+	}
+	rsocket_load_options(rsocket, fd);
+	return rsocket;
+}
+
+int direct_bind_alike(struct rsocket *rsocket, int fd)
+{
+	struct address local;
+
+	if (!address_of_local_end(&local, fd) || (!local.port && address_is_wildcard(&local)))
+		return 0;
+
+	union name name = name_of_address(&local, rsocket->family);
+	return rsocket_bind(rsocket, fd, &name.any, name_length(rsocket->family));
+}
+
+void direct_open_record(struct rsocket *rsocket, const struct lane *lane)
+{
+	struct direct *direct = rsocket->context;
+	struct address local = name_to_address(&rsocket->local);
+	struct address peer = name_to_address(&rsocket->peer);
+
+	direct->record = ledger_open(direct->fd, &local, &peer);
+	direct->record->path = direct->record->lane_path =
+		lane->ops->transport == LANE_SHM ? PATH_SHM : PATH_VERBS;
+}
+
+void direct_forget_fd(struct endpoint *endpoint, int fd)
+{
+	struct direct *direct = direct_of(endpoint);
+
+	rsocket_lock(rsocket_of(endpoint));
+	if (direct->fd == fd)
+		direct->fd = descriptor_next(0, endpoint);
+	rsocket_unlock(rsocket_of(endpoint));
+}
+
+void direct_close(struct endpoint *endpoint)
+{
+	rsocket_lock(rsocket_of(endpoint));
+	direct_of(endpoint)->fd = -1;
+	rsocket_unlock(rsocket_of(endpoint));
+	rsocket_ops.close(endpoint);
+}
+
+void direct_free(struct endpoint *endpoint)
+{
+	struct direct *direct = direct_of(endpoint);
+
+	if (direct->record)
+		ledger_close(direct->record);
+	pool_give(&direct_pool, direct);
+	rsocket_ops.free(endpoint);
+}
+
+void direct_note_socket(int fd, int domain, int type, int protocol)
+{
+	const struct rules *rules = process_rules();
+
+	if ((type & ~(SOCK_NONBLOCK | SOCK_CLOEXEC)) != SOCK_DGRAM ||
+	    (domain != AF_INET && domain != AF_INET6) || (protocol && protocol != IPPROTO_UDP) ||
+	    !rules || !rules_want_datagram(rules, domain, protocol) || table_was_borrowed())
+		return;
+	guard_enter();
+	struct rsocket_settings settings = preload_settings();
+	datagram_install(fd, domain, &settings);
+	guard_leave();
+}
+
+/* As lookup_begin(), for a direct connection or a datagram rsocket only. */
+static struct endpoint *lookup_direct(int fd)
+{
+	struct endpoint *endpoint = lookup_begin(fd);
+
+	if (!endpoint || is_datagram(endpoint) ||
+	    (endpoint->ops == &direct_connection_ops && endpoint->managed))
+		return endpoint;
+	lookup_end(endpoint);
+	return NULL;
+}
+
+static bool answer(struct endpoint *endpoint, int outcome, int *result)
+{
+	*result = (int)with_errno(outcome);
+	lookup_end(endpoint);
+	return true;
+}
+
+bool direct_shutdown(int fd, int how, int *result)
+{
+	struct endpoint *endpoint = lookup_begin(fd);
+
+	if (endpoint && endpoint->ops == &direct_listener_ops && how != SHUT_WR) {
+		direct_of(endpoint)->next_start = FOREVER;
+		rsocket_shutdown(rsocket_of(endpoint), how);
+	}
+	if (endpoint)
+		lookup_end(endpoint);
+	endpoint = lookup_direct(fd);
+	return endpoint &&
+	       answer(endpoint,
+		      is_datagram(endpoint) ? datagram_shutdown(endpoint, fd, how)
+					    : rsocket_shutdown(rsocket_of(endpoint), how),
+		      result);
+}
+
+bool direct_name(int fd, bool of_peer, struct sockaddr *name, socklen_t *length, int *result)
+{
+	struct endpoint *endpoint = lookup_direct(fd);
+
+	if (endpoint && is_datagram(endpoint)) {
+		lookup_end(endpoint);
+		return false;
+	}
+	return endpoint &&
+	       answer(endpoint, rsocket_name(rsocket_of(endpoint), of_peer, name, length), result);
+}
+
+bool direct_set_option(int fd, int level, int name, const void *value, socklen_t length,
+		       int *result)
+{
+	struct endpoint *endpoint = lookup_direct(fd);
+
+	if (!endpoint)
+		return false;
+	if (is_datagram(endpoint))
+		return answer(endpoint,
+			      datagram_set_option(endpoint, fd, level, name, value, length),
+			      result);
+	return answer(endpoint,
+		      rsocket_set_option(rsocket_of(endpoint), fd, level, name, value, length),
+		      result);
+}
+
+bool direct_get_option(int fd, int level, int name, void *value, socklen_t *length, int *result)
+{
+	struct endpoint *endpoint = lookup_direct(fd);
+
+	if (!endpoint)
+		return false;
+	if (is_datagram(endpoint))
+		return answer(endpoint,
+			      datagram_get_option(endpoint, fd, level, name, value, length),
+			      result);
+	return answer(endpoint,
+		      rsocket_get_option(rsocket_of(endpoint), fd, level, name, value, length),
+		      result);
+}
+
+void direct_correct_count(int fd, unsigned request, int *count)
+{
+	bool asks = request == FIONREAD || request == SIOCOUTQ;
+	struct endpoint *endpoint = asks ? lookup_direct(fd) : NULL;
+	int input, output;
+
+	if (!endpoint)
+		return;
+	if (!is_datagram(endpoint)) {
+		rsocket_queued(rsocket_of(endpoint), &input, &output);
+		*count = request == FIONREAD ? input : output;
+	} else if (request == FIONREAD) {
+		*count = datagram_next_size(endpoint);
+	}
+	lookup_end(endpoint);
+}

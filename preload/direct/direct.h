@@ -1,0 +1,28 @@
+/*
+ * `direct`: the program's TCP socket stands for an rsocket from the first byte, for peers that
+ * speak rsockets themselves. A listener takes TCP clients too, and a connect falls back to TCP.
+ *
+ * The wrappers offer their calls here first, outside any guard. True means that the call was ours,
+ * and `*result` and errno are its outcome; false leaves it to the kernel.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <sys/socket.h>
+
+/* Makes a new UDP socket a datagram rsocket, if preload_config asks for that. */
+void direct_note_socket(int fd, int domain, int type, int protocol);
+
+/* The kernel's listen() has succeeded. True if the socket takes rsocket clients too. */
+bool direct_listen(int fd, int backlog);
+
+bool direct_accept(int fd, struct sockaddr *from, socklen_t *length, int flags, int *result);
+bool direct_connect(int fd, const struct sockaddr *to, socklen_t length, int *result);
+bool direct_shutdown(int fd, int how, int *result);
+bool direct_name(int fd, bool of_peer, struct sockaddr *name, socklen_t *length, int *result);
+bool direct_set_option(int fd, int level, int name, const void *value, socklen_t length,
+		       int *result);
+bool direct_get_option(int fd, int level, int name, void *value, socklen_t *length, int *result);
+
+/* The kernel has answered an ioctl() on the socket; corrects the counts of queued bytes. */
+void direct_correct_count(int fd, unsigned request, int *count);

@@ -1,0 +1,46 @@
+/* What direct connections and listeners share. Call these inside a guard. */
+#pragma once
+
+#include "rsocket/socket.h"
+#include "rules/rules.h"
+#include "status/ledger.h"
+
+/* An rsocket's `context`. */
+struct direct {
+	uint64_t kept_by_pool;
+	const struct route *route;
+	_Atomic int fd; /* one of the program's, or -1; it changes under the rsocket's locks */
+
+	struct record *record; /* set before the connection can be used */
+	int tcp_fd;	       /* for calls that were waiting when it fell back; set first */
+	_Atomic bool fell_back;
+
+	/* A listener's. Each stands alone. */
+	int backlog;
+	_Atomic bool was_used;
+	_Atomic uint64_t accepts;
+	_Atomic uint64_t next_start; /* the earliest time to try listening again */
+};
+
+extern const struct endpoint_ops direct_connection_ops, direct_listener_ops;
+
+static inline struct direct *direct_of(struct endpoint *endpoint)
+{
+	return rsocket_of(endpoint)->context;
+}
+
+/* Gives the rsocket its context and `ops`. False if there is no memory. */
+bool direct_adopt(struct rsocket *rsocket, int fd, const struct route *route,
+		  const struct endpoint_ops *ops);
+
+/* An rsocket to stand behind the kernel's TCP socket `fd`, with a reference; or NULL. */
+struct rsocket *direct_create(int fd, const struct route *route, const struct endpoint_ops *ops);
+
+/* Binds the rsocket where the kernel's socket is bound, if it is. */
+int direct_bind_alike(struct rsocket *rsocket, int fd);
+
+void direct_open_record(struct rsocket *rsocket, const struct lane *lane);
+
+void direct_forget_fd(struct endpoint *endpoint, int fd);
+void direct_close(struct endpoint *endpoint);
+void direct_free(struct endpoint *endpoint);

@@ -1,0 +1,243 @@
+/*
+ * Direct listeners: the kernel's TCP listener, and an rsocket on the same address.
+ *
+ * Only one process can have the rsocket, and it must be one that accepts. So a process that forks
+ * before it has used its listener, as a master does, lets go of it, and the first to use it takes
+ * it. The others serve TCP clients only.
+ */
+#include <netinet/tcp.h>
+
+#include "base/fork.h"
+#include "base/log.h"
+#include "calls/lookup.h"
+#include "direct/direct.h"
+#include "direct/internal.h"
+#include "process/startup.h"
+#include "wait/blocking.h"
+
+#define START_INTERVAL SECOND
+
+struct accept_call {
+	struct sockaddr *from;
+	socklen_t *length;
+	int flags;
+	bool is_for_kernel;
+};
+
+static _Atomic bool any_listener;
+
+/* The listener's rule may name only some of its addresses, or some peers. */
+static bool admits(const struct address *local, const struct address *peer)
+{
+	const struct rules *rules = process_rules();
+	const struct route *route = rules ? rules_match(rules, ROLE_LISTEN, local, peer) : NULL;
+
+	return route && route->action == RULE_DIRECT;
+}
+
+static void start(struct rsocket *listener, int fd)
+{
+	struct direct *direct = listener->context;
+	struct address local = {0};
+	char text[ADDRESS_TEXT_BYTES];
+
+	if (listener->state == RSOCKET_LISTENING || clock_until(direct->next_start) ||
+	    !process_rules() || table_is_borrowed())
+		return;
+	rsocket_renew(listener);
+
+	int error = direct_bind_alike(listener, fd);
+	if (!error || error == -EINVAL)
+		error = rsocket_listen(listener, fd, direct->backlog);
+	if (!error)
+		return;
+	direct->next_start = clock_after(START_INTERVAL);
+	address_of_local_end(&local, fd);
+	log_info("direct on %s takes tcp clients only: %s", address_format(&local, text),
+		 strerrordesc_np(-error));
+}
+
+static void use(struct endpoint *endpoint)
+{
+	direct_of(endpoint)->was_used = true;
+	start(rsocket_of(endpoint), direct_of(endpoint)->fd);
+}
+
+/* How many clients wait in the kernel's queue, or -1 if it does not listen. */
+static int tcp_clients(int fd)
+{
+	struct tcp_info info = {0};
+
+	sys_getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, sizeof(info));
+	return info.tcpi_state == TCP_LISTEN ? (int)info.tcpi_unacked : -1;
+}
+
+static void poll_listener(struct endpoint *endpoint, uint32_t wanted, bool arm,
+			  struct readiness *ready)
+{
+	struct direct *direct = direct_of(endpoint);
+	int clients = tcp_clients(direct->fd);
+
+	rsocket_ops.poll(endpoint, POLLIN, arm, ready);
+	if (ready->events & POLLHUP)
+		ready->events = 0;
+	if (clients)
+		ready->events |= clients > 0 ? POLLIN | POLLRDNORM : POLLHUP;
+	ready->kernel_events = wanted & (POLLIN | POLLRDNORM);
+	/* Between two accepts, the kernel's queue only grows. */
+	ready->input_edge += (direct->accepts << 32) + (uint32_t)clients;
+}
+
+static ssize_t refuse_send(struct endpoint *endpoint, struct io *io, int flags)
+{
+	(void)endpoint, (void)io, (void)flags;
+	return -EPIPE;
+}
+
+static ssize_t refuse_recv(struct endpoint *endpoint, struct io *io, int flags)
+{
+	(void)endpoint, (void)io, (void)flags;
+	return -ENOTCONN;
+}
+
+const struct endpoint_ops direct_listener_ops = {
+	.kind = ENDPOINT_RSOCKET,
+	.poll = poll_listener,
+	.send = refuse_send,
+	.recv = refuse_recv,
+	.use = use,
+	.forget_fd = direct_forget_fd,
+	.close = direct_close,
+	.free = direct_free,
+};
+
+static bool add_rsocket(struct endpoint *endpoint, int fd, int backlog)
+{
+	const struct rules *rules = process_rules();
+	struct address local;
+
+	if (!rules || !rules_use(rules, RULE_DIRECT) || !address_of_local_end(&local, fd))
+		return false;
+
+	const struct route *route = rules_match(rules, ROLE_LISTEN, &local, NULL);
+	if (!route || route->action != RULE_DIRECT || !stream_is_new(stream_of(endpoint)))
+		return false;
+
+	struct rsocket *listener = direct_create(fd, route, &direct_listener_ops);
+	if (!listener)
+		return false;
+	any_listener = true;
+	listener->admits = admits;
+	/* Each look at the kernel's queue is a system call. */
+	listener->endpoint.spin = 0;
+	direct_of(&listener->endpoint)->backlog = backlog;
+	start(listener, fd);
+	descriptor_replace(endpoint, &listener->endpoint);
+	endpoint_put(&listener->endpoint);
+	return true;
+}
+
+bool direct_listen(int fd, int backlog)
+{
+	struct endpoint *endpoint = lookup_begin(fd);
+
+	if (!endpoint)
+		return false;
+
+	bool is_direct = stream_of(endpoint) && add_rsocket(endpoint, fd, backlog);
+	if (endpoint->ops == &direct_listener_ops) {
+		direct_of(endpoint)->next_start = 0;
+		start(rsocket_of(endpoint), fd);
+	}
+	lookup_end(endpoint);
+	return is_direct;
+}
+
+static int take_rsocket_client(struct rsocket *listener, int fd, const struct accept_call *call)
+{
+	const struct direct *direct = listener->context;
+	struct rsocket *client;
+
+	if (call->from && (!call->length || (int)*call->length < 0))
+		return call->length ? -EINVAL : -EFAULT;
+
+	int client_fd = rsocket_take_connection(listener, fd, call->flags, &client);
+
+	/* Another process has the rsocket, or nobody has. */
+	if (client_fd < 0)
+		return listener->state == RSOCKET_LISTENING ? client_fd : -EAGAIN;
+	if (!direct_adopt(client, client_fd, direct->route, &direct_connection_ops)) {
+		rsocket_discard(client);
+		sys_close(client_fd);
+		return -ENOMEM;
+	}
+	direct_open_record(client, client->lane);
+	if (call->from)
+		name_give(&client->peer, call->from, call->length);
+	return rsocket_install(client, client_fd);
+}
+
+/* The two kinds of client take turns. The wrapper takes a TCP client, outside the guard. */
+static int take_client(struct rsocket *listener, int fd, void *argument)
+{
+	struct direct *direct = listener->context;
+	struct accept_call *call = argument;
+	bool tcp_is_ready = tcp_clients(fd) != 0;
+	bool tcp_is_first = direct->accepts++ % 2 && tcp_is_ready;
+	int result = tcp_is_first ? -EAGAIN : take_rsocket_client(listener, fd, call);
+
+	call->is_for_kernel = result == -EAGAIN && tcp_is_ready;
+	return call->is_for_kernel ? 0 : result;
+}
+
+static ssize_t run_accept(struct endpoint *endpoint, int fd, void *argument)
+{
+	struct accept_call *call = argument;
+
+	if (endpoint->ops != &direct_listener_ops) {
+		call->is_for_kernel = true;
+		return 0;
+	}
+	use(endpoint);
+	return rsocket_accept(rsocket_of(endpoint), fd, take_client, call);
+}
+
+bool direct_accept(int fd, struct sockaddr *from, socklen_t *length, int flags, int *result)
+{
+	struct accept_call call = {from, length, flags, false};
+
+	if (!any_listener || !descriptor_peek(fd) || flags & ~(SOCK_NONBLOCK | SOCK_CLOEXEC) ||
+	    table_was_borrowed())
+		return false;
+
+	ssize_t outcome = blocking_call(fd, run_accept, &call);
+	if (call.is_for_kernel)
+		return false;
+	*result = (int)with_errno(outcome);
+	return true;
+}
+
+static void let_go_if_unused(struct endpoint *endpoint, int fd)
+{
+	struct readiness ready = {0};
+
+	(void)fd;
+	if (endpoint->ops != &direct_listener_ops || direct_of(endpoint)->was_used)
+		return;
+	rsocket_ops.poll(endpoint, POLLIN, false, &ready);
+	if (!ready.events)
+		rsocket_shutdown(rsocket_of(endpoint), SHUT_RD);
+}
+
+static void prepare_for_fork(void)
+{
+	if (any_listener)
+		descriptor_visit(let_go_if_unused);
+}
+
+__attribute__((constructor)) static void register_fork_hooks(void)
+{
+	static const struct fork_hooks hooks = {.prepare = prepare_for_fork};
+
+	fork_register(FORK_DIRECT, &hooks);
+}

@@ -1,0 +1,1 @@
+wrapper_sources += files('connection.c', 'direct.c', 'listener.c')
