@@ -1,0 +1,11 @@
+# It also runs under upstream's preload, which cannot share a process with a sanitizer.
+direct_echo = executable('echo', 'echo.c', override_options: ['b_sanitize=none'])
+
+foreach name, how : {'shm': ['SharedMemory', 'host'], 'verbs': ['Verbs', 'two-hosts']}
+  test('direct-' + name, python,
+    args: [files('test_direct.py'), how[0]],
+    env: test_env,
+    depends: [direct_echo, librspreload, librdmacm],
+    suite: how[1],
+    timeout: 300)
+endforeach

@@ -1,0 +1,192 @@
+"""The preload's direct mode: with itself, with plain TCP, with rsocket programs and upstream."""
+
+import glob
+import json
+import os
+import re
+import signal
+import socket
+import unittest
+
+from support import LOCAL, PEER, build_path, free_port, preload_env, rdma_packets, wait_until
+from support.interop import OURS, finish_on, library_env
+
+BYTES = 60_000
+# No RoCE packet carries more.
+LARGEST_PACKET = 4096
+STYLES = ["blocking", "poll", "epoll"]
+PLAIN = {}
+
+
+def direct(options="", **more):
+    return preload_env(f"direct any *:* {options}", **more)
+
+
+def paths(output):
+    return re.findall(r"(?m)^(tcp|rsocket) ", output)
+
+
+class Direct(unittest.TestCase):
+    host = LOCAL
+    address = "127.0.0.1"
+
+    def setUp(self):
+        self.port = free_port()
+
+    def command(self, role, style, count, address=None):
+        program = build_path("tests/direct/echo")
+        return [program, role, style, address or self.address, self.port, count]
+
+    def serve(self, env, style="blocking", clients=1, address=None):
+        self.port = free_port()
+        command = self.command("serve", style, clients, address)
+        server = self.enterContext(self.host.start(command, env))
+        server.wait_for_output("listening")
+        return server
+
+    def call(self, env, style="blocking", address=None):
+        return LOCAL.run(self.command("call", style, BYTES, address), env, timeout=60)
+
+    def exchange(self, server_env, client_env, path, style="blocking"):
+        server = self.serve(server_env, style)
+        client_output = self.call(client_env, style)
+        server_output = server.finish(60)
+        self.assertEqual(paths(server_output + client_output), [path, path])
+        own, peer = re.search(r"own=(\d+) peer=(\d+)", client_output).groups()
+        self.assertIn(f"own={peer} peer={own} ", server_output)
+        return server_output, client_output
+
+
+class SharedMemory(Direct):
+    def test_two_direct_ends_leave_tcp(self):
+        for self.address in ("127.0.0.1", "::1"):
+            for style in STYLES:
+                with self.subTest(address=self.address, style=style):
+                    self.exchange(direct(), direct(), "rsocket", style)
+
+    def test_a_listener_takes_both_kinds_of_client(self):
+        for style in STYLES:
+            with self.subTest(style):
+                server = self.serve(direct(), style, 4, "::")
+                for env in (PLAIN, direct(), direct(), PLAIN):
+                    self.call(env)
+                self.assertEqual(paths(server.finish()), ["tcp", "rsocket", "rsocket", "tcp"])
+
+    def test_a_refused_connect_falls_back(self):
+        for style in STYLES:
+            with self.subTest(style):
+                self.exchange(PLAIN, direct(), "tcp", style)
+
+    def silent_rsocket_listener(self):
+        listener = self.enterContext(socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET))
+        listener.bind(f"\0rsocket/{self.port}/::ffff:127.0.0.1")
+        listener.listen()
+        listener.settimeout(0)
+        return listener
+
+    def test_an_unanswered_connect_falls_back_after_its_timeout(self):
+        for style in STYLES:
+            with self.subTest(style):
+                server = self.serve(PLAIN)
+                listener = self.silent_rsocket_listener()
+                self.assertEqual(paths(self.call(direct("timeout=50ms"), style)), ["tcp"])
+                listener.accept()[0].close()
+                server.finish()
+
+    def test_with_nobody_there_tcp_refuses(self):
+        for waits in (False, True):
+            if waits:
+                self.silent_rsocket_listener()
+            for style in STYLES:
+                with (
+                    self.subTest(style, waits=waits),
+                    LOCAL.start(self.command("call", style, 1), direct("timeout=20ms")) as client,
+                ):
+                    self.assertEqual(client.wait(20), 1)
+                    self.assertIn("connect: Connection refused", client.errors)
+
+    def test_a_listener_obeys_its_rule_for_each_client(self):
+        server = self.serve(preload_env("direct listen 127.0.0.2:*"), clients=2, address="0.0.0.0")
+        for address in ("127.0.0.1", "127.0.0.2"):
+            self.call(direct(), address=address)
+        self.assertEqual(paths(server.finish()), ["tcp", "rsocket"])
+
+    def test_via_verbs_never_uses_shared_memory(self):
+        self.exchange(direct(), direct("via=verbs timeout=100ms"), "tcp")
+
+    def test_a_worker_takes_over_its_masters_listener(self):
+        server = self.serve(direct(), "prefork", 2)
+        for env in (direct(), PLAIN):
+            self.call(env)
+        self.assertEqual(paths(server.finish()), ["rsocket", "tcp"])
+
+    def test_upstreams_variables(self):
+        env = direct(RS_SQ_SIZE="40", RS_RQ_SIZE="50", RS_INLINE="12", RDMAV_FORK_SAFE="1")
+        for output in self.exchange(env, env, "rsocket"):
+            self.assertIn("sizes=40,50,12", output)
+        env = direct(RS_SQ_SIZE="-1", RS_RQ_SIZE="many", RS_INLINE="0")
+        self.assertIn("sizes=384,384,64", self.exchange(env, env, "rsocket")[0])
+
+    def test_an_rsocket_program_is_a_peer(self):
+        command = ["rstream", "-T", "verify", "-S", 5000, "-C", 10, "-p", self.port]
+        with LOCAL.start([*command, "-T", "sockets", "-b", self.address], direct()) as server:
+            wait_until(lambda: f"@rsocket/{self.port}/" in LOCAL.read("/proc/net/unix"), "a name")
+            server.wait_for_port(self.port)
+            with LOCAL.start([*command, "-s", self.address], library_env(OURS)) as client:
+                self.assertIn("custom", finish_on(OURS, client))
+            server.finish()
+
+    def test_status_shows_the_connection(self):
+        server = self.serve(direct())
+        with LOCAL.start(self.command("call", "blocking", 1 << 40), direct()) as client:
+
+            def connections():
+                command = [build_path("preload/command/rspreload"), "status", "--json", server.pid]
+                return re.findall(r'"transport": ?"(\w+)"', json.dumps(json.loads(LOCAL.run(command))))
+
+            self.assertEqual(wait_until(connections, "a connection"), ["shm"])
+            client.send_signal(signal.SIGKILL)
+        self.assertEqual(server.wait(), 1)
+        self.assertIn("Connection reset by peer", server.errors)
+
+
+class Verbs(Direct):
+    """The servers are on the second host."""
+
+    host = PEER
+
+    def setUp(self):
+        super().setUp()
+        self.address = os.environ["TEST_PEER_ADDRESS"]
+        self.ours = direct("timeout=30s")
+        self.upstream = {"LD_PRELOAD": glob.glob("/usr/lib/*-gnu/rsocket/librspreload.so.1")[0]}
+
+    def exchange_over_verbs(self, server_env, client_env, style="blocking"):
+        before = rdma_packets()
+        self.exchange(server_env, client_env, "rsocket", style)
+        self.assertGreater(rdma_packets() - before, 2 * BYTES // LARGEST_PACKET)
+
+    def test_two_direct_ends(self):
+        self.exchange_over_verbs(self.ours, self.ours)
+        self.address = os.environ["TEST_PEER_ADDRESS6"]
+        self.exchange_over_verbs(self.ours, self.ours | {"RDMAV_FORK_SAFE": "1"}, "epoll")
+
+    def test_upstream_as_the_server(self):
+        self.exchange_over_verbs(self.upstream, self.ours)
+
+    def test_upstream_as_the_client(self):
+        self.exchange_over_verbs(self.ours, self.upstream)
+
+    def test_a_refused_connect_falls_back(self):
+        for style in ("blocking", "epoll"):
+            with self.subTest(style):
+                self.exchange(PLAIN, self.ours, "tcp", style)
+
+    def test_a_worker_takes_over_its_masters_listener(self):
+        server = self.serve(self.ours, "prefork")
+        self.call(self.ours)
+        self.assertEqual(paths(server.finish()), ["rsocket"])
+
+
+if __name__ == "__main__":
+    unittest.main()
