@@ -1,0 +1,78 @@
+"""What scripts/bench runs."""
+
+import argparse
+import dataclasses
+import json
+import os
+import platform
+import re
+from contextlib import ExitStack
+from pathlib import Path
+
+from support import LOCAL, enter_private_network
+
+from . import costs, report
+from .contest import hold
+from .one_host import OneHost
+
+
+def machine() -> str:
+    model = re.search(r"model name\s*: (.*)", LOCAL.read("/proc/cpuinfo"))
+    processor = model[1] if model else platform.machine()
+    return f"{processor}, {os.cpu_count()} cores, Linux {platform.release().partition('-')[0]}"
+
+
+def one_host(stack: ExitStack, options: argparse.Namespace):
+    """Returns the title, the contests, and the functions that find facts, by name."""
+    enter_private_network()
+    work = OneHost(options.seconds)
+    stack.callback(work.remove)
+    surveys = {
+        "overheads": lambda: costs.overheads(options.rounds),
+        "scale": lambda: costs.scale(options.rounds, options.seconds),
+    }
+    return "Shared memory against kernel TCP", work.contests(), surveys
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError
+    return int(text)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/bench")
+    parser.add_argument("--rounds", type=positive, default=5)
+    parser.add_argument("--seconds", type=positive, default=2)
+    parser.add_argument("--json", type=Path)
+    parser.add_argument("--chart", type=Path)
+    parser.add_argument("names", nargs="*")
+    options = parser.parse_intermixed_args()
+
+    with ExitStack() as stack:
+        title, contests, surveys = one_host(stack, options)
+        known = [contest.name for contest in contests] + list(surveys)
+        chosen = options.names or known
+        if unknown := set(chosen) - set(known):
+            parser.error(f"no {', '.join(sorted(unknown))}; there are: {' '.join(known)}")
+        results = {
+            "title": title,
+            "machine": machine(),
+            "rounds": options.rounds,
+            "seconds": options.seconds,
+            "contests": [hold(each, options.rounds) for each in contests if each.name in chosen],
+            "facts": [
+                dataclasses.asdict(fact)
+                for name, survey in surveys.items()
+                if name in chosen
+                for fact in survey()
+            ],
+        }
+    print(f"{title}: {results['machine']}\n\n{report.tables(results)}", end="")
+    if options.json:
+        options.json.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n")
+    if options.chart:
+        options.chart.write_text(report.chart(results))
+
+
+main()

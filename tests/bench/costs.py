@@ -1,0 +1,116 @@
+"""What the preload costs where it does not help, and with many lanes."""
+
+import os
+import statistics
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+from support import LOCAL, build_path, free_port, preload_env
+
+from .contest import Fact, number, progress
+
+# Long enough for every lane to have been found idle and trimmed.
+SETTLING_SECONDS = 3.5
+PAIR_AT_ONCE = "auto any *:* after=0"
+
+
+def program(name: str) -> Path:
+    return build_path(f"tests/bench/{name}")
+
+
+def added_instructions(call: str) -> float:
+    def count(env: dict[str, str], calls: int) -> float:
+        valgrind = ["valgrind", "--tool=callgrind", "--callgrind-out-file=/dev/null", "--log-fd=1"]
+        settings = [f"{name}={value}" for name, value in env.items()]
+        report = LOCAL.run(["env", *settings, *valgrind, program("other_calls"), call, calls])
+        return number(r"Collected : (\d+)", report)
+
+    ours, plain = (count(env, 3000) - count(env, 1000) for env in (preload_env(), {}))
+    return round((ours - plain) / 2000)
+
+
+def overheads(rounds: int) -> list[Fact]:
+    facts = []
+    for call in LOCAL.run([program("other_calls")]).split():
+        progress(f"overheads: {call}")
+        title = f"{call}() on a descriptor that is not ours"
+        facts.append(Fact(title, added_instructions(call), "more instructions", at_most=25))
+
+    def start_up(env: dict[str, str]) -> float:
+        return float(LOCAL.run([program("start_up"), 200, *map("=".join, env.items())])) / 200
+
+    added = statistics.median(start_up(preload_env()) - start_up({}) for _ in range(rounds))
+    return [*facts, Fact("process start-up", added * 1e3, "ms more", at_most=1)]
+
+
+class Crowd:
+    """An epoll server, on a core of its own."""
+
+    def __init__(self, stack: ExitStack) -> None:
+        self.stack, self.port, self.lanes = stack, free_port(), 0
+        self.cores = sorted(os.sched_getaffinity(0))
+        self.server = self.start(self.cores[0], "serve")
+        self.server.wait_for_port(self.port)
+        self.resident_at_first = self.resident_kib()
+
+    def start(self, core: int, mode: str, *more: int):
+        command = ["taskset", "-c", core, program("crowd"), mode, self.port, *more]
+        return self.stack.enter_context(LOCAL.start(command, preload_env(PAIR_AT_ONCE)))
+
+    def gather(self, lanes: int) -> float:
+        """Adds quiet lanes, and returns the seconds that it took."""
+        client = self.start(self.cores[-1], "hold", lanes)
+        client.wait_for_output("ready", timeout=300)
+        self.lanes += lanes
+        time.sleep(SETTLING_SECONDS)
+        return number(r"ready after ([\d.]+)", client.output)
+
+    def busy_rate(self, seconds: int) -> float:
+        return float(self.start(self.cores[-1], "busy", 10, seconds).finish())
+
+    def resident_kib(self) -> float:
+        return number(r"Rss: *(\d+)", LOCAL.read(f"/proc/{self.server.pid}/smaps_rollup"))
+
+    def kib_per_lane(self) -> float:
+        return (self.resident_kib() - self.resident_at_first) / self.lanes
+
+    def own_descriptors(self) -> int:
+        # The standard three, the listener and the epoll set are the program's.
+        return len(os.listdir(f"/proc/{self.server.pid}/fd")) - self.lanes - 5
+
+    def wake_ups_in(self, seconds: float) -> float:
+        def switches() -> float:
+            threads = Path(f"/proc/{self.server.pid}/task").glob("*/schedstat")
+            return sum(int(thread.read_text().split()[2]) for thread in threads)
+
+        before = switches()
+        time.sleep(seconds)
+        return switches() - before
+
+
+@contextmanager
+def crowd():
+    with ExitStack() as stack:
+        yield Crowd(stack)
+
+
+def scale(rounds: int, seconds: int) -> list[Fact]:
+    progress("scale: 1,000 lanes")
+    with crowd() as small:
+        small_seconds, small_kib = small.gather(1000), small.kib_per_lane()
+    progress("scale: 10,000 lanes")
+    with crowd() as large, crowd() as empty:
+        large_seconds, large_kib = large.gather(9990), large.kib_per_lane()
+        descriptors, wake_ups = large.own_descriptors(), large.wake_ups_in(2)
+        share = statistics.median(
+            large.busy_rate(seconds) / empty.busy_rate(seconds) for _ in range(rounds)
+        )
+    return [
+        Fact("10,000 lanes: descriptors of ours", descriptors, "", at_most=32),
+        Fact("10,000 lanes: resident for each quiet lane", large_kib, "KiB", at_most=32),
+        Fact("10,000 lanes: times the idle server runs in 2 s", wake_ups, "", at_most=0),
+        Fact("10 busy lanes among 10,000, against 10 alone", share, "x", at_least=0.9),
+        Fact("time to pair 10,000, against 1,000", large_seconds / small_seconds, "x", at_most=10),
+        Fact("memory for 10,000, against 1,000", 10 * large_kib / small_kib, "x", at_most=10),
+    ]

@@ -1,0 +1,78 @@
+/*
+ * Makes one kind of call on descriptors that are not TCP sockets, for counting instructions.
+ *
+ * Usage: other_calls [NAME COUNT]    Without arguments, prints the names.
+ */
+#include <fcntl.h>
+#include <poll.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/ioctl.h>
+#include <sys/select.h>
+#include <sys/socket.h>
+#include <sys/uio.h>
+#include <unistd.h>
+
+#include "common.h"
+
+static int fd, epoll, number;
+static char byte;
+static struct iovec part = {&byte, 1};
+static struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1};
+static struct pollfd entry;
+static fd_set set;
+static struct epoll_event event;
+
+/* clang-format off */
+#define CALLS(X) \
+	X(read, read(fd, &byte, 1)) \
+	X(write, write(fd, &byte, 1)) \
+	X(readv, readv(fd, &part, 1)) \
+	X(writev, writev(fd, &part, 1)) \
+	X(recv, recv(fd, &byte, 1, 0)) \
+	X(send, send(fd, &byte, 1, 0)) \
+	X(recvmsg, recvmsg(fd, &message, 0)) \
+	X(sendmsg, sendmsg(fd, &message, 0)) \
+	X(fcntl, fcntl(fd, F_GETFL)) \
+	X(ioctl, ioctl(fd, FIONREAD, &number)) \
+	X(setsockopt, setsockopt(fd, SOL_SOCKET, SO_MARK, NULL, 0)) \
+	X(close, close(fd + 100)) \
+	X(poll, poll(&entry, 1, 0)) \
+	X(select, select(fd + 1, NULL, &set, NULL, &(struct timeval){0})) \
+	X(epoll_ctl, epoll_ctl(epoll, EPOLL_CTL_MOD, fd, &event)) \
+	X(epoll_wait, epoll_wait(epoll, &event, 1, 0))
+/* clang-format on */
+
+#define DEFINE(name, call)                                                                         \
+	static long call_##name(void)                                                              \
+	{                                                                                          \
+		return call;                                                                       \
+	}
+CALLS(DEFINE)
+
+static const struct {
+	const char *name;
+	long (*call)(void);
+} calls[] = {
+#define ROW(name, call) {#name, call_##name},
+	CALLS(ROW)};
+
+int main(int argc, char **argv)
+{
+	int ends[2];
+
+	CHECKED(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends));
+	entry.fd = fd = ends[0];
+	FD_SET(fd, &set);
+	epoll = (int)CHECKED(epoll_create1(0));
+	CHECKED(epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &event));
+	for (size_t i = 0; i < sizeof(calls) / sizeof(calls[0]); i++) {
+		if (argc != 3)
+			puts(calls[i].name);
+		else if (strcmp(argv[1], calls[i].name) == 0)
+			for (int left = number_from(argv[2]); left; left--)
+				calls[i].call();
+	}
+	return EXIT_SUCCESS;
+}
