@@ -13,6 +13,7 @@
 struct gate {
 	size_t limit;
 	struct list admitted, waiting;
+	uint64_t last_success;
 };
 
 /* An offer holds a descriptor or an RDMA port throughout; a claim, only while it is answered. */
@@ -72,13 +73,50 @@ static void admit_waiting(struct gate *gate)
 	}
 }
 
+/*
+ * In a burst, the peer works through the same connections in the same order. While it does, those
+ * behind keep their time, and the next is tried at once instead of after its back-off.
+ */
+static void encourage_those_behind(const struct pairing *pairing)
+{
+	uint64_t now = clock_now();
+
+	gate_of(pairing)->last_success = now;
+	for (struct link *link = pairing->link.next; link; link = link->next) {
+		struct pairing *behind = container_of(link, struct pairing, link);
+
+		behind->deadline = now + ATTEMPT_LIMIT;
+		if (link == pairing->link.next)
+			service_post(&behind->job);
+	}
+}
+
+/* Offers to a silent server would keep those to other servers waiting. */
+static void dismiss_offers_to(struct address server)
+{
+	list_each(pairing, &offers.waiting, struct pairing, link)
+		if (pairing->peer.port == server.port &&
+		    address_same_host(&pairing->peer, &server)) {
+			list_remove(&pairing->link);
+			pairing->done(pairing, NULL, REASON_PEER_SILENT);
+		}
+}
+
 static void finish(struct pairing *pairing, struct lane *lane, enum reason reason)
 {
-	if (pairing->link.list == &gate_of(pairing)->admitted)
+	bool was_admitted = pairing->link.list == &gate_of(pairing)->admitted;
+
+	if (was_admitted)
 		pairing->method->release(pairing, reason);
+	if (lane)
+		encourage_those_behind(pairing);
+	else if (was_admitted && pairing->offers && reason == REASON_PEER_SILENT &&
+		 !clock_until(offers.last_success + ATTEMPT_LIMIT))
+		dismiss_offers_to(pairing->peer);
 	service_cancel(&pairing->job);
 	list_remove(&pairing->link);
-	admit_waiting(gate_of(pairing));
+	if (was_admitted)
+		admit_waiting(gate_of(pairing));
 	pairing->done(pairing, lane, reason);
 }
 

@@ -20,7 +20,7 @@
 #define SMALL_MESSAGE 64
 /* More than a quiet lane may keep resident. */
 #define LARGE_MESSAGE (48 * 1024)
-#define HOLD_LIMIT_SECONDS 120
+#define HOLD_LIMIT_SECONDS 60
 
 static char message[LARGE_MESSAGE];
 
