@@ -17,6 +17,11 @@ preload_internal = static_library('preload', preload_sources, rules_sources, sta
   gnu_symbol_visibility: 'hidden',
   pic: true)
 
+preload_internal_dep = declare_dependency(
+  link_with: preload_internal,
+  include_directories: preload_includes,
+  dependencies: [lib_internal_dep, sodium])
+
 librspreload = shared_library('rspreload', wrapper_sources,
   include_directories: preload_includes,
   # libc's headers must not rename the functions that we define, nor promise that a program passes

@@ -1,7 +1,6 @@
 preload_sources += files('pairing.c', 'shm_pairing.c')
 
-verbs_pairing_sources = files('verbs.c', 'verbs_claim.c', 'verbs_offer.c', 'verbs_proof.c')
-preload_sources += verbs_pairing_sources
+preload_sources += files('verbs.c', 'verbs_claim.c', 'verbs_offer.c', 'verbs_proof.c')
 
 # Whatever links preload_sources needs this. It is static and hidden, so that it cannot clash with
 # a copy of the program's own.

@@ -5,9 +5,11 @@
 #include "pairing/verbs.h"
 
 #include <ifaddrs.h>
-#include <sys/random.h>
 
 #include "base/clock.h"
+#include "base/own_fd.h"
+
+#define DESCRIPTORS_TO_FIND_A_DEVICE 4
 
 static bool same_under_mask(const struct address *a, const struct address *b,
 			    const struct address *mask)
@@ -59,14 +61,30 @@ static enum reason bind_to_device(const struct pairing *pairing, struct rdma_cm_
 	return check_subnet(pairing);
 }
 
+/* libibverbs passes in silence over a device that it has no descriptor to look at. */
+static bool descriptors_are_scarce(void)
+{
+	int fds[DESCRIPTORS_TO_FIND_A_DEVICE];
+	bool scarce = false;
+
+	for (size_t i = 0; i < ARRAY_SIZE(fds); i++) {
+		fds[i] = own_fd(sys_open("/", O_PATH, 0));
+		scarce |= fds[i] == -EMFILE || fds[i] == -ENFILE;
+	}
+	for (size_t i = 0; i < ARRAY_SIZE(fds); i++)
+		own_fd_close(fds[i]);
+	return scarce;
+}
+
 enum reason verbs_pairing_bind(const struct pairing *pairing, struct verbs_id *id, uint16_t port,
 			       verbs_event_fn *handle)
 {
 	int error = verbs_id_open(id, RDMA_PS_TCP, handle);
+	enum reason reason = error ? verbs_pairing_reason(error, VERBS_SHORT_OF_NOTHING)
+				   : bind_to_device(pairing, id->cm, port);
 
-	if (error)
-		return verbs_pairing_reason(error, VERBS_SHORT_OF_NOTHING);
-	enum reason reason = bind_to_device(pairing, id->cm, port);
+	if (reason == REASON_NO_DEVICE && descriptors_are_scarce())
+		reason = REASON_NO_DESCRIPTORS;
 	if (reason)
 		verbs_id_close(id);
 	return reason;

@@ -1,6 +1,8 @@
 # Each entry is NAME: DEPENDENCIES, for the target fuzz_NAME.c and its inputs in corpus/NAME.
 fuzz_targets = {
   'acm': lib_internal_dep,
+  'verbs_pairing': preload_internal_dep,
+  'wire': lib_internal_dep,
   'rules': rules_and_status,
 }
 

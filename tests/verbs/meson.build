@@ -10,3 +10,18 @@ test('verbs-resources', lanes, env: {'CK_INCLUDE_TAGS': 'lab'}, suite: 'two-host
 test('verbs-foreign-peer',
   executable('test_foreign_peer', 'test_foreign_peer.c', dependencies: verbs_rig),
   suite: 'verbs', timeout: 300)
+
+test('verbs-proof',
+  executable('test_proof', 'test_proof.c', dependencies: [test_support, preload_internal_dep]),
+  suite: ['host', 'quick'])
+
+wrapped = []
+foreach name : ['calloc', 'mmap64', 'ibv_create_comp_channel', 'ibv_create_cq', 'ibv_alloc_pd',
+    'ibv_create_qp', 'ibv_reg_mr', 'ibv_reg_mr_iova2']
+  wrapped += '-Wl,--wrap=' + name
+endforeach
+pairing = executable('test_pairing', 'test_pairing.c', 'shortage.c',
+  dependencies: [verbs_rig, preload_internal_dep],
+  link_args: wrapped)
+test('verbs-pairing', pairing, env: {'CK_EXCLUDE_TAGS': 'lab'}, suite: 'verbs', timeout: 300)
+test('verbs-silent-host', pairing, env: {'CK_INCLUDE_TAGS': 'lab'}, suite: 'two-hosts', timeout: 120)

@@ -362,6 +362,12 @@ START_TEST(a_forked_child_starts_afresh)
 	rig_exchange(&a, &b, 50 * KIB);
 }
 
+static int send_a_little(void *end)
+{
+	return (int)end_send(end, 100);
+}
+
+/* Soft-RoCE takes sends only from threads that share the credentials of the device's opener. */
 START_TEST(lanes_can_be_made_after_a_change_of_user)
 {
 	own_fd_claims_devices = true;
@@ -370,7 +376,8 @@ START_TEST(lanes_can_be_made_after_a_change_of_user)
 	rig_destroy(&b);
 	become_an_ordinary_user(8192 * KIB);
 	rig_pair(&a, &b, &recoverable);
-	rig_exchange(&a, &b, 50 * KIB);
+	ck_assert_int_eq(service_call(send_a_little, &a), 100);
+	end_recv_all(&b, 100);
 }
 
 static struct end many[2 * LANES_IN_BUDGET];

@@ -271,6 +271,7 @@ static struct device_queue *add_queue(struct device *device, uint32_t needed)
 	}
 	if (!queue->cq) {
 		free(queue);
+		errno = ENOBUFS;
 		return NULL;
 	}
 	/* A thread may be asleep on the channel already. */

@@ -27,7 +27,7 @@ struct device_share {
 
 #define DEVICE_SEND_TAG 1
 
-/* These three are for the service thread. */
+/* These three are for the service thread. -ENOBUFS means that the device refused a queue. */
 int device_reserve(struct device_share *share, struct ibv_context *context, uint32_t entries);
 /* Destroy the queue pair first. No callback runs after it. Does nothing without a reservation. */
 void device_unreserve(struct device_share *share);

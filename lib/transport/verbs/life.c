@@ -265,7 +265,7 @@ static void grow_recv_ring(struct verbs_lane *lane, uint32_t asked)
 	lock_release(&lane->lock);
 }
 
-static void do_chores(struct job *job)
+void verbs_do_chores(struct job *job)
 {
 	struct verbs_lane *lane = container_of(job, struct verbs_lane, chores);
 
@@ -339,7 +339,7 @@ static int create_queue_pair(struct verbs_lane *lane)
 	return 0;
 }
 
-static int create_queues(struct verbs_lane *lane)
+static int create_queues(struct verbs_lane *lane, enum verbs_shortage *shortage)
 {
 	struct ibv_context *context = lane->cm->verbs;
 	int error = fit_settings(&lane->settings, context);
@@ -347,20 +347,23 @@ static int create_queues(struct verbs_lane *lane)
 	if (!error)
 		error = device_reserve(&lane->share, context,
 				       lane->settings.send_queue + lane->settings.recv_queue);
+	if (error == -ENOBUFS)
+		*shortage = VERBS_SHORT_OF_QUEUES;
 	if (error)
 		return error;
 	lane->domain = ibv_alloc_pd(context);
-	return lane->domain ? create_queue_pair(lane) : verbs_last_error();
+	error = lane->domain ? create_queue_pair(lane) : verbs_last_error();
+	if (error)
+		*shortage = VERBS_SHORT_OF_QUEUES;
+	return error;
 }
 
 static int create_resources(struct verbs_lane *lane, enum verbs_shortage *shortage)
 {
-	int error = create_queues(lane);
+	int error = create_queues(lane, shortage);
 
-	if (error) {
-		*shortage = VERBS_SHORT_OF_QUEUES;
+	if (error)
 		return error;
-	}
 	error = map_region(&lane->memory, verbs_memory_size(lane));
 	if (error)
 		return error;
@@ -393,7 +396,7 @@ int verbs_lane_create(struct verbs_setup *setup, bool passive)
 	lane->cm = cm;
 	lane->share.complete = verbs_complete;
 	lane->share.lose = lose_device;
-	lane->chores.run = do_chores;
+	lane->chores.run = verbs_do_chores;
 
 	int error = create_resources(lane, &setup->shortage);
 	if (error) {

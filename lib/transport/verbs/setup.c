@@ -172,6 +172,12 @@ static int resolve_route(struct verbs_setup *setup)
 	return error ? verbs_last_error() : 0;
 }
 
+static bool is_our_own_lack(int error)
+{
+	return error == -ENODEV || error == -ENOMEM || error == -EMFILE || error == -ENFILE ||
+	       error == -EACCES || error == -EPERM;
+}
+
 /* 0, or the error that ends the set-up. */
 static int advance(struct verbs_setup *setup, const struct rdma_cm_event *event)
 {
@@ -190,7 +196,7 @@ static int advance(struct verbs_setup *setup, const struct rdma_cm_event *event)
 		return -ECONNREFUSED;
 	case RDMA_CM_EVENT_ADDR_ERROR:
 	case RDMA_CM_EVENT_ROUTE_ERROR:
-		return event->status == -ENODEV ? -ENODEV : -EHOSTUNREACH;
+		return is_our_own_lack(event->status) ? event->status : -EHOSTUNREACH;
 	case RDMA_CM_EVENT_UNREACHABLE:
 	case RDMA_CM_EVENT_CONNECT_ERROR:
 		return event->status < 0 ? event->status : -ECONNABORTED;

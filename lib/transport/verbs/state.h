@@ -191,6 +191,8 @@ static inline void verbs_add_news(struct verbs_lane *lane, uint32_t news)
 /* Gives the set-up a lane with its queue pair, memory and receives. */
 int verbs_lane_create(struct verbs_setup *setup, bool passive);
 void verbs_lane_destroy(struct lane *base);
+/* The `chores` job: growing, and releasing a lane that is failing. */
+void verbs_do_chores(struct job *job);
 /* Handles the connection manager's events after the set-up. */
 void verbs_lane_event(struct verbs_id *id, const struct rdma_cm_event *event);
 /* Any thread, without the lock. Stops the queue pair and takes in the rest: LANE_BROKEN. */

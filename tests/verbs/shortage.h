@@ -1,0 +1,19 @@
+/* Makes one call for a resource fail on the service thread. The linker's --wrap sends them here. */
+#pragma once
+
+#include <stdbool.h>
+
+enum resource {
+	RESOURCE_HEAP,
+	RESOURCE_PAGES,
+	RESOURCE_CHANNEL,
+	RESOURCE_COMPLETION_QUEUE,
+	RESOURCE_DOMAIN,
+	RESOURCE_QUEUE_PAIR,
+	RESOURCE_REGISTRATION,
+};
+
+/* After `granted` more calls for the resource, all are refused. */
+void shortage_begin(enum resource resource, int granted);
+/* Returns whether any call was refused. */
+bool shortage_end(void);
