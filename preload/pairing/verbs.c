@@ -9,7 +9,7 @@
 #include "base/clock.h"
 #include "base/own_fd.h"
 
-#define DESCRIPTORS_TO_FIND_A_DEVICE 4
+#define DESCRIPTORS_TO_FIND_A_DEVICE 8
 
 static bool same_under_mask(const struct address *a, const struct address *b,
 			    const struct address *mask)
@@ -61,7 +61,10 @@ static enum reason bind_to_device(const struct pairing *pairing, struct rdma_cm_
 	return check_subnet(pairing);
 }
 
-/* libibverbs passes in silence over a device that it has no descriptor to look at. */
+/*
+ * Short of descriptors, libibverbs finds no device. If that happens as it first loads its
+ * providers, it complains on standard error and never tries again.
+ */
 static bool descriptors_are_scarce(void)
 {
 	int fds[DESCRIPTORS_TO_FIND_A_DEVICE];
@@ -79,6 +82,10 @@ static bool descriptors_are_scarce(void)
 enum reason verbs_pairing_bind(const struct pairing *pairing, struct verbs_id *id, uint16_t port,
 			       verbs_event_fn *handle)
 {
+	static bool providers_are_loaded;
+
+	if (!providers_are_loaded && descriptors_are_scarce())
+		return REASON_NO_DESCRIPTORS;
 	int error = verbs_id_open(id, RDMA_PS_TCP, handle);
 	enum reason reason = error ? verbs_pairing_reason(error, VERBS_SHORT_OF_NOTHING)
 				   : bind_to_device(pairing, id->cm, port);
@@ -87,6 +94,8 @@ enum reason verbs_pairing_bind(const struct pairing *pairing, struct verbs_id *i
 		reason = REASON_NO_DESCRIPTORS;
 	if (reason)
 		verbs_id_close(id);
+	else
+		providers_are_loaded = true;
 	return reason;
 }
 
