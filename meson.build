@@ -34,6 +34,7 @@ subdir('include')
 subdir('lib')
 subdir('preload')
 subdir('conf')
+subdir('docs')
 if get_option('tests')
   subdir('tests')
 endif
