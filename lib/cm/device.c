@@ -20,6 +20,7 @@
 /* Guards `devices`, their marked members, and our use of libibverbs' own device list. */
 static struct lock devices_lock;
 static struct list devices;
+static unsigned lists_held; /* by the program, from rdma_get_devices() */
 
 /* libibverbs has cancellation points, which would leave the lock held. */
 static int lock_devices(void)
@@ -290,6 +291,7 @@ struct ibv_context **rdma_get_devices(int *num_devices)
 		}
 	}
 	end_scan(present);
+	lists_held += usable > 0;
 	unlock_devices(cancel_state);
 	if (num_devices)
 		*num_devices = usable;
@@ -308,6 +310,7 @@ void rdma_free_devices(struct ibv_context **list)
 		list_each(device, &devices, struct cm_device, link)
 			if (device->verbs == *verbs)
 				release_locked(device);
+	lists_held -= list && lists_held;
 	unlock_devices(cancel_state);
 	free(list);
 }
@@ -324,12 +327,16 @@ static void after_fork(void)
 	lock_release(&devices_lock);
 }
 
-/* Closing the contexts would unmap and close by numbers that are no longer theirs. */
+/*
+ * The kernel refuses some commands on an inherited context, so the child opens its own, unless the
+ * program has a list to compare them with. Closing the old ones would unmap and close by numbers
+ * that are no longer theirs.
+ */
 static void after_fork_in_child(void)
 {
 	static struct list forgotten;
 
-	if (own_fd_claims_devices) {
+	if (own_fd_claims_devices || !lists_held) {
 		list_each(device, &devices, struct cm_device, link) {
 			list_remove(&device->link);
 			list_append(&forgotten, &device->link);
