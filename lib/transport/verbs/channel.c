@@ -101,8 +101,7 @@ static void dispatch(struct channel *channel, struct rdma_cm_event *original)
 	id->handle(id, &event);
 }
 
-/* After a change of credentials the kernel keeps its events to itself: the ids are as good as gone.
- */
+/* After a change of credentials the kernel withholds the events, so the ids are of no use. */
 static void give_up(struct channel *channel)
 {
 	service_unwatch(channel->events->fd);
@@ -140,6 +139,9 @@ static int open_channel(void)
 
 	if (!channel)
 		return -ENOMEM;
+	/* A device may date from earlier credentials too. */
+	if (own_fd_claims_devices)
+		cm_close_idle_devices();
 	channel->events = rdma_create_event_channel();
 	if (!channel->events) {
 		int error = verbs_last_error();
@@ -186,7 +188,6 @@ int verbs_id_open(struct verbs_id *id, enum rdma_port_space space, verbs_event_f
 
 	if (error == -EACCES && channels.current) {
 		channels.current = NULL;
-		close_what_is_idle(NULL);
 		error = create_id(&cm, space);
 	}
 	if (error) {

@@ -10,8 +10,7 @@
 #include "transport/verbs/state.h"
 
 #define PIECE_BYTES (64 * 1024U)
-/* A longer copy is made without the lock, which the completion queue's reader may be waiting for.
- */
+/* A longer copy is made without the lock, since the reader of completions may need it. */
 #define LOCKED_COPY_BYTES 4096
 #define USEFUL_ROOM 4096
 #define HOLD_TIME (10 * MILLISECOND)
