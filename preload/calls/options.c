@@ -7,6 +7,8 @@
 #include "calls/next.h"
 #include "calls/options.h"
 #include "direct/direct.h"
+#include "stream/leg.h"
+#include "transport/shm/shm_lane.h"
 
 struct option_name {
 	int level, name;
@@ -29,6 +31,13 @@ static bool needs_tcp(int level, int name)
 		if (tcp_only[i].level == level && tcp_only[i].name == name)
 			return true;
 	return false;
+}
+
+/* Such a program wants to be held back after a few KiB, and any lane would take more. */
+static bool has_shrunk_send_buffer(int fd, int level, int name)
+{
+	return level == SOL_SOCKET && (name == SO_SNDBUF || name == SO_SNDBUFFORCE) &&
+	       leg_send_buffer(fd) < SHM_RING_MIN;
 }
 
 static bool is_obeyed_by_lanes(int level, int name)
@@ -82,6 +91,8 @@ APART static int setsockopt_ours(int fd, int level, int name, const void *value,
 	if (!result && is_obeyed_by_lanes(level, name))
 		options_changed(endpoint, fd);
 	lookup_end(endpoint);
+	if (!result && has_shrunk_send_buffer(fd, level, name))
+		pin_descriptor(fd, REASON_SOCKET_OPTION);
 	return result;
 }
 
