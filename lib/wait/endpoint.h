@@ -56,6 +56,8 @@ struct endpoint_ops {
 	ssize_t (*recv)(struct endpoint *endpoint, struct io *io, int flags);
 	/* Optional: the program is about to wait for it, or to add it to an epoll set. */
 	void (*use)(struct endpoint *endpoint);
+	/* Optional: it is connected, and has not moved a byte. Takes no lock. */
+	bool (*is_idle)(struct endpoint *endpoint);
 	/* Optional: a wait that relied on the kernel's descriptor alone has ended. */
 	void (*blind_wait_ended)(struct endpoint *endpoint);
 	/* Optional: `fd`, still open, is about to be closed, and something else holds the file. */

@@ -19,12 +19,18 @@ int epoll_set_wait(int epoll_fd, struct epoll_event *events, int capacity, uint6
 
 /*
  * Lets the caller wait in the kernel itself, outside any guard, while the set has no managed
- * member. begin returns NULL if that is not so. end removes our own events from the `count` that
+ * member. begin returns false if that is not so. end removes our own events from the `count` that
  * the kernel gave and returns the rest; if that leaves none of some, the wait goes on in
  * epoll_set_wait().
  */
-struct epoll_set *epoll_set_begin_blind_wait(int epoll_fd);
-int epoll_set_end_blind_wait(struct epoll_set *set, struct epoll_event *events, int count);
+struct epoll_blind_wait {
+	struct epoll_set *set;
+	uint64_t edits;
+};
+
+bool epoll_set_begin_blind_wait(struct epoll_blind_wait *wait, int epoll_fd);
+int epoll_set_end_blind_wait(const struct epoll_blind_wait *wait, struct epoll_event *events,
+			     int capacity, int count);
 
 /* A guess, which needs no guard: it may be stale. */
 bool epoll_set_has_lanes(int epoll_fd);

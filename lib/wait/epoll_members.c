@@ -168,10 +168,45 @@ static void move_out_of_kernel(struct epoll_item *item)
 	end_blindness(item);
 }
 
+static bool is_idle(struct endpoint *endpoint)
+{
+	return endpoint->ops->is_idle && endpoint->ops->is_idle(endpoint);
+}
+
+static int register_in_kernel(struct epoll_item *item, int operation)
+{
+	bool was_idle = is_idle(item->endpoint);
+	int error = kernel_control(item->set, operation, item->fd, &item->event);
+
+	item->idle_edit = was_idle ? ++item->set->edits : 0;
+	return error;
+}
+
+/*
+ * The kernel does not say whether it had an edge still to report, so a move normally counts as one.
+ * But an idle connection has had only one edge, that of its registration.
+ */
+static void move_out_unnoticed(struct epoll_item *item)
+{
+	bool reported = item->idle_edit && item->idle_edit <= item->set->harvested_edits;
+	struct readiness ready = {0};
+
+	move_out_of_kernel(item);
+	if (!reported || !(item->event.events & EPOLLET))
+		return;
+	item->endpoint->ops->poll(item->endpoint, POLLIN | POLLOUT, false, &ready);
+	if ((ready.events & ~(uint32_t)POLLWRNORM) == POLLOUT && is_idle(item->endpoint)) {
+		item->unseen = false;
+		item->input_edge = ready.input_edge;
+		item->output_edge = ready.output_edge;
+	}
+}
+
 static int move_into_kernel(struct epoll_item *item)
 {
 	epoll_item_set_hint(item, 0);
 	stop_managing(item);
+	item->idle_edit = 0;
 	int error = kernel_control(item->set, EPOLL_CTL_ADD, item->fd, &item->event);
 	/* Another process that shares the set may have been first, with this or with a hint. */
 	return error == -EEXIST ? kernel_control(item->set, EPOLL_CTL_MOD, item->fd, &item->event)
@@ -196,7 +231,7 @@ static void place(struct epoll_item *item)
 		item->blind = true;
 		item->endpoint->blind_waits++;
 	} else {
-		move_out_of_kernel(item);
+		move_out_unnoticed(item);
 	}
 }
 
@@ -339,7 +374,7 @@ static int add(struct epoll_set *set, struct endpoint *endpoint, int fd,
 		start_managing(item);
 		return 0;
 	}
-	int error = kernel_control(set, EPOLL_CTL_ADD, fd, event);
+	int error = register_in_kernel(item, EPOLL_CTL_ADD);
 	if (error)
 		drop_item(item);
 	return error;
@@ -352,7 +387,7 @@ static int modify(struct epoll_item *item, const struct epoll_event *event)
 	item->event = *event;
 	if (!item->endpoint->managed)
 		return item->managed ? move_into_kernel(item)
-				     : kernel_control(item->set, EPOLL_CTL_MOD, item->fd, event);
+				     : register_in_kernel(item, EPOLL_CTL_MOD);
 	if (item->managed)
 		announce(item);
 	else

@@ -32,6 +32,8 @@ struct epoll_set {
 	struct list items, hot;
 	_Atomic unsigned managed_count; /* also read without the lock, against blind_waits */
 	_Atomic bool inherited;		/* a fork has happened since the members were last used */
+	/* Counts `idle_edit`s, and how many of them the program has had the kernel's events for. */
+	_Atomic uint64_t edits, harvested_edits;
 	unsigned sleepers;
 	bool counted_as_sleeper;
 	bool kernel_goes_first; /* alternates, so that neither side starves the other */
@@ -60,6 +62,8 @@ struct epoll_item {
 	bool disabled; /* one-shot, and reported */
 	bool unseen;   /* just added or changed, so even an old state is an edge */
 	uint32_t hint_events;
+	uint64_t
+		idle_edit; /* if the kernel got it while the endpoint was idle, the edit's number */
 	uint64_t input_edge, output_edge;
 	uint64_t active_at;
 	unsigned idle_passes;

@@ -134,10 +134,19 @@ static int remove_cookies(struct epoll_set *set, struct epoll_event *events, int
 	return kept;
 }
 
+/* An array with room to spare got all that the kernel had. */
+static void note_harvest(struct epoll_set *set, uint64_t edits, int capacity, long count)
+{
+	/* Relaxed: a reader that sees an older value only repeats an event. */
+	if (count >= 0 && count < capacity)
+		atomic_store_explicit(&set->harvested_edits, edits, memory_order_relaxed);
+}
+
 static int gather_kernels(struct epoll_set *set, struct epoll_event *events, int capacity)
 {
 	long count = capacity ? sys_call(SYS_epoll_pwait, set->fd, events, capacity, 0) : 0;
 
+	note_harvest(set, set->edits, capacity, count);
 	return count > 0 ? remove_cookies(set, events, (int)count) : 0;
 }
 
@@ -280,10 +289,10 @@ bool epoll_set_has_lanes(int epoll_fd)
 	       container_of(endpoint, struct epoll_set, endpoint)->managed_count;
 }
 
-struct epoll_set *epoll_set_begin_blind_wait(int epoll_fd)
+bool epoll_set_begin_blind_wait(struct epoll_blind_wait *wait, int epoll_fd)
 {
 	if (epoll_set_has_lanes(epoll_fd))
-		return NULL;
+		return false;
 	guard_enter();
 	struct epoll_set *set = epoll_set_get(epoll_fd);
 	if (set) {
@@ -297,13 +306,17 @@ struct epoll_set *epoll_set_begin_blind_wait(int epoll_fd)
 		}
 	}
 	guard_leave();
+	*wait = (struct epoll_blind_wait){set, set ? atomic_load(&set->edits) : 0};
 	return set;
 }
 
-int epoll_set_end_blind_wait(struct epoll_set *set, struct epoll_event *events, int count)
+int epoll_set_end_blind_wait(const struct epoll_blind_wait *wait, struct epoll_event *events,
+			     int capacity, int count)
 {
+	struct epoll_set *set = wait->set;
 	bool any_cookie = false;
 
+	note_harvest(set, wait->edits, capacity, count);
 	for (int i = 0; i < count; i++)
 		any_cookie |= is_cookie(&events[i]);
 	guard_enter();

@@ -103,13 +103,13 @@ APART static int wait_on_our_set(int epoll_fd, struct epoll_event *events, int c
 				 int timeout, const sigset_t *mask)
 {
 	uint64_t duration = clock_from_milliseconds(timeout);
-	struct epoll_set *plain = epoll_set_begin_blind_wait(epoll_fd);
+	struct epoll_blind_wait plain;
 
-	if (plain) {
+	if (epoll_set_begin_blind_wait(&plain, epoll_fd)) {
 		uint64_t deadline = duration ? clock_after(duration) : 0;
 		int found = NEXT(epoll_pwait)(epoll_fd, events, capacity, timeout, mask);
 		int error = errno;
-		int count = epoll_set_end_blind_wait(plain, events, found);
+		int count = epoll_set_end_blind_wait(&plain, events, capacity, found);
 
 		errno = error;
 		/* A socket may have got its lane, and left the kernel's set, while we were there.

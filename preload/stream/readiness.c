@@ -20,7 +20,16 @@ static uint32_t lane_wants(uint32_t wanted)
 	return (wanted & READABLE ? POLLIN : 0) | (wanted & WRITABLE ? POLLOUT : 0);
 }
 
-/* Adds what shutdowns imply, and the edges. */
+/* Switching changes nothing that a program can see, so its steps are not edges. */
+static uint64_t visible_steps(const struct machine *machine)
+{
+	bool is_whole = machine->course == COURSE_RUNNING && !machine->shut_read &&
+			!machine->shut_write && !machine->saw_end;
+
+	return is_whole ? 0 : machine->changes;
+}
+
+/* Adds what shutdowns imply, and the edges. Bytes have `arrived` once a read could reach them. */
 static void conclude(struct stream *stream, uint32_t wanted, uint64_t arrived,
 		     struct readiness *ready)
 {
@@ -39,8 +48,9 @@ static void conclude(struct stream *stream, uint32_t wanted, uint64_t arrived,
 		if (starved && stream_is_running(stream))
 			stream_tick_later(stream);
 	}
-	ready->input_edge = (machine->changes << STEP_SHIFT) + machine->tcp_received + arrived;
-	ready->output_edge = (machine->changes << STEP_SHIFT) + stream->output_edges;
+	ready->input_edge =
+		(visible_steps(machine) << STEP_SHIFT) + machine->tcp_received + arrived;
+	ready->output_edge = (visible_steps(machine) << STEP_SHIFT) + stream->output_edges;
 }
 
 static bool poll_settled(struct stream *stream, uint32_t wanted, bool arm, struct readiness *ready)
@@ -85,7 +95,7 @@ size_t stream_unread(struct stream *stream, int fd)
 	return unread;
 }
 
-static void poll_input(const struct stream *stream, uint32_t leg_events, size_t on_leg,
+static void poll_input(const struct stream *stream, uint32_t leg_events, size_t readable,
 		       struct readiness *ready)
 {
 	const struct machine *machine = &stream->machine;
@@ -95,7 +105,7 @@ static void poll_input(const struct stream *stream, uint32_t leg_events, size_t 
 		ready->kernel_events |= READABLE | POLLRDHUP | POLLPRI;
 		return;
 	}
-	if (is_enough(stream, readable_bytes(machine, on_leg)))
+	if (is_enough(stream, readable))
 		ready->events |= READABLE;
 	if (machine->course == COURSE_PEER_GONE && leg_events & POLLRDHUP)
 		ready->events |= READABLE | (leg_events & (POLLRDHUP | POLLHUP | POLLERR));
@@ -131,7 +141,8 @@ static void poll_unsettled(struct stream *stream, uint32_t wanted, bool arm,
 	}
 
 	uint32_t leg_events = sys_poll_now(machine->leg, READABLE | WRITABLE | POLLRDHUP | POLLPRI);
-	poll_input(stream, leg_events, on_leg, ready);
+	size_t readable = readable_bytes(machine, on_leg);
+	poll_input(stream, leg_events, readable, ready);
 	poll_output(machine, leg_events, status.writable, ready);
 	if (machine->error && machine->rx == RX_DONE)
 		ready->events |= POLLERR;
@@ -141,7 +152,7 @@ static void poll_unsettled(struct stream *stream, uint32_t wanted, bool arm,
 		ready->kernel_events |= POLLHUP;
 	ready->has_kernel_fd = true;
 	ready->kernel_fd = machine->leg;
-	conclude(stream, wanted, status.arrived + on_leg, ready);
+	conclude(stream, wanted, status.consumed + readable, ready);
 	if (machine->rx == RX_DONE)
 		ready->input_edge += (uint64_t)(leg_events & (POLLRDHUP | POLLHUP))
 				     << (STEP_SHIFT + 6);

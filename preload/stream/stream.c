@@ -125,7 +125,14 @@ static void advance_now(struct endpoint *endpoint)
 
 static void end_blind_send(struct stream *stream)
 {
-	if (--stream->blind_sends == 0 && stream->endpoint.managed)
+	bool was_last = --stream->blind_sends == 0;
+
+	if (!stream->endpoint.managed)
+		return;
+	/* It may have found no room, unseen by us. */
+	stream->output_edges++;
+	endpoint_notify(&stream->endpoint);
+	if (was_last)
 		advance_now(&stream->endpoint);
 }
 
@@ -291,12 +298,24 @@ static void free_stream(struct endpoint *endpoint)
 	pool_give(&stream_pool, stream);
 }
 
+static bool is_idle(struct endpoint *endpoint)
+{
+	const struct stream *stream = stream_at(endpoint);
+	enum stage stage = stream->stage;
+
+	/* A send is counted before it ceases to be blind, so they are read in the other order. */
+	return (stage == STAGE_PAIRING || stage == STAGE_LANE) && !stream->blind_sends &&
+	       !stream->machine.tcp_sent && !stream->machine.tcp_received &&
+	       !stream->record->lane_sent && !stream->record->lane_received;
+}
+
 static const struct endpoint_ops stream_ops = {
 	.kind = ENDPOINT_STREAM,
 	.poll = stream_poll,
 	.send = stream_send,
 	.recv = stream_recv,
 	.use = use,
+	.is_idle = is_idle,
 	.blind_wait_ended = advance_now,
 	.forget_fd = forget_fd,
 	.close = close_stream,

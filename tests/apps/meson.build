@@ -31,3 +31,12 @@ test('app-cpython', python,
   env: test_env,
   suite: ['host', 'long'],
   timeout: 1500)
+
+test('app-unnoticed', python,
+  args: files('test_unnoticed.py'),
+  env: test_env + {
+    'LD_PRELOAD': test_preload,
+    'RSPRELOAD_RULES': 'auto any *:* after=0',
+    'ASAN_OPTIONS': 'detect_leaks=0',
+  },
+  suite: ['host', 'quick'])
