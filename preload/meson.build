@@ -27,7 +27,7 @@ librspreload = shared_library('rspreload', wrapper_sources,
   # libc's headers must not rename the functions that we define, nor promise that a program passes
   # no NULL: the kernel answers that with EFAULT.
   c_args: ['-U_FILE_OFFSET_BITS', '-U_FORTIFY_SOURCE', '-fno-delete-null-pointer-checks',
-    cc.get_supported_arguments('-Wno-missing-attributes', '-Wno-nonnull-compare',
+    cc.get_supported_arguments('-Wno-missing-attributes', '-Wno-maybe-uninitialized', '-Wno-nonnull-compare',
       '-Wno-pointer-bool-conversion')],
   link_with: preload_internal,
   dependencies: [lib_internal_dep, sodium, cc.find_library('dl', required: false)],
