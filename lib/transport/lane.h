@@ -71,6 +71,9 @@ struct lane_ops {
 	void (*sent)(struct lane *lane, uint64_t *sent, uint64_t *released);
 	/* Recoverable lanes, broken or not: the next run of sent bytes from `from` >= released. */
 	struct iovec (*kept)(struct lane *lane, uint64_t from);
+	/* Optional, before any send: keeps no more than `bytes` unconsumed, if it could keep more.
+	 */
+	void (*limit)(struct lane *lane, size_t bytes);
 	/* Optional: returns idle memory to the system. False if it should be asked again later. */
 	bool (*trim)(struct lane *lane);
 	/* Breaks the lane on purpose, and lets the peer know if that is possible. */

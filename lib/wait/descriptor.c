@@ -4,6 +4,7 @@
 #include "wait/epoll.h"
 
 struct endpoint *_Atomic descriptor_table[DESCRIPTOR_LIMIT];
+_Atomic uint64_t descriptor_low_bits;
 
 /* No entry above it has ever been used. */
 static _Atomic int highest = -1;
@@ -35,6 +36,8 @@ int descriptor_install(int fd, struct endpoint *endpoint)
 	endpoint_get(endpoint);
 	endpoint->opens++;
 	descriptor_table[fd] = endpoint;
+	if (fd < DESCRIPTOR_LOW_COUNT)
+		descriptor_low_bits |= UINT64_C(1) << fd;
 	return 0;
 }
 
@@ -46,6 +49,8 @@ bool descriptor_remove(int fd)
 		endpoint = atomic_exchange(&descriptor_table[fd], NULL);
 	if (!endpoint)
 		return false;
+	if (fd < DESCRIPTOR_LOW_COUNT)
+		descriptor_low_bits &= ~(UINT64_C(1) << fd);
 
 	uint32_t only = 1;
 	if (atomic_compare_exchange_strong(&endpoint->opens, &only, 0)) {

@@ -8,6 +8,10 @@
 
 extern struct endpoint *_Atomic descriptor_table[DESCRIPTOR_LIMIT];
 
+/* A bit for each of the first 64 that is in the table, for select(). */
+#define DESCRIPTOR_LOW_COUNT 64
+extern _Atomic uint64_t descriptor_low_bits;
+
 /* Whether `fd` is ours. The result may be stale and must not be followed. */
 static inline struct endpoint *descriptor_peek(int fd)
 {

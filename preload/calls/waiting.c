@@ -26,11 +26,17 @@ static uint64_t duration_of(const struct timespec *timeout)
 	return timeout ? clock_from_timespec(*timeout) : FOREVER;
 }
 
-WRAPPER int poll(struct pollfd *fds, nfds_t count, int timeout)
+APART static int poll_with_care(struct pollfd *fds, nfds_t count, int timeout)
 {
 	if (!names_ours(fds, count))
 		return NEXT(poll)(fds, count, timeout);
 	return (int)with_errno(poll_wait(fds, count, clock_from_milliseconds(timeout), NULL));
+}
+
+WRAPPER int poll(struct pollfd *fds, nfds_t count, int timeout)
+{
+	return count == 1 && fds && !descriptor_peek(fds->fd) ? NEXT(poll)(fds, 1, timeout)
+							      : poll_with_care(fds, count, timeout);
 }
 ALIAS(__poll, poll);
 
@@ -59,12 +65,26 @@ int checked_ppoll(struct pollfd *fds, nfds_t count, const struct timespec *timeo
 	return ppoll(fds, count, timeout, mask);
 }
 
-WRAPPER int select(int count, fd_set *input, fd_set *output, fd_set *urgent,
-		   struct timeval *timeout)
+APART static int select_with_care(int count, fd_set *input, fd_set *output, fd_set *urgent,
+				  struct timeval *timeout)
 {
 	if (!select_names_ours(count, input, output, urgent))
 		return NEXT(select)(count, input, output, urgent, timeout);
 	return (int)with_errno(select_wait_timeval(count, input, output, urgent, timeout));
+}
+
+static uint64_t first_word(const fd_set *set)
+{
+	return set ? (uint64_t)set->fds_bits[0] : 0;
+}
+
+WRAPPER int select(int count, fd_set *input, fd_set *output, fd_set *urgent,
+		   struct timeval *timeout)
+{
+	if (count > 0 && count <= DESCRIPTOR_LOW_COUNT && !urgent &&
+	    !((first_word(input) | first_word(output)) & descriptor_low_bits))
+		return NEXT(select)(count, input, output, urgent, timeout);
+	return select_with_care(count, input, output, urgent, timeout);
 }
 
 WRAPPER int pselect(int count, fd_set *input, fd_set *output, fd_set *urgent,
@@ -112,8 +132,7 @@ APART static int wait_on_our_set(int epoll_fd, struct epoll_event *events, int c
 		int count = epoll_set_end_blind_wait(&plain, events, capacity, found);
 
 		errno = error;
-		/* A socket may have got its lane, and left the kernel's set, while we were there.
-		 */
+		/* A socket may have got its lane, and left the kernel's set, meanwhile. */
 		if (count || (!found && !epoll_set_has_lanes(epoll_fd)))
 			return count;
 		duration = clock_until(deadline);

@@ -12,6 +12,8 @@
 /* A connection that is over this soon could not have used its lane. */
 #define BUSY_AGE (2 * MILLISECOND)
 #define RETRY_FACTOR 4
+/* Any user may enlarge a send buffer this far, with the kernel's default limits. */
+#define ANY_LEG_TAKES ((size_t)256 * 1024)
 
 static uint64_t bytes_moved(const struct stream *stream)
 {
@@ -81,6 +83,15 @@ static void wake_job(struct bell *bell)
 	service_post(&container_of(bell, struct stream, bell)->job);
 }
 
+/* At a hand-back, whatever the lane keeps has to fit into the leg. */
+static void limit_to_what_leg_takes(const struct stream *stream, struct lane *lane)
+{
+	size_t room = leg_send_buffer(stream->machine.leg) / 2;
+
+	if (lane->ops->limit && stream->route->buffer == RULE_UNSET)
+		lane->ops->limit(lane, room > ANY_LEG_TAKES ? room : ANY_LEG_TAKES);
+}
+
 /* With both locks. */
 static enum reason attach(struct stream *stream, struct lane *lane)
 {
@@ -104,6 +115,7 @@ static enum reason attach(struct stream *stream, struct lane *lane)
 	endpoint_load_settings(&stream->endpoint, machine->leg);
 	if (stream->route->spin != RULE_UNSET)
 		stream->endpoint.spin = stream->route->spin;
+	limit_to_what_leg_takes(stream, lane);
 	machine_start(machine, lane);
 	stream->stage = STAGE_LANE;
 	stream->record->lane_path = lane->ops->transport == LANE_SHM ? PATH_SHM : PATH_VERBS;

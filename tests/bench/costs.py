@@ -35,6 +35,8 @@ def overheads(rounds: int) -> list[Fact]:
     for call in LOCAL.run([program("other_calls")]).split():
         progress(f"overheads: {call}")
         title = f"{call}() on a descriptor that is not ours"
+        if call == "epoll_wait":
+            title = "epoll_wait() on a set with nothing of ours in it"
         facts.append(Fact(title, added_instructions(call), "more instructions", at_most=25))
 
     def start_up(env: dict[str, str]) -> float:

@@ -2,7 +2,30 @@
 
 #include <sys/mman.h>
 
+#include "base/clock.h"
+#include "base/lock.h"
+
 #define PIECE_BYTES ((size_t)32 * 1024)
+#define PREFETCH_DISTANCE 256
+/* See let_writer_run(). */
+#define SMALL_BATCHES 16
+#define BATCH_TIME (2 * MICROSECOND)
+
+void ring_set_window(struct ring_writer *ring, size_t window)
+{
+	ring->window = size_min(window, ring->size);
+	atomic_store_explicit(&ring->header->window, ring->window, memory_order_relaxed);
+}
+
+/* The reader's cache has the line from the last time round. */
+static void prefetch_for_writing(const char *line)
+{
+#if defined(__x86_64__)
+	__asm__("prefetchw %0" : : "m"(*line));
+#else
+	__builtin_prefetch(line, 1);
+#endif
+}
 
 static size_t offset_of(uint64_t position, uint64_t base, size_t size)
 {
@@ -37,7 +60,7 @@ ssize_t ring_write(struct ring_writer *ring, struct io *io)
 	uint64_t written = ring_position(&ring->written);
 	size_t size = size_min(io->left, PIECE_BYTES);
 	size_t offset = offset_of(written, ring->base, ring->size);
-	size_t room = ring->size - (written - ring_position(&ring->released));
+	size_t room = ring->window - (written - ring_position(&ring->released));
 
 	/* The reader's position costs a cache miss, so it is read once a page. */
 	if (size > room || offset % RING_PAGE + size >= RING_PAGE) {
@@ -45,7 +68,7 @@ ssize_t ring_write(struct ring_writer *ring, struct io *io)
 			return -EPROTO;
 		if (rewind_if_empty(ring))
 			offset = 0;
-		room = ring->size - (written - ring_position(&ring->released));
+		room = ring->window - (written - ring_position(&ring->released));
 		size = size_min(size_min(size, room), ring->size - offset);
 		if (!size)
 			return 0;
@@ -53,6 +76,8 @@ ssize_t ring_write(struct ring_writer *ring, struct io *io)
 			ring->touched = offset + size;
 	}
 	io_take(io, ring->bytes + offset, size);
+	prefetch_for_writing(ring->bytes +
+			     ((offset + size + PREFETCH_DISTANCE) & (ring->size - 1)));
 	atomic_store_explicit(&ring->written, written + size, memory_order_relaxed);
 	atomic_store_explicit(&ring->header->written, written + size, memory_order_release);
 	return (ssize_t)size;
@@ -82,19 +107,46 @@ static size_t copy_piece(const struct ring_reader *ring, uint64_t from, struct i
 	return size;
 }
 
-ssize_t ring_read(struct ring_reader *ring, struct io *io, bool discard)
+/*
+ * Each look at the writer's position takes its cache line away, and stalls the writer's next call.
+ * A reader that chases a stream of small writes therefore spaces its looks out.
+ */
+static void let_writer_run(struct ring_reader *ring)
+{
+	uint64_t now;
+
+	while ((now = clock_now()) - ring->looked_at < BATCH_TIME)
+		cpu_relax();
+	ring->looked_at = now;
+}
+
+bool ring_look(struct ring_reader *ring, size_t wanted)
+{
+	uint64_t before = ring->arrived;
+
+	if (before - ring_position(&ring->consumed) >= wanted)
+		return true;
+	if (ring->small_batches >= SMALL_BATCHES)
+		let_writer_run(ring);
+	if (!update_arrived(ring))
+		return false;
+	if (ring->arrived - before > PIECE_BYTES / 2)
+		ring->small_batches = 0;
+	else if (ring->arrived != before && ring->small_batches < SMALL_BATCHES)
+		ring->small_batches++;
+	return true;
+}
+
+size_t ring_read(struct ring_reader *ring, struct io *io, bool discard)
 {
 	uint64_t consumed = ring_position(&ring->consumed);
-
-	if (ring->arrived == consumed && !update_arrived(ring))
-		return -EPROTO;
 	size_t size = copy_piece(ring, consumed, io, discard);
 	if (size) {
 		atomic_store_explicit(&ring->consumed, consumed + size, memory_order_relaxed);
 		atomic_store_explicit(&ring->header->consumed, consumed + size,
 				      memory_order_release);
 	}
-	return (ssize_t)size;
+	return size;
 }
 
 ssize_t ring_peek(struct ring_reader *ring, struct io *io, bool discard)

@@ -23,6 +23,7 @@
 struct ring_header {
 	alignas(RING_ALIGNMENT) _Atomic uint64_t written;
 	_Atomic uint64_t base;
+	_Atomic uint64_t window; /* tells the reader when to wake the writer, and nothing more */
 	alignas(RING_ALIGNMENT) _Atomic uint64_t consumed;
 };
 
@@ -31,7 +32,8 @@ struct ring_header {
 struct ring_writer {
 	struct ring_header *header;
 	char *bytes;
-	size_t size; /* a power of two */
+	size_t size;   /* a power of two */
+	size_t window; /* the most that may be unconsumed */
 	uint64_t base;
 	_Atomic uint64_t written, released;
 	size_t touched; /* the bytes from this offset on are not resident */
@@ -42,15 +44,22 @@ struct ring_reader {
 	const char *bytes;
 	size_t size;
 	uint64_t base, arrived;
+	unsigned small_batches; /* in a row; the owner zeroes it when the traffic is not one-way */
+	uint64_t looked_at;
 	_Atomic uint64_t consumed;
 };
 
-/* Each moves one piece, so that the peer can work on it meanwhile: a count, or -EPROTO. */
+/* Each moves one piece, so that the peer can work on it meanwhile. A write may give -EPROTO. */
 ssize_t ring_write(struct ring_writer *ring, struct io *io);
-ssize_t ring_read(struct ring_reader *ring, struct io *io, bool discard);
+size_t ring_read(struct ring_reader *ring, struct io *io, bool discard);
+
+/* Before reading: takes in the writer's position, unless `wanted` bytes are known to be there. */
+bool ring_look(struct ring_reader *ring, size_t wanted);
 
 /* Everything that is there, without consuming it. */
 ssize_t ring_peek(struct ring_reader *ring, struct io *io, bool discard);
+
+void ring_set_window(struct ring_writer *ring, size_t window);
 
 /* Takes in the reader's position. False if that is impossible. */
 bool ring_update_released(struct ring_writer *ring);
@@ -61,9 +70,9 @@ struct iovec ring_kept(const struct ring_writer *ring, uint64_t from);
 bool ring_trim(struct ring_writer *ring);
 
 /* As in TCP, a writer is woken only for a good share of the buffer. */
-static inline bool ring_has_room(size_t size, uint64_t written, uint64_t consumed)
+static inline bool ring_has_room(uint64_t window, uint64_t written, uint64_t consumed)
 {
-	return written - consumed <= size - size / 4;
+	return written - consumed <= window - window / 4;
 }
 
 static inline uint64_t ring_position(const _Atomic uint64_t *position)

@@ -21,6 +21,7 @@ struct shm_lane {
 	uint64_t written_at_last_trim;
 
 	alignas(RING_ALIGNMENT) struct ring_reader reader;
+	uint64_t written_at_last_read;
 
 	alignas(RING_ALIGNMENT) struct bell bell;
 	uint32_t announced; /* the news that the owner was woken for; under the doorbell's lock */
@@ -107,16 +108,23 @@ static ssize_t send_bytes(struct lane *lane, struct io *io)
 static ssize_t consume(struct shm_lane *shm, struct io *io, bool discard)
 {
 	struct ring_reader *ring = &shm->reader;
-	ssize_t total = 0, size = 0;
+	uint64_t written = ring_position(&shm->writer.written);
+	size_t total = 0, size;
 
-	while (io->left && (size = ring_read(ring, io, discard)) > 0) {
+	/* An answer is being waited for, and must not be held up. */
+	if (written != shm->written_at_last_read)
+		ring->small_batches = 0;
+	shm->written_at_last_read = written;
+	if (!ring_look(ring, io->left))
+		return -EPROTO;
+	while (io->left && (size = ring_read(ring, io, discard))) {
 		total += size;
-		if (peer_wants(shm, POLLOUT) &&
-		    ring_has_room(ring->size, ring_position(&ring->header->written),
-				  ring_position(&ring->consumed)))
+		if (peer_wants(shm, POLLOUT) && ring_has_room(ring_position(&ring->header->window),
+							      ring_position(&ring->header->written),
+							      ring_position(&ring->consumed)))
 			wake_peer(shm, POLLOUT);
 	}
-	return total ? total : size;
+	return (ssize_t)total;
 }
 
 static ssize_t recv_bytes(struct lane *lane, struct io *io, int flags)
@@ -135,8 +143,8 @@ static bool is_writable(const struct ring_writer *ring)
 {
 	uint64_t written = ring_position(&ring->written);
 
-	return ring_has_room(ring->size, written, ring_position(&ring->released)) ||
-	       ring_has_room(ring->size, written, ring_position(&ring->header->consumed));
+	return ring_has_room(ring->window, written, ring_position(&ring->released)) ||
+	       ring_has_room(ring->window, written, ring_position(&ring->header->consumed));
 }
 
 static void status(struct lane *lane, uint32_t wanted, bool arms, struct lane_status *status)
@@ -199,6 +207,11 @@ static struct iovec kept(struct lane *lane, uint64_t from)
 	return ring_kept(&shm_of(lane)->writer, from);
 }
 
+static void limit(struct lane *lane, size_t bytes)
+{
+	ring_set_window(&shm_of(lane)->writer, bytes);
+}
+
 static bool trim(struct lane *lane)
 {
 	struct shm_lane *shm = shm_of(lane);
@@ -236,6 +249,7 @@ static const struct lane_ops shm_ops = {
 	.delivered = delivered,
 	.sent = sent,
 	.kept = kept,
+	.limit = limit,
 	.trim = trim,
 	.abandon = abandon,
 	.destroy = destroy,
@@ -262,6 +276,7 @@ static void lay_out(struct shm_lane *shm, size_t ring_bytes, int end)
 	shm->reader.header = &shm->peer->ring;
 	shm->reader.bytes = rings + (end ? 0 : ring_bytes);
 	shm->writer.size = shm->reader.size = ring_bytes;
+	ring_set_window(&shm->writer, ring_bytes);
 	shm->bell = (struct bell){
 		.rung = rung, .own_missed = &shm->own->missed, .peer_missed = &shm->peer->missed};
 }

@@ -14,7 +14,7 @@
 #include "transport/lane.h"
 
 #define SHM_RING_MIN ((size_t)16 * 1024)
-#define SHM_RING_DEFAULT ((size_t)256 * 1024)
+#define SHM_RING_DEFAULT ((size_t)1024 * 1024)
 #define SHM_RING_MAX ((size_t)64 * 1024 * 1024)
 
 /* `ring_bytes` is for each direction; 0 means the default, and others are brought into range. */
