@@ -1,8 +1,10 @@
 #include "calls/carry.h"
 
 #include <limits.h>
+#include <sys/uio.h>
 
 #include "calls/lookup.h"
+#include "process/release.h"
 #include "rsocket/datagram/datagram.h"
 #include "wait/blocking.h"
 
@@ -61,7 +63,7 @@ static ssize_t move(struct endpoint *endpoint, int fd, void *argument)
 
 bool carry_begin(int fd, struct carry *carry)
 {
-	if (table_was_borrowed())
+	if (lookup_is_for_kernel(fd))
 		return false;
 	ssize_t result = blocking_call(fd, move, carry);
 	/* Closed by another thread since the wrapper looked; the kernel knows what it is now. */
@@ -85,6 +87,20 @@ ssize_t carry_end(struct carry *carry, ssize_t result)
 	return result;
 }
 
+static void pin_passed(int fd)
+{
+	struct endpoint *endpoint = lookup_begin(fd);
+	bool is_epoll_set = endpoint && endpoint->ops->kind == ENDPOINT_EPOLL;
+
+	if (endpoint)
+		lookup_end(endpoint);
+	/* The receiver will wait in the kernel alone, also for sockets that are added later. */
+	if (is_epoll_set)
+		release_for_good(REASON_FOREIGN_EPOLL);
+	else
+		pin_descriptor(fd, REASON_PASSED);
+}
+
 void pin_passed_descriptors(const struct msghdr *message)
 {
 	const char *end = (const char *)message->msg_control + message->msg_controllen;
@@ -100,9 +116,16 @@ void pin_passed_descriptors(const struct msghdr *message)
 			continue;
 		for (size_t at = CMSG_LEN(0); at + sizeof(fd) <= length; at += sizeof(fd)) {
 			memcpy(&fd, (char *)header + at, sizeof(fd));
-			pin_descriptor(fd, REASON_PASSED);
+			pin_passed(fd);
 		}
 	}
+}
+
+int carry_vector_flags(int fd, int flags)
+{
+	if (flags & ~(RWF_NOWAIT | RWF_HIPRI | RWF_DSYNC | RWF_SYNC | RWF_APPEND))
+		pin_descriptor(fd, REASON_SOCKET_OPTION);
+	return flags & RWF_NOWAIT ? MSG_DONTWAIT : 0;
 }
 
 bool vector_has_bytes(const struct iovec *vector, int count)

@@ -33,5 +33,8 @@ ssize_t carry_recv(int fd, void *buffer, size_t size, int flags);
 /* Keeps on TCP the sockets that a message passes to another process. */
 void pin_passed_descriptors(const struct msghdr *message);
 
+/* The MSG_ flags for those of preadv2() or pwritev2(). One that we do not know needs the kernel. */
+int carry_vector_flags(int fd, int flags);
+
 /* False for an empty or impossible vector, which is left to the kernel. */
 bool vector_has_bytes(const struct iovec *vector, int count);

@@ -117,8 +117,11 @@ WRAPPER int dup(int fd)
 
 static bool vacate(int fd)
 {
-	if (table_is_borrowed())
+	/* The child of vfork() has copies of ours, and needs them only to ask for hand-backs. */
+	if (table_is_borrowed()) {
+		release_lanes(REASON_DISPLACED);
 		return true;
+	}
 	guard_enter();
 	ledger_vacate(fd);
 	guard_leave();
@@ -184,6 +187,7 @@ WRAPPER int fcntl(int fd, int command, ...)
 				   : NEXT(fcntl)(fd, command, argument);
 }
 ALIAS(fcntl64, fcntl);
+ALIAS(__fcntl, fcntl);
 
 /* stdio reads, writes and closes through entry points that no preload sees. */
 WRAPPER FILE *fdopen(int fd, const char *mode)

@@ -15,7 +15,7 @@ bool table_was_borrowed(void)
 	return unlikely(borrowed) && table_is_borrowed();
 }
 
-struct endpoint *lookup_begin(int fd)
+static struct endpoint *enter_and_get(int fd)
 {
 	if (likely(!descriptor_peek(fd)))
 		return NULL;
@@ -24,6 +24,19 @@ struct endpoint *lookup_begin(int fd)
 	if (!endpoint)
 		guard_leave();
 	return endpoint;
+}
+
+bool lookup_is_for_kernel(int fd)
+{
+	if (likely(!table_was_borrowed()))
+		return false;
+	pin_descriptor(fd, REASON_EXEC);
+	return true;
+}
+
+struct endpoint *lookup_begin(int fd)
+{
+	return descriptor_peek(fd) && !lookup_is_for_kernel(fd) ? enter_and_get(fd) : NULL;
 }
 
 void lookup_end(struct endpoint *endpoint)
@@ -38,11 +51,12 @@ void lookup_end(struct endpoint *endpoint)
 void pin_descriptor(int fd, enum reason reason)
 {
 	int saved_errno = errno;
-	struct endpoint *endpoint = lookup_begin(fd);
+	struct endpoint *endpoint = enter_and_get(fd);
 
 	if (!endpoint)
 		return;
-	if (stream_of(endpoint))
+	if (stream_of(endpoint) &&
+	    (!table_was_borrowed() || stream_may_be_behind(stream_of(endpoint), fd)))
 		stream_pin(stream_of(endpoint), reason);
 	lookup_end(endpoint);
 	errno = saved_errno;

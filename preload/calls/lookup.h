@@ -20,3 +20,6 @@ void pin_descriptor(int fd, enum reason reason);
  */
 bool table_is_borrowed(void);
 bool table_was_borrowed(void);
+
+/* table_was_borrowed(), for a call on `fd`. If so, the socket has been put back on TCP for it. */
+bool lookup_is_for_kernel(int fd);

@@ -1,6 +1,7 @@
 /* The definitions that ours stand in front of: libc's, or another preload's. */
 #pragma once
 
+#include <aio.h>
 #include <fcntl.h>
 #include <grp.h>
 #include <poll.h>
@@ -18,7 +19,9 @@
 #include <sys/sendfile.h>
 #include <sys/socket.h>
 #include <sys/uio.h>
+#include <threads.h>
 #include <unistd.h>
+#include <wordexp.h>
 
 #include "base/sys.h"
 
@@ -44,7 +47,8 @@
 	X(setgid) X(setgroups) X(initgroups) X(setns) X(setregid) X(setresgid) X(setresuid) \
 	X(setreuid) X(setsockopt) X(setuid) X(shutdown) X(sigaction) X(signal) X(socket) X(splice) \
 	X(syscall) X(system) X(sysv_signal) X(unshare) X(vdprintf) X(write) X(writev) X(epoll_wait) \
-	X(getpeername) X(getsockname)
+	X(getpeername) X(getsockname) X(aio_read) X(aio_read64) X(aio_write) X(aio_write64) \
+	X(lio_listio) X(lio_listio64) X(clone) X(thrd_exit) X(wordexp)
 /* clang-format on */
 
 struct next_functions {

@@ -10,26 +10,34 @@
 #include "stream/leg.h"
 #include "transport/shm/shm_lane.h"
 
-struct option_name {
-	int level, name;
+/* What these ask for happens inside the kernel's TCP, unless the value is the int `off`. */
+static const struct {
+	int level, name, off;
+} tcp_only[] = {
+	{SOL_SOCKET, SO_TIMESTAMP, 0},
+	{SOL_SOCKET, SO_TIMESTAMP_NEW, 0},
+	{SOL_SOCKET, SO_TIMESTAMPNS, 0},
+	{SOL_SOCKET, SO_TIMESTAMPNS_NEW, 0},
+	{SOL_SOCKET, SO_TIMESTAMPING, 0},
+	{SOL_SOCKET, SO_TIMESTAMPING_NEW, 0},
+	{SOL_SOCKET, SO_ZEROCOPY, 0},
+	{SOL_SOCKET, SO_PEEK_OFF, -1},
+	{SOL_SOCKET, SO_ATTACH_FILTER, -1},
+	{SOL_SOCKET, SO_ATTACH_BPF, -1},
+	{SOL_SOCKET, SO_MAX_PACING_RATE, -1},
+	{IPPROTO_TCP, TCP_ULP, 0},
+	{IPPROTO_TCP, TCP_INQ, 0},
+	{IPPROTO_TCP, TCP_REPAIR, 0},
+	{IPPROTO_TCP, TCP_MD5SIG, 0},
+	{IPPROTO_TCP, TCP_MD5SIG_EXT, 0},
 };
 
-/* What these ask for happens inside the kernel's TCP. */
-static const struct option_name tcp_only[] = {
-	{SOL_SOCKET, SO_TIMESTAMP},    {SOL_SOCKET, SO_TIMESTAMPNS},
-	{SOL_SOCKET, SO_TIMESTAMPING}, {SOL_SOCKET, SO_ZEROCOPY},
-	{SOL_SOCKET, SO_PEEK_OFF},     {SOL_SOCKET, SO_ATTACH_FILTER},
-	{SOL_SOCKET, SO_ATTACH_BPF},   {SOL_SOCKET, SO_MAX_PACING_RATE},
-	{IPPROTO_TCP, TCP_ULP},	       {IPPROTO_TCP, TCP_INQ},
-	{IPPROTO_TCP, TCP_REPAIR},     {IPPROTO_TCP, TCP_MD5SIG},
-	{IPPROTO_TCP, TCP_MD5SIG_EXT},
-};
-
-static bool needs_tcp(int level, int name)
+static bool needs_tcp(int level, int name, const void *value, socklen_t length)
 {
-	for (size_t i = 0; i < ARRAY_SIZE(tcp_only); i++)
+	for (size_t i = 0; value && i < ARRAY_SIZE(tcp_only); i++)
 		if (tcp_only[i].level == level && tcp_only[i].name == name)
-			return true;
+			return length != sizeof(int) ||
+			       memcmp(value, &tcp_only[i].off, length) != 0;
 	return false;
 }
 
@@ -76,7 +84,7 @@ APART static int setsockopt_ours(int fd, int level, int name, const void *value,
 
 	if (direct_set_option(fd, level, name, value, length, &result))
 		return result;
-	if (needs_tcp(level, name))
+	if (needs_tcp(level, name, value, length))
 		pin_descriptor(fd, REASON_SOCKET_OPTION);
 
 	struct endpoint *endpoint = lookup_begin(fd);

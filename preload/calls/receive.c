@@ -1,10 +1,10 @@
 /* The calls that read. */
 #include <limits.h>
 
-#include "base/clock.h"
 #include "calls/carry.h"
 #include "calls/fortify.h"
 #include "calls/next.h"
+#include "calls/waiting.h"
 #include "wait/descriptor.h"
 
 /* Declares `carry` for reading into a vector. */
@@ -26,10 +26,11 @@ WRAPPER ssize_t read(int fd, void *buffer, size_t size)
 {
 	return descriptor_peek(fd) ? read_ours(fd, buffer, size) : NEXT(read)(fd, buffer, size);
 }
+ALIAS(__read, read);
 
 APART static ssize_t readv_ours(int fd, const struct iovec *vector, int count, int flags)
 {
-	RECEIVE_INTO(vector, count, flags & RWF_NOWAIT ? MSG_DONTWAIT : 0);
+	RECEIVE_INTO(vector, count, carry_vector_flags(fd, flags));
 
 	if (vector_has_bytes(vector, count) && carry_begin(fd, &carry))
 		return carry.result;
@@ -129,7 +130,7 @@ APART static int recvmmsg_ours(int fd, struct mmsghdr *messages, unsigned count,
 WRAPPER int recvmmsg(int fd, struct mmsghdr *messages, unsigned count, int flags,
 		     struct timespec *timeout)
 {
-	if (descriptor_peek(fd) && messages)
+	if (descriptor_peek(fd) && messages && timeout_is_valid(timeout))
 		return recvmmsg_ours(fd, messages, count, flags, timeout);
 	return NEXT(recvmmsg)(fd, messages, count, flags, timeout);
 }

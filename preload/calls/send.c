@@ -24,10 +24,11 @@ WRAPPER ssize_t write(int fd, const void *buffer, size_t size)
 {
 	return descriptor_peek(fd) ? write_ours(fd, buffer, size) : NEXT(write)(fd, buffer, size);
 }
+ALIAS(__write, write);
 
 APART static ssize_t writev_ours(int fd, const struct iovec *vector, int count, int flags)
 {
-	SEND_FROM(vector, count, flags & RWF_NOWAIT ? MSG_DONTWAIT : 0);
+	SEND_FROM(vector, count, carry_vector_flags(fd, flags));
 
 	/* Unlike write(), a writev() of nothing does not reach the socket. */
 	if (vector_has_bytes(vector, count) && carry_begin(fd, &carry))
@@ -71,6 +72,7 @@ WRAPPER ssize_t send(int fd, const void *buffer, size_t size, int flags)
 	return descriptor_peek(fd) ? carry_send(fd, buffer, size, flags)
 				   : NEXT(send)(fd, buffer, size, flags);
 }
+ALIAS(__send, send);
 
 WRAPPER ssize_t sendto(int fd, const void *buffer, size_t size, int flags, __CONST_SOCKADDR_ARG to,
 		       socklen_t to_length)

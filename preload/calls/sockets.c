@@ -4,6 +4,7 @@
 #include "calls/lookup.h"
 #include "calls/next.h"
 #include "direct/direct.h"
+#include "process/exit.h"
 #include "process/startup.h"
 
 #define TYPE_MASK (~(SOCK_NONBLOCK | SOCK_CLOEXEC))
@@ -16,6 +17,7 @@ static struct endpoint *follow(int fd)
 	/* stdio would use it behind our back. */
 	if (endpoint && fd <= STDERR_FILENO)
 		stream_request_pin(stream_of(endpoint), REASON_STDIO);
+	exit_mind_last_thread();
 	return endpoint;
 }
 
@@ -79,6 +81,7 @@ WRAPPER int connect(int fd, __CONST_SOCKADDR_ARG to, socklen_t length)
 	return descriptor_peek(fd) ? connect_ours(fd, to.__sockaddr__, length)
 				   : NEXT(connect)(fd, to, length);
 }
+ALIAS(__connect, connect);
 
 WRAPPER int listen(int fd, int backlog)
 {
@@ -90,8 +93,19 @@ WRAPPER int listen(int fd, int backlog)
 	return result;
 }
 
+/* A connection inherits its listener's options. */
+static bool has_tcp_only_option(int listener)
+{
+	struct endpoint *endpoint = descriptor_get(listener);
+	bool has = stream_of(endpoint) && stream_has_tcp_only_option(stream_of(endpoint));
+
+	if (endpoint)
+		endpoint_put(endpoint);
+	return has;
+}
+
 /* The listener may have been inherited, so only the new socket can say what it is. */
-static int note_accepted(int fd)
+static int note_accepted(int listener, int fd)
 {
 	const struct rules *rules = process_rules();
 	struct address local, peer;
@@ -103,6 +117,8 @@ static int note_accepted(int fd)
 	guard_enter();
 	struct endpoint *endpoint = follow(fd);
 	if (endpoint) {
+		if (has_tcp_only_option(listener))
+			stream_request_pin(stream_of(endpoint), REASON_SOCKET_OPTION);
 		stream_set_route(stream_of(endpoint),
 				 rules_match(rules, ROLE_LISTEN, &local, &peer), false, &local,
 				 &peer);
@@ -119,7 +135,7 @@ WRAPPER int accept(int fd, __SOCKADDR_ARG from, socklen_t *length)
 
 	if (direct_accept(fd, from.__sockaddr__, length, 0, &result))
 		return result;
-	return note_accepted(NEXT(accept)(fd, from, length));
+	return note_accepted(fd, NEXT(accept)(fd, from, length));
 }
 
 WRAPPER int accept4(int fd, __SOCKADDR_ARG from, socklen_t *length, int flags)
@@ -128,7 +144,7 @@ WRAPPER int accept4(int fd, __SOCKADDR_ARG from, socklen_t *length, int flags)
 
 	if (direct_accept(fd, from.__sockaddr__, length, flags, &result))
 		return result;
-	return note_accepted(NEXT(accept4)(fd, from, length, flags));
+	return note_accepted(fd, NEXT(accept4)(fd, from, length, flags));
 }
 
 APART static int shutdown_ours(int fd, int how)

@@ -1,12 +1,15 @@
 /* sendfile() and splice(). On a managed socket the bytes pass through a buffer of ours. */
 #include <limits.h>
 
+#include "base/clock.h"
 #include "base/guard.h"
 #include "base/pool.h"
 #include "calls/carry.h"
 #include "calls/next.h"
 #include "wait/descriptor.h"
+#include "wait/waiter.h"
 
+#define SPLICE_FLAGS (SPLICE_F_MOVE | SPLICE_F_NONBLOCK | SPLICE_F_MORE | SPLICE_F_GIFT)
 #define BUFFER_BYTES ((size_t)64 * 1024 - 64)
 
 struct buffer {
@@ -40,6 +43,16 @@ static ssize_t with_buffer(ssize_t (*work)(struct copy *copy), struct copy copy)
 	return result;
 }
 
+/* sendfile() has errors of its own, most of which it gives for no bytes too. */
+static ssize_t explain_unreadable(const struct copy *copy)
+{
+	int error = errno;
+
+	if (NEXT(sendfile)(copy->to, copy->from, copy->offset, 0) < 0)
+		return -1;
+	return with_errno(error == EISDIR || error == ESPIPE ? -EINVAL : -error);
+}
+
 static ssize_t file_to_socket(struct copy *copy)
 {
 	off_t start = copy->offset ? *copy->offset : lseek(copy->from, 0, SEEK_CUR);
@@ -55,12 +68,8 @@ static ssize_t file_to_socket(struct copy *copy)
 			break;
 		done += sent;
 	}
-	if (!done) {
-		if (size < 0 &&
-		    (errno == EISDIR || (errno == ESPIPE && !copy->offset) || start < 0))
-			errno = errno == EBADF ? EBADF : EINVAL;
-		return sent;
-	}
+	if (!done)
+		return size < 0 ? explain_unreadable(copy) : sent;
 	if (copy->offset)
 		*copy->offset = start + done;
 	else
@@ -76,9 +85,15 @@ static bool may_wait_for(int pipe, unsigned flags)
 static int await_pipe(const struct copy *copy, int pipe, short event)
 {
 	struct pollfd entry = {.fd = pipe, .events = event};
-	int ready = NEXT(poll)(&entry, 1, copy->may_wait_for_pipe ? -1 : 0);
+	int ready;
+	bool restarts;
 
-	return ready ? ready : (int)with_errno(-EAGAIN);
+	do {
+		guard_enter();
+		ready = guarded_ppoll(&entry, 1, copy->may_wait_for_pipe ? FOREVER : 0, NULL);
+		restarts = guard_leave();
+	} while (ready == -EINTR && restarts);
+	return (int)with_errno(ready ? ready : -EAGAIN);
 }
 
 /* Takes from the socket only what the pipe is sure to accept. */
@@ -131,6 +146,11 @@ static bool is_pipe(int fd)
 	return sys_fcntl(fd, F_GETPIPE_SZ, 0) > 0;
 }
 
+static bool is_open_for(int pipe, bool reading)
+{
+	return (sys_fcntl(pipe, F_GETFL, 0) & O_ACCMODE) != (reading ? O_WRONLY : O_RDONLY);
+}
+
 APART static ssize_t splice_ours(int from, int to, size_t size, unsigned flags)
 {
 	bool sends = descriptor_peek(to);
@@ -138,7 +158,8 @@ APART static ssize_t splice_ours(int from, int to, size_t size, unsigned flags)
 	struct carry carry = {.direction = sends ? SENDING : RECEIVING};
 	struct copy copy = {.from = from, .to = to, .size = size};
 
-	if (!size || !is_pipe(pipe) || !carry_begin(sends ? to : from, &carry))
+	if (!size || flags & ~(unsigned)SPLICE_FLAGS || !is_pipe(pipe) ||
+	    !is_open_for(pipe, sends) || !carry_begin(sends ? to : from, &carry))
 		return carry_end(&carry, NEXT(splice)(from, NULL, to, NULL, size, flags));
 	copy.may_wait_for_pipe = may_wait_for(pipe, flags);
 	return with_buffer(sends ? pipe_to_socket : socket_to_pipe, copy);

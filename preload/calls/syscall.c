@@ -4,12 +4,16 @@
 
 #include "base/fork.h"
 #include "base/guard.h"
+#include "calls/asynchronous.h"
 #include "calls/descriptors.h"
 #include "calls/next.h"
 #include "calls/waiting.h"
+#include "process/clone.h"
 #include "process/exec.h"
+#include "process/exit.h"
 #include "process/release.h"
 #include "process/startup.h"
+#include "stream/io_uring.h"
 #include "wait/descriptor.h"
 
 #define ARGUMENT_COUNT 6
@@ -53,6 +57,12 @@ static long take_call_on_ours(long number, const long a[ARGUMENT_COUNT])
 		return recvmmsg(INT(0), POINTER(1), (unsigned)a[2], INT(3), POINTER(4));
 	case SYS_connect:
 		return connect(INT(0), (struct sockaddr *)POINTER(1), (socklen_t)a[2]);
+	case SYS_listen:
+		return listen(INT(0), INT(1));
+	case SYS_getsockname:
+		return getsockname(INT(0), (struct sockaddr *)POINTER(1), POINTER(2));
+	case SYS_getpeername:
+		return getpeername(INT(0), (struct sockaddr *)POINTER(1), POINTER(2));
 	case SYS_shutdown:
 		return shutdown(INT(0), INT(1));
 	case SYS_setsockopt:
@@ -78,6 +88,22 @@ static long take_call_on_ours(long number, const long a[ARGUMENT_COUNT])
 	}
 }
 
+/* Unlike libc's forms, the kernel's leave in the timeout what was not used. */
+static long wait_and_update_timeout(long number, const long a[ARGUMENT_COUNT])
+{
+	struct timespec *timeout = number == SYS_ppoll ? POINTER(2) : POINTER(4);
+	uint64_t deadline = timeout ? clock_after(clock_from_timespec(*timeout)) : FOREVER;
+	const sigset_t *const *mask_and_size = POINTER(5);
+	int result = number == SYS_ppoll ? ppoll(POINTER(0), SIZE(1), timeout, POINTER(3))
+					 : pselect(INT(0), POINTER(1), POINTER(2), POINTER(3),
+						   timeout, mask_and_size ? *mask_and_size : NULL);
+
+	if (timeout && deadline != FOREVER && timeout_is_valid(timeout) &&
+	    (timeout->tv_sec || timeout->tv_nsec))
+		*timeout = clock_to_timespec(clock_until(deadline));
+	return result;
+}
+
 /* Calls that may concern us whatever their first argument is. */
 static long take_call(long number, const long a[ARGUMENT_COUNT])
 {
@@ -97,7 +123,14 @@ static long take_call(long number, const long a[ARGUMENT_COUNT])
 	case SYS_dup3:
 		return dup3(INT(0), INT(1), INT(2));
 	case SYS_ppoll:
-		return ppoll(POINTER(0), SIZE(1), POINTER(2), POINTER(3));
+	case SYS_pselect6:
+		return wait_and_update_timeout(number, a);
+	case SYS_socket:
+		return socket(INT(0), INT(1), INT(2));
+#ifdef SYS_accept
+	case SYS_accept:
+		return accept(INT(0), (struct sockaddr *)POINTER(1), POINTER(2));
+#endif
 	case SYS_accept4:
 		return accept4(INT(0), (struct sockaddr *)POINTER(1), POINTER(2), INT(3));
 	case SYS_sendmsg:
@@ -122,6 +155,8 @@ static long take_call(long number, const long a[ARGUMENT_COUNT])
 		return unshare(INT(0));
 	case SYS_setns:
 		return setns(INT(0), INT(1));
+	case SYS_exit:
+		exit_this_thread(INT(0));
 	case SYS_exit_group:
 		_exit(INT(0));
 	default:
@@ -129,21 +164,17 @@ static long take_call(long number, const long a[ARGUMENT_COUNT])
 	}
 }
 
-static bool is_fork(long number, const long a[ARGUMENT_COUNT])
+/* CLONE_VM for a call that makes no copy of the process. */
+static uint64_t clone_flags(long number, const long a[ARGUMENT_COUNT])
 {
 #ifdef SYS_fork
 	if (number == SYS_fork)
-		return true;
+		return 0;
 #endif
-	return number == SYS_clone && !(a[0] & (CLONE_VM | CLONE_FILES)) && !a[1];
-}
-
-static long fork_directly(long number, const long a[ARGUMENT_COUNT])
-{
-	fork_prepare();
-	long child = pass_on(number, a);
-	fork_finish(child == 0);
-	return child;
+	/* The flags are the first member of clone3()'s structure. */
+	if (number == SYS_clone3 && a[0] && SIZE(1) >= sizeof(uint64_t))
+		return *(const uint64_t *)POINTER(0);
+	return number == SYS_clone ? (unsigned long)a[0] : CLONE_VM;
 }
 
 /* libuv only tries io_uring, for epoll_ctl(), and does as well without it. */
@@ -158,19 +189,50 @@ static bool is_libuv(const void *caller)
 	       theirs.dli_fbase == libuvs.dli_fbase;
 }
 
+/* Calls that the kernel gets as they are, once we are out of their way. */
+static void make_way(long number, const long a[ARGUMENT_COUNT])
+{
+	switch (number) {
+	case SYS_io_uring_setup:
+		if (io_uring_matters())
+			release_for_good(REASON_IO_URING);
+		break;
+	case SYS_io_submit:
+		pin_submitted_descriptors(a[1], POINTER(2));
+		break;
+	case SYS_seccomp:
+		/* Without a filter, the call only probes for support. */
+		if (a[0] == SECCOMP_SET_MODE_FILTER ? a[2] : !a[0] && !a[1])
+			release_and_forget(REASON_SECCOMP);
+		break;
+	case SYS_setuid:
+	case SYS_setgid:
+	case SYS_setreuid:
+	case SYS_setregid:
+	case SYS_setresuid:
+	case SYS_setresgid:
+	case SYS_setgroups:
+		release_verbs_lanes();
+		break;
+	default:
+		break;
+	}
+}
+
 APART static long syscall_with_care(long number, const long a[ARGUMENT_COUNT], const void *caller)
 {
 	if (guard.depth)
 		return pass_on(number, a);
-	if (is_fork(number, a))
-		return fork_directly(number, a);
+	if (clone_prepare(clone_flags(number, a))) {
+		long child = pass_on(number, a);
+
+		fork_finish(child == 0);
+		return child;
+	}
 	if (number == SYS_io_uring_setup && !process_is_released() && is_libuv(caller))
 		return with_errno(-ENOSYS);
+	make_way(number, a);
 
-	if (number == SYS_io_uring_setup)
-		release_for_good(REASON_IO_URING);
-	else if (number == SYS_seccomp && (a[0] == SECCOMP_SET_MODE_FILTER ? a[2] : !a[0] && !a[1]))
-		release_for_good(REASON_SECCOMP);
 	long result = take_call(number, a);
 	return result == NOT_TAKEN ? pass_on(number, a) : result;
 }

@@ -16,11 +16,6 @@ static bool names_ours(const struct pollfd *fds, nfds_t count)
 	return false;
 }
 
-static bool is_valid(const struct timespec *timeout)
-{
-	return !timeout || (timeout->tv_sec >= 0 && (uint64_t)timeout->tv_nsec < SECOND);
-}
-
 static uint64_t duration_of(const struct timespec *timeout)
 {
 	return timeout ? clock_from_timespec(*timeout) : FOREVER;
@@ -43,7 +38,7 @@ ALIAS(__poll, poll);
 WRAPPER int ppoll(struct pollfd *fds, nfds_t count, const struct timespec *timeout,
 		  const sigset_t *mask)
 {
-	if (!names_ours(fds, count) || !is_valid(timeout))
+	if (!names_ours(fds, count) || !timeout_is_valid(timeout))
 		return NEXT(ppoll)(fds, count, timeout, mask);
 	return (int)with_errno(poll_wait(fds, count, duration_of(timeout), mask));
 }
@@ -86,11 +81,12 @@ WRAPPER int select(int count, fd_set *input, fd_set *output, fd_set *urgent,
 		return NEXT(select)(count, input, output, urgent, timeout);
 	return select_with_care(count, input, output, urgent, timeout);
 }
+ALIAS(__select, select);
 
 WRAPPER int pselect(int count, fd_set *input, fd_set *output, fd_set *urgent,
 		    const struct timespec *timeout, const sigset_t *mask)
 {
-	if (!select_names_ours(count, input, output, urgent) || !is_valid(timeout))
+	if (!select_names_ours(count, input, output, urgent) || !timeout_is_valid(timeout))
 		return NEXT(pselect)(count, input, output, urgent, timeout, mask);
 	return (int)with_errno(
 		select_wait(count, input, output, urgent, duration_of(timeout), mask));
@@ -158,7 +154,7 @@ WRAPPER int epoll_pwait(int epoll_fd, struct epoll_event *events, int capacity, 
 int epoll_pwait2_of_program(int epoll_fd, struct epoll_event *events, int capacity,
 			    const struct timespec *timeout, const sigset_t *mask)
 {
-	if (descriptor_peek(epoll_fd) && is_valid(timeout))
+	if (descriptor_peek(epoll_fd) && timeout_is_valid(timeout))
 		return (int)with_errno(
 			epoll_set_wait(epoll_fd, events, capacity, duration_of(timeout), mask));
 	return (int)with_errno(sys_call(SYS_epoll_pwait2, epoll_fd, events, capacity, timeout, mask,

@@ -2,10 +2,10 @@
 #include "process/exec.h"
 
 #include <alloca.h>
+#include <string.h>
 
 #include "base/clock.h"
 #include "base/fork.h"
-#include "calls/fortify.h"
 #include "calls/lookup.h"
 #include "calls/next.h"
 #include "process/release.h"
@@ -161,20 +161,16 @@ WRAPPER FILE *popen(const char *command, const char *mode)
 	return NEXT(popen)(command, mode);
 }
 
+WRAPPER int wordexp(const char *text, wordexp_t *words, int flags)
+{
+	if (!(flags & WRDE_NOCMD) && (strstr(text, "$(") || strchr(text, '`')))
+		release_inherited();
+	return NEXT(wordexp)(text, words, flags);
+}
+
 /* The parent leaves by libc's own _exit(), and would take the lanes with it. */
 WRAPPER int daemon(int keeps_directory, int keeps_streams)
 {
 	release_everything(REASON_SHARED);
 	return NEXT(daemon)(keeps_directory, keeps_streams);
-}
-
-pid_t fork_without_handlers(void) EXPORTED_AS(_Fork);
-pid_t fork_without_handlers(void)
-{
-	if (!NEXT(_Fork))
-		return (pid_t)with_errno(-ENOSYS);
-	fork_prepare();
-	pid_t child = NEXT(_Fork)();
-	fork_finish(child == 0);
-	return child;
 }

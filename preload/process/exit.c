@@ -12,10 +12,12 @@
 #include "rsocket/socket.h"
 #include "status/ledger.h"
 #include "stream/stream.h"
+#include "wait/descriptor.h"
 #include "wait/service.h"
 
 /* A peer that is stopped, or cut off, holds up an exit no longer than this. */
 #define EXIT_LIMIT (3 * SECOND)
+#define LOOK_INTERVAL (100 * MILLISECOND)
 
 static void finish(void)
 {
@@ -69,25 +71,80 @@ static void *exit_in_own_thread(void *unused)
 	exit(EXIT_SUCCESS);
 }
 
+/* Each holds the process's number for true, so that a forked child starts without. */
+static _Atomic pid_t main_thread_has_ended, is_looking;
+
+static bool may_have_lanes(void)
+{
+	return !process_is_released() && descriptor_next(0, NULL) >= 0;
+}
+
 static void look_for_last_thread(struct job *job)
 {
 	pthread_t thread;
 
+	if (!may_have_lanes()) {
+		is_looking = 0;
+		exit_mind_last_thread();
+		service_release();
+		return;
+	}
 	/* The exit handlers need this thread to go on serving. */
 	if (!only_ours_is_left() || pthread_create(&thread, NULL, exit_in_own_thread, NULL) != 0)
-		service_post_at(job, clock_after(100 * MILLISECOND));
+		service_post_at(job, clock_after(LOOK_INTERVAL));
+}
+
+void exit_mind_last_thread(void)
+{
+	static struct job look = {.run = look_for_last_thread};
+	pid_t self = fork_memory_owner();
+
+	if (main_thread_has_ended != self || !may_have_lanes() ||
+	    atomic_exchange(&is_looking, self) == self)
+		return;
+	if (service_hold() == 0)
+		service_post(&look);
+	else
+		is_looking = 0;
+}
+
+static bool is_main_thread(void)
+{
+	return !process_is_released() && gettid() == fork_memory_owner();
+}
+
+static void before_thread_ends(void)
+{
+	if (!is_main_thread())
+		return;
+	guard_enter();
+	main_thread_has_ended = fork_memory_owner();
+	exit_mind_last_thread();
+	guard_leave();
 }
 
 WRAPPER void pthread_exit(void *result)
 {
-	static struct job look = {.run = look_for_last_thread};
-
-	if (gettid() == getpid() && !process_is_released()) {
-		guard_enter();
-		if (service_hold() == 0)
-			service_post(&look);
-		guard_leave();
-	}
+	before_thread_ends();
 	NEXT(pthread_exit)(result);
 	__builtin_unreachable();
+}
+
+WRAPPER void thrd_exit(int result)
+{
+	before_thread_ends();
+	NEXT(thrd_exit)(result);
+	__builtin_unreachable();
+}
+
+void exit_this_thread(int status)
+{
+	guard_enter();
+	bool is_last = is_main_thread() && service_writable_fd() >= 0 && only_ours_is_left();
+	guard_leave();
+	if (is_last)
+		_exit(status);
+	before_thread_ends();
+	for (;;)
+		sys_call(SYS_exit, status);
 }

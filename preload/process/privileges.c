@@ -59,6 +59,8 @@ WRAPPER int initgroups(const char *user, gid_t group)
 /* These refuse a process with two threads, or would part it from its peers' doorbells. */
 WRAPPER int unshare(int flags)
 {
+	if (flags & NAMESPACES_THAT_PART)
+		release_streams(REASON_CREDENTIALS);
 	if (flags &
 	    (CLONE_NEWUSER | CLONE_NEWNET | CLONE_FILES | CLONE_THREAD | CLONE_SIGHAND | CLONE_VM))
 		release_everything(REASON_CREDENTIALS);
@@ -67,6 +69,8 @@ WRAPPER int unshare(int flags)
 
 WRAPPER int setns(int fd, int type)
 {
+	if (!type || type & NAMESPACES_THAT_PART)
+		release_streams(REASON_CREDENTIALS);
 	release_everything(REASON_CREDENTIALS);
 	return NEXT(setns)(fd, type);
 }
@@ -82,6 +86,6 @@ WRAPPER int prctl(int option, ...)
 	va_end(arguments);
 	/* Without a filter, the call only probes for support. */
 	if (option == PR_SET_SECCOMP && (a[0] == SECCOMP_MODE_STRICT || a[1]))
-		release_for_good(REASON_SECCOMP);
+		release_and_forget(REASON_SECCOMP);
 	return NEXT(prctl)(option, a[0], a[1], a[2], a[3]);
 }

@@ -47,8 +47,7 @@ static void release(chooser *chooses, enum reason reason)
 
 static bool is_inherited(struct stream *stream, int fd)
 {
-	(void)stream;
-	return sys_fcntl(fd, F_GETFD, 0) == 0;
+	return sys_fcntl(fd, F_GETFD, 0) == 0 && stream_may_be_behind(stream, fd);
 }
 
 static bool has_lane(struct stream *stream, int fd)
@@ -87,6 +86,11 @@ void release_lanes(enum reason reason)
 	release(has_lane, reason);
 }
 
+void release_streams(enum reason reason)
+{
+	release(is_any, reason);
+}
+
 void release_verbs_lanes(void)
 {
 	if (fork_memory_is_borrowed())
@@ -118,12 +122,19 @@ void release_for_good(enum reason reason)
 	if (process_is_released() || fork_memory_is_borrowed())
 		return;
 	process_mark_released();
-	release(is_any, reason);
+	release_streams(reason);
 	stop_service();
-	if (reason != REASON_SECCOMP)
-		return;
+}
 
-	/* Even looking after a plain socket takes calls that the filter may forbid. */
+void release_and_forget(enum reason reason)
+{
+	static _Atomic bool is_done;
+
+	/* An earlier seccomp filter may forbid even the calls that this takes. */
+	if (is_done || fork_memory_is_borrowed())
+		return;
+	is_done = true;
+	release_for_good(reason);
 	guard_enter();
 	descriptor_visit(forget_plain);
 	ledger_report();

@@ -2,9 +2,11 @@
  * The program's handlers run through one of ours, which postpones a signal that arrives inside a
  * guard (base/guard.h). The program only ever sees its own.
  */
+#include "base/fork.h"
 #include "base/guard.h"
 #include "calls/fortify.h"
 #include "calls/next.h"
+#include "process/startup.h"
 
 typedef void handler_fn(int signal, siginfo_t *info, void *context);
 
@@ -58,6 +60,12 @@ static bool is_a_function(const struct sigaction *action)
 	       action->sa_sigaction != dispatch;
 }
 
+/* The child of vfork() has handlers of its own, but its parent's table. */
+static bool may_wrap(void)
+{
+	return !process_is_released() && !fork_memory_is_borrowed();
+}
+
 WRAPPER int sigaction(int signal, const struct sigaction *action, struct sigaction *previous)
 {
 	struct sigaction ours;
@@ -67,7 +75,7 @@ WRAPPER int sigaction(int signal, const struct sigaction *action, struct sigacti
 
 	handler_fn *old_handler = programs[signal].handler;
 	int old_flags = programs[signal].flags;
-	if (action && is_a_function(action)) {
+	if (action && is_a_function(action) && may_wrap()) {
 		programs[signal].handler = action->sa_sigaction;
 		programs[signal].flags = action->sa_flags;
 		ours = *action;
@@ -76,10 +84,14 @@ WRAPPER int sigaction(int signal, const struct sigaction *action, struct sigacti
 		action = &ours;
 	}
 	int result = NEXT(sigaction)(signal, action, previous);
-	if (!result && previous && previous->sa_sigaction == dispatch) {
-		previous->sa_sigaction = old_handler;
+	if (result || !previous)
+		return result;
+	/* The kernel keeps the flags of a one-shot handler that has run. */
+	bool was_ours = previous->sa_sigaction == dispatch;
+	if (was_ours || (old_flags & previous->sa_flags & SA_RESETHAND && !is_a_function(previous)))
 		previous->sa_flags &= old_flags | ~SA_SIGINFO;
-	}
+	if (was_ours)
+		previous->sa_sigaction = old_handler;
 	return result;
 }
 ALIAS(__sigaction, sigaction);
@@ -95,7 +107,8 @@ static sighandler_t adopt(int signal, sighandler_t previous)
 		installed.sa_sigaction = programs[signal].handler;
 		previous = installed.sa_handler;
 	}
-	if (NEXT(sigaction)(signal, NULL, &installed) == 0 && is_a_function(&installed))
+	if (may_wrap() && NEXT(sigaction)(signal, NULL, &installed) == 0 &&
+	    is_a_function(&installed))
 		sigaction(signal, &installed, NULL);
 	return previous;
 }

@@ -36,6 +36,7 @@ struct stream {
 
 	_Atomic enum stage stage;
 	_Atomic bool claimed; /* false from a fork until this process next uses it */
+	_Atomic bool has_tcp_only_option;
 	_Atomic uint32_t blind_sends;
 	_Atomic uint32_t progress; /* a futex, for those who wait for a hand-back */
 	_Atomic uint32_t pin_waiters;

@@ -5,6 +5,7 @@
 #include "base/guard.h"
 #include "base/log.h"
 #include "stream/internal.h"
+#include "stream/io_uring.h"
 #include "stream/share.h"
 
 #define BUSY_BYTES ((uint64_t)64 * 1024)
@@ -202,6 +203,8 @@ void stream_run_pairing_job(struct stream *stream)
 {
 	struct pairing *pairing = &stream->pairing;
 
+	if (!stream->is_pairing)
+		io_uring_avoid(stream);
 	stream_lock(stream);
 	bool is_wanted = !stream->machine.wants_leave && !stream->machine.closed;
 	stream_unlock(stream);

@@ -1,4 +1,6 @@
 /* A stream's life, as the program's calls see it. */
+#include <sys/stat.h>
+
 #include "base/own_fd.h"
 #include "base/pool.h"
 #include "stream/internal.h"
@@ -38,12 +40,21 @@ void stream_use(struct stream *stream)
 
 void stream_request_pin(struct stream *stream, enum reason reason)
 {
+	if (reason == REASON_SOCKET_OPTION)
+		stream->has_tcp_only_option = true;
 	stream_use(stream);
 	stream_lock(stream);
 	stream_stay_on_tcp(stream, reason);
 	if (stream->stage != STAGE_LANE)
 		share_pin(stream);
 	stream_unlock(stream);
+}
+
+/* For these, the program goes on reading through us, and needs its socket to stay a TCP socket. */
+static bool can_keep_remainder_on_lane(enum reason reason)
+{
+	return reason == REASON_URGENT_DATA || reason == REASON_SOCKET_OPTION ||
+	       reason == REASON_FOREIGN_EPOLL || reason == REASON_SHUT_DOWN;
 }
 
 void stream_pin(struct stream *stream, enum reason reason)
@@ -59,8 +70,22 @@ void stream_pin(struct stream *stream, enum reason reason)
 		stream_unlock(stream);
 		stream_await_hand_back(stream, clock_after(HAND_BACK_LIMIT));
 	}
-	if (remainder_replace_leg(stream))
+	if (!can_keep_remainder_on_lane(reason) && remainder_replace_leg(stream))
 		stream_await_hand_back(stream, clock_after(HAND_BACK_LIMIT));
+}
+
+bool stream_has_tcp_only_option(struct stream *stream)
+{
+	return stream->has_tcp_only_option;
+}
+
+bool stream_may_be_behind(struct stream *stream, int fd)
+{
+	struct stat file;
+
+	/* The inode is written before the stage. */
+	return stream->stage != STAGE_LANE ||
+	       (fstat(fd, &file) == 0 && file.st_ino == stream->inode);
 }
 
 bool stream_has_lane(struct stream *stream)

@@ -53,6 +53,12 @@ void stream_end_blind_call(struct stream *stream, enum direction direction, size
 void stream_request_pin(struct stream *stream, enum reason reason);
 void stream_pin(struct stream *stream, enum reason reason);
 
+/* Whether it was pinned for an option, which a listener passes on. */
+bool stream_has_tcp_only_option(struct stream *stream);
+
+/* False if `fd` is known to name another file, as it may in the child of vfork(). */
+bool stream_may_be_behind(struct stream *stream, int fd);
+
 bool stream_has_verbs_lane(struct stream *stream);
 bool stream_has_lane(struct stream *stream);
 
