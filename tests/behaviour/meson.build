@@ -1,0 +1,74 @@
+test_includes = include_directories('..')
+errand_sources = [files('errand.c'), seeded_source]
+
+# Programs that the tests start, with or without the preload and a sanitizer's runtime.
+unsanitized = ['b_sanitize=none']
+other_programs = [
+  executable('talker', 'talker.c', seeded_source,
+    include_directories: test_includes,
+    override_options: unsanitized),
+  executable('heir', 'heir.c', errand_sources,
+    include_directories: test_includes,
+    override_options: unsanitized),
+  executable('static_heir', 'heir.c', errand_sources,
+    include_directories: test_includes,
+    link_args: '-static',
+    override_options: unsanitized + ['b_pie=false']),
+]
+
+behaviour_support = declare_dependency(
+  link_with: static_library('behaviour', 'common.c', dependencies: pair_support),
+  dependencies: [pair_support, cc.find_library('dl', required: false)])
+
+subjects = {
+  'calls': {'suites': ['quick']},
+  'descriptors': {'suites': ['quick']},
+  'ending': {},
+  'hand_back': {
+    'sources': files('errand.c', 'ring.c',
+      'ways_of_executing.c', 'ways_of_forking.c', 'ways_within_a_process.c'),
+    'verbs_env': {'TEST_SAMPLE': '1'},
+  },
+  'liburing': {'dependencies': dependency('liburing', static: true)},
+  'mixes': {},
+  'options': {},
+  'processes': {'libraries': shared_library('early', 'early.c')},
+  'signals': {'suites': ['quick']},
+  'threads': {'suites': ['quick', 'tsan']},
+  'waiting': {'suites': ['quick', 'tsan']},
+}
+
+# Each runs on the kernel too, which checks what it expects.
+programs = {}
+foreach subject, details : subjects
+  program = executable('test_' + subject, 'test_@0@.c'.format(subject), details.get('sources', []),
+    link_with: details.get('libraries', []),
+    dependencies: [behaviour_support, details.get('dependencies', [])])
+  programs += {subject: program}
+  foreach transport, suites : {
+    'tcp': ['host'],
+    'shm': ['host'] + details.get('suites', []),
+    'verbs': ['verbs'],
+  }
+    test('behaviour-@0@-@1@'.format(subject.replace('_', '-'), transport), program,
+      env: lane_env[transport] + details.get(transport + '_env', {}),
+      depends: [librspreload, other_programs],
+      suite: suites,
+      timeout: 300)
+  endforeach
+endforeach
+
+test('behaviour-hand-back-verbs-all', programs['hand_back'],
+  env: lane_env['verbs'],
+  depends: [librspreload, other_programs],
+  suite: ['verbs', 'long'],
+  timeout: 1200)
+
+test('behaviour-liburing-files', programs['liburing'],
+  env: lane_env['shm'] + {'RSPRELOAD_IO_URING': 'files'},
+  depends: librspreload,
+  suite: ['host', 'quick'])
+
+test('behaviour-symbols', python,
+  args: [files('test_symbols.py'), librspreload, lib_internal, preload_internal],
+  suite: ['host', 'quick'])

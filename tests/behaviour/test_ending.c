@@ -1,0 +1,324 @@
+/* Shutting down, closing and exiting, and what the other end then sees. */
+#include <sys/wait.h>
+
+#include "common.h"
+
+#define UNREAD 30000
+
+static struct peer peer;
+static struct end end;
+static volatile sig_atomic_t broken_pipes;
+
+static void count_broken_pipe(int signal)
+{
+	(void)signal;
+	broken_pipes++;
+}
+
+START_TEST(a_half_close_leaves_the_other_direction)
+{
+	end_send(&pair.client, UNREAD);
+	end_shut_down(&pair.client, SHUT_WR);
+	await_events(SERVER, POLLRDHUP);
+	expect(events_now(SERVER), POLLIN | POLLOUT | POLLRDHUP);
+	end_receive(&pair.server, UNREAD);
+	end_expect(&pair.server, 0);
+	end_expect(&pair.server, 0);
+	end_send(&pair.server, UNREAD);
+	end_receive(&pair.client, UNREAD);
+	end_shut_down(&pair.server, SHUT_WR);
+	end_expect(&pair.client, 0);
+	expect(events_now(CLIENT), POLLIN | POLLOUT | POLLRDHUP | POLLHUP);
+}
+END_TEST
+
+START_TEST(shutting_down_reading_keeps_what_has_come)
+{
+	put(CLIENT, "abc");
+	await_unread(SERVER, 3);
+	end_shut_down(&pair.server, SHUT_RD);
+	get(SERVER, "abc");
+	end_expect(&pair.server, 0);
+	put(SERVER, "d");
+	get(CLIENT, "d");
+}
+END_TEST
+
+START_TEST(writing_after_a_shutdown_raises_sigpipe)
+{
+	signal(SIGPIPE, count_broken_pipe);
+	end_shut_down(&pair.client, SHUT_WR);
+	expect_error(send(CLIENT, "a", 1, MSG_NOSIGNAL), EPIPE);
+	expect(broken_pipes, 0);
+	expect_error(write(CLIENT, "a", 1), EPIPE);
+	expect(broken_pipes, 1);
+}
+END_TEST
+
+START_TEST(the_second_write_to_a_closed_peer_fails)
+{
+	signal(SIGPIPE, count_broken_pipe);
+	put(CLIENT, "kept");
+	end_close(&pair.client, 0);
+	await_events(SERVER, POLLRDHUP);
+	put(SERVER, "a");
+	await_events(SERVER, POLLHUP);
+	expect_error(write(SERVER, "a", 1), EPIPE);
+	expect(broken_pipes, 1);
+	get(SERVER, "kept");
+	end_expect(&pair.server, 0);
+}
+END_TEST
+
+START_TEST(closing_with_unread_bytes_resets)
+{
+	put(SERVER, "unread");
+	await_unread(CLIENT, 6);
+	end_close(&pair.client, 0);
+	await_events(SERVER, POLLERR | POLLHUP);
+	expect(get_option(SERVER, SOL_SOCKET, SO_ERROR), ECONNRESET);
+	expect(get_option(SERVER, SOL_SOCKET, SO_ERROR), 0);
+	end_expect(&pair.server, 0);
+}
+END_TEST
+
+static void set_linger(int fd, int seconds)
+{
+	expect(setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){true, seconds},
+			  sizeof(struct linger)),
+	       0);
+}
+
+START_TEST(closing_without_lingering_resets)
+{
+	put(CLIENT, "kept");
+	await_unread(SERVER, 4);
+	set_linger(CLIENT, 0);
+	end_close(&pair.client, 0);
+	get(SERVER, "kept");
+	end_expect(&pair.server, ECONNRESET);
+}
+END_TEST
+
+START_TEST(a_lingering_close_delivers)
+{
+	set_linger(CLIENT, 100);
+	end_send(&pair.client, UNREAD);
+	end_close(&pair.client, 0);
+	end_receive(&pair.server, UNREAD);
+	end_expect(&pair.server, 0);
+}
+END_TEST
+
+START_TEST(disconnecting_resets)
+{
+	expect(connect(CLIENT, &(struct sockaddr){.sa_family = AF_UNSPEC}, sizeof(struct sockaddr)),
+	       0);
+	end_expect(&pair.server, ECONNRESET);
+}
+END_TEST
+
+static void open_peer(void)
+{
+	end = peer_open(&peer);
+}
+
+static void leave_process(struct end *own, size_t how)
+{
+	end_send(own, UNREAD);
+	if (how == 0)
+		exit(EXIT_SUCCESS);
+	if (how == 1)
+		_exit(EXIT_SUCCESS);
+	if (how == 2)
+		quick_exit(EXIT_SUCCESS);
+	if (how == 3)
+		syscall(SYS_exit_group, EXIT_SUCCESS);
+	if (how == 4)
+		syscall(SYS_exit, EXIT_SUCCESS);
+	fcntl(own->fd, F_SETFD, FD_CLOEXEC);
+	execl("/bin/true", "true", NULL);
+}
+
+START_TEST(what_was_written_outlives_the_process)
+{
+	open_peer();
+	peer_begin(&peer, leave_process, (size_t)_i);
+	child_await(peer.pid);
+	end_receive(&end, UNREAD);
+	end_expect(&end, 0);
+}
+END_TEST
+
+START_TEST(a_killed_peer_ends_a_blocked_read)
+{
+	char byte;
+
+	open_peer();
+	peer_do(&peer, end_send, UNREAD);
+	await_unread(end.fd, UNREAD);
+	kill(peer.pid, SIGKILL);
+	end_receive(&end, UNREAD);
+	ssize_t size = read(end.fd, &byte, 1);
+	if (size != 0 && verbs_expected())
+		expect_error(size, ECONNRESET);
+	else
+		expect(size, 0);
+}
+END_TEST
+
+static void hand_back(struct end *own, size_t unused)
+{
+	(void)unused;
+	expect(fclose(fdopen(dup(own->fd), "r")), 0);
+}
+
+START_TEST(both_ends_leave_at_once)
+{
+	open_peer();
+	end_send(&end, UNREAD);
+	peer_do(&peer, end_send, UNREAD);
+	peer_begin(&peer, hand_back, 0);
+	usleep((useconds_t)_i * 20);
+	hand_back(&end, 0);
+	peer_await(&peer);
+	peer_do(&peer, end_receive, UNREAD);
+	end_receive(&end, UNREAD);
+	expect(peer_is_on_lane(&peer, &end), false);
+	peer_finish(&peer);
+	end_expect(&end, 0);
+}
+END_TEST
+
+START_TEST(one_end_leaves_as_the_other_closes)
+{
+	open_peer();
+	peer_do(&peer, end_send, UNREAD);
+	peer_begin(&peer, end_close, 0);
+	usleep((useconds_t)_i * 20);
+	hand_back(&end, 0);
+	end_receive(&end, UNREAD);
+	end_expect(&end, 0);
+}
+END_TEST
+
+static void stop_peer(void)
+{
+	kill(peer.pid, SIGSTOP);
+	expect(waitpid(peer.pid, NULL, WUNTRACED), peer.pid);
+}
+
+START_TEST(a_stopped_peer_holds_up_no_close)
+{
+	open_peer();
+	stop_peer();
+	end_send(&end, UNREAD);
+	end_close(&end, 0);
+	kill(peer.pid, SIGCONT);
+	peer_do(&peer, end_receive, UNREAD);
+	peer_do(&peer, end_expect, 0);
+}
+END_TEST
+
+static void resume_peer(void)
+{
+	usleep(10 * MOMENT_MS * 1000);
+	kill(peer.pid, SIGCONT);
+}
+
+START_TEST(a_hand_back_sits_out_a_short_stop)
+{
+	struct task task;
+
+	open_peer();
+	peer_do(&peer, end_send, UNREAD);
+	stop_peer();
+	end_send(&end, UNREAD);
+	task_start(&task, resume_peer);
+	hand_back(&end, 0);
+	task_join(&task);
+	end_receive(&end, UNREAD);
+	peer_do(&peer, end_receive, UNREAD);
+}
+END_TEST
+
+static void expect_no_clean_end(struct end *own, size_t unused)
+{
+	char piece[KIB];
+	ssize_t size;
+
+	(void)unused;
+	while ((size = read(own->fd, piece, sizeof(piece))) > 0) {
+		expect(seeded_match(own->in, piece, (size_t)size), size);
+		own->in.offset += (size_t)size;
+	}
+	expect_error(size, ECONNRESET);
+}
+
+/* A difference from TCP: the bytes are in the stopped process, so they cannot be had. */
+START_TEST(a_hand_back_gives_up_on_a_long_stop_with_a_reset)
+{
+	open_peer();
+	peer_do(&peer, end_send, UNREAD);
+	end_send(&end, UNREAD);
+	stop_peer();
+	hand_back(&end, 0);
+	expect_no_clean_end(&end, 0);
+	kill(peer.pid, SIGCONT);
+	peer_do(&peer, expect_no_clean_end, 0);
+}
+END_TEST
+
+/* Both write it all before either reads, which only works within the kernel's buffers. */
+START_TEST(a_writer_can_count_on_tcps_buffers)
+{
+	const size_t size = 600 * KIB;
+
+	open_peer();
+	peer_begin(&peer, end_send, size);
+	end_send(&end, size);
+	peer_await(&peer);
+	peer_begin(&peer, end_receive, size);
+	end_receive(&end, size);
+	peer_await(&peer);
+}
+END_TEST
+
+START_TEST(a_full_lane_is_handed_back_whole)
+{
+	size_t forth = fill(&pair.client), back = fill(&pair.server);
+
+	hand_back(&pair.client, 0);
+	end_receive(&pair.server, forth);
+	end_receive(&pair.client, back);
+	expect(pair_is_on_lane(&pair), false);
+}
+END_TEST
+
+Suite *test_suite(void)
+{
+	Suite *suite = suite_create("ending");
+
+	ADD_CASE(suite, "shutdown", STAYING_ON_A_LANE, a_half_close_leaves_the_other_direction,
+		 shutting_down_reading_keeps_what_has_come,
+		 writing_after_a_shutdown_raises_sigpipe);
+	ADD_CASE(suite, "close", WITH_A_LANE, the_second_write_to_a_closed_peer_fails,
+		 closing_with_unread_bytes_resets, closing_without_lingering_resets,
+		 a_lingering_close_delivers, disconnecting_resets,
+		 a_full_lane_is_handed_back_whole);
+	tcase_add_loop_test(
+		ADD_CASE(suite, "exit", WITH_NOTHING, a_killed_peer_ends_a_blocked_read),
+		what_was_written_outlives_the_process, 0, 6);
+
+	TCase *races = ADD_CASE(suite, "races", WITH_NOTHING, NULL);
+	tcase_add_loop_test(races, both_ends_leave_at_once, 0, verbs_expected() ? 2 : 10);
+	tcase_add_loop_test(races, one_end_leaves_as_the_other_closes, 0,
+			    verbs_expected() ? 2 : 10);
+
+	TCase *stalls =
+		ADD_CASE(suite, "stalls", WITH_NOTHING, a_stopped_peer_holds_up_no_close,
+			 a_hand_back_sits_out_a_short_stop, a_writer_can_count_on_tcps_buffers);
+	if (lanes_expected())
+		tcase_add_test(stalls, a_hand_back_gives_up_on_a_long_stop_with_a_reset);
+	return suite;
+}

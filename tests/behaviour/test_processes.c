@@ -1,0 +1,281 @@
+/* What a process with lanes can still do, and when it can get them. */
+#include <dirent.h>
+#include <grp.h>
+#include <sched.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <threads.h>
+
+#include "common.h"
+
+#define NOBODY 65534
+
+static struct task task;
+
+static int thread_count(void)
+{
+	DIR *folder = opendir("/proc/self/task");
+	int count = 0;
+
+	for (const struct dirent *entry; folder && (entry = readdir(folder));)
+		count += entry->d_name[0] != '.';
+	expect_true(folder && closedir(folder) == 0);
+	return count;
+}
+
+static int mappings_named(const char *name)
+{
+	FILE *maps = fopen("/proc/self/maps", "r");
+	char line[512];
+	int count = 0;
+
+	while (maps && fgets(line, sizeof(line), maps))
+		count += strstr(line, name) != NULL;
+	expect_true(maps && fclose(maps) == 0);
+	return count;
+}
+
+START_TEST(a_child_has_nothing_of_the_lanes)
+{
+	const char *name = verbs_expected() ? "uverbs" : "/memfd:";
+	int in_parent = mappings_named(name);
+	pid_t child = fork();
+
+	if (!child) {
+		int descriptors = 0;
+
+		/* Its own ledger is the one that remains. */
+		for (int fd = 0; (fd = next_high_descriptor(fd)) >= 0; fd++)
+			descriptors++;
+		expect_true(descriptors <= 1);
+		expect(thread_count(), 1);
+		expect_true(!lanes_expected() || verbs_expected() ||
+			    mappings_named(name) < in_parent);
+		_exit(EXIT_SUCCESS);
+	}
+	child_await(child);
+	expect(pair_is_on_lane(&pair), lanes_expected());
+}
+END_TEST
+
+START_TEST(a_child_gets_lanes_of_its_own)
+{
+	pid_t child = fork();
+
+	if (!child) {
+		pair_open(&pair);
+		exit(EXIT_SUCCESS);
+	}
+	child_await(child);
+	expect(pair_is_on_lane(&pair), lanes_expected());
+}
+END_TEST
+
+START_TEST(a_child_in_another_network_can_take_the_socket)
+{
+	put(CLIENT, "unread");
+	pid_t child = fork();
+	if (!child) {
+		expect(unshare(CLONE_NEWNET | (geteuid() ? CLONE_NEWUSER : 0)), 0);
+		get(SERVER, "unread");
+		_exit(EXIT_SUCCESS);
+	}
+	child_await(child);
+}
+END_TEST
+
+START_TEST(a_user_namespace_can_be_made)
+{
+	put(CLIENT, "unread");
+	expect(unshare(CLONE_NEWUSER), 0);
+	get(SERVER, "unread");
+}
+END_TEST
+
+START_TEST(our_thread_goes_with_the_last_lane)
+{
+	pair_close(&pair);
+	for (int64_t started = now_ms(); thread_count() > 1; usleep(20000))
+		expect_true(now_ms() - started < PATIENCE_MS);
+}
+END_TEST
+
+static void become_ordinary(void)
+{
+	struct rlimit locked = {8 * MIB, 8 * MIB};
+
+	setrlimit(RLIMIT_MEMLOCK, &locked);
+	if (setgroups(0, NULL) != 0 || setgid(NOBODY) != 0 || setuid(NOBODY) != 0)
+		expect(setuid(getuid()), 0);
+}
+
+static void use_a_new_lane(void)
+{
+	struct pair later;
+
+	pair_open(&later);
+	end_send(&later.client, 50 * KIB);
+	end_receive(&later.server, 50 * KIB);
+	expect(pair_is_on_lane(&later), lanes_expected());
+	pair_close(&later);
+}
+
+START_TEST(lanes_come_again_after_setuid)
+{
+	become_ordinary();
+	use_a_new_lane();
+	pair_is_on_lane(&pair);
+}
+END_TEST
+
+static int gate[2];
+
+static void use_a_lane_later(void)
+{
+	expect(read(gate[0], &(char){0}, 1), 0);
+	use_a_new_lane();
+}
+
+/* After setuid() each thread has credentials of its own. */
+START_TEST(every_thread_gets_lanes_after_setuid)
+{
+	expect(pipe(gate), 0);
+	task_start(&task, use_a_lane_later);
+	become_ordinary();
+	pair_open(&pair);
+	close(gate[1]);
+	task_join(&task);
+	expect(pair_is_on_lane(&pair), lanes_expected());
+}
+END_TEST
+
+/* A master accepts and forks, and the worker's connection gets its lane afterwards. */
+START_TEST(a_worker_gets_a_lane_for_an_inherited_connection)
+{
+	int listener = listener_open(AF_INET);
+	struct end client = end_connect(AF_INET, local_port(listener));
+	pid_t worker = fork();
+
+	if (!worker) {
+		pair = (struct pair){client, end_accept(listener)};
+		pair_reach_lane(&pair);
+		exit(EXIT_SUCCESS);
+	}
+	close(client.fd);
+	child_await(worker);
+}
+END_TEST
+
+START_TEST(connections_work_after_chroot)
+{
+	if (geteuid() != 0)
+		expect(unshare(CLONE_NEWUSER), 0);
+	expect(chroot("/proc/self/fdinfo"), 0);
+	pair_connect(&pair);
+	/* The devices are out of reach, and shared memory needs no file. */
+	if (!verbs_expected())
+		pair_reach_lane(&pair);
+	for (int i = 0; i < 20; i++, usleep(5000))
+		pair_is_on_lane(&pair);
+}
+END_TEST
+
+static void outlive_main_thread(void)
+{
+	await_state(getpid(), 'Z');
+	usleep(10 * MOMENT_MS * 1000);
+	use_a_new_lane();
+	pair_open(&pair);
+}
+
+static void end_main_thread(struct end *end, size_t way)
+{
+	end_send(end, 100);
+	if (way == 2) {
+		end_close(end, 0);
+		task_start(&task, outlive_main_thread);
+	}
+	if (way == 1)
+		thrd_exit(0);
+	pthread_exit(NULL);
+}
+
+START_TEST(the_process_ends_with_the_programs_last_thread)
+{
+	struct peer peer;
+	struct end end = peer_open(&peer);
+
+	peer_begin(&peer, end_main_thread, (size_t)_i);
+	child_await(peer.pid);
+	end_receive(&end, 100);
+	end_expect(&end, 0);
+}
+END_TEST
+
+static void count_threads_after_main(void)
+{
+	await_state(getpid(), 'Z');
+	_exit(thread_count() != 2);
+}
+
+START_TEST(a_program_without_sockets_gets_no_thread)
+{
+	pid_t child = fork();
+
+	if (!child) {
+		task_start(&task, count_threads_after_main);
+		pthread_exit(NULL);
+	}
+	child_await(child);
+}
+END_TEST
+
+/* A difference from TCP: the bytes died with the process that had the lane. */
+START_TEST(a_child_whose_parent_was_killed_gets_a_reset)
+{
+	int status;
+
+	prctl(PR_SET_CHILD_SUBREAPER, 1);
+	expect(pipe(gate), 0);
+	if (!fork()) {
+		pair_open(&pair);
+		put(CLIENT, "unread");
+		if (fork())
+			raise(SIGKILL);
+		expect(read(gate[0], &(char){0}, 1), 1);
+		end_expect(&pair.server, ECONNRESET);
+		_exit(EXIT_SUCCESS);
+	}
+	expect_true(wait(&status) > 0 && WIFSIGNALED(status));
+	put(gate[1], "a");
+	expect_true(wait(&status) > 0 && status == 0);
+}
+END_TEST
+
+/* Wrapped calls from a library's constructor, which runs before the preload's. */
+START_TEST(calls_before_start_up_work)
+{
+	extern const char *early_fault;
+
+	ck_assert_pstr_eq(early_fault, NULL);
+}
+END_TEST
+
+Suite *test_suite(void)
+{
+	Suite *suite = suite_create("processes");
+
+	ADD_CASE(suite, "with_lanes", WITH_A_LANE, a_child_has_nothing_of_the_lanes,
+		 a_child_gets_lanes_of_its_own, a_child_in_another_network_can_take_the_socket,
+		 a_user_namespace_can_be_made, our_thread_goes_with_the_last_lane,
+		 lanes_come_again_after_setuid);
+	TCase *others = ADD_CASE(
+		suite, "others", WITH_NOTHING, every_thread_gets_lanes_after_setuid,
+		a_worker_gets_a_lane_for_an_inherited_connection, connections_work_after_chroot,
+		a_program_without_sockets_gets_no_thread, calls_before_start_up_work);
+	tcase_add_loop_test(others, the_process_ends_with_the_programs_last_thread, 0, 3);
+	if (lanes_expected())
+		tcase_add_test(others, a_child_whose_parent_was_killed_gets_a_reset);
+	return suite;
+}
