@@ -273,8 +273,9 @@ int rdma_getaddrinfo(const char *node, const char *service, const struct rdma_ad
 	if (!is_whole_or_absent(hints->ai_src_addr, hints->ai_src_len) ||
 	    !is_whole_or_absent(hints->ai_dst_addr, hints->ai_dst_len))
 		return with_errno(-EINVAL);
-	if (!cm_any_device())
-		return with_errno(-ENODEV);
+	int error = cm_check_devices();
+	if (error)
+		return with_errno(error);
 	if (hints->ai_flags & RAI_SA)
 		return with_errno(cm_lookup_service(node, service, hints, res));
 

@@ -116,15 +116,20 @@ static int find_or_open(struct ibv_device *source, struct cm_device **found)
 	return open_device(source, found);
 }
 
-/* In a program that knows nothing of RDMA, libibverbs starts only where it will be silent. */
-static bool may_start_verbs(void)
+static bool lacks_lockable_memory(void)
 {
 	struct rlimit limit = {0};
 
+	getrlimit(RLIMIT_MEMLOCK, &limit);
+	return own_fd_claims_devices && limit.rlim_cur <= MEMLOCK_WARNED_OF && geteuid() != 0;
+}
+
+/* In a program that knows nothing of RDMA, libibverbs starts only where it will be silent. */
+static bool may_start_verbs(void)
+{
 	if (!own_fd_claims_devices)
 		return true;
-	getrlimit(RLIMIT_MEMLOCK, &limit);
-	if (limit.rlim_cur <= MEMLOCK_WARNED_OF && geteuid() != 0)
+	if (lacks_lockable_memory())
 		return false;
 	int fd = cm_node_open();
 	return fd >= 0 && !sys_close(fd);
@@ -157,7 +162,7 @@ static void end_scan(struct ibv_device **present)
 		ibv_free_device_list(present);
 }
 
-bool cm_any_device(void)
+int cm_check_devices(void)
 {
 	int cancel_state = lock_devices();
 	int count = 0;
@@ -167,7 +172,9 @@ bool cm_any_device(void)
 	if (!count)
 		end_scan(scan(&count));
 	unlock_devices(cancel_state);
-	return count > 0;
+	if (count)
+		return 0;
+	return lacks_lockable_memory() ? -ENOMEM : -ENODEV;
 }
 
 static bool may_be_same_index(uint32_t a, uint32_t b)

@@ -23,7 +23,9 @@ struct cm_device {
 	bool removed;
 };
 
-bool cm_any_device(void);
+/* 0 if there is a device. Else -ENODEV, or -ENOMEM if too little memory may be locked to use one.
+ */
+int cm_check_devices(void);
 
 /* Finds and holds the device that the kernel names. It then has its default domain. */
 int cm_device_hold(__be64 guid, uint32_t index, struct cm_device **held);

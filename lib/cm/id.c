@@ -46,11 +46,11 @@ static int open_channel(struct rdma_event_channel **opened)
 		fd = own_fd(fd);
 	if (fd < 0)
 		return fd;
-	bool any_device = cm_any_device();
-	*opened = any_device ? malloc(sizeof(**opened)) : NULL;
+	int error = cm_check_devices();
+	*opened = error ? NULL : malloc(sizeof(**opened));
 	if (!*opened) {
 		own_fd_close(fd);
-		return any_device ? -ENOMEM : -ENODEV;
+		return error ? error : -ENOMEM;
 	}
 	(*opened)->fd = fd;
 	return 0;
@@ -187,7 +187,7 @@ static int migrate(struct cm_id *id, struct rdma_event_channel *channel)
 	bool synchronous = !channel;
 	uint32_t events = 0;
 
-	if (owned && (synchronous || channel == owned))
+	if (id->synchronous && (synchronous || channel == owned))
 		return -EINVAL;
 	int error = synchronous ? open_channel(&channel) : 0;
 	if (error)

@@ -160,12 +160,12 @@ START_TEST(new_credentials_start_afresh)
 }
 END_TEST
 
-static void expect_silent_refusal(void)
+static void expect_silent_refusal(int error)
 {
 	int errors = memfd_create("errors", 0), saved = dup(STDERR_FILENO), count = -1;
 
 	dup2(errors, STDERR_FILENO);
-	ck_assert(!rdma_create_event_channel() && errno == ENODEV);
+	ck_assert(!rdma_create_event_channel() && errno == error);
 	ck_assert(!rdma_get_devices(&count) && errno == ENODEV && count == 0);
 	dup2(saved, STDERR_FILENO);
 	ck_assert_int_eq(lseek(errors, 0, SEEK_END), 0);
@@ -177,7 +177,7 @@ START_TEST(hidden_nodes_are_found_once_they_show)
 	expect_ok(unshare(CLONE_NEWNS));
 	expect_ok(mount("none", "/", "none", MS_REC | MS_PRIVATE, NULL));
 	expect_ok(mount("none", "/dev", "tmpfs", 0, NULL));
-	expect_silent_refusal();
+	expect_silent_refusal(ENODEV);
 	expect_ok(umount("/dev"));
 	destroy_with_channel(new_bound_id(HERE));
 }
@@ -188,7 +188,7 @@ START_TEST(too_little_locked_memory_prints_nothing)
 	own_fd_claims_devices = true;
 	expect_ok(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){0, 0}));
 	expect_ok(seteuid(NOBODY));
-	expect_silent_refusal();
+	expect_silent_refusal(ENOMEM);
 	expect_ok(seteuid(0));
 }
 END_TEST
