@@ -41,6 +41,8 @@ static void unlock_devices(int cancel_state)
 /* A domain in which the program still has objects refuses to go, and is used again. */
 static void drop_domains(struct cm_device *device)
 {
+	if (device->inherited)
+		return;
 	if (device->xrcd && !ibv_close_xrcd(device->xrcd))
 		device->xrcd = NULL;
 	if (device->pd && !ibv_dealloc_pd(device->pd))
@@ -343,8 +345,9 @@ static void after_fork_in_child(void)
 {
 	static struct list forgotten;
 
-	if (own_fd_claims_devices || !lists_held) {
-		list_each(device, &devices, struct cm_device, link) {
+	list_each(device, &devices, struct cm_device, link) {
+		device->inherited = true;
+		if (own_fd_claims_devices || !lists_held) {
 			list_remove(&device->link);
 			list_append(&forgotten, &device->link);
 		}

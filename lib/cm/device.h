@@ -21,6 +21,7 @@ struct cm_device {
 	struct ibv_xrcd *xrcd;
 	unsigned holds;
 	bool removed;
+	bool inherited; /* through fork(): its domains are the parent's */
 };
 
 /* 0 if there is a device. Else -ENODEV, or -ENOMEM if too little memory may be locked to use one.

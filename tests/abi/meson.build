@@ -3,3 +3,7 @@ test('abi', python, args: files('test_abi.py'),
   depends: [librdmacm, librdmacm_archive],
   suite: 'host',
   timeout: 120)
+
+# The test builds this itself, from an installation. The target gives the linters its flags.
+executable('user', 'user.c', include_directories: public_includes, link_with: librdmacm,
+  dependencies: ibverbs, build_by_default: false)

@@ -142,6 +142,21 @@ START_TEST(under_the_preload_every_descriptor_is_ours)
 }
 END_TEST
 
+START_TEST(a_child_that_destroys_an_inherited_id_leaves_the_parent_its_domain)
+{
+	struct rdma_cm_id *id = new_bound_id(HERE);
+	pid_t child = fork();
+
+	if (!child) {
+		expect_errno(rdma_destroy_id(id), EACCES);
+		_exit(0);
+	}
+	expect_success(child);
+	add_qp(id);
+	destroy_with_channel(id);
+}
+END_TEST
+
 START_TEST(new_credentials_start_afresh)
 {
 	own_fd_claims_devices = true;
@@ -215,5 +230,6 @@ END_TEST
 
 SUITE_OF("devices", a_list_shares_contexts_and_keeps_the_default_domain,
 	 a_device_appears_goes_and_comes_back, under_the_preload_every_descriptor_is_ours,
+	 a_child_that_destroys_an_inherited_id_leaves_the_parent_its_domain,
 	 new_credentials_start_afresh, hidden_nodes_are_found_once_they_show,
 	 too_little_locked_memory_prints_nothing, netlink_is_not_needed)

@@ -16,6 +16,9 @@ from support.interop import (
 HERE = os.environ["TEST_RDMA_ADDRESS"]
 THERE = os.environ["TEST_PEER_ADDRESS"]
 
+# Delays each command to the connection manager, for programs that race with their peer.
+SLOWLY = "strace -qq -o /dev/null -e trace=write -e inject=write:delay_enter=30000"
+
 
 class Programs(unittest.TestCase):
     def check(self, server: str, client: str, port: int, *expected: str) -> None:
@@ -51,9 +54,8 @@ class Programs(unittest.TestCase):
 
     def test_ib_write_bw(self) -> None:
         # Its client does not wait for the server's second listener, so the client is slowed.
-        slowly = "strace -qq -o /dev/null -e trace=write -e inject=write:delay_enter=30000"
         command = "ib_write_bw -R -F -p 7105 -n 20 -s 4096"
-        self.check(command, f"{slowly} {command} {THERE}", 7105, " 4096 ")
+        self.check(command, f"{SLOWLY} {command} {THERE}", 7105, " 4096 ")
 
     def test_cmtime(self) -> None:
         """Its server never ends."""
@@ -82,7 +84,10 @@ class Programs(unittest.TestCase):
             for group, libraries in zip(groups, PAIRINGS, strict=True):
                 host, address = (LOCAL, HERE) if sending else (PEER, THERE)
                 command = ["stdbuf", "-oL", "mckey", "-m", group, "-b", address, "-C", 4]
-                end = host.start(command + ["-s"] * sending, library_env(libraries[sending]))
+                if sending:
+                    # It destroys its QP without waiting for its sends to leave.
+                    command = [*SLOWLY.split(), *command, "-s"]
+                end = host.start(command, library_env(libraries[sending]))
                 self.addCleanup(end.stop)
                 ends.append((libraries[sending], end))
             for _, end in ends:

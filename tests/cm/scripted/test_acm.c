@@ -80,7 +80,7 @@ static void stop_daemon(void)
 
 START_TEST(a_lookup_gains_a_route_and_a_native_twin)
 {
-	const struct message expected = {
+	static const struct message expected = {
 		{ACM_VERSION, ACM_OP_RESOLVE, .length = 16 + 72},
 		{{ACM_EP_FLAG_DEST, ACM_EP_INFO_ADDRESS_IP, .info.addr = {192, 0, 2, 9}}},
 	};

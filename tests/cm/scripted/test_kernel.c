@@ -224,7 +224,8 @@ END_TEST
 START_TEST(a_recent_kernel_queues_our_events)
 {
 	struct rdma_cm_id *id = new_id(RDMA_PS_TCP);
-	struct write_event expected = {.event = 18, .status = -5U, .arg = UINT64_MAX - 1};
+	static const struct write_event expected = {
+		.event = 18, .status = -5U, .arg = UINT64_MAX - 1};
 
 	expect_ok(rdma_write_cm_event(id, RDMA_CM_EVENT_USER, -5, expected.arg));
 	ck_assert_mem_eq(&kernel.last[CMD_WRITE_EVENT].write, &expected, sizeof(expected));
@@ -233,8 +234,8 @@ START_TEST(a_recent_kernel_queues_our_events)
 	rdma_ack_cm_event(event);
 
 	expect_ok(rdma_resolve_addrinfo(id, "192.0.2.9", "80", NULL));
-	expected = (struct write_event){.event = 19, .arg = 16};
-	ck_assert_mem_eq(&kernel.last[CMD_WRITE_EVENT].write, &expected, sizeof(expected));
+	static const struct write_event internal = {.event = 19, .arg = 16};
+	ck_assert_mem_eq(&kernel.last[CMD_WRITE_EVENT].write, &internal, sizeof(internal));
 	expect_event(id, RDMA_CM_EVENT_ADDRINFO_RESOLVED);
 	ck_assert_int_eq(COUNT(CREATE_ID), 1);
 	finish(id);
@@ -244,7 +245,7 @@ END_TEST
 START_TEST(the_subnet_administrator_names_services)
 {
 	struct rdma_addrinfo hints = {.ai_flags = RAI_SA}, *list = NULL;
-	struct resolve_service expected = {.service_id = 0x1234, .flags = 1};
+	static const struct resolve_service expected = {.service_id = 0x1234, .flags = 1};
 	struct resolve_service *sent = &kernel.last[CMD_RESOLVE_SERVICE].service;
 	struct rdma_cm_id *id = new_id(RDMA_PS_IB);
 	char long_name[65] = "";
