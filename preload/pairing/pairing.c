@@ -5,7 +5,7 @@
 #include "base/fork.h"
 #include "transport/shm/socket_owner.h"
 
-#define ATTEMPT_LIMIT SECOND
+#define DEFAULT_ATTEMPT_LIMIT SECOND
 #define FIRST_BACKOFF MILLISECOND
 #define LONGEST_BACKOFF (128 * MILLISECOND)
 
@@ -22,6 +22,13 @@ static struct gate offers = {.limit = 16}, claims = {.limit = 256};
 static struct gate *gate_of(const struct pairing *pairing)
 {
 	return pairing->offers ? &offers : &claims;
+}
+
+static uint64_t attempt_limit(const struct pairing *pairing)
+{
+	uint64_t asked = pairing->route->timeout;
+
+	return asked == RULE_UNSET ? DEFAULT_ATTEMPT_LIMIT : asked;
 }
 
 enum reason pairing_reason_for(int error)
@@ -68,7 +75,7 @@ static void admit_waiting(struct gate *gate)
 
 		list_remove(&pairing->link);
 		list_append(&gate->admitted, &pairing->link);
-		pairing->deadline = clock_after(ATTEMPT_LIMIT);
+		pairing->deadline = clock_after(attempt_limit(pairing));
 		service_post(&pairing->job);
 	}
 }
@@ -85,7 +92,7 @@ static void encourage_those_behind(const struct pairing *pairing)
 	for (struct link *link = pairing->link.next; link; link = link->next) {
 		struct pairing *behind = container_of(link, struct pairing, link);
 
-		behind->deadline = now + ATTEMPT_LIMIT;
+		behind->deadline = now + attempt_limit(behind);
 		if (link == pairing->link.next)
 			service_post(&behind->job);
 	}
@@ -111,7 +118,7 @@ static void finish(struct pairing *pairing, struct lane *lane, enum reason reaso
 	if (lane)
 		encourage_those_behind(pairing);
 	else if (was_admitted && pairing->offers && reason == REASON_PEER_SILENT &&
-		 !clock_until(offers.last_success + ATTEMPT_LIMIT))
+		 !clock_until(offers.last_success + attempt_limit(pairing)))
 		dismiss_offers_to(pairing->peer);
 	service_cancel(&pairing->job);
 	list_remove(&pairing->link);
