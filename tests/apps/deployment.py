@@ -32,7 +32,8 @@ class Deployment:
             PEER.run(["mkdir", "-m", "1777", self.folder])
         self.rules = "auto any *:*"
         if transport == "verbs":
-            self.rules += f" via=verbs key={self.new_key('key')}"
+            # On a busy machine, an emulated host can stand still for longer than pairing waits.
+            self.rules += f" via=verbs timeout=20s key={self.new_key('key')}"
 
     def remove(self) -> None:
         shutil.rmtree(self.folder)

@@ -23,7 +23,7 @@ foreach name : in_every_lab_run + ['haproxy', 'postgresql', 'sockperf', 'curl', 
     args: script,
     env: test_env + {'TEST_TRANSPORT': 'verbs'},
     suite: name in in_every_lab_run ? ['two-hosts'] : ['two-hosts', 'long'],
-    timeout: name in in_every_lab_run ? 400 : 1200)
+    timeout: 1500)
 endforeach
 
 test('app-cpython', python,

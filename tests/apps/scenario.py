@@ -51,6 +51,11 @@ def amount(native: int, emulated: int) -> int:
     return emulated if TRANSPORT == "verbs" else native
 
 
+# Work is counted in bytes rather than seconds, so that a busy machine changes no share.
+WORK = amount(256, 32) * MIB
+PATIENCE = amount(120, 600)
+
+
 def number(pattern: str, text: str) -> int:
     match = re.search(pattern, text)
     assert match, f"no {pattern!r} in:\n{text}"
@@ -85,20 +90,20 @@ class Scenario(unittest.TestCase):
     def stop(self, process: Process) -> None:
         process.stop()
         # The runner shows this only when the test has failed.
-        print(f"--- {process.name}\n{process.errors[-3000:]}", file=sys.stderr)
+        print(f"--- {process.name[:200]}\n{process.errors[-3000:]}", file=sys.stderr)
 
     def serve(
         self, port: int, command: Command, host: Host = LOCAL, env: Environment = None
     ) -> Process:
         server = self.start(host, command, env)
-        server.wait_for_port(port, amount(60, 200))
+        server.wait_for_port(port, PATIENCE)
         return server
 
     def start_client(self, command: Command, env: Environment = None) -> Process:
         return self.start(self.site.client, command, env)
 
     def run_client(self, command: Command, env: Environment = None) -> str:
-        return self.start_client(command, env).finish(amount(90, 400))
+        return self.start_client(command, env).finish(PATIENCE)
 
     def random_file(self, name: str, size: int) -> tuple[Path, str]:
         """Returns its path and its SHA-256."""

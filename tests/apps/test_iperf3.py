@@ -2,7 +2,7 @@
 
 import json
 
-from apps.scenario import Scenario, amount, main
+from apps.scenario import WORK, Scenario, amount, main
 from support import free_port
 
 
@@ -10,8 +10,8 @@ class Iperf3(Scenario):
     def measure(self, *options):
         port = free_port()
         server = self.serve(port, ["iperf3", "-s", "-1", "-B", self.site.address, "-p", port])
-        # Emulated, TCP is the faster path: unchecked, it would race ahead during pairing.
-        options += ("-t", amount(1, 6), "-b", amount(0, 40_000_000))
+        # What is in TCP's buffers when the lane comes stays there: -w bounds that.
+        options += ("-w", "128K", "-n", amount(8, 2) * WORK)
         with self.on_lanes() as traffic:
             output = self.run_client(
                 ["iperf3", "-J", "-c", self.site.address, "-p", port, *options]

@@ -2,7 +2,7 @@
 
 import sys
 
-from apps.scenario import PROGRAMS, Scenario, amount, main, number
+from apps.scenario import PROGRAMS, WORK, Scenario, amount, main, number
 from support import LOCAL, free_port
 
 
@@ -17,7 +17,7 @@ class Memcached(Scenario):
         )
         client = [sys.executable, PROGRAMS / "memcached_client.py", address, port]
         with self.on_lanes() as traffic:
-            traffic.payload = int(self.run_client([*client, amount(8, 3), amount(1, 8)]))
+            traffic.payload = int(self.run_client([*client, amount(8, 2), WORK]))
 
 
 if __name__ == "__main__":

@@ -2,9 +2,8 @@
 
 import re
 import signal
-import time
 
-from apps.scenario import amount, main
+from apps.scenario import PATIENCE, main
 from apps.web import WebScenario
 from support import LOCAL, wait_until
 
@@ -42,10 +41,9 @@ class Nginx(WebScenario):
 
     def test_reload_under_load(self):
         master, where = self.start_nginx()
-        seconds = amount(2, 16)
         with self.on_lanes() as traffic:
-            wrk = self.start_wrk(f"http://{where}", seconds)
-            time.sleep(seconds / 3)
+            wrk = self.start_wrk(f"http://{where}")
+            wrk.wait_for_output("round 1 is done", PATIENCE)
             master.send_signal(signal.SIGHUP)
             wait_until(
                 lambda: (
@@ -53,8 +51,9 @@ class Nginx(WebScenario):
                 ),
                 "the old workers to leave",
             )
+            rounds = wrk.errors.count("is done") + 1
             # A leaving worker closes idle connections, and a request may be on its way to one.
-            traffic.payload = self.finish_wrk(wrk, lost_connections=self.connections)
+            traffic.payload = self.finish_wrk(wrk, rounds, lost_connections=self.connections)
         self.assert_healthy(master)
 
 

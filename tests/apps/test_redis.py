@@ -2,10 +2,10 @@
 
 import socket
 
-from apps.scenario import KIB, Scenario, amount, main, number
+from apps.scenario import KIB, PATIENCE, WORK, Scenario, amount, main, number
 from support import LOCAL, free_port, wait_until
 
-VALUE = "v" * (4 * KIB)
+VALUE = "v" * (16 * KIB)
 
 
 def ask(address: str, port: int, command: str) -> str:
@@ -41,7 +41,7 @@ class Redis(Scenario):
         return ["redis-benchmark", *where, "-q", "-n", requests, "-c", amount(8, 2), *arguments]
 
     def test_benchmark(self):
-        requests = amount(30_000, 2000)
+        requests = WORK // len(VALUE) // 2
         with self.on_lanes() as traffic:
             self.run_client(self.benchmark(requests, "-t", "set,get", "-d", len(VALUE)))
             traffic.payload = 2 * requests * len(VALUE)
@@ -51,10 +51,11 @@ class Redis(Scenario):
         self.assertEqual(len(self.ask("get key:__rand_int__")), len(VALUE))
 
     def test_background_saves_under_load(self):
-        requests = amount(40_000, 4000)
-        script = "assert(ARGV[1] == string.rep('v', 4096)); return redis.call('incr', 'count')"
-        self.ask("debug populate 10000")
+        requests = WORK // len(VALUE)
+        script = "assert(ARGV[1] == redis.call('get', 'value')); return redis.call('incr', 'count')"
+        self.ask("debug populate 1000")
         self.ask("set count 0")
+        self.ask(f"set value {VALUE}")
         counts_at_forks = []
         with self.on_lanes() as traffic:
             load = self.start_client(self.benchmark(requests, "eval", script, 0, VALUE))
@@ -63,16 +64,16 @@ class Redis(Scenario):
                 self.ask("bgsave")
                 counts_at_forks.append(int(self.ask("get count")))
                 wait_until(lambda: "bgsave_in_progress:0" in self.ask("info persistence"), "a save")
-            load.finish()
+            load.finish(PATIENCE)
             traffic.payload = requests * len(VALUE)
         self.assertLess(counts_at_forks[0], requests)
         self.assertEqual(int(self.ask("get count")), requests)
         self.assertIn("rdb_last_bgsave_status:ok", self.ask("info persistence"))
         saved = LOCAL.run(["redis-check-rdb", self.site.folder / f"{self.port}.rdb"])
-        self.assertIn("10001 keys read", saved)
+        self.assertIn("1002 keys read", saved)
 
     def test_replica(self):
-        requests = amount(20_000, 2000)
+        requests = WORK // len(VALUE) // 2
         self.ask("debug populate 1000")
         with self.on_lanes() as traffic:
             address = self.site.client_address
@@ -80,7 +81,7 @@ class Redis(Scenario):
                 self.site.client, address, "--replicaof", self.site.address, self.port
             )
             wait_until(lambda: "state=online" in self.ask("info replication"), "the replica")
-            self.run_client(self.benchmark(requests, "-r", 500, "set", "k:__rand_int__", VALUE))
+            self.run_client(self.benchmark(requests, "-r", 50, "set", "k:__rand_int__", VALUE))
             digest = self.ask("debug digest")
             wait_until(lambda: ask(address, port, "debug digest") == digest, "equal data")
             traffic.payload = 2 * requests * len(VALUE)

@@ -2,22 +2,23 @@
 
 import sys
 
-from apps.scenario import PROGRAMS, TRANSPORT, Scenario, amount, main
+from apps.scenario import PROGRAMS, TRANSPORT, WORK, Scenario, main
 from support import LOCAL, PEER, free_port
 
 
 class Echoing(Scenario):
     def echo(self, path, server_env, client_env, port=None):
-        """`path` is on_tcp or on_lanes. Each run outlasts an attempt to pair."""
+        """`path` is on_tcp or on_lanes."""
         port, address = port or free_port(), self.site.address
         listen = f"tcp4-listen:{port},bind={address},nodelay"
         server = self.serve(port, ["socat", "-t60", listen, "pipe"], env=server_env)
-        seconds = 6 if path == self.on_lanes and TRANSPORT == "verbs" else amount(1, 2)
-        client = [sys.executable, PROGRAMS / "echo_client.py", address, port, seconds]
+        work = WORK // 2 if path == self.on_lanes else WORK // 8
+        client = [sys.executable, PROGRAMS / "echo_client.py", address, port, work]
         with path() as traffic:
             traffic.payload = int(self.run_client(client, client_env))
             server.finish()
         self.assertEqual(server.errors, "")
+        return traffic
 
 
 class Routing(Echoing):
@@ -56,7 +57,8 @@ if TRANSPORT == "verbs":
     class BetweenHosts(Echoing):
         def test_wrong_key(self):
             other = self.site.env(f"auto any *:* key={self.site.new_key('other-key')}")
-            self.echo(self.on_tcp, self.site.env(), other)
+            traffic = self.echo(self.on_tcp, self.site.env(), other)
+            self.assertGreater(traffic.rdma_packets, 0, "they never tried to pair")
 
         def test_peer_without_a_device(self):
             self.addCleanup(

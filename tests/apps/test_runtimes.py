@@ -2,7 +2,7 @@
 
 import sys
 
-from apps.scenario import PROGRAMS, Scenario, amount, main
+from apps.scenario import PROGRAMS, WORK, Scenario, amount, main
 from support import build_path, free_port
 
 JAVA = ["java", "-cp", build_path("tests/apps"), "Echo"]
@@ -13,7 +13,7 @@ class Runtimes(Scenario):
         port = free_port()
         self.serve(port, [*program, "server", self.site.address, port])
         with self.on_lanes() as traffic:
-            client = [*program, "client", self.site.address, port, amount(1, 20)]
+            client = [*program, "client", self.site.address, port, amount(1, 2) * WORK]
             traffic.payload = int(self.run_client(client))
 
     def test_python_asyncio(self):

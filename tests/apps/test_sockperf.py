@@ -12,7 +12,7 @@ class Sockperf(Scenario):
         with self.on_lanes() as traffic:
             report = self.run_client(
                 ["sockperf", "ping-pong", *options, "--data-integrity", "--no-rdtsc"]
-                + ["-m", MESSAGE_BYTES, "-t", amount(1, 10), "--mps", 100_000]
+                + ["-m", MESSAGE_BYTES, "-t", amount(1, 20), "--mps", 100_000]
             )
             received = number(r"ReceivedMessages=(\d+)", report)
             traffic.payload = 2 * MESSAGE_BYTES * received

@@ -2,10 +2,11 @@
 
 import os
 import re
+import signal
 
 from support import LOCAL, free_port
 
-from .scenario import KIB, PROGRAMS, Scenario, amount, number
+from .scenario import KIB, PATIENCE, PROGRAMS, WORK, Scenario, amount, number
 
 NGINX_CONFIGURATION = """
 daemon off;
@@ -56,14 +57,18 @@ class WebScenario(Scenario):
         path = self.site.write(f"{port}.conf", configuration)
         return self.serve(port, ["nginx", "-e", "stderr", "-c", path], host), f"{address}:{port}"
 
-    def start_wrk(self, origin, seconds=None):
+    def start_wrk(self, origin):
+        """It reports each round of WORK bytes, and goes on until finish_wrk()."""
+        requests = WORK // self.page.stat().st_size
         return self.start_client(
-            ["wrk", "-t1", f"-c{self.connections}", f"-d{seconds or amount(1, 8)}", "--timeout=60"]
-            + ["-s", PROGRAMS / "check_body.lua", f"{origin}/page", "--", self.page]
+            ["wrk", "-t1", f"-c{self.connections}", f"-d{PATIENCE}", f"--timeout={PATIENCE}"]
+            + ["-s", PROGRAMS / "check_body.lua", f"{origin}/page", "--", self.page, requests]
         )
 
-    def finish_wrk(self, wrk, lost_connections=0):
+    def finish_wrk(self, wrk, rounds=1, lost_connections=0):
         """Returns the bytes of the bodies."""
+        wrk.wait_for_output(f"round {rounds} is done", PATIENCE)
+        wrk.send_signal(signal.SIGINT)
         report = wrk.finish()
         errors = re.search(r"Socket errors: (.*)", report)
         counts = re.findall(r"\d+", errors[1]) if errors else []

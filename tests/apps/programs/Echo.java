@@ -11,7 +11,7 @@ import java.util.Arrays;
 import java.util.Random;
 
 /**
- * Echo blocking|nio server ADDRESS PORT, or blocking|nio client ADDRESS PORT SECONDS.
+ * Echo blocking|nio server ADDRESS PORT, or blocking|nio client ADDRESS PORT BYTES.
  *
  * <p>The client sends seeded writes of mixed sizes, checks each echo, half-closes, and prints the
  * bytes moved.
@@ -57,10 +57,10 @@ public final class Echo {
         }
     }
 
-    private static void callBlocking(InetSocketAddress address, int seconds) throws IOException {
+    private static void callBlocking(InetSocketAddress address, int work) throws IOException {
         try (var socket = new Socket()) {
             socket.connect(address);
-            converse(seconds, data -> {
+            converse(work, data -> {
                 socket.getOutputStream().write(data);
                 return socket.getInputStream().readNBytes(data.length);
             });
@@ -69,14 +69,14 @@ public final class Echo {
         }
     }
 
-    private static void callNio(InetSocketAddress address, int seconds) throws IOException {
+    private static void callNio(InetSocketAddress address, int work) throws IOException {
         try (var channel = SocketChannel.open(); var selector = Selector.open()) {
             var key = channel.configureBlocking(false).register(selector, 0);
             channel.connect(address);
             while (!channel.finishConnect()) {
                 await(key, SelectionKey.OP_CONNECT);
             }
-            converse(seconds, data -> {
+            converse(work, data -> {
                 write(key, ByteBuffer.wrap(data));
                 var echo = ByteBuffer.allocate(data.length);
                 while (echo.hasRemaining()) {
@@ -89,11 +89,10 @@ public final class Echo {
         }
     }
 
-    private static void converse(int seconds, Exchange exchange) throws IOException {
+    private static void converse(int work, Exchange exchange) throws IOException {
         var chance = new Random(1);
         long moved = 0;
-        long end = System.nanoTime() + seconds * 1_000_000_000L;
-        while (System.nanoTime() < end) {
+        while (moved < work) {
             var data = new byte[1 + chance.nextInt(LARGEST >> chance.nextInt(12))];
             chance.nextBytes(data);
             check(Arrays.equals(exchange.echo(data), data), "the echo differs");

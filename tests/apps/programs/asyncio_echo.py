@@ -1,4 +1,4 @@
-"""asyncio_echo.py server ADDRESS PORT, or client ADDRESS PORT SECONDS.
+"""asyncio_echo.py server ADDRESS PORT, or client ADDRESS PORT BYTES.
 
 The client sends seeded writes of mixed sizes on several connections, half-closes, checks the
 echoes, and prints the bytes moved.
@@ -8,7 +8,6 @@ import asyncio
 import hashlib
 import random
 import sys
-import time
 
 CONNECTIONS = 2
 WINDOW = 256 * 1024
@@ -25,13 +24,12 @@ async def serve(address, port):
     await (await asyncio.start_server(echo, address, port)).serve_forever()
 
 
-async def converse(address, port, seconds, seed):
+async def converse(address, port, work, seed):
     reader, writer = await asyncio.open_connection(address, port)
     chance = random.Random(seed)
     sent, received = hashlib.sha256(), hashlib.sha256()
     total = in_flight = 0
-    end = time.monotonic() + seconds
-    while time.monotonic() < end:
+    while 2 * total < work / CONNECTIONS:
         data = chance.randbytes(chance.randint(1, 1 << chance.randint(0, 17)))
         writer.write(data)
         sent.update(data)
@@ -50,8 +48,8 @@ async def converse(address, port, seconds, seed):
     return 2 * total
 
 
-async def call(address, port, seconds):
-    conversations = (converse(address, port, float(seconds), seed) for seed in range(CONNECTIONS))
+async def call(address, port, work):
+    conversations = (converse(address, port, int(work), seed) for seed in range(CONNECTIONS))
     print(sum(await asyncio.gather(*conversations)))
 
 

@@ -1,4 +1,4 @@
-"""echo_client.py ADDRESS PORT SECONDS: seeded writes of mixed sizes to an echo server.
+"""echo_client.py ADDRESS PORT BYTES: seeded writes of mixed sizes to an echo server.
 
 Checks each echo, and prints the bytes moved.
 """
@@ -6,13 +6,11 @@ Checks each echo, and prints the bytes moved.
 import random
 import socket
 import sys
-import time
 
 chance = random.Random(1)
 moved = 0
 with socket.create_connection((sys.argv[1], int(sys.argv[2]))) as server:
-    end = time.monotonic() + float(sys.argv[3])
-    while time.monotonic() < end:
+    while moved < int(sys.argv[3]):
         data = chance.randbytes(chance.randint(1, 1 << chance.randint(0, 16)))
         server.sendall(data)
         assert server.recv(len(data), socket.MSG_WAITALL) == data, "the echo differs"

@@ -1,4 +1,4 @@
-// http_echo.js server ADDRESS PORT, or client ADDRESS PORT SECONDS.
+// http_echo.js server ADDRESS PORT, or client ADDRESS PORT BYTES.
 // The client posts bodies on kept-alive connections, checks the echoes, and prints the bytes moved.
 // It does so twice, so that new connections get the descriptor numbers of closed ones.
 "use strict";
@@ -6,7 +6,7 @@ const assert = require("assert");
 const crypto = require("crypto");
 const http = require("http");
 
-const [role, host, port, seconds] = process.argv.slice(2);
+const [role, host, port, work] = process.argv.slice(2);
 
 function post(agent, body) {
   return new Promise((resolve, reject) => {
@@ -25,7 +25,7 @@ async function converse() {
   const agent = new http.Agent({ keepAlive: true });
   const noise = crypto.randomBytes(100000);
   let moved = 0;
-  for (const end = Date.now() + seconds * 500; Date.now() < end; ) {
+  while (moved < work / 4) {
     const body = noise.subarray(crypto.randomInt(noise.length));
     assert((await post(agent, body)).equals(body), "the echo differs");
     moved += 2 * body.length;

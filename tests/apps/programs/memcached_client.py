@@ -1,4 +1,4 @@
-"""memcached_client.py ADDRESS PORT THREADS SECONDS: stores values, and reads each one back.
+"""memcached_client.py ADDRESS PORT THREADS BYTES: stores values, and reads each one back.
 
 Prints the bytes of the values that it moved.
 """
@@ -6,19 +6,17 @@ Prints the bytes of the values that it moved.
 import random
 import socket
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 address = sys.argv[1]
-port, threads, seconds = map(int, sys.argv[2:])
+port, threads, work_bytes = map(int, sys.argv[2:])
 
 
 def work(seed):
     chance = random.Random(seed)
     moved = 0
     with socket.create_connection((address, port)) as server, server.makefile("rb") as replies:
-        end = time.monotonic() + seconds
-        while time.monotonic() < end:
+        while moved < work_bytes / threads:
             key = b"%d-%d" % (seed, chance.randrange(50))
             value = chance.randbytes(chance.randrange(1, 30_000))
             server.sendall(b"set %s 0 0 %d\r\n%s\r\n" % (key, len(value), value))
