@@ -32,15 +32,21 @@ PROGRAMS = Path(__file__).parent / "programs"
 KIB, MIB = 1 << 10, 1 << 20
 LARGEST_RDMA_PACKET = 4096
 
-# Soft-RoCE's packets are in the interface's and IP's counters too, so TCP gets its own.
+# Soft-RoCE's packets are in the interface's and IP's counters too, so TCP gets its own. In jumbo
+# frames, emulated TCP is much faster than emulated RDMA, and would do a good part of the work
+# while the ends pair; in small segments it is not.
 COUNTING_TABLE = """
 table inet tcp_bytes {{
     counter total {{}}
+    chain measure {{
+        counter name total
+        tcp flags syn tcp option maxseg size set 536
+    }}
     chain input {{
-        type filter hook input priority 0; ip saddr {peer} ip protocol tcp counter name total
+        type filter hook input priority 0; ip saddr {peer} ip protocol tcp jump measure
     }}
     chain output {{
-        type filter hook output priority 0; ip daddr {peer} ip protocol tcp counter name total
+        type filter hook output priority 0; ip daddr {peer} ip protocol tcp jump measure
     }}
 }}
 """
