@@ -6,6 +6,8 @@ import json
 import os
 import platform
 import re
+import shlex
+import socket
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -14,6 +16,7 @@ from support import LOCAL, enter_private_network
 from . import costs, report
 from .contest import hold
 from .one_host import OneHost
+from .two_hosts import TwoHosts
 
 
 def machine() -> str:
@@ -34,6 +37,18 @@ def one_host(stack: ExitStack, options: argparse.Namespace):
     return "Shared memory against kernel TCP", work.contests(), surveys
 
 
+def two_hosts(stack: ExitStack, options: argparse.Namespace):
+    with socket.socket(type=socket.SOCK_DGRAM) as probe:
+        # This only asks for the route, and sends nothing.
+        probe.connect((options.peer, 9))
+        os.environ["TEST_RDMA_ADDRESS"] = probe.getsockname()[0]
+        os.environ["TEST_PEER_ADDRESS"] = probe.getpeername()[0]
+    os.environ.setdefault("TEST_ON_PEER", shlex.join(["ssh", "--", options.peer]))
+    work = TwoHosts(options.seconds, options.upstream)
+    stack.callback(work.remove)
+    return "Verbs against its peers", work.contests(), {"counts": work.counts, "capacity": work.capacity}
+
+
 def positive(text: str) -> int:
     if int(text) < 1:
         raise ValueError
@@ -46,11 +61,13 @@ def main() -> None:
     parser.add_argument("--seconds", type=positive, default=2)
     parser.add_argument("--json", type=Path)
     parser.add_argument("--chart", type=Path)
+    parser.add_argument("--peer")
+    parser.add_argument("--upstream", type=Path)
     parser.add_argument("names", nargs="*")
     options = parser.parse_intermixed_args()
 
     with ExitStack() as stack:
-        title, contests, surveys = one_host(stack, options)
+        title, contests, surveys = (two_hosts if options.peer else one_host)(stack, options)
         known = [contest.name for contest in contests] + list(surveys)
         chosen = options.names or known
         if unknown := set(chosen) - set(known):

@@ -2,6 +2,10 @@ foreach name : ['bare_ring', 'crowd', 'other_calls', 'start_up']
   executable(name, name + '.c', dependencies: threads)
 endforeach
 
+shared_module('smc_sockets', 'smc_sockets.c')
+shared_module('count_verbs', 'count_verbs.c',
+  dependencies: [ibverbs.partial_dependency(compile_args: true), cc.find_library('dl', required: false)])
+
 test('costs', python,
   args: files('test_costs.py'),
   env: test_env,
