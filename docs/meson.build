@@ -23,7 +23,7 @@ rdmacm_pages = {
     'rdma_reg_write', 'rdma_dereg_mr'],
 }
 
-install_data('man/rdma_cm.7', install_dir: rdmacm_mandir / 'man7')
+install_data('man/rdma_cm.7', 'man/rsocket.7', install_dir: rdmacm_mandir / 'man7')
 foreach page, others : rdmacm_pages
   install_data('man' / page + '.3', install_dir: rdmacm_mandir / 'man3')
   foreach other : others

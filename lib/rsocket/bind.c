@@ -112,7 +112,10 @@ static int run_bind(void *argument)
 		return error;
 	if (call->rsocket->bound || call->rsocket->state != RSOCKET_IDLE)
 		return -EINVAL;
-	return rsocket_claim_port(call->rsocket, &call->name, call->options);
+	error = rsocket_claim_port(call->rsocket, &call->name, call->options);
+	if (error)
+		rsocket_stop_tending(call->rsocket);
+	return error;
 }
 
 int rsocket_bind(struct rsocket *rsocket, int fd, const struct sockaddr *address, socklen_t length)

@@ -35,6 +35,9 @@ void local_iomap_clear(struct local_iomap *iomap);
 /* Call it before giving an rsocket a job, a descriptor or an id. -EBADF if it has been closed. */
 int rsocket_tend(struct rsocket *rsocket);
 
+/* Lets the thread go, for an rsocket that has released everything and is idle. */
+void rsocket_stop_tending(struct rsocket *rsocket);
+
 /* Closes whatever it has open but its lane, and cancels a set-up. */
 void rsocket_release_transports(struct rsocket *rsocket);
 void rsocket_close_unix(struct rsocket *rsocket);

@@ -199,6 +199,7 @@ static int open_doors(struct rsocket *listener)
 			return -errno;
 		verbs_id_close(&listener->id);
 	}
+	listener->listens_on_verbs = listener->id.cm != NULL;
 	if (!local)
 		return 0;
 

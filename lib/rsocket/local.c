@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/un.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/own_fd.h"
@@ -167,9 +168,14 @@ static bool is_trusted(int fd, const struct address *destination)
 
 	if (!may_use_port(fd, destination->port))
 		return false;
-	if (tcp_socket_owner(destination, NULL, &owner) != 0)
+
+	int error = tcp_socket_owner(destination, NULL, &owner);
+	if (error == -ENOENT)
 		return true;
-	return unix_peer_user(fd, &user) == 0 && user == owner;
+	if (unix_peer_user(fd, &user) != 0)
+		return false;
+	/* Where a sandbox hides the TCP listener, only root and we ourselves are safe. */
+	return error ? user == 0 || user == geteuid() : user == owner;
 }
 
 struct address local_source(const struct address *bound, const struct address *destination)

@@ -18,6 +18,7 @@ static struct pool rsocket_pool = {.size = sizeof(struct rsocket)};
 static struct {
 	struct lock lock; /* guards `all`; an rsocket's locks are taken under it */
 	struct list all;
+	_Atomic bool was_used; /* spares other programs any system call at exit */
 } registry;
 
 void rsocket_publish(struct rsocket *rsocket)
@@ -64,6 +65,24 @@ int rsocket_tend(struct rsocket *rsocket)
 	}
 	rsocket_unlock(rsocket);
 	return error;
+}
+
+static void leave_service(struct rsocket *rsocket)
+{
+	service_cancel(&rsocket->job);
+	service_cancel(&rsocket->trimmer);
+	service_release();
+	endpoint_put(&rsocket->endpoint);
+}
+
+void rsocket_stop_tending(struct rsocket *rsocket)
+{
+	rsocket_lock(rsocket);
+	bool stops = rsocket->tended && rsocket->state == RSOCKET_IDLE;
+	rsocket->tended &= !stops;
+	rsocket_unlock(rsocket);
+	if (stops)
+		leave_service(rsocket);
 }
 
 void rsocket_prepare_setup(struct rsocket *rsocket,
@@ -161,10 +180,7 @@ static void end(struct rsocket *rsocket)
 		lane->ops->destroy(lane);
 	rsocket_dismiss_clients(rsocket);
 	rsocket_release_transports(rsocket);
-	service_cancel(&rsocket->job);
-	service_cancel(&rsocket->trimmer);
-	service_release();
-	endpoint_put(&rsocket->endpoint);
+	leave_service(rsocket);
 }
 
 static void run_end(struct job *job)
@@ -247,6 +263,7 @@ struct rsocket *rsocket_create(int family, const struct rsocket_settings *settin
 	rsocket->trimmer.run = trim;
 	endpoint_init(&rsocket->endpoint, &rsocket_ops, true);
 	rsocket->endpoint.spin = settings->spin;
+	registry.was_used = true;
 	lock_acquire(&registry.lock);
 	list_append(&registry.all, &rsocket->registered);
 	lock_release(&registry.lock);
@@ -314,7 +331,7 @@ __attribute__((destructor)) void rsockets_finish(void)
 	const struct timespec pause = clock_to_timespec(MILLISECOND);
 
 	/* A handler that exits in the middle of an r* call may hold any of the locks. */
-	if (fork_memory_is_borrowed() || (guard.depth && !guard_sees_signals))
+	if (!registry.was_used || guard.depth || fork_memory_is_borrowed())
 		return;
 	guard_enter();
 	for (uint64_t deadline = clock_after(EXIT_LIMIT);

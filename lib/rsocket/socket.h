@@ -56,6 +56,7 @@ struct rsocket {
 	_Atomic bool owes_success;	/* a connect has not reported its end yet */
 	_Atomic bool wrote_to_nobody;	/* after the peer had closed */
 	_Atomic bool reset_is_reported; /* so now it reads as the end of the file */
+	_Atomic bool listens_on_verbs;
 	_Atomic bool lacked_room;
 	_Atomic bool iowrite_pending; /* holds POLLOUT back */
 	_Atomic uint64_t room_returns;
@@ -164,6 +165,6 @@ ssize_t rsocket_write_mapped(struct rsocket *rsocket, int fd, const void *buffer
 
 /*
  * The process is about to end: closes every connection, and waits a bounded time until the peers
- * have what was sent. exit() does this by itself. Call it outside or inside a guard.
+ * have what was sent. exit() does this by itself. Call it outside any guard.
  */
 void rsockets_finish(void);

@@ -277,6 +277,7 @@ static int stop_waiting_for_peers(void *argument)
 	rsocket_dismiss_clients(rsocket);
 	rsocket_release_transports(rsocket);
 	rsocket->bound = false;
+	rsocket_stop_tending(rsocket);
 	return 0;
 }
 

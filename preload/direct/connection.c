@@ -11,7 +11,7 @@
 struct connect_call {
 	const struct sockaddr *to;
 	socklen_t length;
-	bool began, is_for_kernel;
+	bool nonblocking, began, is_for_kernel;
 };
 
 /* -ERESTART has a call that was waiting look its descriptor up again, and find the TCP socket. */
@@ -114,7 +114,7 @@ static int settle(struct rsocket *rsocket, const struct lane *lane, int error)
 }
 
 /* False if the socket is left to TCP. */
-static bool begin(struct endpoint *endpoint, int fd, const struct connect_call *call)
+static bool begin(struct endpoint *endpoint, int fd, struct connect_call *call)
 {
 	const struct rules *rules = process_rules();
 	struct address peer;
@@ -131,6 +131,7 @@ static bool begin(struct endpoint *endpoint, int fd, const struct connect_call *
 	if (!rsocket)
 		return false;
 	rsocket->settled = settle;
+	call->nonblocking = rsocket->endpoint.nonblocking;
 	descriptor_replace(endpoint, &rsocket->endpoint);
 
 	int error = direct_bind_alike(rsocket, fd);
@@ -151,7 +152,7 @@ static ssize_t run_connect(struct endpoint *endpoint, int fd, void *argument)
 		return datagram_connect(endpoint, fd, call->to, call->length);
 	if (stream_of(endpoint) && begin(endpoint, fd, call)) {
 		call->began = true;
-		return sys_fcntl(fd, F_GETFL, 0) & O_NONBLOCK ? -EINPROGRESS : -ERESTART;
+		return call->nonblocking ? -EINPROGRESS : -ERESTART;
 	}
 	if (endpoint->ops != &direct_connection_ops || !endpoint->managed) {
 		call->is_for_kernel = true;

@@ -16,6 +16,13 @@ void direct_note_socket(int fd, int domain, int type, int protocol);
 /* The kernel's listen() has succeeded. True if the socket takes rsocket clients too. */
 bool direct_listen(int fd, int backlog);
 
+/*
+ * Listeners take TCP clients only until they are next used, so that our thread can go; or just
+ * those on verbs do, since a device serves only the credentials that opened it.
+ */
+void direct_pause_listeners(void);
+void direct_pause_verbs_listeners(void);
+
 bool direct_accept(int fd, struct sockaddr *from, socklen_t *length, int flags, int *result);
 bool direct_connect(int fd, const struct sockaddr *to, socklen_t length, int *result);
 bool direct_shutdown(int fd, int how, int *result);

@@ -217,22 +217,52 @@ bool direct_accept(int fd, struct sockaddr *from, socklen_t *length, int flags, 
 	return true;
 }
 
-static void let_go_if_unused(struct endpoint *endpoint, int fd)
+static void pause_listener(struct endpoint *endpoint, int fd)
+{
+	(void)fd;
+	if (endpoint->ops == &direct_listener_ops)
+		rsocket_shutdown(rsocket_of(endpoint), SHUT_RD);
+}
+
+static void pause_if_on_verbs(struct endpoint *endpoint, int fd)
+{
+	if (endpoint->ops == &direct_listener_ops && rsocket_of(endpoint)->listens_on_verbs)
+		pause_listener(endpoint, fd);
+}
+
+static void pause_if_unused(struct endpoint *endpoint, int fd)
 {
 	struct readiness ready = {0};
 
-	(void)fd;
 	if (endpoint->ops != &direct_listener_ops || direct_of(endpoint)->was_used)
 		return;
 	rsocket_ops.poll(endpoint, POLLIN, false, &ready);
 	if (!ready.events)
-		rsocket_shutdown(rsocket_of(endpoint), SHUT_RD);
+		pause_listener(endpoint, fd);
+}
+
+static void visit_listeners(void (*visit)(struct endpoint *endpoint, int fd))
+{
+	if (!any_listener)
+		return;
+	guard_enter();
+	descriptor_visit(visit);
+	guard_leave();
+}
+
+void direct_pause_listeners(void)
+{
+	visit_listeners(pause_listener);
+}
+
+void direct_pause_verbs_listeners(void)
+{
+	visit_listeners(pause_if_on_verbs);
 }
 
 static void prepare_for_fork(void)
 {
-	if (any_listener)
-		descriptor_visit(let_go_if_unused);
+	visit_listeners(pause_if_unused);
 }
 
 __attribute__((constructor)) static void register_fork_hooks(void)

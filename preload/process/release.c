@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/fork.h"
 #include "base/guard.h"
+#include "direct/direct.h"
 #include "process/startup.h"
 #include "status/ledger.h"
 #include "stream/stream.h"
@@ -96,6 +97,7 @@ void release_verbs_lanes(void)
 	if (fork_memory_is_borrowed())
 		return;
 	release(has_verbs_lane, REASON_CREDENTIALS);
+	direct_pause_verbs_listeners();
 	/* If nothing else needs the thread, it takes the devices with it. */
 	guard_enter();
 	if (service_is_idle())
@@ -108,6 +110,7 @@ void release_everything(enum reason reason)
 	if (fork_memory_is_borrowed())
 		return;
 	release_lanes(reason);
+	direct_pause_listeners();
 	stop_service();
 }
 
@@ -123,6 +126,7 @@ void release_for_good(enum reason reason)
 		return;
 	process_mark_released();
 	release_streams(reason);
+	direct_pause_listeners();
 	stop_service();
 }
 

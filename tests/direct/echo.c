@@ -4,8 +4,8 @@
  *	echo serve STYLE ADDRESS PORT CLIENTS	returns what each client sends
  *	echo call STYLE ADDRESS PORT BYTES	checks that its bytes come back
  *
- * STYLE is blocking, poll, epoll (edge-triggered), prefork or datagram. For each connection it
- * prints whether the kernel's socket was connected, "tcp", or not, "rsocket".
+ * STYLE is blocking, poll, epoll (edge-triggered), prefork, setuid or datagram. For each connection
+ *it prints whether the kernel's socket was connected, "tcp", or not, "rsocket".
  */
 #include <arpa/inet.h>
 #include <err.h>
@@ -23,6 +23,7 @@
 #include <unistd.h>
 
 #define BLOCK_BYTES 1500
+#define NOBODY 65534
 #define SOL_RDMA 0x10000
 
 #define must(call) checked(call, #call)
@@ -142,7 +143,9 @@ static void serve(int listener, long clients)
 		must(wait(&status));
 		exit(status != 0);
 	}
-	if (is("prefork"))
+	if (is("setuid"))
+		must(setuid(NOBODY));
+	if (is("prefork") || is("setuid"))
 		must(poll(&(struct pollfd){.fd = listener}, 1, 0));
 	puts("listening");
 	if (is("datagram"))

@@ -5,7 +5,7 @@ foreach name, how : {'shm': ['SharedMemory', 'host'], 'verbs': ['Verbs', 'two-ho
   test('direct-' + name, python,
     args: [files('test_direct.py'), how[0]],
     env: test_env,
-    depends: [direct_echo, librspreload, librdmacm],
+    depends: [direct_echo, librspreload, librdmacm, rspreload],
     suite: how[1],
     timeout: 300)
 endforeach

@@ -1,12 +1,13 @@
 """The preload's direct mode: with itself, with plain TCP, with rsocket programs and upstream."""
 
 import glob
-import json
 import os
 import re
 import signal
 import socket
+import tempfile
 import unittest
+from pathlib import Path
 
 from support import LOCAL, PEER, build_path, free_port, preload_env, rdma_packets, wait_until
 from support.interop import OURS, finish_on, library_env
@@ -127,6 +128,25 @@ class SharedMemory(Direct):
         env = direct(RS_SQ_SIZE="-1", RS_RQ_SIZE="many", RS_INLINE="0")
         self.assertIn("sizes=384,384,64", self.exchange(env, env, "rsocket")[0])
 
+    def test_upstreams_configuration(self):
+        config = Path(self.enterContext(tempfile.TemporaryDirectory()), "preload_config")
+        env = preload_env(RSPRELOAD_CONFIG=str(config))
+        config.write_text("echo inet stream tcp\n")
+        self.exchange(env, env, "rsocket")
+        self.assertFalse(self.datagrams_have_headers(env))
+        config.write_text("echo inet dgram udp\n")
+        self.exchange(env, env, "tcp")
+        self.assertTrue(self.datagrams_have_headers(env))
+        self.serve(env, "datagram")
+        self.call(env, "datagram")
+
+    def datagrams_have_headers(self, env):
+        with socket.socket(type=socket.SOCK_DGRAM) as plain:
+            plain.bind((self.address, self.port))
+            plain.settimeout(20)
+            with LOCAL.start(self.command("call", "datagram", 1), env):
+                return plain.recv(2048).startswith(b"UUUU\x04")
+
     def test_an_rsocket_program_is_a_peer(self):
         command = ["rstream", "-T", "verify", "-S", 5000, "-C", 10, "-p", self.port]
         with LOCAL.start([*command, "-T", "sockets", "-b", self.address], direct()) as server:
@@ -142,7 +162,7 @@ class SharedMemory(Direct):
 
             def connections():
                 command = [build_path("preload/command/rspreload"), "status", "--json", server.pid]
-                return re.findall(r'"transport": ?"(\w+)"', json.dumps(json.loads(LOCAL.run(command))))
+                return re.findall(r'"transport": ?"(\w+)"', LOCAL.run(command))
 
             self.assertEqual(wait_until(connections, "a connection"), ["shm"])
             client.send_signal(signal.SIGKILL)
@@ -182,10 +202,12 @@ class Verbs(Direct):
             with self.subTest(style):
                 self.exchange(PLAIN, self.ours, "tcp", style)
 
-    def test_a_worker_takes_over_its_masters_listener(self):
-        server = self.serve(self.ours, "prefork")
-        self.call(self.ours)
-        self.assertEqual(paths(server.finish()), ["rsocket"])
+    def test_a_listener_outlives_a_fork_and_a_change_of_user(self):
+        for style in ("prefork", "setuid"):
+            with self.subTest(style):
+                server = self.serve(self.ours, style)
+                self.call(self.ours)
+                self.assertEqual(paths(server.finish()), ["rsocket"])
 
 
 if __name__ == "__main__":
