@@ -111,8 +111,8 @@ static void describe(int fd)
 	must(getpeername(fd, (struct sockaddr *)&peer, &length));
 	for (int i = 0; i < 3; i++)
 		getsockopt(fd, SOL_RDMA, i, &sizes[i], &(socklen_t){sizeof(int)});
-	bool tcp = is_in_tcp_table("/proc/net/tcp", file.st_ino) ||
-		   is_in_tcp_table("/proc/net/tcp6", file.st_ino);
+	bool tcp = S_ISSOCK(file.st_mode) && (is_in_tcp_table("/proc/net/tcp", file.st_ino) ||
+					      is_in_tcp_table("/proc/net/tcp6", file.st_ino));
 	printf("%s own=%u peer=%u sizes=%d,%d,%d\n", tcp ? "tcp" : "rsocket", ntohs(own.sin6_port),
 	       ntohs(peer.sin6_port), sizes[0], sizes[1], sizes[2]);
 }

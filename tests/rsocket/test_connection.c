@@ -216,7 +216,7 @@ START_TEST(bad_arguments_set_errno)
 {
 	int fd = rsocket(AF_INET, SOCK_STREAM, 0), value = 1;
 	struct place own = here(AF_INET), other = here(AF_INET6);
-	struct place foreign = place_at("198.51.100.1", 0);
+	struct place foreign = place_at("203.0.113.1", 0);
 	void *volatile nothing = NULL;
 
 	assert_fails(rsocket(AF_MAX, SOCK_STREAM, 0), EAFNOSUPPORT);

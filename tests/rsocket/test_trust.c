@@ -96,7 +96,7 @@ START_TEST(a_client_cannot_claim_another_hosts_address)
 		   40000,
 		   ORDINARY_PORT,
 		   0,
-		   place_at(_i ? "::ffff:198.51.100.1" : "::ffff:127.0.0.1", 0).v6.sin6_addr,
+		   place_at(_i ? "::ffff:203.0.113.1" : "::ffff:127.0.0.1", 0).v6.sin6_addr,
 		   place_at("::ffff:127.0.0.1", 0).v6.sin6_addr};
 
 	assert_ok(connect(fd, (struct sockaddr *)&name, length));
