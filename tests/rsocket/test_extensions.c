@@ -129,6 +129,15 @@ START_TEST(a_killed_peer_resets_after_what_arrived)
 	expect_exit(child, SIGKILL);
 }
 
+static bool is_child;
+
+/* A child forgets its parent's lanes on purpose, which LeakSanitizer would report. */
+int __lsan_is_turned_off(void);
+int __lsan_is_turned_off(void)
+{
+	return is_child;
+}
+
 START_TEST(a_child_cannot_use_or_harm_what_it_inherits)
 {
 	int listener = listener_at(here(AF_INET));
@@ -138,6 +147,7 @@ START_TEST(a_child_cannot_use_or_harm_what_it_inherits)
 	send_text(pair.client, "kept");
 	pid_t child = fork();
 	if (!child) {
+		is_child = true;
 		assert_fails(rread(pair.server, &byte, 1), EBADF);
 		assert_fails(rwrite(pair.client, "x", 1), EBADF);
 		assert_fails(rshutdown(pair.client, SHUT_RDWR), EBADF);
