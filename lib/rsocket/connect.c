@@ -248,7 +248,7 @@ int rsocket_await_connect(struct rsocket *rsocket, int fd, bool first)
 int rsocket_connect(struct rsocket *rsocket, int fd, const struct sockaddr *address,
 		    socklen_t length)
 {
-	switch (rsocket->state) {
+	switch (atomic_load(&rsocket->state)) {
 	case RSOCKET_IDLE:
 		if (!rsocket->error)
 			break;

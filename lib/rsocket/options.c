@@ -22,7 +22,7 @@ static int give_bytes(const void *from, size_t size, void *value, socklen_t *len
 	if ((int)*length < 0)
 		return -EINVAL;
 	*length = size_min(*length, size);
-	if (*length)
+	if (value && from)
 		memcpy(value, from, *length);
 	return 0;
 }

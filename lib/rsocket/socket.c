@@ -192,7 +192,7 @@ static void run(struct job *job)
 {
 	struct rsocket *rsocket = container_of(job, struct rsocket, job);
 
-	switch (rsocket->state) {
+	switch (atomic_load(&rsocket->state)) {
 	case RSOCKET_LISTENING:
 		rsocket_admit_clients(rsocket);
 		break;

@@ -189,7 +189,7 @@ void rsocket_poll(struct endpoint *endpoint, uint32_t wanted, bool arm, struct r
 
 	lock_acquire(lock);
 	ready->input_edge = ready->output_edge = rsocket->changes;
-	switch (rsocket->state) {
+	switch (atomic_load(&rsocket->state)) {
 	case RSOCKET_CONNECTED:
 		poll_connected(rsocket, wanted, arm, ready);
 		break;

@@ -10,6 +10,7 @@ from support import LOCAL, PEER, free_port, loopback_bytes, rdma_packets, wait_u
 from support.interop import (
     OURS,
     PAIRINGS,
+    SYSTEM,
     finish_on,
     library_env,
     loaded_library,
@@ -42,7 +43,7 @@ class Programs(unittest.TestCase):
         return source, Path(folder.name, "copy")
 
     def play_udpong(self, host, address, port, mode):
-        with host.start(["udpong", "-b", address, "-p", port], library_env(OURS)) as server:
+        with host.start(["udpong", "-b", address, "-p", port, "-T", mode], library_env(OURS)) as server:
             wait_for_text(server, host, "/proc/net/udp", f":{port:04X} ")
             command = ["udpong", "-s", address, "-p", port, "-S", 1000, "-C", 200, "-T", "echo"]
             with LOCAL.start([*command, "-T", mode], library_env(OURS)) as client:
@@ -119,8 +120,22 @@ class Verbs(Programs):
     def test_rstream(self):
         for libraries in PAIRINGS:
             for mode in MODES:
-                with self.subTest(libraries=libraries, mode=mode):
-                    self.run_stream(libraries, ["rstream", "-T", mode])
+                if (libraries[1], mode) != (SYSTEM, "async"):
+                    with self.subTest(libraries=libraries, mode=mode):
+                        self.run_stream(libraries, ["rstream", "-T", mode])
+
+    def test_rstream_polling_on_the_system_library(self):
+        """It gives up at POLLHUP, which that library reports while the last bytes are unread.
+
+        So the server expects one more round than the client plays, and does not close first.
+        """
+        port = free_port()
+        command = ["rstream", "-T", "async", "-T", "verify", *TRANSFER, "-p", port]
+        with PEER.start([*command, "-b", self.address, "-I", 3], library_env(OURS)) as server:
+            wait_for_listener(server, port)
+            with LOCAL.start([*command, "-s", self.address], library_env(SYSTEM)) as client:
+                self.check_report("", finish_on(SYSTEM, client))
+            self.assertEqual(loaded_library(server), OURS)
 
     def test_riostream(self):
         for libraries in PAIRINGS:
