@@ -21,11 +21,16 @@ test('rsocket-settings',
     dependencies: [test_support, lib_internal_dep]),
   suite: ['host', 'quick'])
 
+patient_poll = shared_module('patient_poll', 'patient_poll.c',
+  include_directories: public_includes,
+  dependencies: cc.find_library('dl', required: false),
+  override_options: ['b_sanitize=none'])
+
 foreach name, how : {'shm': ['SharedMemory', 'host'], 'verbs': ['Verbs', 'two-hosts']}
   test('rsocket-programs-' + name, python,
     args: [files('test_programs.py'), how[0]],
     env: test_env,
-    depends: librdmacm,
+    depends: [librdmacm, patient_poll],
     suite: how[1],
     timeout: 400)
 endforeach

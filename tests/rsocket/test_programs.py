@@ -6,7 +6,7 @@ import tempfile
 import unittest
 from pathlib import Path
 
-from support import LOCAL, PEER, free_port, loopback_bytes, rdma_packets, wait_until
+from support import LOCAL, PEER, build_path, free_port, loopback_bytes, rdma_packets, wait_until
 from support.interop import (
     OURS,
     PAIRINGS,
@@ -46,7 +46,10 @@ class Programs(unittest.TestCase):
         with host.start(["udpong", "-b", address, "-p", port, "-T", mode], library_env(OURS)) as server:
             wait_for_text(server, host, "/proc/net/udp", f":{port:04X} ")
             command = ["udpong", "-s", address, "-p", port, "-S", 1000, "-C", 200, "-T", "echo"]
-            with LOCAL.start([*command, "-T", mode], library_env(OURS)) as client:
+            env = library_env(OURS)
+            patience = build_path("tests/rsocket/libpatient_poll.so")
+            env["LD_PRELOAD"] = f"{env.get('LD_PRELOAD', '')} {patience}"
+            with LOCAL.start([*command, "-T", mode], env) as client:
                 self.check_report("", finish_on(OURS, client))
             self.assertEqual(loaded_library(server), OURS)
 
