@@ -10,6 +10,7 @@
 #define GREETING_MAGIC 0x6d687372 /* "rshm" */
 #define GREETING_VERSION 1
 #define REQUIRED_SEALS (F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL)
+#define WRITE_SEALS (F_SEAL_WRITE | F_SEAL_FUTURE_WRITE)
 
 /* The offer carries the memfd, and the answer nothing. */
 struct greeting {
@@ -61,8 +62,8 @@ static int receive_greeting(int socket, struct greeting *greeting, int *memfd)
 		memcpy(memfd, CMSG_DATA(&control.header), sizeof(int));
 	if (length <= 0)
 		return length ? (int)length : -ECONNRESET;
-	if (length != sizeof(*greeting) || greeting->magic != GREETING_MAGIC ||
-	    greeting->version != GREETING_VERSION)
+	if (length != sizeof(*greeting) || message.msg_flags & MSG_TRUNC ||
+	    greeting->magic != GREETING_MAGIC || greeting->version != GREETING_VERSION)
 		return -EPROTO;
 	if (memfd && *memfd < 0)
 		return message.msg_flags & MSG_CTRUNC ? -EMFILE : -EPROTO;
@@ -114,7 +115,8 @@ static bool is_safe_to_map(int memfd, uint64_t ring_bytes)
 	struct stat file;
 
 	return ring_bytes == usable_ring_bytes(ring_bytes) && seals >= 0 &&
-	       (seals & REQUIRED_SEALS) == REQUIRED_SEALS && fstat(memfd, &file) == 0 &&
+	       (seals & (REQUIRED_SEALS | WRITE_SEALS)) == REQUIRED_SEALS &&
+	       (sys_fcntl(memfd, F_GETFL, 0) & O_ACCMODE) == O_RDWR && fstat(memfd, &file) == 0 &&
 	       (uint64_t)file.st_size == shm_region_bytes(ring_bytes) &&
 	       fstatfs(memfd, &filesystem) == 0 && filesystem.f_type == TMPFS_MAGIC;
 }
