@@ -44,6 +44,21 @@ static void plan_another_attempt(struct stream *stream, enum reason reason)
 	stream->stage = STAGE_COUNTING;
 }
 
+static void log_outcome(const struct stream *stream, const struct lane *lane, enum reason reason)
+{
+	char local[ADDRESS_TEXT_BYTES], peer[ADDRESS_TEXT_BYTES];
+
+	if (log_threshold < LOG_LEVEL_INFO)
+		return;
+	address_format(&stream->pairing.local, local);
+	address_format(&stream->pairing.peer, peer);
+	if (reason == REASON_NONE)
+		log_line("%s to %s has a lane over %s", local, peer,
+			 lane->ops->transport == LANE_SHM ? "shm" : "verbs");
+	else
+		log_line("%s to %s stays on tcp: %s", local, peer, reason_name(reason));
+}
+
 static void begin_pairing(struct stream *stream)
 {
 	struct pairing *pairing = &stream->pairing;
@@ -56,8 +71,11 @@ static void begin_pairing(struct stream *stream)
 		return;
 	int error = service_hold();
 	if (error) {
-		plan_another_attempt(stream, error == -EAGAIN ? REASON_NO_THREAD
-							      : pairing_reason_for(error));
+		enum reason reason =
+			error == -EAGAIN ? REASON_NO_THREAD : pairing_reason_for(error);
+
+		log_outcome(stream, NULL, reason);
+		plan_another_attempt(stream, reason);
 		return;
 	}
 	endpoint_get(&stream->endpoint);
@@ -125,9 +143,14 @@ static enum reason attach(struct stream *stream, struct lane *lane)
 	return REASON_NONE;
 }
 
+/* A stranger can cause the first four, and must not so keep a connection on TCP for good. */
 static bool may_pass(enum reason reason)
 {
 	switch (reason) {
+	case REASON_PEER_USER:
+	case REASON_PEER_VERSION:
+	case REASON_WRONG_KEY:
+	case REASON_PORT_TAKEN:
 	case REASON_PEER_SILENT:
 	case REASON_NO_DESCRIPTORS:
 	case REASON_NO_MEMORY:
@@ -138,21 +161,6 @@ static bool may_pass(enum reason reason)
 	default:
 		return false;
 	}
-}
-
-static void log_outcome(const struct stream *stream, const struct lane *lane, enum reason reason)
-{
-	char local[ADDRESS_TEXT_BYTES], peer[ADDRESS_TEXT_BYTES];
-
-	if (log_threshold < LOG_LEVEL_INFO)
-		return;
-	address_format(&stream->pairing.local, local);
-	address_format(&stream->pairing.peer, peer);
-	if (reason == REASON_NONE)
-		log_line("%s to %s has a lane over %s", local, peer,
-			 lane->ops->transport == LANE_SHM ? "shm" : "verbs");
-	else
-		log_line("%s to %s stays on tcp: %s", local, peer, reason_name(reason));
 }
 
 /* The stage changes last, since another attempt may begin as soon as it has. */
