@@ -1,5 +1,8 @@
 # Each entry is NAME: DEPENDENCIES, for the target fuzz_NAME.c and its inputs in corpus/NAME.
 fuzz_targets = {
+  'hand_back': preload_internal_dep,
+  'ring': declare_dependency(sources: seeded_source, dependencies: lib_internal_dep),
+  'shm_greeting': lib_internal_dep,
   'acm': lib_internal_dep,
   'verbs_pairing': preload_internal_dep,
   'wire': lib_internal_dep,

@@ -1,0 +1,247 @@
+/*
+ * The stream's machine, on a real TCP leg, against a peer that tells any note and sends any resync
+ * header at any time. It must stop stepping, ask only for bytes that the lane has, and finish once
+ * both ends have gone.
+ */
+#include <netinet/tcp.h>
+#include <unistd.h>
+
+#include "script.h"
+#include "stream/machine.h"
+
+#define LANE_BYTES 4096
+
+static struct scripted_lane {
+	struct lane lane;
+	struct lane_ops ops;
+	struct lane_status status;
+	uint64_t sent, released, notes[LANE_NOTE_COUNT];
+	uint32_t told;
+	bool is_undelivered;
+} scripted;
+
+static char bytes[LANE_BYTES];
+
+/* NOLINTBEGIN(misc-unused-parameters) */
+#pragma GCC diagnostic ignored "-Wunused-parameter"
+
+static uint32_t news(struct lane *lane)
+{
+	return scripted.status.news;
+}
+
+static void status(struct lane *lane, uint32_t wanted, bool arm, struct lane_status *result)
+{
+	*result = scripted.status;
+}
+
+static void refresh(struct lane *lane)
+{
+}
+
+static void tell(struct lane *lane, enum lane_note note, uint64_t value)
+{
+	REQUIRE(!(scripted.told & LANE_HEARD(note)));
+	scripted.told |= LANE_HEARD(note);
+	scripted.is_undelivered = scripted.ops.transport == LANE_VERBS;
+}
+
+static uint64_t heard(struct lane *lane, enum lane_note note)
+{
+	return scripted.notes[note];
+}
+
+static bool delivered(struct lane *lane)
+{
+	return !scripted.is_undelivered;
+}
+
+static void sent(struct lane *lane, uint64_t *total, uint64_t *released)
+{
+	*total = scripted.sent;
+	*released = scripted.released;
+}
+
+static struct iovec kept(struct lane *lane, uint64_t from)
+{
+	REQUIRE(from < scripted.sent && scripted.sent - from <= LANE_BYTES);
+	return (struct iovec){bytes, scripted.sent - from};
+}
+
+static void abandon(struct lane *lane)
+{
+	scripted.status.news |= LANE_BROKEN;
+}
+/* NOLINTEND(misc-unused-parameters) */
+
+enum move {
+	PEER_TELLS,
+	PEER_SENDS_ON_LANE,
+	PEER_CONSUMES,
+	PEER_SENDS_ON_LEG,
+	PEER_SENDS_RESYNC,
+	PEER_HANGS_UP,
+	LANE_DELIVERS,
+	LANE_FAILS,
+	PROGRAM_SENDS,
+	PROGRAM_RECEIVES,
+	PROGRAM_ASKS,
+	MOVE_COUNT,
+};
+
+static void hear_note(const struct machine *machine, struct script *script)
+{
+	enum lane_note note = script_number(script, 1) % LANE_NOTE_COUNT;
+	uint64_t value = script_number_near(script, note == LANE_NOTE_LEAVE ? scripted.released
+									    : machine->tcp_received);
+
+	/* In shared memory a value can change after it has been heard. */
+	if (scripted.ops.transport == LANE_SHM || !(scripted.status.news & LANE_HEARD(note)))
+		scripted.notes[note] = value;
+	scripted.status.news |= LANE_HEARD(note);
+}
+
+static void send_resync(const struct machine *machine, int peer, struct script *script)
+{
+	uint64_t switch_offset = script_number_near(script, machine->tcp_received);
+	struct resync header =
+		resync_encode(switch_offset, script_number_near(script, scripted.status.consumed));
+
+	sys_send(peer, &header, sizeof(header) - script_number(script, 1) % sizeof(header),
+		 MSG_DONTWAIT);
+}
+
+static size_t moved(ssize_t result)
+{
+	return result > 0 ? (size_t)result : 0;
+}
+
+static void program_sends(struct machine *machine, size_t size)
+{
+	if (machine->closed || machine->shut_write)
+		return;
+	if (machine->tx == TX_TCP)
+		machine->tcp_sent += moved(sys_send(machine->leg, bytes, size, MSG_DONTWAIT));
+	else if (machine->tx == TX_LANE && machine->course == COURSE_RUNNING)
+		scripted.sent = size_min(scripted.sent + size, scripted.released + LANE_BYTES);
+}
+
+static void program_receives(struct machine *machine, size_t size)
+{
+	if (machine->rx == RX_READY)
+		size = size_min(size, machine_tcp_left(machine));
+	if (machine->rx <= RX_READY)
+		machine->tcp_received += moved(sys_recv(machine->leg, bytes, size, MSG_DONTWAIT));
+	else if (machine->rx == RX_LANE && machine->course != COURSE_LEAVING)
+		scripted.status.consumed += size_min(size, machine_lane_unread(machine));
+}
+
+static void make_move(struct machine *machine, int peer, enum move move, struct script *script)
+{
+	bool *wishes[] = {&machine->may_switch_tx, &machine->may_switch_rx, &machine->wants_leave,
+			  &machine->shut_write,	   &machine->shut_read,	    &machine->closed,
+			  &machine->shared};
+
+	switch (move) {
+	case PEER_TELLS:
+		hear_note(machine, script);
+		break;
+	case PEER_SENDS_ON_LANE:
+		scripted.status.arrived += script_number(script, 1);
+		break;
+	case PEER_CONSUMES:
+		scripted.released =
+			size_min(scripted.released + script_number(script, 1), scripted.sent);
+		break;
+	case PEER_SENDS_ON_LEG:
+		sys_send(peer, bytes, script_number(script, 1), MSG_DONTWAIT);
+		break;
+	case PEER_SENDS_RESYNC:
+		send_resync(machine, peer, script);
+		break;
+	case PEER_HANGS_UP:
+		if (script_number(script, 1) & 1)
+			leg_reset(peer);
+		else
+			shutdown(peer, SHUT_WR);
+		break;
+	case LANE_DELIVERS:
+		scripted.is_undelivered = false;
+		break;
+	case LANE_FAILS:
+		scripted.status.news |= script_number(script, 1) & 1 ? LANE_CRAMPED : LANE_BROKEN;
+		break;
+	case PROGRAM_SENDS:
+		program_sends(machine, script_number(script, 1));
+		break;
+	case PROGRAM_RECEIVES:
+		program_receives(machine, script_number(script, 1));
+		break;
+	default:
+		*wishes[script_number(script, 1) % ARRAY_SIZE(wishes)] = true;
+		break;
+	}
+}
+
+static void connect_leg(int *leg, int *peer)
+{
+	static struct sockaddr_in address;
+	static int listener = -1;
+	struct sockaddr *name = (struct sockaddr *)&address;
+	socklen_t length = sizeof(address);
+
+	if (listener < 0) {
+		address = (struct sockaddr_in){.sin_family = AF_INET,
+					       .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+		listener = socket(AF_INET, SOCK_STREAM, 0);
+		REQUIRE(!bind(listener, name, length) && !listen(listener, 1) &&
+			!getsockname(listener, name, &length));
+	}
+	*peer = socket(AF_INET, SOCK_STREAM, 0);
+	sys_set_int_option(*peer, IPPROTO_TCP, TCP_NODELAY, true);
+	REQUIRE(connect(*peer, name, length) == 0);
+	*leg = accept(listener, NULL, NULL);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+	struct script script = {data, size};
+	struct machine machine = {0};
+	int peer;
+
+	scripted = (struct scripted_lane){
+		.lane.ops = &scripted.ops,
+		.ops = {.transport = script_number(&script, 1) & 1 ? LANE_VERBS : LANE_SHM,
+			.news = news,
+			.status = status,
+			.refresh = refresh,
+			.tell = tell,
+			.heard = heard,
+			.delivered = delivered,
+			.sent = sent,
+			.kept = kept,
+			.abandon = abandon},
+	};
+	connect_leg(&machine.leg, &peer);
+	machine_start(&machine, &scripted.lane);
+	while (script.left && !machine_is_finished(&machine)) {
+		uint64_t choice = script_number(&script, 1);
+
+		make_move(&machine, peer, (choice & INT8_MAX) % MOVE_COUNT, &script);
+		/* Several things may happen before the machine next looks. */
+		if (choice <= INT8_MAX)
+			machine_run(&machine);
+	}
+
+	leg_reset(peer);
+	poll(&(struct pollfd){machine.leg, POLLRDHUP, 0}, 1, -1);
+	machine.closed = true;
+	machine.shared = false;
+	if (!machine_is_finished(&machine))
+		machine_run(&machine);
+	REQUIRE(machine_is_finished(&machine));
+	machine_stop(&machine);
+	close(machine.leg);
+	close(peer);
+	return 0;
+}
