@@ -1,0 +1,45 @@
+"""Ways to break the lab's fabric under running lanes. Each mends it again on leaving."""
+
+import contextlib
+from collections.abc import Iterator
+
+from support import Host
+
+from .workload import Streams
+
+ROCE_PORT = 4791
+# Removal waits for every holder of the device, so a process that clings to it shows here.
+REMOVAL_SECONDS = 20
+
+
+@contextlib.contextmanager
+def no_device(host: Host) -> Iterator[None]:
+    host.run(["rdma", "link", "delete", "rxe0"], timeout=REMOVAL_SECONDS)
+    try:
+        yield
+    finally:
+        host.run("rdma link add rxe0 type rxe netdev eth0 && chmod 666 /dev/infiniband/*")
+
+
+def device_deleted(end: Streams) -> contextlib.AbstractContextManager[None]:
+    return no_device(end.host)
+
+
+@contextlib.contextmanager
+def packets_dropped(end: Streams) -> Iterator[None]:
+    """Only those that come in: the other host goes on receiving, and is never acknowledged."""
+    chain = f"chain input {{ type filter hook input priority 0; udp dport {ROCE_PORT} drop; }}"
+    end.host.run(["nft", f"table inet faults {{ {chain}; }}"])
+    try:
+        yield
+    finally:
+        end.host.run(["nft", "delete table inet faults"])
+
+
+@contextlib.contextmanager
+def queue_pair_errors(end: Streams) -> Iterator[None]:
+    end.ask("break-queue-pairs")
+    yield
+
+
+FAULTS = (device_deleted, packets_dropped, queue_pair_errors)

@@ -1,0 +1,92 @@
+"""A scripted client that offers a shared-memory lane, and then does with it what a test likes."""
+
+import fcntl
+import mmap
+import os
+import socket
+import struct
+
+GREETING = struct.Struct("=IIQQII")  # magic, version, ring bytes; the bell's name, secret, number
+MAGIC = 0x6D687372
+RING_BYTES = 16384
+HEADER_BYTES = 65536
+REGION_BYTES = HEADER_BYTES + 2 * RING_BYTES
+SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+
+# Offsets in the header of each end. The offering end's comes first.
+END_BYTES = 512
+WRITTEN, BASE, CONSUMED, NEWS, NOTES, WANTS = 0, 8, 128, 256, 264, 384
+END, CLOSED, READY, SWITCH, REACHED, LEAVE = range(6)
+BROKEN = 16
+FIELDS = [WRITTEN, BASE, CONSUMED, NEWS, WANTS, *(NOTES + 8 * note for note in range(6))]
+
+
+def offer_name(client_port: int | str, server_port: int) -> str:
+    return f"\0rspreload/127.0.0.1:{client_port}-127.0.0.1:{server_port}"
+
+
+def unix_socket(kind: int = socket.SOCK_SEQPACKET) -> socket.socket:
+    result = socket.socket(socket.AF_UNIX, kind)
+    result.settimeout(20)
+    return result
+
+
+def region(size: int = REGION_BYTES, seals: int = SEALS) -> int:
+    fd = os.memfd_create("scripted", os.MFD_ALLOW_SEALING)
+    os.ftruncate(fd, size)
+    fcntl.fcntl(fd, fcntl.F_ADD_SEALS, seals)
+    return fd
+
+
+def greeting(magic: int = MAGIC, version: int = 1, ring_bytes: int = RING_BYTES) -> bytes:
+    return GREETING.pack(magic, version, ring_bytes, 1, 0, 0)
+
+
+class ShmPeer:
+    def __init__(self, server_port: int) -> None:
+        self.leg = socket.socket()
+        self.leg.settimeout(20)
+        self.leg.bind(("127.0.0.1", 0))
+        self.port = self.leg.getsockname()[1]
+        with unix_socket() as listener:
+            listener.bind(offer_name(self.port, server_port))
+            listener.listen()
+            self.leg.connect(("127.0.0.1", server_port))
+            self.claim = listener.accept()[0]
+        self.claim.settimeout(20)
+        self.bell = unix_socket(socket.SOCK_DGRAM)
+
+    def __enter__(self) -> "ShmPeer":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for each in (self.leg, self.claim, self.bell):
+            each.close()
+
+    def offer(self, message: bytes, *fds: int) -> bytes:
+        """Gives the descriptors away. Returns the answer, which is empty for a refusal."""
+        socket.send_fds(self.claim, [message], fds)
+        for fd in fds:
+            os.close(fd)
+        return self.claim.recv(GREETING.size)
+
+    def pair(self) -> None:
+        fd = region()
+        self.memory = mmap.mmap(fd, REGION_BYTES)
+        *_, name, self.secret, self.number = GREETING.unpack(self.offer(greeting(), fd))
+        self.bell.connect("\0rspreload/bell/" + f"{name:016x}"[::-1])
+
+    def ring(self) -> None:
+        self.bell.send(struct.pack("=II", self.secret, self.number))
+
+    def load(self, offset: int) -> int:
+        return struct.unpack_from("=Q", self.memory, offset)[0]
+
+    def store(self, offset: int, value: int) -> None:
+        struct.pack_into("=Q", self.memory, offset, value % 2**64)
+
+    def tell(self, note: int, value: int = 0) -> None:
+        if note != BROKEN:
+            self.store(NOTES + 8 * note, value)
+        self.store(NEWS, self.load(NEWS) | 1 << note)
+        self.ring()

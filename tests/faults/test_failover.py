@@ -1,0 +1,122 @@
+"""Connections between two hosts outlive their verbs lanes."""
+
+import os
+import random
+import re
+import time
+import unittest
+
+from apps.deployment import Deployment
+from faults import fabric
+from faults.workload import FULL_SPEED, Streams, finish
+from support import LOCAL, PEER, free_port, rdma_packets, wait_until
+
+CONNECTIONS = 3
+RANDOM_FAILURES = int(os.environ.get("TEST_LANE_FAILURES", "3"))
+GENTLE = 300
+
+
+class FailOver(unittest.TestCase):
+    def setUp(self):
+        self.deployment = Deployment("verbs")
+        self.addCleanup(self.deployment.remove)
+
+    def start(self):
+        env = self.deployment.env(self.deployment.rules + " after=0")
+        place = [self.deployment.address, free_port()]
+        self.server = self.enterContext(Streams(["listen", *place], env))
+        self.client = self.enterContext(Streams(["connect", *place], env, PEER))
+        self.ends = (self.client, self.server)
+        self.tell_both("blocking", 40)
+
+    def tell_both(self, command, number):
+        for end in self.ends:
+            end.ask(command, number)
+
+    def try_for_lanes(self):
+        self.tell_both("pace", GENTLE)
+        start = len(self.client.log)
+        ports = self.client.ask("open", CONNECTIONS)["open"]
+        wait_until(
+            lambda: all(f":{port} to" in self.client.log[start:] for port in ports), "pairing"
+        )
+        paired = re.findall(r":(\d+) to \S+ has a lane", self.client.log[start:])
+        if not paired:
+            finish(*self.ends)
+        return paired
+
+    def open_lanes(self):
+        """Pairing has a second, which a busy emulator can miss."""
+        paired = wait_until(self.try_for_lanes, "a lane", 120)
+        self.server.await_open(CONNECTIONS)
+        for end in self.ends:
+            end.await_lanes(paired)
+
+    def go_on_over_tcp(self):
+        self.tell_both("deaf", 0)
+        self.tell_both("pace", GENTLE)
+        for end in self.ends:
+            end.await_tcp()
+        finish(*self.ends)
+
+    def survive(self, fault):
+        self.start()
+        for end, pace in ((self.server, FULL_SPEED), (self.client, 0)):
+            before = rdma_packets()
+            self.open_lanes()
+            self.assertGreater(rdma_packets(), before)
+            self.tell_both("pace", pace)
+            time.sleep(0.3)
+            with fault(end):
+                self.go_on_over_tcp()
+            self.assertIn("lane-failed", end.reasons())
+
+    def test_device_deleted(self):
+        self.survive(fabric.device_deleted)
+
+    def test_packets_dropped(self):
+        self.survive(fabric.packets_dropped)
+
+    def test_queue_pair_errors(self):
+        self.survive(fabric.queue_pair_errors)
+
+    def test_device_that_first_appears_is_used(self):
+        with fabric.no_device(LOCAL), fabric.no_device(PEER):
+            self.start()
+            self.client.ask("open", 1)
+            for end in self.ends:
+                wait_until(lambda end=end: "no-device" in end.reasons(), "a reason")
+            self.go_on_over_tcp()
+        self.open_lanes()
+        finish(*self.ends)
+
+    def test_failures_at_random_points(self):
+        seed = int(os.environ.get("TEST_SEED", random.getrandbits(32)))
+        dice = random.Random(seed)
+        self.start()
+        for number in range(RANDOM_FAILURES):
+            # The last is by far the quickest.
+            (fault,), end = dice.choices(fabric.FAULTS, (1, 1, 3)), dice.choice(self.ends)
+            paces = [dice.choice((0, GENTLE, FULL_SPEED, FULL_SPEED)) for _ in self.ends]
+            moment = dice.choice(("running", "running", "unread", "opening", "ending"))
+            print(f"seed {seed}, {number}: {fault.__name__}, {moment}, {paces}", flush=True)
+            self.open_lanes()
+            for each, pace in zip(self.ends, paces, strict=True):
+                each.ask("pace", pace)
+            if moment == "unread":
+                dice.choice(self.ends).ask("deaf", 1)
+            time.sleep(dice.uniform(0, 0.3))
+            if moment == "opening":
+                self.client.ask("open", 1)
+                time.sleep(dice.uniform(0, 0.1))
+            elif moment == "ending":
+                dice.choice(self.ends).ask("finish")
+            with fault(end):
+                self.tell_both("deaf", 0)
+                if moment in ("running", "unread"):
+                    self.go_on_over_tcp()
+                finish(*self.ends)
+
+
+if __name__ == "__main__":
+    unittest.main()

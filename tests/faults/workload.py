@@ -1,0 +1,156 @@
+"""Drives the `streams` program, here or on the second host."""
+
+import json
+import os
+import re
+import select
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Sequence
+from operator import sub
+
+from support import LOCAL, Host, build_path, wait_until
+
+PATIENCE = int(os.environ.get("TEST_PATIENCE", "60"))
+FULL_SPEED = -1
+
+
+class Streams:
+    """One running `streams`. Its log is at level info."""
+
+    def __init__(
+        self,
+        arguments: Sequence[object],
+        env: dict[str, str],
+        host: Host = LOCAL,
+        launcher: Sequence[object] = (),
+    ) -> None:
+        words = [*(launcher or [build_path("tests/faults/streams")]), *arguments]
+        self.host = host
+        self._log = tempfile.TemporaryFile("a+b", 0)
+        self._child = host.spawn(
+            [str(word) for word in words],
+            {"RSPRELOAD_LOG": os.environ.get("RSPRELOAD_LOG", "info")} | env,
+            [subprocess.PIPE, subprocess.PIPE, self._log.fileno()],
+        )
+        self.ask()
+
+    def __enter__(self) -> "Streams":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    @property
+    def log(self) -> str:
+        fd = self._log.fileno()
+        return os.pread(fd, os.fstat(fd).st_size, 0).decode(errors="replace")
+
+    @property
+    def pid(self) -> int:
+        return wait_until(lambda: self.host.pid_of(self._child, self.log), "a process id")
+
+    def ask(self, command: str = "report", number: int = 0) -> dict:
+        """Returns the report. Its "open" maps a client's port to [received, of those by TCP]."""
+        os.write(self._child.stdin.fileno(), f"{command} {number}\n".encode())
+        answer = b""
+        while not answer.endswith(b"\n"):
+            poller = select.poll()
+            poller.register(self._child.stdout, select.POLLIN)
+            assert poller.poll(PATIENCE * 1000), f"it hangs\n{self.log[-3000:]}"
+            part = os.read(self._child.stdout.fileno(), 1 << 16)
+            assert part, f"it ended with {self._child.wait()}\n{self.log[-3000:]}"
+            answer += part
+        return json.loads(answer)
+
+    def healthy_report(self, lost: int = 0) -> dict:
+        report = self.ask()
+        is_healthy = not report["corrupt"] and report["cut"] + report["reset"] <= lost
+        assert is_healthy, f"{report | {'open': len(report['open'])}}\n{self.log[-3000:]}"
+        return report
+
+    def reasons(self) -> list[str]:
+        """Why connections stayed on TCP, or went back to it."""
+        return re.findall(r"(?:stays|is back) on tcp: ([\w-]+)", self.log)
+
+    def _await(self, condition: Callable[[dict], bool], what: str) -> None:
+        try:
+            wait_until(lambda: condition(self.ask()["open"]), what, PATIENCE)
+        except AssertionError as error:
+            raise AssertionError(f"{error}: {self.ask()}\n{self.log[-3000:]}") from None
+
+    def await_lanes(self, ports: Iterable[str] | None = None) -> None:
+        """Until each has received more than the kernel's TCP has, and has received since now."""
+        start = self.ask()["open"]
+        self._await(
+            lambda now: all(now[p][0] > max(now[p][1], start[p][0]) for p in ports or start),
+            "bytes on lanes",
+        )
+
+    def await_tcp(self) -> None:
+        """Until each has received more, and the kernel's TCP has too."""
+        start = self.ask()["open"]
+        self._await(
+            lambda now: all(p in now and min(map(sub, now[p], start[p])) > 0 for p in start),
+            "bytes on TCP",
+        )
+
+    def await_bytes(self, count: int) -> None:
+        start = self.ask()["open"]
+        self._await(
+            lambda now: all(p in now and now[p][0] >= start[p][0] + count for p in start), "bytes"
+        )
+
+    def await_open(self, count: int) -> dict:
+        self._await(lambda now: len(now) == count, f"{count} open connections")
+        return self.ask()
+
+    def usage(self) -> tuple[int, int]:
+        """Its descriptors, and its resident KiB."""
+        if self.host is LOCAL:
+            count = len(os.listdir(f"/proc/{self.pid}/fd"))
+        else:
+            count = len(self.host.run(["ls", f"/proc/{self.pid}/fd"]).split())
+        status = self.host.read(f"/proc/{self.pid}/status")
+        return count, int(status.partition("VmRSS:")[2].split()[0])
+
+    def cpu_share(self, seconds: float = 0.5) -> float:
+        """How much of a core it uses in the next while."""
+
+        def nanoseconds() -> int:
+            tasks = f"/proc/{self.pid}/task"
+            rows = (LOCAL.read(f"{tasks}/{task}/schedstat").split() for task in os.listdir(tasks))
+            return sum(int(row[0]) for row in rows)
+
+        before = nanoseconds()
+        time.sleep(seconds)
+        return (nanoseconds() - before) / 1e9 / seconds
+
+    def send_signal(self, number: int) -> None:
+        self.host.kill(self.pid, number)
+
+    def stop(self) -> int:
+        """Lets it exit, and returns its status."""
+        self._child.stdin.close()
+        try:
+            self._child.wait(20)
+        except subprocess.TimeoutExpired:
+            self.host.kill(-self.pid, 9)
+        self._child.stdout.close()
+        self._log.close()
+        return self._child.wait()
+
+
+def finish(client: Streams, server: Streams, lost: int = 0) -> None:
+    """Ends every stream. All must have been whole, but for `lost` of the server's."""
+    client.ask("finish")
+    try:
+        for end in (client, server):
+            end.await_open(0)
+            wait_until(lambda end=end: not end.ask()["children"], "children to end")
+        client.healthy_report()
+        server.healthy_report(lost)
+    except AssertionError as error:
+        logs = f"client:\n{client.log[-3000:]}\nserver: {server.ask()}\n{server.log[-3000:]}"
+        raise AssertionError(f"{str(error).splitlines()[0]}\n{logs}") from None
