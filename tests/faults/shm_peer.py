@@ -15,10 +15,10 @@ SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
 
 # Offsets in the header of each end. The offering end's comes first.
 END_BYTES = 512
-WRITTEN, BASE, CONSUMED, NEWS, NOTES, WANTS = 0, 8, 128, 256, 264, 384
+WRITTEN, BASE, WINDOW, CONSUMED, NEWS, NOTES, WANTS = 0, 8, 16, 128, 256, 264, 384
 END, CLOSED, READY, SWITCH, REACHED, LEAVE = range(6)
 BROKEN = 16
-FIELDS = [WRITTEN, BASE, CONSUMED, NEWS, WANTS, *(NOTES + 8 * note for note in range(6))]
+FIELDS = [WRITTEN, BASE, WINDOW, CONSUMED, NEWS, WANTS, *(NOTES + 8 * note for note in range(6))]
 
 
 def offer_name(client_port: int | str, server_port: int) -> str:

@@ -3,6 +3,7 @@
  * header at any time. It must stop stepping, ask only for bytes that the lane has, and finish once
  * both ends have gone.
  */
+#include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <unistd.h>
 

@@ -5,7 +5,7 @@
 
 #define RING_BYTES (2 * RING_PAGE)
 
-enum move { WRITE, READ, PEEK, DISCARD, KEEP, SCRIBBLE, MOVE_COUNT };
+enum move { WRITE, READ, PEEK, DISCARD, KEEP, SCRIBBLE, WIDEN, MOVE_COUNT };
 
 struct rig {
 	struct ring_header header;
@@ -19,7 +19,7 @@ static void transfer(struct rig *rig, enum move move, size_t size)
 	struct iovec buffer = {malloc(size), size};
 	struct seeded place = {.offset = move == WRITE ? rig->writer.written : rig->reader.consumed};
 	struct io io;
-	ssize_t moved;
+	ssize_t moved = -EPROTO;
 
 	REQUIRE(io_init(&io, &buffer, 1) == 0);
 	if (move == WRITE) {
@@ -27,8 +27,8 @@ static void transfer(struct rig *rig, enum move move, size_t size)
 		moved = ring_write(&rig->writer, &io);
 	} else if (move == PEEK) {
 		moved = ring_peek(&rig->reader, &io, false);
-	} else {
-		moved = ring_read(&rig->reader, &io, move == DISCARD);
+	} else if (ring_look(&rig->reader, size)) {
+		moved = (ssize_t)ring_read(&rig->reader, &io, move == DISCARD);
 	}
 	REQUIRE(moved >= 0 ? (size_t)moved == size - io.left && (size_t)moved <= RING_BYTES
 			   : moved == -EPROTO && rig->is_spoiled);
@@ -71,11 +71,14 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 		.reader = {.header = &rig.header, .bytes = bytes, .size = RING_BYTES},
 	};
 
+	ring_set_window(&rig.writer, RING_BYTES / 2);
 	while (script.left) {
 		enum move move = script_number(&script, 1) % MOVE_COUNT;
 
 		if (move == SCRIBBLE)
 			scribble(&rig, &script);
+		else if (move == WIDEN)
+			ring_set_window(&rig.writer, RING_BYTES);
 		else if (move == KEEP)
 			check_kept(&rig.writer);
 		else
