@@ -10,6 +10,7 @@
 #include "base/fork.h"
 #include "base/own_fd.h"
 #include "pairing/pairing.h"
+#include "transport/shm/foreign.h"
 #include "transport/shm/shm_lane.h"
 #include "transport/shm/socket_owner.h"
 
@@ -42,7 +43,7 @@ static void close_socket(int *fd)
 	if (*fd < 0)
 		return;
 	service_unwatch(*fd);
-	own_fd_close(*fd);
+	foreign_close_socket(*fd);
 	*fd = -1;
 }
 
@@ -98,7 +99,7 @@ static int answer_claim(struct pairing *pairing)
 	enum reason objection = check_peer(pairing, fd);
 	if (objection != REASON_NONE) {
 		pairing->setback = objection;
-		own_fd_close(fd);
+		foreign_close_socket(fd);
 		return -EAGAIN;
 	}
 	close_socket(&attempt->listener);
@@ -172,6 +173,10 @@ static void step(struct pairing *pairing)
 			return;
 		}
 		*attempt = (struct attempt){.listener = -1, .socket = -1};
+	}
+	if (foreign_is_clogged()) {
+		pairing_fail(pairing, REASON_NO_THREAD);
+		return;
 	}
 	int error = pairing->offers ? step_offer(pairing) : step_claim(pairing);
 	if (error == -EAGAIN)

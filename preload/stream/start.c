@@ -154,6 +154,7 @@ static bool may_pass(enum reason reason)
 	case REASON_PEER_SILENT:
 	case REASON_NO_DESCRIPTORS:
 	case REASON_NO_MEMORY:
+	case REASON_NO_THREAD:
 	case REASON_NO_LOCKED_MEMORY:
 	case REASON_NO_QUEUE_PAIR:
 	case REASON_NO_DEVICE:

@@ -11,6 +11,7 @@
 #include "base/lock.h"
 #include "base/own_fd.h"
 #include "base/text.h"
+#include "transport/shm/foreign.h"
 #include "wait/service.h"
 #include "wait/source.h"
 
@@ -198,6 +199,7 @@ static int bind_doorbell(int fd)
 		return (int)result;
 	/* Without the filter, a stranger could at worst wake us for nothing. */
 	admit_only_secret(fd);
+	foreign_refuse_descriptors(fd);
 	sys_set_int_option(fd, SOL_SOCKET, SO_SNDBUF, INT_MAX);
 	return (int)sys_call(SYS_bind, fd, &address, name_socket(&address, doorbell.address.name));
 }

@@ -4,6 +4,8 @@
 #include <sys/stat.h>
 #include <sys/statfs.h>
 
+#include "base/own_fd.h"
+#include "transport/shm/foreign.h"
 #include "transport/shm/shm_lane.h"
 #include "transport/shm/shm_region.h"
 
@@ -47,7 +49,7 @@ static int send_greeting(int socket, struct lane *lane, size_t ring_bytes, int m
 	return result == -EAGAIN ? -ENOBUFS : (int)result;
 }
 
-/* With `memfd`, there is room for exactly one descriptor; the kernel closes any others. */
+/* A message that is refused stays queued, with any descriptors, for foreign_close_socket(). */
 static int receive_greeting(int socket, struct greeting *greeting, int *memfd)
 {
 	union descriptor_message control = {.bytes = {0}};
@@ -56,7 +58,8 @@ static int receive_greeting(int socket, struct greeting *greeting, int *memfd)
 				 .msg_iovlen = 1,
 				 .msg_control = &control,
 				 .msg_controllen = memfd ? CMSG_LEN(sizeof(int)) : 0};
-	long length = sys_call(SYS_recvmsg, socket, &message, MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+	long length =
+		sys_call(SYS_recvmsg, socket, &message, MSG_PEEK | MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
 
 	if (memfd && control.header.cmsg_type == SCM_RIGHTS)
 		memcpy(memfd, CMSG_DATA(&control.header), sizeof(int));
@@ -67,6 +70,9 @@ static int receive_greeting(int socket, struct greeting *greeting, int *memfd)
 		return -EPROTO;
 	if (memfd && *memfd < 0)
 		return message.msg_flags & MSG_CTRUNC ? -EMFILE : -EPROTO;
+	if (message.msg_flags & MSG_CTRUNC)
+		return -EPROTO;
+	sys_recv(socket, NULL, 0, MSG_DONTWAIT);
 	return 0;
 }
 
@@ -131,7 +137,9 @@ int shm_lane_accept(int socket, lane_notify_fn *notify, void *owner, struct lane
 		error = -EPROTO;
 	if (!error)
 		error = shm_lane_map(memfd, offer.ring_bytes, 1, notify, owner, lane);
-	if (memfd >= 0)
+	if (memfd >= 0 && sys_fcntl(memfd, F_GET_SEALS, 0) < 0)
+		foreign_close(own_fd(memfd));
+	else if (memfd >= 0)
 		sys_close(memfd);
 	if (!error) {
 		shm_lane_bell(*lane)->peer = offer.bell;
