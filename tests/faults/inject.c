@@ -11,6 +11,7 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/epoll.h>
 #include <sys/ioctl.h>
 #include <sys/prctl.h>
@@ -70,6 +71,12 @@ FALLIBLE(struct ibv_mr *, ibv_reg_mr_iova2,
 	 (struct ibv_pd * pd, void *bytes, size_t size, uint64_t iova, unsigned access), pd, bytes,
 	 size, iova, access)
 /* NOLINTEND(readability-inconsistent-declaration-parameter-name) */
+
+/* The preload looks for libibverbs' functions in the handle that it gets here. */
+void *dlopen(const char *file, int mode)
+{
+	return REAL(dlopen)(file && strcmp(file, "libibverbs.so.1") == 0 ? NULL : file, mode);
+}
 
 static pthread_mutex_t queue_pairs_lock = PTHREAD_MUTEX_INITIALIZER;
 static struct ibv_qp *queue_pairs[QUEUE_PAIR_LIMIT];

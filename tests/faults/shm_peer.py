@@ -1,5 +1,6 @@
 """A scripted client that offers a shared-memory lane, and then does with it what a test likes."""
 
+import contextlib
 import fcntl
 import mmap
 import os
@@ -63,12 +64,17 @@ class ShmPeer:
         for each in (self.leg, self.claim, self.bell):
             each.close()
 
-    def offer(self, message: bytes, *fds: int) -> bytes:
-        """Gives the descriptors away. Returns the answer, which is empty for a refusal."""
+    def give(self, message: bytes, *fds: int) -> None:
         socket.send_fds(self.claim, [message], fds)
         for fd in fds:
             os.close(fd)
-        return self.claim.recv(GREETING.size)
+
+    def offer(self, message: bytes, *fds: int) -> bytes:
+        """Returns the answer, which is empty for a refusal."""
+        self.give(message, *fds)
+        with contextlib.suppress(ConnectionResetError):
+            return self.claim.recv(GREETING.size)
+        return b""
 
     def pair(self) -> None:
         fd = region()

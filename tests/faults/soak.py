@@ -24,13 +24,7 @@ OUR_DESCRIPTORS = 32
 def break_shared_lane(end: Streams, dice: random.Random) -> bool:
     """Marks one lane broken for both ends. Its process is stopped, so the mapping stays put."""
     process = Path(f"/proc/{end.pid}")
-
-    def is_stopped() -> bool:
-        return all(") T " in stat.read_text() for stat in process.glob("task/*/stat"))
-
-    end.send_signal(signal.SIGSTOP)
-    try:
-        wait_until(is_stopped, "the process to stop")
+    with end.stopped():
         maps = (process / "maps").read_text().splitlines()
         lanes = [int(line.partition("-")[0], 16) for line in maps if "rspreload-lane" in line]
         with (process / "mem").open("wb", 0) as memory:
@@ -39,8 +33,6 @@ def break_shared_lane(end: Streams, dice: random.Random) -> bool:
                     memory.seek(header + shm_peer.NEWS + shm_peer.BROKEN // 8)
                     memory.write(b"\1")
         return bool(lanes)
-    finally:
-        end.send_signal(signal.SIGCONT)
 
 
 class Soak:

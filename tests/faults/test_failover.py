@@ -99,7 +99,7 @@ class FailOver(unittest.TestCase):
             (fault,), end = dice.choices(fabric.FAULTS, (1, 1, 3)), dice.choice(self.ends)
             paces = [dice.choice((0, GENTLE, FULL_SPEED, FULL_SPEED)) for _ in self.ends]
             moment = dice.choice(("running", "running", "unread", "opening", "ending"))
-            print(f"seed {seed}, {number}: {fault.__name__}, {moment}, {paces}", flush=True)
+            print(time.strftime("%T"), seed, number, fault.__name__, moment, paces, flush=True)
             self.open_lanes()
             for each, pace in zip(self.ends, paces, strict=True):
                 each.ask("pace", pace)
@@ -116,6 +116,7 @@ class FailOver(unittest.TestCase):
                 if moment in ("running", "unread"):
                     self.go_on_over_tcp()
                 finish(*self.ends)
+        print(self.client.reasons().count("lane-failed"), "lanes failed;", self.client.ask())
 
 
 if __name__ == "__main__":

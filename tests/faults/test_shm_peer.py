@@ -69,6 +69,7 @@ class WithBystander(unittest.TestCase):
             "read only": (good, read_only()),
             "too short": (good, shm.region(shm.REGION_BYTES - 4096)),
             "a file": (good, plain_file()),
+            "two memories": (good, shm.region(), shm.region()),
             "a socket": (good, socket.socket().detach()),
             "another magic": (shm.greeting(magic=1), shm.region()),
             "another version": (shm.greeting(version=2), shm.region()),
@@ -87,6 +88,33 @@ class WithBystander(unittest.TestCase):
                 found = wait_until(lambda pattern=outcome: pattern.search(self.server.log), name)
                 self.assertEqual(found[1], "peer-version")
         wait_until(lambda: self.server.usage()[0] <= descriptors, "descriptors to be closed")
+
+    def lingering_socket(self):
+        """Whoever closes it last waits, until this test has ended."""
+        listener = self.enterContext(socket.create_server(("127.0.0.1", 0)))
+        with socket.create_connection(listener.getsockname()) as result:
+            result.setblocking(False)
+            with contextlib.suppress(BlockingIOError):
+                while result.send(bytes(1 << 16)):
+                    pass
+            result.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 300))
+            return result.detach()
+
+    def test_descriptors_that_are_slow_to_close(self):
+        good = shm.greeting()
+        for messages in (
+            [(good, self.lingering_socket())],
+            [(good, shm.region(), self.lingering_socket())],
+            [(b"", self.lingering_socket())],
+            [(good, shm.region()), (b"",), (b"", self.lingering_socket())],
+        ):
+            with shm.ShmPeer(self.port) as peer:
+                with self.server.stopped():
+                    for message in messages:
+                        peer.give(*message)
+                self.honest = list(self.client.ask("open", 1)["open"])
+                wait_until(lambda: set(self.honest) <= set(self.server.ask()["open"]), "accept")
+                self.expect_service()
 
     def test_fresh_rings_show_nothing_of_other_streams(self):
         self.client.ask("finish")
@@ -137,7 +165,8 @@ class WithBystander(unittest.TestCase):
                 secret = dice.choice((peer.secret, dice.getrandbits(32)))
                 message = struct.pack("=II", secret, dice.getrandbits(dice.choice((3, 32))))
                 message = (message * 100)[: dice.choice((0, 4, 8, 8, 8, 800))]
-                socket.send_fds(peer.bell, [message], [peer.leg.fileno()] * (number % 50 == 0))
+                with contextlib.suppress(PermissionError):
+                    socket.send_fds(peer.bell, [message], [peer.leg.fileno()] * (number % 50 == 0))
             self.expect_service()
             self.assertLessEqual(self.server.usage()[0], descriptors)
             self.assertLess(self.server.usage()[1], memory + 2048)

@@ -1,14 +1,17 @@
 """Drives the `streams` program, here or on the second host."""
 
+import contextlib
 import json
 import os
 import re
 import select
+import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from operator import sub
+from pathlib import Path
 
 from support import LOCAL, Host, build_path, wait_until
 
@@ -130,13 +133,30 @@ class Streams:
     def send_signal(self, number: int) -> None:
         self.host.kill(self.pid, number)
 
+    @contextlib.contextmanager
+    def stopped(self) -> Iterator[None]:
+        """On this host only."""
+
+        def is_stopped() -> bool:
+            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                stats = Path(f"/proc/{self.pid}/task").glob("*/stat")
+                return all(") T " in stat.read_text() for stat in stats)
+            return False
+
+        self.send_signal(signal.SIGSTOP)
+        try:
+            wait_until(is_stopped, "the process to stop", PATIENCE)
+            yield
+        finally:
+            self.send_signal(signal.SIGCONT)
+
     def stop(self) -> int:
         """Lets it exit, and returns its status."""
         self._child.stdin.close()
         try:
             self._child.wait(20)
         except subprocess.TimeoutExpired:
-            self.host.kill(-self.pid, 9)
+            self.host.kill(-self.pid, signal.SIGKILL)
         self._child.stdout.close()
         self._log.close()
         return self._child.wait()
