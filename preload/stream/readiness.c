@@ -29,13 +29,23 @@ static uint64_t visible_steps(const struct machine *machine)
 	return is_whole ? 0 : machine->changes;
 }
 
+/* The peer's END can overtake its bytes. Until they are here a read would only give EAGAIN. */
+static bool end_is_within_reach(const struct machine *machine, uint32_t events)
+{
+	if (!machine->saw_end)
+		return false;
+	return events & READABLE || machine->rx == RX_DONE ||
+	       (machine->rx == RX_LANE &&
+		(machine->course != COURSE_LEAVING || !machine_lane_unread(machine)));
+}
+
 /* Adds what shutdowns imply, and the edges. Bytes have `arrived` once a read could reach them. */
 static void conclude(struct stream *stream, uint32_t wanted, uint64_t arrived,
 		     struct readiness *ready)
 {
 	const struct machine *machine = &stream->machine;
 
-	if (machine->shut_read || machine->saw_end)
+	if (machine->shut_read || end_is_within_reach(machine, ready->events))
 		ready->events |= READABLE | POLLRDHUP;
 	if (machine->shut_write)
 		ready->events |= WRITABLE | (ready->events & POLLRDHUP ? POLLHUP : 0);
@@ -147,7 +157,7 @@ static void poll_unsettled(struct stream *stream, uint32_t wanted, bool arm,
 	if (machine->error && machine->rx == RX_DONE)
 		ready->events |= POLLERR;
 	/* A hang-up is always reported by the kernel, but it has to be asked for something. */
-	ready->kernel_events &= wanted;
+	ready->kernel_events &= wanted | (machine->saw_end && wanted & POLLRDHUP ? READABLE : 0);
 	if (machine->rx == RX_DONE)
 		ready->kernel_events |= POLLHUP;
 	ready->has_kernel_fd = true;

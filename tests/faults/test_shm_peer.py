@@ -40,6 +40,9 @@ class WithBystander(unittest.TestCase):
         self.client.await_lanes()
         self.server.await_lanes(self.honest)
 
+    def expect_rest(self):
+        wait_until(lambda: self.server.cpu_share(0.3) < 0.5, "the server to rest", 10)
+
     def tearDown(self):
         self.expect_service()
         self.client.ask("finish")
@@ -47,7 +50,7 @@ class WithBystander(unittest.TestCase):
         self.client.healthy_report()
         self.server.await_open(0)
         maps = Path(f"/proc/{self.server.pid}/maps")
-        wait_until(lambda: "memfd:scripted" not in maps.read_text(), "the rings to be unmapped")
+        wait_until(lambda: "memfd:scripted" not in maps.read_text(), "unmapping", 10)
         self.assertEqual(self.server.stop(), 0)
 
     def test_bad_offers_are_refused(self):
@@ -125,6 +128,19 @@ class WithBystander(unittest.TestCase):
             self.expect_service()
             self.assertFalse(any(peer.memory[2 * shm.END_BYTES :]))
 
+    def test_end_that_overtakes_its_bytes_causes_no_spin(self):
+        self.server.ask("blocking", 100)
+        # A reader that is blocked on the leg alone would put the switch off.
+        self.server.ask("deaf", 1)
+        with shm.ShmPeer(self.port) as peer:
+            peer.pair()
+            wait_until(lambda: peer.load(shm.END_BYTES + shm.NEWS) & 1 << shm.READY, "READY")
+            peer.tell(shm.SWITCH, 1)
+            peer.tell(shm.END)
+            self.server.ask("deaf", 0)
+            time.sleep(0.1)
+            self.expect_rest()
+
     def scribble(self, peer, dice):
         for _ in range(dice.randrange(1, 8)):
             field = dice.choice((0, 0, shm.END_BYTES)) + dice.choice(shm.FIELDS)
@@ -153,7 +169,7 @@ class WithBystander(unittest.TestCase):
                         time.sleep(0.002)
                     self.scribble(peer, dice)
                 self.expect_service()
-                wait_until(lambda: self.server.cpu_share(0.3) < 0.1, "the server to rest", 10)
+                self.expect_rest()
             self.server.await_open(2)
 
     def test_flood_of_doorbell_datagrams(self):

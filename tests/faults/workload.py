@@ -119,16 +119,19 @@ class Streams:
         return count, int(status.partition("VmRSS:")[2].split()[0])
 
     def cpu_share(self, seconds: float = 0.5) -> float:
-        """How much of a core it uses in the next while."""
+        """For how much of the next while its busiest thread runs, or waits for a core."""
 
-        def nanoseconds() -> int:
-            tasks = f"/proc/{self.pid}/task"
-            rows = (LOCAL.read(f"{tasks}/{task}/schedstat").split() for task in os.listdir(tasks))
-            return sum(int(row[0]) for row in rows)
+        def nanoseconds() -> dict[Path, int]:
+            times = {}
+            for path in Path(f"/proc/{self.pid}/task").glob("*/schedstat"):
+                with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+                    times[path] = sum(map(int, path.read_text().split()[:2]))
+            return times
 
         before = nanoseconds()
         time.sleep(seconds)
-        return (nanoseconds() - before) / 1e9 / seconds
+        spent = (now - before.get(path, 0) for path, now in nanoseconds().items())
+        return max(spent) / 1e9 / seconds
 
     def send_signal(self, number: int) -> None:
         self.host.kill(self.pid, number)
