@@ -1,3 +1,5 @@
+install_man('man/librspreload.7', 'man/rspreload-rules.5', 'man/rspreload.1')
+
 # Pages with the names of the system's go in a folder of our own, for `man -M`, unless asked.
 rdmacm_mandir = get_option('replace_system') ? get_option('mandir') : get_option('datadir') / 'rspreload/man'
 

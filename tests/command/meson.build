@@ -6,6 +6,7 @@ test('ledger',
   suite: ['host', 'quick'])
 
 foreach name, suites : {
+  'manual': ['host', 'quick'],
   'offline': ['host', 'quick'],
   'run': ['host', 'quick'],
   'status': ['host'],
