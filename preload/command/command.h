@@ -29,6 +29,9 @@ void expect_operands(int argc, char **argv, int least, int most);
 
 pid_t pid_operand(const char *word);
 
+/* An environment variable's value, or `usual` if it is unset. */
+const char *setting(const char *name, const char *usual);
+
 _Noreturn void usage_error(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 /* Prints a line with control characters escaped, since much of what we show is other people's. */

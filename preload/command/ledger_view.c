@@ -63,7 +63,7 @@ int ledger_view_read(struct ledger_view *view, int fd)
 		int error = read_header(&before, fd);
 
 		free(view->slots);
-		*view = (struct ledger_view){0};
+		memset(view, 0, sizeof(*view));
 		if (error)
 			return error;
 		view->birth = before.birth;

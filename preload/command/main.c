@@ -97,6 +97,13 @@ pid_t pid_operand(const char *word)
 	return (pid_t)pid;
 }
 
+const char *setting(const char *name, const char *usual)
+{
+	const char *value = getenv(name);
+
+	return value ? value : usual;
+}
+
 int main(int argc, char **argv)
 {
 	if (argc < 2)

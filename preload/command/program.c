@@ -67,7 +67,7 @@ static bool is_program(const char *path)
 
 static char *search_path(const char *name)
 {
-	const char *entry = getenv("PATH") ? getenv("PATH") : "/bin:/usr/bin";
+	const char *entry = setting("PATH", "/bin:/usr/bin");
 
 	if (strchr(name, '/'))
 		return formatted("%s", name);

@@ -102,7 +102,7 @@ static bool lists_library(const char *list, const char *library)
 /* Ours goes last: sanitizers and allocators expect to be first. */
 static bool use_preload(void)
 {
-	const char *others = getenv("LD_PRELOAD") ? getenv("LD_PRELOAD") : "";
+	const char *others = setting("LD_PRELOAD", "");
 	char *preload = find_preload();
 	bool usable = preload && !strpbrk(preload, " :");
 

@@ -40,11 +40,11 @@ static void read_services(struct services *services)
 	struct text text;
 	struct lines lines;
 
-	services->looked = true;
+	*services = (struct services){.looked = true};
 	if (text_read(&text, _PATH_SERVICES))
 		return;
 	/* A name takes at least two bytes of the file, with the blank after it. */
-	services->names = calloc(text.size / 2 + 1, sizeof(*services->names));
+	services->names = reallocarray(NULL, text.size / 2 + 1, sizeof(*services->names));
 	services->storage = malloc(text.size + 1);
 	if (services->names && services->storage) {
 		char *spare = services->storage;

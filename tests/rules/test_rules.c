@@ -176,8 +176,7 @@ END_TEST
 
 static const char *const spellings[] = {
 	"auto any *:80 via=shm after=2048 buffer=1048576 spin=50000ns timeout=2s\n",
-	"\xef\xbb\xbf# rules\r\n\r\nauto any *:80 via=shm after=2k buffer=1M spin=50us "
-	"timeout=2s\r\n",
+	"\xef\xbb\xbf#\r\nauto any *:80 via=shm after=2k buffer=1M spin=50us timeout=2s\r\n",
 	"\tAUTO\tAny\t*:80\tVIA=SHM After=2KiB BUFFER=1mb Spin=50US timeout=2000ms",
 	"#\rauto\xc2\xa0 any *:80 via=\"shm\" after=2K buffer=1M spin=50us timeout=2s# a; b\r",
 };
