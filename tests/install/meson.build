@@ -1,0 +1,4 @@
+# It makes builds of its own, to which a sanitizer here would add nothing.
+if get_option('b_sanitize') == 'none'
+  test('install', python, args: files('test_install.py'), env: test_env, suite: 'host', timeout: 900)
+endif
