@@ -1,4 +1,4 @@
-"""Debian's rsocket programs on our library: over shared memory, over verbs, and against Debian's."""
+"""Debian's rsocket programs on our library, by both transports, and against Debian's library."""
 
 import os
 import random
@@ -43,7 +43,9 @@ class Programs(unittest.TestCase):
         return source, Path(folder.name, "copy")
 
     def play_udpong(self, host, address, port, mode):
-        with host.start(["udpong", "-b", address, "-p", port, "-T", mode], library_env(OURS)) as server:
+        with host.start(
+            ["udpong", "-b", address, "-p", port, "-T", mode], library_env(OURS)
+        ) as server:
             wait_for_text(server, host, "/proc/net/udp", f":{port:04X} ")
             command = ["udpong", "-s", address, "-p", port, "-S", 1000, "-C", 200, "-T", "echo"]
             env = library_env(OURS)
