@@ -61,7 +61,7 @@ class WebScenario(Scenario):
         """It reports each round of WORK bytes, and goes on until finish_wrk()."""
         requests = WORK // self.page.stat().st_size
         return self.start_client(
-            ["wrk", "-t1", f"-c{self.connections}", f"-d{PATIENCE}", f"--timeout={PATIENCE}"]
+            ["wrk", "-t1", f"-c{self.connections}", f"-d{PATIENCE}", "--timeout=60"]
             + ["-s", PROGRAMS / "check_body.lua", f"{origin}/page", "--", self.page, requests]
         )
 
