@@ -253,8 +253,9 @@ static void retire_lane(struct stream *stream, struct lane *lane, bool stays_man
 	if (!stays_managed)
 		endpoint_set_managed(&stream->endpoint, false);
 	stream_lock(stream);
-	stream->stage = STAGE_PINNED;
 	service_cancel(&stream->job);
+	if (!stream_start_afresh(stream))
+		stream->stage = STAGE_PINNED;
 	stream_unlock(stream);
 	announce_progress(stream);
 	endpoint_put(&stream->endpoint);

@@ -112,6 +112,8 @@ void stream_stay_on_tcp(struct stream *stream, enum reason reason);
 void stream_plan_pairing(struct stream *stream);
 void stream_consider_pairing(struct stream *stream);
 void stream_run_pairing_job(struct stream *stream);
+/* With both locks, once its lane is destroyed. True if it may pair again. */
+bool stream_start_afresh(struct stream *stream);
 
 /* drive.c */
 void stream_run_job(struct job *job);

@@ -44,6 +44,24 @@ static void plan_another_attempt(struct stream *stream, enum reason reason)
 	stream->stage = STAGE_COUNTING;
 }
 
+/* A lane that broke before any word from the peer was a pairing that only this end finished. */
+bool stream_start_afresh(struct stream *stream)
+{
+	struct machine *machine = &stream->machine;
+
+	if (machine->news != LANE_BROKEN || machine->wants_leave || machine->closed ||
+	    machine->shut_read || machine->shut_write || machine->error || stream->share)
+		return false;
+	machine->course = COURSE_RUNNING;
+	machine->reason = REASON_NONE;
+	machine->news = machine->told = machine->leg_events = 0;
+	stream->stopped = stream->is_watched = false;
+	stream->watched_events = 0;
+	stream->tick_at = 0;
+	plan_another_attempt(stream, REASON_LANE_FAILED);
+	return true;
+}
+
 static void log_outcome(const struct stream *stream, const struct lane *lane, enum reason reason)
 {
 	char local[ADDRESS_TEXT_BYTES], peer[ADDRESS_TEXT_BYTES];

@@ -49,13 +49,17 @@ class ShmPeer:
         self.leg.settimeout(20)
         self.leg.bind(("127.0.0.1", 0))
         self.port = self.leg.getsockname()[1]
+        self.name = offer_name(self.port, server_port)
+        self.bell = unix_socket(socket.SOCK_DGRAM)
+        self.leg.connect(("127.0.0.1", server_port))
+        self.await_claim()
+
+    def await_claim(self) -> None:
         with unix_socket() as listener:
-            listener.bind(offer_name(self.port, server_port))
+            listener.bind(self.name)
             listener.listen()
-            self.leg.connect(("127.0.0.1", server_port))
             self.claim = listener.accept()[0]
         self.claim.settimeout(20)
-        self.bell = unix_socket(socket.SOCK_DGRAM)
 
     def __enter__(self) -> "ShmPeer":
         return self

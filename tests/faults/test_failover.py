@@ -46,7 +46,7 @@ class FailOver(unittest.TestCase):
         return paired
 
     def open_lanes(self):
-        """Pairing has a second, which a busy emulator can miss."""
+        """A server shuns a host for a while after its packets were dropped."""
         paired = wait_until(self.try_for_lanes, "a lane", 120)
         self.server.await_open(CONNECTIONS)
         for end in self.ends:

@@ -141,6 +141,17 @@ class WithBystander(unittest.TestCase):
             time.sleep(0.1)
             self.expect_rest()
 
+    def test_lane_that_the_peer_never_took_up_is_tried_again(self):
+        with shm.ShmPeer(self.port) as peer:
+            peer.pair()
+            peer.tell(shm.BROKEN)
+            wait_until(lambda: "lane-failed" in self.server.reasons(), "the lane to fail")
+            peer.claim.close()
+            peer.await_claim()
+            peer.pair()
+            peer.tell(shm.READY)
+            wait_until(lambda: peer.load(shm.END_BYTES + shm.WRITTEN), "bytes on the new lane")
+
     def scribble(self, peer, dice):
         for _ in range(dice.randrange(1, 8)):
             field = dice.choice((0, 0, shm.END_BYTES)) + dice.choice(shm.FIELDS)

@@ -11,7 +11,7 @@ from support import build_path, free_port, preload_env, wait_until
 
 VERBS = os.environ["TEST_TRANSPORT"] == "verbs"
 ADDRESS = os.environ["TEST_RDMA_ADDRESS"] if VERBS else "127.0.0.1"
-RULES = "auto any *:* after=1" + (" via=verbs key=none" if VERBS else "")
+RULES = "auto any *:* after=1" + (" via=verbs key=none timeout=5s" if VERBS else "")
 # Every so many steps are tried. A trial mostly waits, so several run at once where they are cheap.
 STRIDE = int(os.environ.get("TEST_STRIDE", "1"))
 AT_ONCE = 1 if VERBS else 8
