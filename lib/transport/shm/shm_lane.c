@@ -229,7 +229,8 @@ static void destroy(struct lane *lane)
 {
 	struct shm_lane *shm = shm_of(lane);
 
-	if (!(shm->told & FAREWELLS) && !(news(lane) & FAREWELLS))
+	/* A peer that has told LEAVE is waiting for an answer. */
+	if (!(shm->told & FAREWELLS) && !(news(lane) & FAREWELLS & ~LANE_HEARD(LANE_NOTE_LEAVE)))
 		announce(shm, LANE_BROKEN);
 	bell_close(&shm->bell);
 	munmap(shm->region, shm_region_bytes(shm->writer.size));
