@@ -187,6 +187,19 @@ static ssize_t peek(struct endpoint *endpoint, int fd, struct io *io, int flags,
 	return end(&block, seen, result);
 }
 
+/* As in TCP, it waits once, and then returns 0 whatever ended the wait. */
+static ssize_t recv_nothing(struct endpoint *endpoint, int fd, struct io *io, int flags)
+{
+	struct block block;
+	ssize_t result = endpoint->ops->recv(endpoint, io, flags);
+
+	if (result != -EAGAIN || !may_wait(endpoint, flags))
+		return result;
+	block.endpoint = NULL;
+	wait_for(&block, endpoint, fd, POLLIN, false);
+	return end(&block, 0, 0);
+}
+
 ssize_t blocking_recv(struct endpoint *endpoint, int fd, struct io *io, int flags)
 {
 	size_t low_water = atomic_load_explicit(&endpoint->low_water, memory_order_relaxed);
@@ -198,6 +211,8 @@ ssize_t blocking_recv(struct endpoint *endpoint, int fd, struct io *io, int flag
 	flags &= ~(IO_KEEP_ERROR | MSG_WAITALL);
 	if (endpoint->ops->kind == ENDPOINT_DATAGRAM)
 		target = 0;
+	else if (unlikely(!io->left))
+		return recv_nothing(endpoint, fd, io, flags);
 	if (unlikely(flags & MSG_PEEK))
 		return peek(endpoint, fd, io, flags, target);
 

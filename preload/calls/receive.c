@@ -110,8 +110,12 @@ APART static int recvmmsg_ours(int fd, struct mmsghdr *messages, unsigned count,
 {
 	uint64_t deadline = timeout ? clock_after(clock_from_timespec(*timeout)) : FOREVER;
 	int each_flags = flags & ~MSG_WAITFORONE;
-	int done = 0;
+	int done = 0, error = 0;
 
+	/* Unlike the other calls, this one reports a pending error ahead of any bytes. */
+	if (!(flags & MSG_ERRQUEUE) &&
+	    !getsockopt(fd, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof(error)}) && error)
+		return (int)with_errno(-error);
 	while ((unsigned)done < size_min(count, IOV_MAX)) {
 		ssize_t size = recvmsg_ours(fd, &messages[done].msg_hdr, each_flags);
 
