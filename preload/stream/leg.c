@@ -62,6 +62,13 @@ size_t leg_send_buffer(int fd)
 	return bytes > 0 ? (size_t)bytes : 0;
 }
 
+size_t leg_sure_capacity(int fd)
+{
+	int bytes = sys_get_int_option(fd, SOL_SOCKET, SO_RCVBUF);
+
+	return bytes > 0 ? (size_t)bytes / 4 : 0;
+}
+
 static struct tcp_info info_of(int fd)
 {
 	struct tcp_info info = {0};
@@ -131,6 +138,18 @@ void leg_make_room(int fd, size_t bytes)
 		sys_set_int_option(fd, SOL_SOCKET, SO_SNDBUF, (int)wanted);
 }
 
+void leg_take_in(int fd, size_t bytes)
+{
+	int wanted = (int)size_min(2 * bytes, INT_MAX / 2);
+	int low_water = sys_get_int_option(fd, SOL_SOCKET, SO_RCVLOWAT);
+
+	/* The kernel makes room for a low-water mark, and past the limit on SO_RCVBUF too. */
+	sys_set_int_option(fd, SOL_SOCKET, SO_RCVLOWAT, wanted);
+	sys_set_int_option(fd, SOL_SOCKET, SO_RCVLOWAT, low_water);
+	if (sys_get_int_option(fd, SOL_SOCKET, SO_RCVBUF) < wanted)
+		sys_set_int_option(fd, SOL_SOCKET, SO_RCVBUF, wanted);
+}
+
 void leg_reset(int fd)
 {
 	struct sockaddr nowhere = {.sa_family = AF_UNSPEC};
@@ -138,6 +157,12 @@ void leg_reset(int fd)
 	sys_call(SYS_connect, fd, &nowhere, sizeof(nowhere));
 	/* This fails, yet makes later calls give end of file and EPIPE instead of ENOTCONN. */
 	sys_call(SYS_shutdown, fd, SHUT_RDWR);
+}
+
+void leg_prevent_reset(int fd)
+{
+	sys_setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){0}, sizeof(struct linger));
+	sys_recv(fd, NULL, INT_MAX, MSG_DONTWAIT | MSG_TRUNC);
 }
 
 void leg_set_aborting(int fd, struct leg_options *options, bool on)

@@ -13,6 +13,9 @@ size_t leg_unread(int fd);
 size_t leg_unacknowledged(int fd);
 size_t leg_send_buffer(int fd);
 
+/* How many unread bytes it is sure to hold. */
+size_t leg_sure_capacity(int fd);
+
 /* Whether the kernel has seen just the bytes that we counted. If not, I/O is hidden from us. */
 bool leg_has_sent(int fd, uint64_t bytes, bool connected_here);
 bool leg_has_received(int fd, uint64_t bytes);
@@ -25,8 +28,14 @@ void leg_push(int fd);
 /* Enlarges the send buffer, if the kernel allows, to take `bytes` more. */
 void leg_make_room(int fd, size_t bytes);
 
+/* Enlarges the receive buffer, if the kernel allows, so that `bytes` can arrive unread. */
+void leg_take_in(int fd, size_t bytes);
+
 /* Resets the connection, and leaves the socket as one that has received a reset. */
 void leg_reset(int fd);
+
+/* Makes the next close an orderly one, whatever is unread and whatever SO_LINGER says. */
+void leg_prevent_reset(int fd);
 
 /* Options that we change for a while. The program's values are kept here meanwhile. */
 struct leg_options {

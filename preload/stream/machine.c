@@ -2,11 +2,14 @@
 
 #include <sys/epoll.h>
 
+#include "base/clock.h"
 #include "base/log.h"
+#include "transport/verbs/verbs_lane.h"
 
 #define HANGUP (POLLRDHUP | POLLHUP | POLLERR)
 /* With more than this on the leg, a full lane on top might not fit there at a hand-back. */
 #define BACKLOG_LIMIT ((size_t)128 * 1024)
+#define PROBE_INTERVAL (100 * MILLISECOND)
 
 static bool has_told(const struct machine *machine, enum lane_note note)
 {
@@ -80,6 +83,19 @@ static bool is_hung_up(const struct machine *machine)
 	return machine->leg_events & HANGUP;
 }
 
+bool machine_awaits_return(const struct machine *machine)
+{
+	if (machine->course == COURSE_LEAVING)
+		return machine_lane_unread(machine);
+	return machine->tcp_received < machine->return_mark && !is_hung_up(machine) &&
+	       machine->tcp_received + leg_unread(machine->leg) < machine->return_mark;
+}
+
+static bool is_closed_everywhere(const struct machine *machine)
+{
+	return machine->closed && !machine->shared;
+}
+
 static void give_reason(struct machine *machine, enum reason reason)
 {
 	if (machine->reason == REASON_NONE)
@@ -88,9 +104,11 @@ static void give_reason(struct machine *machine, enum reason reason)
 
 static void finish_tx(struct machine *machine)
 {
+	bool aborts = is_closed_everywhere(machine) && machine_lane_unread(machine) &&
+		      machine->course != COURSE_LEFT;
+
 	machine->tx = TX_DONE;
-	if (!machine->closed || machine->shared || !machine_lane_unread(machine) ||
-	    machine->course == COURSE_LEFT)
+	if (!aborts)
 		leg_set_aborting(machine->leg, &machine->options, false);
 	if (machine->shut_write)
 		sys_call(SYS_shutdown, machine->leg, SHUT_WR);
@@ -127,6 +145,9 @@ static void begin_leaving(struct machine *machine, enum reason reason)
 	guard_kept_bytes(machine);
 	tell(machine, LANE_NOTE_LEAVE, lane_status(machine).consumed);
 	machine->course = COURSE_LEAVING;
+	/* With nothing to send, we would not notice a break that swallowed the answer. */
+	if (!is_lossless(machine))
+		verbs_lane_keep_alive(machine->lane, PROBE_INTERVAL);
 }
 
 static void begin_resending(struct machine *machine, uint64_t from)
@@ -152,6 +173,10 @@ static void agree_to_leave(struct machine *machine)
 	}
 	machine->course = COURSE_LEFT;
 	machine->saw_end &= !machine_lane_unread(machine) && machine->rx == RX_LANE;
+	if (machine_lane_unread(machine))
+		machine->return_mark =
+			size_min(value_of(machine, LANE_NOTE_SWITCH) + machine_lane_unread(machine),
+				 machine->tcp_received + leg_sure_capacity(machine->leg));
 	machine->rx = RX_DONE;
 	begin_resending(machine, consumed);
 }
@@ -177,8 +202,32 @@ static void lose_peer(struct machine *machine, bool cut)
 	give_reason(machine, REASON_PEER_CLOSED);
 	machine->course = COURSE_PEER_GONE;
 	machine->cut = cut;
-	if (machine->tx != TX_DONE)
+	/* A hand-back now needs the leg's last bytes and its FIN, without anybody reading. */
+	if (machine->rx == RX_READY && machine_heard(machine, LANE_NOTE_SWITCH) &&
+	    leg_unread(machine->leg) < machine_tcp_left(machine))
+		leg_take_in(machine->leg, machine_tcp_left(machine));
+	/* After a failure, a FIN may be only a half-close: a resend goes on until it is refused. */
+	if (machine->tx < TX_RESEND)
 		finish_tx(machine);
+}
+
+/* The kernel resets for a process that dies with unread bytes. */
+static void mourn_peer(struct machine *machine)
+{
+	struct kept kept = kept_bytes(machine);
+	bool resets = kept.from != kept.to && !machine->saw_end && !(machine->leg_events & POLLHUP);
+	/* A reset of our own making would empty the leg, so it waits for those bytes to be read. */
+	bool waits = resets && leg_unread(machine->leg);
+
+	if (resets && !waits)
+		leg_reset(machine->leg);
+	lose_peer(machine, waits);
+}
+
+static void abandon_lane(struct machine *machine)
+{
+	machine->lane->ops->abandon(machine->lane);
+	machine->news |= machine->lane->ops->news(machine->lane) | LANE_BROKEN;
 }
 
 /* Our LEAVE may or may not have arrived, so the peer may expect either form of resending. */
@@ -195,27 +244,33 @@ static bool react_to_leg(struct machine *machine)
 {
 	if (!is_hung_up(machine) && !(machine->rx == RX_LANE && machine->leg_events & POLLIN))
 		return false;
-	if (!is_lossless(machine)) {
-		/* The peer has failed over, or died. */
-		machine->lane->ops->abandon(machine->lane);
-		machine->news |= machine->lane->ops->news(machine->lane) | LANE_BROKEN;
-	} else if (is_hung_up(machine)) {
-		struct kept kept = kept_bytes(machine);
-
-		/* The kernel resets for a process that dies with unread bytes. */
-		lose_peer(machine, kept.from != kept.to && !machine->saw_end &&
-					   !(machine->leg_events & POLLHUP));
-	} else {
+	if (!is_lossless(machine))
+		abandon_lane(machine); /* the peer has failed over, or died */
+	else if (is_hung_up(machine))
+		mourn_peer(machine);
+	else
 		machine_reset(machine, REASON_HIDDEN_IO);
-	}
 	return true;
 }
 
 static void tell_closed(struct machine *machine)
 {
-	if (machine_lane_unread(machine))
+	/* Once both ends have shut down, TCP would have no connection left to reset. */
+	if (machine->closed && machine->shut_write && machine->saw_end)
+		leg_prevent_reset(machine->leg);
+	else if (machine->closed && machine_lane_unread(machine))
 		leg_set_aborting(machine->leg, &machine->options, true);
 	tell(machine, LANE_NOTE_CLOSED, 0);
+}
+
+/* Only the kernel can answer later bytes with a reset, so the lane ends here. */
+static void step_shut_both_ways(struct machine *machine)
+{
+	give_reason(machine, REASON_SHUT_DOWN);
+	if (machine_lane_unread(machine) || !is_lossless(machine))
+		begin_leaving(machine, REASON_SHUT_DOWN);
+	else
+		tell_closed(machine);
 }
 
 static bool step_running(struct machine *machine)
@@ -234,10 +289,12 @@ static bool step_running(struct machine *machine)
 		begin_leaving(machine, REASON_PEER_LEFT);
 	} else if (react_to_leg(machine)) {
 		return true;
-	} else if (machine->closed && !machine->shared) {
+	} else if (is_closed_everywhere(machine)) {
 		tell_closed(machine);
 	} else if (machine->wants_leave || machine->closed) {
 		begin_leaving(machine, REASON_SHARED);
+	} else if (machine->shut_read && machine->shut_write) {
+		step_shut_both_ways(machine);
 	} else if (machine->news & LANE_CRAMPED) {
 		begin_leaving(machine, REASON_NO_LOCKED_MEMORY);
 	} else {
@@ -270,6 +327,12 @@ static bool step_course(struct machine *machine)
 	return machine->course == COURSE_LEAVING && step_leaving(machine);
 }
 
+static bool is_staying(const struct machine *machine)
+{
+	return machine->course == COURSE_RUNNING && !machine->wants_leave && !machine->closed &&
+	       !has_told(machine, LANE_NOTE_CLOSED);
+}
+
 /* Sending. */
 
 static bool want_leave(struct machine *machine, enum reason reason)
@@ -290,7 +353,7 @@ static bool step_tx_tcp(struct machine *machine)
 		return want_leave(machine, REASON_HIDDEN_IO);
 	leg_push(machine->leg);
 	machine->tx_switch_offset = machine->tcp_sent;
-	machine->backlogged = leg_unacknowledged(machine->leg) > BACKLOG_LIMIT;
+	machine->backlogged = true;
 	tell(machine, LANE_NOTE_SWITCH, machine->tx_switch_offset);
 	machine->tx = TX_SWITCHING;
 	return true;
@@ -298,8 +361,10 @@ static bool step_tx_tcp(struct machine *machine)
 
 static bool step_tx_switched(struct machine *machine)
 {
-	if (machine->tx == TX_SWITCHING && is_delivered(machine) &&
-	    (!machine->backlogged || machine_heard(machine, LANE_NOTE_REACHED)))
+	/* REACHED is for waking us: nothing else tells of a leg that has drained. */
+	machine->backlogged = machine->backlogged && !machine_heard(machine, LANE_NOTE_REACHED) &&
+			      leg_unacknowledged(machine->leg) > BACKLOG_LIMIT;
+	if (machine->tx == TX_SWITCHING && is_delivered(machine) && !machine->backlogged)
 		machine->tx = TX_LANE;
 	else if (machine->shut_write && !has_told(machine, LANE_NOTE_END))
 		tell(machine, LANE_NOTE_END, 0);
@@ -347,11 +412,24 @@ static bool step_tx_resend(struct machine *machine)
 	return true;
 }
 
+/* After a failure the leg stays open for the peer's header, so its end of file cannot wait. */
+static bool step_tx_done(struct machine *machine)
+{
+	if (machine->course != COURSE_FAILED || !is_closed_everywhere(machine) ||
+	    machine->shut_write)
+		return false;
+	machine->shut_write = true;
+	finish_tx(machine);
+	return true;
+}
+
 static bool step_tx(struct machine *machine)
 {
 	if (machine->tx == TX_RESEND)
 		return step_tx_resend(machine);
-	if (machine->course != COURSE_RUNNING || machine->wants_leave || machine->closed)
+	if (machine->tx == TX_DONE)
+		return step_tx_done(machine);
+	if (!is_staying(machine))
 		return false;
 	return machine->tx == TX_TCP ? step_tx_tcp(machine) : step_tx_switched(machine);
 }
@@ -360,8 +438,7 @@ static bool step_tx(struct machine *machine)
 
 static bool step_rx_tcp(struct machine *machine)
 {
-	if (machine->course != COURSE_RUNNING || !machine->may_switch_rx || machine->wants_leave ||
-	    machine->closed)
+	if (!is_staying(machine) || !machine->may_switch_rx)
 		return false;
 	if (!leg_has_received(machine->leg, machine->tcp_received))
 		return want_leave(machine, REASON_HIDDEN_IO);
@@ -383,6 +460,11 @@ static bool step_rx_ready(struct machine *machine)
 {
 	uint64_t left = machine_tcp_left(machine);
 
+	if (machine->course == COURSE_FAILED && is_hung_up(machine) &&
+	    leg_unread(machine->leg) < left) {
+		lose_peer(machine, false);
+		return true;
+	}
 	if (left && machine->course == COURSE_PEER_GONE && is_hung_up(machine)) {
 		size_t unread = leg_unread(machine->leg);
 
@@ -402,10 +484,13 @@ static bool step_rx_ready(struct machine *machine)
 		machine->rx = RX_LANE;
 		/* The bytes that made it readable have been read since. */
 		machine->leg_events &= ~(uint32_t)POLLIN;
-	} else if (machine->course == COURSE_FAILED && !lane_status(machine).arrived) {
-		machine->rx = RX_DONE;
-	} else {
+	} else if (lane_status(machine).arrived ||
+		   (is_lossless(machine) && machine->course != COURSE_FAILED)) {
 		machine_reset(machine, REASON_HIDDEN_IO);
+	} else {
+		/* The writer gave the lane up while its SWITCH was on the way, and went on. */
+		abandon_lane(machine);
+		machine->rx = RX_DONE;
 	}
 	return true;
 }
@@ -432,7 +517,8 @@ static bool step_rx_resync(struct machine *machine)
 		lose_peer(machine, !machine_heard(machine, LANE_NOTE_END));
 		break;
 	case RESYNC_ABSENT:
-		if (status.arrived)
+		/* A peer that heard CLOSED writes on the leg, and our close will answer that. */
+		if (status.arrived && !has_told(machine, LANE_NOTE_CLOSED))
 			machine_reset(machine, REASON_HIDDEN_IO);
 		machine->rx = RX_DONE;
 		break;
@@ -466,14 +552,16 @@ static bool step_rx_skip(struct machine *machine)
 /* Only the leg can say whether the peer closed or reset, so the end waits for it. */
 static bool step_rx_last(struct machine *machine)
 {
-	if (machine_lane_unread(machine) || !is_hung_up(machine))
-		return false;
 	size_t extra = leg_unread(machine->leg);
-	/* Over verbs these are a fail-over that turned out to be needless. */
+
+	/* Over verbs these are a fail-over that turned out to be needless. The FIN is behind them.
+	 */
 	if (extra) {
 		drop_from_leg(machine, extra);
 		machine->cut |= is_lossless(machine);
 	}
+	if (machine_lane_unread(machine) || !is_hung_up(machine))
+		return false;
 	end_rx(machine);
 	return true;
 }
@@ -517,6 +605,9 @@ static void look(struct machine *machine)
 	if (machine->course <= COURSE_LEAVING)
 		machine->saw_end |= machine_heard(machine, LANE_NOTE_END) &&
 				    !machine_heard(machine, LANE_NOTE_CLOSED);
+	/* The close was orderly, though a write of ours may yet draw a reset. */
+	machine->saw_end |=
+		machine_heard(machine, LANE_NOTE_CLOSED) && (events & HANGUP) == POLLRDHUP;
 }
 
 void machine_run(struct machine *machine)
@@ -543,8 +634,12 @@ bool machine_is_finished(const struct machine *machine)
 {
 	if (machine->tx != TX_DONE)
 		return false;
-	if (machine->rx == RX_DONE || !machine->closed)
-		return machine->rx == RX_DONE;
+	/* Bytes that came after the kernel had been shut down would make it reset. */
+	if (machine->rx == RX_DONE)
+		return !machine->shut_read || is_closed_everywhere(machine) ||
+		       !machine_awaits_return(machine);
+	if (!machine->closed)
+		return false;
 	if (machine->course == COURSE_PEER_GONE)
 		return !machine->shared || is_hung_up(machine);
 	/* After a failure, the peer's header must not meet a closed socket: the reset loses bytes.
@@ -555,15 +650,21 @@ bool machine_is_finished(const struct machine *machine)
 void machine_stop(struct machine *machine)
 {
 	leg_set_keepalive(machine->leg, &machine->options, false);
-	if (machine->closed && !machine->shared)
+	if (is_closed_everywhere(machine)) {
+		if (machine->course == COURSE_PEER_GONE && machine_lane_unread(machine))
+			leg_set_aborting(machine->leg, &machine->options, true);
 		return;
+	}
 	/* An end of file that has been seen must stay, though the FIN is still on its way. */
 	if (machine->shut_read || (machine->saw_end && machine->rx == RX_DONE))
 		sys_call(SYS_shutdown, machine->leg, SHUT_RD);
+	/* Bytes that crossed our CLOSED are lost, so none may follow them on the leg. */
+	if (has_told(machine, LANE_NOTE_CLOSED) && machine_lane_unread(machine))
+		leg_reset(machine->leg);
 }
 
 uint32_t machine_leg_interest(const struct machine *machine)
 {
-	return EPOLLRDHUP | (machine->rx == RX_LANE || machine->rx == RX_SKIP ? EPOLLIN : 0) |
+	return EPOLLRDHUP | (machine->rx >= RX_LANE ? EPOLLIN : 0) |
 	       (machine->tx == TX_RESEND ? EPOLLOUT : 0);
 }

@@ -57,12 +57,13 @@ struct machine {
 	uint32_t news;	    /* as last acted on */
 	uint32_t told;
 	uint32_t leg_events; /* poll() bits, as last seen */
-	bool backlogged;     /* the leg was so full at the switch that the lane waits for REACHED */
-	bool saw_end;	     /* END came by itself, so it was a shutdown */
+	bool backlogged;     /* the leg is so full that the lane has to wait */
+	bool saw_end;	     /* the peer has ended its stream in good order */
 	bool cut;	     /* the stream must end in ECONNRESET */
 	int error;	     /* to be reported once */
 	uint64_t tx_switch_offset;
 	uint64_t resend_from, skip;
+	uint64_t return_mark; /* the leg's offset once the lane's unread bytes are back on it */
 	struct resync resync;
 	size_t resync_left;
 	struct leg_options options;
@@ -88,6 +89,9 @@ uint32_t machine_leg_interest(const struct machine *machine);
 
 /* Bytes of the leg that come before the lane's; UINT64_MAX while the peer has not switched. */
 uint64_t machine_tcp_left(const struct machine *machine);
+
+/* Bytes that had arrived are on their way again, so an empty leg is not the end of the stream. */
+bool machine_awaits_return(const struct machine *machine);
 
 size_t machine_lane_unread(const struct machine *machine);
 

@@ -122,8 +122,10 @@ ssize_t stream_send(struct endpoint *endpoint, struct io *io, int flags)
 
 static bool is_at_end(const struct machine *machine)
 {
-	return machine->shut_read ||
-	       (machine->saw_end && machine->rx == RX_LANE && !machine_lane_unread(machine));
+	if (machine->shut_read)
+		return !machine->lane || !machine_awaits_return(machine);
+	return machine->saw_end && (machine->rx == RX_DONE ||
+				    (machine->rx == RX_LANE && !machine_lane_unread(machine)));
 }
 
 static ssize_t recv_from_lane(struct stream *stream, struct io *io, int flags)
@@ -185,7 +187,7 @@ static ssize_t recv_unsettled(struct stream *stream, struct io *io, int flags)
 		if (!unread && must_keep_leg_error(machine, flags))
 			return 0;
 		size = recv_from_leg(stream, io, SIZE_MAX, flags);
-		return size == -EAGAIN && (machine->shut_read || machine->saw_end) ? 0 : size;
+		return size == -EAGAIN && is_at_end(machine) ? 0 : size;
 	}
 	if (machine->rx <= RX_READY)
 		size = recv_before_switch(stream, io, unread, flags);
