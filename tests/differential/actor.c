@@ -1,0 +1,471 @@
+#include "actor.h"
+
+#include <fcntl.h>
+#include <linux/tcp.h>
+#include <netinet/in.h>
+#include <signal.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/epoll.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/sendfile.h>
+#include <sys/uio.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "base/sys.h"
+
+/* A prime, so that no slip by a buffer's size goes unseen. */
+#define PATTERN_PERIOD 65521
+#define MOST_PARTS 100
+#define UNTOUCHED 0xa5
+#define UNKNOWN (-2)
+
+static char *program;
+static int sock = -1, spare = -1, epoll = -1, pattern_file = -1;
+/* As last set, so that settings also have to last through a switch. */
+static int nonblocking = UNKNOWN, timeouts[2] = {UNKNOWN, UNKNOWN};
+static volatile sig_atomic_t sigpipes;
+static struct reply reply;
+static unsigned char pattern[PATTERN_PERIOD + LARGEST_CALL], received[LARGEST_CALL + 1];
+
+static int outcome(long result)
+{
+	return result < 0 ? -errno : (int)result;
+}
+
+static void forget_settings(void)
+{
+	nonblocking = timeouts[0] = timeouts[1] = UNKNOWN;
+}
+
+static int adopt(int fd)
+{
+	if (fd < 0)
+		return -errno;
+	sock = fd;
+	forget_settings();
+	return outcome(setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)));
+}
+
+static int call_connect(const struct request *request)
+{
+	struct sockaddr_in address;
+	socklen_t length = sizeof(address);
+	int fd = socket(AF_INET, SOCK_STREAM, 0);
+
+	getsockname(FIRST_LISTENER_FD + request->value, (struct sockaddr *)&address, &length);
+	if (request->size && sys_set_int_option(fd, SOL_SOCKET, SO_RCVBUFFORCE, request->size))
+		sys_set_int_option(fd, SOL_SOCKET, SO_RCVBUF, request->size);
+	return connect(fd, (struct sockaddr *)&address, length) ? -errno : adopt(fd);
+}
+
+static int call_accept(const struct request *request)
+{
+	return adopt(accept(FIRST_LISTENER_FD + request->value, NULL, NULL));
+}
+
+/* Returns the flags for the call. */
+static int set_blocking(const struct request *request)
+{
+	bool sends = request->call == CALL_SEND;
+	int timeout = request->timeout > 0 ? request->timeout : 0;
+	int wanted = !request->timeout;
+	struct timeval time = {timeout / 1000, timeout % 1000 * 1000};
+
+	if (wanted && request->form >= FORM_PLAIN && request->variant & 1)
+		return (int)request->flags | MSG_DONTWAIT;
+	if (wanted != nonblocking && request->variant & 2)
+		ioctl(sock, FIONBIO, &wanted);
+	else if (wanted != nonblocking)
+		fcntl(sock, F_SETFL, wanted ? O_NONBLOCK : 0);
+	nonblocking = wanted;
+	if (!wanted && timeouts[sends] != timeout) {
+		setsockopt(sock, SOL_SOCKET, sends ? SO_SNDTIMEO : SO_RCVTIMEO, &time,
+			   sizeof(time));
+		timeouts[sends] = timeout;
+	}
+	return (int)request->flags;
+}
+
+/* Cuts the buffer into parts, some of them empty. */
+static struct msghdr scatter(unsigned char *bytes, const struct request *request)
+{
+	static struct iovec parts[MOST_PARTS];
+	unsigned seed = request->variant;
+	size_t count = 1 + rand_r(&seed) % (rand_r(&seed) % 8 ? 4 : MOST_PARTS);
+	size_t left = request->size;
+
+	for (size_t i = 0; i < count; i++) {
+		size_t size = rand_r(&seed) % 4 ? rand_r(&seed) % (left / (count - i) + 1) : 0;
+
+		parts[i] = (struct iovec){bytes, i + 1 == count ? left : size};
+		bytes += size;
+		left -= size;
+	}
+	return (struct msghdr){.msg_iov = parts, .msg_iovlen = count};
+}
+
+static int call_send(const struct request *request)
+{
+	off_t offset = (off_t)(request->position % PATTERN_PERIOD);
+	unsigned char *bytes = pattern + offset;
+	struct mmsghdr many = {.msg_hdr = scatter(bytes, request)};
+	int flags = set_blocking(request);
+
+	switch (request->form) {
+	case FORM_FILE:
+		return outcome(write(sock, bytes, request->size));
+	case FORM_VECTOR:
+		return outcome(writev(sock, many.msg_hdr.msg_iov, (int)many.msg_hdr.msg_iovlen));
+	case FORM_SENDFILE:
+		return outcome(sendfile(sock, pattern_file, &offset, request->size));
+	case FORM_PLAIN:
+		return outcome(send(sock, bytes, request->size, flags));
+	case FORM_ADDRESSED:
+		return outcome(sendto(sock, bytes, request->size, flags, NULL, 0));
+	case FORM_MESSAGE:
+		return outcome(sendmsg(sock, &many.msg_hdr, flags));
+	default:
+		return sendmmsg(sock, &many, 1, flags) < 0 ? -errno : (int)many.msg_len;
+	}
+}
+
+static int receive(const struct request *request)
+{
+	struct mmsghdr many = {.msg_hdr = scatter(received, request)};
+	struct sockaddr_in from;
+	socklen_t length = sizeof(from);
+	int flags = set_blocking(request);
+
+	switch (request->form) {
+	case FORM_FILE:
+	case FORM_SENDFILE:
+		return outcome(read(sock, received, request->size));
+	case FORM_VECTOR:
+		return outcome(readv(sock, many.msg_hdr.msg_iov, (int)many.msg_hdr.msg_iovlen));
+	case FORM_PLAIN:
+		return outcome(recv(sock, received, request->size, flags));
+	case FORM_ADDRESSED:
+		return outcome(recvfrom(sock, received, request->size, flags,
+					(struct sockaddr *)&from, &length));
+	case FORM_MESSAGE:
+		return outcome(recvmsg(sock, &many.msg_hdr, flags));
+	default:
+		return recvmmsg(sock, &many, 1, flags, NULL) < 0 ? -errno : (int)many.msg_len;
+	}
+}
+
+static int call_recv(const struct request *request)
+{
+	memset(received, UNTOUCHED, request->size + 1);
+	int result = receive(request);
+	size_t filled = result > 0 && !(request->flags & MSG_TRUNC) ? result : 0;
+
+	reply.wrong_bytes =
+		memcmp(received, pattern + request->position % PATTERN_PERIOD, filled) != 0 ||
+		received[filled] != UNTOUCHED;
+	return result;
+}
+
+static int call_poll(const struct request *request)
+{
+	struct pollfd entry = {.fd = sock, .events = (short)request->flags};
+
+	return poll(&entry, 1, request->timeout) < 0 ? -errno : entry.revents;
+}
+
+static int call_select(const struct request *request)
+{
+	static const uint32_t bits[] = {POLLIN, POLLOUT, POLLPRI};
+	struct timeval time = {request->timeout / 1000, request->timeout % 1000 * 1000};
+	fd_set sets[3];
+	int events = 0;
+
+	for (int i = 0; i < 3; i++) {
+		FD_ZERO(&sets[i]);
+		if (request->flags & bits[i])
+			FD_SET(sock, &sets[i]);
+	}
+	if (select(sock + 1, &sets[0], &sets[1], &sets[2], request->timeout < 0 ? NULL : &time) < 0)
+		return -errno;
+	for (int i = 0; i < 3; i++)
+		events |= FD_ISSET(sock, &sets[i]) ? (int)bits[i] : 0;
+	return events;
+}
+
+static int call_epoll_wait(const struct request *request)
+{
+	struct epoll_event events[2] = {0};
+	int count = epoll_wait(epoll, events, 2, request->timeout);
+
+	reply.wrong_bytes = count > 1 || (count == 1 && events[0].data.fd != sock);
+	return count < 0 ? -errno : (int)events[0].events;
+}
+
+static int call_epoll_ctl(const struct request *request)
+{
+	struct epoll_event event = {.events = request->flags, .data.fd = sock};
+
+	return outcome(epoll_ctl(epoll, request->value, sock, &event));
+}
+
+static int call_fionread(const struct request *request)
+{
+	int count;
+
+	(void)request;
+	return ioctl(sock, FIONREAD, &count) ? -errno : count;
+}
+
+static int call_get_option(const struct request *request)
+{
+	int value[2] = {0};
+	socklen_t length = sizeof(value);
+
+	if (getsockopt(sock, SOL_SOCKET, (int)request->flags, value, &length))
+		return -errno;
+	return value[0] ? value[0] + value[1] : 0;
+}
+
+static int call_low_water(const struct request *request)
+{
+	return outcome(setsockopt(sock, SOL_SOCKET, SO_RCVLOWAT, &request->value, sizeof(int)));
+}
+
+static int call_linger(const struct request *request)
+{
+	struct linger linger = {request->value >= 0, request->value > 0 ? request->value : 0};
+
+	return outcome(setsockopt(sock, SOL_SOCKET, SO_LINGER, &linger, sizeof(linger)));
+}
+
+static int call_shutdown(const struct request *request)
+{
+	return outcome(shutdown(sock, request->value));
+}
+
+static int call_close(const struct request *request)
+{
+	int fd = sock;
+
+	if (spare >= 0)
+		close(spare);
+	sock = spare = -1;
+	return outcome(request->variant & 1 ? close(fd) : close_range(fd, fd, 0));
+}
+
+static int call_dup(const struct request *request)
+{
+	int copy = spare >= 0		  ? dup2(sock, spare)
+		   : request->variant & 1 ? dup(sock)
+					  : fcntl(sock, F_DUPFD, 100);
+
+	if (copy < 0)
+		return -errno;
+	spare = request->variant & 2 ? sock : -1;
+	if (spare < 0)
+		close(sock);
+	sock = copy;
+	return 0;
+}
+
+static int pass_to_self(void)
+{
+	union {
+		struct cmsghdr header;
+		char bytes[CMSG_SPACE(sizeof(int))];
+	} control = {.header = {CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS}};
+	struct iovec part = {&(char){0}, 1};
+	struct msghdr message = {.msg_iov = &part,
+				 .msg_iovlen = 1,
+				 .msg_control = &control,
+				 .msg_controllen = sizeof(control)};
+	int ends[2], copy;
+
+	memcpy(CMSG_DATA(&control.header), &sock, sizeof(int));
+	if (socketpair(AF_UNIX, SOCK_STREAM, 0, ends) || sendmsg(ends[0], &message, 0) < 0 ||
+	    recvmsg(ends[1], &message, 0) < 0)
+		return -errno;
+	memcpy(&copy, CMSG_DATA(&control.header), sizeof(int));
+	return outcome(close(ends[0]) | close(ends[1]) | close(copy));
+}
+
+static int call_pin(const struct request *request)
+{
+	if (request->variant & 1)
+		return pass_to_self();
+	FILE *file = fdopen(dup(sock), "r+");
+	return file ? outcome(fclose(file)) : -errno;
+}
+
+static int call_exec(const struct request *request)
+{
+	char number[16];
+
+	(void)request;
+	if (spare >= 0)
+		close(spare);
+	snprintf(number, sizeof(number), "%d", sock);
+	return outcome(execl(program, program, "--actor", number, NULL));
+}
+
+static pid_t fork_tied(void)
+{
+	pid_t child = fork();
+
+	if (!child)
+		prctl(PR_SET_PDEATHSIG, SIGKILL);
+	return child;
+}
+
+static int reap(pid_t child)
+{
+	int status;
+
+	while (waitpid(child, &status, 0) < 0)
+		if (errno != EINTR)
+			return -errno;
+	return status;
+}
+
+static int call_fork_holder(const struct request *request)
+{
+	sigset_t signals;
+	pid_t child = fork_tied();
+
+	if (child)
+		return outcome(child);
+	sigemptyset(&signals);
+	sigaddset(&signals, SIGTERM);
+	while (sigwaitinfo(&signals, NULL) < 0)
+		;
+	if (request->variant & 2)
+		call_close(request);
+	_exit(0);
+}
+
+static int call_end_holder(const struct request *request)
+{
+	kill(request->value, request->variant % 4 ? SIGTERM : SIGKILL);
+	return reap(request->value);
+}
+
+static int call_fork_heir(const struct request *request)
+{
+	int gate[2];
+
+	if (pipe(gate))
+		return -errno;
+	pid_t child = fork_tied();
+	if (child > 0 && !request->value && sock >= 0)
+		call_close(request);
+	close(gate[1]);
+	/* The heir answers, and only once the parent has let go. */
+	while (!child && read(gate[0], &(char){0}, 1) < 0)
+		;
+	close(gate[0]);
+	forget_settings();
+	if (child)
+		return child < 0 ? -ECHILD : reap(child);
+	close(epoll);
+	epoll = epoll_create1(EPOLL_CLOEXEC);
+	return 0;
+}
+
+static int call_end_heir(const struct request *request)
+{
+	if (request->value)
+		raise(request->value);
+	exit(0);
+}
+
+static int (*const calls[CALL_COUNT])(const struct request *request) = {
+	[CALL_CONNECT] = call_connect,
+	[CALL_ACCEPT] = call_accept,
+	[CALL_SEND] = call_send,
+	[CALL_RECV] = call_recv,
+	[CALL_POLL] = call_poll,
+	[CALL_SELECT] = call_select,
+	[CALL_EPOLL_WAIT] = call_epoll_wait,
+	[CALL_EPOLL_CTL] = call_epoll_ctl,
+	[CALL_FIONREAD] = call_fionread,
+	[CALL_GET_OPTION] = call_get_option,
+	[CALL_LOW_WATER] = call_low_water,
+	[CALL_LINGER] = call_linger,
+	[CALL_SHUTDOWN] = call_shutdown,
+	[CALL_CLOSE] = call_close,
+	[CALL_DUP] = call_dup,
+	[CALL_PIN] = call_pin,
+	[CALL_EXEC] = call_exec,
+	[CALL_FORK_HOLDER] = call_fork_holder,
+	[CALL_END_HOLDER] = call_end_holder,
+	[CALL_FORK_HEIR] = call_fork_heir,
+	[CALL_END_HEIR] = call_end_heir,
+};
+
+static void on_signal(int number)
+{
+	sigpipes += number == SIGPIPE;
+}
+
+static void prepare(void)
+{
+	struct sigaction action = {.sa_handler = on_signal};
+	unsigned seed = 1;
+	sigset_t blocked;
+
+	sigaction(INTERRUPTING_SIGNAL, &action, NULL);
+	action.sa_flags = SA_RESTART;
+	sigaction(RESTARTING_SIGNAL, &action, NULL);
+	sigaction(SIGPIPE, &action, NULL);
+	sigemptyset(&blocked);
+	sigaddset(&blocked, SIGTERM);
+	sigprocmask(SIG_SETMASK, &blocked, NULL);
+
+	for (size_t i = 0; i < PATTERN_PERIOD; i++)
+		pattern[i] = (unsigned char)rand_r(&seed);
+	for (size_t i = PATTERN_PERIOD; i < sizeof(pattern); i += PATTERN_PERIOD)
+		memcpy(pattern + i, pattern,
+		       sizeof(pattern) - i < PATTERN_PERIOD ? sizeof(pattern) - i : PATTERN_PERIOD);
+	pattern_file = memfd_create("pattern", MFD_CLOEXEC);
+	epoll = epoll_create1(EPOLL_CLOEXEC);
+	if (write(pattern_file, pattern, sizeof(pattern)) != sizeof(pattern))
+		exit(EXIT_FAILURE);
+}
+
+/* The counter is read by a bare system call, which the preload cannot answer. */
+static void answer(int result)
+{
+	struct tcp_info info = {0};
+
+	sys_getsockopt(sock, IPPROTO_TCP, TCP_INFO, &info, sizeof(info));
+	reply.result = result;
+	reply.sigpipes = sigpipes;
+	reply.process = getpid();
+	reply.tcp_received = info.tcpi_bytes_received;
+	send(CONTROL_FD, &reply, sizeof(reply), 0);
+	reply = (struct reply){0};
+	sigpipes = 0;
+}
+
+int actor_main(char *own_program, int socket)
+{
+	struct request request;
+	ssize_t size;
+
+	program = own_program;
+	sock = socket;
+	prepare();
+	answer(0);
+	while ((size = recv(CONTROL_FD, &request, sizeof(request), 0)))
+		if (size == sizeof(request))
+			answer(calls[request.call](&request));
+		else if (errno != EINTR)
+			return EXIT_FAILURE;
+	return EXIT_SUCCESS;
+}

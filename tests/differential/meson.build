@@ -1,0 +1,15 @@
+differential = executable('differential', 'actor.c', 'compare.c', 'main.c', 'round.c', 'stage.c',
+  include_directories: lib_includes)
+
+foreach name, run : {
+  'shm': [['host', 'quick'], ['--rounds', '300']],
+  'verbs': [['verbs'], ['--verbs', '--rounds', '25']],
+  'shm-long': [['host', 'long'], ['--seed', '1000', '--rounds', '1000000', '--seconds', '300']],
+  'verbs-long': [['verbs', 'long'], ['--verbs', '--seed', '1000', '--rounds', '1000000', '--seconds', '300']],
+}
+  test('differential-' + name, differential,
+    args: ['--preload', test_preload, run[1]],
+    depends: librspreload,
+    suite: run[0],
+    timeout: 400)
+endforeach

@@ -1,0 +1,234 @@
+#include "stage.h"
+
+#include <arpa/inet.h>
+#include <err.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "base/sys.h"
+
+#define TRACE_LINES 2048
+#define LINE_BYTES 160
+/* Above the numbers that an actor is given. */
+#define FIRST_OWN_FD 30
+
+static const char *const route_options[ROUTE_COUNT] = {
+	"after=0", "after=0 buffer=64k", "after=0 spin=0", "after=300", "after=40000", "",
+};
+
+static const char *const call_names[CALL_COUNT] = {
+	"connect",    "accept",	   "send",     "recv",	     "poll",	    "select",
+	"epoll_wait", "epoll_ctl", "FIONREAD", "getsockopt", "SO_RCVLOWAT", "SO_LINGER",
+	"shutdown",   "close",	   "dup",      "pin",	     "exec",	    "fork holder",
+	"end holder", "fork heir", "end heir",
+};
+
+static struct actor {
+	int control;
+	pid_t first_process;
+	struct request request;
+	struct reply reply;
+} actors[2][2];
+
+struct stage_settings stage;
+static int listeners[ROUTE_COUNT + 1];
+static char trace[TRACE_LINES][LINE_BYTES];
+static size_t trace_length;
+static uint64_t round_seed, call_count;
+
+/* A wait asks the same over and over, so a line that repeats one of the last two is dropped. */
+void stage_note(const char *format, ...)
+{
+	char *line = trace[trace_length % TRACE_LINES];
+	va_list arguments;
+
+	va_start(arguments, format);
+	vsnprintf(line, LINE_BYTES, format, arguments);
+	va_end(arguments);
+	for (size_t back = 1; back <= 2 && back <= trace_length; back++)
+		if (!strcmp(line, trace[(trace_length - back) % TRACE_LINES]))
+			return;
+	trace_length++;
+	if (stage.verbose)
+		fprintf(stderr, "%s\n", line);
+}
+
+void stage_fail(const char *format, ...)
+{
+	size_t first = trace_length < TRACE_LINES ? 0 : trace_length - TRACE_LINES + 1;
+	va_list arguments;
+
+	for (size_t i = first; i < trace_length && !stage.verbose; i++)
+		fprintf(stderr, "%s\n", trace[i % TRACE_LINES]);
+	fprintf(stderr, "DIFFERENCE: ");
+	va_start(arguments, format);
+	vfprintf(stderr, format, arguments);
+	va_end(arguments);
+	fprintf(stderr, "\nReplay: %s --preload '%s'%s --seed %" PRIu64 " --rounds 1 --verbose\n",
+		stage.program, stage.preload, stage.verbs_address ? " --verbs" : "", round_seed);
+	exit(EXIT_FAILURE);
+}
+
+void stage_begin_round(uint64_t seed)
+{
+	round_seed = seed;
+	trace_length = 0;
+	stage_note("round %" PRIu64, seed);
+}
+
+void stage_start(enum world world, int end, struct request request)
+{
+	actors[world][end].request = request;
+	call_count += world == LANES;
+	if (send(actors[world][end].control, &request, sizeof(request), MSG_NOSIGNAL) < 0)
+		stage_fail("an actor has died");
+}
+
+bool stage_has_answered(enum world world, int end, int milliseconds)
+{
+	return poll(&(struct pollfd){actors[world][end].control, POLLIN, 0}, 1, milliseconds) > 0;
+}
+
+static void note_call(enum world world, int end, const char *result)
+{
+	const struct request *request = &actors[world][end].request;
+
+	stage_note("  %s %s %s(form %d, size %d, flags %#x, value %d, timeout %d) = %s",
+		   world == KERNEL ? "kernel" : "lanes ", end == CLIENT ? "client" : "server",
+		   call_names[request->call], request->form, request->size, request->flags,
+		   request->value, request->timeout, result);
+}
+
+struct reply stage_finish(enum world world, int end)
+{
+	struct actor *actor = &actors[world][end];
+	struct reply *reply = &actor->reply;
+	enum call call = actor->request.call;
+	char result[LINE_BYTES / 2];
+
+	if (!stage_has_answered(world, end, 2 * PATIENCE) ||
+	    recv(actor->control, reply, sizeof(*reply), 0) != sizeof(*reply)) {
+		note_call(world, end, "no answer");
+		stage_fail("an actor hangs, or has died");
+	}
+	if (reply->result < 0)
+		snprintf(result, sizeof(result), "%s%s", strerror(-reply->result),
+			 reply->sigpipes ? ", SIGPIPE" : "");
+	else
+		snprintf(result, sizeof(result),
+			 call >= CALL_POLL && call <= CALL_EPOLL_WAIT ? "%#x" : "%d",
+			 reply->result);
+	note_call(world, end, result);
+	if (reply->wrong_bytes)
+		stage_fail("the call gave the wrong bytes");
+	return *reply;
+}
+
+struct reply stage_ask(enum world world, int end, struct request request)
+{
+	stage_start(world, end, request);
+	return stage_finish(world, end);
+}
+
+void stage_signal(enum world world, int end, int signal)
+{
+	kill(actors[world][end].reply.process, signal);
+}
+
+uint64_t stage_tcp_received(int end)
+{
+	return actors[LANES][end].reply.tcp_received;
+}
+
+uint64_t stage_call_count(void)
+{
+	return call_count;
+}
+
+static int move_up(int fd)
+{
+	int moved = fcntl(fd, F_DUPFD_CLOEXEC, FIRST_OWN_FD);
+
+	close(fd);
+	return moved;
+}
+
+/* Returns the port. */
+static int open_listener(int index)
+{
+	const char *host = stage.verbs_address ? stage.verbs_address : "127.0.0.1";
+	struct sockaddr_in address = {.sin_family = AF_INET};
+	socklen_t length = sizeof(address);
+	int fd = listeners[index] = move_up(socket(AF_INET, SOCK_STREAM, 0));
+
+	if (index == KERNEL_LISTENER &&
+	    sys_set_int_option(fd, SOL_SOCKET, SO_RCVBUFFORCE, KERNEL_BUFFER))
+		sys_set_int_option(fd, SOL_SOCKET, SO_RCVBUF, KERNEL_BUFFER);
+	if (inet_pton(AF_INET, host, &address.sin_addr) != 1 ||
+	    bind(fd, (struct sockaddr *)&address, length) || listen(fd, 1) ||
+	    getsockname(fd, (struct sockaddr *)&address, &length))
+		err(EXIT_FAILURE, "listening on %s", host);
+	return ntohs(address.sin_port);
+}
+
+static void spawn(enum world world, int end, const char *rules)
+{
+	struct actor *actor = &actors[world][end];
+	int ends[2];
+
+	if (socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends))
+		err(EXIT_FAILURE, "socketpair");
+	actor->control = move_up(ends[0]);
+	int far_end = move_up(ends[1]);
+	actor->first_process = fork();
+	if (!actor->first_process) {
+		prctl(PR_SET_PDEATHSIG, SIGKILL);
+		dup2(far_end, CONTROL_FD);
+		for (int i = 0; i <= ROUTE_COUNT; i++)
+			dup2(listeners[i], FIRST_LISTENER_FD + i);
+		if (world == LANES) {
+			setenv("LD_PRELOAD", stage.preload, true);
+			setenv("RSPRELOAD_RULES", rules, true);
+		}
+		execl(stage.program, stage.program, "--actor", "-1", NULL);
+		err(EXIT_FAILURE, "%s", stage.program);
+	}
+	close(far_end);
+	actor->request.call = CALL_EXEC;
+	stage_finish(world, end);
+}
+
+int stage_open(void)
+{
+	char rules[ROUTE_COUNT * LINE_BYTES];
+	int length = 0;
+
+	for (int i = 0; i < ROUTE_COUNT; i++)
+		length += snprintf(rules + length, LINE_BYTES, "auto any *:%d %s %s;",
+				   open_listener(i), route_options[i],
+				   stage.verbs_address ? "via=verbs key=none" : "via=shm");
+	open_listener(KERNEL_LISTENER);
+	for (int i = 0; i < 4; i++)
+		spawn(i / 2, i % 2, rules);
+	return sys_get_int_option(listeners[KERNEL_LISTENER], SOL_SOCKET, SO_RCVBUF) / 4;
+}
+
+void stage_close(void)
+{
+	for (int i = 0; i < 4; i++) {
+		struct actor *actor = &actors[i / 2][i % 2];
+		int status;
+
+		close(actor->control);
+		if (waitpid(actor->first_process, &status, 0) < 0 || status)
+			stage_fail("an actor did not exit cleanly");
+	}
+}
