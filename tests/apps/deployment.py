@@ -62,9 +62,12 @@ class Deployment:
         if os.geteuid():
             return ["env", *(f"{name}={value}" for name, value in env.items()), *command]
         if env:
-            library = build_path("preload/librspreload.so")
-            copy = shutil.copy(library, self.folder)
-            env["LD_PRELOAD"] = env["LD_PRELOAD"].replace(str(library), copy)
+            env["LD_PRELOAD"] = " ".join(
+                shutil.copy(path, self.folder)
+                if Path(path).is_relative_to(build_path(""))
+                else path
+                for path in env["LD_PRELOAD"].split()
+            )
         if self.transport == "verbs":
             os.chown(self.folder / "key", self.user.pw_uid, -1)
         return [

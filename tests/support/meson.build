@@ -18,6 +18,10 @@ test_preload = meson.project_build_root() / 'preload/librspreload.so'
 foreach sanitizer, library : {'address': 'libasan.so', 'thread': 'libtsan.so'}
   if get_option('b_sanitize').contains(sanitizer) and cc.get_id() == 'gcc'
     runtime = run_command(cc.cmd_array(), '-print-file-name=' + library, check: true).stdout().strip()
+    if sanitizer == 'address'
+      starter = shared_module('start_sanitizer', 'start_sanitizer.c', link_args: '-Wl,-z,initfirst')
+      runtime += ' ' + starter.full_path()
+    endif
     test_env += {'TEST_SANITIZER_RUNTIME': runtime}
     test_preload = runtime + ' ' + test_preload
   endif

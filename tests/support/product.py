@@ -17,8 +17,9 @@ def preload_env(rules: str | None = None, **more: str) -> dict[str, str]:
     env = {"LD_PRELOAD": str(library)}
     if runtime := os.environ.get("TEST_SANITIZER_RUNTIME"):
         env["LD_PRELOAD"] = f"{runtime} {env['LD_PRELOAD']}"
-        # Other people's programs leak at exit, and some handle SIGSEGV themselves.
-        env["ASAN_OPTIONS"] = os.environ.get("ASAN_OPTIONS", "") + ":detect_leaks=0:handle_segv=0"
+        # Other people's programs leak at exit, and their signals are their own.
+        options = "detect_leaks=0:handle_segv=0:handle_sigbus=0:handle_sigfpe=0"
+        env["ASAN_OPTIONS"] = f"{os.environ.get('ASAN_OPTIONS', '')}:{options}"
     if rules is not None:
         env["RSPRELOAD_RULES"] = rules
     return env | more
