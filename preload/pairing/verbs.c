@@ -79,10 +79,11 @@ static bool descriptors_are_scarce(void)
 	return scarce;
 }
 
-enum reason verbs_pairing_bind(const struct pairing *pairing, struct verbs_id *id, uint16_t port,
+enum reason verbs_pairing_bind(struct pairing *pairing, struct verbs_id *id, uint16_t port,
 			       verbs_event_fn *handle)
 {
 	static bool providers_are_loaded;
+	uint64_t start = clock_now();
 
 	if (!providers_are_loaded && descriptors_are_scarce())
 		return REASON_NO_DESCRIPTORS;
@@ -92,11 +93,15 @@ enum reason verbs_pairing_bind(const struct pairing *pairing, struct verbs_id *i
 
 	if (reason == REASON_NO_DEVICE && descriptors_are_scarce())
 		reason = REASON_NO_DESCRIPTORS;
-	if (reason)
+	if (reason) {
 		verbs_id_close(id);
-	else
-		providers_are_loaded = true;
-	return reason;
+		return reason;
+	}
+	/* Loading them can take long, and that is not the peer's silence. */
+	if (!providers_are_loaded)
+		pairing->deadline = clock_add(pairing->deadline, clock_now() - start);
+	providers_are_loaded = true;
+	return REASON_NONE;
 }
 
 enum reason verbs_pairing_begin(const struct pairing *pairing, struct transcript *transcript)

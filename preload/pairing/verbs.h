@@ -10,7 +10,7 @@ extern const struct pairing_method verbs_offer, verbs_claim;
  * Opens an id on the connection's local address and `port`, if that address and the peer's may be
  * paired. Otherwise the id stays closed.
  */
-enum reason verbs_pairing_bind(const struct pairing *pairing, struct verbs_id *id, uint16_t port,
+enum reason verbs_pairing_bind(struct pairing *pairing, struct verbs_id *id, uint16_t port,
 			       verbs_event_fn *handle);
 
 /* Starts a transcript with a fresh nonce of this end's. */

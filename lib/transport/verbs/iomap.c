@@ -66,8 +66,7 @@ static int add_mapping(struct verbs_lane *lane, struct mapping *mapping)
 	if (!lane->domain)
 		return -EPIPE;
 	mapping->region.registration = ibv_reg_mr(lane->domain, area->bytes, area->size, access);
-	/* A source may be read-only; any other must be pinned for writing, or its pages may move.
-	 */
+	/* Only a read-only source is pinned for reading, since a write may move such pages. */
 	if (!mapping->region.registration && errno == EFAULT && !mapping->unpublished)
 		mapping->region.registration = ibv_reg_mr(lane->domain, area->bytes, area->size, 0);
 	if (!mapping->region.registration)

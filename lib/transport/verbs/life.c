@@ -353,7 +353,8 @@ static int create_queues(struct verbs_lane *lane, enum verbs_shortage *shortage)
 		return error;
 	lane->domain = ibv_alloc_pd(context);
 	error = lane->domain ? create_queue_pair(lane) : verbs_last_error();
-	if (error)
+	/* EINVAL comes from a request that its sender has withdrawn. */
+	if (error && error != -EINVAL)
 		*shortage = VERBS_SHORT_OF_QUEUES;
 	return error;
 }
