@@ -344,6 +344,44 @@ START_TEST(a_replayed_reply_gets_nothing)
 	}
 }
 
+/* The offer's thread is the stranger's too, so the request is gone before it is looked at. */
+static void withdraw(struct job *job)
+{
+	(void)job;
+	verbs_cancel(&stranger.end.setup);
+	rig_pause(50 * MILLISECOND);
+	stranger.end.done = true;
+}
+
+static void compose_and_withdraw(struct verbs_setup *setup)
+{
+	static struct job job = {.run = withdraw};
+
+	stranger_compose(setup);
+	service_post(&job);
+}
+
+static int stranger_connect_briefly(void *unused)
+{
+	int error = stranger_connect(unused);
+
+	stranger.end.setup.compose = compose_and_withdraw;
+	return error;
+}
+
+START_TEST(a_withdrawn_claim_does_not_end_the_offer)
+{
+	start(&offer);
+	stranger.knows_ticket = true;
+	for (int i = 0; i < 5; i++) {
+		verbs_pairing_begin(&claim.pairing, &stranger.transcript);
+		ck_assert_int_eq(service_call(stranger_connect_briefly, NULL), 0);
+		await(stranger.end.done);
+		rig_destroy(&stranger.end);
+	}
+	let_the_true_peer_claim();
+}
+
 START_TEST(a_flood_of_claims_costs_no_memory)
 {
 	start(&offer);
@@ -518,6 +556,7 @@ Suite *test_suite(void)
 	tcase_add_test(strangers, a_relayed_claim_gets_nothing);
 	tcase_add_test(strangers, a_ticket_works_once_and_is_no_proof);
 	tcase_add_loop_test(strangers, a_replayed_reply_gets_nothing, 0, 2);
+	tcase_add_test(strangers, a_withdrawn_claim_does_not_end_the_offer);
 	tcase_add_test(strangers, a_flood_of_claims_costs_no_memory);
 	tcase_add_test(strangers, claims_that_never_prove_themselves_are_bounded);
 	tcase_add_loop_test(shortages, each_shortage_has_its_reason, 0, ARRAY_SIZE(reasons));
