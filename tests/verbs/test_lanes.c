@@ -314,11 +314,11 @@ static void run(const char *command)
 START_TEST(a_device_can_be_removed_and_come_back)
 {
 	own_fd_claims_devices = true;
-	run("ip link add spare type dummy && ip addr add 198.51.100.1/24 dev spare && "
+	run("ip link add spare type dummy && ip addr add 203.0.113.9/24 dev spare && "
 	    "ip link set spare up");
 	for (int round = 0; round < 2; round++) {
 		run("rdma link add spare type rxe netdev spare");
-		rig_pair_at(rig_parse_address("198.51.100.1"), &a, &b, &recoverable, &recoverable);
+		rig_pair_at(rig_parse_address("203.0.113.9"), &a, &b, &recoverable, &recoverable);
 		fill_both_ways();
 		run("timeout -s KILL 15 rdma link delete spare");
 		check_what_survives();
