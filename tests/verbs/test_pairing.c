@@ -49,7 +49,8 @@ static void prepare(struct party *party, struct address client, struct address s
 		.route = {.via = VIA_VERBS,
 			  .key_kind = KEY_SECRET,
 			  .key = {7},
-			  .buffer = RULE_UNSET},
+			  .buffer = RULE_UNSET,
+			  .timeout = PATIENCE},
 	};
 }
 
@@ -64,20 +65,18 @@ static void prepare_both(void)
 	prepare_both_at(rig_address("TEST_RDMA_ADDRESS"));
 }
 
-/* Under emulation on a busy machine, the usual deadline can pass before anything has happened. */
-static int start_patiently(void *argument)
+static int start_now(void *argument)
 {
 	struct party *party = argument;
 
 	party->started = true;
 	pairing_start(&party->pairing);
-	party->pairing.deadline = clock_after(PATIENCE);
 	return 0;
 }
 
 static void start(struct party *party)
 {
-	service_call(start_patiently, party);
+	service_call(start_now, party);
 }
 
 static int read_setback(void *party)
