@@ -78,7 +78,9 @@ class Install(unittest.TestCase):
         command = [*later, release / "scripts/package", "--build", second, top / "b"]
         cls.packages.append(run(*command, **options).strip())
 
-        run("meson", "configure", first, f"--prefix={top}/opt", "--bindir=tools/bin")
+        # Left to itself, a new prefix moves sysconfdir too, and everything is built again.
+        folders = [f"--prefix={top}/opt", "--bindir=tools/bin", "--sysconfdir=/etc"]
+        run("meson", "configure", first, *folders)
         run("meson", "install", "-C", first)
         for source in (clone, release, second):
             shutil.rmtree(source)
