@@ -18,3 +18,12 @@ foreach name, suites : {
     suite: suites,
     timeout: 180)
 endforeach
+
+# A sanitized preload needs a runtime that the README's commands do not load.
+if get_option('b_sanitize') == 'none'
+  test('command-readme', python,
+    args: files('test_readme.py'),
+    env: test_env,
+    suite: 'host',
+    timeout: 300)
+endif
