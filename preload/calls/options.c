@@ -57,7 +57,7 @@ static bool is_obeyed_by_lanes(int level, int name)
 
 static bool is_hidden(int level, int name)
 {
-	return (level == SOL_SOCKET && name == SO_KEEPALIVE) ||
+	return (level == SOL_SOCKET && (name == SO_KEEPALIVE || name == SO_LINGER)) ||
 	       (level == IPPROTO_TCP && name == TCP_KEEPIDLE);
 }
 

@@ -190,3 +190,16 @@ void leg_set_keepalive(int fd, struct leg_options *options, bool on)
 			   on ? KEEPALIVE_IDLE_SECONDS : options->keepalive_idle);
 	sys_set_int_option(fd, SOL_SOCKET, SO_KEEPALIVE, on);
 }
+
+void leg_reveal_options(int fd, struct leg_options *options)
+{
+	options->aborted = options->aborts;
+	leg_set_aborting(fd, options, false);
+	leg_set_keepalive(fd, options, false);
+}
+
+void leg_cover_options(int fd, struct leg_options *options, bool keeps_alive)
+{
+	leg_set_aborting(fd, options, options->aborted);
+	leg_set_keepalive(fd, options, keeps_alive);
+}

@@ -40,6 +40,7 @@ void leg_prevent_reset(int fd);
 /* Options that we change for a while. The program's values are kept here meanwhile. */
 struct leg_options {
 	bool aborts, keeps_alive;
+	bool aborted; /* before leg_reveal_options() */
 	struct linger linger;
 	int keepalive_idle;
 };
@@ -49,3 +50,7 @@ void leg_set_aborting(int fd, struct leg_options *options, bool on);
 
 /* While on, an idle leg stays known to firewalls, and a dead one is found. */
 void leg_set_keepalive(int fd, struct leg_options *options, bool on);
+
+/* These bracket a call of the program's that must meet its own values. */
+void leg_reveal_options(int fd, struct leg_options *options);
+void leg_cover_options(int fd, struct leg_options *options, bool keeps_alive);

@@ -284,7 +284,8 @@ static bool step_running(struct machine *machine)
 	} else if (machine->news & LANE_BROKEN) {
 		fail_over(machine);
 	} else if (has_told(machine, LANE_NOTE_CLOSED)) {
-		return react_to_leg(machine);
+		/* The peer's answer on the leg can overtake the news of the delivery. */
+		return false;
 	} else if (machine_heard(machine, LANE_NOTE_LEAVE)) {
 		begin_leaving(machine, REASON_PEER_LEFT);
 	} else if (react_to_leg(machine)) {
@@ -514,7 +515,9 @@ static bool step_rx_resync(struct machine *machine)
 	case RESYNC_INCOMPLETE:
 		if (!is_hung_up(machine))
 			return false;
-		lose_peer(machine, !machine_heard(machine, LANE_NOTE_END));
+		/* With nobody left to read, a reset could only harm a peer that has heard CLOSED. */
+		lose_peer(machine,
+			  !machine_heard(machine, LANE_NOTE_END) && !is_closed_everywhere(machine));
 		break;
 	case RESYNC_ABSENT:
 		/* A peer that heard CLOSED writes on the leg, and our close will answer that. */

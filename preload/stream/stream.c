@@ -266,7 +266,7 @@ void stream_begin_option_call(struct stream *stream)
 {
 	stream_lock(stream);
 	if (stream_is_running(stream))
-		leg_set_keepalive(stream->machine.leg, &stream->machine.options, false);
+		leg_reveal_options(stream->machine.leg, &stream->machine.options);
 }
 
 void stream_end_option_call(struct stream *stream)
@@ -274,7 +274,7 @@ void stream_end_option_call(struct stream *stream)
 	struct machine *machine = &stream->machine;
 
 	if (stream_is_running(stream))
-		leg_set_keepalive(machine->leg, &machine->options,
+		leg_cover_options(machine->leg, &machine->options,
 				  machine->lane->ops->transport == LANE_VERBS);
 	stream_unlock(stream);
 }
