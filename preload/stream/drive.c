@@ -272,6 +272,7 @@ void stream_run_job(struct job *job)
 		return;
 	}
 	stream_lock(stream);
+	stream_check_leg(stream);
 	stream_advance(stream);
 	if (stream_is_running(stream) && stream->give_up_at && !clock_until(stream->give_up_at)) {
 		machine_reset(machine, REASON_PEER_SILENT);

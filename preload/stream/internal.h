@@ -107,6 +107,8 @@ static inline void stream_count_on_leg(_Atomic uint64_t *total, _Atomic uint64_t
 
 /* stream.c. With both locks. */
 void stream_stay_on_tcp(struct stream *stream, enum reason reason);
+/* After a close that we did not see, the leg's number may be another file's: lets go of it. */
+void stream_check_leg(struct stream *stream);
 
 /* start.c */
 void stream_plan_pairing(struct stream *stream);

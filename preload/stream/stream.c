@@ -298,11 +298,23 @@ static void forget_fd(struct endpoint *endpoint, int fd)
 	stream_unlock(stream);
 }
 
+void stream_check_leg(struct stream *stream)
+{
+	struct machine *machine = &stream->machine;
+
+	if (!stream_is_running(stream) || machine->leg < 0 ||
+	    stream_may_be_behind(stream, machine->leg))
+		return;
+	machine->leg = -1;
+	machine_reset(machine, REASON_HIDDEN_IO);
+}
+
 static void close_stream(struct endpoint *endpoint)
 {
 	struct stream *stream = stream_at(endpoint);
 
 	stream_lock(stream);
+	stream_check_leg(stream);
 	stream_close_lane(stream, false);
 	if (!stream_is_running(stream)) {
 		if (stream->leg_is_parked)
