@@ -30,7 +30,7 @@ subjects = {
     'verbs_env': {'TEST_SAMPLE': '1'},
   },
   'liburing': {'dependencies': dependency('liburing', static: true)},
-  'mixes': {},
+  'mixes': {'verbs_env': {'TEST_SAMPLE': '1'}},
   'options': {},
   'processes': {'libraries': shared_library('early', 'early.c')},
   'signals': {'suites': ['quick']},
@@ -58,11 +58,14 @@ foreach subject, details : subjects
   endforeach
 endforeach
 
-test('behaviour-hand-back-verbs-all', programs['hand_back'],
-  env: lane_env['verbs'],
-  depends: [librspreload, other_programs],
-  suite: ['verbs', 'long'],
-  timeout: 1200)
+# Emulation is slow, so these two run only a sample of their tables on verbs unless asked.
+foreach subject : ['hand_back', 'mixes']
+  test('behaviour-@0@-verbs-all'.format(subject.replace('_', '-')), programs[subject],
+    env: lane_env['verbs'],
+    depends: [librspreload, other_programs],
+    suite: ['verbs', 'long'],
+    timeout: 1200)
+endforeach
 
 test('behaviour-liburing-files', programs['liburing'],
   env: lane_env['shm'] + {'RSPRELOAD_IO_URING': 'files'},

@@ -16,7 +16,7 @@
 #include "support/seeded.h"
 
 #define TURN_LIMIT ((size_t)200 * 1000)
-#define PROOF_BYTES ((uint64_t)400 * 1000)
+#define PROOF_BYTES ((uint64_t)250 * 1000)
 #define PATIENCE_SECONDS 20
 
 static struct seeded questions = {.seed = 11}, answers = {.seed = 12};

@@ -4,6 +4,8 @@
 #include "common.h"
 
 #define UNREAD 30000
+/* A verbs lane starts small, and a stopped peer cannot let it grow. */
+#define FITS_ANY_LANE 2000
 
 static struct peer peer;
 static struct end end;
@@ -212,10 +214,10 @@ START_TEST(a_stopped_peer_holds_up_no_close)
 {
 	open_peer();
 	stop_peer();
-	end_send(&end, UNREAD);
+	end_send(&end, FITS_ANY_LANE);
 	end_close(&end, 0);
 	kill(peer.pid, SIGCONT);
-	peer_do(&peer, end_receive, UNREAD);
+	peer_do(&peer, end_receive, FITS_ANY_LANE);
 	peer_do(&peer, end_expect, 0);
 }
 END_TEST
@@ -233,12 +235,12 @@ START_TEST(a_hand_back_sits_out_a_short_stop)
 	open_peer();
 	peer_do(&peer, end_send, UNREAD);
 	stop_peer();
-	end_send(&end, UNREAD);
+	end_send(&end, FITS_ANY_LANE);
 	task_start(&task, resume_peer);
 	hand_back(&end, 0);
 	task_join(&task);
 	end_receive(&end, UNREAD);
-	peer_do(&peer, end_receive, UNREAD);
+	peer_do(&peer, end_receive, FITS_ANY_LANE);
 }
 END_TEST
 

@@ -15,6 +15,7 @@ static const int families[][2] = {
 	{AF_INET, AF_UNSPEC},
 };
 static const char *const thresholds[] = {"", "after=0"};
+#define VARIANTS (COUNT(families) * COUNT(thresholds))
 
 static pid_t start_talker(const struct setting *setting, bool is_preloaded, const char *first,
 			  const char *second, const char *third)
@@ -24,8 +25,8 @@ static pid_t start_talker(const struct setting *setting, bool is_preloaded, cons
 
 	if (child)
 		return child;
-	snprintf(rules, sizeof(rules), "auto any *:%s %s %s", setting->ports, setting->options,
-		 verbs_expected() ? "via=verbs key=none" : "");
+	snprintf(rules, sizeof(rules), "auto any *:%s timeout=10s %s %s", setting->ports,
+		 setting->options, verbs_expected() ? "via=verbs key=none" : "");
 	setenv("RSPRELOAD_RULES", rules, true);
 	if (!is_preloaded)
 		unsetenv("LD_PRELOAD");
@@ -50,17 +51,24 @@ static void talk(const struct setting *setting)
 	child_await(server);
 }
 
-START_TEST(only_two_preloaded_ends_leave_tcp)
+static void talk_in_mix(int variant, bool client_is_preloaded, bool server_is_preloaded)
 {
-	const int *family = families[_i / 8];
+	const int *family = families[variant / COUNT(thresholds)];
 
-	talk(&(struct setting){.client_is_preloaded = _i & 1,
-			       .server_is_preloaded = _i & 2,
-			       .listener_family = family[0],
-			       .client_family = family[1],
-			       .ports = "*",
-			       .options = thresholds[_i >> 2 & 1],
-			       .expects_lane = (_i & 3) == 3});
+	talk(&(struct setting){client_is_preloaded, server_is_preloaded, family[0], family[1], "*",
+			       thresholds[variant % COUNT(thresholds)],
+			       client_is_preloaded && server_is_preloaded});
+}
+
+START_TEST(two_preloaded_ends_leave_tcp)
+{
+	talk_in_mix(_i, true, true);
+}
+END_TEST
+
+START_TEST(a_plain_end_sees_plain_tcp)
+{
+	talk_in_mix(_i % VARIANTS, _i % 3 == 0, _i % 3 == 1);
 }
 END_TEST
 
@@ -74,8 +82,11 @@ Suite *test_suite(void)
 {
 	Suite *suite = suite_create("mixes");
 
+	tcase_add_loop_test(ADD_CASE(suite, "lanes", WITH_NOTHING, NULL),
+			    two_preloaded_ends_leave_tcp, 0, VARIANTS);
+	/* Three mixes and eight variants meet in every way, or each at least once in a sample. */
 	tcase_add_loop_test(
-		ADD_CASE(suite, "mixes", WITH_NOTHING, a_port_that_no_rule_names_stays_on_tcp),
-		only_two_preloaded_ends_leave_tcp, 0, 8 * COUNT(families));
+		ADD_CASE(suite, "plain", WITH_NOTHING, a_port_that_no_rule_names_stays_on_tcp),
+		a_plain_end_sees_plain_tcp, 0, getenv("TEST_SAMPLE") ? VARIANTS : 3 * VARIANTS);
 	return suite;
 }

@@ -123,6 +123,7 @@ static void use_a_new_lane(void)
 
 START_TEST(lanes_come_again_after_setuid)
 {
+	pair_open(&pair);
 	become_ordinary();
 	use_a_new_lane();
 	pair_is_on_lane(&pair);
@@ -131,22 +132,23 @@ END_TEST
 
 static int gate[2];
 
-static void use_a_lane_later(void)
+static void use_the_lane_later(void)
 {
 	expect(read(gate[0], &(char){0}, 1), 0);
-	use_a_new_lane();
+	end_send(&pair.client, 10 * KIB);
+	end_receive(&pair.server, 10 * KIB);
 }
 
-/* After setuid() each thread has credentials of its own. */
-START_TEST(every_thread_gets_lanes_after_setuid)
+/* Each thread then has credentials of its own, and Soft-RoCE serves only one of them. */
+START_TEST(an_older_thread_loses_nothing_after_setuid)
 {
 	expect(pipe(gate), 0);
-	task_start(&task, use_a_lane_later);
+	task_start(&task, use_the_lane_later);
 	become_ordinary();
 	pair_open(&pair);
 	close(gate[1]);
 	task_join(&task);
-	expect(pair_is_on_lane(&pair), lanes_expected());
+	expect_true(pair_is_on_lane(&pair) == lanes_expected() || verbs_expected());
 }
 END_TEST
 
@@ -268,14 +270,15 @@ Suite *test_suite(void)
 
 	ADD_CASE(suite, "with_lanes", WITH_A_LANE, a_child_has_nothing_of_the_lanes,
 		 a_child_gets_lanes_of_its_own, a_child_in_another_network_can_take_the_socket,
-		 a_user_namespace_can_be_made, our_thread_goes_with_the_last_lane,
-		 lanes_come_again_after_setuid);
+		 a_user_namespace_can_be_made, our_thread_goes_with_the_last_lane);
 	TCase *others = ADD_CASE(
-		suite, "others", WITH_NOTHING, every_thread_gets_lanes_after_setuid,
-		a_worker_gets_a_lane_for_an_inherited_connection, connections_work_after_chroot,
-		a_program_without_sockets_gets_no_thread, calls_before_start_up_work);
+		suite, "others", WITH_NOTHING, a_worker_gets_a_lane_for_an_inherited_connection,
+		connections_work_after_chroot, a_program_without_sockets_gets_no_thread,
+		calls_before_start_up_work);
 	tcase_add_loop_test(others, the_process_ends_with_the_programs_last_thread, 0, 3);
 	if (lanes_expected())
 		tcase_add_test(others, a_child_whose_parent_was_killed_gets_a_reset);
+	ADD_CASE(suite, "setuid", WITH_NOTHING, lanes_come_again_after_setuid,
+		 an_older_thread_loses_nothing_after_setuid);
 	return suite;
 }

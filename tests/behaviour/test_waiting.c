@@ -328,11 +328,13 @@ START_TEST(a_set_can_be_polled_or_nested)
 		       0);
 	}
 	for (int round = 0; round < 3; round++) {
-		expect(events_now(set), 0);
+		/* A lane's own traffic can make the set readable for a moment. */
+		for (int64_t started = now_ms(); events_now(set);)
+			expect_true(now_ms() - started < PATIENCE_MS);
 		task_start_blocked(&task, wait_for_set);
 		put(CLIENT, "a");
 		task_join(&task);
-		expect(next_events(SERVER, 0), EPOLLIN);
+		expect(next_events(SERVER, PATIENCE_MS), EPOLLIN);
 		get(SERVER, "a");
 		expect(next_events(SERVER, 0), 0);
 	}

@@ -38,6 +38,6 @@ foreach transport, options : {'shm': 'via=shm', 'verbs': 'via=verbs key=none'}
   lane_env += {transport: {
     'TEST_TRANSPORT': transport,
     'LD_PRELOAD': test_preload,
-    'RSPRELOAD_RULES': 'auto any *:* after=0 ' + options,
+    'RSPRELOAD_RULES': 'auto any *:* after=0 timeout=10s ' + options,
   }}
 endforeach
