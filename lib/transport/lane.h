@@ -76,6 +76,8 @@ struct lane_ops {
 	void (*limit)(struct lane *lane, size_t bytes);
 	/* Optional: returns idle memory to the system. False if it should be asked again later. */
 	bool (*trim)(struct lane *lane);
+	/* Lanes that can break in silence: probes the peer this often, in nanoseconds. */
+	void (*keep_alive)(struct lane *lane, uint64_t interval);
 	/* Breaks the lane on purpose, and lets the peer know if that is possible. */
 	void (*abandon)(struct lane *lane);
 	/* Service thread only. No notification runs after it. */

@@ -4,7 +4,6 @@
 
 #include "base/clock.h"
 #include "base/log.h"
-#include "transport/verbs/verbs_lane.h"
 
 #define HANGUP (POLLRDHUP | POLLHUP | POLLERR)
 /* With more than this on the leg, a full lane on top might not fit there at a hand-back. */
@@ -147,7 +146,7 @@ static void begin_leaving(struct machine *machine, enum reason reason)
 	machine->course = COURSE_LEAVING;
 	/* With nothing to send, we would not notice a break that swallowed the answer. */
 	if (!is_lossless(machine))
-		verbs_lane_keep_alive(machine->lane, PROBE_INTERVAL);
+		machine->lane->ops->keep_alive(machine->lane, PROBE_INTERVAL);
 }
 
 static void begin_resending(struct machine *machine, uint64_t from)

@@ -56,7 +56,8 @@ class Streams:
 
     def ask(self, command: str = "report", number: int = 0) -> dict:
         """Returns the report. Its "open" maps a client's port to [received, of those by TCP]."""
-        os.write(self._child.stdin.fileno(), f"{command} {number}\n".encode())
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._child.stdin.fileno(), f"{command} {number}\n".encode())
         answer = b""
         while not answer.endswith(b"\n"):
             poller = select.poll()

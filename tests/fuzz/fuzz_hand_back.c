@@ -69,6 +69,10 @@ static struct iovec kept(struct lane *lane, uint64_t from)
 	return (struct iovec){bytes, scripted.sent - from};
 }
 
+static void keep_alive(struct lane *lane, uint64_t interval)
+{
+}
+
 static void abandon(struct lane *lane)
 {
 	scripted.status.news |= LANE_BROKEN;
@@ -221,6 +225,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 			.delivered = delivered,
 			.sent = sent,
 			.kept = kept,
+			.keep_alive = keep_alive,
 			.abandon = abandon},
 	};
 	connect_leg(&machine.leg, &peer);
@@ -238,8 +243,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	poll(&(struct pollfd){machine.leg, POLLRDHUP, 0}, 1, -1);
 	machine.closed = true;
 	machine.shared = false;
-	if (!machine_is_finished(&machine))
+	/* A real lane delivers a note in the end, or breaks. */
+	for (int look = 0; look < 2 && !machine_is_finished(&machine); look++) {
+		if (scripted.is_undelivered)
+			make_move(&machine, peer, size % 2 ? LANE_DELIVERS : LANE_FAILS, &script);
 		machine_run(&machine);
+	}
 	REQUIRE(machine_is_finished(&machine));
 	machine_stop(&machine);
 	close(machine.leg);

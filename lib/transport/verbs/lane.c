@@ -163,6 +163,7 @@ static const struct lane_ops operations = {
 	.delivered = delivered,
 	.sent = get_sent,
 	.kept = verbs_kept,
+	.keep_alive = verbs_lane_keep_alive,
 	.abandon = verbs_lane_abandon,
 	.destroy = verbs_lane_destroy,
 };
