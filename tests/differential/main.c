@@ -12,7 +12,7 @@
 
 /* A run of this many rounds fails unless so much of what it read came by a lane. */
 #define TELLING_ROUNDS 20
-#define LEAST_PERCENT_OFF_TCP 30
+#define LEAST_PERCENT_OFF_TCP 25
 
 static const char usage[] =
 	"usage: differential --preload LIBRARY [OPTION...]\n"

@@ -3,7 +3,7 @@ differential = executable('differential', 'actor.c', 'compare.c', 'main.c', 'rou
 
 foreach name, run : {
   'shm': [['host', 'quick'], ['--rounds', '300']],
-  'verbs': [['verbs'], ['--verbs', '--rounds', '25']],
+  'verbs': [['verbs'], ['--verbs', '--rounds', '60']],
   'shm-long': [['host', 'long'], ['--seed', '1000', '--rounds', '1000000', '--seconds', '300']],
   'verbs-long': [['verbs', 'long'], ['--verbs', '--seed', '1000', '--rounds', '1000000', '--seconds', '300']],
 }

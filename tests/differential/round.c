@@ -524,7 +524,7 @@ static void warm_up(int end)
 
 static void open_connection(void)
 {
-	int route = below(ROUTE_COUNT);
+	int route = below(one_in(2) ? ROUTE_COUNT : EAGER_ROUTE_COUNT);
 
 	connection = (struct connection){0};
 	is_over = has_handed_back = false;

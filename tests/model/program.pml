@@ -175,11 +175,13 @@ inline close(is_shared)
 }
 
 /*
- * After a break, a hand-back needs the peer's header. Its time limit resets the connection if that
- * is behind bytes that nobody reads, if none is coming, or if nothing alerts an idle peer.
+ * A hand-back's time limit resets the connection if a dead peer's FIN, or the header after a break,
+ * is behind bytes that nobody reads; if no header is coming; or if nothing alerts an idle peer.
  */
 #define is_stuck(end)                                                                              \
-	(machines[end].course == COURSE_FAILED &&                                                  \
+	(machines[end].course == COURSE_LEAVING && programs[1 - end].is_dead &&                    \
+		 legs[1 - end].length > RECEIVE_BUFFER ||                                          \
+	 machines[end].course == COURSE_FAILED &&                                                  \
 	 (machines[end].shared && machines[end].rx == RX_READY ||                                  \
 	  (machines[end].shared || machines[end].wants_leave) && machines[end].rx == RX_LANE &&    \
 		  (in_doubt || !lanes[1 - end].broken && !legs[end].length)))
