@@ -96,6 +96,8 @@ APART static int setsockopt_ours(int fd, int level, int name, const void *value,
 		stream_end_option_call(hiding);
 	if (!endpoint)
 		return result;
+	if (!result && level == SOL_SOCKET && name == SO_RCVLOWAT && stream_of(endpoint))
+		stream_note_low_water(stream_of(endpoint));
 	if (!result && is_obeyed_by_lanes(level, name))
 		options_changed(endpoint, fd);
 	lookup_end(endpoint);

@@ -42,6 +42,7 @@ struct stream {
 	_Atomic uint32_t pin_waiters;
 	_Atomic bool starved; /* a sender has found no room, and has not been told of any since */
 	_Atomic uint64_t output_edges;
+	_Atomic uint32_t low_water_edges;
 
 	/* Whether it is worth a lane. */
 	const struct route *route;

@@ -15,6 +15,11 @@ static bool is_enough(const struct stream *stream, size_t unread)
 	return unread && unread >= size_min(low_water, LOW_WATER_LIMIT);
 }
 
+void stream_note_low_water(struct stream *stream)
+{
+	stream->low_water_edges++;
+}
+
 static uint32_t lane_wants(uint32_t wanted)
 {
 	return (wanted & READABLE ? POLLIN : 0) | (wanted & WRITABLE ? POLLOUT : 0);
@@ -58,8 +63,8 @@ static void conclude(struct stream *stream, uint32_t wanted, uint64_t arrived,
 		if (starved && stream_is_running(stream))
 			stream_tick_later(stream);
 	}
-	ready->input_edge =
-		(visible_steps(machine) << STEP_SHIFT) + machine->tcp_received + arrived;
+	ready->input_edge = (visible_steps(machine) << STEP_SHIFT) + machine->tcp_received +
+			    arrived + stream->low_water_edges;
 	ready->output_edge = (visible_steps(machine) << STEP_SHIFT) + stream->output_edges;
 }
 

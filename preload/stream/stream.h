@@ -72,6 +72,9 @@ size_t stream_unread(struct stream *stream, int fd);
 size_t stream_unsent(struct stream *stream);
 int stream_take_error(struct stream *stream);
 
+/* As in the kernel, setting SO_RCVLOWAT is an edge: the bytes that are there may now be enough. */
+void stream_note_low_water(struct stream *stream);
+
 /* Brackets a call that gets or sets an option, so that it meets the program's own values. */
 void stream_begin_option_call(struct stream *stream);
 void stream_end_option_call(struct stream *stream);

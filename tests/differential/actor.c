@@ -204,7 +204,7 @@ static int call_epoll_wait(const struct request *request)
 	int count = epoll_wait(epoll, events, 2, request->timeout);
 
 	reply.wrong_bytes = count > 1 || (count == 1 && events[0].data.fd != sock);
-	return count < 0 ? -errno : (int)events[0].events;
+	return count <= 0 ? outcome(count) : (int)events[0].events;
 }
 
 static int call_epoll_ctl(const struct request *request)
