@@ -38,6 +38,9 @@ subjects = {
   'waiting': {'suites': ['quick', 'tsan']},
 }
 
+# The leak checker cannot follow a fork of a process with threads, nor see into our pools.
+common_env = {'ASAN_OPTIONS': 'detect_leaks=0'}
+
 # Each runs on the kernel too, which checks what it expects.
 programs = {}
 foreach subject, details : subjects
@@ -51,7 +54,7 @@ foreach subject, details : subjects
     'verbs': ['verbs'],
   }
     test('behaviour-@0@-@1@'.format(subject.replace('_', '-'), transport), program,
-      env: lane_env[transport] + details.get(transport + '_env', {}),
+      env: common_env + lane_env[transport] + details.get(transport + '_env', {}),
       depends: [librspreload, other_programs],
       suite: suites,
       timeout: 300)
@@ -61,14 +64,14 @@ endforeach
 # Emulation is slow, so these two run only a sample of their tables on verbs unless asked.
 foreach subject : ['hand_back', 'mixes']
   test('behaviour-@0@-verbs-all'.format(subject.replace('_', '-')), programs[subject],
-    env: lane_env['verbs'],
+    env: common_env + lane_env['verbs'],
     depends: [librspreload, other_programs],
     suite: ['verbs', 'long'],
     timeout: 1200)
 endforeach
 
 test('behaviour-liburing-files', programs['liburing'],
-  env: lane_env['shm'] + {'RSPRELOAD_IO_URING': 'files'},
+  env: common_env + lane_env['shm'] + {'RSPRELOAD_IO_URING': 'files'},
   depends: librspreload,
   suite: ['host', 'quick'])
 

@@ -192,7 +192,7 @@ static int run_cloned(void *errand)
 
 static int clone_with(int flags, struct errand *errand)
 {
-	static _Alignas(64) char stack[MIB];
+	_Alignas(64) char stack[256 * KIB];
 
 	return status_of(clone(run_cloned, stack + sizeof(stack), flags | SIGCHLD, errand));
 }
