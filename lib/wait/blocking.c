@@ -129,6 +129,9 @@ static int wait_for(struct block *block, struct endpoint *endpoint, int fd, uint
 
 		if (!begin(block, endpoint, fd, events, timeout ? clock_after(timeout) : FOREVER))
 			return -EBADF;
+	} else if (unlikely(guard.interrupted)) {
+		/* A wait that is over at its first look would never notice. */
+		return block->deadline == FOREVER ? -ERESTART : -EINTR;
 	}
 	block->wants_more = wants_more;
 	return wait_once(block);

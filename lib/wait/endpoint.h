@@ -58,6 +58,8 @@ struct endpoint_ops {
 	void (*use)(struct endpoint *endpoint);
 	/* Optional: it is connected, and has not moved a byte. Takes no lock. */
 	bool (*is_idle)(struct endpoint *endpoint);
+	/* Optional: the kernel's file may stay open for a while after the close. Takes no lock. */
+	bool (*lingers)(struct endpoint *endpoint);
 	/* Optional: a wait that relied on the kernel's descriptor alone has ended. */
 	void (*blind_wait_ended)(struct endpoint *endpoint);
 	/* Optional: `fd`, still open, is about to be closed, and something else holds the file. */

@@ -11,7 +11,7 @@
 
 #define EXCLUSIVE_ALLOWS                                                                           \
 	(EPOLLIN | EPOLLOUT | EPOLLERR | EPOLLHUP | EPOLLWAKEUP | EPOLLET | EPOLLEXCLUSIVE)
-/* A blind waiter that has not left by then was ended by longjmp() or cancellation. */
+/* A blind waiter that has not left by then is not going to: it is stopped, or in a handler. */
 #define KICK_PATIENCE (100 * MILLISECOND)
 
 static struct pool set_pool = {.size = sizeof(struct epoll_set)};
@@ -340,6 +340,15 @@ static void give_item(struct epoll_item *item, struct endpoint *heir)
 		move_into_kernel(item);
 }
 
+static int withdraw(struct epoll_item *item)
+{
+	int error = item->managed ? 0 : kernel_control(item->set, EPOLL_CTL_DEL, item->fd, NULL);
+
+	epoll_item_set_hint(item, 0);
+	drop_item(item);
+	return error;
+}
+
 void epoll_transfer(struct endpoint *endpoint, struct endpoint *heir)
 {
 	struct epoll_item *item;
@@ -349,6 +358,9 @@ void epoll_transfer(struct endpoint *endpoint, struct endpoint *heir)
 
 		if (heir)
 			give_item(item, heir);
+		else if (!item->managed && endpoint->ops->lingers &&
+			 endpoint->ops->lingers(endpoint))
+			withdraw(item);
 		else
 			drop_item(item);
 		unlock_set(set);
@@ -370,6 +382,11 @@ static int add(struct epoll_set *set, struct endpoint *endpoint, int fd,
 	/* Joined before `managed` is read, so that a change either is seen here or finds the item.
 	 */
 	join_endpoint(item, endpoint);
+	/* Likewise for a close by another thread, of either descriptor. */
+	if (!endpoint->opens || set->fd < 0) {
+		drop_item(item);
+		return -EBADF;
+	}
 	if (endpoint->managed) {
 		start_managing(item);
 		return 0;
@@ -393,15 +410,6 @@ static int modify(struct epoll_item *item, const struct epoll_event *event)
 	else
 		move_out_of_kernel(item);
 	return 0;
-}
-
-static int withdraw(struct epoll_item *item)
-{
-	int error = item->managed ? 0 : kernel_control(item->set, EPOLL_CTL_DEL, item->fd, NULL);
-
-	epoll_item_set_hint(item, 0);
-	drop_item(item);
-	return error;
 }
 
 static int control_item(struct epoll_set *set, int operation, struct endpoint *endpoint, int fd,
@@ -595,6 +603,15 @@ static void restart_in_child(void)
 		set->counted_as_sleeper = false;
 		list_each(item, &set->items, struct epoll_item, in_set) {
 			item->woken = (struct link){0};
+			item->listener.link = (struct link){0};
+			/* Another thread was closing it, so nothing has fitted it for this process.
+			 */
+			if (descriptor_peek(item->fd) != item->endpoint) {
+				item->endpoint->listeners_lock = (struct lock){0};
+				item->blind = false;
+				drop_item(item);
+				continue;
+			}
 			item->endpoint->blind_waits += item->blind;
 			if (item->managed)
 				endpoint_listen(item->endpoint, &item->listener);

@@ -109,11 +109,14 @@ static int gather_ours(struct epoll_set *set, struct epoll_event *events, int ca
 
 static void take_hint(struct epoll_set *set, int fd)
 {
-	struct endpoint *endpoint = descriptor_peek(fd);
-	struct epoll_item *item = endpoint ? epoll_item_find(set, endpoint, fd) : NULL;
+	struct endpoint *endpoint = descriptor_get(fd);
 
+	if (!endpoint)
+		return;
+	struct epoll_item *item = epoll_item_find(set, endpoint, fd);
 	if (item)
 		epoll_item_heat(item);
+	endpoint_put(endpoint);
 }
 
 static bool is_cookie(const struct epoll_event *event)

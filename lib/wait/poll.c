@@ -150,6 +150,9 @@ int poll_wait(struct pollfd *fds, nfds_t count, uint64_t timeout, const sigset_t
 		undo_push(&call.undo, release);
 		result = any_managed ? wait_run(&call.wait)
 				     : guarded_ppoll(fds, count, timeout, mask);
+		/* Even without waiting, the mask lets a pending signal in. */
+		if (any_managed && !result && !timeout && mask)
+			result = guarded_ppoll(NULL, 0, 0, mask);
 		undo_pop();
 	}
 	guard_leave();

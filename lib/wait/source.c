@@ -83,10 +83,14 @@ static void check_for_neglect(struct job *job)
 	(void)job;
 	lock_acquire(&sources.watch_lock);
 	sources.checking_neglect = false;
-	if (atomic_exchange_explicit(&sources.attended, false, memory_order_relaxed))
+	if (atomic_exchange_explicit(&sources.attended, false, memory_order_relaxed)) {
+		/* A thread that never has to sleep looks at its own lanes, and at no doorbell. */
+		if (!sources.watcher)
+			service_post(&serve_job);
 		check_for_neglect_later();
-	else
+	} else {
 		takes_over = !sources.watcher && !sources.service_watches;
+	}
 	if (takes_over)
 		set_service_watches(true);
 	lock_release(&sources.watch_lock);

@@ -87,10 +87,20 @@ static bool set_timeout(uint64_t timeout)
 
 int guarded_ppoll(struct pollfd *fds, size_t count, uint64_t timeout, const sigset_t *mask)
 {
+	uint64_t programs_mask = 0;
+
+	if (mask) {
+		sys_call(SYS_rt_sigprocmask, SIG_BLOCK, NULL, &programs_mask, KERNEL_SIGSET_BYTES);
+		programs_mask &= ~guard.blocked;
+	}
 	if (!set_timeout(timeout))
 		guard.sleep = (struct timespec){0};
 	long result = guard_cancellable_call(SYS_ppoll, (long)fds, (long)count, (long)&guard.sleep,
 					     (long)mask, KERNEL_SIGSET_BYTES);
+	/* A signal that came on top of another saw the call's mask, and took itself for unblocked.
+	 */
+	if (programs_mask && guard.blocked & programs_mask)
+		guard.blocked &= ~programs_mask;
 	if (result == -EINTR && guard.interrupted)
 		guard.sleep_mask = mask;
 	return result == 0 && guard.interrupted ? -EINTR : (int)result;

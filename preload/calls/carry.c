@@ -61,11 +61,29 @@ static ssize_t move(struct endpoint *endpoint, int fd, void *argument)
 	return size;
 }
 
+static void end_blind_call(const struct carry *carry, size_t moved)
+{
+	int saved_errno = errno;
+
+	guard_enter();
+	stream_end_blind_call(carry->blind, carry->direction, moved);
+	guard_leave();
+	errno = saved_errno;
+}
+
+/* If it did move bytes, our count no longer matches the kernel's, and the stream stays on TCP. */
+static void abandon_blind_call(void *carry)
+{
+	end_blind_call(carry, 0);
+}
+
 bool carry_begin(int fd, struct carry *carry)
 {
 	if (lookup_is_for_kernel(fd))
 		return false;
 	ssize_t result = blocking_call(fd, move, carry);
+	if (carry->blind)
+		on_abandon(&carry->abandon, abandon_blind_call, carry);
 	/* Closed by another thread since the wrapper looked; the kernel knows what it is now. */
 	if (result == NOT_CARRIED || (result == -EBADF && !descriptor_peek(fd)))
 		return false;
@@ -76,14 +94,11 @@ bool carry_begin(int fd, struct carry *carry)
 ssize_t carry_end(struct carry *carry, ssize_t result)
 {
 	bool moved = result > 0 && !(carry->direction == RECEIVING && carry->flags & MSG_PEEK);
-	int saved_errno = errno;
 
-	if (!carry->blind)
-		return result;
-	guard_enter();
-	stream_end_blind_call(carry->blind, carry->direction, moved ? (size_t)result : 0);
-	guard_leave();
-	errno = saved_errno;
+	if (carry->blind) {
+		on_abandon_end(&carry->abandon, false);
+		end_blind_call(carry, moved ? (size_t)result : 0);
+	}
 	return result;
 }
 

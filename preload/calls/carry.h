@@ -6,6 +6,7 @@
 
 #include <sys/socket.h>
 
+#include "calls/abandon.h"
 #include "stream/stream.h"
 
 struct carry {
@@ -15,6 +16,7 @@ struct carry {
 	int flags;
 	ssize_t result;	      /* as the wrapper returns it, with errno set */
 	struct stream *blind; /* set while the program's own call runs */
+	abandon_handler abandon;
 };
 
 /* True if the socket is managed: `result` is then the call's, given a message. */

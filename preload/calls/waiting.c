@@ -1,6 +1,7 @@
 /* poll(), select() and epoll. A wait that names none of our descriptors is the kernel's alone. */
 #include "calls/waiting.h"
 #include "base/clock.h"
+#include "calls/abandon.h"
 #include "calls/fortify.h"
 #include "calls/lookup.h"
 #include "calls/next.h"
@@ -115,6 +116,11 @@ WRAPPER int epoll_ctl(int epoll_fd, int operation, int fd, struct epoll_event *e
 	return (int)with_errno(epoll_set_control(epoll_fd, operation, fd, event));
 }
 
+static void abandon_blind_wait(void *wait)
+{
+	epoll_set_end_blind_wait(wait, NULL, 0, -1);
+}
+
 APART static int wait_on_our_set(int epoll_fd, struct epoll_event *events, int capacity,
 				 int timeout, const sigset_t *mask)
 {
@@ -123,7 +129,11 @@ APART static int wait_on_our_set(int epoll_fd, struct epoll_event *events, int c
 
 	if (epoll_set_begin_blind_wait(&plain, epoll_fd)) {
 		uint64_t deadline = duration ? clock_after(duration) : 0;
+		abandon_handler abandon;
+
+		on_abandon(&abandon, abandon_blind_wait, &plain);
 		int found = NEXT(epoll_pwait)(epoll_fd, events, capacity, timeout, mask);
+		on_abandon_end(&abandon, false);
 		int error = errno;
 		int count = epoll_set_end_blind_wait(&plain, events, capacity, found);
 

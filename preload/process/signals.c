@@ -33,7 +33,6 @@ static void install_again(int signal)
 static void dispatch(int signal, siginfo_t *info, void *context)
 {
 	int flags = programs[signal].flags;
-	int outer = guard.handling;
 
 	if (guard.depth) {
 		if (flags & SA_RESETHAND)
@@ -41,9 +40,16 @@ static void dispatch(int signal, siginfo_t *info, void *context)
 		guard_postpone(signal, info, context, flags & SA_RESTART);
 		return;
 	}
+	/* A guard that has just ended may still have signals to let in, once this one returns. */
+	struct guard outer = guard;
 	guard.handling = signal;
+	guard.blocked = 0;
+	guard.interrupted = false;
+	guard.needs_eintr = false;
+	guard.sleep_mask = NULL;
 	programs[signal].handler(signal, info, context);
-	guard.handling = outer;
+	outer.cancels_at_once = guard.cancels_at_once;
+	guard = outer;
 }
 
 /* A fault cannot wait, since the instruction would only run again. */

@@ -50,7 +50,8 @@ static void conclude(struct stream *stream, uint32_t wanted, uint64_t arrived,
 {
 	const struct machine *machine = &stream->machine;
 
-	if (machine->shut_read || end_is_within_reach(machine, ready->events))
+	bool reads_end = machine->shut_read && !(machine->lane && machine_awaits_return(machine));
+	if (reads_end || end_is_within_reach(machine, ready->events))
 		ready->events |= READABLE | POLLRDHUP;
 	if (machine->shut_write)
 		ready->events |= WRITABLE | (ready->events & POLLRDHUP ? POLLHUP : 0);

@@ -287,14 +287,20 @@ static void use(struct endpoint *endpoint)
 static void forget_fd(struct endpoint *endpoint, int fd)
 {
 	struct stream *stream = stream_at(endpoint);
-	int other = descriptor_next(0, endpoint);
 
 	/* The kernel would go on reporting it under this number, by which we could not reach it. */
-	if (other >= 0 && epoll_has_registration(endpoint, fd))
-		stream_pin(stream, REASON_FOREIGN_EPOLL);
+	if (epoll_has_registration(endpoint, fd)) {
+		if (descriptor_next(0, endpoint) >= 0)
+			stream_pin(stream, REASON_FOREIGN_EPOLL);
+		else
+			epoll_transfer(endpoint, NULL);
+	}
 	stream_lock(stream);
-	if (stream->machine.leg == fd)
-		stream_move_leg(stream, other);
+	if (stream->machine.leg == fd) {
+		stream_move_leg(stream, descriptor_next(0, endpoint));
+		/* A blocked call may be sleeping on the old number. */
+		endpoint_notify(endpoint);
+	}
 	stream_unlock(stream);
 }
 
@@ -346,6 +352,14 @@ static bool is_idle(struct endpoint *endpoint)
 	       !stream->record->lane_sent && !stream->record->lane_received;
 }
 
+static bool lingers(struct endpoint *endpoint)
+{
+	const struct stream *stream = stream_at(endpoint);
+
+	/* Without a lane yet, a relative may be counting on a registration that it shares. */
+	return stream->stage == STAGE_LANE || (stream->stage == STAGE_PAIRING && !stream->share);
+}
+
 static const struct endpoint_ops stream_ops = {
 	.kind = ENDPOINT_STREAM,
 	.poll = stream_poll,
@@ -353,6 +367,7 @@ static const struct endpoint_ops stream_ops = {
 	.recv = stream_recv,
 	.use = use,
 	.is_idle = is_idle,
+	.lingers = lingers,
 	.blind_wait_ended = advance_now,
 	.forget_fd = forget_fd,
 	.close = close_stream,

@@ -82,6 +82,34 @@ START_TEST(one_signal_is_enough_whenever_it_comes)
 }
 END_TEST
 
+static void let_two_signals_in(struct timespec timeout)
+{
+	sigset_t blocked, open;
+
+	sigemptyset(&open);
+	sigemptyset(&blocked);
+	sigaddset(&blocked, SIGUSR1);
+	sigaddset(&blocked, SIGUSR2);
+	sigprocmask(SIG_BLOCK, &blocked, NULL);
+	handle(SIGUSR1, count, 0);
+	handle(SIGUSR2, count, 0);
+	expect(raise(SIGUSR1), 0);
+	expect(raise(SIGUSR2), 0);
+	expect_error(ppoll(&(struct pollfd){.fd = SERVER, .events = POLLIN}, 1, &timeout, &open),
+		     EINTR);
+	expect(handled, 2);
+	sigprocmask(SIG_BLOCK, NULL, &blocked);
+	expect(sigismember(&blocked, SIGUSR1) + sigismember(&blocked, SIGUSR2), 2);
+}
+
+START_TEST(a_mask_lets_signals_in_and_then_is_gone)
+{
+	let_two_signals_in((struct timespec){.tv_sec = PATIENCE_MS / 1000});
+	handled = 0;
+	let_two_signals_in((struct timespec){0});
+}
+END_TEST
+
 static int answer_to;
 
 static void write_on_third(int signal)
@@ -245,6 +273,29 @@ START_TEST(a_vfork_child_has_handlers_of_its_own)
 END_TEST
 /* NOLINTEND(clang-analyzer-security.insecureAPI.vfork,clang-analyzer-unix.Vfork) */
 
+static void jump_away(int signal)
+{
+	(void)signal;
+	siglongjmp(escape, 1);
+}
+
+START_TEST(a_jump_out_of_a_read_on_tcp_does_not_keep_it_there)
+{
+	int listener = listener_open(AF_INET);
+
+	/* It cannot have a lane before it is accepted. */
+	pair.client = end_connect(AF_INET, local_port(listener));
+	handle(SIGALRM, jump_away, 0);
+	if (!sigsetjmp(escape, true)) {
+		setitimer(ITIMER_REAL, &(struct itimerval){.it_value.tv_usec = 20000}, NULL);
+		expect(read(CLIENT, &byte, 1), -2);
+	}
+	pair.server = end_accept(listener);
+	pair_reach_lane(&pair);
+	expect(pair_is_on_lane(&pair), lanes_expected());
+}
+END_TEST
+
 START_TEST(our_thread_takes_no_signal)
 {
 	sigset_t awaited;
@@ -263,12 +314,14 @@ Suite *test_suite(void)
 	Suite *suite = suite_create("signals");
 
 	ADD_CASE(suite, "interrupting", STAYING_ON_A_LANE, a_handler_interrupts_every_wait,
-		 one_signal_is_enough_whenever_it_comes, a_read_restarts_and_a_handler_can_write,
-		 a_splice_restarts, an_interrupted_transfer_returns_its_part,
+		 one_signal_is_enough_whenever_it_comes, a_mask_lets_signals_in_and_then_is_gone,
+		 a_read_restarts_and_a_handler_can_write, a_splice_restarts,
+		 an_interrupted_transfer_returns_its_part,
 		 a_handler_can_write_in_the_middle_of_a_write, our_thread_takes_no_signal);
 	ADD_CASE(suite, "escaping", WITH_A_LANE, a_handler_can_jump_out_of_a_call,
 		 a_handler_can_close_the_socket);
 	ADD_CASE(suite, "handlers", WITH_NOTHING, the_program_sees_its_own_handlers,
-		 a_vfork_child_has_handlers_of_its_own);
+		 a_vfork_child_has_handlers_of_its_own,
+		 a_jump_out_of_a_read_on_tcp_does_not_keep_it_there);
 	return suite;
 }

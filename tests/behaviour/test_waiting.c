@@ -2,6 +2,7 @@
 #include <sys/resource.h>
 #include <sys/select.h>
 #include <sys/timerfd.h>
+#include <sys/wait.h>
 #include <time.h>
 
 #include "common.h"
@@ -431,6 +432,43 @@ START_TEST(a_closed_lane_burns_nothing)
 }
 END_TEST
 
+START_TEST(a_thread_that_never_sleeps_still_hands_back)
+{
+	struct pair other;
+	int status;
+
+	pair_open(&other);
+	pid_t child = fork();
+	if (!child)
+		_exit(write(CLIENT, "child", 5) != 5);
+	while (!waitpid(child, &status, WNOHANG))
+		expect(poll(&(struct pollfd){.fd = other.server.fd, .events = POLLIN}, 1, 0), 0);
+	expect(status, 0);
+	get(SERVER, "child");
+}
+END_TEST
+
+START_TEST(closing_removes_a_one_shot_from_before_the_lane)
+{
+	struct epoll_event event = {.events = EPOLLOUT | EPOLLRDHUP | EPOLLONESHOT};
+	int listener = listener_open(AF_INET);
+	uint64_t before;
+
+	set = epoll_create1(0);
+	pair.client = end_connect(AF_INET, local_port(listener));
+	expect(epoll_ctl(set, EPOLL_CTL_ADD, CLIENT, &event), 0);
+	pair.server = end_accept(listener);
+	/* The other direction stays on TCP until the registration is changed. */
+	do {
+		before = leg_bytes(SERVER);
+		put(CLIENT, "a");
+		get(SERVER, "a");
+	} while (lanes_expected() && leg_bytes(SERVER) != before);
+	expect(close(CLIENT), 0);
+	expect(epoll_wait(set, &event, 1, 0), 0);
+}
+END_TEST
+
 Suite *test_suite(void)
 {
 	Suite *suite = suite_create("waiting");
@@ -439,7 +477,8 @@ Suite *test_suite(void)
 		select_takes_high_descriptors_and_updates_its_timeout, poll_answers_for_each_entry,
 		epoll_ctl_refuses_what_the_kernel_does, each_arrival_is_one_edge,
 		one_shot_fires_once, a_copy_of_a_set_is_the_same_set, a_busy_lane_starves_nothing);
-	TCase *switching = ADD_CASE(suite, "switching", WITH_NOTHING, NULL);
+	TCase *switching = ADD_CASE(suite, "switching", WITH_NOTHING,
+				    closing_removes_a_one_shot_from_before_the_lane);
 
 	tcase_add_loop_test(on_lane, a_set_can_be_polled_or_nested, 0, 2);
 	tcase_add_loop_test(switching, a_wait_from_before_the_lane_sees_input, 0, 3);
@@ -447,6 +486,7 @@ Suite *test_suite(void)
 			    a_registration_lasts_from_before_the_connect_to_after_the_lane, 0, 3);
 	ADD_CASE(suite, "leaving", WITH_A_LANE, room_after_a_lack_is_an_edge,
 		 a_registration_follows_the_open_file, an_inherited_set_works,
-		 a_set_that_is_passed_on_works, a_closed_lane_burns_nothing);
+		 a_set_that_is_passed_on_works, a_closed_lane_burns_nothing,
+		 a_thread_that_never_sleeps_still_hands_back);
 	return suite;
 }

@@ -7,7 +7,7 @@ import functools
 import glob
 import os
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from apps.deployment import Deployment
@@ -95,8 +95,13 @@ class TwoHosts:
         if os.geteuid() == 0:
             command[2] = "root"
         load = ["memcaslap", "-s", f"{self.address}:{port}", "-c", CONNECTIONS, "-T", 1, "-X", 64]
-        with self.serving(over, port, [*command, "-t", 1]), self.metered() as costs:
-            report = PEER.run([*load, "-t", f"{5 * self.seconds}s"], self.preloads[over])
+        load += ["-t", f"{5 * self.seconds}s"]
+        with self.serving(over, port, [*command, "-t", 1]), ExitStack() as stack:
+            with self.metered() as costs:
+                client = stack.enter_context(PEER.start(load, self.preloads[over]))
+                # Under upstream's preload it may never get through closing its connections.
+                client.wait_for_output("Net_rate", 120)
+            report = client.output
         sample = Sample(number(r"TPS: (\d+)", report), number(r"Ops: (\d+)", report), costs)
         return self.checked(over, sample)
 
