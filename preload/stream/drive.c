@@ -84,7 +84,8 @@ static void stop(struct stream *stream)
 	if (machine->leg >= 0)
 		service_unwatch(machine->leg);
 	machine_stop(machine);
-	share_pin(stream);
+	if (machine->closed)
+		share_pin(stream);
 	stream->stopped = true;
 	if (!machine->closed) {
 		stream->record->path = PATH_TCP;
@@ -170,6 +171,8 @@ void stream_close_lane(struct stream *stream, bool exiting)
 			service_post(&stream->job);
 		stream_advance(stream);
 	}
+	if (stream->stopped)
+		share_pin(stream);
 	if (!stream_is_running(stream))
 		return;
 	if (!stream->draining) {
@@ -254,6 +257,8 @@ static void retire_lane(struct stream *stream, struct lane *lane, bool stays_man
 		endpoint_set_managed(&stream->endpoint, false);
 	stream_lock(stream);
 	service_cancel(&stream->job);
+	/* Not sooner: a relative puts the socket back into epoll sets that we may share with it. */
+	share_pin(stream);
 	if (!stream_start_afresh(stream))
 		stream->stage = STAGE_PINNED;
 	stream_unlock(stream);

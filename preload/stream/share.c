@@ -248,7 +248,7 @@ static void add_share(struct stream *stream)
 	share->state = own_state(SHARE_USED);
 	if (stream->stage == STAGE_LANE) {
 		describe_lane(stream);
-		share->state = stream->stopped ? SHARE_PINNED : own_state(SHARE_LANE);
+		share->state = own_state(SHARE_LANE);
 	}
 }
 
