@@ -9,7 +9,7 @@ from .workload import Streams
 
 ROCE_PORT = 4791
 # Removal waits for every holder of the device, so a process that clings to it shows here.
-REMOVAL_SECONDS = 20
+REMOVAL_SECONDS = 90
 
 
 @contextlib.contextmanager

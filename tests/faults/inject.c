@@ -39,6 +39,19 @@ static EARLY bool fails(const char *name)
 	return true;
 }
 
+/* ASan aborts if it cannot allocate as a thread starts, which is before ours has its name. */
+static EARLY bool may_fail(void)
+{
+#ifdef __SANITIZE_ADDRESS__
+	char name[16] = "";
+
+	return first_to_fail && !sys_call(SYS_prctl, PR_GET_NAME, name) &&
+	       strcmp(name, "rspreload") == 0;
+#else
+	return true;
+#endif
+}
+
 #define REAL(name)                                                                                 \
 	({                                                                                         \
 		static void *_Atomic real;                                                         \
@@ -50,7 +63,7 @@ static EARLY bool fails(const char *name)
 #define FALLIBLE(type, name, parameters, ...)                                                      \
 	EARLY type(name) parameters                                                                \
 	{                                                                                          \
-		return fails(#name) ? NULL : REAL(name)(__VA_ARGS__);                              \
+		return may_fail() && fails(#name) ? NULL : REAL(name)(__VA_ARGS__);                \
 	}
 
 /* NOLINTBEGIN(readability-inconsistent-declaration-parameter-name) */

@@ -204,7 +204,7 @@ class Leftovers(unittest.TestCase):
         trace = Path(self.enterContext(tempfile.TemporaryDirectory()), "trace")
         place = ["127.0.0.1", free_port()]
         settings = [f"-E{name}={value}" for name, value in preload_env(RULES).items()]
-        launcher = ["strace", "-f", "-A", "-o", trace, "-e", "%file,bind", *settings]
+        launcher = ["strace", "-f", "-z", "-A", "-o", trace, "-e", "%file,bind", *settings]
         launcher.append(build_path("tests/faults/streams"))
         with (
             Streams(["listen", *place], {}, launcher=launcher) as server,
