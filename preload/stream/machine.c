@@ -142,7 +142,8 @@ static void begin_leaving(struct machine *machine, enum reason reason)
 {
 	give_reason(machine, reason);
 	guard_kept_bytes(machine);
-	tell(machine, LANE_NOTE_LEAVE, lane_status(machine).consumed);
+	machine->left_at = lane_status(machine).consumed;
+	tell(machine, LANE_NOTE_LEAVE, machine->left_at);
 	machine->course = COURSE_LEAVING;
 	/* With nothing to send, we would not notice a break that swallowed the answer. */
 	if (!is_lossless(machine))
@@ -161,15 +162,19 @@ static void begin_resending(struct machine *machine, uint64_t from)
 	machine->tx = TX_RESEND;
 }
 
-static void agree_to_leave(struct machine *machine)
+static void resend_what_was_left(struct machine *machine)
 {
 	uint64_t consumed = value_of(machine, LANE_NOTE_LEAVE);
 	struct kept kept = kept_bytes(machine);
 
-	if (consumed < kept.from || consumed > kept.to) {
+	if (consumed < kept.from || consumed > kept.to)
 		machine_reset(machine, REASON_PEER_VERSION);
-		return;
-	}
+	else
+		begin_resending(machine, consumed);
+}
+
+static void agree_to_leave(struct machine *machine)
+{
 	machine->course = COURSE_LEFT;
 	machine->saw_end &= !machine_lane_unread(machine) && machine->rx == RX_LANE;
 	if (machine_lane_unread(machine))
@@ -177,7 +182,7 @@ static void agree_to_leave(struct machine *machine)
 			size_min(value_of(machine, LANE_NOTE_SWITCH) + machine_lane_unread(machine),
 				 machine->tcp_received + leg_sure_capacity(machine->leg));
 	machine->rx = RX_DONE;
-	begin_resending(machine, consumed);
+	resend_what_was_left(machine);
 }
 
 static void fail_over(struct machine *machine)
@@ -229,13 +234,11 @@ static void abandon_lane(struct machine *machine)
 	machine->news |= machine->lane->ops->news(machine->lane) | LANE_BROKEN;
 }
 
-/* Our LEAVE may or may not have arrived, so the peer may expect either form of resending. */
+/* The peer may have had our LEAVE and be plain TCP by now, so it gets no header. */
 static void leave_in_doubt(struct machine *machine)
 {
-	if (machine->tx == TX_TCP && !machine_heard(machine, LANE_NOTE_SWITCH))
-		fail_over(machine);
-	else
-		machine_reset(machine, REASON_LANE_FAILED);
+	machine->course = COURSE_FAILED;
+	resend_what_was_left(machine);
 }
 
 /* No FIN and no byte of a switched direction is sent on the leg while the lane lives. */
@@ -500,6 +503,18 @@ static ssize_t drop_from_leg(const struct machine *machine, size_t size)
 	return sys_recv(machine->leg, NULL, size, MSG_DONTWAIT | MSG_TRUNC);
 }
 
+/* After `header` bytes, the leg repeats the lane from position `from`. */
+static void begin_skipping(struct machine *machine, size_t header, uint64_t from)
+{
+	struct lane_status status = lane_status(machine);
+
+	machine->skip = header + status.consumed - from;
+	machine->saw_end &= status.consumed == status.arrived;
+	machine->rx = RX_SKIP;
+	if (from > status.consumed)
+		machine_reset(machine, REASON_PEER_VERSION);
+}
+
 static bool step_rx_resync(struct machine *machine)
 {
 	struct lane_status status = lane_status(machine);
@@ -514,22 +529,29 @@ static bool step_rx_resync(struct machine *machine)
 	case RESYNC_INCOMPLETE:
 		if (!is_hung_up(machine))
 			return false;
-		/* With nobody left to read, a reset could only harm a peer that has heard CLOSED. */
+		/* A peer that told LEAVE resets if it dies owing bytes, so its FIN is the end. */
+		if (machine_heard(machine, LANE_NOTE_LEAVE) && has_told(machine, LANE_NOTE_LEAVE)) {
+			begin_skipping(machine, 0, machine->left_at);
+			break;
+		}
+		/* With nobody left to read, a reset could only harm a peer that has heard CLOSED.
+		 */
 		lose_peer(machine,
 			  !machine_heard(machine, LANE_NOTE_END) && !is_closed_everywhere(machine));
 		break;
 	case RESYNC_ABSENT:
+		/* A peer that heard our LEAVE before the break resends bare. */
+		if (has_told(machine, LANE_NOTE_LEAVE)) {
+			begin_skipping(machine, 0, machine->left_at);
+			break;
+		}
 		/* A peer that heard CLOSED writes on the leg, and our close will answer that. */
 		if (status.arrived && !has_told(machine, LANE_NOTE_CLOSED))
 			machine_reset(machine, REASON_HIDDEN_IO);
 		machine->rx = RX_DONE;
 		break;
 	case RESYNC_FOUND:
-		machine->skip = sizeof(bytes) + status.consumed - from;
-		machine->saw_end &= status.consumed == status.arrived;
-		machine->rx = RX_SKIP;
-		if (from > status.consumed)
-			machine_reset(machine, REASON_PEER_VERSION);
+		begin_skipping(machine, sizeof(bytes), from);
 		break;
 	}
 	return true;

@@ -62,6 +62,7 @@ struct machine {
 	bool cut;	     /* the stream must end in ECONNRESET */
 	int error;	     /* to be reported once */
 	uint64_t tx_switch_offset;
+	uint64_t left_at; /* what our LEAVE said */
 	uint64_t resend_from, skip;
 	uint64_t return_mark; /* the leg's offset once the lane's unread bytes are back on it */
 	struct resync resync;

@@ -96,7 +96,7 @@ class FailOver(unittest.TestCase):
         self.start()
         for number in range(RANDOM_FAILURES):
             # The last is by far the quickest.
-            (fault,), end = dice.choices(fabric.FAULTS, (1, 1, 3)), dice.choice(self.ends)
+            (fault,), end = dice.choices(fabric.FAULTS, (1, 2, 4)), dice.choice(self.ends)
             paces = [dice.choice((0, GENTLE, FULL_SPEED, FULL_SPEED)) for _ in self.ends]
             moment = dice.choice(("running", "running", "unread", "opening", "ending"))
             print(time.strftime("%T"), seed, number, fault.__name__, moment, paces, flush=True)

@@ -174,6 +174,9 @@ inline close(is_shared)
 	fi
 }
 
+/* Only the peer's next byte shows whether a header comes. */
+#define broke_leaving(end) (machines[end].course == COURSE_FAILED && lanes[end].told & LEAVE)
+
 /*
  * A hand-back's time limit resets the connection if a dead peer's FIN, or the header after a break,
  * is behind bytes that nobody reads; if no header is coming; or if nothing alerts an idle peer.
@@ -184,7 +187,7 @@ inline close(is_shared)
 	 machines[end].course == COURSE_FAILED &&                                                  \
 	 (machines[end].shared && machines[end].rx == RX_READY ||                                  \
 	  (machines[end].shared || machines[end].wants_leave) && machines[end].rx == RX_LANE &&    \
-		  (in_doubt || !lanes[1 - end].broken && !legs[end].length)))
+		  (in_doubt || broke_leaving(end) || !lanes[1 - end].broken && !legs[end].length)))
 
 hidden byte is_busy, is_read;
 
@@ -207,7 +210,7 @@ inline check_progress()
 	}
 	is_read = false;
 	for (me : 0 .. 1) {
-		assert(is_busy || !is_waiting || has_broken || has_died)
+		assert(is_busy || !is_waiting || has_broken || has_died || broke_leaving(me))
 	}
 	for (me : 0 .. 1) {
 		if

@@ -166,8 +166,8 @@ inline mourn_peer()
 inline leave_in_doubt()
 {
 	if
-	:: (M.tx == TX_TCP && !heard(SWITCH)) || fault == DOUBT_IGNORED -> fail_over()
-	:: else -> in_doubt = true; machine_reset()
+	:: fault == DOUBT_IGNORED -> fail_over()
+	:: else -> M.course = COURSE_FAILED; from = FAR_LANE.leave_value; begin_resending()
 	fi
 }
 
@@ -330,17 +330,27 @@ inline step_rx_ready()
 	fi
 }
 
+inline begin_skipping(header)
+{
+	assert(from <= LANE.consumed);
+	M.skip_left = header + (fault == NO_SKIP -> 0 : LANE.consumed - from);
+	M.saw_end = M.saw_end && !lane_unread;
+	M.rx = RX_SKIP
+}
+
 inline step_rx_resync()
 {
 	if
 	:: !leg_unread && !is_hung_up -> moved = false
-	:: !leg_unread -> lose_peer(!heard(END) && !is_closed_everywhere)
+	:: has_told(LEAVE) && (leg_unread -> FAR_LEG.bytes[0] < RESYNC : heard(LEAVE)) ->
+		from = LANE.leave_value;
+		begin_skipping(0)
+	:: !leg_unread ->
+		/* The peer may have answered into the void, and had nothing to resend. */
+		in_doubt = in_doubt || has_told(LEAVE);
+		lose_peer(!heard(END) && !is_closed_everywhere)
 	:: FAR_LEG.bytes[0] < RESYNC -> assert(!LANE.arrived || has_told(CLOSED)); M.rx = RX_DONE
-	:: else ->
-		assert(FAR_LEG.bytes[0] - RESYNC <= LANE.consumed);
-		M.skip_left = 1 + (fault == NO_SKIP -> 0 : LANE.consumed - (FAR_LEG.bytes[0] - RESYNC));
-		M.saw_end = M.saw_end && !lane_unread;
-		M.rx = RX_SKIP
+	:: else -> from = FAR_LEG.bytes[0] - RESYNC; begin_skipping(1)
 	fi
 }
 
