@@ -46,7 +46,11 @@ def two_hosts(stack: ExitStack, options: argparse.Namespace):
     os.environ.setdefault("TEST_ON_PEER", shlex.join(["ssh", "--", options.peer]))
     work = TwoHosts(options.seconds, options.upstream)
     stack.callback(work.remove)
-    return "Verbs against its peers", work.contests(), {"counts": work.counts, "capacity": work.capacity}
+    return (
+        "Verbs against its peers",
+        work.contests(),
+        {"counts": work.counts, "capacity": work.capacity},
+    )
 
 
 def positive(text: str) -> int:

@@ -26,7 +26,8 @@ def added_instructions(call: str) -> float:
         report = LOCAL.run(["env", *settings, *valgrind, program("other_calls"), call, calls])
         return number(r"Collected : (\d+)", report)
 
-    ours, plain = (count(env, 3000) - count(env, 1000) for env in (preload_env(), {}))
+    ours = count(preload_env(), 3000) - count(preload_env(), 1000)
+    plain = count({}, 3000) - count({}, 1000)
     return round((ours - plain) / 2000)
 
 

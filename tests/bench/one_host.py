@@ -81,7 +81,9 @@ class OneHost:
             rate, sample = self.ring("messages")
             return sample(rate)
         report, costs = self.sockperf(over, "throughput")
-        return Sample(number(r"Message Rate is (\d+)", report), number(r"Total of (\d+)", report), costs)
+        return Sample(
+            number(r"Message Rate is (\d+)", report), number(r"Total of (\d+)", report), costs
+        )
 
     def bulk(self, over):
         if over == RING:
@@ -93,7 +95,9 @@ class OneHost:
                 over, ["iperf3", "-c", "127.0.0.1", "-p", port, "-t", self.seconds, "--json"]
             )
         received = json.loads(report)["end"]["sum_received"]
-        return Sample(received["bits_per_second"] / 1e9, received["bytes"] / IPERF_WRITE_BYTES, costs)
+        return Sample(
+            received["bits_per_second"] / 1e9, received["bytes"] / IPERF_WRITE_BYTES, costs
+        )
 
     def redis(self, over, clients=1, pairs=1, cores=None):
         """The count of requests is sized by a short trial, since the tool has no time limit."""
@@ -148,7 +152,9 @@ class OneHost:
             LOCAL.run(site.as_user(*initdb))
         postgres = [postgresql_tool("postgres"), "-D", data, "-F", "-k", site.folder, "-p", port]
         pgbench = [postgresql_tool("pgbench"), "-h", site.address, "-p", port, "-U", "bench"]
-        with self.serving(over, port, site.as_user(*postgres, "-h", site.address), env={}) as server:
+        with self.serving(
+            over, port, site.as_user(*postgres, "-h", site.address), env={}
+        ) as server:
             wait_until(lambda: "ready to accept" in server.errors, "PostgreSQL")
             if is_new:
                 LOCAL.run([*pgbench, "-i", "postgres"])
@@ -165,13 +171,33 @@ class OneHost:
             Contest("messages", "sockperf, 64 B one way", "messages/s", three, self.messages, 20),
             Contest("bulk", "iperf3, one stream", "Gbit/s", three, self.bulk, 2.5),
             Contest("redis-1", "Redis GET, 1 client", rate, two, self.redis, 5),
-            Contest("redis-50", "Redis GET, 50 clients", rate, two, partial(self.redis, clients=50), 5),
+            Contest(
+                "redis-50", "Redis GET, 50 clients", rate, two, partial(self.redis, clients=50), 5
+            ),
             Contest("nginx", "nginx, keep-alive, 1 KiB", rate, two, self.nginx, 2),
             Contest("pgbench", "pgbench -S, 1 client", "transactions/s", two, self.pgbench, 1.3),
-            Contest("short", "nginx, a connection per request", rate, two,
-                    lambda over: self.nginx(over, *closing), 0.95),
-            Contest("one-core", "Redis GET, both ends on one core", rate, two,
-                    partial(self.redis, cores=self.server_core), 1),
-            Contest("crowded", "Redis GET, 16 processes on two cores", rate, two,
-                    partial(self.redis, pairs=8, cores=both_cores), 1),
+            Contest(
+                "short",
+                "nginx, a connection per request",
+                rate,
+                two,
+                lambda over: self.nginx(over, *closing),
+                0.95,
+            ),
+            Contest(
+                "one-core",
+                "Redis GET, both ends on one core",
+                rate,
+                two,
+                partial(self.redis, cores=self.server_core),
+                1,
+            ),
+            Contest(
+                "crowded",
+                "Redis GET, 16 processes on two cores",
+                rate,
+                two,
+                partial(self.redis, pairs=8, cores=both_cores),
+                1,
+            ),
         ]

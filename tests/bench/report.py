@@ -21,7 +21,7 @@ def table(rows: list[list[str]]) -> str:
 
 
 def contest_rows(contest: dict, costs: list[str]) -> list[list[str]]:
-    rows = []
+    rows: list[list[str]] = []
     for name, result in contest["contenders"].items():
         is_baseline = not rows
         ratio = "" if name == OURS else f"{short(contest['ratios'][name])}x"

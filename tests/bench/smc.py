@@ -24,7 +24,9 @@ def main() -> None:
         # The attributes are the family's name, and then its number.
         name_bytes = struct.unpack_from("H", reply, 20)[0]
         family = struct.unpack_from("H", reply, 20 + name_bytes + -name_bytes % 4 + 4)[0]
-        reply = ask(link, family, REQUEST | ACKNOWLEDGE, ADD_UEID, EID_ENTRY, "LAB".ljust(EID_BYTES))
+        reply = ask(
+            link, family, REQUEST | ACKNOWLEDGE, ADD_UEID, EID_ENTRY, "LAB".ljust(EID_BYTES)
+        )
         assert struct.unpack_from("i", reply, 16)[0] == 0, reply
 
 

@@ -41,7 +41,11 @@ class TwoHosts:
             self.preloads[name]["LD_PRELOAD"] = str(folder / "rsocket/librspreload.so")
         self.upstreams = list(self.libraries)
         self.libraries[OURS] = {"LD_LIBRARY_PATH": str(build_path("lib"))}
-        self.preloads |= {OURS: self.site.env(), TCP: {}, SMC: {"LD_PRELOAD": helper("smc_sockets")}}
+        self.preloads |= {
+            OURS: self.site.env(),
+            TCP: {},
+            SMC: {"LD_PRELOAD": helper("smc_sockets")},
+        }
 
     def remove(self) -> None:
         self.site.remove()
@@ -106,12 +110,35 @@ class TwoHosts:
         return self.checked(over, sample)
 
     def redis_server(self, port):
-        return ["redis-server", "--bind", self.address, "--port", port, "--save", "",
-                "--protected-mode", "no", "--dir", self.site.folder]
+        return [
+            "redis-server",
+            "--bind",
+            self.address,
+            "--port",
+            port,
+            "--save",
+            "",
+            "--protected-mode",
+            "no",
+            "--dir",
+            self.site.folder,
+        ]
 
     def redis_client(self, port, clients, requests):
-        return ["redis-benchmark", "-h", self.address, "-p", port, "-t", "get", "--csv",
-                "-c", clients, "-n", requests]
+        return [
+            "redis-benchmark",
+            "-h",
+            self.address,
+            "-p",
+            port,
+            "-t",
+            "get",
+            "--csv",
+            "-c",
+            clients,
+            "-n",
+            requests,
+        ]
 
     def redis(self, over, per_second, *options):
         port, requests = free_port(), per_second * self.seconds
@@ -126,13 +153,33 @@ class TwoHosts:
         bandwidth = partial(self.rstream, size=65536, burst=100, per_second=100, column="rate")
         return [
             Contest("latency", "rstream latency, 64 B", "µs", against_upstream, latency, 1, True),
-            Contest("bandwidth", "rstream bandwidth, 64 KiB", "MB/s", against_upstream, bandwidth, 1),
-            Contest("memcached", "memcached, 50 connections", "requests/s", against_upstream,
-                    self.memcached, 1.5),
-            Contest("redis", "Redis GET, 50 connections", "requests/s", [SMC, OURS, TCP],
-                    lambda over: self.checked(over, self.redis(over, 10_000)), 1),
-            Contest("short", "Redis, a connection per request", "requests/s", [TCP, OURS],
-                    lambda over: self.redis(over, 500, "-k", 0), 0.9),
+            Contest(
+                "bandwidth", "rstream bandwidth, 64 KiB", "MB/s", against_upstream, bandwidth, 1
+            ),
+            Contest(
+                "memcached",
+                "memcached, 50 connections",
+                "requests/s",
+                against_upstream,
+                self.memcached,
+                1.5,
+            ),
+            Contest(
+                "redis",
+                "Redis GET, 50 connections",
+                "requests/s",
+                [SMC, OURS, TCP],
+                lambda over: self.checked(over, self.redis(over, 10_000)),
+                1,
+            ),
+            Contest(
+                "short",
+                "Redis, a connection per request",
+                "requests/s",
+                [TCP, OURS],
+                lambda over: self.redis(over, 500, "-k", 0),
+                0.9,
+            ),
         ]
 
     def counts(self) -> list[Fact]:
@@ -140,7 +187,10 @@ class TwoHosts:
         callgrind = ["valgrind", "--tool=callgrind", "--callgrind-out-file=/dev/null"]
         tools = {
             "system calls": (["strace", "-fcU", "calls,name"], r"(\d+) total"),
-            "instructions in rsend()": ([*callgrind, "--toggle-collect=rsend"], r"Collected : (\d+)"),
+            "instructions in rsend()": (
+                [*callgrind, "--toggle-collect=rsend"],
+                r"Collected : (\d+)",
+            ),
         }
         facts = []
         for what, (tool, pattern) in tools.items():
@@ -172,6 +222,11 @@ class TwoHosts:
                 descriptors = len(os.listdir(folder)) - at_first
                 assert client.status is None, client.describe()
         return [
-            Fact(f"lanes in 8 MiB of locked memory, of {clients} connections", lanes, "", at_least=200),
+            Fact(
+                f"lanes in 8 MiB of locked memory, of {clients} connections",
+                lanes,
+                "",
+                at_least=200,
+            ),
             Fact("descriptors for each connection, ours shared out", descriptors / clients, ""),
         ]
