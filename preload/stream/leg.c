@@ -8,7 +8,6 @@
 
 #include "base/text.h"
 
-#define PARTS_AT_ONCE 64
 #define KEEPALIVE_IDLE_SECONDS 60
 /* From the kernel's tcp_states.h, which is not among its public headers. */
 #define STATE_ESTABLISHED 1
@@ -16,9 +15,11 @@
 
 static ssize_t transfer(long call, int fd, struct io *io, size_t limit, int flags)
 {
-	struct iovec parts[PARTS_AT_ONCE];
+	/* All of them at once: a short read would tell the program that nothing is left. */
+	struct iovec parts[size_min(io->parts, IOV_MAX) + 1];
 	struct msghdr message = {.msg_iov = parts,
-				 .msg_iovlen = io_describe(io, limit, parts, PARTS_AT_ONCE)};
+				 .msg_iovlen =
+					 io_describe(io, limit, parts, ARRAY_SIZE(parts) - 1)};
 	ssize_t size = sys_call(call, fd, &message, flags | MSG_DONTWAIT);
 
 	if (size > 0)

@@ -12,7 +12,7 @@
 
 #define MOST_STEPS 60
 #define SHORT_TIMEOUT 1
-#define WARM_UP_TRIES 200
+#define WARM_UP_TRIES 60
 
 static unsigned short random_state[3];
 static int capacity;
@@ -334,6 +334,8 @@ static void step_heir(int end)
 		return;
 	expect_hand_back();
 	fork_heir(end, one_in(2));
+	/* Its first use is what takes the socket over. */
+	stage_ask(LANES, end, (struct request){.call = CALL_FIONREAD});
 	check_remainder(end);
 }
 
@@ -518,7 +520,7 @@ static void warm_up(int end)
 		compare_send(end,
 			     (struct request){.call = CALL_SEND, .size = 1, .timeout = PATIENCE});
 		drain(!end);
-		usleep(i * (stage.verbs_address ? 1000 : 50));
+		usleep(i * (stage.verbs_address ? 1000 : 300));
 	}
 }
 
