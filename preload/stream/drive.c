@@ -87,6 +87,9 @@ static void stop(struct stream *stream)
 	if (machine->closed)
 		share_pin(stream);
 	stream->stopped = true;
+	/* A dead link looks like a stalled reader at first. */
+	if (machine->reason == REASON_STALLED && machine->course == COURSE_FAILED)
+		machine->reason = REASON_LANE_FAILED;
 	if (!machine->closed) {
 		stream->record->path = PATH_TCP;
 		stream->record->reason = (uint8_t)machine->reason;

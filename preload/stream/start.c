@@ -70,7 +70,7 @@ static void log_outcome(const struct stream *stream, const struct lane *lane, en
 		return;
 	address_format(&stream->pairing.local, local);
 	address_format(&stream->pairing.peer, peer);
-	if (reason == REASON_NONE)
+	if (lane && reason == REASON_NONE)
 		log_line("%s to %s has a lane over %s", local, peer,
 			 lane->ops->transport == LANE_SHM ? "shm" : "verbs");
 	else

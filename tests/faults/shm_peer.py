@@ -6,6 +6,7 @@ import mmap
 import os
 import socket
 import struct
+import unittest
 
 GREETING = struct.Struct("=IIQQII")  # magic, version, ring bytes; the bell's name, secret, number
 MAGIC = 0x6D687372
@@ -37,6 +38,18 @@ def region(size: int = REGION_BYTES, seals: int = SEALS) -> int:
     os.ftruncate(fd, size)
     fcntl.fcntl(fd, fcntl.F_ADD_SEALS, seals)
     return fd
+
+
+def lingering_socket(test: unittest.TestCase) -> int:
+    """Whoever closes it last waits, until the test has ended."""
+    listener = test.enterContext(socket.create_server(("127.0.0.1", 0)))
+    with socket.create_connection(listener.getsockname()) as result:
+        result.setblocking(False)
+        with contextlib.suppress(BlockingIOError):
+            while result.send(bytes(1 << 16)):
+                pass
+        result.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 300))
+        return result.detach()
 
 
 def greeting(magic: int = MAGIC, version: int = 1, ring_bytes: int = RING_BYTES) -> bytes:

@@ -44,9 +44,11 @@ static long outcomes[OUTCOME_COUNT], open_count, children;
 static long pace, kept_open, lifetime, blocking_share, deaf;
 static struct seeded dice;
 
+/* NOLINTBEGIN(bugprone-macro-parentheses): it declares the name */
 #define each_slot(slot)                                                                            \
 	for (struct slot *slot = slots; (slot) < slots + CONNECTION_LIMIT; (slot)++)               \
 		if ((slot)->is_used)
+/* NOLINTEND(bugprone-macro-parentheses) */
 
 static void watch(int fd, uint32_t events, uint32_t tag)
 {

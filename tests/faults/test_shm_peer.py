@@ -92,24 +92,13 @@ class WithBystander(unittest.TestCase):
                 self.assertEqual(found[1], "peer-version")
         wait_until(lambda: self.server.usage()[0] <= descriptors, "descriptors to be closed")
 
-    def lingering_socket(self):
-        """Whoever closes it last waits, until this test has ended."""
-        listener = self.enterContext(socket.create_server(("127.0.0.1", 0)))
-        with socket.create_connection(listener.getsockname()) as result:
-            result.setblocking(False)
-            with contextlib.suppress(BlockingIOError):
-                while result.send(bytes(1 << 16)):
-                    pass
-            result.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 300))
-            return result.detach()
-
     def test_descriptors_that_are_slow_to_close(self):
         good = shm.greeting()
         for messages in (
-            [(good, self.lingering_socket())],
-            [(good, shm.region(), self.lingering_socket())],
-            [(b"", self.lingering_socket())],
-            [(good, shm.region()), (b"",), (b"", self.lingering_socket())],
+            [(good, shm.lingering_socket(self))],
+            [(good, shm.region(), shm.lingering_socket(self))],
+            [(b"", shm.lingering_socket(self))],
+            [(good, shm.region()), (b"",), (b"", shm.lingering_socket(self))],
         ):
             with shm.ShmPeer(self.port) as peer:
                 with self.server.stopped():

@@ -46,7 +46,10 @@ class Pairing(unittest.TestCase):
         self.port = free_port()
         self.server, self.client = (
             self.enterContext(
-                Streams([role, "127.0.0.1", self.port], preload_env(f"auto any *:* after={after}"))
+                Streams(
+                    [role, "127.0.0.1", self.port],
+                    preload_env(f"auto any *:* after={after} timeout=3s"),
+                )
             )
             for role, after in (("listen", server_after), ("connect", 1))
         )
@@ -83,6 +86,20 @@ class Pairing(unittest.TestCase):
             usages.append(self.client.usage())
         self.assertLessEqual(usages[-1][0], usages[0][0] + 1)
         self.assertLess(usages[-1][1], usages[0][1] + 512)
+        self.client.ask("pace", 100000)
+        self.server.await_lanes()
+        finish(self.client, self.server)
+
+    def test_claims_with_descriptors_that_are_slow_to_close(self):
+        name = self.start(server_after=200000)
+        self.client.ask("pace", 1)
+        wait_until(lambda: name[1:] in unix_names(), "the offer")
+        with self.client.stopped():
+            for _ in range(3):
+                slow = shm.lingering_socket(self)
+                with stranger(), self.claim(name) as claim:
+                    socket.send_fds(claim, [b""], [slow])
+                    os.close(slow)
         self.client.ask("pace", 100000)
         self.server.await_lanes()
         finish(self.client, self.server)
