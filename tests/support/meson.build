@@ -13,7 +13,8 @@ test_env = {
   'TEST_BUILD_DIR': meson.project_build_root(),
 }
 
-# What LD_PRELOAD must be. A sanitizer's runtime has to come first.
+# What LD_PRELOAD must be. ASan's runtime has to come first. TSan's comes last, since it ignores
+# the locks that are taken inside a call that it intercepts.
 test_preload = meson.project_build_root() / 'preload/librspreload.so'
 foreach sanitizer, library : {'address': 'libasan.so', 'thread': 'libtsan.so'}
   if get_option('b_sanitize').contains(sanitizer) and cc.get_id() == 'gcc'
@@ -23,7 +24,7 @@ foreach sanitizer, library : {'address': 'libasan.so', 'thread': 'libtsan.so'}
       runtime += ' ' + starter.full_path()
     endif
     test_env += {'TEST_SANITIZER_RUNTIME': runtime}
-    test_preload = runtime + ' ' + test_preload
+    test_preload = ' '.join(sanitizer == 'address' ? [runtime, test_preload] : [test_preload, runtime])
   endif
 endforeach
 
