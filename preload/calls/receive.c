@@ -65,7 +65,7 @@ APART static ssize_t recvfrom_ours(int fd, void *buffer, size_t size, int flags,
 	if (!carry_begin(fd, &carry))
 		return carry_end(&carry,
 				 NEXT(recvfrom)(fd, buffer, size, flags, from, from_length));
-	if (carry.result >= 0 && message.msg_name)
+	if (carry.result >= 0 && from && from_length)
 		*from_length = message.msg_namelen;
 	return carry.result;
 }

@@ -32,7 +32,7 @@ subjects = {
   'liburing': {'dependencies': dependency('liburing', static: true)},
   'mixes': {'verbs_env': {'TEST_SAMPLE': '1'}},
   'options': {},
-  'processes': {'libraries': shared_library('early', 'early.c')},
+  'processes': {'libraries': shared_library('neighbours', 'early.c', 'libuv.c')},
   'signals': {'suites': ['quick']},
   'threads': {'suites': ['quick', 'tsan']},
   'waiting': {'suites': ['quick', 'tsan']},

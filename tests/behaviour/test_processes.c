@@ -24,22 +24,22 @@ static int thread_count(void)
 	return count;
 }
 
-static int mappings_named(const char *name)
+/* Those that fork() leaves out, which have the flag "dc". */
+static int uncopied_mappings(void)
 {
-	FILE *maps = fopen("/proc/self/maps", "r");
+	FILE *maps = fopen("/proc/self/smaps", "r");
 	char line[512];
 	int count = 0;
 
 	while (maps && fgets(line, sizeof(line), maps))
-		count += strstr(line, name) != NULL;
+		count += strncmp(line, "VmFlags:", strlen("VmFlags:")) == 0 && strstr(line, " dc");
 	expect_true(maps && fclose(maps) == 0);
 	return count;
 }
 
 START_TEST(a_child_has_nothing_of_the_lanes)
 {
-	const char *name = verbs_expected() ? "uverbs" : "/memfd:";
-	int in_parent = mappings_named(name);
+	expect_true(!lanes_expected() || uncopied_mappings() > 0);
 	pid_t child = fork();
 
 	if (!child) {
@@ -50,8 +50,6 @@ START_TEST(a_child_has_nothing_of_the_lanes)
 			descriptors++;
 		expect_true(descriptors <= 1);
 		expect(thread_count(), 1);
-		expect_true(!lanes_expected() || verbs_expected() ||
-			    mappings_named(name) < in_parent);
 		_exit(EXIT_SUCCESS);
 	}
 	child_await(child);
@@ -101,9 +99,9 @@ START_TEST(our_thread_goes_with_the_last_lane)
 }
 END_TEST
 
-static void become_ordinary(void)
+static void become_ordinary(size_t lockable)
 {
-	struct rlimit locked = {8 * MIB, 8 * MIB};
+	struct rlimit locked = {lockable, lockable};
 
 	setrlimit(RLIMIT_MEMLOCK, &locked);
 	if (setgroups(0, NULL) != 0 || setgid(NOBODY) != 0 || setuid(NOBODY) != 0)
@@ -121,12 +119,29 @@ static void use_a_new_lane(void)
 	pair_close(&later);
 }
 
+/* Where verbs are out of reach. Shared memory needs no file and locks nothing. */
+static void talk_on_a_new_connection(void)
+{
+	pair_connect(&pair);
+	if (!verbs_expected())
+		pair_reach_lane(&pair);
+	for (int i = 0; i < 20; i++, usleep(MOMENT_MS * 1000))
+		pair_is_on_lane(&pair);
+}
+
 START_TEST(lanes_come_again_after_setuid)
 {
 	pair_open(&pair);
-	become_ordinary();
+	become_ordinary(8 * MIB);
 	use_a_new_lane();
 	pair_is_on_lane(&pair);
+}
+END_TEST
+
+START_TEST(connections_work_with_no_memory_to_lock)
+{
+	become_ordinary(0);
+	talk_on_a_new_connection();
 }
 END_TEST
 
@@ -144,7 +159,7 @@ START_TEST(an_older_thread_loses_nothing_after_setuid)
 {
 	expect(pipe(gate), 0);
 	task_start(&task, use_the_lane_later);
-	become_ordinary();
+	become_ordinary(8 * MIB);
 	pair_open(&pair);
 	close(gate[1]);
 	task_join(&task);
@@ -171,15 +186,14 @@ END_TEST
 
 START_TEST(connections_work_after_chroot)
 {
-	if (geteuid() != 0)
+	uid_t user = geteuid();
+
+	if (user != 0) {
 		expect(unshare(CLONE_NEWUSER), 0);
+		expect_true(dprintf(open("/proc/self/uid_map", O_WRONLY), "0 %u 1", user) > 0);
+	}
 	expect(chroot("/proc/self/fdinfo"), 0);
-	pair_connect(&pair);
-	/* The devices are out of reach, and shared memory needs no file. */
-	if (!verbs_expected())
-		pair_reach_lane(&pair);
-	for (int i = 0; i < 20; i++, usleep(5000))
-		pair_is_on_lane(&pair);
+	talk_on_a_new_connection();
 }
 END_TEST
 
@@ -255,6 +269,17 @@ START_TEST(a_child_whose_parent_was_killed_gets_a_reset)
 }
 END_TEST
 
+START_TEST(libuv_is_refused_its_ring_and_keeps_its_lanes)
+{
+	extern int uv_loop_init(int *ring);
+	int ring;
+
+	uv_loop_init(&ring);
+	expect(ring < 0, lanes_expected());
+	expect(pair_is_on_lane(&pair), lanes_expected());
+}
+END_TEST
+
 /* Wrapped calls from a library's constructor, which runs before the preload's. */
 START_TEST(calls_before_start_up_work)
 {
@@ -269,8 +294,9 @@ Suite *test_suite(void)
 	Suite *suite = suite_create("processes");
 
 	ADD_CASE(suite, "with_lanes", WITH_A_LANE, a_child_has_nothing_of_the_lanes,
-		 a_child_gets_lanes_of_its_own, a_child_in_another_network_can_take_the_socket,
-		 a_user_namespace_can_be_made, our_thread_goes_with_the_last_lane);
+		 libuv_is_refused_its_ring_and_keeps_its_lanes, a_child_gets_lanes_of_its_own,
+		 a_child_in_another_network_can_take_the_socket, a_user_namespace_can_be_made,
+		 our_thread_goes_with_the_last_lane);
 	TCase *others = ADD_CASE(
 		suite, "others", WITH_NOTHING, a_worker_gets_a_lane_for_an_inherited_connection,
 		connections_work_after_chroot, a_program_without_sockets_gets_no_thread,
@@ -279,6 +305,7 @@ Suite *test_suite(void)
 	if (lanes_expected())
 		tcase_add_test(others, a_child_whose_parent_was_killed_gets_a_reset);
 	ADD_CASE(suite, "setuid", WITH_NOTHING, lanes_come_again_after_setuid,
+		 connections_work_with_no_memory_to_lock,
 		 an_older_thread_loses_nothing_after_setuid);
 	return suite;
 }

@@ -8,7 +8,7 @@ static int set;
 
 static size_t bulk(void)
 {
-	return verbs_expected() ? MIB / 2 : 8 * MIB;
+	return verbs_expected() ? MIB / 2 : 3 * MIB;
 }
 
 static void client_sends(void)
