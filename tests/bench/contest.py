@@ -111,7 +111,8 @@ def hold(contest: Contest, rounds: int) -> dict:
         "contenders": {name: sum_up(each) for name, each in samples.items()},
         "ratios": {
             name: statistics.median(
-                (ours.value / theirs.value) ** power for ours, theirs in zip(samples[OURS], each)
+                (ours.value / theirs.value) ** power
+                for ours, theirs in zip(samples[OURS], each, strict=True)
             )
             for name, each in samples.items()
             if name != OURS

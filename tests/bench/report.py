@@ -15,7 +15,7 @@ def short(value: float) -> str:
 
 
 def table(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows = [rows[0], ["-" * width for width in widths], *rows[1:]]
     return "".join(f"| {' | '.join(map(str.ljust, row, widths))} |\n" for row in rows)
 
