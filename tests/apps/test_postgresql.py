@@ -54,7 +54,7 @@ class Postgresql(Scenario):
         self.assertEqual(books, f"{clients * each}|t\n")
 
     def test_copy_out(self):
-        rows = amount(20_000, 4000)
+        rows = amount(100_000, 10_000)
         copy = f"copy (select repeat(md5(i::text), 99) from generate_series(1, {rows}) i) to stdout"
         expected = self.query(copy)
         with self.on_lanes() as traffic:

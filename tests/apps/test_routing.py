@@ -44,7 +44,7 @@ class Routing(Echoing):
             "ls /proc/self/fd /proc/self/task/*/fd -1 | grep -v proc",
             "grep -E '^(Threads|Sig(Blk|Ign|Cgt))' /proc/self/status",
             "yes | head -n 1; echo ${PIPESTATUS[*]}; cat /nonexistent 2>&1; (exit 3); echo $?",
-            f"{sys.executable} -c 'import os; print(os.popen(\"echo child\").read(), os.dup(1))'",
+            f"{sys.executable} -c 'import os; print(os.system(\"echo child\"), os.dup(1))'",
         ):
             with self.subTest(line):
                 preloaded = self.start(LOCAL, line)
