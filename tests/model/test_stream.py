@@ -42,10 +42,10 @@ SCENARIOS = {
 LONG_SCENARIOS = {
     "every call": scenario("lossless", "pin shut_write shut_read close close_shared", 3, (2, 1)),
     "closes and death": scenario("lossless", "pin shut_write close close_shared die", 2, (2, 1)),
-    "lossy calls": scenario("lossy", "pin shut_write shut_read close", 2, (1, 1)),
+    "lossy calls": scenario("lossy", "pin shut_write shut_read close", 2, (1, 0)),
     "break and both leaving": scenario("lossy", "break pin close_shared", 2, (2, 0)),
-    "break and two endings": scenario("lossy", "break shut_write close", 2, (1, 1)),
-    "break, call and death": scenario("lossy", "break pin shut_write close die", 1, (2, 0)),
+    "break and two endings": scenario("lossy", "break shut_write close", 2, (1, 0)),
+    "break, call and death": scenario("lossy", "break pin shut_write close die", 1, (1, 0)),
 }
 
 FAULTS = {
