@@ -191,8 +191,7 @@ static void fail_over(struct machine *machine)
 
 	give_reason(machine, REASON_LANE_FAILED);
 	machine->course = COURSE_FAILED;
-	/* A reader that may not have heard SWITCH gets no header; there is nothing to resend then.
-	 */
+	/* A reader that may not have heard SWITCH gets no header: there is nothing to resend. */
 	if (machine->tx == TX_LANE || (machine->tx == TX_SWITCHING && is_delivered(machine))) {
 		machine->resync = resync_encode(machine->tx_switch_offset, from);
 		machine->resync_left = sizeof(machine->resync);
@@ -275,20 +274,9 @@ static void step_shut_both_ways(struct machine *machine)
 		tell_closed(machine);
 }
 
-static bool step_running(struct machine *machine)
+static bool step_open(struct machine *machine)
 {
-	if (has_told(machine, LANE_NOTE_CLOSED) && is_delivered(machine)) {
-		finish_tx(machine);
-		machine->rx = RX_DONE;
-		machine->course = COURSE_LEFT;
-	} else if (machine_heard(machine, LANE_NOTE_CLOSED)) {
-		lose_peer(machine, false);
-	} else if (machine->news & LANE_BROKEN) {
-		fail_over(machine);
-	} else if (has_told(machine, LANE_NOTE_CLOSED)) {
-		/* The peer's answer on the leg can overtake the news of the delivery. */
-		return false;
-	} else if (machine_heard(machine, LANE_NOTE_LEAVE)) {
+	if (machine_heard(machine, LANE_NOTE_LEAVE)) {
 		begin_leaving(machine, REASON_PEER_LEFT);
 	} else if (react_to_leg(machine)) {
 		return true;
@@ -302,6 +290,23 @@ static bool step_running(struct machine *machine)
 		begin_leaving(machine, REASON_NO_LOCKED_MEMORY);
 	} else {
 		return false;
+	}
+	return true;
+}
+
+static bool step_running(struct machine *machine)
+{
+	if (has_told(machine, LANE_NOTE_CLOSED) && is_delivered(machine)) {
+		finish_tx(machine);
+		machine->rx = RX_DONE;
+		machine->course = COURSE_LEFT;
+	} else if (machine_heard(machine, LANE_NOTE_CLOSED)) {
+		lose_peer(machine, false);
+	} else if (machine->news & LANE_BROKEN) {
+		fail_over(machine);
+	} else {
+		/* On the leg, the answer to CLOSED can overtake the news of its delivery. */
+		return !has_told(machine, LANE_NOTE_CLOSED) && step_open(machine);
 	}
 	return true;
 }
@@ -666,8 +671,7 @@ bool machine_is_finished(const struct machine *machine)
 		return false;
 	if (machine->course == COURSE_PEER_GONE)
 		return !machine->shared || is_hung_up(machine);
-	/* After a failure, the peer's header must not meet a closed socket: the reset loses bytes.
-	 */
+	/* After a failure, the peer's header must not draw a reset, which loses bytes. */
 	return !machine->shared && machine->rx == RX_READY && leg_unread(machine->leg);
 }
 

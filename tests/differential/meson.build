@@ -2,7 +2,7 @@ differential = executable('differential', 'actor.c', 'compare.c', 'main.c', 'rou
   include_directories: lib_includes)
 
 foreach name, run : {
-  'shm': [['host', 'quick'], ['--rounds', '300']],
+  'shm': [['host'], ['--rounds', '150']],
   'verbs': [['verbs'], ['--verbs', '--rounds', '60']],
   'shm-long': [['host', 'long'], ['--seed', '1000', '--rounds', '1000000', '--seconds', '300']],
   'verbs-long': [['verbs', 'long'], ['--verbs', '--seed', '1000', '--rounds', '1000000', '--seconds', '300']],

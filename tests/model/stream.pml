@@ -200,6 +200,18 @@ inline step_shut_both_ways()
 }
 
 /* Within a d_step, the first option that can run is taken. */
+inline step_open()
+{
+	if
+	:: heard(LEAVE) -> begin_leaving()
+	:: leg_has_news -> react_to_leg()
+	:: is_closed_everywhere -> tell_closed()
+	:: M.wants_leave || M.closed -> begin_leaving()
+	:: M.shut_read && M.shut_write -> step_shut_both_ways()
+	:: else -> moved = false
+	fi
+}
+
 inline step_running()
 {
 	if
@@ -207,12 +219,7 @@ inline step_running()
 	:: heard(CLOSED) -> lose_peer(false)
 	:: LANE.broken -> fail_over()
 	:: has_told(CLOSED) -> moved = false
-	:: heard(LEAVE) -> begin_leaving()
-	:: leg_has_news -> react_to_leg()
-	:: is_closed_everywhere -> tell_closed()
-	:: M.wants_leave || M.closed -> begin_leaving()
-	:: M.shut_read && M.shut_write -> step_shut_both_ways()
-	:: else -> moved = false
+	:: else -> step_open()
 	fi
 }
 
