@@ -606,7 +606,8 @@ static void restart_in_child(void)
 			item->listener.link = (struct link){0};
 			/* Another thread was closing it, so nothing has fitted it for this process.
 			 */
-			if (descriptor_peek(item->fd) != item->endpoint) {
+			const struct endpoint *listed = descriptor_peek(item->fd);
+			if (!listed || listed != item->endpoint) {
 				item->endpoint->listeners_lock = (struct lock){0};
 				item->blind = false;
 				drop_item(item);

@@ -36,7 +36,7 @@ static uint32_t look_at_endpoint(struct poll_call *call, size_t index, bool arm)
 
 	/* One that has stopped being managed may have been replaced, rather than closed. */
 	const struct endpoint *current = descriptor_peek(asked->fd);
-	if (current != entry->endpoint && (!current || entry->endpoint->managed))
+	if (!current || (current != entry->endpoint && entry->endpoint->managed))
 		return POLLNVAL;
 	if (arm)
 		wait_listen(&call->wait, &entry->listener, entry->endpoint);

@@ -106,7 +106,7 @@ static int milliseconds_to_sleep(void)
 
 static void gather_jobs(void)
 {
-	struct epoll_event events[EVENTS_AT_ONCE];
+	struct epoll_event events[EVENTS_AT_ONCE] = {0};
 	int timeout = milliseconds_to_sleep();
 	uint64_t wakes;
 

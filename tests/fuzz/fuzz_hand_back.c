@@ -97,8 +97,8 @@ enum move {
 static void hear_note(const struct machine *machine, struct script *script)
 {
 	enum lane_note note = script_number(script, 1) % LANE_NOTE_COUNT;
-	uint64_t value = script_number_near(script, note == LANE_NOTE_LEAVE ? scripted.released
-									    : machine->tcp_received);
+	uint64_t value = script_number_near(
+		script, note == LANE_NOTE_LEAVE ? scripted.released : machine->tcp_received);
 
 	/* In shared memory a value can change after it has been heard. */
 	if (scripted.ops.transport == LANE_SHM || !(scripted.status.news & LANE_HEARD(note)))

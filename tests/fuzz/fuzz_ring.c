@@ -5,7 +5,16 @@
 
 #define RING_BYTES (2 * RING_PAGE)
 
-enum move { WRITE, READ, PEEK, DISCARD, KEEP, SCRIBBLE, WIDEN, MOVE_COUNT };
+enum move {
+	WRITE,
+	READ,
+	PEEK,
+	DISCARD,
+	KEEP,
+	SCRIBBLE,
+	WIDEN,
+	MOVE_COUNT
+};
 
 struct rig {
 	struct ring_header header;
@@ -17,7 +26,8 @@ struct rig {
 static void transfer(struct rig *rig, enum move move, size_t size)
 {
 	struct iovec buffer = {malloc(size), size};
-	struct seeded place = {.offset = move == WRITE ? rig->writer.written : rig->reader.consumed};
+	struct seeded place = {.offset =
+				       move == WRITE ? rig->writer.written : rig->reader.consumed};
 	struct io io;
 	ssize_t moved = -EPROTO;
 
@@ -44,7 +54,8 @@ static void check_kept(const struct ring_writer *ring)
 	for (struct seeded place = {.offset = ring->released}; place.offset != ring->written;) {
 		struct iovec run = ring_kept(ring, place.offset);
 
-		REQUIRE(run.iov_len && seeded_match(place, run.iov_base, run.iov_len) == run.iov_len);
+		REQUIRE(run.iov_len &&
+			seeded_match(place, run.iov_base, run.iov_len) == run.iov_len);
 		place.offset += run.iov_len;
 	}
 }

@@ -130,10 +130,10 @@ START_TEST(clients_wait_in_order_and_may_have_closed)
 		CLIENTS = 12
 	};
 
-	for (char i = 0; i < CLIENTS; i++) {
+	for (int i = 0; i < CLIENTS; i++) {
 		int client = client_of(name_of(listener));
 
-		ck_assert_int_eq(rwrite(client, &i, 1), 1);
+		ck_assert_int_eq(rwrite(client, &(char){(char)i}, 1), 1);
 		assert_ok(rclose(client));
 	}
 	for (int i = 0; i < CLIENTS; i++) {

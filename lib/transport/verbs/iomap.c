@@ -120,7 +120,7 @@ int64_t verbs_lane_map(struct lane *base, void *buffer, size_t size, bool remote
 	unlock_resources(lane, cancel_state);
 	if (error)
 		free(mapping);
-	return error ? error : offset;
+	return error ? error : offset; /* NOLINT(clang-analyzer-unix.Malloc): it is on a list */
 }
 
 int verbs_lane_unmap(struct lane *base, void *buffer, size_t size)
