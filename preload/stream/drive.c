@@ -77,6 +77,16 @@ void stream_move_leg(struct stream *stream, int fd)
 		watch_leg(stream);
 }
 
+static void refine_reason(struct machine *machine)
+{
+	/* A dead link looks like a stalled reader at first. */
+	if (machine->reason == REASON_STALLED && machine->course == COURSE_FAILED)
+		machine->reason = REASON_LANE_FAILED;
+	/* The peer hears of our shortage, and may be the first to leave. */
+	if (machine->reason == REASON_PEER_LEFT && machine->news & LANE_CRAMPED)
+		machine->reason = REASON_NO_LOCKED_MEMORY;
+}
+
 static void stop(struct stream *stream)
 {
 	struct machine *machine = &stream->machine;
@@ -87,9 +97,7 @@ static void stop(struct stream *stream)
 	if (machine->closed)
 		share_pin(stream);
 	stream->stopped = true;
-	/* A dead link looks like a stalled reader at first. */
-	if (machine->reason == REASON_STALLED && machine->course == COURSE_FAILED)
-		machine->reason = REASON_LANE_FAILED;
+	refine_reason(machine);
 	if (!machine->closed) {
 		stream->record->path = PATH_TCP;
 		stream->record->reason = (uint8_t)machine->reason;

@@ -17,6 +17,8 @@ STRIDE = int(os.environ.get("TEST_STRIDE", "1"))
 AT_ONCE = 1 if VERBS else 8
 ROLES = ("client", "server")
 SHORTAGES = {"no-descriptors", "no-memory", "no-thread", "no-locked-memory", "no-queue-pair"}
+# libibverbs leaves out a device that it lacks the means to look at, and does not say so.
+EXPECTED = SHORTAGES | {"no-device"} if VERBS else SHORTAGES
 
 
 def trial(role, starve, blocking=False, launcher=(), pace=20000):
@@ -49,7 +51,7 @@ def trial(role, starve, blocking=False, launcher=(), pace=20000):
 
 
 class Shortages(unittest.TestCase):
-    def fail_each_step(self, command, blocking):
+    def fail_each_step(self, command, blocking, expected=EXPECTED):
         found, misnamed = set(), []
         for role in ROLES:
 
@@ -65,7 +67,7 @@ class Shortages(unittest.TestCase):
                 for step, (injected, reasons) in zip(batch, results, strict=True):
                     print(role, command, step, injected, *reasons[:2], flush=True)
                     found.update(reasons[:1])
-                    if injected and not SHORTAGES.issuperset(reasons[:1]):
+                    if injected and not expected.issuperset(reasons[:1]):
                         misnamed.append((role, step, injected, reasons[0]))
         self.assertEqual(misnamed, [])
         self.assertIn("no-descriptors", found)
@@ -78,7 +80,8 @@ class Shortages(unittest.TestCase):
             self.assertLessEqual(SHORTAGES if VERBS else SHORTAGES - verbs_only, found)
 
     def test_everything_fails_from_each_step_on(self):
-        self.fail_each_step("fail-from", blocking=True)
+        # Without the memory to take the connection manager's event, an answer goes unheard.
+        self.fail_each_step("fail-from", True, EXPECTED | ({"peer-silent"} if VERBS else set()))
 
     def test_descriptor_limit(self):
         def leave_room(victim, room):
