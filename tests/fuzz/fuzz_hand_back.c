@@ -188,24 +188,26 @@ static void make_move(struct machine *machine, int peer, enum move move, struct 
 	}
 }
 
-static void connect_leg(int *leg, int *peer)
+/* Another loopback address each time keeps clear of earlier connections in TIME_WAIT. */
+static bool connect_leg(int *leg, int *peer)
 {
-	static struct sockaddr_in address;
-	static int listener = -1;
+	static uint16_t count;
+	struct sockaddr_in address = {.sin_family = AF_INET,
+				      .sin_addr.s_addr = htonl(INADDR_LOOPBACK + count++)};
 	struct sockaddr *name = (struct sockaddr *)&address;
 	socklen_t length = sizeof(address);
+	int listener = socket(AF_INET, SOCK_STREAM, 0);
 
-	if (listener < 0) {
-		address = (struct sockaddr_in){.sin_family = AF_INET,
-					       .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
-		listener = socket(AF_INET, SOCK_STREAM, 0);
-		REQUIRE(!bind(listener, name, length) && !listen(listener, 1) &&
-			!getsockname(listener, name, &length));
-	}
+	REQUIRE(!bind(listener, name, length) && !listen(listener, 1) &&
+		!getsockname(listener, name, &length));
 	*peer = socket(AF_INET, SOCK_STREAM, 0);
 	sys_set_int_option(*peer, IPPROTO_TCP, TCP_NODELAY, true);
-	REQUIRE(connect(*peer, name, length) == 0);
-	*leg = accept(listener, NULL, NULL);
+	*leg = connect(*peer, name, length) ? -1 : accept(listener, NULL, NULL);
+	REQUIRE(*leg >= 0 || errno == EINTR);
+	if (*leg < 0)
+		close(*peer);
+	close(listener);
+	return *leg >= 0;
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
@@ -228,7 +230,9 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 			.keep_alive = keep_alive,
 			.abandon = abandon},
 	};
-	connect_leg(&machine.leg, &peer);
+	/* libFuzzer's timer can interrupt a call. */
+	while (!connect_leg(&machine.leg, &peer))
+		;
 	machine_start(&machine, &scripted.lane);
 	while (script.left && !machine_is_finished(&machine)) {
 		uint64_t choice = script_number(&script, 1);
@@ -240,7 +244,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	}
 
 	leg_reset(peer);
-	poll(&(struct pollfd){machine.leg, POLLRDHUP, 0}, 1, -1);
+	while (poll(&(struct pollfd){machine.leg, POLLRDHUP, 0}, 1, -1) < 0)
+		;
 	machine.closed = true;
 	machine.shared = false;
 	/* A real lane delivers a note in the end, or breaks. */
