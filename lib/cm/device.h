@@ -24,8 +24,7 @@ struct cm_device {
 	bool inherited; /* through fork(): its domains are the parent's */
 };
 
-/* 0 if there is a device. Else -ENODEV, or -ENOMEM if too little memory may be locked to use one.
- */
+/* 0 if there is a device. Else -ENODEV, or -ENOMEM if too little memory may be locked. */
 int cm_check_devices(void);
 
 /* Finds and holds the device that the kernel names. It then has its default domain. */

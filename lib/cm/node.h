@@ -1,11 +1,9 @@
-/* The kernel's device node. Every message to the kernel passes here, so tests can stand in for it.
- */
+/* The kernel's device node. Every message passes here, so tests can stand in for the kernel. */
 #pragma once
 
 #include <stddef.h>
 
-/* A new descriptor, or a negative error number: -ENODEV without a node, -EPERM for a foreign ABI.
- */
+/* A new descriptor, or an error: -ENODEV without a node, -EPERM for a foreign ABI. */
 int cm_node_open(void);
 
 /* 0, or a negative error number. Fetching an event is a cancellation point. */

@@ -49,8 +49,7 @@ struct lane;
 
 struct lane_ops {
 	enum lane_transport transport;
-	/* Takes what it can deliver without the peer's help: a count, -EAGAIN or -EPIPE if broken.
-	 */
+	/* Takes what it can deliver unaided: a count, -EAGAIN, or -EPIPE if broken. */
 	ssize_t (*send)(struct lane *lane, struct io *io);
 	/* A count or -EAGAIN, whatever the news. Honours MSG_PEEK and MSG_TRUNC. */
 	ssize_t (*recv)(struct lane *lane, struct io *io, int flags);
@@ -71,8 +70,7 @@ struct lane_ops {
 	void (*sent)(struct lane *lane, uint64_t *sent, uint64_t *released);
 	/* Recoverable lanes, broken or not: the next run of sent bytes from `from` >= released. */
 	struct iovec (*kept)(struct lane *lane, uint64_t from);
-	/* Optional, before any send: keeps no more than `bytes` unconsumed, if it could keep more.
-	 */
+	/* Optional, before any send: limits what it keeps unconsumed to `bytes`. */
 	void (*limit)(struct lane *lane, size_t bytes);
 	/* Optional: returns idle memory to the system. False if it should be asked again later. */
 	bool (*trim)(struct lane *lane);

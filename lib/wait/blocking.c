@@ -11,8 +11,7 @@
 /* The kernel cannot wake us for "more than is there now", so a peek for more looks this often. */
 #define PEEK_INTERVAL MILLISECOND
 
-/* A call's wait on one endpoint. It lasts over several waits, and holds the file open throughout.
- */
+/* A call's wait on one endpoint. It spans several waits, and holds the file open throughout. */
 struct block {
 	struct wait wait;
 	struct wait_listener listener;

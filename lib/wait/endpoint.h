@@ -25,8 +25,7 @@ struct readiness {
 	uint32_t events; /* POLL* bits; may include bits that were not asked for */
 	/* Bits for which the kernel's descriptor must be slept on as well. */
 	uint32_t kernel_events;
-	/* Optional: another descriptor for the same file, in case the program has closed its own.
-	 */
+	/* Optional: another descriptor for the file, in case the program has closed its own. */
 	bool has_kernel_fd;
 	int kernel_fd;
 	/* These change at each arrival or change of state, and when room returns after a lack. */
@@ -64,8 +63,7 @@ struct endpoint_ops {
 	void (*blind_wait_ended)(struct endpoint *endpoint);
 	/* Optional: `fd`, still open, is about to be closed, and something else holds the file. */
 	void (*forget_fd)(struct endpoint *endpoint, int fd);
-	/* The last descriptor is about to be closed, or the last call blocked on it has returned.
-	 */
+	/* The last descriptor is about to close, or the last call blocked on it has returned. */
 	void (*close)(struct endpoint *endpoint);
 	/* The last reference has gone: give the memory back to its pool. */
 	void (*free)(struct endpoint *endpoint);

@@ -379,8 +379,7 @@ static int add(struct epoll_set *set, struct endpoint *endpoint, int fd,
 	item->fd = fd;
 	item->event = *event;
 	list_append(&set->items, &item->in_set);
-	/* Joined before `managed` is read, so that a change either is seen here or finds the item.
-	 */
+	/* Joined before `managed` is read, so a change is seen here or finds the item. */
 	join_endpoint(item, endpoint);
 	/* Likewise for a close by another thread, of either descriptor. */
 	if (!endpoint->opens || set->fd < 0) {
@@ -604,8 +603,7 @@ static void restart_in_child(void)
 		list_each(item, &set->items, struct epoll_item, in_set) {
 			item->woken = (struct link){0};
 			item->listener.link = (struct link){0};
-			/* Another thread was closing it, so nothing has fitted it for this process.
-			 */
+			/* Another thread was closing it, so it is not fit for this process. */
 			const struct endpoint *listed = descriptor_peek(item->fd);
 			if (!listed || listed != item->endpoint) {
 				item->endpoint->listeners_lock = (struct lock){0};

@@ -97,8 +97,7 @@ int guarded_ppoll(struct pollfd *fds, size_t count, uint64_t timeout, const sigs
 		guard.sleep = (struct timespec){0};
 	long result = guard_cancellable_call(SYS_ppoll, (long)fds, (long)count, (long)&guard.sleep,
 					     (long)mask, KERNEL_SIGSET_BYTES);
-	/* A signal that came on top of another saw the call's mask, and took itself for unblocked.
-	 */
+	/* A signal on top of another saw the call's mask, and took itself for unblocked. */
 	if (programs_mask && guard.blocked & programs_mask)
 		guard.blocked &= ~programs_mask;
 	if (result == -EINTR && guard.interrupted)

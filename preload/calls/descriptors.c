@@ -92,8 +92,7 @@ static int note_copy(int fd, int copy)
 {
 	if (copy < 0 || !descriptor_peek(fd))
 		return copy;
-	/* Our table cannot follow a child of vfork(). Pinning may put another socket behind `fd`.
-	 */
+	/* Our table cannot follow a vfork() child. Pinning may put another socket behind `fd`. */
 	if (table_is_borrowed()) {
 		pin_descriptor(fd, REASON_EXEC);
 		sys_call(SYS_dup3, fd, copy,

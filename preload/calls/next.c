@@ -19,7 +19,7 @@ static int early_close(int fd)
 	return (int)with_errno(sys_close(fd));
 }
 
-static long early_syscall(long number, ...)
+TAKES_ALL_ARGUMENTS static long early_syscall(long number, ...)
 {
 	long a[6];
 	va_list arguments;

@@ -31,6 +31,9 @@
 /* Keeps the slow part of a wrapper out of the part that every descriptor runs. */
 #define APART __attribute__((noinline))
 
+/* Like libc, it reads arguments from the stack that its caller may not have passed. */
+#define TAKES_ALL_ARGUMENTS __attribute__((no_sanitize_address))
+
 /* Another of libc's names for a function in this file. */
 #define ALIAS(name, target)                                                                        \
 	extern __typeof__(target) alias_##name __asm__(#name)                                      \

@@ -237,7 +237,7 @@ APART static long syscall_with_care(long number, const long a[ARGUMENT_COUNT], c
 	return result == NOT_TAKEN ? pass_on(number, a) : result;
 }
 
-WRAPPER long syscall(long number, ...)
+TAKES_ALL_ARGUMENTS WRAPPER long syscall(long number, ...)
 {
 	long a[ARGUMENT_COUNT];
 	va_list arguments;

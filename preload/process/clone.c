@@ -6,8 +6,7 @@
 #include "calls/next.h"
 #include "process/release.h"
 
-/* Two copies of our table cannot follow one of the kernel's, nor a child outwait a frozen parent.
- */
+/* Two of our tables cannot follow one of the kernel's, nor a child outwait a frozen parent. */
 #define BEYOND_A_FORK (CLONE_FILES | CLONE_SETTLS | CLONE_VFORK)
 
 bool clone_prepare(uint64_t flags)
@@ -52,7 +51,8 @@ static int start_child(void *argument)
 	_exit(status);
 }
 
-WRAPPER int clone(int (*function)(void *argument), void *stack, int flags, void *argument, ...)
+TAKES_ALL_ARGUMENTS WRAPPER int clone(int (*function)(void *argument), void *stack, int flags,
+				      void *argument, ...)
 {
 	va_list rest;
 

@@ -17,8 +17,7 @@ void release_lanes(enum reason reason);
 /* Every stream, even if a relative has the lane or there is none yet. */
 void release_streams(enum reason reason);
 
-/* Those on verbs, since the kernel ties a device's descriptors to the credentials that opened them.
- */
+/* Those on verbs: the kernel ties a device's descriptors to the credentials that opened them. */
 void release_verbs_lanes(void);
 
 /* Every lane, and then our thread and its descriptors. Later connections may get lanes again. */

@@ -298,8 +298,7 @@ void stream_run_job(struct job *job)
 		tick(stream);
 
 	struct lane *finished = stream->stopped ? machine->lane : NULL;
-	/* The kernel does not know of our error; and at exit, other threads must not reach the leg.
-	 */
+	/* The kernel does not know our error; at exit, other threads must not reach the leg. */
 	bool stays_managed = machine->error || machine->closed;
 	if (finished)
 		machine->lane = NULL;

@@ -52,8 +52,7 @@ struct stream {
 	_Atomic uint64_t pair_after;
 	struct pairing pairing;
 
-	/* From STAGE_PAIRING to the end of STAGE_LANE the job has a reference and a service hold.
-	 */
+	/* From STAGE_PAIRING through STAGE_LANE the job has a reference and a service hold. */
 	struct job job;
 	bool is_pairing;  /* service thread only */
 	struct bell bell; /* for relatives who want it back */

@@ -133,8 +133,7 @@ void leg_make_room(int fd, size_t bytes)
 	if (2 * wanted <= before ||
 	    !sys_set_int_option(fd, SOL_SOCKET, SO_SNDBUFFORCE, (int)wanted))
 		return;
-	/* Asking for more than the limit would shrink a buffer that the kernel has grown past it.
-	 */
+	/* Asking for more than the limit would shrink a buffer that has grown past it. */
 	if (2 * (size_t)text_file_number("/proc/sys/net/core/wmem_max", INT_MAX) > before)
 		sys_set_int_option(fd, SOL_SOCKET, SO_SNDBUF, (int)wanted);
 }

@@ -539,8 +539,7 @@ static bool step_rx_resync(struct machine *machine)
 			begin_skipping(machine, 0, machine->left_at);
 			break;
 		}
-		/* With nobody left to read, a reset could only harm a peer that has heard CLOSED.
-		 */
+		/* With no reader left, a reset could only harm a peer that has heard CLOSED. */
 		lose_peer(machine,
 			  !machine_heard(machine, LANE_NOTE_END) && !is_closed_everywhere(machine));
 		break;
@@ -583,8 +582,7 @@ static bool step_rx_last(struct machine *machine)
 {
 	size_t extra = leg_unread(machine->leg);
 
-	/* Over verbs these are a fail-over that turned out to be needless. The FIN is behind them.
-	 */
+	/* Over verbs these are a fail-over that proved needless. The FIN is behind them. */
 	if (extra) {
 		drop_from_leg(machine, extra);
 		machine->cut |= is_lossless(machine);

@@ -48,8 +48,7 @@ void stream_use(struct stream *stream);
 bool stream_begin_blind_call(struct stream *stream, enum direction direction);
 void stream_end_blind_call(struct stream *stream, enum direction direction, size_t bytes);
 
-/* Keeps it on TCP for good, handing it back if need be. The first only asks; the second waits too.
- */
+/* Keeps it on TCP for good, handing it back if need be. The first asks; the second waits too. */
 void stream_request_pin(struct stream *stream, enum reason reason);
 void stream_pin(struct stream *stream, enum reason reason);
 

@@ -1,5 +1,4 @@
-/* Devices that come and go, and what the preload needs. It changes the machine: for the lab only.
- */
+/* Devices that come and go, and what the preload needs. It changes the machine: lab only. */
 #include <dirent.h>
 #include <fcntl.h>
 #include <linux/filter.h>

@@ -105,14 +105,17 @@ class Soak:
 
     def judge(self) -> None:
         assert self.had_lanes, "no connection left TCP"
-        for end in self.ends:
-            wait_until(lambda end=end: end.usage()[0] <= OUR_DESCRIPTORS, "descriptors to close")
+        wait_until(
+            lambda: all(end.usage()[0] <= OUR_DESCRIPTORS for end in self.ends),
+            "descriptors to close",
+        )
         print("every stream was whole; descriptors left:", *(end.usage()[0] for end in self.ends))
         if self.options.seconds < SETTLING_SECONDS:
             return
         third = len(self.samples) // 3
         for column in zip(*self.samples, strict=True):
-            middle, last = map(statistics.median, (column[third:-third], column[-third:]))
+            middle = statistics.median(column[third:-third])
+            last = statistics.median(column[-third:])
             assert last <= middle * MEMORY_SLACK, f"it grew from {middle} to {last}"
         print("descriptors and memory are flat")
 

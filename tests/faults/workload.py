@@ -37,6 +37,8 @@ class Streams:
             {"RSPRELOAD_LOG": os.environ.get("RSPRELOAD_LOG", "info")} | env,
             [subprocess.PIPE, subprocess.PIPE, self._log.fileno()],
         )
+        assert self._child.stdin and self._child.stdout
+        self._commands, self._reports = self._child.stdin, self._child.stdout
         self.ask()
 
     def __enter__(self) -> "Streams":
@@ -57,13 +59,13 @@ class Streams:
     def ask(self, command: str = "report", number: int = 0) -> dict:
         """Returns the report. Its "open" maps a client's port to [received, of those by TCP]."""
         with contextlib.suppress(BrokenPipeError):
-            os.write(self._child.stdin.fileno(), f"{command} {number}\n".encode())
+            os.write(self._commands.fileno(), f"{command} {number}\n".encode())
         answer = b""
         while not answer.endswith(b"\n"):
             poller = select.poll()
-            poller.register(self._child.stdout, select.POLLIN)
+            poller.register(self._reports, select.POLLIN)
             assert poller.poll(PATIENCE * 1000), f"it hangs\n{self.log[-3000:]}"
-            part = os.read(self._child.stdout.fileno(), 1 << 16)
+            part = os.read(self._reports.fileno(), 1 << 16)
             assert part, f"it ended with {self._child.wait()}\n{self.log[-3000:]}"
             answer += part
         return json.loads(answer)
@@ -109,6 +111,9 @@ class Streams:
     def await_open(self, count: int) -> dict:
         self._await(lambda now: len(now) == count, f"{count} open connections")
         return self.ask()
+
+    def await_childless(self) -> None:
+        wait_until(lambda: not self.ask()["children"], "children to end")
 
     def usage(self) -> tuple[int, int]:
         """Its descriptors, and its resident KiB."""
@@ -156,12 +161,12 @@ class Streams:
 
     def stop(self) -> int:
         """Lets it exit, and returns its status."""
-        self._child.stdin.close()
+        self._commands.close()
         try:
             self._child.wait(20)
         except subprocess.TimeoutExpired:
             self.host.kill(-self.pid, signal.SIGKILL)
-        self._child.stdout.close()
+        self._reports.close()
         self._log.close()
         return self._child.wait()
 
@@ -172,7 +177,7 @@ def finish(client: Streams, server: Streams, lost: int = 0) -> None:
     try:
         for end in (client, server):
             end.await_open(0)
-            wait_until(lambda end=end: not end.ask()["children"], "children to end")
+            end.await_childless()
         client.healthy_report()
         server.healthy_report(lost)
     except AssertionError as error:

@@ -1,5 +1,4 @@
-/* The input is a change to good pairing messages. Each is accepted only if what it proves is kept.
- */
+/* The input changes good pairing messages. Each is accepted only if what it proves is kept. */
 #undef NDEBUG
 #include <assert.h>
 

@@ -23,8 +23,8 @@ foreach sanitizer, library : {'address': 'libasan.so', 'thread': 'libtsan.so'}
       starter = shared_module('start_sanitizer', 'start_sanitizer.c', link_args: '-Wl,-z,initfirst')
       runtime += ' ' + starter.full_path()
     endif
-    test_env += {'TEST_SANITIZER_RUNTIME': runtime}
     test_preload = ' '.join(sanitizer == 'address' ? [runtime, test_preload] : [test_preload, runtime])
+    test_env += {'TEST_SANITIZER_RUNTIME': runtime, 'TEST_SANITIZED_PRELOAD': test_preload}
   endif
 endforeach
 

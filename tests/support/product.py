@@ -15,8 +15,8 @@ def preload_env(rules: str | None = None, **more: str) -> dict[str, str]:
     # The loader only warns of a missing library, and the program would pass on plain TCP.
     assert library.exists(), f"{library} is not built"
     env = {"LD_PRELOAD": str(library)}
-    if runtime := os.environ.get("TEST_SANITIZER_RUNTIME"):
-        env["LD_PRELOAD"] = f"{runtime} {env['LD_PRELOAD']}"
+    if sanitized := os.environ.get("TEST_SANITIZED_PRELOAD"):
+        env["LD_PRELOAD"] = sanitized
         # Other people's programs leak at exit, and their signals are their own.
         options = "detect_leaks=0:handle_segv=0:handle_sigbus=0:handle_sigfpe=0"
         env["ASAN_OPTIONS"] = f"{os.environ.get('ASAN_OPTIONS', '')}:{options}"

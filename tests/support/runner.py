@@ -26,6 +26,8 @@ PR_SET_CHILD_SUBREAPER = 36
 TIMED_OUT = 124
 SKIPPED = 77
 SHOWN_LINES = 150
+# LeakSanitizer says this in the child of a threaded process, whether or not anything leaked.
+HARMLESS_NOTICE = re.compile(r"==\d+==Running thread \d+ was not suspended\..*")
 
 
 @dataclass
@@ -99,7 +101,8 @@ def end_descendants() -> None:
 def sanitizer_settings(reports: str) -> dict[str, str]:
     """Reports go to files, so that one from a child whose status nobody reads still counts."""
     return {
-        "ASAN_OPTIONS": f"log_path={reports}/asan",
+        # With a signal stack of its own, ASan trips over its own poison when a thread is cancelled.
+        "ASAN_OPTIONS": f"log_path={reports}/asan:use_sigaltstack=0",
         "UBSAN_OPTIONS": f"log_path={reports}/ubsan:halt_on_error=1:print_stacktrace=1",
         "TSAN_OPTIONS": f"log_path={reports}/tsan:second_deadlock_stack=1",
     }
@@ -136,8 +139,10 @@ def supervise(test: Test, log: Path) -> int:
             status = TIMED_OUT
         end_descendants()
         for report in Path(reports).iterdir():
-            output.write(report.read_text(errors="replace"))
-            status = status or 1
+            text = report.read_text(errors="replace")
+            output.write(text)
+            if HARMLESS_NOTICE.sub("", text).strip():
+                status = status or 1
     return status if status >= 0 else 128 - status
 
 

@@ -27,8 +27,7 @@ struct ring_header {
 	alignas(RING_ALIGNMENT) _Atomic uint64_t consumed;
 };
 
-/* The private positions are atomic so that the owner's other lock may read them; relaxed will do.
- */
+/* The private positions are atomic to be read under the owner's other lock; relaxed will do. */
 struct ring_writer {
 	struct ring_header *header;
 	char *bytes;
