@@ -62,8 +62,7 @@ struct epoll_item {
 	bool disabled; /* one-shot, and reported */
 	bool unseen;   /* just added or changed, so even an old state is an edge */
 	uint32_t hint_events;
-	uint64_t
-		idle_edit; /* if the kernel got it while the endpoint was idle, the edit's number */
+	uint64_t idle_edit; /* the edit's number, if the kernel got it from an idle endpoint */
 	uint64_t input_edge, output_edge;
 	uint64_t active_at;
 	unsigned idle_passes;

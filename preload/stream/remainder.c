@@ -1,6 +1,7 @@
 #include "stream/remainder.h"
 
 #include <limits.h>
+#include <netinet/in.h>
 #include <sys/stat.h>
 
 #include "base/fork.h"
@@ -43,25 +44,63 @@ void remainder_copy(struct stream *stream, int fd, struct remainder *into)
 		       (machine->leg_events & POLLERR && !machine->saw_end);
 }
 
-/* The near end of a socket pair whose far end has written the bytes and closed. */
+static bool takes_all(int fd, const struct remainder *remainder)
+{
+	for (size_t done = 0; done < remainder->size;) {
+		ssize_t size = sys_send(fd, remainder->bytes + done, remainder->size - done,
+					MSG_DONTWAIT | MSG_NOSIGNAL);
+
+		if (size < 0)
+			return false;
+		done += (size_t)size;
+	}
+	return true;
+}
+
+/* A TCP socket that is connected to itself. Its buffers are not bound by net.core.wmem_max. */
+static int make_roomy_socket(const struct remainder *remainder)
+{
+	struct sockaddr_in name = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
+	struct timeval patience = {.tv_sec = 1}, for_ever = {0};
+	socklen_t length = sizeof(name);
+	int fd = sys_socket(AF_INET, SOCK_STREAM, 0);
+
+	if (fd < 0)
+		return fd;
+	/* A firewall may drop the handshake. */
+	sys_setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof(patience));
+	if (sys_call(SYS_bind, fd, &name, length) ||
+	    sys_call(SYS_getsockname, fd, &name, &length) ||
+	    sys_call(SYS_connect, fd, &name, length) || !takes_all(fd, remainder)) {
+		sys_close(fd);
+		return -ENOBUFS;
+	}
+	sys_setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &for_ever, sizeof(for_ever));
+	sys_call(SYS_shutdown, fd, SHUT_WR);
+	return fd;
+}
+
+/* Usually the near end of a socket pair whose far end has written the bytes and closed. */
 static int make_socket(const struct remainder *remainder)
 {
 	int ends[2] = {-1, -1};
 	int error = (int)sys_call(SYS_socketpair, AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends);
-	size_t done = 0;
 
 	if (error)
 		return error;
 	if (sys_set_int_option(ends[1], SOL_SOCKET, SO_SNDBUFFORCE, INT_MAX / 2))
 		sys_set_int_option(ends[1], SOL_SOCKET, SO_SNDBUF, INT_MAX / 2);
-	for (ssize_t size = 0; size >= 0 && done<remainder->size; done += size> 0 ? size : 0)
-		size = sys_send(ends[1], remainder->bytes + done, remainder->size - done,
-				MSG_DONTWAIT);
+	bool fits = takes_all(ends[1], remainder);
 	/* Closing an end that has an unread byte gives the other ECONNRESET after its own bytes. */
-	if (remainder->is_cut || done < remainder->size)
+	if (remainder->is_cut || !fits)
 		sys_send(ends[0], "", 1, MSG_DONTWAIT);
 	sys_close(ends[1]);
-	return ends[0];
+
+	int roomy = fits || remainder->is_cut ? -1 : make_roomy_socket(remainder);
+	if (roomy < 0)
+		return ends[0];
+	sys_close(ends[0]);
+	return roomy;
 }
 
 /* The child of vfork() may have closed or reused a number that the table still has. */

@@ -70,6 +70,12 @@ foreach subject : ['hand_back', 'mixes']
     timeout: 1200)
 endforeach
 
+# The lab's kernel keeps a Unix socket's buffer smaller than a lane.
+test('behaviour-hand-back-full-shm', programs['hand_back'],
+  env: common_env + lane_env['shm'] + {'CK_RUN_CASE': 'full'},
+  depends: librspreload,
+  suite: 'two-hosts')
+
 test('behaviour-liburing-files', programs['liburing'],
   env: common_env + lane_env['shm'] + {'RSPRELOAD_IO_URING': 'files'},
   depends: librspreload,

@@ -11,6 +11,7 @@
 #define UNREAD (SENT_EACH_WAY - READ_EACH_WAY)
 #define SENT_AFTERWARDS 9000
 #define WAY_LIMIT 100
+#define NOBODY 65534
 
 enum situation {
 	BOTH_OPEN,
@@ -119,6 +120,30 @@ START_TEST(nothing_is_lost)
 }
 END_TEST
 
+static void read_through_stdio(struct end *end, size_t size)
+{
+	/* Root may enlarge any buffer. A user namespace may have no other user, nor that right. */
+	if (seteuid(NOBODY) != 0)
+		expect_true(errno == EPERM || errno == EINVAL);
+	expect_true(fdopen(end->fd, "r"));
+	end_receive(end, size);
+	end_expect(end, 0);
+}
+
+START_TEST(a_full_lane_outlives_its_writer)
+{
+	struct peer holder;
+	struct end end = peer_open(&holder);
+	uint64_t before = leg_bytes(end.fd);
+	size_t size = fill(&end);
+
+	expect_lane_carried_all(end.fd, before);
+	end_close(&end, 0);
+	peer_do(&holder, read_through_stdio, size);
+	peer_finish(&holder);
+}
+END_TEST
+
 static void add_ways(Suite *suite, const struct way *added)
 {
 	static int count;
@@ -143,5 +168,6 @@ Suite *test_suite(void)
 	add_ways(suite, ways_of_forking);
 	add_ways(suite, ways_of_executing);
 	add_ways(suite, ways_within_a_process);
+	ADD_CASE(suite, "full", WITH_NOTHING, a_full_lane_outlives_its_writer);
 	return suite;
 }

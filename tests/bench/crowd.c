@@ -2,8 +2,8 @@
  * Many connections on one epoll server, on the loopback address.
  *
  * crowd serve PORT               echoes, until it is ended
- * crowd hold PORT COUNT          gets that many onto lanes, uses each once, and then leaves them
- * quiet crowd busy PORT COUNT SECONDS  keeps that many busy, and prints the round trips a second
+ * crowd hold PORT COUNT          gets that many onto lanes, uses each once, and leaves them quiet
+ * crowd busy PORT COUNT SECONDS  keeps that many busy, and prints the round trips a second
  */
 #include <errno.h>
 #include <netinet/in.h>

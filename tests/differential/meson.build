@@ -9,6 +9,8 @@ foreach name, run : {
 }
   test('differential-' + name, differential,
     args: ['--preload', test_preload, run[1]],
+    # A forked child abandons what its parent's threads were using, which looks like a leak.
+    env: {'ASAN_OPTIONS': 'detect_leaks=0'},
     depends: librspreload,
     suite: run[0],
     timeout: 400)
