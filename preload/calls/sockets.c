@@ -93,37 +93,37 @@ WRAPPER int listen(int fd, int backlog)
 	return result;
 }
 
-/* A connection inherits its listener's options. */
-static bool has_tcp_only_option(int listener)
+/* An inherited listener is unknown to us, and then only the new socket can say what it is. */
+static void follow_accepted(const struct rules *rules, struct stream *listener, int fd)
 {
-	struct endpoint *endpoint = descriptor_get(listener);
-	bool has = stream_of(endpoint) && stream_has_tcp_only_option(stream_of(endpoint));
+	struct address local, peer;
 
-	if (endpoint)
-		endpoint_put(endpoint);
-	return has;
+	if ((!listener && sys_get_int_option(fd, SOL_SOCKET, SO_PROTOCOL) != IPPROTO_TCP) ||
+	    !address_of_local_end(&local, fd) || !address_of_peer(&peer, fd))
+		return;
+	struct endpoint *endpoint = follow(fd);
+	if (!endpoint)
+		return;
+	/* A connection inherits its listener's options. */
+	if (listener && stream_has_tcp_only_option(listener))
+		stream_request_pin(stream_of(endpoint), REASON_SOCKET_OPTION);
+	stream_set_route(stream_of(endpoint), rules_match(rules, ROLE_LISTEN, &local, &peer), false,
+			 &local, &peer);
+	endpoint_put(endpoint);
 }
 
-/* The listener may have been inherited, so only the new socket can say what it is. */
 static int note_accepted(int listener, int fd)
 {
 	const struct rules *rules = process_rules();
-	struct address local, peer;
 	int saved_errno = errno;
 
-	if (fd < 0 || !rules || !address_of_local_end(&local, fd) || !address_of_peer(&peer, fd) ||
-	    sys_get_int_option(fd, SOL_SOCKET, SO_PROTOCOL) != IPPROTO_TCP || table_was_borrowed())
+	if (fd < 0 || !rules || table_was_borrowed())
 		return fd;
 	guard_enter();
-	struct endpoint *endpoint = follow(fd);
-	if (endpoint) {
-		if (has_tcp_only_option(listener))
-			stream_request_pin(stream_of(endpoint), REASON_SOCKET_OPTION);
-		stream_set_route(stream_of(endpoint),
-				 rules_match(rules, ROLE_LISTEN, &local, &peer), false, &local,
-				 &peer);
+	struct endpoint *endpoint = descriptor_get(listener);
+	follow_accepted(rules, stream_of(endpoint), fd);
+	if (endpoint)
 		endpoint_put(endpoint);
-	}
 	guard_leave();
 	errno = saved_errno;
 	return fd;
