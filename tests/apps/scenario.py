@@ -32,9 +32,8 @@ PROGRAMS = Path(__file__).parent / "programs"
 KIB, MIB = 1 << 10, 1 << 20
 LARGEST_RDMA_PACKET = 4096
 
-# Soft-RoCE's packets are in the interface's and IP's counters too, so TCP gets its own. In jumbo
-# frames, emulated TCP is much faster than emulated RDMA, and would do a good part of the work
-# while the ends pair; in small segments it is not.
+# Soft-RoCE's packets are in the interface's and IP's counters too, so TCP gets its own. Small
+# segments keep TCP's buffers small: what they hold when the lane comes stays on TCP.
 COUNTING_TABLE = """
 table inet tcp_bytes {{
     counter total {{}}
@@ -49,6 +48,14 @@ table inet tcp_bytes {{
         type filter hook output priority 0; ip daddr {peer} ip protocol tcp jump measure
     }}
 }}
+"""
+
+# Emulated TCP is much faster than emulated RDMA, and would do a good part of the work while the
+# ends pair. Held to a trickle, its share no longer depends on how busy the machine is.
+SLOW_TCP = """
+qdisc add dev eth0 root handle 1: htb
+class add dev eth0 parent 1: classid 1:1 htb rate 4mbit
+filter add dev eth0 parent 1: protocol ip u32 match ip protocol 6 0xff flowid 1:1
 """
 
 
@@ -134,6 +141,14 @@ class Scenario(unittest.TestCase):
         print(f"{self.id()}: {traffic}, {share:.2%} on TCP", file=sys.stderr)
 
     @contextlib.contextmanager
+    def _slow_tcp(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for host in () if self.site.client is LOCAL else (LOCAL, self.site.client):
+                host.run(["tc", "-batch", "-"], stdin=SLOW_TCP.encode())
+                stack.callback(host.run, "tc qdisc delete dev eth0 root")
+            yield
+
+    @contextlib.contextmanager
     def on_tcp(self) -> Iterator[Traffic]:
         """TCP must carry all of the payload."""
         with self._measured() as traffic:
@@ -143,7 +158,8 @@ class Scenario(unittest.TestCase):
     @contextlib.contextmanager
     def on_lanes(self) -> Iterator[Traffic]:
         """Over 95% of the payload must leave TCP, even with TCP's headers counted against it."""
-        with self.on_tcp() if TRANSPORT == "tcp" else self._measured() as traffic:
+        measured = self.on_tcp() if TRANSPORT == "tcp" else self._measured()
+        with self._slow_tcp(), measured as traffic:
             yield traffic
         if TRANSPORT != "tcp":
             self.assertLess(traffic.tcp_bytes, 0.05 * traffic.payload, traffic)
