@@ -163,14 +163,6 @@ static void drain_in_place(struct stream *stream)
 	stream_lock(stream);
 }
 
-static bool can_park(const struct stream *stream)
-{
-	int probe = own_fd_duplicate(stream->machine.leg);
-
-	own_fd_close(probe);
-	return probe >= 0;
-}
-
 void stream_close_lane(struct stream *stream, bool exiting)
 {
 	struct machine *machine = &stream->machine;
@@ -194,10 +186,14 @@ void stream_close_lane(struct stream *stream, bool exiting)
 	}
 	if (exiting || stream->leg_is_parked)
 		return;
-	if (!can_park(stream))
+
+	int parked = own_fd_duplicate(machine->leg);
+	if (parked >= 0)
+		stream->leg_is_parked = true;
+	else
 		drain_in_place(stream);
 	if (stream_is_running(stream))
-		stream_move_leg(stream, -1);
+		stream_move_leg(stream, parked);
 }
 
 bool stream_await_hand_back(struct stream *stream, uint64_t deadline)
