@@ -2,6 +2,7 @@ foreach name : ['bare_ring', 'crowd', 'other_calls', 'start_up']
   executable(name, name + '.c', dependencies: threads)
 endforeach
 
+shared_module('no_accept4', 'no_accept4.c')
 shared_module('smc_sockets', 'smc_sockets.c')
 shared_module('count_verbs', 'count_verbs.c',
   dependencies: [ibverbs.partial_dependency(compile_args: true), cc.find_library('dl', required: false)])

@@ -6,12 +6,15 @@ Servers run here and clients on the peer. Counts are this host's.
 import functools
 import glob
 import os
+import pwd
+import re
+import socket
 import time
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 
 from apps.deployment import Deployment
-from support import LOCAL, PEER, build_path, free_port, rdma_packets
+from support import LOCAL, PEER, Process, build_path, free_port, rdma_packets, wait_until
 from support.interop import wait_for_listener
 
 from .contest import OURS, Contest, Fact, Sample, metered, number, progress
@@ -19,10 +22,35 @@ from .contest import OURS, Contest, Fact, Sample, metered, number, progress
 TCP, SMC, SYSTEM = "TCP", "SMC-R", "upstream"
 CONNECTIONS = 50
 LOCKED_MEMORY = 8 << 20
+PATIENCE = 120
+UNENDING = 10**9
 
 
 def helper(name: str) -> str:
     return str(build_path(f"tests/bench/lib{name}.so"))
+
+
+def upstream_preload(path: Path) -> dict[str, str]:
+    """Older ones lack epoll and accept4(), which memcached can be made to do without."""
+    if b"epoll_wait" in path.read_bytes():
+        return {"LD_PRELOAD": str(path)}
+    return {"LD_PRELOAD": f"{helper('no_accept4')} {path}", "EVENT_NOEPOLL": "1"}
+
+
+def queue_pairs(pid: int) -> int:
+    """The kernel lists each under the thread that made it."""
+    pairs = LOCAL.run(["rdma", "resource", "show", "qp"])
+    return sum(pairs.count(f" pid {thread} ") for thread in os.listdir(f"/proc/{pid}/task"))
+
+
+def next_memcaslap_totals(client: Process) -> tuple[float, float]:
+    def totals() -> list[tuple[str, str]]:
+        return re.findall(r"Total Statistics\n.*\n.*\nGlobal +(\d+) +(\d+) ", client.output)
+
+    seen = len(totals())
+    wait_until(lambda: len(totals()) > seen, "memcaslap's next report", PATIENCE)
+    seconds, operations = totals()[-1]
+    return float(seconds), float(operations)
 
 
 class TwoHosts:
@@ -30,15 +58,15 @@ class TwoHosts:
         self.seconds = seconds
         self.site = Deployment("verbs")
         self.address = self.site.address
+        self.redis_socket = self.site.folder / "redis"
         self.libraries = {SYSTEM: {"LD_LIBRARY_PATH": ""}}
-        # Its preload has no epoll, which libevent can do without.
         preload = glob.glob("/usr/lib/*-gnu/rsocket/librspreload.so.1")[0]
-        self.preloads = {SYSTEM: {"LD_PRELOAD": preload, "EVENT_NOEPOLL": "1"}}
+        self.preloads = {SYSTEM: upstream_preload(Path(preload))}
         if other_upstream:
             name, folder = f"upstream, {other_upstream.name}", other_upstream / "lib"
             self.libraries[name] = {"LD_LIBRARY_PATH": str(folder)}
-            self.preloads[name] = self.preloads[SYSTEM] | self.libraries[name]
-            self.preloads[name]["LD_PRELOAD"] = str(folder / "rsocket/librspreload.so")
+            self.preloads[name] = upstream_preload(folder / "rsocket/librspreload.so")
+            self.preloads[name] |= self.libraries[name]
         self.upstreams = list(self.libraries)
         self.libraries[OURS] = {"LD_LIBRARY_PATH": str(build_path("lib"))}
         self.preloads |= {
@@ -87,63 +115,57 @@ class TwoHosts:
                 server.wait_for_port(port)
             yield server
 
-    def checked(self, over, sample):
-        """Each of these falls back to TCP without a word."""
-        assert over == TCP or sample.costs["TCP segments"] < sample.operations, (over, sample)
+    def steady(self, over, server, load, tally):
+        """The rate once all are connected. `tally` gives the client's time and operations so far."""
+        with PEER.start(load, self.preloads[over]) as client:
+            if over in (OURS, *self.upstreams):
+                wait_until(lambda: queue_pairs(server.pid) >= CONNECTIONS, "RDMA", PATIENCE)
+            wait_until(lambda: tally(client)[1] > CONNECTIONS, "the first requests", PATIENCE)
+            time.sleep(self.seconds)
+            start, before = tally(client)
+            with self.metered() as costs:
+                time.sleep(4 * self.seconds)
+                end, after = tally(client)
+        sample = Sample((after - before) / (end - start), after - before, costs)
+        # Each of these falls back to TCP without a word.
+        assert over == TCP or costs["TCP segments"] < sample.operations, (over, sample)
         return sample
 
     def memcached(self, over):
         port = free_port()
-        command = ["memcached", "-u", self.site.user.pw_name, "-l", self.address, "-p", port]
-        # Upstream's listener would not survive memcached's own change of user.
-        if os.geteuid() == 0:
-            command[2] = "root"
-        load = ["memcaslap", "-s", f"{self.address}:{port}", "-c", CONNECTIONS, "-T", 1, "-X", 64]
-        load += ["-t", f"{5 * self.seconds}s"]
-        with self.serving(over, port, [*command, "-t", 1]), ExitStack() as stack:
-            with self.metered() as costs:
-                client = stack.enter_context(PEER.start(load, self.preloads[over]))
-                # Under upstream's preload it may never get through closing its connections.
-                client.wait_for_output("Net_rate", 120)
-            report = client.output
-        sample = Sample(number(r"TPS: (\d+)", report), number(r"Ops: (\d+)", report), costs)
-        return self.checked(over, sample)
+        # Upstream's listener would not survive a change of user.
+        user = pwd.getpwuid(os.geteuid()).pw_name
+        command = ["memcached", "-u", user, "-l", self.address, "-p", port, "-t", 1]
+        load = ["stdbuf", "-oL", "memcaslap", "-s", f"{self.address}:{port}", "-c", CONNECTIONS]
+        load += ["-T", 1, "-X", 64, "-S", "1s", "-t", "1h"]
+        with self.serving(over, port, command) as server:
+            return self.steady(over, server, load, next_memcaslap_totals)
 
     def redis_server(self, port):
-        return [
-            "redis-server",
-            "--bind",
-            self.address,
-            "--port",
-            port,
-            "--save",
-            "",
-            "--protected-mode",
-            "no",
-            "--dir",
-            self.site.folder,
-        ]
+        where = ["--bind", self.address, "--port", port, "--unixsocket", self.redis_socket]
+        return ["redis-server", *where, "--save", "", "--protected-mode", "no"]
 
-    def redis_client(self, port, clients, requests):
-        return [
-            "redis-benchmark",
-            "-h",
-            self.address,
-            "-p",
-            port,
-            "-t",
-            "get",
-            "--csv",
-            "-c",
-            clients,
-            "-n",
-            requests,
-        ]
+    def redis_client(self, port, clients, requests=UNENDING):
+        where = ["-h", self.address, "-p", port]
+        return ["redis-benchmark", *where, "-t", "get", "--csv", "-c", clients, "-n", requests]
 
-    def redis(self, over, per_second, *options):
-        port, requests = free_port(), per_second * self.seconds
+    def redis_totals(self, _client):
+        with socket.socket(socket.AF_UNIX) as link:
+            link.connect(str(self.redis_socket))
+            link.sendall(b"INFO stats\r\n")
+            misses = number(r"keyspace_misses:(\d+)", link.recv(65536).decode())
+        return time.monotonic(), misses
+
+    def redis(self, over):
+        port = free_port()
+        with self.serving(over, port, self.redis_server(port)) as server:
+            load = self.redis_client(port, CONNECTIONS)
+            return self.steady(over, server, load, self.redis_totals)
+
+    def short(self, over):
+        port, requests = free_port(), 1000 * self.seconds
         with self.serving(over, port, self.redis_server(port)), self.metered() as costs:
-            command = [*self.redis_client(port, CONNECTIONS, requests), *options]
+            command = [*self.redis_client(port, CONNECTIONS, requests), "-k", 0]
             report = PEER.run(command, self.preloads[over], timeout=600)
         return Sample(number(r'"GET","([\d.]+)"', report), requests, costs)
 
@@ -151,35 +173,17 @@ class TwoHosts:
         against_upstream, partial = [*self.upstreams, OURS], functools.partial
         latency = partial(self.rstream, size=64, burst=1, per_second=1000, column="latency")
         bandwidth = partial(self.rstream, size=65536, burst=100, per_second=100, column="rate")
+        rate = "requests/s"
         return [
             Contest("latency", "rstream latency, 64 B", "µs", against_upstream, latency, 1, True),
             Contest(
                 "bandwidth", "rstream bandwidth, 64 KiB", "MB/s", against_upstream, bandwidth, 1
             ),
             Contest(
-                "memcached",
-                "memcached, 50 connections",
-                "requests/s",
-                against_upstream,
-                self.memcached,
-                1.5,
+                "memcached", "memcached, 50 connections", rate, against_upstream, self.memcached, 1.5
             ),
-            Contest(
-                "redis",
-                "Redis GET, 50 connections",
-                "requests/s",
-                [SMC, OURS, TCP],
-                lambda over: self.checked(over, self.redis(over, 10_000)),
-                1,
-            ),
-            Contest(
-                "short",
-                "Redis, a connection per request",
-                "requests/s",
-                [TCP, OURS],
-                lambda over: self.redis(over, 500, "-k", 0),
-                0.9,
-            ),
+            Contest("redis", "Redis GET, 50 connections", rate, [SMC, OURS, TCP], self.redis, 1),
+            Contest("short", "Redis, a connection per request", rate, [TCP, OURS], self.short, 0.9),
         ]
 
     def counts(self) -> list[Fact]:
@@ -212,11 +216,10 @@ class TwoHosts:
             server.wait_for_port(port)
             folder = f"/proc/{server.pid}/fd"
             at_first, lanes, before = len(os.listdir(folder)), 0, -1
-            with PEER.start(self.redis_client(port, clients, 10**8), self.site.env()) as client:
+            with PEER.start(self.redis_client(port, clients), self.site.env()) as client:
                 for _ in range(20):
                     time.sleep(6)
-                    pairs = LOCAL.run(["rdma", "resource", "show", "qp"])
-                    before, lanes = lanes, pairs.count(f" pid {server.pid} ")
+                    before, lanes = lanes, queue_pairs(server.pid)
                     if lanes and lanes == before:
                         break
                 descriptors = len(os.listdir(folder)) - at_first
