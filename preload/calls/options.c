@@ -87,20 +87,20 @@ APART static int setsockopt_ours(int fd, int level, int name, const void *value,
 	if (needs_tcp(level, name, value, length))
 		pin_descriptor(fd, REASON_SOCKET_OPTION);
 
-	struct endpoint *endpoint = lookup_begin(fd);
+	bool concerns_lanes = is_hidden(level, name) || is_obeyed_by_lanes(level, name);
+	struct endpoint *endpoint = concerns_lanes ? lookup_begin(fd) : NULL;
 	struct stream *hiding = is_hidden(level, name) ? stream_of(endpoint) : NULL;
 	if (hiding)
 		stream_begin_option_call(hiding);
 	result = NEXT(setsockopt)(fd, level, name, value, length);
 	if (hiding)
 		stream_end_option_call(hiding);
-	if (!endpoint)
-		return result;
 	if (!result && level == SOL_SOCKET && name == SO_RCVLOWAT && stream_of(endpoint))
 		stream_note_low_water(stream_of(endpoint));
-	if (!result && is_obeyed_by_lanes(level, name))
+	if (!result && endpoint && is_obeyed_by_lanes(level, name))
 		options_changed(endpoint, fd);
-	lookup_end(endpoint);
+	if (endpoint)
+		lookup_end(endpoint);
 	if (!result && has_shrunk_send_buffer(fd, level, name))
 		pin_descriptor(fd, REASON_SOCKET_OPTION);
 	return result;

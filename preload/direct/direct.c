@@ -18,6 +18,9 @@
 
 static struct pool direct_pool = {.size = sizeof(struct direct)};
 
+/* Set before the first direct endpoint enters the table. Spares other programs a lookup. */
+static _Atomic bool is_in_use;
+
 /* As if the program had set the SOL_RDMA option. What is no positive number is ignored. */
 static void size_from_environment(struct verbs_settings *sizes, const char *variable, int option)
 {
@@ -65,6 +68,7 @@ bool direct_adopt(struct rsocket *rsocket, int fd, const struct route *route,
 
 	if (!direct)
 		return false;
+	is_in_use = true;
 	direct->route = route;
 	direct->fd = fd;
 	rsocket->context = direct;
@@ -148,6 +152,7 @@ void direct_note_socket(int fd, int domain, int type, int protocol)
 		return;
 	guard_enter();
 	struct rsocket_settings settings = preload_settings();
+	is_in_use = true;
 	datagram_install(fd, domain, &settings);
 	guard_leave();
 }
@@ -155,7 +160,7 @@ void direct_note_socket(int fd, int domain, int type, int protocol)
 /* As lookup_begin(), for a direct connection or a datagram rsocket only. */
 static struct endpoint *lookup_direct(int fd)
 {
-	struct endpoint *endpoint = lookup_begin(fd);
+	struct endpoint *endpoint = is_in_use ? lookup_begin(fd) : NULL;
 
 	if (!endpoint || is_datagram(endpoint) ||
 	    (endpoint->ops == &direct_connection_ops && endpoint->managed))
