@@ -180,7 +180,12 @@ class TwoHosts:
                 "bandwidth", "rstream bandwidth, 64 KiB", "MB/s", against_upstream, bandwidth, 1
             ),
             Contest(
-                "memcached", "memcached, 50 connections", rate, against_upstream, self.memcached, 1.5
+                "memcached",
+                "memcached, 50 connections",
+                rate,
+                against_upstream,
+                self.memcached,
+                1.5,
             ),
             Contest("redis", "Redis GET, 50 connections", rate, [SMC, OURS, TCP], self.redis, 1),
             Contest("short", "Redis, a connection per request", rate, [TCP, OURS], self.short, 0.9),

@@ -54,7 +54,9 @@ class Streams:
 
     @property
     def pid(self) -> int:
-        return wait_until(lambda: self.host.pid_of(self._child, self.log), "a process id")
+        pid = wait_until(lambda: self.host.pid_of(self._child, self.log), "a process id")
+        assert pid
+        return pid
 
     def ask(self, command: str = "report", number: int = 0) -> dict:
         """Returns the report. Its "open" maps a client's port to [received, of those by TCP]."""
