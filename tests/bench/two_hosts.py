@@ -116,7 +116,7 @@ class TwoHosts:
             yield server
 
     def steady(self, over, server, load, tally):
-        """The rate once all are connected. `tally` gives the client's time and operations so far."""
+        """The rate once all are connected. `tally` gives the time, and the operations so far."""
         with PEER.start(load, self.preloads[over]) as client:
             if over in (OURS, *self.upstreams):
                 wait_until(lambda: queue_pairs(server.pid) >= CONNECTIONS, "RDMA", PATIENCE)
@@ -194,22 +194,22 @@ class TwoHosts:
     def counts(self) -> list[Fact]:
         """Each is the difference of a long and a short run, which leaves set-up out."""
         callgrind = ["valgrind", "--tool=callgrind", "--callgrind-out-file=/dev/null"]
-        tools = {
-            "system calls": (["strace", "-fcU", "calls,name"], r"(\d+) total"),
-            "instructions in rsend()": (
-                [*callgrind, "--toggle-collect=rsend"],
-                r"Collected : (\d+)",
-            ),
-        }
+        # Failed calls are left out: they are upstream's polling for its client.
+        strace = ["strace", "--successful-only", "-cU", "calls,name"], r"(\d+) total"
+        in_rsend = [*callgrind, "--toggle-collect=rsend"], r"Collected : (\d+)"
         facts = []
-        for what, (tool, pattern) in tools.items():
+        for what, (tool, pattern), mode in (
+            ("system calls for a round trip, polling", strace, []),
+            ("system calls for a round trip, blocking", strace, ["-T", "b"]),
+            ("instructions in rsend(), with the provider's", in_rsend, []),
+        ):
             for over in (SYSTEM, OURS):
                 progress(f"counts: {what}, {over}")
+                shapes = (["-S", 64, "-C", 1, "-I", rounds, *mode] for rounds in (100, 600))
                 short, long = (
-                    number(pattern, self.run_rstream(over, ["-S", 64, "-C", 1, "-I", n], *tool)[0])
-                    for n in (100, 600)
+                    number(pattern, self.run_rstream(over, shape, *tool)[0]) for shape in shapes
                 )
-                facts.append(Fact(f"{over}: {what} for a round trip", (long - short) / 500, ""))
+                facts.append(Fact(f"{over}: {what}", (long - short) / 500, ""))
         return facts
 
     def capacity(self) -> list[Fact]:
