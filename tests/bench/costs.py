@@ -98,13 +98,25 @@ def crowd():
         yield Crowd(stack)
 
 
+def growth(turn: int) -> float:
+    """How many times longer 10,000 lanes take to pair than 1,000."""
+    progress(f"scale {turn + 1}: pairing")
+    seconds = []
+    for lanes in (1000, 10000):
+        with crowd() as fresh:
+            seconds.append(fresh.gather(lanes))
+    return seconds[1] / seconds[0]
+
+
 def scale(rounds: int, seconds: int) -> list[Fact]:
-    progress("scale: 1,000 lanes")
+    time_growth = statistics.median(map(growth, range(rounds)))
+    progress("scale: memory, and busy lanes among quiet ones")
     with crowd() as small:
-        small_seconds, small_kib = small.gather(1000), small.kib_per_lane()
-    progress("scale: 10,000 lanes")
+        small.gather(1000)
+        small_kib = small.kib_per_lane()
     with crowd() as large, crowd() as empty:
-        large_seconds, large_kib = large.gather(9990), large.kib_per_lane()
+        large.gather(9990)
+        large_kib = large.kib_per_lane()
         descriptors, wake_ups = large.own_descriptors(), large.wake_ups_in(2)
         share = statistics.median(
             large.busy_rate(seconds) / empty.busy_rate(seconds) for _ in range(rounds)
@@ -114,6 +126,6 @@ def scale(rounds: int, seconds: int) -> list[Fact]:
         Fact("10,000 lanes: resident for each quiet lane", large_kib, "KiB", at_most=32),
         Fact("10,000 lanes: times the idle server runs in 2 s", wake_ups, "", at_most=0),
         Fact("10 busy lanes among 10,000, against 10 alone", share, "x", at_least=0.9),
-        Fact("time to pair 10,000, against 1,000", large_seconds / small_seconds, "x", at_most=10),
+        Fact("time to pair 10,000, against 1,000", time_growth, "x", at_most=10),
         Fact("memory for 10,000, against 1,000", 10 * large_kib / small_kib, "x", at_most=10),
     ]
