@@ -3,9 +3,14 @@
 #include <sys/epoll.h>
 
 #include "base/fork.h"
+#include "base/io.h"
 #include "base/lock.h"
 #include "wait/service.h"
 #include "wait/waiter.h"
+
+/* Each look takes the core from the program, so they get rarer while it keeps attending. */
+#define FIRST_CHECK (5 * MILLISECOND)
+#define RAREST_CHECK (SOURCE_NEGLECT / 2)
 
 static void serve_sources(struct job *job);
 static void check_for_neglect(struct job *job);
@@ -24,6 +29,7 @@ static struct sources {
 	_Atomic bool service_watches;
 	_Atomic int sleepers;
 	bool checking_neglect;
+	uint64_t attended_for; /* without a break */
 
 	/* Relaxed: a missed update only moves the watch sooner or later. */
 	_Atomic bool attended;
@@ -60,7 +66,9 @@ static void check_for_neglect_later(void)
 	if (sources.checking_neglect || !sources.count)
 		return;
 	sources.checking_neglect = true;
-	service_post_at(&neglect_job, clock_after(SOURCE_NEGLECT / 2));
+	uint64_t pause = size_min(FIRST_CHECK + sources.attended_for / 8, RAREST_CHECK);
+	sources.attended_for += pause;
+	service_post_at(&neglect_job, clock_after(pause));
 }
 
 /* With watch_lock, when nobody of the program's watches. True if the caller must arm. */
@@ -90,6 +98,7 @@ static void check_for_neglect(struct job *job)
 		check_for_neglect_later();
 	} else {
 		takes_over = !sources.watcher && !sources.service_watches;
+		sources.attended_for = 0;
 	}
 	if (takes_over)
 		set_service_watches(true);
@@ -109,12 +118,17 @@ static void serve_sources(struct job *job)
 	lock_release(&sources.lock);
 }
 
+void sources_stay_attended(void)
+{
+	if (!atomic_load_explicit(&sources.attended, memory_order_relaxed))
+		atomic_store_explicit(&sources.attended, true, memory_order_relaxed);
+}
+
 void sources_attend(void)
 {
 	if (service_is_current())
 		return;
-	if (!atomic_load_explicit(&sources.attended, memory_order_relaxed))
-		atomic_store_explicit(&sources.attended, true, memory_order_relaxed);
+	sources_stay_attended();
 	if (likely(!sources.service_watches) || sources.sleepers)
 		return;
 	lock_acquire(&sources.watch_lock);

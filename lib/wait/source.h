@@ -13,7 +13,7 @@
 #include "base/clock.h"
 
 #define SOURCE_LIMIT 8
-#define SOURCE_NEGLECT (10 * MILLISECOND)
+#define SOURCE_NEGLECT (80 * MILLISECOND)
 
 /* The functions run on any thread, one at a time, and must not call source_add() or _remove(). */
 struct source {
@@ -35,6 +35,9 @@ void source_remove(struct source *source);
  * not wake for every arrival. Cheap, and safe under any lock but a source's own.
  */
 void sources_attend(void);
+
+/* Says that it is still at work on what it found. This does not take the watch back. */
+void sources_stay_attended(void);
 
 /* The rest is for the sleepers in this folder. */
 

@@ -8,6 +8,7 @@
 
 #include "base/clock.h"
 #include "transport/verbs/state.h"
+#include "wait/source.h"
 
 #define PIECE_BYTES (64 * 1024U)
 /* A longer copy is made without the lock, since the reader of completions may need it. */
@@ -192,6 +193,7 @@ ssize_t verbs_send(struct lane *base, struct io *io)
 	struct verbs_lane *lane = verbs_lane_of(base);
 	size_t wanted = io->left;
 
+	sources_stay_attended();
 	lock_acquire(&lane->lock);
 	fill(lane, io);
 	bool held_up = io->left || lane->out.posted != lane->out.accepted;
