@@ -16,10 +16,14 @@
 /* Spares a program that opens one connection after another a new thread for each. */
 #define LINGER SECOND
 #define EVENTS_AT_ONCE 64
+/* Bounded, since a fork handler that ran before ours may hold what the thread needs. */
+#define STEADYING_LIMIT (250 * MILLISECOND)
 
 static struct {
 	/* Held while a job runs, so that fork() never copies half of one. */
 	struct lock busy;
+	/* Until the thread reaches our code. It carries no other data. */
+	_Atomic bool starting;
 	/* Guards everything below, and the links of every job. Nothing is locked under it. */
 	struct lock lock;
 	unsigned holds;
@@ -136,6 +140,7 @@ static void *serve(void *unused)
 	is_service_thread = true;
 	guard_enter();
 	pthread_setname_np(pthread_self(), "rspreload");
+	service.starting = false;
 
 	lock_acquire(&service.lock);
 	service.thread = gettid();
@@ -178,14 +183,49 @@ static int spawn_thread(void)
 	return -error;
 }
 
+static void pause_briefly(void)
+{
+	const struct timespec pause = clock_to_timespec(200 * MICROSECOND);
+
+	sys_call(SYS_nanosleep, &pause, NULL);
+}
+
+/* The kernel counts a thread for a moment after it has returned, so ask the kernel. */
+static bool is_leaving(void)
+{
+	if (service.running || !service.thread)
+		return false;
+	if (sys_call(SYS_tgkill, getpid(), service.thread, 0) != 0)
+		service.thread = 0;
+	return service.thread != 0;
+}
+
+/*
+ * A thread may be inside the allocator as it starts or ends. A program that has no threads of its
+ * own may use an allocator whose locks do not survive fork().
+ */
+static void await_steady_thread(void)
+{
+	uint64_t deadline = clock_after(STEADYING_LIMIT);
+
+	while ((service.starting || is_leaving()) && clock_until(deadline))
+		pause_briefly();
+	/* If the id is still there, it has gone to a thread of the program's. */
+	if (!service.running)
+		service.thread = 0;
+}
+
 static int start(void)
 {
+	await_steady_thread();
 	int error = open_descriptors();
-
+	service.starting = true;
 	if (!error)
 		error = spawn_thread();
-	if (error)
+	if (error) {
+		service.starting = false;
 		close_descriptors();
+	}
 	service.running = !error;
 	return error;
 }
@@ -315,26 +355,21 @@ int service_call(int (*function)(void *argument), void *argument)
 	return call.result;
 }
 
-/* The kernel counts a thread for a moment after it has returned, so ask the kernel. */
 static bool has_gone(void)
 {
 	lock_acquire(&service.lock);
-	bool running = service.hurried = service.running;
-	if (!running && service.thread && sys_call(SYS_tgkill, getpid(), service.thread, 0) != 0)
-		service.thread = 0;
-	bool gone = !running && !service.thread;
+	service.hurried = service.running;
+	bool gone = !service.running && !is_leaving();
 	unlock_and_wake();
 	return gone;
 }
 
 bool service_stop(uint64_t deadline)
 {
-	const struct timespec pause = clock_to_timespec(200 * MICROSECOND);
-
 	while (!has_gone()) {
 		if (!clock_until(deadline))
 			return false;
-		sys_call(SYS_nanosleep, &pause, NULL);
+		pause_briefly();
 	}
 	return true;
 }
@@ -358,6 +393,7 @@ static void empty(struct list *list)
 static void lock_lists(void)
 {
 	lock_acquire(&service.lock);
+	await_steady_thread();
 }
 
 static void unlock_lists(void)
