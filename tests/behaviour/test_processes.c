@@ -175,7 +175,10 @@ START_TEST(a_worker_gets_a_lane_for_an_inherited_connection)
 	pid_t worker = fork();
 
 	if (!worker) {
+		/* Until the worker has used it, the master's offer could still win the lane. */
+		end_send(&client, 1);
 		pair = (struct pair){client, end_accept(listener)};
+		end_receive(&pair.server, 1);
 		pair_reach_lane(&pair);
 		exit(EXIT_SUCCESS);
 	}
