@@ -41,7 +41,8 @@ class Redis(Scenario):
         return ["redis-benchmark", *where, "-q", "-n", requests, "-c", amount(8, 2), *arguments]
 
     def test_benchmark(self):
-        requests = WORK // len(VALUE) // 2
+        # Sixteen connections share the work, and each must last far longer than its pairing.
+        requests = amount(8, 1) * WORK // len(VALUE) // 2
         with self.on_lanes() as traffic:
             self.run_client(self.benchmark(requests, "-t", "set,get", "-d", len(VALUE)))
             traffic.payload = 2 * requests * len(VALUE)
