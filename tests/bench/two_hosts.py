@@ -197,12 +197,13 @@ class TwoHosts:
         # Failed calls are left out: they are upstream's polling for its client.
         strace = ["strace", "--successful-only", "-cU", "calls,name"], r"(\d+) total"
         in_rsend = [*callgrind, "--toggle-collect=rsend"], r"Collected : (\d+)"
-        facts = []
-        for what, (tool, pattern), mode in (
+        counts: list[tuple[str, tuple[list[str], str], list[str]]] = [
             ("system calls for a round trip, polling", strace, []),
             ("system calls for a round trip, blocking", strace, ["-T", "b"]),
             ("instructions in rsend(), with the provider's", in_rsend, []),
-        ):
+        ]
+        facts = []
+        for what, (tool, pattern), mode in counts:
             for over in (SYSTEM, OURS):
                 progress(f"counts: {what}, {over}")
                 shapes = (["-S", 64, "-C", 1, "-I", rounds, *mode] for rounds in (100, 600))
