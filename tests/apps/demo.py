@@ -44,14 +44,17 @@ def main(wanted: str) -> None:
     if wanted == "shm":
         enter_private_network()
     site = Deployment(wanted)
+    log = site.write("log", "")
+    logging = {"RSPRELOAD_LOG": "info", "RSPRELOAD_LOG_FILE": str(log)}
     print("Redis GET, one client", flush=True)
     try:
         plain, _ = measure(site, {})
-        preloaded, transport = measure(site, site.env())
+        preloaded, transport = measure(site, site.env() | logging)
+        reasons = log.read_text()
     finally:
         site.remove()
     if transport != wanted:
-        sys.exit(f"The connection did not move to {wanted}. RSPRELOAD_LOG=info shows why.")
+        sys.exit(f"The connection did not move to {wanted}. The preload's log:\n{reasons}")
     print(f"{preloaded / plain:.1f} times the rate of kernel TCP")
 
 

@@ -26,7 +26,9 @@ def _unshare_network() -> None:
         raise OSError(ctypes.get_errno(), "unshare")
     if uid:
         Path("/proc/self/setgroups").write_text("deny")
-        Path("/proc/self/uid_map").write_text(f"{uid} {uid} 1")
+        # In a user namespace the overflow user stands for all strangers, and cannot pair.
+        inside = 1 if uid == int(Path("/proc/sys/kernel/overflowuid").read_text()) else uid
+        Path("/proc/self/uid_map").write_text(f"{inside} {uid} 1")
         Path("/proc/self/gid_map").write_text(f"{gid} {gid} 1")
     with socket.socket(type=socket.SOCK_DGRAM) as control:
         fcntl.ioctl(control, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
