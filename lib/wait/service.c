@@ -27,7 +27,7 @@ static struct {
 	/* Guards everything below, and the links of every job. Nothing is locked under it. */
 	struct lock lock;
 	unsigned holds;
-	bool running, asleep, hurried;
+	bool running, asleep, hurried, stays;
 	pid_t thread;
 	int epoll_fd, wake_fd;
 	struct list queue, timers, cleanups;
@@ -92,7 +92,9 @@ static uint64_t stop_time(void)
 {
 	if (service.holds)
 		return FOREVER;
-	return service.hurried ? 0 : service.idle_since + LINGER;
+	if (service.hurried)
+		return 0;
+	return service.stays ? FOREVER : service.idle_since + LINGER;
 }
 
 static int milliseconds_to_sleep(void)
@@ -151,7 +153,7 @@ static void *serve(void *unused)
 			run_jobs(&service.cleanups);
 	} while (service.queue.first || service.cleanups.first || clock_until(stop_time()));
 	close_descriptors();
-	service.running = service.hurried = false;
+	service.running = service.hurried = service.stays = false;
 	lock_release(&service.lock);
 	return NULL;
 }
@@ -248,6 +250,13 @@ void service_release(void)
 		return;
 	}
 	service.idle_since = clock_now();
+	unlock_and_wake();
+}
+
+void service_set_staying(bool stays)
+{
+	lock_acquire(&service.lock);
+	service.stays = stays && service.running;
 	unlock_and_wake();
 }
 

@@ -21,6 +21,9 @@ struct job {
 int service_hold(void);
 void service_release(void);
 
+/* Whether a running thread stays on without a hold. service_stop() ends it all the same. */
+void service_set_staying(bool stays);
+
 /* Runs the job soon; posting a waiting job again changes nothing. Safe under any lock. */
 void service_post(struct job *job);
 

@@ -15,6 +15,7 @@
 #include <sys/epoll.h>
 #include <sys/ioctl.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/select.h>
 #include <sys/sendfile.h>
 #include <sys/socket.h>
@@ -51,7 +52,7 @@
 	X(setreuid) X(setsockopt) X(setuid) X(shutdown) X(sigaction) X(signal) X(socket) X(splice) \
 	X(syscall) X(system) X(sysv_signal) X(unshare) X(vdprintf) X(write) X(writev) X(epoll_wait) \
 	X(getpeername) X(getsockname) X(aio_read) X(aio_read64) X(aio_write) X(aio_write64) \
-	X(lio_listio) X(lio_listio64) X(clone) X(thrd_exit) X(wordexp)
+	X(lio_listio) X(lio_listio64) X(clone) X(thrd_exit) X(wordexp) X(setrlimit) X(prlimit)
 /* clang-format on */
 
 struct next_functions {

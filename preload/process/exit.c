@@ -108,6 +108,20 @@ void exit_mind_last_thread(void)
 		is_looking = 0;
 }
 
+void exit_keep_our_thread(void)
+{
+	if (fork_memory_is_borrowed() || guard_is_in_handler())
+		return;
+	guard_enter();
+	if (may_have_lanes() && service_hold() == 0) {
+		service_set_staying(true);
+		if (main_thread_has_ended == fork_memory_owner())
+			service_set_staying(false);
+		service_release();
+	}
+	guard_leave();
+}
+
 static bool is_main_thread(void)
 {
 	return !process_is_released() && gettid() == fork_memory_owner();
@@ -119,6 +133,7 @@ static void before_thread_ends(void)
 		return;
 	guard_enter();
 	main_thread_has_ended = fork_memory_owner();
+	service_set_staying(false);
 	exit_mind_last_thread();
 	guard_leave();
 }

@@ -2,6 +2,7 @@
 #include <linux/seccomp.h>
 
 #include "calls/next.h"
+#include "process/exit.h"
 #include "process/release.h"
 
 #define AS_ANOTHER_USER(call) (release_verbs_lanes(), call)
@@ -74,6 +75,32 @@ WRAPPER int setns(int fd, int type)
 	release_everything(REASON_CREDENTIALS);
 	return NEXT(setns)(fd, type);
 }
+
+/* haproxy forbids itself to fork in this way, after which no thread can start either. */
+static void before_limit(__rlimit_resource_t resource, const struct rlimit *limit)
+{
+	int saved_errno = errno;
+
+	if (resource == RLIMIT_NPROC && limit && limit->rlim_cur <= 1)
+		exit_keep_our_thread();
+	errno = saved_errno;
+}
+
+WRAPPER int setrlimit(__rlimit_resource_t resource, const struct rlimit *limit)
+{
+	before_limit(resource, limit);
+	return NEXT(setrlimit)(resource, limit);
+}
+ALIAS(setrlimit64, setrlimit);
+
+WRAPPER int prlimit(pid_t pid, __rlimit_resource_t resource, const struct rlimit *limit,
+		    struct rlimit *previous)
+{
+	if (!pid || pid == fork_memory_owner())
+		before_limit(resource, limit);
+	return NEXT(prlimit)(pid, resource, limit, previous);
+}
+ALIAS(prlimit64, prlimit);
 
 WRAPPER int prctl(int option, ...)
 {

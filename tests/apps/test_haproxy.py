@@ -1,4 +1,6 @@
-"""haproxy: threads that share connections, and splice()."""
+"""haproxy: threads that share connections, splice(), and a limit that lets no new thread start."""
+
+import os
 
 from apps.scenario import main
 from apps.web import WebScenario
@@ -8,6 +10,7 @@ CONFIGURATION = """
 global
     nbthread 2
     maxconn 100
+    {user}
 listen proxy
     bind {address}:{port}
     mode {mode}
@@ -26,6 +29,7 @@ class Haproxy(WebScenario):
         configuration = CONFIGURATION.format(
             address=self.site.address,
             port=port,
+            user="" if os.geteuid() else "user nobody",
             mode=mode,
             options="\n    ".join(options),
             backend=backend,

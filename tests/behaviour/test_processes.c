@@ -138,6 +138,49 @@ START_TEST(lanes_come_again_after_setuid)
 }
 END_TEST
 
+static void forbid_forks(bool by_prlimit)
+{
+	const struct rlimit none = {0};
+
+	expect(by_prlimit ? prlimit(0, RLIMIT_NPROC, &none, NULL) : setrlimit(RLIMIT_NPROC, &none),
+	       0);
+}
+
+START_TEST(lanes_come_after_forks_are_forbidden)
+{
+	listener_open(AF_INET);
+	become_ordinary(8 * MIB);
+	forbid_forks(_i);
+	expect_true(fork() < 0 && errno == EAGAIN);
+	/* Longer than an idle thread of ours lingers. */
+	usleep(1500 * 1000);
+	use_a_new_lane();
+}
+END_TEST
+
+START_TEST(forbidding_forks_leaves_no_needless_thread)
+{
+	pid_t child = fork();
+
+	if (!child) {
+		forbid_forks(false);
+		expect(thread_count(), 1);
+		_exit(EXIT_SUCCESS);
+	}
+	child_await(child);
+	child = fork();
+	if (!child) {
+		int listener = listener_open(AF_INET);
+
+		forbid_forks(false);
+		expect(thread_count(), 1 + lanes_expected());
+		close(listener);
+		pthread_exit(NULL);
+	}
+	child_await(child);
+}
+END_TEST
+
 START_TEST(connections_work_with_no_memory_to_lock)
 {
 	become_ordinary(0);
@@ -307,8 +350,10 @@ Suite *test_suite(void)
 	tcase_add_loop_test(others, the_process_ends_with_the_programs_last_thread, 0, 3);
 	if (lanes_expected())
 		tcase_add_test(others, a_child_whose_parent_was_killed_gets_a_reset);
-	ADD_CASE(suite, "setuid", WITH_NOTHING, lanes_come_again_after_setuid,
-		 connections_work_with_no_memory_to_lock,
-		 an_older_thread_loses_nothing_after_setuid);
+	TCase *ordinary = ADD_CASE(suite, "setuid", WITH_NOTHING, lanes_come_again_after_setuid,
+				   connections_work_with_no_memory_to_lock,
+				   an_older_thread_loses_nothing_after_setuid,
+				   forbidding_forks_leaves_no_needless_thread);
+	tcase_add_loop_test(ordinary, lanes_come_after_forks_are_forbidden, 0, 2);
 	return suite;
 }
