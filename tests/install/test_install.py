@@ -148,6 +148,9 @@ class Install(unittest.TestCase):
         rules.write_text("tcp any *:22\n")
         env = os.environ | {"PATH": os.environ["PATH"] + ":/usr/sbin:/sbin"}
         dpkg = ["dpkg", f"--root={root}", "--log=/dev/null", "--force-not-root", "--no-triggers"]
+        # dpkg gives its files to root, whom an ordinary user's namespace cannot name.
+        if Path("/proc/self/uid_map").read_text().split()[0] != "0":
+            dpkg = ["unshare", "--map-root-user", *dpkg]
 
         self.assertIn("/rsocket/librspreload.so", run(*dpkg, "--listfiles", "librdmacm1", env=env))
         for package in self.packages:
