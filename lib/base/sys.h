@@ -12,7 +12,10 @@
 #include <sys/syscall.h>
 #include <time.h>
 
-static inline long sys_call6(long number, long a, long b, long c, long d, long e, long f)
+/* For what code outside the sanitizers' care calls. */
+#define ALWAYS_INLINE __attribute__((always_inline)) inline
+
+static ALWAYS_INLINE long sys_call6(long number, long a, long b, long c, long d, long e, long f)
 {
 #if defined(__x86_64__)
 	register long r10 __asm__("r10") = d;
@@ -59,7 +62,7 @@ static inline long sys_call6(long number, long a, long b, long c, long d, long e
 #define unlikely(condition) __builtin_expect(!!(condition), 0)
 
 /* The public edge: turns a negative error number into -1 and errno. */
-static inline long with_errno(long result)
+static ALWAYS_INLINE long with_errno(long result)
 {
 	if (likely(result >= 0))
 		return result;

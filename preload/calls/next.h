@@ -35,6 +35,9 @@
 /* Like libc, it reads arguments from the stack that its caller may not have passed. */
 #define TAKES_ALL_ARGUMENTS __attribute__((no_sanitize_address))
 
+/* A sanitizer calls it while starting, when it can neither check code nor serve dlsym(). */
+#define CALLED_BY_SANITIZERS __attribute__((no_sanitize("address", "thread", "undefined")))
+
 /* Another of libc's names for a function in this file. */
 #define ALIAS(name, target)                                                                        \
 	extern __typeof__(target) alias_##name __asm__(#name)                                      \

@@ -1,6 +1,7 @@
 /* Calls that change what the process may do, and that our thread or lanes would not survive. */
 #include <linux/seccomp.h>
 
+#include "base/fork.h"
 #include "calls/next.h"
 #include "process/exit.h"
 #include "process/release.h"
@@ -86,16 +87,20 @@ static void before_limit(__rlimit_resource_t resource, const struct rlimit *limi
 	errno = saved_errno;
 }
 
-WRAPPER int setrlimit(__rlimit_resource_t resource, const struct rlimit *limit)
+CALLED_BY_SANITIZERS WRAPPER int setrlimit(__rlimit_resource_t resource, const struct rlimit *limit)
 {
+	if (!next_functions.next_setrlimit)
+		return (int)with_errno(sys_call(SYS_prlimit64, 0, resource, limit, NULL));
 	before_limit(resource, limit);
 	return NEXT(setrlimit)(resource, limit);
 }
 ALIAS(setrlimit64, setrlimit);
 
-WRAPPER int prlimit(pid_t pid, __rlimit_resource_t resource, const struct rlimit *limit,
-		    struct rlimit *previous)
+CALLED_BY_SANITIZERS WRAPPER int prlimit(pid_t pid, __rlimit_resource_t resource,
+					 const struct rlimit *limit, struct rlimit *previous)
 {
+	if (!next_functions.next_prlimit)
+		return (int)with_errno(sys_call(SYS_prlimit64, pid, resource, limit, previous));
 	if (!pid || pid == fork_memory_owner())
 		before_limit(resource, limit);
 	return NEXT(prlimit)(pid, resource, limit, previous);
