@@ -4,6 +4,8 @@
 #include <stdint.h>
 #include <time.h>
 
+#include "base/sys.h"
+
 #define MICROSECOND UINT64_C(1000)
 #define MILLISECOND UINT64_C(1000000)
 #define SECOND UINT64_C(1000000000)
@@ -45,6 +47,14 @@ static inline uint64_t clock_until(uint64_t deadline)
 		return FOREVER;
 	uint64_t now = clock_now();
 	return deadline > now ? deadline - now : 0;
+}
+
+/* No cancellation point. A signal may cut it short. */
+static inline void clock_sleep(uint64_t duration)
+{
+	const struct timespec pause = clock_to_timespec(duration);
+
+	sys_call(SYS_nanosleep, &pause, NULL);
 }
 
 /* A timeout as poll() and epoll_wait() take it. */

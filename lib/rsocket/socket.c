@@ -328,15 +328,13 @@ static bool say_all_farewells(void)
 
 __attribute__((destructor)) void rsockets_finish(void)
 {
-	const struct timespec pause = clock_to_timespec(MILLISECOND);
-
 	/* A handler that exits in the middle of an r* call may hold any of the locks. */
 	if (!registry.was_used || guard.depth || fork_memory_is_borrowed())
 		return;
 	guard_enter();
 	for (uint64_t deadline = clock_after(EXIT_LIMIT);
 	     say_all_farewells() && clock_until(deadline);)
-		sys_call(SYS_nanosleep, &pause, NULL);
+		clock_sleep(MILLISECOND);
 	guard_leave();
 }
 

@@ -16,6 +16,8 @@
 /* Spares a program that opens one connection after another a new thread for each. */
 #define LINGER SECOND
 #define EVENTS_AT_ONCE 64
+/* Between looks at a thread that is starting or ending. */
+#define LOOK_INTERVAL (200 * MICROSECOND)
 /* Bounded, since a fork handler that ran before ours may hold what the thread needs. */
 #define STEADYING_LIMIT (250 * MILLISECOND)
 
@@ -177,19 +179,15 @@ static int spawn_thread(void)
 
 	sigfillset(&all);
 	pthread_sigmask(SIG_SETMASK, &all, &previous);
+	service.starting = true;
 	int error = pthread_create(&thread, NULL, serve, NULL);
 	pthread_sigmask(SIG_SETMASK, &previous, NULL);
-	if (!error)
+	if (error)
+		service.starting = false;
+	else
 		pthread_detach(thread);
 	errno = saved_errno;
 	return -error;
-}
-
-static void pause_briefly(void)
-{
-	const struct timespec pause = clock_to_timespec(200 * MICROSECOND);
-
-	sys_call(SYS_nanosleep, &pause, NULL);
 }
 
 /* The kernel counts a thread for a moment after it has returned, so ask the kernel. */
@@ -211,7 +209,7 @@ static void await_steady_thread(void)
 	uint64_t deadline = clock_after(STEADYING_LIMIT);
 
 	while ((service.starting || is_leaving()) && clock_until(deadline))
-		pause_briefly();
+		clock_sleep(LOOK_INTERVAL);
 	/* If the id is still there, it has gone to a thread of the program's. */
 	if (!service.running)
 		service.thread = 0;
@@ -221,13 +219,11 @@ static int start(void)
 {
 	await_steady_thread();
 	int error = open_descriptors();
-	service.starting = true;
+
 	if (!error)
 		error = spawn_thread();
-	if (error) {
-		service.starting = false;
+	if (error)
 		close_descriptors();
-	}
 	service.running = !error;
 	return error;
 }
@@ -260,12 +256,26 @@ void service_set_staying(bool stays)
 	unlock_and_wake();
 }
 
-bool service_is_idle(void)
+static bool is_held(void)
 {
 	lock_acquire(&service.lock);
-	bool is_idle = !service.holds;
+	bool held = service.holds != 0;
 	lock_release(&service.lock);
-	return is_idle;
+	return held;
+}
+
+static int do_nothing(void *unused)
+{
+	(void)unused;
+	return 0;
+}
+
+/* A job may tell of its end before it releases its hold, so wait behind it. */
+bool service_is_idle(void)
+{
+	if (is_held())
+		service_call(do_nothing, NULL);
+	return !is_held();
 }
 
 int service_writable_fd(void)
@@ -378,7 +388,7 @@ bool service_stop(uint64_t deadline)
 	while (!has_gone()) {
 		if (!clock_until(deadline))
 			return false;
-		pause_briefly();
+		clock_sleep(LOOK_INTERVAL);
 	}
 	return true;
 }

@@ -42,7 +42,7 @@ int service_call(int (*function)(void *argument), void *argument);
 
 bool service_is_current(void);
 
-/* Whether nothing has a hold. */
+/* Whether nothing has a hold, once the posted jobs have run. Call it with no lock held. */
 bool service_is_idle(void);
 
 /* A descriptor that is always writable, while the thread runs; else -1. */

@@ -114,6 +114,7 @@ void exit_keep_our_thread(void)
 		return;
 	guard_enter();
 	if (may_have_lanes() && service_hold() == 0) {
+		/* Set first, so that a main thread that ends just now cannot be missed. */
 		service_set_staying(true);
 		if (main_thread_has_ended == fork_memory_owner())
 			service_set_staying(false);

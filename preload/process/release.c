@@ -92,20 +92,6 @@ void release_streams(enum reason reason)
 	release(is_any, reason);
 }
 
-static int do_nothing(void *unused)
-{
-	(void)unused;
-	return 0;
-}
-
-/* The job that retires a lane tells of it before it lets go of the thread, so wait behind it. */
-static bool service_falls_idle(void)
-{
-	if (!service_is_idle())
-		service_call(do_nothing, NULL);
-	return service_is_idle();
-}
-
 void release_verbs_lanes(void)
 {
 	if (fork_memory_is_borrowed())
@@ -114,7 +100,7 @@ void release_verbs_lanes(void)
 	direct_pause_verbs_listeners();
 	/* If nothing else needs the thread, it takes the devices with it. */
 	guard_enter();
-	if (service_falls_idle())
+	if (service_is_idle())
 		stop_service();
 	guard_leave();
 }
