@@ -11,6 +11,7 @@ examples_dir = get_option('datadir') / 'doc/rspreload/examples'
 
 add_project_arguments(
   '-D_GNU_SOURCE',
+  '-DCHECKS_INVARIANTS=@0@'.format(get_option('invariants').to_int()),
   '-DSETTINGS_DIR="@0@"'.format(settings_dir),
   '-DPROJECT_VERSION="@0@"'.format(meson.project_version()),
   cc.get_supported_arguments('-fno-semantic-interposition', '-Wshadow', '-Wmissing-prototypes'),

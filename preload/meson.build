@@ -3,13 +3,12 @@ preload_sources = []
 # The files that define libc's names, and so go into nothing but the preload itself.
 wrapper_sources = []
 
-subdir('rules')
-subdir('status')
-subdir('pairing')
+subdir('core')
+subdir('peer')
+subdir('lease')
 subdir('stream')
 subdir('direct')
-subdir('calls')
-subdir('process')
+subdir('libc')
 
 preload_internal = static_library('preload', preload_sources, rules_sources, status_sources,
   include_directories: preload_includes,

@@ -39,10 +39,11 @@ enum lane_transport {
 };
 
 struct lane_status {
-	uint32_t news;	   /* read first, so the counts cover all that went before a note */
-	bool writable;	   /* a send would take a useful amount; filled only for POLLOUT */
-	uint64_t arrived;  /* bytes received since the start */
-	uint64_t consumed; /* of those, bytes that recv has taken */
+	uint32_t news;	       /* read first, so the counts cover all that went before a note */
+	bool writable;	       /* a send would take a useful amount; filled only for POLLOUT */
+	uint64_t arrived;      /* bytes received since the start */
+	uint64_t consumed;     /* of those, bytes that recv has taken */
+	uint64_t unread_since; /* clock_now() when the oldest unread byte came; 0 if not known */
 };
 
 struct lane;

@@ -30,6 +30,8 @@ struct readiness {
 	int kernel_fd;
 	/* These change at each arrival or change of state, and when room returns after a lack. */
 	uint64_t input_edge, output_edge;
+	/* When the oldest unread byte came, as clock_now() gives it; 0 if that is not known. */
+	uint64_t unread_since;
 };
 
 enum endpoint_kind {

@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <sys/types.h>
 
-#include "rules/reader.h"
+#include "core/rules/reader.h"
 
 #define EXIT_USAGE 2
 

@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "command/command.h"
-#include "rules/key.h"
+#include "core/rules/key.h"
 
 #define USUAL_KEY SETTINGS_DIR "/key"
 

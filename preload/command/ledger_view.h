@@ -3,7 +3,7 @@
 
 #include <stddef.h>
 
-#include "status/ledger_format.h"
+#include "core/status/ledger_format.h"
 
 struct ledger_view {
 	uint64_t birth;

@@ -3,8 +3,8 @@
 
 #include <stdio.h>
 
-#include "status/announce.h"
-#include "status/ledger_format.h"
+#include "core/status/announce.h"
+#include "core/status/ledger_format.h"
 
 struct summary {
 	int socket;

@@ -1,12 +1,12 @@
 /* Direct connections: connecting, falling back to TCP, and counting bytes for the ledger. */
 
 #include "base/log.h"
-#include "calls/lookup.h"
+#include "core/process.h"
 #include "direct/direct.h"
 #include "direct/internal.h"
-#include "process/startup.h"
 #include "rsocket/calls.h"
 #include "rsocket/datagram/datagram.h"
+#include "stream/lookup.h"
 
 struct connect_call {
 	const struct sockaddr *to;

@@ -7,12 +7,12 @@
 #include <sys/ioctl.h>
 
 #include "base/pool.h"
-#include "calls/lookup.h"
+#include "core/process.h"
 #include "direct/internal.h"
-#include "process/startup.h"
 #include "rsocket/calls.h"
 #include "rsocket/datagram/datagram.h"
 #include "rsocket/options.h"
+#include "stream/lookup.h"
 
 #define USUAL_TIMEOUT (2 * SECOND)
 

@@ -1,9 +1,9 @@
 /* What direct connections and listeners share. Call these inside a guard. */
 #pragma once
 
+#include "core/rules/rules.h"
+#include "core/status/ledger.h"
 #include "rsocket/socket.h"
-#include "rules/rules.h"
-#include "status/ledger.h"
 
 /* An rsocket's `context`. */
 struct direct {

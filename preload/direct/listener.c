@@ -9,10 +9,10 @@
 
 #include "base/fork.h"
 #include "base/log.h"
-#include "calls/lookup.h"
+#include "core/process.h"
 #include "direct/direct.h"
 #include "direct/internal.h"
-#include "process/startup.h"
+#include "stream/lookup.h"
 #include "wait/blocking.h"
 
 #define START_INTERVAL SECOND

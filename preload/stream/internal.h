@@ -2,9 +2,9 @@
 #pragma once
 
 #include "base/clock.h"
-#include "pairing/pairing.h"
-#include "status/ledger.h"
-#include "stream/machine.h"
+#include "core/status/ledger.h"
+#include "lease/machine.h"
+#include "peer/pairing.h"
 #include "stream/stream.h"
 #include "transport/shm/doorbell.h"
 

@@ -1,2 +1,2 @@
-preload_sources += files('drive.c', 'io_uring.c', 'leg.c', 'machine.c', 'readiness.c', 'remainder.c', 'share.c',
+preload_sources += files('drive.c', 'io_uring.c', 'lookup.c', 'readiness.c', 'remainder.c', 'share.c',
   'start.c', 'stream.c', 'transfer.c')

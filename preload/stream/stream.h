@@ -7,8 +7,8 @@
 #include <stdbool.h>
 
 #include "base/address.h"
-#include "rules/rules.h"
-#include "status/reason.h"
+#include "core/rules/rules.h"
+#include "core/status/reason.h"
 #include "wait/endpoint.h"
 
 struct stream;

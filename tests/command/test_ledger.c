@@ -12,7 +12,7 @@
 
 #include "base/own_fd.h"
 #include "base/sys.h"
-#include "status/ledger_format.h"
+#include "core/status/ledger_format.h"
 #include "support/suite.h"
 
 #define MANY 10000

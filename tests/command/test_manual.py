@@ -9,7 +9,7 @@ from command.harness import CommandTest
 
 ROOT = Path(__file__).parents[2]
 MAN_PAGES = sorted(ROOT.glob("docs/man/*.[1-8]"))
-PAGES = [*ROOT.glob("README*"), *ROOT.glob("docs/*.md"), *MAN_PAGES]
+PAGES = [*ROOT.glob("README*"), *ROOT.glob("docs/**/*.md"), *MAN_PAGES]
 
 # A rule alone on a line, perhaps commented out; or in quotes, in a command or a sentence.
 ON_A_LINE = re.compile(r"^#?\s*((?:auto|direct|tcp)\s+\w+\s+\S*:\S.*)$", re.MULTILINE)
@@ -42,7 +42,7 @@ class Manual(CommandTest):
             self.assertEqual(self.rspreload("check", str(path))[1], "")
 
     def test_every_reason_is_explained(self):
-        names = re.findall(r'\] = \{\s*"([a-z-]+)"', text_of(ROOT / "preload/status/reason.c"))
+        names = re.findall(r'\] = \{\s*"([a-z-]+)"', text_of(ROOT / "preload/core/status/reason.c"))
         page = text_of(ROOT / "docs/troubleshooting.md")
         explained = re.findall(r"^\| `([a-z-]+)` \|", page, re.MULTILINE)
         self.assertCountEqual(names, ["none", *explained])

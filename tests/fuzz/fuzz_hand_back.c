@@ -7,8 +7,8 @@
 #include <netinet/tcp.h>
 #include <unistd.h>
 
+#include "lease/machine.h"
 #include "script.h"
-#include "stream/machine.h"
 
 #define LANE_BYTES 4096
 

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "rules/reader.h"
+#include "core/rules/reader.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 

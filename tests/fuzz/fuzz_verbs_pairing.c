@@ -2,7 +2,7 @@
 #undef NDEBUG
 #include <assert.h>
 
-#include "pairing/verbs_proof.h"
+#include "peer/verbs_proof.h"
 
 /* The bytes after a reply's version, which a later version may use. */
 #define RESERVED_BYTES 15

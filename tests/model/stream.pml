@@ -1,5 +1,5 @@
 /*
- * Switching, hand-back, fail-over and ending: preload/stream/machine.c, with the same names and in
+ * Switching, hand-back, fail-over and ending: preload/lease/machine.c, with the same names and in
  * the same order. world.pml has the lane and the TCP leg, and program.pml the calls and the claims.
  *
  * Each step is atomic and begins with a fresh look. Anything else may happen between two steps,

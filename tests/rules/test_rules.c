@@ -7,7 +7,7 @@
 
 #include "base/clock.h"
 #include "base/sys.h"
-#include "rules/reader.h"
+#include "core/rules/reader.h"
 #include "support/suite.h"
 
 #define HEX "000102030405060708090a0b0c0d0e0f101112131415161718191a1b1c1d1e1f"

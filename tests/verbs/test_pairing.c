@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "base/own_fd.h"
-#include "pairing/verbs.h"
+#include "peer/verbs.h"
 #include "rig.h"
 #include "shortage.h"
 

@@ -1,5 +1,5 @@
 /* What a proof depends on, and the wire's sizes at their limits. None of this needs a device. */
-#include "pairing/verbs_proof.h"
+#include "peer/verbs_proof.h"
 #include "support/suite.h"
 
 #define FIELD(member) offsetof(struct transcript, member)

@@ -1,0 +1,5 @@
+subdir('rules')
+subdir('status')
+
+preload_sources += files('process.c')
+wrapper_sources += files('late_libraries.c', 'next.c')

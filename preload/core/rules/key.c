@@ -1,0 +1,79 @@
+#include "core/rules/key.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "core/rules/text.h"
+
+#define MAKE_ONE "make one with `rspreload keygen FILE`, and copy it to the other hosts"
+
+static const char digits[] = "0123456789abcdef";
+
+void key_format(const uint8_t key[KEY_BYTES], char text[KEY_TEXT_BYTES])
+{
+	text = stpcpy(text, KEY_VERSION_TAG " ");
+	for (size_t i = 0; i < KEY_BYTES; i++) {
+		*text++ = digits[key[i] >> 4];
+		*text++ = digits[key[i] & 0xf];
+	}
+	stpcpy(text, "\n");
+}
+
+static bool decode(uint8_t key[KEY_BYTES], const char *word)
+{
+	if (strlen(word) != 2 * (size_t)KEY_BYTES)
+		return false;
+	for (size_t i = 0; word[i]; i++) {
+		const char *digit = strchr(digits, tolower((unsigned char)word[i]));
+
+		if (!digit)
+			return false;
+		key[i / 2] = (uint8_t)(i % 2 ? key[i / 2] << 4 | (digit - digits) : digit - digits);
+	}
+	return true;
+}
+
+static const char *parse(uint8_t key[KEY_BYTES], struct lines *lines)
+{
+	static const uint8_t zeros[KEY_BYTES];
+
+	if (!lines_next(lines) || !lines->count ||
+	    strncasecmp(lines->words[0], KEY_TAG, strlen(KEY_TAG)) != 0)
+		return "it is not a key file";
+	if (strcasecmp(lines->words[0], KEY_VERSION_TAG) != 0)
+		return "its format is of another version";
+	if (lines->count != 2 || !decode(key, lines->words[1]) || lines_next(lines))
+		return "it is damaged";
+	/* That is what key=none stands for, so anyone could prove it. */
+	return memcmp(key, zeros, KEY_BYTES) == 0 ? "it is all zeros" : NULL;
+}
+
+struct key_flaw key_read(uint8_t key[KEY_BYTES], const char *path)
+{
+	struct text text;
+	struct lines lines;
+	struct key_flaw flaw = {.hint = MAKE_ONE};
+	int error = text_read(&text, path);
+
+	if (error) {
+		flaw.cause = text_error(error);
+		flaw.absent = error == -ENOENT || error == -ENOTDIR;
+		if (error == -EACCES)
+			flaw.hint = "give it the service's group and mode 640, or say via=shm";
+		return flaw;
+	}
+	if (text.mode & (S_IROTH | S_IWOTH)) {
+		flaw.cause =
+			text.mode & S_IROTH ? "everyone can read it" : "everyone can change it";
+		flaw.hint = "run `chmod o-rw` on it, or replace it if others may have seen it";
+	} else {
+		lines_start(&lines, text.bytes, text.size);
+		flaw.cause = parse(key, &lines);
+		explicit_bzero(&lines, sizeof(lines));
+	}
+	explicit_bzero(text.bytes, text.size);
+	free(text.bytes);
+	return flaw;
+}

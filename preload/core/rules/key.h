@@ -1,0 +1,17 @@
+/* A key file is one line: "rspreload-key-1", a space, and 64 hexadecimal digits. */
+#pragma once
+
+#include "core/rules/rules.h"
+
+#define KEY_TAG "rspreload-key-"
+#define KEY_VERSION_TAG KEY_TAG "1"
+#define KEY_TEXT_BYTES (sizeof(KEY_VERSION_TAG " \n") + 2 * (size_t)KEY_BYTES)
+
+struct key_flaw {
+	const char *cause; /* NULL if the key is good */
+	const char *hint;
+	bool absent;
+};
+
+struct key_flaw key_read(uint8_t key[KEY_BYTES], const char *path);
+void key_format(const uint8_t key[KEY_BYTES], char text[KEY_TEXT_BYTES]);

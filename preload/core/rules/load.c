@@ -1,0 +1,206 @@
+/* Finds the rules, and gives them their keys. */
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/log.h"
+#include "base/sys.h"
+#include "core/rules/key.h"
+#include "core/rules/reader.h"
+
+#define UPSTREAM_FILE "preload_config"
+
+/* Rules that follow each other mostly share a key, so the last one read is remembered. */
+struct last_key {
+	const char *path;
+	struct key_flaw flaw;
+	uint8_t bytes[KEY_BYTES];
+};
+
+static void give_key(struct rules_reader *reader, struct rule *rule, const char *usual_path,
+		     struct last_key *last)
+{
+	struct route *route = &rule->route;
+	const char *path = rule->key_path ? rule->key_path : usual_path;
+
+	if (route->action != RULE_AUTO || route->via == VIA_SHM || route->key_kind == KEY_NONE)
+		return;
+	bool known = last->path && strcmp(last->path, path) == 0;
+	if (!known)
+		last->flaw = key_read(last->bytes, path);
+	last->path = path;
+	reader->line = rule->line;
+
+	if (!last->flaw.cause) {
+		route->key_kind = KEY_SECRET;
+		memcpy(route->key, last->bytes, KEY_BYTES);
+		if (!rule->key_path)
+			rule->key_path = strdup(path);
+	} else if (rule->key_path || !last->flaw.absent) {
+		reader_fail(reader, last->flaw.hint, "cannot use the key %s: %s", path,
+			    last->flaw.cause);
+	} else if (route->via == VIA_VERBS) {
+		reader_fail(reader,
+			    "run `rspreload keygen`, name a key with key=FILE, or trust the whole "
+			    "fabric with key=none",
+			    "via=verbs needs a key, and %s does not exist", path);
+	}
+}
+
+static bool begin(struct rules_reader *reader, const char *source)
+{
+	reader->line = 0;
+	reader->rules = calloc(1, sizeof(*reader->rules));
+	if (reader->rules && (reader->rules->source = strdup(source)))
+		return true;
+	free(reader->rules);
+	reader->errors++;
+	reader->report(reader, &(struct rule_problem){true, source, 0, "out of memory",
+						      "free some memory"});
+	return false;
+}
+
+static struct rules *finish(struct rules_reader *reader)
+{
+	struct rules *rules = reader->rules;
+	struct last_key last = {0};
+	char usual_key[PATH_MAX];
+
+	if (reader->settings_dir)
+		(void)snprintf(usual_key, sizeof(usual_key), "%s/key", reader->settings_dir);
+	for (size_t i = 0; i < rules->count; i++) {
+		struct rule *rule = &rules->list[i];
+
+		if (reader->settings_dir)
+			give_key(reader, rule, usual_key, &last);
+		rule->route_naming_peers = rule->route;
+		rule->route_naming_peers.names_peers = true;
+		rules->actions |= 1U << rule->route.action;
+	}
+	explicit_bzero(&last, sizeof(last));
+	services_free(&reader->services);
+	return rules;
+}
+
+static void add_rules(struct rules_reader *reader, struct lines *lines)
+{
+	for (size_t count = 0; lines_next(lines); count++) {
+		reader->line = lines->number;
+		if (count == RULES_MAX) {
+			reader_fail(reader,
+				    "join rules by listing their ports, or by wider prefixes",
+				    "there are more than %d rules", RULES_MAX);
+			return;
+		}
+		reader_add_rule(reader, lines);
+	}
+}
+
+struct rules *rules_read_string(struct rules_reader *reader, const char *source, const char *text)
+{
+	struct lines lines;
+
+	if (!begin(reader, source))
+		return NULL;
+	lines_start(&lines, text, strlen(text));
+	lines.semicolons = true;
+	add_rules(reader, &lines);
+	return finish(reader);
+}
+
+struct rules *rules_read_bytes(struct rules_reader *reader, const char *source, const char *bytes,
+			       size_t size)
+{
+	struct lines lines;
+
+	if (!begin(reader, source))
+		return NULL;
+	lines_start(&lines, bytes, size);
+	if (strcmp(basename(source), UPSTREAM_FILE) == 0)
+		reader_add_upstream(reader, &lines);
+	else
+		add_rules(reader, &lines);
+	return finish(reader);
+}
+
+struct rules *rules_read_file(struct rules_reader *reader, const char *path)
+{
+	struct text text;
+	int error = text_read(&text, path);
+
+	if (!error) {
+		struct rules *rules = rules_read_bytes(reader, path, text.bytes, text.size);
+
+		free(text.bytes);
+		return rules;
+	}
+	if (!begin(reader, path))
+		return NULL;
+	reader_fail(reader, "name a text file of at most 1 MiB that the program's user can read",
+		    "cannot read the rules: %s", text_error(error));
+	return finish(reader);
+}
+
+/* A dangling link counts: its owner meant there to be rules. */
+static bool is_present(const char *path)
+{
+	struct stat file;
+	long error = sys_call(SYS_newfstatat, AT_FDCWD, path, &file, AT_SYMLINK_NOFOLLOW);
+
+	return error != -ENOENT && error != -ENOTDIR;
+}
+
+struct rules *rules_read_usual(struct rules_reader *reader)
+{
+	static const char *const names[] = {"rules.conf", UPSTREAM_FILE};
+	const char *text = secure_getenv(RULES_VARIABLE);
+	const char *named = secure_getenv(CONFIG_VARIABLE);
+	char path[PATH_MAX];
+
+	if (text && text[0])
+		return rules_read_string(reader, RULES_VARIABLE, text);
+	if (named && named[0])
+		return rules_read_file(reader, named);
+	for (size_t i = 0; reader->settings_dir && i < ARRAY_SIZE(names); i++) {
+		(void)snprintf(path, sizeof(path), "%s/%s", reader->settings_dir, names[i]);
+		if (is_present(path))
+			return rules_read_file(reader, path);
+	}
+	return rules_read_string(reader, "(built-in)", DEFAULT_RULE);
+}
+
+void rules_free(struct rules *rules)
+{
+	if (!rules)
+		return;
+	for (size_t i = 0; i < rules->count; i++)
+		rule_release(&rules->list[i]);
+	free(rules->list);
+	free(rules->source);
+	free(rules);
+}
+
+static void print_first_error(struct rules_reader *reader, const struct rule_problem *problem)
+{
+	if (problem->is_error && reader->errors == 1)
+		log_line("%s:%u: %s; staying on TCP", problem->source, problem->line,
+			 problem->cause);
+}
+
+const struct rules *rules_load_for_process(void)
+{
+	struct rules_reader reader = {.program = program_invocation_short_name,
+				      .settings_dir = SETTINGS_DIR,
+				      .report = print_first_error};
+	int saved_errno = errno;
+	struct rules *rules = rules_read_usual(&reader);
+
+	if (reader.errors) {
+		rules_free(rules);
+		rules = NULL;
+	}
+	errno = saved_errno;
+	return rules;
+}

@@ -1,0 +1,80 @@
+/* How rules are read and held: for this folder, the command and the fuzzer. */
+#pragma once
+
+#include "core/rules/network.h"
+#include "core/rules/ports.h"
+#include "core/rules/rules.h"
+#include "core/rules/text.h"
+
+#define RULES_MAX 10000
+#define RULES_VARIABLE "RSPRELOAD_RULES"
+#define CONFIG_VARIABLE "RSPRELOAD_CONFIG"
+#define DEFAULT_RULE "auto any *:*"
+
+struct rule {
+	unsigned line;
+	enum rule_role role;
+	struct network network;
+	struct port_range *ports;
+	struct network *peers;
+	size_t port_count, peer_count;
+	char *program;	/* a glob, or NULL */
+	char *key_path; /* the key file that the rule names or uses, or NULL */
+	char *text;	/* the rule's words, for showing */
+	/* The same but for names_peers, which depends on the connection. */
+	struct route route, route_naming_peers;
+};
+
+struct rules {
+	char *source; /* a path or a variable's name */
+	struct rule *list;
+	size_t count, capacity;
+	unsigned actions;	    /* a bit for each enum rule_action in use */
+	unsigned datagram_families; /* enum network_families */
+};
+
+struct rule_problem {
+	bool is_error;
+	const char *source;
+	unsigned line; /* 0 for the source as a whole */
+	const char *cause, *hint;
+};
+
+/* The caller zeroes it and fills in the first group. */
+struct rules_reader {
+	const char *program; /* other programs' rules are checked but dropped; NULL keeps all */
+	const char *settings_dir; /* NULL leaves every key unread */
+	void (*report)(struct rules_reader *reader, const struct rule_problem *problem);
+
+	unsigned errors;
+	struct rules *rules;
+	unsigned line;
+	struct services services;
+};
+
+/* Each reports every problem, and returns the rules that were sound. Only memory can give NULL. */
+struct rules *rules_read_usual(struct rules_reader *reader);
+struct rules *rules_read_file(struct rules_reader *reader, const char *path);
+struct rules *rules_read_string(struct rules_reader *reader, const char *source, const char *text);
+
+/* The bytes of the file `source`, whose name tells whether it is upstream's preload_config. */
+struct rules *rules_read_bytes(struct rules_reader *reader, const char *source, const char *bytes,
+			       size_t size);
+
+void rules_free(struct rules *rules);
+
+/* As rules_match(), but gives the rule. */
+const struct rule *rules_find(const struct rules *rules, enum rule_role role,
+			      const struct address *service, const struct address *peer);
+
+/* The rest is for the two grammars. */
+
+/* Reports an error at the current line, and returns false. */
+bool reader_fail(struct rules_reader *reader, const char *hint, const char *format, ...)
+	__attribute__((format(printf, 3, 4)));
+
+/* Parses a line of our own grammar and adds the rule. */
+void reader_add_rule(struct rules_reader *reader, struct lines *line);
+void reader_add_upstream(struct rules_reader *reader, struct lines *lines);
+
+void rule_release(struct rule *rule);

@@ -1,0 +1,49 @@
+/*
+ * The ledger shows a process's connections to `rspreload status`, with no daemon and no work on a
+ * lane beyond two plain stores. Call it inside a guard; it does not use malloc().
+ */
+#pragma once
+
+#include <stdatomic.h>
+#include <stdint.h>
+
+#include "base/address.h"
+#include "core/status/reason.h"
+
+enum path {
+	PATH_TCP,
+	PATH_SHM,
+	PATH_VERBS,
+	PATH_COUNT,
+};
+
+/* The owner writes these with relaxed atomics: a reader needs no field to agree with another. */
+struct record {
+	_Atomic uint64_t tcp_sent, tcp_received;
+	_Atomic uint64_t lane_sent, lane_received;
+	_Atomic uint8_t path;	   /* enum path: where it is now */
+	_Atomic uint8_t lane_path; /* enum path: where the lane bytes went */
+	_Atomic uint8_t reason;	   /* enum reason */
+};
+
+/*
+ * A zeroed record for the connection on `fd`; `local` may be NULL while it is not known. Never
+ * NULL: without room, it is a scratch record that nobody reads. The pointer stays good in a forked
+ * child, where it names the child's own copy.
+ */
+struct record *ledger_open(int fd, const struct address *local, const struct address *peer);
+
+/* Adds the record to the process's totals and frees it. */
+void ledger_close(struct record *record);
+
+/* The process is about to exit or exec: `rspreload run --summary` gets what is not yet reported. */
+void ledger_report(void);
+
+/* If `fd` is the ledger's descriptor, frees that number for the program. Not after vfork(). */
+void ledger_vacate(int fd);
+
+/*
+ * The program is about to install a seccomp filter. From now on the ledger calls only mmap() and
+ * munmap(), so forked children and records past the present room are not shown.
+ */
+void ledger_restrict(void);

@@ -1,0 +1,152 @@
+#include "libc/carry.h"
+
+#include <limits.h>
+#include <sys/uio.h>
+
+#include "libc/release.h"
+#include "rsocket/datagram/datagram.h"
+#include "stream/lookup.h"
+#include "wait/blocking.h"
+
+/* Not an error number, and not a count. */
+#define NOT_CARRIED (-SSIZE_MAX)
+/* These read what only the kernel has, and take nothing from the stream. */
+#define BESIDE_THE_STREAM (MSG_OOB | MSG_ERRQUEUE)
+
+static bool leaves_it_to_kernel(struct endpoint *endpoint, struct carry *carry)
+{
+	struct stream *stream = stream_of(endpoint);
+
+	if (!stream)
+		return !endpoint->managed ||
+		       (carry->direction == RECEIVING && carry->flags & MSG_ERRQUEUE);
+	if (unlikely(carry->flags & BESIDE_THE_STREAM)) {
+		if (carry->direction == RECEIVING)
+			return true;
+		if (carry->flags & MSG_OOB)
+			stream_pin(stream, REASON_URGENT_DATA);
+	}
+	if (!stream_begin_blind_call(stream, carry->direction))
+		return false;
+	carry->blind = stream;
+	return true;
+}
+
+static ssize_t move(struct endpoint *endpoint, int fd, void *argument)
+{
+	struct carry *carry = argument;
+	struct msghdr *message = carry->message;
+	struct io io;
+
+	if (leaves_it_to_kernel(endpoint, carry))
+		return NOT_CARRIED;
+	if (!message)
+		return 0;
+	if (unlikely(endpoint->ops->kind == ENDPOINT_DATAGRAM))
+		return carry->direction == SENDING
+			       ? datagram_send(endpoint, fd, message, carry->flags)
+			       : datagram_recv(endpoint, fd, message, carry->flags);
+	int error = io_init(&io, message->msg_iov, message->msg_iovlen);
+	if (unlikely(error))
+		return error;
+	if (carry->direction == SENDING)
+		return blocking_send(endpoint, fd, &io, carry->flags);
+
+	ssize_t size = blocking_recv(endpoint, fd, &io, carry->flags);
+	if (size >= 0) {
+		message->msg_namelen = 0;
+		message->msg_controllen = 0;
+		message->msg_flags = 0;
+	}
+	return size;
+}
+
+static void end_blind_call(const struct carry *carry, size_t moved)
+{
+	int saved_errno = errno;
+
+	guard_enter();
+	stream_end_blind_call(carry->blind, carry->direction, moved);
+	guard_leave();
+	errno = saved_errno;
+}
+
+/* If it did move bytes, our count no longer matches the kernel's, and the stream stays on TCP. */
+static void abandon_blind_call(void *carry)
+{
+	end_blind_call(carry, 0);
+}
+
+bool carry_begin(int fd, struct carry *carry)
+{
+	if (lookup_is_for_kernel(fd))
+		return false;
+	ssize_t result = blocking_call(fd, move, carry);
+	if (carry->blind)
+		on_abandon(&carry->abandon, abandon_blind_call, carry);
+	/* Closed by another thread since the wrapper looked; the kernel knows what it is now. */
+	if (result == NOT_CARRIED || (result == -EBADF && !descriptor_peek(fd)))
+		return false;
+	carry->result = with_errno(result);
+	return true;
+}
+
+ssize_t carry_end(struct carry *carry, ssize_t result)
+{
+	bool moved = result > 0 && !(carry->direction == RECEIVING && carry->flags & MSG_PEEK);
+
+	if (carry->blind) {
+		on_abandon_end(&carry->abandon, false);
+		end_blind_call(carry, moved ? (size_t)result : 0);
+	}
+	return result;
+}
+
+static void pin_passed(int fd)
+{
+	struct endpoint *endpoint = lookup_begin(fd);
+	bool is_epoll_set = endpoint && endpoint->ops->kind == ENDPOINT_EPOLL;
+
+	if (endpoint)
+		lookup_end(endpoint);
+	/* The receiver will wait in the kernel alone, also for sockets that are added later. */
+	if (is_epoll_set)
+		release_for_good(REASON_FOREIGN_EPOLL);
+	else
+		pin_descriptor(fd, REASON_PASSED);
+}
+
+void pin_passed_descriptors(const struct msghdr *message)
+{
+	const char *end = (const char *)message->msg_control + message->msg_controllen;
+
+	if (!message->msg_control)
+		return;
+	for (struct cmsghdr *header = CMSG_FIRSTHDR(message); header;
+	     header = CMSG_NXTHDR((struct msghdr *)message, header)) {
+		size_t length = size_min(header->cmsg_len, (size_t)(end - (char *)header));
+		int fd;
+
+		if (header->cmsg_level != SOL_SOCKET || header->cmsg_type != SCM_RIGHTS)
+			continue;
+		for (size_t at = CMSG_LEN(0); at + sizeof(fd) <= length; at += sizeof(fd)) {
+			memcpy(&fd, (char *)header + at, sizeof(fd));
+			pin_passed(fd);
+		}
+	}
+}
+
+int carry_vector_flags(int fd, int flags)
+{
+	if (flags & ~(RWF_NOWAIT | RWF_HIPRI | RWF_DSYNC | RWF_SYNC | RWF_APPEND))
+		pin_descriptor(fd, REASON_SOCKET_OPTION);
+	return flags & RWF_NOWAIT ? MSG_DONTWAIT : 0;
+}
+
+bool vector_has_bytes(const struct iovec *vector, int count)
+{
+	for (int i = 0; vector && count <= IOV_MAX && i < count; i++)
+		if (vector[i].iov_len)
+			return true;
+	return false;
+}

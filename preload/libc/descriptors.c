@@ -1,0 +1,204 @@
+/* Duplicating and closing descriptors, and keeping the program away from our own. */
+#include <limits.h>
+#include <linux/close_range.h>
+
+#include "base/own_fd.h"
+#include "core/next.h"
+#include "core/status/ledger.h"
+#include "libc/descriptors.h"
+#include "libc/fortify.h"
+#include "libc/options.h"
+#include "libc/release.h"
+#include "stream/lookup.h"
+
+static void forget(int fd)
+{
+	if (!descriptor_peek(fd) || table_is_borrowed())
+		return;
+	int saved_errno = errno;
+	guard_enter();
+	descriptor_remove(fd);
+	guard_leave();
+	errno = saved_errno;
+}
+
+APART static int close_with_care(int fd)
+{
+	if (own_fd_is(fd)) {
+		/* Inside a guard it is a library of ours that closes. To the program it is not
+		 * open. */
+		if (!guard.depth)
+			return (int)with_errno(-EBADF);
+		own_fd_disown(fd);
+	}
+	if (!guard.depth)
+		pthread_testcancel();
+	forget(fd);
+	return NEXT(close)(fd);
+}
+
+WRAPPER int close(int fd)
+{
+	return descriptor_peek(fd) || own_fd_is(fd) ? close_with_care(fd) : NEXT(close)(fd);
+}
+ALIAS(__close, close);
+
+static int close_between(unsigned first, unsigned last, int flags)
+{
+	return first <= last ? (int)sys_call(SYS_close_range, first, last, flags) : 0;
+}
+
+int close_range_of_program(unsigned first, unsigned last, int flags)
+{
+	/* A range that no descriptor is in tries the flags, and whether the kernel has the call. */
+	int error =
+		(int)sys_call(SYS_close_range, UINT_MAX, UINT_MAX, flags & ~CLOSE_RANGE_UNSHARE);
+
+	if (error || first > last || first > INT_MAX || flags & CLOSE_RANGE_CLOEXEC)
+		return (int)with_errno(error ? error
+					     : sys_call(SYS_close_range, first, last, flags));
+	if (flags & CLOSE_RANGE_UNSHARE && !table_is_borrowed())
+		release_everything(REASON_DISPLACED);
+
+	for (int fd = descriptor_next((int)first, NULL); fd >= 0 && (unsigned)fd <= last;
+	     fd = descriptor_next(fd + 1, NULL))
+		forget(fd);
+	for (int own; !error && (own = own_fd_next((int)first)) >= 0 && (unsigned)own <= last;
+	     first = (unsigned)own + 1)
+		error = own ? close_between(first, (unsigned)own - 1, flags) : 0;
+	return (int)with_errno(error ? error : close_between(first, last, flags));
+}
+
+int exported_close_range(unsigned first, unsigned last, int flags) EXPORTED_AS(close_range);
+int exported_close_range(unsigned first, unsigned last, int flags)
+{
+	return close_range_of_program(first, last, flags);
+}
+
+void exported_closefrom(int first) EXPORTED_AS(closefrom);
+void exported_closefrom(int first)
+{
+	int saved_errno = errno;
+
+	first = first < 0 ? 0 : first;
+	if (close_range_of_program((unsigned)first, UINT_MAX, 0) != 0)
+		for (int fd = first, limit = getdtablesize(); fd < limit; fd++)
+			close(fd);
+	errno = saved_errno;
+}
+
+/* Makes `copy`, if it is a descriptor, name what `fd` does. Returns it. */
+static int note_copy(int fd, int copy)
+{
+	if (copy < 0 || !descriptor_peek(fd))
+		return copy;
+	/* Our table cannot follow a vfork() child. Pinning may put another socket behind `fd`. */
+	if (table_is_borrowed()) {
+		pin_descriptor(fd, REASON_EXEC);
+		sys_call(SYS_dup3, fd, copy,
+			 sys_fcntl(copy, F_GETFD, 0) & FD_CLOEXEC ? O_CLOEXEC : 0);
+		return copy;
+	}
+	struct endpoint *endpoint = lookup_begin(fd);
+	if (!endpoint)
+		return copy;
+	bool is_followed = descriptor_install(copy, endpoint) == 0;
+	if (stream_of(endpoint) && (!is_followed || copy <= STDERR_FILENO))
+		stream_pin(stream_of(endpoint), is_followed ? REASON_STDIO : REASON_HIDDEN_IO);
+	lookup_end(endpoint);
+	return copy;
+}
+
+WRAPPER int dup(int fd)
+{
+	return descriptor_peek(fd) ? note_copy(fd, NEXT(dup)(fd)) : NEXT(dup)(fd);
+}
+
+static bool vacate(int fd)
+{
+	/* The child of vfork() has copies of ours, and needs them only to ask for hand-backs. */
+	if (table_is_borrowed()) {
+		release_lanes(REASON_DISPLACED);
+		return true;
+	}
+	guard_enter();
+	ledger_vacate(fd);
+	guard_leave();
+	if (own_fd_is(fd))
+		release_everything(REASON_DISPLACED);
+	return !own_fd_is(fd);
+}
+
+/* Clears the way for a copy of `fd` at `target`. False, with errno, if that cannot be done. */
+static bool prepare_target(int fd, int target)
+{
+	if (fd == target || (!descriptor_peek(target) && !own_fd_is(target)) ||
+	    sys_fcntl(fd, F_GETFD, 0) < 0)
+		return true;
+	if (own_fd_is(target) && !vacate(target)) {
+		errno = EBUSY;
+		return false;
+	}
+	forget(target);
+	return true;
+}
+
+WRAPPER int dup2(int fd, int target)
+{
+	if (!prepare_target(fd, target))
+		return -1;
+	int copy = NEXT(dup2)(fd, target);
+	return fd == target ? copy : note_copy(fd, copy);
+}
+ALIAS(__dup2, dup2);
+
+WRAPPER int dup3(int fd, int target, int flags)
+{
+	if (!(flags & ~O_CLOEXEC) && !prepare_target(fd, target))
+		return -1;
+	return note_copy(fd, NEXT(dup3)(fd, target, flags));
+}
+
+APART static int fcntl_ours(int fd, int command, void *argument)
+{
+	if (command == F_SETFL && (long)argument & O_ASYNC)
+		pin_descriptor(fd, REASON_SOCKET_OPTION);
+
+	int result = NEXT(fcntl)(fd, command, argument);
+	if (command == F_DUPFD || command == F_DUPFD_CLOEXEC)
+		return note_copy(fd, result);
+	struct endpoint *endpoint = command == F_SETFL && !result ? lookup_begin(fd) : NULL;
+	if (endpoint) {
+		options_changed(endpoint, fd);
+		lookup_end(endpoint);
+	}
+	return result;
+}
+
+WRAPPER int fcntl(int fd, int command, ...)
+{
+	va_list arguments;
+
+	va_start(arguments, command);
+	void *argument = va_arg(arguments, void *);
+	va_end(arguments);
+	return descriptor_peek(fd) ? fcntl_ours(fd, command, argument)
+				   : NEXT(fcntl)(fd, command, argument);
+}
+ALIAS(fcntl64, fcntl);
+ALIAS(__fcntl, fcntl);
+
+/* stdio reads, writes and closes through entry points that no preload sees. */
+WRAPPER FILE *fdopen(int fd, const char *mode)
+{
+	struct endpoint *endpoint = lookup_begin(fd);
+	bool is_stream = stream_of(endpoint);
+
+	if (endpoint)
+		lookup_end(endpoint);
+	if (is_stream) {
+		pin_descriptor(fd, REASON_STDIO);
+		forget(fd);
+	}
+	return NEXT(fdopen)(fd, mode);
+}

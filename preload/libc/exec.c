@@ -1,0 +1,176 @@
+/* Starting other programs, which get plain TCP sockets. */
+#include "libc/exec.h"
+
+#include <alloca.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/fork.h"
+#include "core/next.h"
+#include "core/process.h"
+#include "core/status/ledger.h"
+#include "libc/release.h"
+#include "stream/lookup.h"
+
+#define DRAIN_LIMIT (3 * SECOND)
+
+static void let_go(struct endpoint *endpoint, int fd)
+{
+	(void)fd;
+	if (stream_of(endpoint))
+		stream_set_held(stream_of(endpoint), false);
+}
+
+static void hold_again(struct endpoint *endpoint, int fd)
+{
+	(void)fd;
+	if (stream_of(endpoint))
+		stream_set_held(stream_of(endpoint), true);
+}
+
+/* Lanes that the exec would close are handed back too, since it may fail. */
+static void before_exec(void)
+{
+	if (process_is_released())
+		return;
+	release_inherited();
+	if (fork_memory_is_borrowed())
+		return;
+	release_lanes(REASON_EXEC);
+	guard_enter();
+	streams_await_closed(clock_after(DRAIN_LIMIT));
+	descriptor_visit(let_go);
+	ledger_report();
+	guard_leave();
+}
+
+static int after_failed_exec(int result)
+{
+	int error = errno;
+
+	if (!process_is_released() && !fork_memory_is_borrowed()) {
+		guard_enter();
+		descriptor_visit(hold_again);
+		guard_leave();
+	}
+	errno = error;
+	return result;
+}
+
+#define EXEC(call) (before_exec(), after_failed_exec(call))
+
+WRAPPER int execve(const char *path, char *const argv[], char *const envp[])
+{
+	return EXEC(NEXT(execve)(path, argv, envp));
+}
+
+WRAPPER int execv(const char *path, char *const argv[])
+{
+	return EXEC(NEXT(execv)(path, argv));
+}
+
+WRAPPER int execvp(const char *file, char *const argv[])
+{
+	return EXEC(NEXT(execvp)(file, argv));
+}
+
+WRAPPER int execvpe(const char *file, char *const argv[], char *const envp[])
+{
+	return EXEC(NEXT(execvpe)(file, argv, envp));
+}
+
+WRAPPER int fexecve(int fd, char *const argv[], char *const envp[])
+{
+	return EXEC(NEXT(fexecve)(fd, argv, envp));
+}
+
+int execveat_of_program(int directory, const char *path, char *const argv[], char *const envp[],
+			int flags)
+{
+	return EXEC((int)with_errno(sys_call(SYS_execveat, directory, path, argv, envp, flags)));
+}
+ALIAS(execveat, execveat_of_program);
+
+/* The vector is on the stack, since the caller may be the child of vfork() or a signal handler. */
+static int exec_list(int (*exec)(const char *, char *const[], char *const[]), const char *name,
+		     const char *first, va_list rest, bool ends_with_environment)
+{
+	size_t count = 0;
+	va_list counting;
+
+	va_copy(counting, rest);
+	for (const char *argument = first; argument; argument = va_arg(counting, const char *))
+		count++;
+	va_end(counting);
+
+	char **argv = alloca((count + 1) * sizeof(*argv));
+	argv[0] = (char *)first;
+	for (size_t i = 1; i <= count; i++)
+		argv[i] = va_arg(rest, char *);
+	return exec(name, argv, ends_with_environment ? va_arg(rest, char **) : environ);
+}
+
+#define DEFINE_EXEC_LIST(name, exec, ends_with_environment)                                        \
+	WRAPPER int name(const char *path, const char *first, ...)                                 \
+	{                                                                                          \
+		va_list rest;                                                                      \
+                                                                                                   \
+		va_start(rest, first);                                                             \
+		int result = exec_list(exec, path, first, rest, ends_with_environment);            \
+		va_end(rest);                                                                      \
+		return result;                                                                     \
+	}
+
+DEFINE_EXEC_LIST(execl, execve, false)
+DEFINE_EXEC_LIST(execle, execve, true)
+DEFINE_EXEC_LIST(execlp, execvpe, false)
+
+/* These fork and exec inside libc, where no preload sees it. */
+
+WRAPPER int posix_spawn(pid_t *child, const char *path, const posix_spawn_file_actions_t *actions,
+			const posix_spawnattr_t *attributes, char *const argv[], char *const envp[])
+{
+	release_inherited();
+	return NEXT(posix_spawn)(child, path, actions, attributes, argv, envp);
+}
+
+WRAPPER int posix_spawnp(pid_t *child, const char *file, const posix_spawn_file_actions_t *actions,
+			 const posix_spawnattr_t *attributes, char *const argv[],
+			 char *const envp[])
+{
+	release_inherited();
+	return NEXT(posix_spawnp)(child, file, actions, attributes, argv, envp);
+}
+
+WRAPPER int posix_spawn_file_actions_adddup2(posix_spawn_file_actions_t *actions, int fd,
+					     int target)
+{
+	pin_descriptor(fd, REASON_EXEC);
+	return NEXT(posix_spawn_file_actions_adddup2)(actions, fd, target);
+}
+
+WRAPPER int system(const char *command)
+{
+	release_inherited();
+	return NEXT(system)(command);
+}
+
+WRAPPER FILE *popen(const char *command, const char *mode)
+{
+	release_inherited();
+	return NEXT(popen)(command, mode);
+}
+
+WRAPPER int wordexp(const char *text, wordexp_t *words, int flags)
+{
+	if (!(flags & WRDE_NOCMD) && (strstr(text, "$(") || strchr(text, '`')))
+		release_inherited();
+	return NEXT(wordexp)(text, words, flags);
+}
+
+/* The parent leaves by libc's own _exit(), and would take the lanes with it. */
+WRAPPER int daemon(int keeps_directory, int keeps_streams)
+{
+	release_everything(REASON_SHARED);
+	return NEXT(daemon)(keeps_directory, keeps_streams);
+}

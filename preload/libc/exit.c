@@ -1,0 +1,166 @@
+/* The ways in which a process ends. Each first settles what its lanes owe their peers. */
+#include "libc/exit.h"
+
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/fork.h"
+#include "base/guard.h"
+#include "base/text.h"
+#include "core/next.h"
+#include "core/process.h"
+#include "core/status/ledger.h"
+#include "rsocket/socket.h"
+#include "stream/stream.h"
+#include "wait/descriptor.h"
+#include "wait/service.h"
+
+/* A peer that is stopped, or cut off, holds up an exit no longer than this. */
+#define EXIT_LIMIT (3 * SECOND)
+#define LOOK_INTERVAL (100 * MILLISECOND)
+
+static void finish(void)
+{
+	rsockets_finish();
+	/* Inside a guard, this is the handler of a fault in our own code, with locks held. */
+	if (process_is_released() || guard.depth || fork_memory_is_borrowed())
+		return;
+	guard_enter();
+	streams_finish(clock_after(EXIT_LIMIT));
+	ledger_report();
+	guard_leave();
+}
+
+static void finish_at_exit(int status, void *unused)
+{
+	(void)status;
+	(void)unused;
+	finish();
+}
+
+/* Unlike a destructor, this runs after every library's destructors, which may still write. */
+void exit_watch(void)
+{
+	(void)on_exit(finish_at_exit, NULL);
+	(void)at_quick_exit(finish);
+}
+
+WRAPPER void _exit(int status)
+{
+	finish();
+	for (;;)
+		sys_call(SYS_exit_group, status);
+}
+ALIAS(_Exit, _exit);
+
+/*
+ * A process whose main thread has called pthread_exit() ends with its last thread, and ours must
+ * not be that. The kernel counts the main thread until then.
+ */
+static bool only_ours_is_left(void)
+{
+	char status[4096];
+
+	return strstr(text_file_read("/proc/self/status", status, sizeof(status)),
+		      "\nThreads:\t2\n");
+}
+
+static void *exit_in_own_thread(void *unused)
+{
+	(void)unused;
+	exit(EXIT_SUCCESS);
+}
+
+/* Each holds the process's number for true, so that a forked child starts without. */
+static _Atomic pid_t main_thread_has_ended, is_looking;
+
+static bool may_have_lanes(void)
+{
+	return !process_is_released() && descriptor_next(0, NULL) >= 0;
+}
+
+static void look_for_last_thread(struct job *job)
+{
+	pthread_t thread;
+
+	if (!may_have_lanes()) {
+		is_looking = 0;
+		exit_mind_last_thread();
+		service_release();
+		return;
+	}
+	/* The exit handlers need this thread to go on serving. */
+	if (!only_ours_is_left() || pthread_create(&thread, NULL, exit_in_own_thread, NULL) != 0)
+		service_post_at(job, clock_after(LOOK_INTERVAL));
+}
+
+void exit_mind_last_thread(void)
+{
+	static struct job look = {.run = look_for_last_thread};
+	pid_t self = fork_memory_owner();
+
+	if (main_thread_has_ended != self || !may_have_lanes() ||
+	    atomic_exchange(&is_looking, self) == self)
+		return;
+	if (service_hold() == 0)
+		service_post(&look);
+	else
+		is_looking = 0;
+}
+
+void exit_keep_our_thread(void)
+{
+	if (fork_memory_is_borrowed() || guard_is_in_handler())
+		return;
+	guard_enter();
+	if (may_have_lanes() && service_hold() == 0) {
+		/* Set first, so that a main thread that ends just now cannot be missed. */
+		service_set_staying(true);
+		if (main_thread_has_ended == fork_memory_owner())
+			service_set_staying(false);
+		service_release();
+	}
+	guard_leave();
+}
+
+static bool is_main_thread(void)
+{
+	return !process_is_released() && gettid() == fork_memory_owner();
+}
+
+static void before_thread_ends(void)
+{
+	if (!is_main_thread())
+		return;
+	guard_enter();
+	main_thread_has_ended = fork_memory_owner();
+	service_set_staying(false);
+	exit_mind_last_thread();
+	guard_leave();
+}
+
+WRAPPER void pthread_exit(void *result)
+{
+	before_thread_ends();
+	NEXT(pthread_exit)(result);
+	__builtin_unreachable();
+}
+
+WRAPPER void thrd_exit(int result)
+{
+	before_thread_ends();
+	NEXT(thrd_exit)(result);
+	__builtin_unreachable();
+}
+
+void exit_this_thread(int status)
+{
+	guard_enter();
+	bool is_last = is_main_thread() && service_writable_fd() >= 0 && only_ours_is_left();
+	guard_leave();
+	if (is_last)
+		_exit(status);
+	before_thread_ends();
+	for (;;)
+		sys_call(SYS_exit, status);
+}

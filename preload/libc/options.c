@@ -1,0 +1,186 @@
+/* Socket options and ioctl(). The kernel keeps them all; we follow those that a lane obeys. */
+#include <linux/sockios.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+
+#include "core/next.h"
+#include "direct/direct.h"
+#include "lease/leg.h"
+#include "libc/options.h"
+#include "stream/lookup.h"
+#include "transport/shm/shm_lane.h"
+
+/* What these ask for happens inside the kernel's TCP, unless the value is the int `off`. */
+static const struct {
+	int level, name, off;
+} tcp_only[] = {
+	{SOL_SOCKET, SO_TIMESTAMP, 0},
+	{SOL_SOCKET, SO_TIMESTAMP_NEW, 0},
+	{SOL_SOCKET, SO_TIMESTAMPNS, 0},
+	{SOL_SOCKET, SO_TIMESTAMPNS_NEW, 0},
+	{SOL_SOCKET, SO_TIMESTAMPING, 0},
+	{SOL_SOCKET, SO_TIMESTAMPING_NEW, 0},
+	{SOL_SOCKET, SO_ZEROCOPY, 0},
+	{SOL_SOCKET, SO_PEEK_OFF, -1},
+	{SOL_SOCKET, SO_ATTACH_FILTER, -1},
+	{SOL_SOCKET, SO_ATTACH_BPF, -1},
+	{SOL_SOCKET, SO_MAX_PACING_RATE, -1},
+	{IPPROTO_TCP, TCP_ULP, 0},
+	{IPPROTO_TCP, TCP_INQ, 0},
+	{IPPROTO_TCP, TCP_REPAIR, 0},
+	{IPPROTO_TCP, TCP_MD5SIG, 0},
+	{IPPROTO_TCP, TCP_MD5SIG_EXT, 0},
+};
+
+static bool needs_tcp(int level, int name, const void *value, socklen_t length)
+{
+	for (size_t i = 0; value && i < ARRAY_SIZE(tcp_only); i++)
+		if (tcp_only[i].level == level && tcp_only[i].name == name)
+			return length != sizeof(int) ||
+			       memcmp(value, &tcp_only[i].off, length) != 0;
+	return false;
+}
+
+/* Such a program wants to be held back after a few KiB, and any lane would take more. */
+static bool has_shrunk_send_buffer(int fd, int level, int name)
+{
+	return level == SOL_SOCKET && (name == SO_SNDBUF || name == SO_SNDBUFFORCE) &&
+	       leg_send_buffer(fd) < SHM_RING_MIN;
+}
+
+static bool is_obeyed_by_lanes(int level, int name)
+{
+	return level == SOL_SOCKET &&
+	       (name == SO_RCVTIMEO || name == SO_SNDTIMEO || name == SO_RCVLOWAT ||
+		name == SO_RCVTIMEO_NEW || name == SO_SNDTIMEO_NEW);
+}
+
+static bool is_hidden(int level, int name)
+{
+	return (level == SOL_SOCKET && (name == SO_KEEPALIVE || name == SO_LINGER)) ||
+	       (level == IPPROTO_TCP && name == TCP_KEEPIDLE);
+}
+
+void options_changed(struct endpoint *endpoint, int fd)
+{
+	struct stream *stream = stream_of(endpoint);
+
+	/* A relative that has the lane would not learn of the change. */
+	if (stream)
+		stream_use(stream);
+	if (stream ? !stream_has_lane(stream) && !endpoint->managed : !endpoint->managed)
+		return;
+	if (stream)
+		stream_begin_option_call(stream);
+	endpoint_load_settings(endpoint, fd);
+	if (stream)
+		stream_end_option_call(stream);
+	endpoint_notify(endpoint);
+}
+
+APART static int setsockopt_ours(int fd, int level, int name, const void *value, socklen_t length)
+{
+	int result;
+
+	if (direct_set_option(fd, level, name, value, length, &result))
+		return result;
+	if (needs_tcp(level, name, value, length))
+		pin_descriptor(fd, REASON_SOCKET_OPTION);
+
+	bool concerns_lanes = is_hidden(level, name) || is_obeyed_by_lanes(level, name);
+	struct endpoint *endpoint = concerns_lanes ? lookup_begin(fd) : NULL;
+	struct stream *hiding = is_hidden(level, name) ? stream_of(endpoint) : NULL;
+	if (hiding)
+		stream_begin_option_call(hiding);
+	result = NEXT(setsockopt)(fd, level, name, value, length);
+	if (hiding)
+		stream_end_option_call(hiding);
+	if (!result && level == SOL_SOCKET && name == SO_RCVLOWAT && stream_of(endpoint))
+		stream_note_low_water(stream_of(endpoint));
+	if (!result && endpoint && is_obeyed_by_lanes(level, name))
+		options_changed(endpoint, fd);
+	if (endpoint)
+		lookup_end(endpoint);
+	if (!result && has_shrunk_send_buffer(fd, level, name))
+		pin_descriptor(fd, REASON_SOCKET_OPTION);
+	return result;
+}
+
+WRAPPER int setsockopt(int fd, int level, int name, const void *value, socklen_t length)
+{
+	return descriptor_peek(fd) ? setsockopt_ours(fd, level, name, value, length)
+				   : NEXT(setsockopt)(fd, level, name, value, length);
+}
+
+APART static int getsockopt_ours(int fd, int level, int name, void *value, socklen_t *length)
+{
+	int result;
+
+	if (direct_get_option(fd, level, name, value, length, &result))
+		return result;
+
+	struct endpoint *endpoint = lookup_begin(fd);
+	struct stream *stream = stream_of(endpoint);
+	bool hides = stream && is_hidden(level, name);
+
+	if (hides)
+		stream_begin_option_call(stream);
+	result = NEXT(getsockopt)(fd, level, name, value, length);
+	if (hides)
+		stream_end_option_call(stream);
+	if (!result && stream && endpoint->managed && level == SOL_SOCKET && name == SO_ERROR) {
+		int error = stream_take_error(stream);
+
+		if (error)
+			memcpy(value, &error, size_min(*length, sizeof(error)));
+	}
+	if (endpoint)
+		lookup_end(endpoint);
+	return result;
+}
+
+WRAPPER int getsockopt(int fd, int level, int name, void *value, socklen_t *length)
+{
+	return descriptor_peek(fd) ? getsockopt_ours(fd, level, name, value, length)
+				   : NEXT(getsockopt)(fd, level, name, value, length);
+}
+
+static void correct_count(struct stream *stream, int fd, unsigned request, int *count)
+{
+	if (request == FIONREAD) {
+		stream_use(stream);
+		*count = (int)stream_unread(stream, fd);
+	} else if (request == SIOCOUTQ || request == SIOCOUTQNSD) {
+		*count += (int)stream_unsent(stream);
+	}
+}
+
+APART static int ioctl_ours(int fd, unsigned long request, void *argument)
+{
+	if ((unsigned)request == FIOASYNC && argument && *(int *)argument)
+		pin_descriptor(fd, REASON_SOCKET_OPTION);
+
+	int result = NEXT(ioctl)(fd, request, argument);
+	struct endpoint *endpoint = result ? NULL : lookup_begin(fd);
+	if (!endpoint)
+		return result;
+	if ((unsigned)request == FIONBIO)
+		options_changed(endpoint, fd);
+	else if (stream_of(endpoint) && endpoint->managed)
+		correct_count(stream_of(endpoint), fd, (unsigned)request, argument);
+	else
+		direct_correct_count(fd, (unsigned)request, argument);
+	lookup_end(endpoint);
+	return result;
+}
+
+WRAPPER int ioctl(int fd, unsigned long request, ...)
+{
+	va_list arguments;
+
+	va_start(arguments, request);
+	void *argument = va_arg(arguments, void *);
+	va_end(arguments);
+	return descriptor_peek(fd) ? ioctl_ours(fd, request, argument)
+				   : NEXT(ioctl)(fd, request, argument);
+}

@@ -1,0 +1,123 @@
+/* Calls that change what the process may do, and that our thread or lanes would not survive. */
+#include <linux/seccomp.h>
+
+#include "base/fork.h"
+#include "core/next.h"
+#include "libc/exit.h"
+#include "libc/release.h"
+
+#define AS_ANOTHER_USER(call) (release_verbs_lanes(), call)
+
+WRAPPER int setuid(uid_t user)
+{
+	return AS_ANOTHER_USER(NEXT(setuid)(user));
+}
+
+WRAPPER int seteuid(uid_t user)
+{
+	return AS_ANOTHER_USER(NEXT(seteuid)(user));
+}
+
+WRAPPER int setreuid(uid_t real, uid_t effective)
+{
+	return AS_ANOTHER_USER(NEXT(setreuid)(real, effective));
+}
+
+WRAPPER int setresuid(uid_t real, uid_t effective, uid_t saved)
+{
+	return AS_ANOTHER_USER(NEXT(setresuid)(real, effective, saved));
+}
+
+WRAPPER int setgid(gid_t group)
+{
+	return AS_ANOTHER_USER(NEXT(setgid)(group));
+}
+
+WRAPPER int setegid(gid_t group)
+{
+	return AS_ANOTHER_USER(NEXT(setegid)(group));
+}
+
+WRAPPER int setregid(gid_t real, gid_t effective)
+{
+	return AS_ANOTHER_USER(NEXT(setregid)(real, effective));
+}
+
+WRAPPER int setresgid(gid_t real, gid_t effective, gid_t saved)
+{
+	return AS_ANOTHER_USER(NEXT(setresgid)(real, effective, saved));
+}
+
+WRAPPER int setgroups(size_t count, const gid_t *groups)
+{
+	return AS_ANOTHER_USER(NEXT(setgroups)(count, groups));
+}
+
+WRAPPER int initgroups(const char *user, gid_t group)
+{
+	return AS_ANOTHER_USER(NEXT(initgroups)(user, group));
+}
+
+/* These refuse a process with two threads, or would part it from its peers' doorbells. */
+WRAPPER int unshare(int flags)
+{
+	if (flags & NAMESPACES_THAT_PART)
+		release_streams(REASON_CREDENTIALS);
+	if (flags &
+	    (CLONE_NEWUSER | CLONE_NEWNET | CLONE_FILES | CLONE_THREAD | CLONE_SIGHAND | CLONE_VM))
+		release_everything(REASON_CREDENTIALS);
+	return NEXT(unshare)(flags);
+}
+
+WRAPPER int setns(int fd, int type)
+{
+	if (!type || type & NAMESPACES_THAT_PART)
+		release_streams(REASON_CREDENTIALS);
+	release_everything(REASON_CREDENTIALS);
+	return NEXT(setns)(fd, type);
+}
+
+/* haproxy forbids itself to fork in this way, after which no thread can start either. */
+static void before_limit(__rlimit_resource_t resource, const struct rlimit *limit)
+{
+	int saved_errno = errno;
+
+	if (resource == RLIMIT_NPROC && limit && limit->rlim_cur <= 1)
+		exit_keep_our_thread();
+	errno = saved_errno;
+}
+
+CALLED_BY_SANITIZERS WRAPPER int setrlimit(__rlimit_resource_t resource, const struct rlimit *limit)
+{
+	if (!next_functions.next_setrlimit)
+		return (int)with_errno(sys_call(SYS_prlimit64, 0, resource, limit, NULL));
+	before_limit(resource, limit);
+	return NEXT(setrlimit)(resource, limit);
+}
+ALIAS(setrlimit64, setrlimit);
+
+CALLED_BY_SANITIZERS WRAPPER int prlimit(pid_t pid, __rlimit_resource_t resource,
+					 const struct rlimit *limit, struct rlimit *previous)
+{
+	if (!next_functions.next_prlimit)
+		return (int)with_errno(sys_call(SYS_prlimit64, pid, resource, limit, previous));
+	if (!pid || pid == fork_memory_owner())
+		before_limit(resource, limit);
+	return NEXT(prlimit)(pid, resource, limit, previous);
+}
+ALIAS(prlimit64, prlimit);
+
+WRAPPER int prctl(int option, ...)
+{
+	unsigned long a[4];
+	va_list arguments;
+
+	va_start(arguments, option);
+	for (size_t i = 0; i < ARRAY_SIZE(a); i++)
+		a[i] = va_arg(arguments, unsigned long);
+	va_end(arguments);
+	/* Without a filter, the call only probes for support. */
+	if (option == PR_SET_SECCOMP && (a[0] == SECCOMP_MODE_STRICT || a[1]))
+		release_and_forget(REASON_SECCOMP);
+	return NEXT(prctl)(option, a[0], a[1], a[2], a[3]);
+}

@@ -1,0 +1,30 @@
+/* Getting out of the program's way: handing lanes back in bulk. Each enters its own guard. */
+#pragma once
+
+#include <sched.h>
+
+#include "core/status/reason.h"
+
+/* From a new one of these, a process cannot reach a relative that has a lane. */
+#define NAMESPACES_THAT_PART (CLONE_NEWNET | CLONE_NEWPID)
+
+/* Streams whose descriptors an exec would leave open. */
+void release_inherited(void);
+
+/* Every stream that has a lane in this process. */
+void release_lanes(enum reason reason);
+
+/* Every stream, even if a relative has the lane or there is none yet. */
+void release_streams(enum reason reason);
+
+/* Those on verbs: the kernel ties a device's descriptors to the credentials that opened them. */
+void release_verbs_lanes(void);
+
+/* Every lane, and then our thread and its descriptors. Later connections may get lanes again. */
+void release_everything(enum reason reason);
+
+/* The same, and no connection gets a lane any more. */
+void release_for_good(enum reason reason);
+
+/* The same, and plain sockets are not even counted: each call goes straight to the kernel. */
+void release_and_forget(enum reason reason);

@@ -1,0 +1,170 @@
+/* Making, connecting and shutting down TCP sockets: where rules meet connections. */
+#include <netinet/in.h>
+
+#include "core/next.h"
+#include "core/process.h"
+#include "direct/direct.h"
+#include "libc/exit.h"
+#include "stream/lookup.h"
+
+#define TYPE_MASK (~(SOCK_NONBLOCK | SOCK_CLOEXEC))
+
+/* With a reference, inside a guard; or NULL. */
+static struct endpoint *follow(int fd)
+{
+	struct endpoint *endpoint = stream_create(fd);
+
+	/* stdio would use it behind our back. */
+	if (endpoint && fd <= STDERR_FILENO)
+		stream_request_pin(stream_of(endpoint), REASON_STDIO);
+	exit_mind_last_thread();
+	return endpoint;
+}
+
+static bool is_tcp(int domain, int type, int protocol)
+{
+	return (domain == AF_INET || domain == AF_INET6) && (type & TYPE_MASK) == SOCK_STREAM &&
+	       (protocol == 0 || protocol == IPPROTO_TCP);
+}
+
+WRAPPER int socket(int domain, int type, int protocol)
+{
+	int fd = NEXT(socket)(domain, type, protocol);
+
+	if (fd >= 0)
+		direct_note_socket(fd, domain, type, protocol);
+	if (fd < 0 || !is_tcp(domain, type, protocol) || !process_rules() || table_was_borrowed())
+		return fd;
+	guard_enter();
+	struct endpoint *endpoint = follow(fd);
+	if (endpoint)
+		endpoint_put(endpoint);
+	guard_leave();
+	return fd;
+}
+
+static void note_connecting(int fd, const struct address *peer)
+{
+	struct endpoint *endpoint = lookup_begin(fd);
+
+	if (!endpoint)
+		return;
+	if (stream_of(endpoint)) {
+		stream_use(stream_of(endpoint));
+		stream_set_route(stream_of(endpoint),
+				 rules_match(process_rules(), ROLE_CONNECT, peer, peer), true, NULL,
+				 peer);
+	}
+	lookup_end(endpoint);
+}
+
+APART static int connect_ours(int fd, const struct sockaddr *to, socklen_t length)
+{
+	struct address peer;
+	int result;
+
+	if (direct_connect(fd, to, length, &result))
+		return result;
+	if (to && length >= sizeof(to->sa_family) && to->sa_family == AF_UNSPEC)
+		pin_descriptor(fd, REASON_SHUT_DOWN);
+	result = NEXT(connect)(fd, to, length);
+	int error = errno;
+	if ((!result || error == EINPROGRESS || error == EINTR) &&
+	    address_from_socket(&peer, to, length))
+		note_connecting(fd, &peer);
+	errno = error;
+	return result;
+}
+
+WRAPPER int connect(int fd, __CONST_SOCKADDR_ARG to, socklen_t length)
+{
+	return descriptor_peek(fd) ? connect_ours(fd, to.__sockaddr__, length)
+				   : NEXT(connect)(fd, to, length);
+}
+ALIAS(__connect, connect);
+
+WRAPPER int listen(int fd, int backlog)
+{
+	int result = NEXT(listen)(fd, backlog);
+
+	/* A listener never has a lane, so no fork need concern itself with it. */
+	if (!result && descriptor_peek(fd) && !table_is_borrowed() && !direct_listen(fd, backlog))
+		pin_descriptor(fd, REASON_NO_RULE);
+	return result;
+}
+
+/* An inherited listener is unknown to us, and then only the new socket can say what it is. */
+static void follow_accepted(const struct rules *rules, struct stream *listener, int fd)
+{
+	struct address local, peer;
+
+	if ((!listener && sys_get_int_option(fd, SOL_SOCKET, SO_PROTOCOL) != IPPROTO_TCP) ||
+	    !address_of_local_end(&local, fd) || !address_of_peer(&peer, fd))
+		return;
+	struct endpoint *endpoint = follow(fd);
+	if (!endpoint)
+		return;
+	/* A connection inherits its listener's options. */
+	if (listener && stream_has_tcp_only_option(listener))
+		stream_request_pin(stream_of(endpoint), REASON_SOCKET_OPTION);
+	stream_set_route(stream_of(endpoint), rules_match(rules, ROLE_LISTEN, &local, &peer), false,
+			 &local, &peer);
+	endpoint_put(endpoint);
+}
+
+static int note_accepted(int listener, int fd)
+{
+	const struct rules *rules = process_rules();
+	int saved_errno = errno;
+
+	if (fd < 0 || !rules || table_was_borrowed())
+		return fd;
+	guard_enter();
+	struct endpoint *endpoint = descriptor_get(listener);
+	follow_accepted(rules, stream_of(endpoint), fd);
+	if (endpoint)
+		endpoint_put(endpoint);
+	guard_leave();
+	errno = saved_errno;
+	return fd;
+}
+
+WRAPPER int accept(int fd, __SOCKADDR_ARG from, socklen_t *length)
+{
+	int result;
+
+	if (direct_accept(fd, from.__sockaddr__, length, 0, &result))
+		return result;
+	return note_accepted(fd, NEXT(accept)(fd, from, length));
+}
+
+WRAPPER int accept4(int fd, __SOCKADDR_ARG from, socklen_t *length, int flags)
+{
+	int result;
+
+	if (direct_accept(fd, from.__sockaddr__, length, flags, &result))
+		return result;
+	return note_accepted(fd, NEXT(accept4)(fd, from, length, flags));
+}
+
+APART static int shutdown_ours(int fd, int how)
+{
+	int result;
+
+	if (direct_shutdown(fd, how, &result))
+		return result;
+
+	struct endpoint *endpoint = lookup_begin(fd);
+	if (!endpoint)
+		return NEXT(shutdown)(fd, how);
+	result = stream_of(endpoint)
+			 ? (int)with_errno(stream_shutdown(stream_of(endpoint), fd, how))
+			 : NEXT(shutdown)(fd, how);
+	lookup_end(endpoint);
+	return result;
+}
+
+WRAPPER int shutdown(int fd, int how)
+{
+	return descriptor_peek(fd) ? shutdown_ours(fd, how) : NEXT(shutdown)(fd, how);
+}

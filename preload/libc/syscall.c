@@ -1,0 +1,253 @@
+/* syscall() is a second door to every call, and the only one to some. */
+#include <dlfcn.h>
+#include <linux/seccomp.h>
+
+#include "base/fork.h"
+#include "base/guard.h"
+#include "core/next.h"
+#include "core/process.h"
+#include "libc/asynchronous.h"
+#include "libc/clone.h"
+#include "libc/descriptors.h"
+#include "libc/exec.h"
+#include "libc/exit.h"
+#include "libc/release.h"
+#include "libc/waiting.h"
+#include "stream/io_uring.h"
+#include "wait/descriptor.h"
+
+#define ARGUMENT_COUNT 6
+/* Not a result that any of these calls gives. */
+#define NOT_TAKEN (-2L)
+
+#define INT(n) ((int)a[n])
+#define SIZE(n) ((size_t)a[n])
+#define POINTER(n) ((void *)a[n]) /* NOLINT(performance-no-int-to-ptr): that is the interface */
+
+static long pass_on(long number, const long a[ARGUMENT_COUNT])
+{
+	return NEXT(syscall)(number, a[0], a[1], a[2], a[3], a[4], a[5]);
+}
+
+/* Calls whose first argument is one of our descriptors. */
+static long take_call_on_ours(long number, const long a[ARGUMENT_COUNT])
+{
+	switch (number) {
+	case SYS_read:
+		return read(INT(0), POINTER(1), SIZE(2));
+	case SYS_write:
+		return write(INT(0), POINTER(1), SIZE(2));
+	case SYS_readv:
+		return readv(INT(0), POINTER(1), INT(2));
+	case SYS_writev:
+		return writev(INT(0), POINTER(1), INT(2));
+	case SYS_preadv2:
+		return preadv2(INT(0), POINTER(1), INT(2), a[3], INT(5));
+	case SYS_pwritev2:
+		return pwritev2(INT(0), POINTER(1), INT(2), a[3], INT(5));
+	case SYS_recvfrom:
+		return recvfrom(INT(0), POINTER(1), SIZE(2), INT(3), (struct sockaddr *)POINTER(4),
+				POINTER(5));
+	case SYS_sendto:
+		return sendto(INT(0), POINTER(1), SIZE(2), INT(3), (struct sockaddr *)POINTER(4),
+			      (socklen_t)a[5]);
+	case SYS_recvmsg:
+		return recvmsg(INT(0), POINTER(1), INT(2));
+	case SYS_recvmmsg:
+		return recvmmsg(INT(0), POINTER(1), (unsigned)a[2], INT(3), POINTER(4));
+	case SYS_connect:
+		return connect(INT(0), (struct sockaddr *)POINTER(1), (socklen_t)a[2]);
+	case SYS_listen:
+		return listen(INT(0), INT(1));
+	case SYS_getsockname:
+		return getsockname(INT(0), (struct sockaddr *)POINTER(1), POINTER(2));
+	case SYS_getpeername:
+		return getpeername(INT(0), (struct sockaddr *)POINTER(1), POINTER(2));
+	case SYS_shutdown:
+		return shutdown(INT(0), INT(1));
+	case SYS_setsockopt:
+		return setsockopt(INT(0), INT(1), INT(2), POINTER(3), (socklen_t)a[4]);
+	case SYS_getsockopt:
+		return getsockopt(INT(0), INT(1), INT(2), POINTER(3), POINTER(4));
+	case SYS_fcntl:
+		return fcntl(INT(0), INT(1), POINTER(2));
+	case SYS_ioctl:
+		return ioctl(INT(0), (unsigned long)a[1], POINTER(2));
+	case SYS_dup:
+		return dup(INT(0));
+#ifdef SYS_epoll_wait
+	case SYS_epoll_wait:
+		return epoll_wait(INT(0), POINTER(1), INT(2), INT(3));
+#endif
+	case SYS_epoll_pwait:
+		return epoll_pwait(INT(0), POINTER(1), INT(2), INT(3), POINTER(4));
+	case SYS_epoll_pwait2:
+		return epoll_pwait2_of_program(INT(0), POINTER(1), INT(2), POINTER(3), POINTER(4));
+	default:
+		return NOT_TAKEN;
+	}
+}
+
+/* Unlike libc's forms, the kernel's leave in the timeout what was not used. */
+static long wait_and_update_timeout(long number, const long a[ARGUMENT_COUNT])
+{
+	struct timespec *timeout = number == SYS_ppoll ? POINTER(2) : POINTER(4);
+	uint64_t deadline = timeout ? clock_after(clock_from_timespec(*timeout)) : FOREVER;
+	const sigset_t *const *mask_and_size = POINTER(5);
+	int result = number == SYS_ppoll ? ppoll(POINTER(0), SIZE(1), timeout, POINTER(3))
+					 : pselect(INT(0), POINTER(1), POINTER(2), POINTER(3),
+						   timeout, mask_and_size ? *mask_and_size : NULL);
+
+	if (timeout && deadline != FOREVER && timeout_is_valid(timeout) &&
+	    (timeout->tv_sec || timeout->tv_nsec))
+		*timeout = clock_to_timespec(clock_until(deadline));
+	return result;
+}
+
+/* Calls that may concern us whatever their first argument is. */
+static long take_call(long number, const long a[ARGUMENT_COUNT])
+{
+	switch (number) {
+	case SYS_close:
+		return close(INT(0));
+	case SYS_close_range:
+		return close_range_of_program((unsigned)a[0], (unsigned)a[1], INT(2));
+#ifdef SYS_dup2
+	case SYS_dup2:
+		return dup2(INT(0), INT(1));
+	case SYS_poll:
+		return poll(POINTER(0), SIZE(1), INT(2));
+	case SYS_select:
+		return select(INT(0), POINTER(1), POINTER(2), POINTER(3), POINTER(4));
+#endif
+	case SYS_dup3:
+		return dup3(INT(0), INT(1), INT(2));
+	case SYS_ppoll:
+	case SYS_pselect6:
+		return wait_and_update_timeout(number, a);
+	case SYS_socket:
+		return socket(INT(0), INT(1), INT(2));
+#ifdef SYS_accept
+	case SYS_accept:
+		return accept(INT(0), (struct sockaddr *)POINTER(1), POINTER(2));
+#endif
+	case SYS_accept4:
+		return accept4(INT(0), (struct sockaddr *)POINTER(1), POINTER(2), INT(3));
+	case SYS_sendmsg:
+		return sendmsg(INT(0), POINTER(1), INT(2));
+	case SYS_sendmmsg:
+		return sendmmsg(INT(0), POINTER(1), (unsigned)a[2], INT(3));
+	case SYS_sendfile:
+		return sendfile(INT(0), INT(1), POINTER(2), SIZE(3));
+	case SYS_splice:
+		return splice(INT(0), POINTER(1), INT(2), POINTER(3), SIZE(4), (unsigned)a[5]);
+	case SYS_epoll_create1:
+		return epoll_create1(INT(0));
+	case SYS_epoll_ctl:
+		return epoll_ctl(INT(0), INT(1), INT(2), POINTER(3));
+	case SYS_execve:
+		return execve(POINTER(0), POINTER(1), POINTER(2));
+	case SYS_execveat:
+		return execveat_of_program(INT(0), POINTER(1), POINTER(2), POINTER(3), INT(4));
+	case SYS_prctl:
+		return prctl(INT(0), a[1], a[2], a[3], a[4]);
+	case SYS_unshare:
+		return unshare(INT(0));
+	case SYS_setns:
+		return setns(INT(0), INT(1));
+	case SYS_exit:
+		exit_this_thread(INT(0));
+	case SYS_exit_group:
+		_exit(INT(0));
+	default:
+		return descriptor_peek(INT(0)) ? take_call_on_ours(number, a) : NOT_TAKEN;
+	}
+}
+
+/* CLONE_VM for a call that makes no copy of the process. */
+static uint64_t clone_flags(long number, const long a[ARGUMENT_COUNT])
+{
+#ifdef SYS_fork
+	if (number == SYS_fork)
+		return 0;
+#endif
+	/* The flags are the first member of clone3()'s structure. */
+	if (number == SYS_clone3 && a[0] && SIZE(1) >= sizeof(uint64_t))
+		return *(const uint64_t *)POINTER(0);
+	return number == SYS_clone ? (unsigned long)a[0] : CLONE_VM;
+}
+
+/* libuv only tries io_uring, for epoll_ctl(), and does as well without it. */
+static bool is_libuv(const void *caller)
+{
+	void *known = dlsym(RTLD_DEFAULT, "uv_loop_init");
+	Dl_info theirs, libuvs;
+
+	if (!known)
+		dlerror();
+	return known && dladdr(caller, &theirs) && dladdr(known, &libuvs) &&
+	       theirs.dli_fbase == libuvs.dli_fbase;
+}
+
+/* Calls that the kernel gets as they are, once we are out of their way. */
+static void make_way(long number, const long a[ARGUMENT_COUNT])
+{
+	switch (number) {
+	case SYS_io_uring_setup:
+		if (io_uring_matters())
+			release_for_good(REASON_IO_URING);
+		break;
+	case SYS_io_submit:
+		pin_submitted_descriptors(a[1], POINTER(2));
+		break;
+	case SYS_seccomp:
+		/* Without a filter, the call only probes for support. */
+		if (a[0] == SECCOMP_SET_MODE_FILTER ? a[2] : !a[0] && !a[1])
+			release_and_forget(REASON_SECCOMP);
+		break;
+	case SYS_setuid:
+	case SYS_setgid:
+	case SYS_setreuid:
+	case SYS_setregid:
+	case SYS_setresuid:
+	case SYS_setresgid:
+	case SYS_setgroups:
+		release_verbs_lanes();
+		break;
+	default:
+		break;
+	}
+}
+
+APART static long syscall_with_care(long number, const long a[ARGUMENT_COUNT], const void *caller)
+{
+	if (guard.depth)
+		return pass_on(number, a);
+	if (clone_prepare(clone_flags(number, a))) {
+		long child = pass_on(number, a);
+
+		fork_finish(child == 0);
+		return child;
+	}
+	if (number == SYS_io_uring_setup && !process_is_released() && is_libuv(caller))
+		return with_errno(-ENOSYS);
+	make_way(number, a);
+
+	long result = take_call(number, a);
+	return result == NOT_TAKEN ? pass_on(number, a) : result;
+}
+
+TAKES_ALL_ARGUMENTS WRAPPER long syscall(long number, ...)
+{
+	long a[ARGUMENT_COUNT];
+	va_list arguments;
+
+	va_start(arguments, number);
+	for (int i = 0; i < ARGUMENT_COUNT; i++)
+		a[i] = va_arg(arguments, long);
+	va_end(arguments);
+	/* Locks in other languages' libraries come this way all the time. */
+	if (number == SYS_futex)
+		return pass_on(number, a);
+	return syscall_with_care(number, a, __builtin_return_address(0));
+}

@@ -1,0 +1,173 @@
+/* poll(), select() and epoll. A wait that names none of our descriptors is the kernel's alone. */
+#include "libc/waiting.h"
+#include "base/clock.h"
+#include "core/next.h"
+#include "core/process.h"
+#include "libc/abandon.h"
+#include "libc/fortify.h"
+#include "stream/lookup.h"
+#include "wait/epoll.h"
+#include "wait/poll.h"
+
+static bool names_ours(const struct pollfd *fds, nfds_t count)
+{
+	for (nfds_t i = 0; fds && count <= DESCRIPTOR_LIMIT && i < count; i++)
+		if (descriptor_peek(fds[i].fd))
+			return true;
+	return false;
+}
+
+static uint64_t duration_of(const struct timespec *timeout)
+{
+	return timeout ? clock_from_timespec(*timeout) : FOREVER;
+}
+
+APART static int poll_with_care(struct pollfd *fds, nfds_t count, int timeout)
+{
+	if (!names_ours(fds, count))
+		return NEXT(poll)(fds, count, timeout);
+	return (int)with_errno(poll_wait(fds, count, clock_from_milliseconds(timeout), NULL));
+}
+
+WRAPPER int poll(struct pollfd *fds, nfds_t count, int timeout)
+{
+	return count == 1 && fds && !descriptor_peek(fds->fd) ? NEXT(poll)(fds, 1, timeout)
+							      : poll_with_care(fds, count, timeout);
+}
+ALIAS(__poll, poll);
+
+WRAPPER int ppoll(struct pollfd *fds, nfds_t count, const struct timespec *timeout,
+		  const sigset_t *mask)
+{
+	if (!names_ours(fds, count) || !timeout_is_valid(timeout))
+		return NEXT(ppoll)(fds, count, timeout, mask);
+	return (int)with_errno(poll_wait(fds, count, duration_of(timeout), mask));
+}
+
+int checked_poll(struct pollfd *fds, nfds_t count, int timeout, size_t room)
+	EXPORTED_AS(__poll_chk);
+int checked_poll(struct pollfd *fds, nfds_t count, int timeout, size_t room)
+{
+	check_fits(count, room / sizeof(*fds));
+	return poll(fds, count, timeout);
+}
+
+int checked_ppoll(struct pollfd *fds, nfds_t count, const struct timespec *timeout,
+		  const sigset_t *mask, size_t room) EXPORTED_AS(__ppoll_chk);
+int checked_ppoll(struct pollfd *fds, nfds_t count, const struct timespec *timeout,
+		  const sigset_t *mask, size_t room)
+{
+	check_fits(count, room / sizeof(*fds));
+	return ppoll(fds, count, timeout, mask);
+}
+
+APART static int select_with_care(int count, fd_set *input, fd_set *output, fd_set *urgent,
+				  struct timeval *timeout)
+{
+	if (!select_names_ours(count, input, output, urgent))
+		return NEXT(select)(count, input, output, urgent, timeout);
+	return (int)with_errno(select_wait_timeval(count, input, output, urgent, timeout));
+}
+
+static uint64_t first_word(const fd_set *set)
+{
+	return set ? (uint64_t)set->fds_bits[0] : 0;
+}
+
+WRAPPER int select(int count, fd_set *input, fd_set *output, fd_set *urgent,
+		   struct timeval *timeout)
+{
+	if (count > 0 && count <= DESCRIPTOR_LOW_COUNT && !urgent &&
+	    !((first_word(input) | first_word(output)) & descriptor_low_bits))
+		return NEXT(select)(count, input, output, urgent, timeout);
+	return select_with_care(count, input, output, urgent, timeout);
+}
+ALIAS(__select, select);
+
+WRAPPER int pselect(int count, fd_set *input, fd_set *output, fd_set *urgent,
+		    const struct timespec *timeout, const sigset_t *mask)
+{
+	if (!select_names_ours(count, input, output, urgent) || !timeout_is_valid(timeout))
+		return NEXT(pselect)(count, input, output, urgent, timeout, mask);
+	return (int)with_errno(
+		select_wait(count, input, output, urgent, duration_of(timeout), mask));
+}
+
+/* Also before the rules are loaded: other libraries' constructors make sets too. */
+WRAPPER int epoll_create1(int flags)
+{
+	if (process_is_released() || table_was_borrowed())
+		return (int)with_errno(sys_call(SYS_epoll_create1, flags));
+	return (int)with_errno(epoll_set_create(flags));
+}
+
+WRAPPER int epoll_create(int size)
+{
+	return size > 0 ? epoll_create1(0) : (int)with_errno(-EINVAL);
+}
+
+WRAPPER int epoll_ctl(int epoll_fd, int operation, int fd, struct epoll_event *event)
+{
+	if (!descriptor_peek(fd))
+		return (int)with_errno(sys_call(SYS_epoll_ctl, epoll_fd, operation, fd, event));
+	/* A set that we did not see made is waited on without us. */
+	if (!descriptor_peek(epoll_fd) && operation == EPOLL_CTL_ADD)
+		pin_descriptor(fd, REASON_FOREIGN_EPOLL);
+	return (int)with_errno(epoll_set_control(epoll_fd, operation, fd, event));
+}
+
+static void abandon_blind_wait(void *wait)
+{
+	epoll_set_end_blind_wait(wait, NULL, 0, -1);
+}
+
+APART static int wait_on_our_set(int epoll_fd, struct epoll_event *events, int capacity,
+				 int timeout, const sigset_t *mask)
+{
+	uint64_t duration = clock_from_milliseconds(timeout);
+	struct epoll_blind_wait plain;
+
+	if (epoll_set_begin_blind_wait(&plain, epoll_fd)) {
+		uint64_t deadline = duration ? clock_after(duration) : 0;
+		abandon_handler abandon;
+
+		on_abandon(&abandon, abandon_blind_wait, &plain);
+		int found = NEXT(epoll_pwait)(epoll_fd, events, capacity, timeout, mask);
+		on_abandon_end(&abandon, false);
+		int error = errno;
+		int count = epoll_set_end_blind_wait(&plain, events, capacity, found);
+
+		errno = error;
+		/* A socket may have got its lane, and left the kernel's set, meanwhile. */
+		if (count || (!found && !epoll_set_has_lanes(epoll_fd)))
+			return count;
+		duration = clock_until(deadline);
+	}
+	return (int)with_errno(epoll_set_wait(epoll_fd, events, capacity, duration, mask));
+}
+
+WRAPPER int epoll_wait(int epoll_fd, struct epoll_event *events, int capacity, int timeout)
+{
+	return descriptor_peek(epoll_fd)
+		       ? wait_on_our_set(epoll_fd, events, capacity, timeout, NULL)
+		       : NEXT(epoll_wait)(epoll_fd, events, capacity, timeout);
+}
+
+WRAPPER int epoll_pwait(int epoll_fd, struct epoll_event *events, int capacity, int timeout,
+			const sigset_t *mask)
+{
+	return descriptor_peek(epoll_fd)
+		       ? wait_on_our_set(epoll_fd, events, capacity, timeout, mask)
+		       : NEXT(epoll_pwait)(epoll_fd, events, capacity, timeout, mask);
+}
+
+int epoll_pwait2_of_program(int epoll_fd, struct epoll_event *events, int capacity,
+			    const struct timespec *timeout, const sigset_t *mask)
+{
+	if (descriptor_peek(epoll_fd) && timeout_is_valid(timeout))
+		return (int)with_errno(
+			epoll_set_wait(epoll_fd, events, capacity, duration_of(timeout), mask));
+	return (int)with_errno(sys_call(SYS_epoll_pwait2, epoll_fd, events, capacity, timeout, mask,
+					KERNEL_SIGSET_BYTES));
+}
+ALIAS(epoll_pwait2, epoll_pwait2_of_program);

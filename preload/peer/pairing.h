@@ -1,0 +1,56 @@
+/*
+ * Pairing finds the other end of a TCP connection and gives both ends a recoverable lane. The end
+ * that connected offers, and the end that accepted claims. It runs on the service thread. An end
+ * may hold a lane that its peer has given up: that lane then breaks, before any byte is on it.
+ */
+#pragma once
+
+#include "core/rules/rules.h"
+#include "core/status/reason.h"
+#include "transport/lane.h"
+#include "wait/service.h"
+
+struct pairing_method;
+
+/* One attempt. The owner zeroes it, fills in the first group, and keeps it until `done`. */
+struct pairing {
+	bool offers;
+	struct address local, peer; /* of the TCP connection */
+	const struct route *route;
+	lane_notify_fn *notify;
+	void *owner;
+	/* Gets a lane, or NULL and the reason. */
+	void (*done)(struct pairing *pairing, struct lane *lane, enum reason reason);
+
+	const struct pairing_method *method;
+	void *state;	     /* the method's own */
+	enum reason setback; /* the reason to give at the deadline; a method may refine it */
+	struct job job;	     /* runs the method's step: post it, or have it watch a descriptor */
+	struct link link;
+	uint64_t deadline, backoff;
+};
+
+/* Service thread only, under a hold that lasts until `done`, which may run before these return. */
+void pairing_start(struct pairing *pairing);
+void pairing_cancel(struct pairing *pairing, enum reason reason);
+
+/* The rest is for the two methods. */
+
+struct pairing_method {
+	/* Runs first when the attempt is admitted, then whenever its job does, until it is
+	 * finished. */
+	void (*step)(struct pairing *pairing);
+	/* Releases what `state` still holds. Runs once, on success too; `state` may be NULL. */
+	void (*release)(struct pairing *pairing, enum reason outcome);
+};
+
+extern const struct pairing_method shm_pairing, verbs_pairing;
+
+void pairing_succeed(struct pairing *pairing, struct lane *lane);
+void pairing_fail(struct pairing *pairing, enum reason reason);
+
+/* Runs the step again after a back-off, unless the deadline comes first. */
+void pairing_retry(struct pairing *pairing);
+
+/* The reason that fits a negative error number from a system call. */
+enum reason pairing_reason_for(int error);

@@ -1,0 +1,227 @@
+/*
+ * The offering end. A claim gets a queue pair only for a ticket that is right and new, so a flood
+ * from strangers costs a MAC each and no memory. It gets the stream only for its proof.
+ */
+#include <stdlib.h>
+
+#include "peer/verbs.h"
+
+#define CANDIDATE_COUNT 4
+/* More than the claims that the true peer makes in one attempt. */
+#define REMEMBERED_NONCES 32
+#define BACKLOG 64
+
+struct candidate {
+	struct pairing *pairing;
+	struct verbs_setup setup;
+	struct transcript transcript;
+	struct lane *lane; /* connected, and not yet proved */
+};
+
+struct offer {
+	struct pairing *pairing;
+	struct verbs_id listener;
+	struct candidate candidates[CANDIDATE_COUNT];
+	uint8_t nonces[REMEMBERED_NONCES][CLAIM_NONCE_BYTES];
+	size_t admitted;
+};
+
+static void dismiss(struct candidate *candidate)
+{
+	verbs_cancel(&candidate->setup);
+	if (candidate->lane)
+		candidate->lane->ops->destroy(candidate->lane);
+	candidate->lane = NULL;
+}
+
+static void wake(void *owner, enum lane_event event)
+{
+	struct pairing *pairing = owner;
+
+	(void)event;
+	service_post(&pairing->job);
+}
+
+static void compose_reply(struct verbs_setup *setup)
+{
+	struct candidate *candidate = container_of(setup, struct candidate, setup);
+
+	candidate->transcript.ends = setup->ends;
+	proof_write_reply(&candidate->transcript, setup->extra);
+}
+
+static void connected(struct verbs_setup *setup, struct lane *lane, int error)
+{
+	struct candidate *candidate = container_of(setup, struct candidate, setup);
+
+	(void)error;
+	candidate->lane = lane;
+	service_post(&candidate->pairing->job);
+}
+
+static bool is_replayed(const struct offer *offer, const struct transcript *transcript)
+{
+	for (size_t i = 0; i < size_min(offer->admitted, REMEMBERED_NONCES); i++)
+		if (!memcmp(offer->nonces[i], transcript->claim_nonce, CLAIM_NONCE_BYTES))
+			return true;
+	return false;
+}
+
+/* The oldest candidate makes way. */
+static int admit(struct offer *offer, const struct rdma_cm_event *request,
+		 const struct transcript *transcript, enum verbs_shortage *shortage)
+{
+	struct candidate *candidate = &offer->candidates[offer->admitted % CANDIDATE_COUNT];
+
+	memcpy(offer->nonces[offer->admitted++ % REMEMBERED_NONCES], transcript->claim_nonce,
+	       CLAIM_NONCE_BYTES);
+	dismiss(candidate);
+	*candidate = (struct candidate){
+		.pairing = offer->pairing,
+		.setup = verbs_pairing_setup(offer->pairing),
+		.transcript = *transcript,
+	};
+	candidate->setup.notify = wake;
+	candidate->setup.owner = offer->pairing;
+	candidate->setup.compose = compose_reply;
+	candidate->setup.done = connected;
+
+	int error = verbs_accept(&candidate->setup, request);
+	*shortage = candidate->setup.shortage;
+	return error;
+}
+
+static void refuse(struct offer *offer, const struct rdma_cm_event *request, enum reason reason)
+{
+	uint8_t refusal[REFUSAL_BYTES];
+
+	offer->pairing->setback = reason;
+	proof_write_refusal(reason, refusal);
+	rdma_reject(request->id, refusal, sizeof(refusal));
+}
+
+/* Returns a reason only if the whole offer must end. */
+static enum reason consider(struct offer *offer, const struct rdma_cm_event *request)
+{
+	uint8_t claim[VERBS_REQUEST_EXTRA_BYTES];
+	struct transcript transcript;
+	enum verbs_shortage shortage;
+	enum reason reason = verbs_pairing_begin(offer->pairing, &transcript);
+
+	if (reason)
+		return reason;
+	reason = verbs_read_request(request, &transcript.ends, claim)
+			 ? REASON_PEER_VERSION
+			 : proof_check_claim(&transcript, claim);
+	if (!reason && is_replayed(offer, &transcript))
+		reason = REASON_WRONG_KEY;
+	if (reason) {
+		refuse(offer, request, reason);
+		return REASON_NONE;
+	}
+
+	int error = admit(offer, request, &transcript, &shortage);
+	if (!error)
+		return REASON_NONE;
+	/* Other errors may be of the claim's making, and must not cost the true peer its turn. */
+	reason = verbs_pairing_reason(error, shortage);
+	if (shortage || error == -ENOMEM)
+		return reason;
+	offer->pairing->setback = reason;
+	return REASON_NONE;
+}
+
+static void handle_event(struct verbs_id *id, const struct rdma_cm_event *event)
+{
+	struct offer *offer = container_of(id, struct offer, listener);
+	enum reason reason = REASON_NONE;
+
+	if (event->event == RDMA_CM_EVENT_CONNECT_REQUEST)
+		reason = consider(offer, event);
+	else if (event->event == RDMA_CM_EVENT_DEVICE_REMOVAL)
+		reason = event->status == -EACCES ? REASON_CREDENTIALS : REASON_NO_DEVICE;
+	if (reason)
+		pairing_fail(offer->pairing, reason);
+}
+
+static void listen_for_claims(struct pairing *pairing, struct offer *offer)
+{
+	enum reason reason =
+		verbs_pairing_bind(pairing, &offer->listener, pairing->local.port, handle_event);
+
+	if (!reason && rdma_listen(offer->listener.cm, BACKLOG)) {
+		reason = verbs_pairing_reason(verbs_last_error(), VERBS_SHORT_OF_NOTHING);
+		verbs_id_close(&offer->listener);
+	}
+	if (reason && reason != REASON_PORT_TAKEN) {
+		pairing_fail(pairing, reason);
+		return;
+	}
+	pairing->setback = reason ? reason : REASON_PEER_SILENT;
+	if (reason)
+		pairing_retry(pairing);
+}
+
+/* Returns the candidate's lane once it is proved. */
+static struct lane *judge(struct candidate *candidate)
+{
+	struct lane *lane = candidate->lane;
+	uint8_t greeting[PROOF_BYTES];
+
+	if (!lane)
+		return NULL;
+	lane->ops->refresh(lane);
+	bool broken = lane->ops->news(lane) & LANE_BROKEN;
+	if (!verbs_lane_greeting(lane, greeting)) {
+		if (broken)
+			dismiss(candidate);
+		return NULL;
+	}
+	if (proof_check_greeting(&candidate->transcript, greeting)) {
+		candidate->pairing->setback = REASON_WRONG_KEY;
+		dismiss(candidate);
+		return NULL;
+	}
+	candidate->lane = NULL;
+	return lane;
+}
+
+static void step(struct pairing *pairing)
+{
+	if (!pairing->state)
+		pairing->state = calloc(1, sizeof(struct offer));
+	struct offer *offer = pairing->state;
+	if (!offer) {
+		pairing_fail(pairing, REASON_NO_MEMORY);
+		return;
+	}
+	offer->pairing = pairing;
+	if (!offer->listener.cm) {
+		listen_for_claims(pairing, offer);
+		return;
+	}
+	for (size_t i = 0; i < CANDIDATE_COUNT; i++) {
+		struct lane *lane = judge(&offer->candidates[i]);
+
+		if (lane) {
+			verbs_lane_hand_over(lane, pairing->notify, pairing->owner);
+			pairing_succeed(pairing, lane);
+			return;
+		}
+	}
+}
+
+static void release(struct pairing *pairing, enum reason outcome)
+{
+	struct offer *offer = pairing->state;
+
+	(void)outcome;
+	for (size_t i = 0; i < CANDIDATE_COUNT; i++)
+		dismiss(&offer->candidates[i]);
+	verbs_id_close(&offer->listener);
+	/* A candidate may have posted it up to the moment that it was dismissed. */
+	service_cancel(&pairing->job);
+	free(offer);
+}
+
+const struct pairing_method verbs_offer = {step, release};

@@ -1,0 +1,63 @@
+#include "stream/lookup.h"
+
+#include "base/fork.h"
+
+/* The child runs on its parent's thread, whose next call finds this set and clears it. */
+static _Thread_local bool borrowed __attribute__((tls_model("initial-exec")));
+
+bool table_is_borrowed(void)
+{
+	return borrowed = fork_memory_is_borrowed();
+}
+
+bool table_was_borrowed(void)
+{
+	return unlikely(borrowed) && table_is_borrowed();
+}
+
+static struct endpoint *enter_and_get(int fd)
+{
+	if (likely(!descriptor_peek(fd)))
+		return NULL;
+	guard_enter();
+	struct endpoint *endpoint = descriptor_get(fd);
+	if (!endpoint)
+		guard_leave();
+	return endpoint;
+}
+
+bool lookup_is_for_kernel(int fd)
+{
+	if (likely(!table_was_borrowed()))
+		return false;
+	pin_descriptor(fd, REASON_EXEC);
+	return true;
+}
+
+struct endpoint *lookup_begin(int fd)
+{
+	return descriptor_peek(fd) && !lookup_is_for_kernel(fd) ? enter_and_get(fd) : NULL;
+}
+
+void lookup_end(struct endpoint *endpoint)
+{
+	int saved_errno = errno;
+
+	endpoint_put(endpoint);
+	guard_leave();
+	errno = saved_errno;
+}
+
+void pin_descriptor(int fd, enum reason reason)
+{
+	int saved_errno = errno;
+	struct endpoint *endpoint = enter_and_get(fd);
+
+	if (!endpoint)
+		return;
+	if (stream_of(endpoint) &&
+	    (!table_was_borrowed() || stream_may_be_behind(stream_of(endpoint), fd)))
+		stream_pin(stream_of(endpoint), reason);
+	lookup_end(endpoint);
+	errno = saved_errno;
+}
