@@ -61,7 +61,8 @@ static bool ask_netlink(struct node *node)
 		sys_send(fd, nlmsg_hdr(request), nlmsg_hdr(request)->nlmsg_len, 0) > 0 &&
 		parse_netlink_reply(&reply.header, sys_recv(fd, &reply, sizeof(reply), 0), node);
 
-	nlmsg_free(request);
+	if (request)
+		nlmsg_free(request);
 	sys_close(fd);
 	return found;
 }

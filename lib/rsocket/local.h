@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "rsocket/name.h"
+#include "rsocket/common/name.h"
 
 struct local_port {
 	struct address address;

@@ -1,4 +1,6 @@
 lib_sources += files(
-  'bind.c', 'calls.c', 'connect.c', 'data_calls.c', 'iomap.c', 'listen.c', 'local.c',
-  'local_iomap.c', 'name.c', 'options.c', 'settings.c', 'socket.c', 'stream.c',
+  'bind.c', 'connect.c', 'iomap.c', 'listen.c', 'local.c', 'local_iomap.c', 'options.c', 'socket.c',
+  'stream.c',
+  'calls/calls.c', 'calls/data_calls.c',
+  'common/name.c', 'common/settings.c', 'common/sizes.c',
   'datagram/datagram.c', 'datagram/header.c', 'datagram/peers.c', 'datagram/queue.c')

@@ -97,6 +97,10 @@ void rsocket_prepare_setup(struct rsocket *rsocket,
 					      .owner = rsocket,
 					      .done = done};
 	lock_release(&rsocket->send_lock);
+
+	uint32_t *buffer = &rsocket->setup.settings.recv_buffer;
+	if (*buffer && *buffer < 2 * LOW_WATER_LIMIT)
+		*buffer = 2 * LOW_WATER_LIMIT;
 }
 
 void rsocket_establish(struct rsocket *rsocket, struct lane *lane, const union name *local,

@@ -8,8 +8,8 @@
  */
 #pragma once
 
+#include "rsocket/common/settings.h"
 #include "rsocket/local.h"
-#include "rsocket/settings.h"
 #include "wait/endpoint.h"
 
 enum rsocket_state {
@@ -32,7 +32,7 @@ struct local_iomap {
 struct rsocket {
 	struct endpoint endpoint;
 
-	/* Changing this group takes both locks, `send_lock` first, so either is enough to read. */
+	/* Changing this group takes both locks, `recv_lock` first, so either is enough to read. */
 	struct lock send_lock, recv_lock;
 	_Atomic enum rsocket_state state;
 	struct lane *lane;
@@ -98,14 +98,14 @@ static inline struct rsocket *rsocket_of(struct endpoint *endpoint)
 
 static inline void rsocket_lock(struct rsocket *rsocket)
 {
-	lock_acquire(&rsocket->send_lock);
 	lock_acquire(&rsocket->recv_lock);
+	lock_acquire(&rsocket->send_lock);
 }
 
 static inline void rsocket_unlock(struct rsocket *rsocket)
 {
-	lock_release(&rsocket->recv_lock);
 	lock_release(&rsocket->send_lock);
+	lock_release(&rsocket->recv_lock);
 }
 
 /* Gives one reference, or NULL. One that never gets a descriptor ends with rsocket_discard(). */

@@ -7,8 +7,6 @@
 #define HEARD_CLOSED LANE_HEARD(LANE_NOTE_CLOSED)
 #define READABLE (POLLIN | POLLRDNORM)
 #define WRITABLE (POLLOUT | POLLWRNORM)
-/* A mark that the smallest buffer could never reach would stall the stream. */
-#define LOW_WATER_LIMIT (BUFFER_SIZE_MIN / 2)
 
 /* Whether TCP would have had a reset by now. */
 static bool is_reset(const struct rsocket *rsocket, uint32_t news)
@@ -164,7 +162,7 @@ static void poll_connected(struct rsocket *rsocket, uint32_t wanted, bool arm,
 	bool reset = is_reset(rsocket, status.news);
 	bool input_ended = reset || rsocket->reads_ended || status.news & HEARD_END;
 	bool output_ended = reset || rsocket->writes_ended;
-	if (queued && queued >= size_min(rsocket->endpoint.low_water, LOW_WATER_LIMIT))
+	if (endpoint_has_enough(&rsocket->endpoint, queued))
 		ready->events |= READABLE;
 	if (input_ended)
 		ready->events |= READABLE | POLLRDHUP;

@@ -18,6 +18,12 @@
 
 #define DEFAULT_SPIN (100 * UINT64_C(1000))
 
+/*
+ * The kernel too gives up on a low-water mark that the buffer cannot reach. Every lane's receive
+ * buffer is at least twice this.
+ */
+#define LOW_WATER_LIMIT (8 * 1024U)
+
 struct endpoint;
 
 /* Zeroed by the caller of poll. */
@@ -114,6 +120,14 @@ static inline void endpoint_put(struct endpoint *endpoint)
 	/* Acquire and release: whoever frees it has seen every holder's writes. */
 	if (atomic_fetch_sub_explicit(&endpoint->references, 1, memory_order_acq_rel) == 1)
 		endpoint->ops->free(endpoint);
+}
+
+/* Whether that many unread bytes make it readable. */
+static inline bool endpoint_has_enough(const struct endpoint *endpoint, size_t unread)
+{
+	size_t low_water = atomic_load_explicit(&endpoint->low_water, memory_order_relaxed);
+
+	return unread && unread >= size_min(low_water, LOW_WATER_LIMIT);
 }
 
 /* Takes a reference through a pointer that may be stale. False if the endpoint was free. */

@@ -4,7 +4,7 @@
 #include "core/process.h"
 #include "direct/direct.h"
 #include "direct/internal.h"
-#include "rsocket/calls.h"
+#include "rsocket/calls/calls.h"
 #include "rsocket/datagram/datagram.h"
 #include "stream/lookup.h"
 

@@ -9,9 +9,9 @@
 #include "base/pool.h"
 #include "core/process.h"
 #include "direct/internal.h"
-#include "rsocket/calls.h"
+#include "rsocket/calls/calls.h"
+#include "rsocket/common/sizes.h"
 #include "rsocket/datagram/datagram.h"
-#include "rsocket/options.h"
 #include "stream/lookup.h"
 
 #define USUAL_TIMEOUT (2 * SECOND)

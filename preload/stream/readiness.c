@@ -5,8 +5,6 @@
 #define WRITABLE (POLLOUT | POLLWRNORM)
 /* Keeps the machine's steps apart from byte counts in an edge. */
 #define STEP_SHIFT 44
-/* The kernel too gives up on a low-water mark that the buffer cannot reach. */
-#define LOW_WATER_LIMIT ((size_t)8 * 1024)
 
 static bool is_enough(const struct stream *stream, size_t unread)
 {

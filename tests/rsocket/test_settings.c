@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "rsocket/settings.h"
+#include "rsocket/common/settings.h"
 #include "support/suite.h"
 
 static struct rsocket_settings read_with(const char *name, const char *text)

@@ -5,9 +5,9 @@
 #include "base/fork.h"
 #include "base/own_fd.h"
 #include "base/pool.h"
+#include "rsocket/common/name.h"
+#include "rsocket/common/sizes.h"
 #include "rsocket/datagram/peers.h"
-#include "rsocket/name.h"
-#include "rsocket/options.h"
 #include "wait/blocking.h"
 #include "wait/descriptor.h"
 

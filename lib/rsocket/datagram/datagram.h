@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "rsocket/settings.h"
+#include "rsocket/common/settings.h"
 #include "wait/endpoint.h"
 
 /* Makes the UDP socket `fd` a datagram rsocket. */

@@ -1,7 +1,7 @@
 #include "rsocket/datagram/peers.h"
 
 #include "base/pool.h"
-#include "rsocket/name.h"
+#include "rsocket/common/name.h"
 
 #define PEER_LIMIT 1024
 #define RESOLVE_MILLISECONDS 2000

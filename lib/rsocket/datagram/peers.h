@@ -4,8 +4,8 @@
  */
 #pragma once
 
+#include "rsocket/common/settings.h"
 #include "rsocket/datagram/queue.h"
-#include "rsocket/settings.h"
 #include "wait/endpoint.h"
 
 #define PEER_BUCKETS 64

@@ -1,4 +1,4 @@
-#include "rsocket/name.h"
+#include "rsocket/common/name.h"
 
 #include <string.h>
 

@@ -1,7 +1,7 @@
 /* The options and settings that stream and datagram rsockets have alike. */
 #pragma once
 
-#include "rsocket/settings.h"
+#include "rsocket/common/settings.h"
 
 bool option_is_size(int level, int name);
 
@@ -11,5 +11,6 @@ int option_set_size(struct verbs_settings *sizes, bool fixed, int level, int nam
 int option_get_size(const struct verbs_settings *sizes, int level, int name, void *value,
 		    socklen_t *length);
 
-/* As getsockopt() gives an int. */
+/* As getsockopt() gives a value. */
+int option_give_bytes(const void *from, size_t size, void *value, socklen_t *length);
 int option_give_number(int number, void *value, socklen_t *length);

@@ -3,7 +3,7 @@
 #include <stdarg.h>
 
 #include "base/guard.h"
-#include "rsocket/calls.h"
+#include "rsocket/calls/calls.h"
 #include "rsocket/datagram/datagram.h"
 #include "wait/descriptor.h"
 #include "wait/epoll.h"

@@ -2,7 +2,7 @@
 #include <limits.h>
 #include <rdma/rsocket.h>
 
-#include "rsocket/calls.h"
+#include "rsocket/calls/calls.h"
 #include "rsocket/datagram/datagram.h"
 
 struct transfer {

@@ -1,4 +1,4 @@
-#include "rsocket/settings.h"
+#include "rsocket/common/settings.h"
 
 #include <limits.h>
 #include <pthread.h>
