@@ -9,6 +9,8 @@
 static const struct fork_hooks *stages[FORK_STAGE_COUNT];
 static pid_t memory_owner;
 
+bool fork_is_unwatched;
+
 void fork_prepare(void)
 {
 	guard_enter();
@@ -27,7 +29,8 @@ static void fork_parent(void)
 
 static void fork_child(void)
 {
-	memory_owner = getpid();
+	if (memory_owner)
+		memory_owner = getpid();
 	own_fd_close_all();
 	for (int stage = FORK_STAGE_COUNT; stage--;)
 		if (stages[stage] && stages[stage]->child)
@@ -48,6 +51,8 @@ void fork_finish(bool is_child)
 
 void fork_register(enum fork_stage stage, const struct fork_hooks *hooks)
 {
+	if (fork_is_unwatched)
+		return;
 	if (!memory_owner) {
 		memory_owner = getpid();
 		pthread_atfork(fork_prepare, fork_parent, fork_child);

@@ -1,5 +1,6 @@
 subdir('rules')
 subdir('status')
+subdir('sandbox')
 
 preload_sources += files('process.c')
 wrapper_sources += files('late_libraries.c', 'next.c')

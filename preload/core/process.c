@@ -1,11 +1,34 @@
 #include "core/process.h"
 
+#include "base/sys.h"
+#include "core/sandbox/sandbox.h"
+
 static const struct rules *rules;
 static _Atomic bool released;
 
+/* rsockets choose their transport themselves. */
+static unsigned needs_of_rules(void)
+{
+	bool is_direct = rules_use(rules, RULE_DIRECT);
+
+	return is_direct ? NEED_BASICS | NEED_SHM | NEED_VERBS : NEED_BASICS;
+}
+
 const struct rules *process_rules(void)
 {
-	return released ? NULL : rules;
+	if (released || !rules || !sandbox_examine())
+		return NULL;
+	if (unlikely(!sandbox_allows(needs_of_rules()))) {
+		process_mark_released();
+		return NULL;
+	}
+	return rules;
+}
+
+bool process_routes_datagrams(int domain, int protocol)
+{
+	return rules_want_datagram(rules, domain, protocol) && process_rules() &&
+	       sandbox_allows(NEED_VERBS);
 }
 
 void process_mark_released(void)

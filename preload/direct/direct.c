@@ -144,11 +144,9 @@ void direct_free(struct endpoint *endpoint)
 
 void direct_note_socket(int fd, int domain, int type, int protocol)
 {
-	const struct rules *rules = process_rules();
-
 	if ((type & ~(SOCK_NONBLOCK | SOCK_CLOEXEC)) != SOCK_DGRAM ||
 	    (domain != AF_INET && domain != AF_INET6) || (protocol && protocol != IPPROTO_UDP) ||
-	    !rules || !rules_want_datagram(rules, domain, protocol) || table_was_borrowed())
+	    !process_routes_datagrams(domain, protocol) || table_was_borrowed())
 		return;
 	guard_enter();
 	struct rsocket_settings settings = preload_settings();

@@ -1,8 +1,12 @@
 /* Calls that change what the process may do, and that our thread or lanes would not survive. */
+#include "libc/privileges.h"
+
 #include <linux/seccomp.h>
 
 #include "base/fork.h"
 #include "core/next.h"
+#include "core/sandbox/mark.h"
+#include "core/sandbox/sandbox.h"
 #include "libc/exit.h"
 #include "libc/release.h"
 
@@ -77,12 +81,14 @@ WRAPPER int setns(int fd, int type)
 	return NEXT(setns)(fd, type);
 }
 
-/* haproxy forbids itself to fork in this way, after which no thread can start either. */
-static void before_limit(__rlimit_resource_t resource, const struct rlimit *limit)
+void before_limit(pid_t pid, unsigned resource, const struct rlimit *limit)
 {
 	int saved_errno = errno;
 
-	if (resource == RLIMIT_NPROC && limit && limit->rlim_cur <= 1)
+	if (!limit || (pid && pid != fork_memory_owner()))
+		return;
+	/* haproxy forbids itself to fork in this way, after which no thread can start either. */
+	if (resource == RLIMIT_NPROC && limit->rlim_cur <= 1)
 		exit_keep_our_thread();
 	errno = saved_errno;
 }
@@ -91,7 +97,7 @@ CALLED_BY_SANITIZERS WRAPPER int setrlimit(__rlimit_resource_t resource, const s
 {
 	if (!next_functions.next_setrlimit)
 		return (int)with_errno(sys_call(SYS_prlimit64, 0, resource, limit, NULL));
-	before_limit(resource, limit);
+	before_limit(0, resource, limit);
 	return NEXT(setrlimit)(resource, limit);
 }
 ALIAS(setrlimit64, setrlimit);
@@ -101,11 +107,18 @@ CALLED_BY_SANITIZERS WRAPPER int prlimit(pid_t pid, __rlimit_resource_t resource
 {
 	if (!next_functions.next_prlimit)
 		return (int)with_errno(sys_call(SYS_prlimit64, pid, resource, limit, previous));
-	if (!pid || pid == fork_memory_owner())
-		before_limit(resource, limit);
+	before_limit(pid, resource, limit);
 	return NEXT(prlimit)(pid, resource, limit, previous);
 }
 ALIAS(prlimit64, prlimit);
+
+void before_filter(long number, const struct sock_fprog *filter)
+{
+	release_and_forget(REASON_SECCOMP);
+	if (sandbox_allows(NEED_BASICS) && !fork_memory_is_borrowed())
+		sandbox_forbid_all();
+	mark_if_needed(number, filter);
+}
 
 WRAPPER int prctl(int option, ...)
 {
@@ -117,7 +130,9 @@ WRAPPER int prctl(int option, ...)
 		a[i] = va_arg(arguments, unsigned long);
 	va_end(arguments);
 	/* Without a filter, the call only probes for support. */
-	if (option == PR_SET_SECCOMP && (a[0] == SECCOMP_MODE_STRICT || a[1]))
-		release_and_forget(REASON_SECCOMP);
+	if (option == PR_SET_SECCOMP && a[0] == SECCOMP_MODE_STRICT)
+		before_filter(SYS_prctl, NULL);
+	else if (option == PR_SET_SECCOMP && a[0] == SECCOMP_MODE_FILTER && a[1])
+		before_filter(SYS_prctl, (void *)a[1]); /* NOLINT(performance-no-int-to-ptr) */
 	return NEXT(prctl)(option, a[0], a[1], a[2], a[3]);
 }

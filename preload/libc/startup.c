@@ -1,10 +1,21 @@
-/* The preload's constructor. */
+/* The preload's constructors. */
+#include "base/fork.h"
 #include "base/guard.h"
 #include "base/log.h"
 #include "base/own_fd.h"
 #include "core/next.h"
 #include "core/process.h"
+#include "core/sandbox/mark.h"
 #include "libc/exit.h"
+
+/* Before our other constructors, which make system calls. */
+__attribute__((constructor(101))) static void heed_mark(void)
+{
+	if (!mark_is_present())
+		return;
+	fork_is_unwatched = true;
+	process_mark_released();
+}
 
 __attribute__((constructor)) static void start_up(void)
 {
@@ -14,7 +25,8 @@ __attribute__((constructor)) static void start_up(void)
 	own_fd_claims_devices = true;
 	guard_sees_signals = true;
 	log_configure();
-	process_load_rules();
+	if (!process_is_released())
+		process_load_rules();
 	exit_watch();
 	errno = saved_errno;
 }

@@ -11,6 +11,7 @@
 #include "libc/descriptors.h"
 #include "libc/exec.h"
 #include "libc/exit.h"
+#include "libc/privileges.h"
 #include "libc/release.h"
 #include "libc/waiting.h"
 #include "stream/io_uring.h"
@@ -203,7 +204,13 @@ static void make_way(long number, const long a[ARGUMENT_COUNT])
 	case SYS_seccomp:
 		/* Without a filter, the call only probes for support. */
 		if (a[0] == SECCOMP_SET_MODE_FILTER ? a[2] : !a[0] && !a[1])
-			release_and_forget(REASON_SECCOMP);
+			before_filter(number, a[0] ? POINTER(2) : NULL);
+		break;
+	case SYS_setrlimit:
+		before_limit(0, (unsigned)a[0], POINTER(1));
+		break;
+	case SYS_prlimit64:
+		before_limit(INT(0), (unsigned)a[1], POINTER(2));
 		break;
 	case SYS_setuid:
 	case SYS_setgid:

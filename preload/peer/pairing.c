@@ -3,6 +3,7 @@
 
 #include "base/clock.h"
 #include "base/fork.h"
+#include "core/sandbox/sandbox.h"
 #include "transport/shm/socket_owner.h"
 
 #define DEFAULT_ATTEMPT_LIMIT SECOND
@@ -164,13 +165,17 @@ static enum reason choose_method(struct pairing *pairing)
 {
 	const struct route *route = pairing->route;
 
+	if (!sandbox_allows(NEED_SHM) && !sandbox_allows(NEED_VERBS))
+		return REASON_SANDBOX;
 	if (route->via != VIA_VERBS && peer_is_on_this_host(pairing)) {
 		pairing->method = &shm_pairing;
-		return REASON_NONE;
+		return sandbox_allows(NEED_SHM) ? REASON_NONE : REASON_SANDBOX;
 	}
 	if (route->via == VIA_SHM)
 		return REASON_NOT_LOCAL;
 	pairing->method = &verbs_pairing;
+	if (!sandbox_allows(NEED_VERBS))
+		return REASON_SANDBOX;
 	return route->key_kind == KEY_MISSING ? REASON_NO_KEY : REASON_NONE;
 }
 

@@ -84,3 +84,16 @@ test('behaviour-liburing-files', programs['liburing'],
 test('behaviour-symbols', python,
   args: [files('test_symbols.py'), librspreload, lib_internal, preload_internal],
   suite: ['host', 'quick'])
+
+# A sanitizer's runtime makes calls of its own, which these filters would kill.
+if get_option('b_sanitize') == 'none'
+  filtered = executable('filtered', 'filtered.c')
+  foreach transport, suites : {'shm': ['host'], 'verbs': ['verbs', 'long']}
+    test('behaviour-filters-' + transport, python,
+      args: files('test_filters.py'),
+      env: test_env + {'TEST_TRANSPORT': transport},
+      depends: [librspreload, filtered],
+      suite: suites,
+      timeout: 600)
+  endforeach
+endif

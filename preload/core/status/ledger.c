@@ -16,6 +16,7 @@
 #include "base/lock.h"
 #include "base/own_fd.h"
 #include "base/pool.h"
+#include "core/sandbox/sandbox.h"
 #include "core/status/announce.h"
 #include "core/status/ledger_format.h"
 
@@ -141,7 +142,7 @@ static bool move_into(int fd)
 static void publish(void)
 {
 	ledger.opens_until_try = OPENS_BETWEEN_TRIES;
-	if (ledger.restricted || !ledger.chunk_count)
+	if (ledger.restricted || !ledger.chunk_count || !sandbox_allows(NEED_LEDGER))
 		return;
 	if (ledger.fd < 0) {
 		int fd = own_fd((int)sys_call(SYS_memfd_create, LEDGER_NAME,
