@@ -4,22 +4,35 @@
 #include <string.h>
 
 #include "command/command.h"
+#include "command/slips.h"
 
 struct rules *read_rules(struct rules_reader *reader, const char *path)
 {
 	return allocated(path ? rules_read_file(reader, path) : rules_read_usual(reader));
 }
 
-static bool covers_program(const char *outer, const char *inner)
+static bool covers_glob(const char *outer, const char *inner)
 {
-	if (!outer || strcmp(outer, "*") == 0)
-		return true;
-	if (!inner)
-		return false;
 	/* A `*` in the inner glob is matched only by a `*`, unless the outer has `?` or a class. */
 	bool comparable =
 		!strpbrk(inner, "*?[\\") || !(strpbrk(outer, "?[\\") || strpbrk(inner, "[\\"));
 	return strcmp(outer, inner) == 0 || (comparable && fnmatch(outer, inner, 0) == 0);
+}
+
+static bool has_programs(const struct rule *rule, const char *glob)
+{
+	for (size_t i = 0; i < rule->program_count; i++)
+		if (strcmp(rule->programs[i], "*") == 0 || covers_glob(rule->programs[i], glob))
+			return true;
+	return !rule->program_count;
+}
+
+static bool covers_programs(const struct rule *outer, const struct rule *inner)
+{
+	for (size_t i = 0; i < inner->program_count; i++)
+		if (!has_programs(outer, inner->programs[i]))
+			return false;
+	return inner->program_count || has_programs(outer, "*");
 }
 
 static bool has_peers(const struct rule *rule, const struct network *peers)
@@ -36,7 +49,7 @@ static bool covers(const struct rule *outer, const struct rule *inner, enum rule
 	static const struct network anyone = {.families = NETWORK_ANY};
 
 	if (!(outer->role & role) || !network_covers(&outer->network, &inner->network) ||
-	    !covers_program(outer->program, inner->program))
+	    !covers_programs(outer, inner))
 		return false;
 	if (has_peers(outer, role == ROLE_CONNECT ? &inner->network : &anyone))
 		return true;
@@ -79,41 +92,18 @@ static const struct rule *find_shadow(const struct rules *rules, const struct ru
 	return taker;
 }
 
-static bool excludes_own_destination(const struct rule *rule)
-{
-	for (size_t i = 0; i < rule->peer_count; i++)
-		if (network_covers(&rule->peers[i], &rule->network) ||
-		    network_covers(&rule->network, &rule->peers[i]))
-			return false;
-	return rule->role == ROLE_CONNECT && rule->peer_count;
-}
-
-static bool has_lane_options(const struct rule *rule)
-{
-	const struct route *route = &rule->route;
-
-	return route->via != VIA_ANY || route->key_kind != KEY_MISSING || rule->key_path ||
-	       (route->after & route->buffer & route->spin & route->timeout) != RULE_UNSET;
-}
-
 static void review(const struct rules *rules, const struct rule *rule)
 {
 	struct rule_problem problem = {.source = rules->source, .line = rule->line};
 	const struct rule *shadow = find_shadow(rules, rule);
-	char *cause = NULL;
+	char *cause =
+		shadow ? formatted("this rule can never match: line %u comes first", shadow->line)
+		       : find_slip(rule, &problem.hint);
 
-	if (shadow) {
-		problem.cause = cause =
-			formatted("this rule can never match: line %u comes first", shadow->line);
+	if (shadow)
 		problem.hint = "the first matching rule wins, so put the narrower one above";
-	} else if (excludes_own_destination(rule)) {
-		problem.cause = "this rule can never match: peer= leaves out its address";
-		problem.hint = "for connect, the peer is the destination; drop peer=";
-	} else if (rule->route.action == RULE_TCP && has_lane_options(rule)) {
-		problem.cause = "only program= and peer= have an effect on a tcp rule";
-		problem.hint = "drop the other options, or make the action auto";
-	}
-	if (problem.cause)
+	problem.cause = cause;
+	if (cause)
 		print_problem(NULL, &problem);
 	free(cause);
 }

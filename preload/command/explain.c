@@ -16,7 +16,8 @@ static struct address host_operand(const char *text)
 
 static struct address service_operand(char *text)
 {
-	struct services services = {0};
+	struct files files = {0};
+	struct services services = {.files = &files};
 	struct port_range range;
 	char *colon = strrchr(text, ':');
 
@@ -26,6 +27,7 @@ static struct address service_operand(char *text)
 	struct address address = host_operand(text);
 	const char *flaw = port_range_parse(&range, colon, &services);
 	services_free(&services);
+	bundle_free(&files.seen);
 	if (flaw || range.first != range.last)
 		usage_error("bad port '%s': %s", colon, flaw ? flaw : "it is more than one");
 	address.port = range.first;
@@ -54,7 +56,8 @@ static void describe(const struct rule *rule)
 	else if (route->key_kind == KEY_NONE)
 		puts("  peer on another host: verbs, with no key");
 	else
-		puts("  peer on another host: TCP, because there is no key");
+		puts("  peer on another host: TCP, because there is no key that this user can "
+		     "read");
 }
 
 static int explain(int argc, char **argv)

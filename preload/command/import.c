@@ -1,4 +1,4 @@
-/* rspreload import: the `use` lines of libsdp.conf and libvma.conf as our rules. */
+/* rspreload import: the `use` lines of libsdp.conf, libvma.conf and libxlio.conf as our rules. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -14,7 +14,8 @@ struct import {
 	const char *path;
 	struct lines line;
 	char *program; /* from libvma's last application-id; NULL after a bad one */
-	unsigned carried, lost;
+	unsigned understood, lost;
+	unsigned settled_roles; /* those in which a rule has taken every connection */
 };
 
 static void note(struct import *import, const char *text)
@@ -37,6 +38,12 @@ static void lose_bad_rule(struct rules_reader *reader, const struct rule_problem
 	lose(container_of(reader, struct import, reader), problem->cause);
 }
 
+static bool takes_all(const struct rule *rule)
+{
+	return rule->network.families == NETWORK_ANY && !rule->program_count &&
+	       rule->ports[0].first <= 1 && rule->ports[0].last == UINT16_MAX;
+}
+
 static void emit(struct import *import, const char *action, const char *role, const char *program,
 		 const char *service)
 {
@@ -51,7 +58,9 @@ static void emit(struct import *import, const char *action, const char *role, co
 
 	if (rules->count) {
 		say(stdout, "%s", rules->list[0].text);
-		import->carried++;
+		import->understood++;
+		if (takes_all(&rules->list[0]))
+			import->settled_roles |= rules->list[0].role;
 	}
 	rules_free(rules);
 	free(text);
@@ -73,15 +82,16 @@ static void use_sdp(struct import *import, char **words)
 	     words[3], words[4]);
 }
 
-/* use vma|os tcp_server|tcp_client ADDRESS:PORTS[:LOCAL_ADDRESS:LOCAL_PORTS] */
+/* use vma|xlio|os tcp_server|tcp_client ADDRESS:PORTS[:LOCAL_ADDRESS:LOCAL_PORTS] */
 static void use_vma(struct import *import, char **words)
 {
 	if (strncasecmp(words[2], "udp_", strlen("udp_")) == 0) {
 		lose(import, "the rules are for TCP, and UDP stays with the kernel");
+		import->understood++;
 		return;
 	}
 	if (import->line.count != 4 || !is_one_of(words[2], "tcp_server", "tcp_client")) {
-		lose(import, "expected use vma|os tcp_server|tcp_client ADDRESS:PORTS");
+		lose(import, "expected use vma|xlio|os tcp_server|tcp_client ADDRESS:PORTS");
 		return;
 	}
 	char *address_end = strchr(words[3], words[3][0] == '[' ? ']' : ':');
@@ -89,7 +99,11 @@ static void use_vma(struct import *import, char **words)
 	char *local = ports && ports != words[3] ? strchr(ports + 1, ':') : NULL;
 	if (local && strcmp(local, ":*:*") != 0) {
 		lose(import, "a rule cannot name a second address and port");
-		return;
+		import->understood++;
+		/* The last rule must not move what this line kept with the kernel. */
+		if (!is_one_of(words[1], "os"))
+			return;
+		note(import, "so this keeps all that the first pair names on TCP");
 	}
 	if (local)
 		*local = '\0';
@@ -125,10 +139,10 @@ static void convert(struct import *import)
 		lose(import, "it is not a whole use, application-id or log line");
 	else if (is_one_of(words[1], "sdp", "tcp", "both"))
 		use_sdp(import, words);
-	else if (is_one_of(words[1], "vma", "os"))
+	else if (is_one_of(words[1], "vma", "xlio", "os"))
 		use_vma(import, words);
 	else
-		lose(import, "the transport is none of sdp, tcp, both, vma and os");
+		lose(import, "the transport is none of sdp, tcp, both, vma, xlio and os");
 }
 
 static int import_file(int argc, char **argv)
@@ -146,16 +160,17 @@ static int import_file(int argc, char **argv)
 	import.program = formatted("*");
 	for (lines_start(&import.line, text.bytes, text.size); lines_next(&import.line);)
 		convert(&import);
-	puts("# What no rule names stays on TCP. To move that too, end with: " DEFAULT_RULE);
-	if (!import.carried)
+	if (import.lost && !import.understood)
 		complain("%s gave no rule", import.path);
+	else if (import.settled_roles != ROLE_ANY)
+		puts("# As in the old file, what no line names is accelerated.\n" DEFAULT_RULE);
 	free(import.program);
 	free(text.bytes);
-	return import.lost || !import.carried ? EXIT_FAILURE : EXIT_SUCCESS;
+	return import.lost ? EXIT_FAILURE : EXIT_SUCCESS;
 }
 
 const struct command import_command = {
-	"import", "FILE", "Turn a libsdp.conf or libvma.conf into rules",
+	"import", "FILE", "Turn a libsdp.conf, libvma.conf or libxlio.conf into rules",
 	"The rules go to standard output. What could not be carried over is named on standard\n"
 	"error and in comments, and makes the exit status 1.\n",
 	import_file};

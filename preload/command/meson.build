@@ -20,6 +20,7 @@ rspreload = executable('rspreload',
   'program.c',
   'report.c',
   'run.c',
+  'slips.c',
   'status.c',
   'summary.c',
   c_args: [

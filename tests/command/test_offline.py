@@ -81,6 +81,24 @@ class Check(CommandTest):
             errors = self.rspreload("check", RSPRELOAD_RULES=rules)[1]
             self.assertEqual("can never match" in errors, never, rules)
 
+    def test_slips_are_named(self):
+        for rule, warning in {
+            "*:1 program=a,b; tcp any *:1 program=b": "can never match",
+            "10.0.0.1:1 peer=fd00::1": "can never match",
+            "239.1.1.1:1": "multicast",
+            "10.1.0.0:1": "that one host",
+            "*:1 peer=fd00::": "that one host",
+            '*:1 program="pgbench psql"': "one name with a space",
+            "*:1 program=pgbench+psql": "one name",
+            "*:1 program=all": "* stands for all",
+            "*:1 program=pg.*": "needs a dot",
+            "*:1 program=redis-server.service": "names a unit",
+            "*:1 program=server.py": "interpreter",
+        }.items():
+            self.assertIn(warning, self.rspreload("check", RSPRELOAD_RULES="tcp any " + rule)[1])
+        sound = "tcp any *:1 program=python3.*,g++; tcp any *:1 program=g++,cc"
+        self.assertEqual(self.rspreload("check", RSPRELOAD_RULES=sound)[1], "")
+
     def test_explain(self):
         self.write(
             "r",
@@ -138,6 +156,7 @@ class Import(CommandTest):
                 "tcp listen *:22",
                 "auto listen 192.168.1.0/24:5000-5010 program=ttcp*",
                 "auto connect [fd00::1]:*",
+                "auto any *:*",
             ],
         )
         self.assertIn("old:1: logging", errors)
@@ -155,11 +174,29 @@ class Import(CommandTest):
                 "auto listen *:6379 program=redis*",
                 "tcp connect 10.0.0.1:* program=redis*",
                 "tcp connect [::1]:7",
+                "auto any *:*",
             ],
         )
         for line in (4, 5, 6, 9):
             self.assertIn(f"old:{line}: not carried over", errors)
         self.assertIn("old:7: the id is dropped", errors)
+
+    def test_the_meaning_is_kept(self):
+        for text, meaning in {
+            "# nothing but comments": ["auto any *:*"],
+            "application-id * *\nuse os tcp_server *:22": ["tcp listen *:22", "auto any *:*"],
+            "use xlio tcp_server *:6379\nuse os tcp_server *:*\nuse os tcp_client *:*": [
+                "auto listen *:6379",
+                "tcp listen *:*",
+                "tcp connect *:*",
+            ],
+        }.items():
+            self.assertEqual(self.convert(text, status=0)[0], meaning)
+
+    def test_what_is_lost_errs_towards_tcp(self):
+        rules = self.convert("use os tcp_client *:22:10.0.0.2:*", status=1)[0]
+        self.assertEqual(rules, ["tcp connect *:22", "auto any *:*"])
+        self.assertEqual(self.convert("not a configuration", status=1)[0], [])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-/* Reads the input in each of the three forms that rules take, and matches against the result. */
+/* Reads the input in each of the forms that rules take, and matches against the result. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -44,5 +44,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	probe(rules_read_bytes(&reader, "/etc/preload_config", (const char *)data, size));
 	probe(rules_read_string(&reader, RULES_VARIABLE, string));
 	free(string);
+	/* Another process may have written anything as its bundle. */
+	reader.files.instead = &(struct bundle){(char *)data, size};
+	probe(rules_read_again(&reader));
 	return 0;
 }

@@ -193,6 +193,28 @@ START_TEST(spelling_changes_nothing)
 }
 END_TEST
 
+static const char *const ways_to_name_redis[] = {
+	"auto any *:80 program=psql,redis-server",
+	"auto any *:80 program=\"psql, redis-*\"",
+	"auto any *:80 program='redis-*'",
+	"auto any *:80 program='psql','redis-*' via='shm'",
+	"auto any *:80 program=\u201credis-*\u201d",
+	"auto any *:80 program=\u2018redis-*\u2019; # it's ours",
+	"auto any *:80 program=redis-server;",
+	"auto any '*:80' program=redis-server ;",
+	"auto any *:80 program=redis[,-]server\u200b",
+	"auto any *:80 program=caf\u00e9,redis-server",
+};
+
+START_TEST(programs_are_named_as_people_type_them)
+{
+	load(ways_to_name_redis[_i]);
+	ck_assert_ptr_nonnull(connecting("::1", 80));
+	load("auto any *:80 program=psql,'redis'");
+	ck_assert_ptr_null(connecting("::1", 80));
+}
+END_TEST
+
 static const char *const faults[][2] = {
 	{"\r\n\r\nfast any *:*", "3: unknown action 'fast'"},
 	{"auto", "role is missing"},
@@ -227,6 +249,24 @@ static const char *const faults[][2] = {
 	{"auto any *:* spin=50", "with its unit"},
 	{"auto any *:* timeout=0", "1ms to"},
 	{"auto any *:* program=\"a", "quotation mark"},
+	{"auto any *:* program=a,", "is empty"},
+	{"auto any *:* program=a;b", "other than a comma"},
+	{"auto any *:* program=a; via=shm", "other than a comma"},
+	{"auto any *:* program=a|b", "other than a comma"},
+	{"auto any *:* program={a,b}", "brackets"},
+	{"auto any *:* program=[a,b]", "one character"},
+	{"auto any *:* program=a[", "not closed"},
+	{"auto any *:* program=^pg", "regular expression"},
+	{"auto any *:* program=.*", "regular expression"},
+	{"auto any *:* program=$NAME", "variable"},
+	{"auto any *:* program=!sshd", "negated"},
+	{"auto any *:* program==a", "second ="},
+	{"auto any *:* program=psql.", "punctuation"},
+	{"auto any *:* program='a", "stray quotation mark"},
+	{"auto any *:* program=`a`", "stray quotation mark"},
+	{"auto any *:* program=redis\u2013server", "typographic"},
+	{"auto any *:* program=\x93pg*\x94", "typographic"},
+	{"; auto any *:*", "unknown action ';'"},
 	{"auto any *:0 program=another", "bad port"},
 	{"direct any *:* key=k", "direct cannot use a key"},
 	{"auto any *:* via=verbs", "needs a key"},
@@ -358,6 +398,48 @@ START_TEST(a_bad_key_is_refused_where_it_is_needed)
 }
 END_TEST
 
+START_TEST(a_path_keeps_its_apostrophes)
+{
+	put("o'brien's", GOOD_KEY, 0600);
+	load("auto any *:1 key=o'brien's # isn't quoted");
+	ck_assert_int_eq(connecting("::1", 1)->key_kind, KEY_SECRET);
+}
+END_TEST
+
+START_TEST(an_unreadable_key_costs_only_verbs)
+{
+	put("key", GOOD_KEY, 0);
+	chmod(folder, 0755);
+	bool was_root = !geteuid() && !seteuid(1);
+	load_usual();
+	ck_assert_int_eq(connecting("::1", 1)->key_kind, KEY_MISSING);
+	setenv(RULES_VARIABLE, "auto any *:1 key=key; auto any *:2 via=verbs", 1);
+	load_usual();
+	ck_assert_int_eq(connecting("::1", 2)->key_kind, KEY_MISSING);
+	ck_assert(!was_root || !seteuid(0));
+}
+END_TEST
+
+START_TEST(a_bundle_gives_the_same_rules_without_the_files)
+{
+	put("key", GOOD_KEY, 0600);
+	load("auto any *:https program=redis-*\ntcp any *:* program=other");
+	struct rules *first = rules;
+	ck_assert(!remove("key") && !remove("rules.conf"));
+	reader = (struct rules_reader){.report = keep_first_error, .files.instead = &first->bundle};
+	rules = rules_read_again(&reader);
+	ck_assert_int_eq(connecting("::1", 443)->key[KEY_BYTES - 1], 0x1f);
+	ck_assert_uint_eq(rules->count, 1);
+	ck_assert(bundle_equals(&first->bundle, &rules->bundle));
+
+	bundle_hide_secrets(&first->bundle);
+	ck_assert_ptr_null(memmem(first->bundle.bytes, first->bundle.size, HEX, strlen(HEX)));
+	rules_free(rules_read_again(&reader));
+	expect_error("cannot use the key");
+	rules_free(first);
+}
+END_TEST
+
 START_TEST(upstream_lines_choose_by_program_and_family)
 {
 	put("preload_config",
@@ -394,6 +476,11 @@ Suite *test_suite(void)
 	tcase_add_test(all, sources_have_an_order);
 	tcase_add_test(all, each_rule_gets_its_key);
 	tcase_add_loop_test(all, a_bad_key_is_refused_where_it_is_needed, 0, ARRAY_SIZE(bad_keys));
+	tcase_add_loop_test(all, programs_are_named_as_people_type_them, 0,
+			    ARRAY_SIZE(ways_to_name_redis));
+	tcase_add_test(all, a_path_keeps_its_apostrophes);
+	tcase_add_test(all, an_unreadable_key_costs_only_verbs);
+	tcase_add_test(all, a_bundle_gives_the_same_rules_without_the_files);
 	tcase_add_test(all, upstream_lines_choose_by_program_and_family);
 	suite_add_tcase(suite, all);
 	return suite;

@@ -50,18 +50,18 @@ static const char *parse(uint8_t key[KEY_BYTES], struct lines *lines)
 	return memcmp(key, zeros, KEY_BYTES) == 0 ? "it is all zeros" : NULL;
 }
 
-struct key_flaw key_read(uint8_t key[KEY_BYTES], const char *path)
+struct key_flaw key_read(struct files *files, uint8_t key[KEY_BYTES], const char *path)
 {
 	struct text text;
 	struct lines lines;
 	struct key_flaw flaw = {.hint = MAKE_ONE};
-	int error = text_read(&text, path);
+	int error = files_read(files, &text, path, true);
 
 	if (error) {
 		flaw.cause = text_error(error);
-		flaw.absent = error == -ENOENT || error == -ENOTDIR;
+		flaw.error = error;
 		if (error == -EACCES)
-			flaw.hint = "give it the service's group and mode 640, or say via=shm";
+			flaw.hint = "give it the service's group and mode 640";
 		return flaw;
 	}
 	if (text.mode & (S_IROTH | S_IWOTH)) {

@@ -1,6 +1,7 @@
 /* A key file is one line: "rspreload-key-1", a space, and 64 hexadecimal digits. */
 #pragma once
 
+#include "core/rules/files.h"
 #include "core/rules/rules.h"
 
 #define KEY_TAG "rspreload-key-"
@@ -10,8 +11,8 @@
 struct key_flaw {
 	const char *cause; /* NULL if the key is good */
 	const char *hint;
-	bool absent;
+	int error; /* of reading the file */
 };
 
-struct key_flaw key_read(uint8_t key[KEY_BYTES], const char *path);
+struct key_flaw key_read(struct files *files, uint8_t key[KEY_BYTES], const char *path);
 void key_format(const uint8_t key[KEY_BYTES], char text[KEY_TEXT_BYTES]);

@@ -19,6 +19,17 @@ struct last_key {
 	uint8_t bytes[KEY_BYTES];
 };
 
+/* The key is meant for other users, so this is no fault of the rules. */
+static void warn_of_unreadable_key(struct rules_reader *reader, const char *path, const char *hint)
+{
+	char cause[PATH_MAX];
+
+	(void)snprintf(cause, sizeof(cause),
+		       "this user cannot read the key %.1000s, so cannot use verbs", path);
+	reader->report(reader, &(struct rule_problem){false, reader->rules->source, reader->line,
+						      cause, hint});
+}
+
 static void give_key(struct rules_reader *reader, struct rule *rule, const char *usual_path,
 		     struct last_key *last)
 {
@@ -29,16 +40,20 @@ static void give_key(struct rules_reader *reader, struct rule *rule, const char 
 		return;
 	bool known = last->path && strcmp(last->path, path) == 0;
 	if (!known)
-		last->flaw = key_read(last->bytes, path);
+		last->flaw = key_read(&reader->files, last->bytes, path);
 	last->path = path;
 	reader->line = rule->line;
 
-	if (!last->flaw.cause) {
+	int error = last->flaw.error;
+	if (!last->flaw.cause || (error == -ENOKEY && reader->only_shows)) {
 		route->key_kind = KEY_SECRET;
 		memcpy(route->key, last->bytes, KEY_BYTES);
 		if (!rule->key_path)
 			rule->key_path = strdup(path);
-	} else if (rule->key_path || !last->flaw.absent) {
+	} else if (error == -EACCES) {
+		if (!known)
+			warn_of_unreadable_key(reader, path, last->flaw.hint);
+	} else if (rule->key_path || (error != -ENOENT && error != -ENOTDIR)) {
 		reader_fail(reader, last->flaw.hint, "cannot use the key %s: %s", path,
 			    last->flaw.cause);
 	} else if (route->via == VIA_VERBS) {
@@ -49,16 +64,23 @@ static void give_key(struct rules_reader *reader, struct rule *rule, const char 
 	}
 }
 
+static void report_no_memory(struct rules_reader *reader, const char *source)
+{
+	bundle_free(&reader->files.seen);
+	reader->errors++;
+	reader->report(reader, &(struct rule_problem){true, source, 0, "out of memory",
+						      "free some memory"});
+}
+
 static bool begin(struct rules_reader *reader, const char *source)
 {
 	reader->line = 0;
+	reader->services.files = &reader->files;
 	reader->rules = calloc(1, sizeof(*reader->rules));
 	if (reader->rules && (reader->rules->source = strdup(source)))
 		return true;
 	free(reader->rules);
-	reader->errors++;
-	reader->report(reader, &(struct rule_problem){true, source, 0, "out of memory",
-						      "free some memory"});
+	report_no_memory(reader, source);
 	return false;
 }
 
@@ -81,6 +103,8 @@ static struct rules *finish(struct rules_reader *reader)
 	}
 	explicit_bzero(&last, sizeof(last));
 	services_free(&reader->services);
+	rules->bundle = reader->files.seen;
+	reader->files.seen = (struct bundle){0};
 	return rules;
 }
 
@@ -128,7 +152,7 @@ struct rules *rules_read_bytes(struct rules_reader *reader, const char *source, 
 struct rules *rules_read_file(struct rules_reader *reader, const char *path)
 {
 	struct text text;
-	int error = text_read(&text, path);
+	int error = files_read(&reader->files, &text, path, false);
 
 	if (!error) {
 		struct rules *rules = rules_read_bytes(reader, path, text.bytes, text.size);
@@ -143,32 +167,52 @@ struct rules *rules_read_file(struct rules_reader *reader, const char *path)
 	return finish(reader);
 }
 
-/* A dangling link counts: its owner meant there to be rules. */
-static bool is_present(const char *path)
-{
-	struct stat file;
-	long error = sys_call(SYS_newfstatat, AT_FDCWD, path, &file, AT_SYMLINK_NOFOLLOW);
-
-	return error != -ENOENT && error != -ENOTDIR;
-}
-
-struct rules *rules_read_usual(struct rules_reader *reader)
+/* `text` and `named` are the values of the two variables. */
+static struct rules *read_first_source(struct rules_reader *reader, const char *text,
+				       const char *named)
 {
 	static const char *const names[] = {"rules.conf", UPSTREAM_FILE};
-	const char *text = secure_getenv(RULES_VARIABLE);
-	const char *named = secure_getenv(CONFIG_VARIABLE);
+	struct files *files = &reader->files;
 	char path[PATH_MAX];
 
+	if (!files_note(files, PROGRAM_ENTRY, reader->program) ||
+	    !files_note(files, SETTINGS_ENTRY, reader->settings_dir) ||
+	    !files_note(files, "=" RULES_VARIABLE, text) ||
+	    !files_note(files, "=" CONFIG_VARIABLE, named)) {
+		report_no_memory(reader, "(settings)");
+		return NULL;
+	}
 	if (text && text[0])
 		return rules_read_string(reader, RULES_VARIABLE, text);
 	if (named && named[0])
 		return rules_read_file(reader, named);
 	for (size_t i = 0; reader->settings_dir && i < ARRAY_SIZE(names); i++) {
 		(void)snprintf(path, sizeof(path), "%s/%s", reader->settings_dir, names[i]);
-		if (is_present(path))
+		if (files_have(files, path))
 			return rules_read_file(reader, path);
 	}
 	return rules_read_string(reader, "(built-in)", DEFAULT_RULE);
+}
+
+struct rules *rules_read_usual(struct rules_reader *reader)
+{
+	return read_first_source(reader, secure_getenv(RULES_VARIABLE),
+				 secure_getenv(CONFIG_VARIABLE));
+}
+
+struct rules *rules_read_again(struct rules_reader *reader)
+{
+	struct files *files = &reader->files;
+	const struct bundle *from = files->instead ? files->instead : files->earlier;
+
+	reader->program = bundle_text(from, PROGRAM_ENTRY);
+	reader->settings_dir = bundle_text(from, SETTINGS_ENTRY);
+	if (!files_note(files, DIRECTORY_ENTRY, bundle_text(from, DIRECTORY_ENTRY))) {
+		report_no_memory(reader, "(settings)");
+		return NULL;
+	}
+	return read_first_source(reader, bundle_text(from, "=" RULES_VARIABLE),
+				 bundle_text(from, "=" CONFIG_VARIABLE));
 }
 
 void rules_free(struct rules *rules)
@@ -179,6 +223,7 @@ void rules_free(struct rules *rules)
 		rule_release(&rules->list[i]);
 	free(rules->list);
 	free(rules->source);
+	bundle_free(&rules->bundle);
 	free(rules);
 }
 

@@ -7,6 +7,7 @@
 
 #include "base/clock.h"
 #include "base/sys.h"
+#include "core/rules/programs.h"
 #include "core/rules/reader.h"
 
 #define KIB (UINT64_C(1) << 10)
@@ -83,11 +84,21 @@ static bool parse_service(struct rules_reader *reader, struct rule *rule, char *
 
 static bool parse_program(struct rules_reader *reader, struct rule *rule, char *value)
 {
-	if (strchr(value, '/'))
-		return reader_fail(reader, "give the name alone, as in program=redis-*",
-				   "program " WORD " has a directory", value);
-	rule->program = strdup(value);
-	return have_memory(reader, rule->program);
+	char *list = rule->program_list = strdup(value);
+
+	rule->programs = calloc(list_length(value), sizeof(*rule->programs));
+	if (!have_memory(reader, list) || !have_memory(reader, rule->programs))
+		return false;
+	for (char *glob; (glob = program_glob_next(&list));) {
+		const char *flaw = program_glob_flaw(glob);
+
+		if (flaw)
+			return reader_fail(reader,
+					   "give names or globs alone, as in program=psql,redis-*",
+					   "program " WORD " %s", glob, flaw);
+		rule->programs[rule->program_count++] = glob;
+	}
+	return true;
 }
 
 static bool parse_peer(struct rules_reader *reader, struct rule *rule, char *list)
@@ -204,7 +215,8 @@ static bool parse_option(struct rules_reader *reader, struct rule *rule, char *w
 			return reader_fail(reader, "write NAME=VALUE, with no spaces",
 					   "%s= has no value", option->name);
 		if (*seen & 1U << i)
-			return reader_fail(reader, "keep one; peer= takes a list with commas",
+			return reader_fail(reader,
+					   "keep one; program= and peer= take lists with commas",
 					   "%s= is given twice", option->name);
 		*seen |= 1U << i;
 		return option->parse ? option->parse(reader, rule, value)
@@ -288,7 +300,10 @@ static bool make_room(struct rules_reader *reader)
 
 static bool is_for_program(const struct rule *rule, const char *program)
 {
-	return !program || !rule->program || fnmatch(rule->program, program, 0) == 0;
+	for (size_t i = 0; program && i < rule->program_count; i++)
+		if (fnmatch(rule->programs[i], program, 0) == 0)
+			return true;
+	return !program || !rule->program_count;
 }
 
 void reader_add_rule(struct rules_reader *reader, struct lines *line)
@@ -312,7 +327,8 @@ void rule_release(struct rule *rule)
 {
 	free(rule->ports);
 	free(rule->peers);
-	free(rule->program);
+	free(rule->programs);
+	free(rule->program_list);
 	free(rule->key_path);
 	free(rule->text);
 }

@@ -40,8 +40,8 @@ static void read_services(struct services *services)
 	struct text text;
 	struct lines lines;
 
-	*services = (struct services){.looked = true};
-	if (text_read(&text, _PATH_SERVICES))
+	services->looked = true;
+	if (files_read(services->files, &text, _PATH_SERVICES, false))
 		return;
 	/* A name takes at least two bytes of the file, with the blank after it. */
 	services->names = reallocarray(NULL, text.size / 2 + 1, sizeof(*services->names));

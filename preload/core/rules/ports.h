@@ -5,15 +5,18 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "core/rules/files.h"
+
 struct port_range {
 	uint16_t first, last;
 };
 
 /*
  * The TCP names of /etc/services, read at the first need. getservbyname() would load NSS modules
- * into a program that has not started yet. Zero it to begin.
+ * into a program that has not started yet. Zero all but `files` to begin.
  */
 struct services {
+	struct files *files;
 	struct service_name *names;
 	size_t count;
 	char *storage;

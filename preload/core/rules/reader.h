@@ -9,6 +9,9 @@
 #define RULES_MAX 10000
 #define RULES_VARIABLE "RSPRELOAD_RULES"
 #define CONFIG_VARIABLE "RSPRELOAD_CONFIG"
+/* The entries of a bundle that are not files start with =. The two variables are there too. */
+#define PROGRAM_ENTRY "=program"
+#define SETTINGS_ENTRY "=settings"
 #define DEFAULT_RULE "auto any *:*"
 
 struct rule {
@@ -17,8 +20,9 @@ struct rule {
 	struct network network;
 	struct port_range *ports;
 	struct network *peers;
-	size_t port_count, peer_count;
-	char *program;	/* a glob, or NULL */
+	size_t port_count, peer_count, program_count;
+	char **programs; /* globs, which point into `program_list` */
+	char *program_list;
 	char *key_path; /* the key file that the rule names or uses, or NULL */
 	char *text;	/* the rule's words, for showing */
 	/* The same but for names_peers, which depends on the connection. */
@@ -26,7 +30,8 @@ struct rule {
 };
 
 struct rules {
-	char *source; /* a path or a variable's name */
+	char *source;	      /* a path or a variable's name */
+	struct bundle bundle; /* what they were read from */
 	struct rule *list;
 	size_t count, capacity;
 	unsigned actions;	    /* a bit for each enum rule_action in use */
@@ -45,6 +50,8 @@ struct rules_reader {
 	const char *program; /* other programs' rules are checked but dropped; NULL keeps all */
 	const char *settings_dir; /* NULL leaves every key unread */
 	void (*report)(struct rules_reader *reader, const struct rule_problem *problem);
+	bool only_shows; /* a key that a bundle hides counts as good */
+	struct files files;
 
 	unsigned errors;
 	struct rules *rules;
@@ -56,6 +63,12 @@ struct rules_reader {
 struct rules *rules_read_usual(struct rules_reader *reader);
 struct rules *rules_read_file(struct rules_reader *reader, const char *path);
 struct rules *rules_read_string(struct rules_reader *reader, const char *source, const char *text);
+
+/*
+ * Reads for the program and with the settings that a bundle names: `files.instead` if the reader
+ * has that, and else `files.earlier`, whose files are then read from the disk anew.
+ */
+struct rules *rules_read_again(struct rules_reader *reader);
 
 /* The bytes of the file `source`, whose name tells whether it is upstream's preload_config. */
 struct rules *rules_read_bytes(struct rules_reader *reader, const char *source, const char *bytes,

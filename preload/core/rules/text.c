@@ -5,9 +5,6 @@
 
 #include "base/sys.h"
 
-#define BYTE_ORDER_MARK "\xef\xbb\xbf"
-#define NO_BREAK_SPACE "\xc2\xa0"
-
 static int read_whole(struct text *text, int fd, size_t size)
 {
 	text->bytes = malloc(size + 1);
@@ -83,49 +80,102 @@ void lines_start(struct lines *lines, const char *bytes, size_t size)
 	lines->number = 0;
 }
 
-/* Text copied from web pages has no-break spaces, and joined files have marks in the middle. */
+/* The length of the one of `choices` that the text starts with, or 0. They end with NULL. */
+static size_t match_any(const char *at, const char *end, const char *const *choices)
+{
+	for (; *choices; choices++)
+		if (at < end && *at == **choices && starts_with(at, end, *choices))
+			return strlen(*choices);
+	return 0;
+}
+
+/* Text copied from web pages has odd spaces, and joined files have byte order marks inside. */
 static size_t blank_length(const char *at, const char *end)
 {
+	static const char *const blanks[] = {"\u00a0", "\u2002", "\u2003", "\u2007", "\u2009",
+					     "\u200b", "\u202f", "\u3000", "\ufeff", NULL};
+
 	if (*at == ' ' || *at == '\t' || *at == '\f' || *at == '\v')
 		return 1;
-	if ((unsigned char)*at < 0x80)
-		return 0;
-	if (starts_with(at, end, NO_BREAK_SPACE))
-		return strlen(NO_BREAK_SPACE);
-	return starts_with(at, end, BYTE_ORDER_MARK) ? strlen(BYTE_ORDER_MARK) : 0;
+	return (unsigned char)*at < 0x80 ? 0 : match_any(at, end, blanks);
+}
+
+/* Whether only blanks, semicolons and a comment are left. */
+static bool is_spent(const char *at, const char *end)
+{
+	while (at < end && (*at == ';' || blank_length(at, end)))
+		at += *at == ';' ? 1 : blank_length(at, end);
+	return at == end || *at == '#';
+}
+
+static size_t soft_quote_length(const char *at, const char *end)
+{
+	static const char *const quotes[] = {"'",      "\u2018", "\u2019", "\u201a", "\u201c",
+					     "\u201d", "\u201e", "\u00ab", "\u00bb", NULL};
+
+	return match_any(at, end, quotes);
+}
+
+/*
+ * Single and typographic quotation marks may also be part of a path. They quote only around a whole
+ * word, value or member of a list. Returns the closing one, or NULL.
+ */
+static const char *end_of_soft_quote(const char *at, const char *end)
+{
+	size_t opening = soft_quote_length(at, end);
+
+	for (at += opening; opening && at < end; at++) {
+		const char *after = at + soft_quote_length(at, end);
+
+		if (after > at &&
+		    (is_spent(after, end) || *after == ',' || blank_length(after, end)))
+			return at;
+	}
+	return NULL;
+}
+
+/* Copies a word without its quotation marks. Returns its end, or NULL if a " is not closed. */
+static const char *copy_word(const char *at, const char *end, char **out)
+{
+	for (const char *start = at; at < end && !blank_length(at, end) && !is_spent(at, end);) {
+		bool is_value = at == start || at[-1] == '=' || at[-1] == ',';
+		const char *close = is_value ? end_of_soft_quote(at, end) : NULL;
+
+		if (close) {
+			at += soft_quote_length(at, end);
+			*out = mempcpy(*out, at, (size_t)(close - at));
+			at = close + soft_quote_length(close, end);
+		} else if (*at == '"') {
+			close = memchr(at + 1, '"', (size_t)(end - at - 1));
+			if (!close)
+				return NULL;
+			*out = mempcpy(*out, at + 1, (size_t)(close - at - 1));
+			at = close + 1;
+		} else {
+			*(*out)++ = *at++;
+		}
+	}
+	*(*out)++ = '\0';
+	return at;
 }
 
 static const char *split(struct lines *lines, const char *at, const char *end)
 {
 	char *out = lines->storage;
-	bool quoted = false, in_word = false;
 
 	if (end - at > LINE_MAX_BYTES)
 		return "the line is longer than 4096 bytes";
-	while (at < end && (quoted || *at != '#')) {
-		size_t blank = quoted ? 0 : blank_length(at, end);
-
-		if (blank) {
-			if (in_word)
-				*out++ = '\0';
-			in_word = false;
-			at += blank;
-			continue;
-		}
-		if (!in_word) {
-			if (lines->count == LINE_MAX_WORDS)
-				return "the line has more than 32 words";
-			lines->words[lines->count++] = out;
-			in_word = true;
-		}
-		if (*at == '"')
-			quoted = !quoted;
-		else
-			*out++ = *at;
-		at++;
+	while (!is_spent(at, end)) {
+		while (blank_length(at, end))
+			at += blank_length(at, end);
+		if (lines->count == LINE_MAX_WORDS)
+			return "the line has more than 32 words";
+		lines->words[lines->count++] = out;
+		at = copy_word(at, end, &out);
+		if (!at)
+			return "a quotation mark is not closed";
 	}
-	*out = '\0';
-	return quoted ? "a quotation mark is not closed" : NULL;
+	return NULL;
 }
 
 static bool ends_line(const struct lines *lines, char c)

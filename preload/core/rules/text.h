@@ -33,7 +33,7 @@ struct lines {
 
 void lines_start(struct lines *lines, const char *bytes, size_t size);
 
-/* Moves to the next line that has words or a flaw. `#` starts a comment, and `"` quotes. */
+/* Moves to the next line that has words or a flaw. A comment (`#`) and a last `;` are dropped. */
 bool lines_next(struct lines *lines);
 
 /* The index of `word` in `names`, in any letter case, or -1. A name may be NULL. */

@@ -1,0 +1,115 @@
+#include "command/slips.h"
+
+#include <ctype.h>
+#include <string.h>
+
+#include "base/sys.h"
+#include "command/command.h"
+
+#define HOST_PREFIX 128
+#define LAST_BYTE 15
+
+static bool overlaps(const struct network *a, const struct network *b)
+{
+	return network_covers(a, b) || network_covers(b, a);
+}
+
+/* A listener's peer may be anywhere, but has its family. */
+static bool excludes_own_address(const struct rule *rule)
+{
+	for (size_t i = 0; i < rule->peer_count; i++)
+		if (rule->role == ROLE_CONNECT ? overlaps(&rule->peers[i], &rule->network)
+					       : rule->peers[i].families & rule->network.families)
+			return false;
+	return rule->peer_count;
+}
+
+static bool is_multicast(const struct network *network)
+{
+	struct network v4, v6;
+
+	network_parse(&v4, "224.0.0.0/4");
+	network_parse(&v6, "ff00::/8");
+	return network_covers(&v4, network) || network_covers(&v6, network);
+}
+
+static bool lacks_prefix(const struct network *network)
+{
+	const uint8_t *bytes = network->host.s6_addr;
+
+	return network->prefix == HOST_PREFIX && !bytes[LAST_BYTE] &&
+	       (network->families == NETWORK_V4 || !bytes[LAST_BYTE - 1]);
+}
+
+static bool any_network(const struct rule *rule, bool (*is)(const struct network *network))
+{
+	for (size_t i = 0; i < rule->peer_count; i++)
+		if (is(&rule->peers[i]))
+			return true;
+	return is(&rule->network);
+}
+
+static bool ends_with(const char *text, const char *end)
+{
+	return strlen(text) > strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
+}
+
+static const char *doubt_about_glob(const char *glob)
+{
+	static const char *const for_all[] = {"all", "any"};
+	const char *dot_star = strstr(glob, ".*");
+
+	if (strpbrk(glob, " \t"))
+		return "is one name with a space in it";
+	if (word_index(glob, for_all, ARRAY_SIZE(for_all)) >= 0)
+		return "is one name; * stands for all";
+	if (dot_star && dot_star > glob && !isdigit((unsigned char)dot_star[-1]))
+		return "needs a dot in the name, since it is a glob";
+	if (ends_with(glob, ".service"))
+		return "names a unit, not its program";
+	if (ends_with(glob, ".py") || ends_with(glob, ".js") || ends_with(glob, ".jar") ||
+	    ends_with(glob, ".sh") || ends_with(glob, ".rb") || ends_with(glob, ".pl"))
+		return "names a script, whose program is its interpreter";
+	return strpbrk(glob, "+%:") && !strstr(glob, "++") && !strchr(glob, '[')
+		       ? "is one name, with that sign in it"
+		       : NULL;
+}
+
+static const char *idle_option(const struct rule *rule)
+{
+	const struct route *route = &rule->route;
+	bool has_key = route->key_kind != KEY_MISSING || rule->key_path;
+
+	if (route->action == RULE_TCP &&
+	    (route->via != VIA_ANY || has_key ||
+	     (route->after & route->buffer & route->spin & route->timeout) != RULE_UNSET))
+		return "only program= and peer= have an effect on a tcp rule";
+	if (route->action == RULE_DIRECT && route->after != RULE_UNSET)
+		return "after= has no effect on a direct rule";
+	return NULL;
+}
+
+char *find_slip(const struct rule *rule, const char **hint)
+{
+	if (excludes_own_address(rule)) {
+		*hint = "a peer has the address's family, and for connect it is the destination";
+		return formatted("this rule can never match: peer= leaves out its address");
+	}
+	if (any_network(rule, is_multicast)) {
+		*hint = "name the hosts' own addresses";
+		return formatted("a multicast address can never match a TCP connection");
+	}
+	if (any_network(rule, lacks_prefix)) {
+		*hint = "give a network its prefix length, as in 10.1.0.0/16";
+		return formatted("an address that ends in 0 matches that one host alone");
+	}
+	for (size_t i = 0; i < rule->program_count; i++) {
+		const char *doubt = doubt_about_glob(rule->programs[i]);
+
+		*hint = "give the names by which programs are started, as in program=psql,redis-*";
+		if (doubt)
+			return formatted("program '%s' %s", rule->programs[i], doubt);
+	}
+	*hint = "drop what has none";
+	return idle_option(rule) ? formatted("%s", idle_option(rule)) : NULL;
+}

@@ -1,0 +1,25 @@
+/* Where one reading of the rules gets its files: from the disk, or from a bundle. */
+#pragma once
+
+#include "core/rules/bundle.h"
+#include "core/rules/text.h"
+
+/* The name of the entry that says where relative paths start. */
+#define DIRECTORY_ENTRY "=directory"
+
+/* Zeroed, it reads from the disk. */
+struct files {
+	const struct bundle *instead; /* of the disk */
+	const struct bundle *earlier; /* lends its keys, if they can no longer be read */
+	const char *root;	      /* goes before every path */
+	struct bundle seen;	      /* what has been read */
+};
+
+/* As text_read(). A secret that is hidden, or lent and hidden, gives -ENOKEY. */
+MUST_CHECK int files_read(struct files *files, struct text *text, const char *path, bool is_secret);
+
+/* A dangling link counts: its owner meant there to be a file. */
+bool files_have(const struct files *files, const char *path);
+
+/* Adds a setting to what has been seen, unless it is NULL. False if there is no room. */
+MUST_CHECK bool files_note(struct files *files, const char *name, const char *value);
