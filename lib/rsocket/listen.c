@@ -1,8 +1,8 @@
 /* Listeners. The service thread sets connections up, and queues them for the program. */
 #include <sys/epoll.h>
 
-#include "base/own_fd.h"
 #include "rsocket/internal.h"
+#include "transport/shm/meeting.h"
 #include "transport/shm/shm_lane.h"
 #include "wait/blocking.h"
 
@@ -108,14 +108,13 @@ static int admit_client(struct rsocket *listener)
 	if (is_full(listener))
 		return -ENOBUFS;
 
-	int fd = own_fd((int)sys_call(SYS_accept4, listener->unix_fd, NULL, NULL,
-				      SOCK_NONBLOCK | SOCK_CLOEXEC));
+	int fd = meeting_accept(listener->unix_fd);
 	if (fd < 0)
 		return fd;
 
 	struct rsocket *client = begin_arrival(listener);
 	if (!client) {
-		own_fd_close(fd);
+		meeting_close(&fd);
 		return -ENOMEM;
 	}
 	client->unix_fd = fd;

@@ -3,13 +3,13 @@
 #include <arpa/inet.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include "base/clock.h"
 #include "base/own_fd.h"
 #include "base/sys.h"
 #include "base/text.h"
+#include "transport/shm/meeting.h"
 #include "transport/shm/socket_owner.h"
 
 #define NAME_PREFIX "rsocket/%u/"
@@ -25,16 +25,13 @@ struct hello {
 	struct in6_addr source, destination;
 };
 
-static socklen_t name_of_port(const struct local_port *port, struct sockaddr_un *name)
+static struct meeting_place place_of(const struct local_port *port)
 {
 	char host[INET6_ADDRSTRLEN] = DUAL_STACK_HOST;
 
 	if (!port->dual_stack)
 		inet_ntop(AF_INET6, &port->address.host, host, sizeof(host));
-	*name = (struct sockaddr_un){.sun_family = AF_UNIX};
-	return offsetof(struct sockaddr_un, sun_path) + 1 +
-	       snprintf(name->sun_path + 1, sizeof(name->sun_path) - 1, NAME_PREFIX "%s",
-			port->address.port, host);
+	return meeting_abstract(NAME_PREFIX "%s", port->address.port, host);
 }
 
 bool local_port_covers(const struct local_port *port, const struct address *address)
@@ -119,19 +116,13 @@ static bool overlaps_another(const struct local_port *port)
 
 static int take_name(const struct local_port *port, bool exclusive)
 {
-	int fd = own_fd(sys_socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK, 0));
-	struct sockaddr_un name;
-	socklen_t length = name_of_port(port, &name);
+	struct meeting_place place = place_of(port);
+	int fd = meeting_open(&place);
 
-	if (fd < 0)
-		return fd;
-	long error = sys_call(SYS_bind, fd, &name, length);
-	if (!error && exclusive && overlaps_another(port))
-		error = -EADDRINUSE;
-	if (!error)
+	if (fd < 0 || !exclusive || !overlaps_another(port))
 		return fd;
 	own_fd_close(fd);
-	return (int)error;
+	return -EADDRINUSE;
 }
 
 static int take_port(struct local_port *port, bool exclusive)
@@ -164,18 +155,16 @@ static bool may_use_port(int fd, uint16_t port)
 
 static bool is_trusted(int fd, const struct address *destination)
 {
-	uid_t user, owner;
+	uid_t user;
 
 	if (!may_use_port(fd, destination->port))
 		return false;
 
-	int error = tcp_socket_owner(destination, NULL, &owner);
-	if (error == -ENOENT)
-		return true;
-	if (unix_peer_user(fd, &user) != 0)
-		return false;
+	int is_owner = meeting_is_with_owner(fd, destination, NULL);
+	if (is_owner >= 0 || is_owner == -ENOENT)
+		return is_owner != 0;
 	/* Where a sandbox hides the TCP listener, only root and we ourselves are safe. */
-	return error ? user == 0 || user == geteuid() : user == owner;
+	return unix_peer_user(fd, &user) == 0 && (user == 0 || user == geteuid());
 }
 
 struct address local_source(const struct address *bound, const struct address *destination)
@@ -195,9 +184,8 @@ static int say_hello(int fd, const struct address *bound, const struct address *
 	struct address source = local_source(bound, destination);
 	struct hello hello = {HELLO_MAGIC,	  source.port, destination->port,
 			      destination->scope, source.host, destination->host};
-	ssize_t size = sys_send(fd, &hello, sizeof(hello), 0);
 
-	return size < 0 ? -ECONNREFUSED : 0;
+	return meeting_send(fd, &hello, sizeof(hello), -1) ? -ECONNREFUSED : 0;
 }
 
 int local_connect(int *fd, struct local_port *from, const struct address *destination)
@@ -214,22 +202,20 @@ int local_connect(int *fd, struct local_port *from, const struct address *destin
 	else
 		*wildcard = in6addr_any;
 	for (size_t i = 0; i < ARRAY_SIZE(listeners); i++) {
-		struct sockaddr_un name;
-		socklen_t length = name_of_port(&listeners[i], &name);
+		struct meeting_place place = place_of(&listeners[i]);
 		int bound = *fd >= 0 ? *fd : take_port(from, false);
 
 		if (bound < 0)
 			return bound == -EADDRINUSE ? -EADDRNOTAVAIL : bound;
 		*fd = bound;
-		long error = sys_call(SYS_connect, *fd, &name, length);
+		int error = meeting_call(*fd, &place);
 		if (error == -ECONNREFUSED)
 			continue;
 		if (error)
-			return (int)error;
+			return error;
 		if (is_trusted(*fd, destination))
 			return say_hello(*fd, &from->address, destination);
-		own_fd_close(*fd);
-		*fd = -1;
+		meeting_close(fd);
 	}
 	return -ECONNREFUSED;
 }
@@ -239,11 +225,11 @@ int local_meet(int fd, const struct local_port *listener, struct address *local,
 	       struct address *peer)
 {
 	struct hello hello = {0};
-	ssize_t size = sys_recv(fd, &hello, sizeof(hello), MSG_TRUNC);
+	int error = meeting_receive(fd, &hello, sizeof(hello), NULL);
 
-	if (size < 0)
-		return (int)size;
-	if (size != sizeof(hello) || hello.magic != HELLO_MAGIC)
+	if (error)
+		return error;
+	if (hello.magic != HELLO_MAGIC)
 		return -EPROTO;
 	*local = (struct address){hello.destination, hello.scope, hello.destination_port};
 	*peer = (struct address){hello.source, hello.scope, hello.source_port};

@@ -3,9 +3,9 @@
 
 #include "base/fork.h"
 #include "base/guard.h"
-#include "base/own_fd.h"
 #include "base/pool.h"
 #include "rsocket/internal.h"
+#include "transport/shm/meeting.h"
 #include "wait/descriptor.h"
 
 /* How long a closed rsocket tries to deliver what it had sent, and how long exit waits for it. */
@@ -125,11 +125,7 @@ void rsocket_establish(struct rsocket *rsocket, struct lane *lane, const union n
 
 void rsocket_close_unix(struct rsocket *rsocket)
 {
-	if (rsocket->unix_fd < 0)
-		return;
-	service_unwatch(rsocket->unix_fd);
-	own_fd_close(rsocket->unix_fd);
-	rsocket->unix_fd = -1;
+	meeting_close(&rsocket->unix_fd);
 }
 
 void rsocket_release_transports(struct rsocket *rsocket)
