@@ -11,6 +11,7 @@
 #include "base/lock.h"
 #include "base/own_fd.h"
 #include "base/text.h"
+#include "transport/shm/bell_line.h"
 #include "transport/shm/foreign.h"
 #include "wait/service.h"
 #include "wait/source.h"
@@ -34,6 +35,11 @@ static struct doorbell {
 	struct source source;
 	struct bell_address address;
 	long queue_length;
+
+	/* The socket for peers in other network namespaces. Service thread only. */
+	bool has_outer;
+	struct source outer;
+	int outer_handle;
 
 	/* Guards the table and next_search. Only the service thread changes the table. */
 	struct lock lock;
@@ -66,20 +72,21 @@ static socklen_t name_socket(struct sockaddr_un *address, uint64_t name)
 }
 
 /* False if it is worth trying again. A peer that has gone is noticed by other means. */
-static bool send_ring(int fd, const struct bell_address *to)
+static bool send_ring(int fd, const struct bell_address *to, const struct bell_line *line)
 {
 	struct ring_message message = {to->secret, to->number};
 	struct sockaddr_un address;
 	socklen_t length = name_socket(&address, to->name);
-	long result = sys_call(SYS_sendto, fd, &message, sizeof(message),
-			       MSG_DONTWAIT | MSG_NOSIGNAL, &address, length);
+	long result = line ? sys_send(line->fd, &message, sizeof(message), MSG_DONTWAIT)
+			   : sys_call(SYS_sendto, fd, &message, sizeof(message),
+				      MSG_DONTWAIT | MSG_NOSIGNAL, &address, length);
 
 	return result != -EAGAIN && result != -ENOBUFS && result != -ENOMEM;
 }
 
 void bell_ring_peer(struct bell *bell)
 {
-	if (likely(send_ring(doorbell.source.fd, &bell->peer)))
+	if (likely(send_ring(doorbell.source.fd, &bell->peer, bell->line)))
 		return;
 	*bell->peer_missed = true;
 	lock_acquire(&doorbell.retry_lock);
@@ -97,7 +104,7 @@ void bell_ring_once(const struct bell_address *address)
 
 	if (fd < 0)
 		return;
-	send_ring(fd, address);
+	send_ring(fd, address, NULL);
 	sys_close(fd);
 }
 
@@ -109,7 +116,7 @@ static void retry_rings(struct job *job)
 	lock_acquire(&doorbell.retry_lock);
 	list_each(bell, &doorbell.retries, struct bell, retry)
 		if (!*bell->peer_missed ||
-		    send_ring(spare >= 0 ? spare : doorbell.source.fd, &bell->peer))
+		    send_ring(spare >= 0 ? spare : doorbell.source.fd, &bell->peer, bell->line))
 			list_remove(&bell->retry);
 	if (doorbell.retries.first)
 		service_post_at(job, clock_after(doorbell.retry_interval));
@@ -136,7 +143,7 @@ static void search_for_missed_rings(void)
 	doorbell.next_search = start + (clock_now() - start) * SEARCH_SHARE;
 }
 
-static long answer_rings(size_t limit)
+static long answer_rings(int fd, size_t limit)
 {
 	struct ring_message rings[RINGS_AT_ONCE];
 	struct mmsghdr messages[RINGS_AT_ONCE];
@@ -146,7 +153,7 @@ static long answer_rings(size_t limit)
 		parts[i] = (struct iovec){&rings[i], sizeof(rings[i])};
 		messages[i] = (struct mmsghdr){.msg_hdr = {.msg_iov = &parts[i], .msg_iovlen = 1}};
 	}
-	long count = sys_call(SYS_recvmmsg, doorbell.source.fd, messages, limit, MSG_DONTWAIT);
+	long count = sys_call(SYS_recvmmsg, fd, messages, limit, MSG_DONTWAIT);
 	for (long i = 0; i < count; i++) {
 		bool is_whole = messages[i].msg_len == sizeof(rings[i]);
 		struct bell *bell = is_whole && rings[i].number < doorbell.capacity
@@ -162,11 +169,10 @@ static void drain(struct source *source)
 {
 	long total = 0, count;
 
-	(void)source;
 	lock_acquire(&doorbell.lock);
 	/* Bounded, so that a peer that never stops ringing cannot keep us here. */
 	do {
-		count = answer_rings(RINGS_AT_ONCE);
+		count = answer_rings(source->fd, RINGS_AT_ONCE);
 		total += count;
 	} while (count == RINGS_AT_ONCE && total <= doorbell.queue_length);
 	if (total >= doorbell.queue_length)
@@ -223,9 +229,45 @@ static int open_doorbell(void)
 	return 0;
 }
 
+static int open_outer(int fd, int directory)
+{
+	foreign_refuse_descriptors(fd);
+	int error = bell_line_make_handle(fd, directory, &doorbell.outer_handle);
+
+	if (error)
+		return error;
+	admit_only_secret(fd);
+	doorbell.outer = (struct source){.fd = fd, .drain = drain};
+	error = source_add(&doorbell.outer);
+	if (error)
+		own_fd_close(doorbell.outer_handle);
+	return error;
+}
+
+int doorbell_handle(int directory)
+{
+	int error = doorbell.is_open ? 0 : open_doorbell();
+
+	if (error || doorbell.has_outer)
+		return error ? error : doorbell.outer_handle;
+	int fd = own_fd(sys_socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK, 0));
+	error = fd < 0 ? fd : open_outer(fd, directory);
+	if (error) {
+		own_fd_close(fd);
+		return error;
+	}
+	doorbell.has_outer = true;
+	return doorbell.outer_handle;
+}
+
 static void close_doorbell(struct job *job)
 {
 	(void)job;
+	if (doorbell.has_outer) {
+		source_remove(&doorbell.outer);
+		own_fd_close(doorbell.outer.fd);
+		own_fd_close(doorbell.outer_handle);
+	}
 	source_remove(&doorbell.source);
 	service_cancel(&retry_job);
 	own_fd_close(doorbell.source.fd);
@@ -278,10 +320,13 @@ void bell_close(struct bell *bell)
 	lock_acquire(&doorbell.retry_lock);
 	list_remove(&bell->retry);
 	lock_release(&doorbell.retry_lock);
+	bell_line_put(bell->line);
+	bell->line = NULL;
 }
 
 static void forget_in_child(void)
 {
+	bell_lines_forget_in_child();
 	doorbell = (struct doorbell){0};
 }
 

@@ -1,7 +1,7 @@
 /*
  * How a process wakes a sleeping peer: a datagram to the peer's one Unix socket, naming the lane.
- * So neither side holds a descriptor for each lane or each peer, and no peer can take away a
- * wake-up that was meant for another's lane.
+ * So neither side holds a descriptor for each lane, and no peer can take away a wake-up that was
+ * meant for another's lane. Only a peer in another network namespace costs one: see bell_line.h.
  */
 #pragma once
 
@@ -24,12 +24,16 @@ struct bell {
 	 * queue. */
 	_Atomic uint32_t *own_missed, *peer_missed;
 	struct bell_address own, peer;
+	struct bell_line *line; /* to a peer in another network namespace; closed with the bell */
 	struct link retry;
 };
 
 /* Service thread only. bell_open() needs the first three members, and fills in `own`. */
 int bell_open(struct bell *bell);
 void bell_close(struct bell *bell);
+
+/* Service thread only. The handle that such peers need, which stays ours; or a negative error. */
+int doorbell_handle(int directory);
 
 /* Never fails: a ring that cannot be sent now is sent again until it arrives. */
 void bell_ring_peer(struct bell *bell);

@@ -3,7 +3,9 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 
+#include "base/clock.h"
 #include "base/own_fd.h"
 #include "base/sys.h"
 #include "transport/shm/foreign.h"
@@ -49,6 +51,45 @@ int meeting_open(const struct meeting_place *place)
 	if (!error)
 		return fd;
 	own_fd_close(fd);
+	return error;
+}
+
+bool meeting_describe(int fd, struct socket_file *file)
+{
+	struct statx facts = {0};
+
+	sys_call(SYS_statx, fd, "", AT_EMPTY_PATH | AT_STATX_DONT_SYNC, STATX_BASIC_STATS, &facts);
+	*file = (struct socket_file){
+		.device = (uint64_t)facts.stx_dev_major << 32 | facts.stx_dev_minor,
+		.inode = facts.stx_ino,
+		.changed_at = (uint64_t)facts.stx_ctime.tv_sec * SECOND + facts.stx_ctime.tv_nsec,
+		.has_name = facts.stx_nlink,
+	};
+	return S_ISSOCK(facts.stx_mode);
+}
+
+int meeting_bind_file(int fd, int directory, const char *name)
+{
+	struct meeting_place place = meeting_file(directory, name);
+	struct socket_file file;
+	int error = (int)sys_call(SYS_bind, fd, &place.address, place.length);
+
+	if (error)
+		return error;
+	/* By name, chmod() would follow a link that somebody had put in the file's place. */
+	int handle =
+		own_fd((int)sys_call(SYS_openat, directory, name, O_PATH | O_NOFOLLOW | O_CLOEXEC));
+	place = meeting_file(handle, NULL);
+	if (handle < 0)
+		error = handle;
+	else if (!meeting_describe(handle, &file))
+		error = -EADDRINUSE;
+	else
+		error = (int)sys_call(SYS_fchmodat, AT_FDCWD, place.address.sun_path, DEFFILEMODE);
+	if (!error)
+		return handle;
+	own_fd_close(handle);
+	sys_call(SYS_unlinkat, directory, name, 0);
 	return error;
 }
 

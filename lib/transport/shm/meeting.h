@@ -27,6 +27,22 @@ struct meeting_place meeting_file(int fd, const char *name);
 /* A new socket, bound at `place` unless that is NULL. */
 MUST_CHECK int meeting_open(const struct meeting_place *place);
 
+/*
+ * Binds `fd` to a new file in `directory`, which every user may call. Returns an O_PATH descriptor
+ * of what then has that name.
+ */
+MUST_CHECK int meeting_bind_file(int fd, int directory, const char *name);
+
+/* The same in every mount namespace. */
+struct socket_file {
+	uint64_t device, inode;
+	uint64_t changed_at; /* nanoseconds since 1970 */
+	bool has_name;
+};
+
+/* False unless `fd` names a socket's file. It never waits for a file server. */
+MUST_CHECK bool meeting_describe(int fd, struct socket_file *file);
+
 /* -ECONNREFUSED if nobody listens there, -EAGAIN if too many callers wait. */
 MUST_CHECK int meeting_call(int fd, const struct meeting_place *place);
 
