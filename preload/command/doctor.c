@@ -9,7 +9,7 @@
 #include <unistd.h>
 
 #include "command/command.h"
-#include "command/process.h"
+#include "command/process_rules.h"
 #include "command/program.h"
 
 #define MIB (1ULL << 20)
@@ -61,7 +61,8 @@ static void examine_key(const struct rules *rules, const struct rule *rule)
 			"key: %s:%u trusts everyone on the fabric", rules->source, rule->line);
 	else
 		finding(VERDICT_NOTE, "run `rspreload keygen`, and copy the key to the other hosts",
-			"key: %s:%u has none, so connections to other hosts stay on TCP",
+			"key: %s:%u has none that this user can read, so connections to other "
+			"hosts stay on TCP",
 			rules->source, rule->line);
 }
 
@@ -71,12 +72,50 @@ static bool shares_key(const struct rule *a, const struct rule *b)
 	       (a->route.key_kind != KEY_SECRET || strcmp(a->key_path, b->key_path) == 0);
 }
 
-/* Returns whether the rules count on verbs. */
-static bool examine_rules(const char *program)
+static void compare_with_disk(const struct process *process, const struct rules *in_force)
 {
-	struct rules_reader reader = {
-		.program = program, .settings_dir = SETTINGS_DIR, .report = report_problem};
-	struct rules *rules = read_rules(&reader, NULL);
+	struct rules_reader reader = {.report = ignore_problem};
+	struct rules *rules = process_rules_on_disk(process, &reader);
+	bool differs = rules && (rules->count != in_force->count ||
+				 strcmp(rules->source, in_force->source) != 0);
+
+	for (size_t i = 0; rules && !differs && i < rules->count; i++)
+		differs = strcmp(rules->list[i].text, in_force->list[i].text) != 0;
+	if (differs || reader.errors)
+		finding(VERDICT_NOTE, "run `rspreload reload` for it, which names any error",
+			"rules: %s now %s", rules->source,
+			reader.errors ? "has an error" : "differs from what is in force");
+	rules_free(rules);
+}
+
+/* NULL stands for a program that would be started from here. */
+static struct rules *rules_to_examine(const struct process *process, struct rules_reader *reader)
+{
+	if (!process)
+		return read_rules(reader, NULL);
+	struct rules *rules = process_rules_shown(process, reader);
+	if (rules) {
+		compare_with_disk(process, rules);
+		return rules;
+	}
+	if (process->library)
+		finding(VERDICT_NOTE, NULL, "rules: it shows none, so these are read anew%s",
+			process_environment_is_intact(process->pid)
+				? ""
+				: "; its environment is overwritten, so they may not be its own");
+	rules = process_rules_on_disk(process, reader);
+	if (!rules) {
+		process_complain(process->pid, -errno);
+		exit(EXIT_FAILURE);
+	}
+	return rules;
+}
+
+/* Returns whether the rules count on verbs. */
+static bool examine_rules(const struct process *process)
+{
+	struct rules_reader reader = {.settings_dir = SETTINGS_DIR, .report = report_problem};
+	struct rules *rules = rules_to_examine(process, &reader);
 	const struct rule *last = NULL;
 	bool needs_verbs = false;
 
@@ -88,6 +127,8 @@ static bool examine_rules(const char *program)
 	for (size_t i = 0; i < rules->count; i++) {
 		const struct rule *rule = &rules->list[i];
 
+		if (process && !reader.errors)
+			say(stdout, "%-8s%u: %s", "", rule->line, rule->text);
 		if (rule->route.action == RULE_TCP || rule->route.via == VIA_SHM)
 			continue;
 		needs_verbs |= rule->route.via == VIA_VERBS || rule->route.key_kind != KEY_MISSING;
@@ -127,20 +168,21 @@ static int doctor(int argc, char **argv)
 	take_no_options(argc, argv);
 	expect_operands(argc, argv, 0, 1);
 	pid_t pid = argv[optind] ? pid_operand(argv[optind]) : 0;
-	char *program = pid ? adopt_settings(pid) : NULL;
+	struct process process = {0};
+	int error = pid ? process_read(&process, pid) : 0;
 
-	if (pid && !program) {
-		process_complain(pid, -errno);
+	if (error) {
+		process_complain(pid, error);
 		return EXIT_FAILURE;
 	}
 	examine_preload();
-	bool needs_verbs = examine_rules(program);
+	bool needs_verbs = examine_rules(pid ? &process : NULL);
 	examine_socket_lookup();
 	bool has_devices = examine_devices(needs_verbs ? VERDICT_PROBLEM : VERDICT_NOTE);
 	examine_locked_memory(pid ? pid : getpid(), has_devices);
 	if (pid)
-		examine_process(pid, has_devices);
-	free(program);
+		examine_process(&process, has_devices);
+	process_release(&process);
 	return problems ? EXIT_FAILURE : EXIT_SUCCESS;
 }
 

@@ -2,7 +2,8 @@
 #pragma once
 
 #include <stdbool.h>
-#include <sys/types.h>
+
+#include "command/process.h"
 
 #define DEVICE_DIR "/dev/infiniband"
 
@@ -21,7 +22,4 @@ bool examine_devices(enum verdict lack);
 
 void examine_socket_lookup(void);
 
-/* Takes on the process's RSPRELOAD_RULES and RSPRELOAD_CONFIG. Returns its name, from malloc(). */
-char *adopt_settings(pid_t pid);
-
-void examine_process(pid_t pid, bool has_devices);
+void examine_process(const struct process *process, bool has_devices);

@@ -10,67 +10,6 @@
 
 #define DROP_IN "add the systemd drop-in, " DROP_IN_PATH
 
-static void adopt_variable(pid_t pid, const char *entry)
-{
-	static const char rules[] = RULES_VARIABLE "=", config[] = CONFIG_VARIABLE "=";
-
-	if (strncmp(entry, rules, strlen(rules)) == 0)
-		setenv(RULES_VARIABLE, entry + strlen(rules), 1);
-	if (strncmp(entry, config, strlen(config)) != 0 || !entry[strlen(config)])
-		return;
-	const char *name = entry + strlen(config);
-	char *path =
-		name[0] == '/' ? formatted("%s", name) : formatted("/proc/%d/cwd/%s", pid, name);
-	setenv(CONFIG_VARIABLE, path, 1);
-	free(path);
-}
-
-/* Rules name a program by how it was started. Servers then write a title over that. */
-static char *program_name(pid_t pid)
-{
-	char *title = process_line(pid, "cmdline", "");
-
-	if (!title)
-		return formatted("?");
-	title[strcspn(title, " :")] = '\0';
-	char *name = formatted("%s", basename(title));
-	free(title);
-	return name;
-}
-
-char *adopt_settings(pid_t pid)
-{
-	FILE *environment = process_file(pid, "environ");
-	char *entry = NULL;
-	size_t size = 0;
-	bool intact = false;
-
-	if (!environment)
-		return NULL;
-	unsetenv(RULES_VARIABLE);
-	unsetenv(CONFIG_VARIABLE);
-	while (getdelim(&entry, &size, '\0', environment) > 0) {
-		intact |= strncmp(entry, "LD_PRELOAD=", strlen("LD_PRELOAD=")) == 0;
-		adopt_variable(pid, entry);
-	}
-	free(entry);
-	fclose(environment);
-	if (!intact && process_has_preload(pid))
-		finding(VERDICT_NOTE, NULL,
-			"process: its environment is overwritten, so the rules below may not be "
-			"its own");
-	return program_name(pid);
-}
-
-static bool file_has(pid_t pid, const char *name, const char *text)
-{
-	char *line = process_line(pid, name, text);
-	bool found = line;
-
-	free(line);
-	return found;
-}
-
 static bool sees_devices(pid_t pid)
 {
 	char *path = formatted("/proc/%d/root" DEVICE_DIR "/rdma_cm", pid);
@@ -80,10 +19,14 @@ static bool sees_devices(pid_t pid)
 	return seen;
 }
 
-static void examine_sandbox(pid_t pid, bool has_devices, bool was_refused)
+static void examine_sandbox(const struct process *process, bool has_devices)
 {
-	bool filtered = file_has(pid, "status", "Seccomp:\t2");
-	bool few_users = file_has(pid, "uid_map", "") && !file_has(pid, "uid_map", " 4294967295");
+	pid_t pid = process->pid;
+	const char *forbidden = process->ledger.forbidden_call;
+	bool was_refused = process->ledger.totals.reasons[REASON_SANDBOX];
+	bool filtered = process_file_has(pid, "status", "Seccomp:\t2");
+	bool few_users = process_file_has(pid, "uid_map", "") &&
+			 !process_file_has(pid, "uid_map", " 4294967295");
 	bool no_devices = has_devices && !sees_devices(pid);
 
 	if (no_devices)
@@ -93,8 +36,15 @@ static void examine_sandbox(pid_t pid, bool has_devices, bool was_refused)
 	if (was_refused)
 		finding(VERDICT_PROBLEM, DROP_IN,
 			"sandbox: a call that pairing needs has been refused");
-	if (filtered)
-		finding(VERDICT_NOTE, "allow AF_UNIX, AF_NETLINK and memfd_create, or " DROP_IN,
+	if (forbidden[0])
+		finding(VERDICT_NOTE, "allow that call, as with SystemCallFilter=",
+			"sandbox: its seccomp filter forbids %s", forbidden);
+	else if (filtered && !process->has_ledger)
+		finding(VERDICT_NOTE,
+			"start it with RSPRELOAD_LOG=info, which names a forbidden call",
+			"sandbox: it has a seccomp filter, and shows no connection");
+	else if (filtered)
+		finding(VERDICT_NOTE, "allow AF_UNIX and AF_NETLINK, or " DROP_IN,
 			"sandbox: it has a seccomp filter (RestrictAddressFamilies, "
 			"SystemCallFilter)");
 	if (few_users)
@@ -105,19 +55,24 @@ static void examine_sandbox(pid_t pid, bool has_devices, bool was_refused)
 		finding(VERDICT_OK, NULL, "sandbox: none found");
 }
 
-void examine_process(pid_t pid, bool has_devices)
+void examine_process(const struct process *process, bool has_devices)
 {
-	struct process process;
-	const struct ledger_totals *totals = &process.ledger.totals;
+	const struct ledger_totals *totals = &process->ledger.totals;
+	pid_t pid = process->pid;
 
-	if (process_has_preload(pid))
+	if (process->library)
 		finding(VERDICT_OK, NULL, "process: %d has loaded the preload", pid);
 	else
 		finding(VERDICT_PROBLEM,
 			"start it with `rspreload run`, which also says if it is static, set-uid "
 			"or Go",
 			"process: %d has not loaded the preload", pid);
-	if (process_read(&process, pid) == 0)
+	if (process_library_is_old(process))
+		finding(VERDICT_NOTE, "restart it", "process: it still runs an old library: %s%s",
+			process->library, process->library_is_replaced ? " has been replaced" : "");
+	if (process->order.off && process_takes_orders(process))
+		finding(VERDICT_NOTE, "run `rspreload on` for it", "process: it is turned off");
+	if (process->has_ledger)
 		finding(VERDICT_OK, NULL,
 			"process: connections so far: %" PRIu64 " verbs, %" PRIu64 " shm, %" PRIu64
 			" tcp",
@@ -127,6 +82,5 @@ void examine_process(pid_t pid, bool has_devices)
 		if (totals->reasons[reason])
 			finding(VERDICT_NOTE, NULL, "process: %" PRIu64 " on tcp: %s (%s)",
 				totals->reasons[reason], reason_text(reason), reason_name(reason));
-	examine_sandbox(pid, has_devices, totals->reasons[REASON_SANDBOX]);
-	free(process.ledger.slots);
+	examine_sandbox(process, has_devices);
 }

@@ -50,13 +50,20 @@ static int read_header(struct ledger_header *header, int fd)
 	return header->version == LEDGER_VERSION ? 0 : -EPROTO;
 }
 
+int ledger_view_check(int fd)
+{
+	struct ledger_header header;
+
+	/* Only memory files have seals, and reading those never waits. */
+	return fcntl(fd, F_GET_SEALS) < 0 ? -EINVAL : read_header(&header, fd);
+}
+
 int ledger_view_read(struct ledger_view *view, int fd)
 {
 	struct ledger_header before, after;
 
 	*view = (struct ledger_view){0};
-	/* Only memory files have seals, and reading those never waits. */
-	if (fcntl(fd, F_GET_SEALS) < 0)
+	if (ledger_view_check(fd) == -EINVAL)
 		return -EINVAL;
 	/* Under constant churn the last try stands, and may be off by the connections closing. */
 	for (int try = 0; try < TRIES; try++) {
@@ -67,6 +74,8 @@ int ledger_view_read(struct ledger_view *view, int fd)
 		if (error)
 			return error;
 		view->birth = before.birth;
+		view->takes_orders = before.takes_orders;
+		memcpy(view->forbidden_call, before.forbidden_call, LEDGER_CALL_NAME_BYTES - 1);
 		view->totals = before.closed;
 		read_slots(view, fd, size_min(before.slots, LEDGER_MAX_SLOTS));
 		if (!read_header(&after, fd) && after.closings == before.closings &&
@@ -76,14 +85,14 @@ int ledger_view_read(struct ledger_view *view, int fd)
 	return 0;
 }
 
-int reopen_for_reading(int fd)
+int reopen_if(int fd, mode_t type, int flags)
 {
 	struct stat file;
 
-	if (fstat(fd, &file) || !S_ISREG(file.st_mode))
+	if (fstat(fd, &file) || (file.st_mode & S_IFMT) != type)
 		return -1;
 	char *path = formatted("/proc/self/fd/%d", fd);
-	int copy = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+	int copy = open(path, flags | O_CLOEXEC | O_NONBLOCK);
 	free(path);
 	return copy;
 }

@@ -2,21 +2,25 @@
 #pragma once
 
 #include <stddef.h>
+#include <sys/types.h>
 
 #include "core/status/ledger_format.h"
 
 struct ledger_view {
 	uint64_t birth;
+	bool takes_orders;
+	char forbidden_call[LEDGER_CALL_NAME_BYTES];
 	struct ledger_totals totals; /* of closed and open connections */
 	struct ledger_slot *slots;   /* the open ones, from malloc() */
 	size_t count;
 };
 
 /* 0, -EPROTO for another version's ledger, or -EINVAL for something else. */
+int ledger_view_check(int fd);
 int ledger_view_read(struct ledger_view *view, int fd);
 
-/* A new read-only descriptor for what `fd` names, if that is a regular file; else -1. */
-int reopen_for_reading(int fd);
+/* A new descriptor for what `fd` names, if that has the type, such as S_IFREG; else -1. */
+int reopen_if(int fd, mode_t type, int flags);
 
 void totals_add(struct ledger_totals *sum, const struct ledger_totals *more);
 

@@ -4,15 +4,17 @@
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include "command/command.h"
 
-#define LEDGER_LINK "/memfd:" LEDGER_NAME " (deleted)"
-#define SOCKET_LINK "socket:["
-#define HEX_WORD_DIGITS 8
+#define DELETED " (deleted)"
+#define LEDGER_LINK "/memfd:" LEDGER_NAME DELETED
+#define PRELOAD_NAME "/librspreload.so"
 
 FILE *process_file(pid_t pid, const char *name)
 {
@@ -43,13 +45,51 @@ char *process_line(pid_t pid, const char *name, const char *text)
 	return NULL;
 }
 
+int process_ids(pid_t pid, const char *label, unsigned *ids, int most)
+{
+	FILE *status = process_file(pid, "status");
+	char *line = NULL, *end;
+	size_t size = 0;
+	int count = -1;
+
+	while (status && count < 0 && getline(&line, &size, status) > 0) {
+		if (strncmp(line, label, strlen(label)) != 0)
+			continue;
+		count = 0;
+		for (char *at = line + strlen(label); count < most; at = end, count++) {
+			ids[count] = (unsigned)strtoul(at, &end, 10);
+			if (end == at)
+				break;
+		}
+	}
+	free(line);
+	if (status)
+		fclose(status);
+	return count;
+}
+
+char *process_link(pid_t pid, const char *name)
+{
+	char *path = formatted("/proc/%d/%s", pid, name), target[PATH_MAX] = "";
+	bool found = readlink(path, target, sizeof(target) - 1) > 0;
+
+	free(path);
+	return found ? formatted("%s", target) : NULL;
+}
+
+bool process_file_has(pid_t pid, const char *name, const char *text)
+{
+	char *line = process_line(pid, name, text);
+
+	if (!line)
+		return false;
+	free(line);
+	return true;
+}
+
 bool process_has_preload(pid_t pid)
 {
-	char *line = process_line(pid, "maps", "/librspreload.so");
-	bool found = line;
-
-	free(line);
-	return found;
+	return process_file_has(pid, "maps", PRELOAD_NAME);
 }
 
 static void read_name(struct process *process)
@@ -61,7 +101,19 @@ static void read_name(struct process *process)
 	free(name);
 }
 
-static int read_if_ledger(struct ledger_view *view, int directory, const char *number)
+/* By now the number may name a device, which O_PATH does not disturb. */
+static int open_if(int directory, const char *name, mode_t type, int flags)
+{
+	int place = openat(directory, name, O_PATH | O_CLOEXEC);
+
+	if (place < 0)
+		return -1;
+	int fd = reopen_if(place, type, flags);
+	close(place);
+	return fd;
+}
+
+static int open_if_ledger(int directory, const char *number, int flags)
 {
 	char target[sizeof(LEDGER_LINK) + 1] = "";
 	struct stat link;
@@ -72,35 +124,146 @@ static int read_if_ledger(struct ledger_view *view, int directory, const char *n
 	if (strcmp(target, LEDGER_LINK) != 0 ||
 	    fstatat(directory, number, &link, AT_SYMLINK_NOFOLLOW) || !(link.st_mode & S_IWUSR))
 		return -ENODATA;
-	/* By now the number may name a device, which O_PATH does not disturb. */
-	int place = openat(directory, number, O_PATH | O_CLOEXEC);
-	if (place < 0)
-		return -ENODATA;
-	int fd = reopen_for_reading(place);
-	close(place);
+	int fd = open_if(directory, number, S_IFREG, flags);
 	if (fd < 0)
 		return -ENODATA;
-	int error = ledger_view_read(view, fd);
+	int error = ledger_view_check(fd);
+	if (!error)
+		return fd;
 	close(fd);
 	return error == -EINVAL ? -ENODATA : error;
 }
 
-int process_read(struct process *process, pid_t pid)
+int process_open_ledger(pid_t pid, int flags)
 {
 	char *path = formatted("/proc/%d/fd", pid);
 	DIR *descriptors = opendir(path);
-	int error = descriptors ? -ENODATA : -errno;
+	int result = descriptors ? -ENODATA : -errno;
 
 	free(path);
+	for (struct dirent *entry; result == -ENODATA && (entry = readdir(descriptors));)
+		result = open_if_ledger(dirfd(descriptors), entry->d_name, flags);
+	if (descriptors)
+		closedir(descriptors);
+	return result;
+}
+
+int process_open_pipe(pid_t pid, int number)
+{
+	char *name = formatted("fd/%d", number), *path = formatted("/proc/%d/%s", pid, name);
+	char *target = process_link(pid, name);
+	bool is_unnamed = target && strncmp(target, "pipe:", strlen("pipe:")) == 0;
+	int fd = is_unnamed ? open_if(AT_FDCWD, path, S_IFIFO, O_WRONLY) : -1;
+
+	free(name);
+	free(path);
+	free(target);
+	return fd;
+}
+
+static void read_library(struct process *process)
+{
+	char *line = process_line(process->pid, "maps", PRELOAD_NAME);
+
+	if (!line)
+		return;
+	char *path = strchr(line, '/'), *deleted = strstr(path, DELETED);
+	if (deleted)
+		*deleted = '\0';
+	process->library = formatted("%s", path);
+	process->library_is_replaced = deleted;
+	free(line);
+}
+
+static struct standing_order read_order(pid_t pid)
+{
+	static const char label[] = "Max file locks";
+	char *line = process_line(pid, "limits", label);
+	uint64_t limit = line ? strtoull(line + strlen(label), NULL, 10) : 0;
+
+	free(line);
+	return order_from_limit(limit);
+}
+
+/* New rules that it has not yet taken will be in force at its next call. */
+static void read_rules_in_force(struct process *process, int ledger)
+{
+	struct annex_copy sent;
+
+	if (!annex_read(ledger, ANNEX_IN_FORCE, &process->rules) ||
+	    !annex_read(ledger, ANNEX_NEW, &sent))
+		return;
+	if (sent.stamp == process->rules.stamp || sent.stamp != process->order.stamp) {
+		annex_release(&sent);
+		return;
+	}
+	annex_release(&process->rules);
+	bundle_hide_secrets(&sent.bundle);
+	process->rules = sent;
+}
+
+int process_read(struct process *process, pid_t pid)
+{
+	int ledger = process_open_ledger(pid, O_RDONLY);
+
 	*process = (struct process){.pid = pid};
-	if (!descriptors)
-		return error;
-	for (struct dirent *entry; error == -ENODATA && (entry = readdir(descriptors));)
-		error = read_if_ledger(&process->ledger, dirfd(descriptors), entry->d_name);
-	closedir(descriptors);
-	if (!error)
-		read_name(process);
-	return error;
+	if (ledger < 0 && ledger != -ENODATA)
+		return ledger;
+	read_name(process);
+	read_library(process);
+	process->order = read_order(pid);
+	if (ledger < 0)
+		return 0;
+	process->has_ledger = ledger_view_read(&process->ledger, ledger) == 0;
+	read_rules_in_force(process, ledger);
+	close(ledger);
+	return 0;
+}
+
+void process_release(struct process *process)
+{
+	free(process->ledger.slots);
+	free(process->library);
+	annex_release(&process->rules);
+}
+
+static bool lacks_sign(const struct process *process)
+{
+	char *path = formatted("/proc/%d/root%s", process->pid, process->library);
+	int fd = open_if(AT_FDCWD, path, S_IFREG, O_RDONLY);
+	struct stat file;
+	bool lacks = false;
+
+	free(path);
+	if (fd < 0)
+		fd = open_if(AT_FDCWD, process->library, S_IFREG, O_RDONLY);
+	if (fd < 0)
+		return false;
+	char *bytes = fstat(fd, &file)
+			      ? MAP_FAILED
+			      : mmap(NULL, (size_t)file.st_size, PROT_READ, MAP_PRIVATE, fd, 0);
+	if (bytes != MAP_FAILED) {
+		lacks = !memmem(bytes, (size_t)file.st_size, ORDERS_SIGN, strlen(ORDERS_SIGN));
+		munmap(bytes, (size_t)file.st_size);
+	}
+	close(fd);
+	return lacks;
+}
+
+bool process_takes_orders(const struct process *process)
+{
+	if (process->has_ledger)
+		return process->ledger.takes_orders;
+	if (!process->library)
+		return false;
+	/* A file that is gone cannot be searched, but such a library has a ledger once it listens.
+	 */
+	return process->library_is_replaced ? !process_listens(process->pid) : !lacks_sign(process);
+}
+
+bool process_library_is_old(const struct process *process)
+{
+	return process->library && (process->library_is_replaced || !process_takes_orders(process));
 }
 
 void process_complain(pid_t pid, int error)
@@ -111,91 +274,22 @@ void process_complain(pid_t pid, int error)
 		complain("only root can see into process %d: it is another user's, or has changed "
 			 "user",
 			 pid);
+	else if (error == -EPERM)
+		complain("process %d has changed its user or group, so an order takes root, with "
+			 "CAP_SYS_RESOURCE",
+			 pid);
+	else if (error == -ENOPKG)
+		complain("process %d does not run the preload", pid);
+	else if (error == -ENOSYS)
+		complain("process %d runs an old library, which takes no orders; restart it", pid);
+	else if (error == -ENOLCK)
+		complain(
+			"process %d has a hard limit on file locks (LimitLOCKS=), where orders are "
+			"kept; restart it without",
+			pid);
 	else if (error == -EPROTO)
 		complain("process %d runs another version of the preload; use that one's command",
 			 pid);
 	else
 		complain("cannot read process %d: %s", pid, strerror(-error));
-}
-
-struct wanted {
-	unsigned long inode;
-	struct ledger_slot *slot;
-};
-
-static int compare_inodes(const void *a, const void *b)
-{
-	unsigned long first = ((const struct wanted *)a)->inode;
-	unsigned long second = ((const struct wanted *)b)->inode;
-
-	return (first > second) - (first < second);
-}
-
-static unsigned long socket_inode(pid_t pid, int fd)
-{
-	char *path = formatted("/proc/%d/fd/%d", pid, fd);
-	char target[sizeof(SOCKET_LINK "18446744073709551615]")] = "";
-	bool is_socket = readlink(path, target, sizeof(target) - 1) > 0 &&
-			 strncmp(target, SOCKET_LINK, strlen(SOCKET_LINK)) == 0;
-
-	free(path);
-	return is_socket ? strtoul(target + strlen(SOCKET_LINK), NULL, 10) : 0;
-}
-
-/* The kernel prints an address as 32-bit words in its own byte order, a colon, and the port. */
-static struct address table_address(const char *text)
-{
-	struct address address = {0};
-	size_t digits = strcspn(text, ":"), words = digits > HEX_WORD_DIGITS ? 4 : 1;
-
-	if (digits != words * HEX_WORD_DIGITS || !text[digits])
-		return address;
-	address.host.s6_addr32[2] = htonl(0xffff);
-	for (size_t i = 0; i < words; i++) {
-		char word[HEX_WORD_DIGITS + 1] = "";
-
-		memcpy(word, text + i * HEX_WORD_DIGITS, HEX_WORD_DIGITS);
-		address.host.s6_addr32[4 - words + i] = (uint32_t)strtoul(word, NULL, 16);
-	}
-	address.port = (uint16_t)strtoul(text + digits + 1, NULL, 16);
-	return address;
-}
-
-static void search_table(FILE *table, const struct wanted *wanted, size_t count)
-{
-	char local[48], peer[48], inode[24];
-
-	if (!table)
-		return;
-	while (fscanf(table, "%*s %47s %47s %*s %*s %*s %*s %*s %*s %23s%*[^\n]", local, peer,
-		      inode) == 3) {
-		struct wanted key = {.inode = strtoul(inode, NULL, 10)};
-		const struct wanted *found =
-			bsearch(&key, wanted, count, sizeof(key), compare_inodes);
-
-		/* The program may have moved the connection, and reused its first number. */
-		if (found && table_address(peer).port == found->slot->peer.port)
-			found->slot->local = table_address(local);
-	}
-	fclose(table);
-}
-
-void process_find_addresses(struct process *process)
-{
-	struct wanted *wanted = allocated(calloc(process->ledger.count + 1, sizeof(*wanted)));
-	size_t count = 0;
-
-	for (size_t i = 0; i < process->ledger.count; i++) {
-		struct ledger_slot *slot = &process->ledger.slots[i];
-		unsigned long inode = slot->local.port ? 0 : socket_inode(process->pid, slot->fd);
-
-		if (inode)
-			wanted[count++] = (struct wanted){inode, slot};
-	}
-	if (count) {
-		qsort(wanted, count, sizeof(*wanted), compare_inodes);
-		search_table(process_file(process->pid, "net/tcp"), wanted, count);
-		search_table(process_file(process->pid, "net/tcp6"), wanted, count);
-	}
-	free(wanted);
 }

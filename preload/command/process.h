@@ -5,17 +5,38 @@
 #include <sys/types.h>
 
 #include "command/ledger_view.h"
+#include "core/status/annex.h"
+#include "core/status/orders.h"
 
 #define PROCESS_NAME_BYTES 16
 
 struct process {
 	pid_t pid;
 	char name[PROCESS_NAME_BYTES]; /* printable ASCII */
+	char *library;		       /* the preload that it has loaded, or NULL */
+	bool library_is_replaced;
+	struct standing_order order;
+	bool has_ledger; /* it gets one when it first listens or connects */
 	struct ledger_view ledger;
+	struct annex_copy rules; /* in force; empty if it shows none */
 };
 
-/* 0, -ENODATA if it has no ledger, or another negative error number. The caller frees the slots. */
+/* 0 or a negative error number. Either way it may be released. */
 int process_read(struct process *process, pid_t pid);
+void process_release(struct process *process);
+
+bool process_takes_orders(const struct process *process);
+
+/* Whether a restart would give it another library, or it runs the first release. */
+bool process_library_is_old(const struct process *process);
+
+/* A descriptor, -ENODATA if it has no ledger, or another negative error number. */
+int process_open_ledger(pid_t pid, int flags);
+
+/* The writing end of the pipe that is its descriptor `number`, or -1. */
+int process_open_pipe(pid_t pid, int number);
+
+bool process_listens(pid_t pid);
 
 /* Fills in the local addresses that the process did not stop to ask for. */
 void process_find_addresses(struct process *process);
@@ -26,7 +47,14 @@ FILE *process_file(pid_t pid, const char *name);
 /* The first line of /proc/PID/NAME that has `text` in it, from malloc(); or NULL. */
 char *process_line(pid_t pid, const char *name, const char *text);
 
+/* Reads the numbers on a line of /proc/PID/status. Returns how many, or -1. */
+int process_ids(pid_t pid, const char *label, unsigned *ids, int most);
+
+/* The target of /proc/PID/NAME, from malloc(); or NULL. */
+char *process_link(pid_t pid, const char *name);
+
+bool process_file_has(pid_t pid, const char *name, const char *text);
 bool process_has_preload(pid_t pid);
 
-/* Says why process_read() failed. */
+/* Says why a process could not be read, or given an order. */
 void process_complain(pid_t pid, int error);

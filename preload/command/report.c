@@ -1,9 +1,17 @@
 #include "command/report.h"
 
 #include <inttypes.h>
+#include <locale.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
 
+#include "command/command.h"
+#include "command/process_rules.h"
+
+#define RULE_INDENT 41
+#define UTF8_MOST_BYTES 4
+#define UNICODE_LAST 0x10ffff
 #define TABLE_ROW "%-7s %-15s %-*s %-*s %-9s %9s %9s %9s %9s%s%s\n"
 
 static const char *known_address(const struct address *address, char text[ADDRESS_TEXT_BYTES])
@@ -38,8 +46,44 @@ static void print_row(const struct process *process, const struct ledger_slot *s
 	       why[0] ? "  " : "", why);
 }
 
-void report_table(const struct process *processes, size_t count)
+/* NULL if the process does not show them. Rules with an error are not in force. */
+static struct rules *rules_of(const struct process *process, size_t *count, bool *are_bad)
 {
+	struct rules_reader reader = {.report = ignore_problem};
+	struct rules *rules = process_rules_shown(process, &reader);
+
+	*are_bad = reader.errors;
+	*count = rules && !reader.errors ? rules->count : 0;
+	return rules;
+}
+
+static bool is_off(const struct process *process)
+{
+	return process->order.off && process_takes_orders(process);
+}
+
+static void print_process(const struct process *process, bool with_rules)
+{
+	size_t count;
+	bool are_bad;
+	struct rules *rules = rules_of(process, &count, &are_bad);
+	char *summary = !rules	  ? formatted(process->has_ledger ? "not shown" : "not yet in use")
+			: are_bad ? formatted("none: %s has an error", rules->source)
+				  : formatted("%zu from %s", count, rules->source);
+
+	say(stdout, "%-7d %-15s %-5s %-7s %s", process->pid, process->name,
+	    is_off(process) ? "off" : "on", process_library_is_old(process) ? "old" : "current",
+	    summary);
+	for (size_t i = 0; with_rules && i < count; i++)
+		say(stdout, "%*u: %s", RULE_INDENT, rules->list[i].line, rules->list[i].text);
+	free(summary);
+	rules_free(rules);
+}
+
+void report_table(const struct survey *survey)
+{
+	const struct process *processes = survey->processes;
+	size_t count = survey->count;
 	int width = (int)strlen("LOCAL");
 
 	for (size_t i = 0; i < count; i++)
@@ -50,14 +94,27 @@ void report_table(const struct process *processes, size_t count)
 	for (size_t i = 0; i < count; i++)
 		for (size_t j = 0; j < processes[i].ledger.count; j++)
 			print_row(&processes[i], &processes[i].ledger.slots[j], width);
+	if (count)
+		printf("\n%-7s %-15s STATE LIBRARY RULES\n", "PID", "PROGRAM");
+	for (size_t i = 0; i < count; i++)
+		print_process(&processes[i], survey->is_detailed);
 }
 
-/* For printable ASCII, JSON and Prometheus quote alike. */
+/* For printable ASCII, JSON and Prometheus quote alike. What is not UTF-8 is replaced. */
 static void print_quoted(const char *text)
 {
 	putchar('"');
-	for (; *text; text++)
-		printf(*text == '"' || *text == '\\' ? "\\%c" : "%c", *text);
+	for (int length; *text; text += MAX(length, 1)) {
+		wchar_t character = 0;
+
+		length = mbtowc(&character, text, strnlen(text, UTF8_MOST_BYTES));
+		if (length < 0 || character > UNICODE_LAST)
+			fputs("\\ufffd", stdout);
+		else if (character < ' ')
+			printf("\\u%04x", (unsigned)character);
+		else
+			printf(*text == '"' || *text == '\\' ? "\\%.*s" : "%.*s", length, text);
+	}
 	putchar('"');
 }
 
@@ -93,10 +150,40 @@ static void print_json_connection(const struct process *process, const struct le
 	       record->lane_sent, record->lane_received, record->tcp_sent, record->tcp_received);
 }
 
-void report_json(const struct process *processes, size_t count)
+static void print_flag(const char *name, bool value)
 {
+	printf(",\"%s\":%s", name, value ? "true" : "false");
+}
+
+static void print_json_process(const struct process *process)
+{
+	size_t count;
+	bool are_bad;
+	struct rules *rules = rules_of(process, &count, &are_bad);
+
+	printf("{\"pid\":%d", process->pid);
+	print_member("program", process->name);
+	print_flag("off", is_off(process));
+	print_member("library", process->library);
+	print_flag("old_library", process_library_is_old(process));
+	print_member("rules_source", rules ? rules->source : NULL);
+	print_flag("bad_rules", are_bad);
+	fputs(rules ? ",\"rules\":[" : ",\"rules\":null", stdout);
+	for (size_t i = 0; i < count; i++) {
+		fputs(i ? "," : "", stdout);
+		print_quoted(rules->list[i].text);
+	}
+	fputs(rules ? "]}" : "}", stdout);
+	rules_free(rules);
+}
+
+void report_json(const struct survey *survey)
+{
+	const struct process *processes = survey->processes;
+	size_t count = survey->count;
 	const char *separator = "";
 
+	setlocale(LC_CTYPE, "C.UTF-8");
 	fputs("{\"connections\":[", stdout);
 	for (size_t i = 0; i < count; i++) {
 		for (size_t j = 0; j < processes[i].ledger.count; j++) {
@@ -105,7 +192,12 @@ void report_json(const struct process *processes, size_t count)
 			separator = ",";
 		}
 	}
-	puts("]}");
+	fputs("],\"processes\":[", stdout);
+	for (size_t i = 0; i < count; i++) {
+		fputs(i ? "," : "", stdout);
+		print_json_process(&processes[i]);
+	}
+	printf("],\"unseen_processes\":%zu}\n", survey->unseen);
 }
 
 static void print_sample(const char *metric, const struct process *process, const char *label,
@@ -113,7 +205,23 @@ static void print_sample(const char *metric, const struct process *process, cons
 {
 	printf("rspreload_%s{pid=\"%d\",program=", metric, process->pid);
 	print_quoted(process->name);
-	printf(",%s=\"%s\"} %" PRIu64 "\n", label, label_value, value);
+	if (label)
+		printf(",%s=\"%s\"", label, label_value);
+	printf("} %" PRIu64 "\n", value);
+}
+
+static void print_heading(const char *metric, const char *type, const char *help)
+{
+	printf("# HELP rspreload_%s %s\n# TYPE rspreload_%s %s\n", metric, help, metric, type);
+}
+
+static void print_state(const struct survey *survey, const char *metric, const char *help,
+			bool (*holds)(const struct process *process))
+{
+	print_heading(metric, "gauge", help);
+	for (size_t i = 0; i < survey->count; i++)
+		print_sample(metric, &survey->processes[i], NULL, NULL,
+			     holds(&survey->processes[i]));
 }
 
 static uint64_t open_on(const struct process *process, unsigned path)
@@ -151,8 +259,10 @@ static void print_reasons(const char *metric, const struct process *process)
 }
 
 /* Each process has series of its own, so that one that ends makes no counter fall. */
-void report_prometheus(const struct process *processes, size_t count)
+void report_prometheus(const struct survey *survey)
 {
+	const struct process *processes = survey->processes;
+	size_t count = survey->count;
 	static const struct metric {
 		const char *name, *type, *help;
 		uint64_t (*by_transport)(const struct process *process, unsigned path);
@@ -165,8 +275,7 @@ void report_prometheus(const struct process *processes, size_t count)
 	};
 
 	for (const struct metric *metric = metrics; metric->name; metric++) {
-		printf("# HELP rspreload_%s %s\n# TYPE rspreload_%s %s\n", metric->name,
-		       metric->help, metric->name, metric->type);
+		print_heading(metric->name, metric->type, metric->help);
 		for (size_t i = 0; i < count; i++) {
 			if (!metric->by_transport)
 				print_reasons(metric->name, &processes[i]);
@@ -176,4 +285,10 @@ void report_prometheus(const struct process *processes, size_t count)
 					     metric->by_transport(&processes[i], path));
 		}
 	}
+	print_state(survey, "off", "Whether the process is turned off.", is_off);
+	print_state(survey, "old_library",
+		    "Whether it needs a restart to run the installed library.",
+		    process_library_is_old);
+	print_heading("unseen_processes", "gauge", "Processes that the caller may not look into.");
+	printf("rspreload_unseen_processes %zu\n", survey->unseen);
 }

@@ -1,8 +1,15 @@
-/* The three forms of `status`. */
+/* The forms in which `rspreload status` prints. */
 #pragma once
 
 #include "command/process.h"
 
-typedef void report_fn(const struct process *processes, size_t count);
+struct survey {
+	struct process *processes;
+	size_t count;
+	size_t unseen;	  /* processes that we may not look into */
+	bool is_detailed; /* the table shows every rule */
+};
+
+typedef void report_fn(const struct survey *survey);
 
 report_fn report_table, report_json, report_prometheus;

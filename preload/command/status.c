@@ -1,25 +1,39 @@
 /* rspreload status: the connections of the processes that we may see into. */
-#include <dirent.h>
 #include <errno.h>
-#include <limits.h>
+#include <linux/capability.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "command/command.h"
+#include "command/process_list.h"
 #include "command/report.h"
 
 #define CLEAR_SCREEN "\033[H\033[2J"
 
-static void present(report_fn *report, struct process *processes, size_t count, bool clears)
+/* An idle process without lanes has not yet noticed its order, and needs to no sooner. */
+static void anticipate_order(struct process *process)
 {
-	for (size_t i = 0; report != report_prometheus && i < count; i++)
-		process_find_addresses(&processes[i]);
+	for (size_t i = 0; process->ledger.takes_orders && i < process->ledger.count; i++) {
+		struct record *record = &process->ledger.slots[i].record;
+
+		if (record->reason == (process->order.off ? REASON_NOT_BUSY : REASON_OFF))
+			record->reason = process->order.off ? REASON_OFF : REASON_NOT_BUSY;
+	}
+}
+
+static void present(report_fn *report, const struct survey *survey, bool clears)
+{
+	for (size_t i = 0; i < survey->count; i++) {
+		anticipate_order(&survey->processes[i]);
+		if (report != report_prometheus)
+			process_find_addresses(&survey->processes[i]);
+	}
 	if (clears)
 		fputs(CLEAR_SCREEN, stdout);
-	report(processes, count);
-	for (size_t i = 0; i < count; i++)
-		free(processes[i].ledger.slots);
+	report(survey);
+	for (size_t i = 0; i < survey->count; i++)
+		process_release(&survey->processes[i]);
 }
 
 static bool show_one(report_fn *report, pid_t pid, bool clears)
@@ -27,45 +41,59 @@ static bool show_one(report_fn *report, pid_t pid, bool clears)
 	struct process process;
 	int error = process_read(&process, pid);
 
-	if (error == -ENODATA && !process_has_preload(pid)) {
-		complain("process %d does not run the preload", pid);
-		return false;
-	}
-	if (error && error != -ENODATA) {
+	if (!error && !process.library && !process.has_ledger)
+		error = -ENOPKG;
+	if (error) {
 		process_complain(pid, error);
 		return false;
 	}
-	present(report, &process, error ? 0 : 1, clears);
+	present(report, &(struct survey){&process, 1, .is_detailed = true}, clears);
 	return true;
+}
+
+/* What is hidden even from such a caller is not for any other to show either. */
+static bool has_every_right(void)
+{
+	static const char label[] = "CapEff:";
+	char *line = process_line(getpid(), "status", label);
+	bool has = line && strtoull(line + strlen(label), NULL, 16) >> CAP_SYS_PTRACE & 1;
+
+	free(line);
+	return has;
 }
 
 static bool show_all(report_fn *report, bool clears)
 {
-	DIR *proc = opendir("/proc");
-	struct process *processes = NULL, process;
-	size_t count = 0;
+	struct process_list all = process_list_read();
+	struct survey survey = {allocated(calloc(all.count + 1, sizeof(struct process))), 0, 0,
+				false};
 
-	if (!proc) {
-		complain("cannot read /proc: %s", strerror(errno));
-		return false;
-	}
-	for (struct dirent *entry; (entry = readdir(proc));) {
-		uint64_t pid;
+	/* /proc can be mounted so that it hides other users' processes, and then init too. */
+	survey.unseen = getpid() != 1 && !process_list_find(&all, 1);
+	for (size_t i = 0; i < all.count; i++) {
+		struct process *process = &survey.processes[survey.count];
+		int error = process_read(process, all.items[i].pid);
 
-		if (!word_number(entry->d_name, INT_MAX, &pid))
-			continue;
-		int error = process_read(&process, (pid_t)pid);
 		if (error == -EPROTO)
-			process_complain((pid_t)pid, error);
-		if (error)
-			continue;
-		processes = allocated(reallocarray(processes, count + 1, sizeof(process)));
-		processes[count++] = process;
+			process_complain(process->pid, error);
+		survey.unseen += error == -EPROTO || ((error == -EACCES || error == -EPERM) &&
+						      process_is_listed(process->pid));
+		if (process->has_ledger || (process->library && process->order.off))
+			survey.count++;
+		else
+			process_release(process);
 	}
-	closedir(proc);
-	present(report, processes, count, clears);
-	free(processes);
-	return true;
+	/* A collector would take no samples for no connections. */
+	bool is_blind = survey.unseen && !survey.count && !has_every_right();
+	if (is_blind)
+		complain("only root can see into %zu of the processes, and no other has a "
+			 "connection",
+			 survey.unseen);
+	if (!is_blind || report != report_prometheus)
+		present(report, &survey, clears);
+	free(survey.processes);
+	free(all.items);
+	return !is_blind || report != report_prometheus;
 }
 
 static int status(int argc, char **argv)
@@ -99,6 +127,7 @@ static int status(int argc, char **argv)
 const struct command status_command = {
 	"status", "[PID] [--json] [--watch] [--prometheus]",
 	"Show each connection's transport, and why any is on TCP",
+	"It also shows whether each process is on, and its rules: in full, with PID.\n"
 	"Users see their own processes, and root sees all.\n"
 	"  --json        print one JSON object, on one line\n"
 	"  --watch       print again every second\n"

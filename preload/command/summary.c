@@ -1,6 +1,7 @@
 #include "command/summary.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -71,7 +72,8 @@ static void make_room(struct summary *summary)
 static void add(struct summary *summary, pid_t pid, int received)
 {
 	struct ledger_view view;
-	int fd = ledger_view_read(&view, received) == 0 ? reopen_for_reading(received) : -1;
+	int fd = ledger_view_read(&view, received) == 0 ? reopen_if(received, S_IFREG, O_RDONLY)
+							: -1;
 
 	free(view.slots);
 	if (fd < 0) {

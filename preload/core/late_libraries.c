@@ -15,6 +15,7 @@
 #include <stdbool.h>
 
 #include "base/log.h"
+#include "core/quiet.h"
 
 /* The header hides these functions behind macros of the same names. */
 #undef ibv_get_device_list
@@ -107,16 +108,31 @@ static struct {
 	LOADERS(MEMBER)
 	FOLLOWERS(MEMBER)
 } real;
-static _Atomic bool loaded;
+static _Atomic bool loaded, verbs_is_programs;
+
+/* libibverbs, and the providers that it loads from a folder of that name as it lists devices. */
+static void quiet_verbs(void)
+{
+	int saved_errno = errno;
+
+	if (!verbs_is_programs)
+		quiet_libraries("/libibverbs");
+	errno = saved_errno;
+}
 
 static bool load(void)
 {
+	static _Atomic bool has_tried;
+
+	if (!atomic_exchange(&has_tried, true))
+		verbs_is_programs = dlopen("libibverbs.so.1", RTLD_LAZY | RTLD_NOLOAD);
 	void *verbs = dlopen("libibverbs.so.1", RTLD_NOW | RTLD_LOCAL);
 	void *netlink = verbs ? dlopen("libnl-3.so.200", RTLD_NOW | RTLD_LOCAL) : NULL;
 
 #define FIND(type, name, parameters, arguments)                                                    \
 	&&(real.name = (__typeof__(name) *)dlsym(*#name == 'n' ? netlink : verbs, #name))
 	if (netlink LOADERS(FIND) FOLLOWERS(FIND)) {
+		quiet_verbs();
 		loaded = true;
 		return true;
 	}
@@ -129,7 +145,9 @@ static bool load(void)
 #define LOADER(type, name, parameters, arguments)                                                  \
 	type name parameters                                                                       \
 	{                                                                                          \
-		return loaded || load() ? real.name arguments : NULL;                              \
+		type result = loaded || load() ? real.name arguments : NULL;                       \
+		quiet_verbs();                                                                     \
+		return result;                                                                     \
 	}
 
 #define FOLLOWER(type, name, parameters, arguments)                                                \

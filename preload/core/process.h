@@ -3,17 +3,31 @@
 
 #include "core/rules/rules.h"
 
-/* Call it once, before there are threads. */
+/* Call it once, before there are threads. Rules with an error match nothing, until a reload. */
 void process_load_rules(void);
 
 /*
- * NULL while no new socket is to be followed: before start-up, after an error, under a seccomp
- * filter that forbids it, or once released. Call it only for a socket that the rules may concern.
+ * NULL while no new socket is to be followed: before start-up, under a seccomp filter that forbids
+ * it, or once released. Call it only for a socket that the rules may concern. Rules are never
+ * freed.
  */
 const struct rules *process_rules(void);
 
+/* The same whether or not sockets are followed. */
+const struct rules *process_rules_in_force(void);
+
+/* Takes over `rules`, or with NULL keeps the old. `stamp` names the reload. Our thread only. */
+void process_replace_rules(struct rules *rules, uint32_t stamp);
+
 /* Whether this socket() is to give a datagram rsocket. */
 bool process_routes_datagrams(int domain, int protocol);
+
+/* Whether a new connection may follow a `direct` rule. */
+bool process_allows_direct(void);
+
+/* Whether `rspreload off` keeps every connection on TCP. Setting returns whether that changed. */
+bool process_is_off(void);
+bool process_set_off(bool off);
 
 /* After this, nothing new is followed. */
 void process_mark_released(void);

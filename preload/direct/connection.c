@@ -119,7 +119,8 @@ static bool begin(struct endpoint *endpoint, int fd, struct connect_call *call)
 	const struct rules *rules = process_rules();
 	struct address peer;
 
-	if (!rules || !address_from_socket(&peer, call->to, call->length))
+	if (!rules || !process_allows_direct() ||
+	    !address_from_socket(&peer, call->to, call->length))
 		return false;
 
 	const struct route *route = rules_match(rules, ROLE_CONNECT, &peer, &peer);

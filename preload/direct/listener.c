@@ -32,7 +32,7 @@ static bool admits(const struct address *local, const struct address *peer)
 	const struct rules *rules = process_rules();
 	const struct route *route = rules ? rules_match(rules, ROLE_LISTEN, local, peer) : NULL;
 
-	return route && route->action == RULE_DIRECT;
+	return route && route->action == RULE_DIRECT && process_allows_direct();
 }
 
 static void start(struct rsocket *listener, int fd)
@@ -42,7 +42,7 @@ static void start(struct rsocket *listener, int fd)
 	char text[ADDRESS_TEXT_BYTES];
 
 	if (listener->state == RSOCKET_LISTENING || clock_until(direct->next_start) ||
-	    !process_rules() || table_is_borrowed())
+	    !process_rules() || !process_allows_direct() || table_is_borrowed())
 		return;
 	rsocket_renew(listener);
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from command.harness import CommandTest
 
-COMMANDS = ["run", "status", "check", "explain", "doctor", "keygen", "import"]
+COMMANDS = ["run", "status", "off", "on", "reload", "check", "explain", "doctor", "keygen", "import"]
 COMPLETION = Path(__file__).parents[2] / "preload/command/completion.bash"
 
 
@@ -27,6 +27,9 @@ class Usage(CommandTest):
             "status -xy": "unknown option -x",
             "status redis": "not a process id",
             "status --json --prometheus": "neither",
+            "off": "an argument is missing",
+            "on --all 1": "unexpected argument '1'",
+            "reload redis": "not a process id",
             "check a b": "unexpected argument 'b'",
             "explain x any 1.2.3.4:1": "listen or connect",
             "explain x listen ::1:80": "not ADDRESS:PORT",
@@ -45,6 +48,8 @@ class Usage(CommandTest):
         self.write("my.conf", "")
         self.assertEqual(self.complete(""), COMMANDS)
         self.assertEqual(self.complete("status", "--j"), ["--json"])
+        self.assertEqual(self.complete("reload", "--a"), ["--all"])
+        self.assertIn("1", self.complete("off", "1"))
         self.assertEqual(self.complete("run", "--rules", "my"), ["my.conf"])
         self.assertIn("sleep", self.complete("run", "--", "slee"))
         self.assertEqual(self.complete("run", "cat", "my"), ["my.conf"])

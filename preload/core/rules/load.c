@@ -191,7 +191,7 @@ static struct rules *read_first_source(struct rules_reader *reader, const char *
 		if (files_have(files, path))
 			return rules_read_file(reader, path);
 	}
-	return rules_read_string(reader, "(built-in)", DEFAULT_RULE);
+	return rules_read_string(reader, BUILT_IN_SOURCE, DEFAULT_RULE);
 }
 
 struct rules *rules_read_usual(struct rules_reader *reader)
@@ -234,7 +234,7 @@ static void print_first_error(struct rules_reader *reader, const struct rule_pro
 			 problem->cause);
 }
 
-const struct rules *rules_load_for_process(void)
+struct rules *rules_load_for_process(void)
 {
 	struct rules_reader reader = {.program = program_invocation_short_name,
 				      .settings_dir = SETTINGS_DIR,
@@ -242,9 +242,10 @@ const struct rules *rules_load_for_process(void)
 	int saved_errno = errno;
 	struct rules *rules = rules_read_usual(&reader);
 
-	if (reader.errors) {
-		rules_free(rules);
-		rules = NULL;
+	if (rules && reader.errors) {
+		while (rules->count)
+			rule_release(&rules->list[--rules->count]);
+		rules->actions = rules->datagram_families = 0;
 	}
 	errno = saved_errno;
 	return rules;

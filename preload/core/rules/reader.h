@@ -12,6 +12,7 @@
 /* The entries of a bundle that are not files start with =. The two variables are there too. */
 #define PROGRAM_ENTRY "=program"
 #define SETTINGS_ENTRY "=settings"
+#define BUILT_IN_SOURCE "(built-in)"
 #define DEFAULT_RULE "auto any *:*"
 
 struct rule {

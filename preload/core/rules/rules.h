@@ -49,9 +49,9 @@ struct rules;
 
 /*
  * Loads this program's rules and keys from the first source that exists. After an error it prints
- * one line and returns NULL, which the calls below take as "no rule".
+ * one line and keeps no rule. Without memory it returns NULL, which the calls below take alike.
  */
-const struct rules *rules_load_for_process(void);
+struct rules *rules_load_for_process(void);
 
 /*
  * The first matching rule's route, or NULL. `service` is the accepted connection's local address or

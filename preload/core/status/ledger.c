@@ -17,6 +17,7 @@
 #include "base/own_fd.h"
 #include "base/pool.h"
 #include "core/sandbox/sandbox.h"
+#include "core/status/annex.h"
 #include "core/status/announce.h"
 #include "core/status/ledger_format.h"
 
@@ -34,14 +35,19 @@ static struct {
 	unsigned chunk_count;
 	/* Kept here because the process's user can write to the memfd. */
 	uint32_t slots, first_free, open;
-	int fd;
+	_Atomic int fd; /* read without the lock, only for its sign */
 	ino_t inode;
 	unsigned opens_until_try;
-	bool announced, restricted;
+	bool announced, restricted, listens;
+	struct annex_copy shown;
+	struct annex_copy unread;     /* new rules that a parent had not taken at fork() */
 	struct ledger_slot *snapshot; /* the slots as they were at fork() */
 } ledger = {.slots = LEDGER_FIRST_SLOT, .fd = -1};
 
 static struct record scratch;
+
+static const _Atomic uint32_t no_knocks;
+const _Atomic uint32_t *_Atomic ledger_knocks = &no_knocks;
 
 static uint32_t slots_before(unsigned chunk)
 {
@@ -84,12 +90,21 @@ static struct ledger_header *header(void)
 	return (struct ledger_header *)ledger.chunks[0];
 }
 
-static void start_header(void)
+static void start_header(uint32_t knocks)
 {
+	const char *forbidden = sandbox_forbidden_call();
+
 	*header() = (struct ledger_header){.magic = LEDGER_MAGIC,
 					   .version = LEDGER_VERSION,
 					   .slots = ledger.slots,
-					   .birth = clock_now()};
+					   .birth = clock_now(),
+					   .takes_orders = true,
+					   .knocks = knocks,
+					   .knocker = -1};
+	if (forbidden)
+		memcpy(header()->forbidden_call, forbidden,
+		       strnlen(forbidden, LEDGER_CALL_NAME_BYTES - 1));
+	ledger_knocks = &header()->knocks;
 }
 
 /* Maps a chunk from `fd`, or from private memory if that is -1, over its old self if any. */
@@ -107,12 +122,24 @@ static bool map_chunk(unsigned chunk, int fd)
 	return place != MAP_FAILED;
 }
 
-static ino_t inode_of(int fd)
+static struct stat status_of(int fd)
 {
 	struct stat file = {0};
 
 	sys_call(SYS_fstat, fd, &file);
-	return file.st_ino;
+	return file;
+}
+
+/* The descriptor, or -1. If its number was closed behind our back, it may now be the program's. */
+static int usable_fd(void)
+{
+	if (ledger.restricted)
+		return -1;
+	if (ledger.fd >= 0 && status_of(ledger.fd).st_ino != ledger.inode) {
+		own_fd_disown(ledger.fd);
+		ledger.fd = -1;
+	}
+	return ledger.fd;
 }
 
 /* Growing past RLIMIT_FSIZE would kill the program with SIGXFSZ. */
@@ -120,14 +147,23 @@ static bool make_room(int fd, unsigned chunks)
 {
 	struct rlimit limit = {0};
 
+	if (header()->annex[ANNEX_IN_FORCE].size)
+		return true;
 	sys_call(SYS_prlimit64, 0, RLIMIT_FSIZE, NULL, &limit);
 	return bytes_before(chunks) <= limit.rlim_cur &&
 	       sys_call(SYS_ftruncate, fd, bytes_before(chunks)) == 0;
 }
 
+static void write_annex(int fd, enum annex_part part, const struct annex_copy *copy)
+{
+	if (fd >= 0 && copy->bundle.size)
+		IGNORE_RESULT(annex_write(fd, part, copy));
+}
+
 /* A store to a record that races with this may go unseen, which only a failure can bring about. */
 static bool move_into(int fd)
 {
+	memset(header()->annex, 0, sizeof(header()->annex));
 	if (!make_room(fd, ledger.chunk_count) ||
 	    sys_fcntl(fd, F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_SEAL))
 		return false;
@@ -153,8 +189,13 @@ static void publish(void)
 			return;
 		}
 		ledger.fd = fd;
-		ledger.inode = inode_of(fd);
+		ledger.inode = status_of(fd).st_ino;
 		ledger.announced = false;
+		write_annex(fd, ANNEX_IN_FORCE, &ledger.shown);
+		if (!header()->annex[ANNEX_NEW].size)
+			write_annex(fd, ANNEX_NEW, &ledger.unread);
+		/* Until now, the command could not knock. */
+		header()->knocks++;
 	}
 	if (!ledger.announced)
 		ledger.announced = announce_ledger(ledger.fd);
@@ -166,18 +207,13 @@ static bool grow(void)
 
 	if (chunk == MAX_CHUNKS)
 		return false;
-	int fd = ledger.restricted ? -1 : ledger.fd;
-	/* If the number was closed behind our back, it may by now be a file of the program's. */
-	if (fd >= 0 && inode_of(fd) != ledger.inode) {
-		own_fd_disown(fd);
-		ledger.fd = fd = -1;
-	}
+	int fd = usable_fd();
 	if (fd >= 0 && !make_room(fd, chunk + 1))
 		fd = -1;
 	if (!map_chunk(chunk, fd))
 		return false;
 	if (ledger.chunk_count++ == 0)
-		start_header();
+		start_header(0);
 	return true;
 }
 
@@ -222,6 +258,15 @@ struct record *ledger_open(int fd, const struct address *local, const struct add
 		publish();
 	lock_release(&ledger.lock);
 	return record;
+}
+
+void ledger_note_listener(void)
+{
+	lock_acquire(&ledger.lock);
+	ledger.listens = true;
+	if (ledger.fd < 0 && (ledger.chunk_count || grow()))
+		publish();
+	lock_release(&ledger.lock);
 }
 
 /* Only the lock's holder writes it. The fences keep a slot's move between the two steps. */
@@ -284,10 +329,60 @@ void ledger_restrict(void)
 	lock_release(&ledger.lock);
 }
 
+bool ledger_is_published(void)
+{
+	return ledger.fd >= 0;
+}
+
+void ledger_note_heard(uint32_t knocks)
+{
+	if (ledger_is_published())
+		header()->knocks_heard = knocks;
+}
+
+void ledger_note_knocker(int fd)
+{
+	lock_acquire(&ledger.lock);
+	if (ledger.chunk_count)
+		header()->knocker = fd;
+	lock_release(&ledger.lock);
+}
+
+void ledger_show_rules(const struct annex_copy *rules)
+{
+	lock_acquire(&ledger.lock);
+	ledger.shown = *rules;
+	annex_release(&ledger.unread);
+	write_annex(usable_fd(), ANNEX_IN_FORCE, rules);
+	lock_release(&ledger.lock);
+}
+
+static void fetch_new_rules(void)
+{
+	struct annex_copy sent;
+
+	if (ledger.fd < 0 || header()->annex[ANNEX_NEW].stamp == ledger.shown.stamp ||
+	    !annex_read(usable_fd(), ANNEX_NEW, &sent))
+		return;
+	annex_release(&ledger.unread);
+	ledger.unread = sent;
+}
+
+bool ledger_take_new_rules(struct annex_copy *copy)
+{
+	lock_acquire(&ledger.lock);
+	fetch_new_rules();
+	*copy = ledger.unread;
+	ledger.unread = (struct annex_copy){0};
+	lock_release(&ledger.lock);
+	return copy->bundle.size;
+}
+
 /* The child cannot copy from the memfd itself: by then the parent may have reused a slot. */
 static void before_fork(void)
 {
 	lock_acquire(&ledger.lock);
+	fetch_new_rules();
 	ledger.snapshot = ledger.open ? pages_take(used_bytes()) : NULL;
 	for (uint32_t index = LEDGER_FIRST_SLOT; ledger.snapshot && index < ledger.slots; index++) {
 		struct ledger_slot *slot = slot_at(index), *copy = &ledger.snapshot[index];
@@ -324,6 +419,8 @@ static void after_fork(void)
 
 static void after_fork_in_child(void)
 {
+	uint32_t knocks = *ledger_knocks;
+
 	ledger.fd = -1;
 	ledger.opens_until_try = 0;
 	for (unsigned chunk = 0; chunk < ledger.chunk_count; chunk++)
@@ -335,8 +432,8 @@ static void after_fork_in_child(void)
 	if (!ledger.open)
 		ledger.slots = LEDGER_FIRST_SLOT;
 	if (ledger.chunk_count)
-		start_header();
-	if (ledger.snapshot)
+		start_header(knocks);
+	if (ledger.snapshot || ledger.listens)
 		publish();
 	after_fork();
 }

@@ -8,6 +8,7 @@
 #include <stdint.h>
 
 #include "base/address.h"
+#include "base/check.h"
 #include "core/status/reason.h"
 
 enum path {
@@ -33,6 +34,9 @@ struct record {
  */
 struct record *ledger_open(int fd, const struct address *local, const struct address *peer);
 
+/* The process listens, so it and the children that it forks are shown even with no connection. */
+void ledger_note_listener(void);
+
 /* Adds the record to the process's totals and frees it. */
 void ledger_close(struct record *record);
 
@@ -47,3 +51,22 @@ void ledger_vacate(int fd);
  * munmap(), so forked children and records past the present room are not shown.
  */
 void ledger_restrict(void);
+
+/* The rest is for core/control.c. */
+
+struct annex_copy;
+
+/* The count of the command's knocks. Its store and load also carry the header that it lies in. */
+extern const _Atomic uint32_t *_Atomic ledger_knocks;
+
+/* Whether the command can find the ledger. */
+bool ledger_is_published(void);
+
+void ledger_note_heard(uint32_t knocks);
+void ledger_note_knocker(int fd);
+
+/* `rules` must stay as they are. It makes no system call while the ledger is not published. */
+void ledger_show_rules(const struct annex_copy *rules);
+
+/* False if the command has sent none that are not yet shown. The caller releases the copy. */
+MUST_CHECK bool ledger_take_new_rules(struct annex_copy *copy);

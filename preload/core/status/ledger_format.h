@@ -1,6 +1,7 @@
 /*
  * The ledger as the command reads it: a memfd that holds a header and then slots. The command
- * finds it under /proc/PID/fd, so the kernel decides who may look.
+ * finds it under /proc/PID/fd, so the kernel decides who may look. Past the last possible slot lies
+ * the annex, with a bundle of rules in each part. The file is sparse.
  */
 #pragma once
 
@@ -26,6 +27,19 @@ struct ledger_totals {
 	uint64_t reasons[LEDGER_REASONS];
 };
 
+enum annex_part {
+	ANNEX_IN_FORCE, /* from the process, with its keys hidden */
+	ANNEX_NEW,	/* from `rspreload reload`; in force from now, if its stamp is another */
+	ANNEX_PARTS,
+};
+
+struct annex_label {
+	uint32_t stamp; /* of the reload that brought the rules, or 0 */
+	uint32_t size;	/* 0 while the part is empty, or being written */
+};
+
+#define LEDGER_CALL_NAME_BYTES 24
+
 struct ledger_header {
 	uint32_t magic, version;
 	uint32_t slots; /* those from here on were never used */
@@ -33,6 +47,13 @@ struct ledger_header {
 	_Atomic uint32_t closings;
 	uint64_t birth; /* tells a process's ledgers apart across exec */
 	struct ledger_totals closed;
+
+	/* The first release has zeros from here on. Each word stands alone. */
+	uint8_t takes_orders;
+	_Atomic uint32_t knocks, knocks_heard;
+	_Atomic int32_t knocker; /* a pipe that wakes the process's thread, or -1 without one */
+	struct annex_label annex[ANNEX_PARTS];
+	char forbidden_call[LEDGER_CALL_NAME_BYTES]; /* by an inherited seccomp filter */
 };
 
 enum slot_state {

@@ -49,6 +49,8 @@ static const struct {
 			       "the RDMA port with this connection's number is in use"},
 	[REASON_STALLED] = {"stalled",
 			    "its reader stopped with the lane full, and TCP buffers more"},
+	[REASON_OFF] = {"off", "the process is turned off"},
+	[REASON_BAD_PEER] = {"bad-peer", "the peer broke the protocol"},
 };
 
 _Static_assert(sizeof(reasons) / sizeof(reasons[0]) == REASON_COUNT, "a reason lacks its words");

@@ -8,7 +8,7 @@ enum reason {
 	REASON_NOT_BUSY,	 /* it has not carried enough yet */
 	REASON_PAIRING,		 /* pairing is under way */
 	REASON_PEER_SILENT,	 /* the peer did not answer */
-	REASON_PEER_VERSION,	 /* the peer speaks another version, or nonsense */
+	REASON_PEER_VERSION,	 /* the peer speaks another version */
 	REASON_PEER_USER,	 /* a local peer is not the owner of the other socket */
 	REASON_WRONG_KEY,	 /* the peer's proof is wrong */
 	REASON_NO_KEY,		 /* the peer is remote and there is no key */
@@ -40,6 +40,8 @@ enum reason {
 	REASON_DIRECT_REFUSED,	 /* `direct` fell back, or the client came by TCP */
 	REASON_PORT_TAKEN,	 /* the RDMA port that an offer needs is in use */
 	REASON_STALLED,		 /* the writer needed more buffering than a lane has */
+	REASON_OFF,		 /* `rspreload off` */
+	REASON_BAD_PEER,	 /* the peer broke the protocol */
 	REASON_COUNT,
 };
 

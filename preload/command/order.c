@@ -1,0 +1,398 @@
+/* rspreload off, on and reload: orders to running processes (core/status/orders.h). */
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/random.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "command/command.h"
+#include "command/process_list.h"
+#include "command/process_rules.h"
+
+/* For children that were forked while their parent got its order. */
+#define MOST_SWEEPS 4
+#define ANSWER_LIMIT SECOND
+#define LOOK_INTERVAL (200 * MICROSECOND)
+
+enum verb {
+	VERB_OFF,
+	VERB_ON,
+	VERB_RELOAD,
+};
+
+struct target {
+	struct listed_process listed;
+	bool is_named;
+	struct rules *rules; /* what a reload read for it, perhaps for its parent first */
+	bool owns_rules, has_bad_rules;
+	uint32_t knock; /* the one that its thread is to answer, or 0 */
+};
+
+/* One run of the command. */
+struct campaign {
+	enum verb verb;
+	uint32_t stamp;
+	struct target *targets;
+	size_t count, obeyed;
+	bool failed;
+};
+
+static struct target *find_target(const struct campaign *campaign, pid_t pid)
+{
+	for (size_t i = 0; i < campaign->count; i++)
+		if (campaign->targets[i].listed.pid == pid)
+			return &campaign->targets[i];
+	return NULL;
+}
+
+static void fail(struct campaign *campaign, const struct target *target, int error)
+{
+	if (!target->is_named && (error == -ENOENT || error == -ESRCH))
+		return;
+	process_complain(target->listed.pid, error == -ESRCH ? -ENOENT : error);
+	campaign->failed = true;
+}
+
+static bool runs_same_file(pid_t first, pid_t second)
+{
+	struct stat a, b;
+	char *one = formatted("/proc/%d/exe", first), *other = formatted("/proc/%d/exe", second);
+	bool same =
+		!stat(one, &a) && !stat(other, &b) && a.st_dev == b.st_dev && a.st_ino == b.st_ino;
+
+	free(one);
+	free(other);
+	return same;
+}
+
+/* A worker has its master's keys by fork(), though it may not read them. The kernel vouches. */
+static const struct target *master_of(const struct campaign *campaign, const struct target *target)
+{
+	const struct listed_process *listed = &target->listed;
+	const struct target *parent = find_target(campaign, listed->parent);
+
+	return parent && parent->rules && listed->is_only_forked && listed->stack &&
+			       listed->stack == parent->listed.stack &&
+			       runs_same_file(listed->pid, listed->parent)
+		       ? parent
+		       : NULL;
+}
+
+static bool read_rules_for(struct campaign *campaign, struct target *target,
+			   const struct process *process)
+{
+	const struct target *master = master_of(campaign, target);
+	struct rules_reader reader = {.report = print_problem};
+
+	if (master) {
+		target->rules = master->rules;
+		target->has_bad_rules = master->has_bad_rules;
+		return !target->has_bad_rules;
+	}
+	/* A process with no socket yet will read for itself, so a guess need not stand in its way.
+	 */
+	if (!process->rules.bundle.size && !process_environment_is_intact(process->pid))
+		return true;
+	target->rules = process_rules_on_disk(process, &reader);
+	target->owns_rules = true;
+	target->has_bad_rules = reader.errors;
+	if (!target->rules)
+		fail(campaign, target, -errno);
+	if (reader.errors) {
+		complain("process %d keeps its old rules", process->pid);
+		campaign->failed = true;
+	}
+	return target->rules && !reader.errors;
+}
+
+static int change_limit(const struct campaign *campaign, pid_t pid)
+{
+	struct rlimit limit;
+
+	if (prlimit(pid, RLIMIT_LOCKS, NULL, &limit))
+		return -errno;
+	struct standing_order order = order_from_limit(limit.rlim_cur);
+	if (campaign->verb == VERB_ON && !order.off)
+		return 0;
+	if (campaign->verb == VERB_RELOAD)
+		order.stamp = campaign->stamp;
+	else
+		order.off = campaign->verb == VERB_OFF;
+	limit.rlim_cur = order_to_limit(order);
+	if (limit.rlim_cur > limit.rlim_max)
+		return -ENOLCK;
+	return prlimit(pid, RLIMIT_LOCKS, &limit, NULL) ? -errno : 0;
+}
+
+/* Root may lack CAP_SYS_RESOURCE. The kernel also accepts a caller whose real ids are the same. */
+static int change_standing_order(const struct campaign *campaign, pid_t pid)
+{
+	int error = change_limit(campaign, pid);
+	uid_t our_user = getuid(), user;
+	gid_t our_group = getgid(), group;
+
+	if (error != -EPERM || geteuid() || process_ids(pid, "Uid:", &user, 1) != 1 ||
+	    process_ids(pid, "Gid:", &group, 1) != 1)
+		return error;
+	if (!setresgid(group, -1, -1) && !setresuid(user, -1, -1))
+		error = change_limit(campaign, pid);
+	if (setresuid(our_user, -1, -1) || setresgid(our_group, -1, -1))
+		exit(EXIT_FAILURE);
+	return error;
+}
+
+static struct ledger_header read_header(int ledger)
+{
+	struct ledger_header header = {.knocker = -1};
+
+	IGNORE_RESULT(pread(ledger, &header, sizeof(header), 0));
+	return header;
+}
+
+/* The knocker is read after the count has changed, and the process does the opposite. */
+static void knock(struct target *target, int ledger)
+{
+	uint32_t knocks = read_header(ledger).knocks + 1;
+
+	IGNORE_RESULT(
+		pwrite(ledger, &knocks, sizeof(knocks), offsetof(struct ledger_header, knocks)));
+	int pipe = process_open_pipe(target->listed.pid, read_header(ledger).knocker);
+	if (pipe < 0)
+		return;
+	close(pipe);
+	target->knock = knocks;
+}
+
+/* Two commands take turns. The process could hold the lock too, so this does not wait long. */
+static void lock_ledger(int ledger)
+{
+	uint64_t deadline = clock_after(ANSWER_LIMIT);
+
+	while (flock(ledger, LOCK_EX | LOCK_NB) && clock_until(deadline))
+		clock_sleep(LOOK_INTERVAL);
+}
+
+static int deliver(const struct campaign *campaign, struct target *target,
+		   const struct process *process)
+{
+	pid_t pid = process->pid;
+	int ledger = process_open_ledger(pid, O_RDWR);
+
+	if (ledger >= 0) {
+		lock_ledger(ledger);
+		/* Without these, it reads the files itself. */
+		if (target->rules && (!target->owns_rules || process->rules.bundle.size))
+			IGNORE_RESULT(annex_write(
+				ledger, ANNEX_NEW,
+				&(struct annex_copy){target->rules->bundle, campaign->stamp}));
+	}
+	int error = change_standing_order(campaign, pid);
+	/* It reads the standing order after it has published, so one of us sees the other. */
+	if (ledger < 0)
+		ledger = process_open_ledger(pid, O_RDWR);
+	if (ledger >= 0) {
+		knock(target, ledger);
+		close(ledger);
+	}
+	return error;
+}
+
+static int refusal(const struct target *target, const struct process *process)
+{
+	if (!process->library)
+		return target->is_named ? -ENOPKG : 0;
+	return process_takes_orders(process) ? 0 : -ENOSYS;
+}
+
+static void give_order(struct campaign *campaign, struct target *target)
+{
+	struct process process;
+	int error = process_read(&process, target->listed.pid);
+
+	if (!error)
+		error = refusal(target, &process);
+	if (!error && !process.library) {
+		/* It passes the standing order on to its children. */
+		change_standing_order(campaign, process.pid);
+	} else if (!error &&
+		   (campaign->verb != VERB_RELOAD || read_rules_for(campaign, target, &process))) {
+		error = deliver(campaign, target, &process);
+		campaign->obeyed += !error;
+	}
+	if (error)
+		fail(campaign, target, error);
+	process_release(&process);
+}
+
+static void add_target(struct campaign *campaign, struct listed_process listed, bool is_named)
+{
+	if (find_target(campaign, listed.pid))
+		return;
+	campaign->targets = allocated(
+		reallocarray(campaign->targets, campaign->count + 1, sizeof(*campaign->targets)));
+	campaign->targets[campaign->count] =
+		(struct target){.listed = listed, .is_named = is_named};
+	give_order(campaign, &campaign->targets[campaign->count++]);
+}
+
+/* Parents come first. Returns whether any was new. */
+static bool add_descendants(struct campaign *campaign)
+{
+	struct process_list all = process_list_read();
+	size_t before = campaign->count;
+
+	for (size_t next = 0; next < campaign->count; next++)
+		for (size_t i = 0; i < all.count; i++)
+			if (all.items[i].parent == campaign->targets[next].listed.pid)
+				add_target(campaign, all.items[i], false);
+	free(all.items);
+	return campaign->count > before;
+}
+
+static bool is_concerned(const struct campaign *campaign, pid_t pid)
+{
+	struct process process;
+	bool concerned = !process_read(&process, pid) &&
+			 (process.library || (campaign->verb == VERB_ON && process.order.off));
+
+	process_release(&process);
+	return concerned;
+}
+
+/* A parent's number may be the higher. */
+static void add_with_parents(struct campaign *campaign, const struct process_list *all,
+			     const struct listed_process *listed)
+{
+	while (!find_target(campaign, listed->pid) && is_concerned(campaign, listed->pid)) {
+		const struct listed_process *eldest = listed, *parent;
+
+		while ((parent = process_list_find(all, eldest->parent)) && parent != listed &&
+		       !find_target(campaign, parent->pid) && is_concerned(campaign, parent->pid))
+			eldest = parent;
+		add_target(campaign, *eldest, false);
+	}
+}
+
+static bool add_all(struct campaign *campaign)
+{
+	struct process_list all = process_list_read();
+	size_t before = campaign->count;
+
+	for (size_t i = 0; i < all.count; i++)
+		add_with_parents(campaign, &all, &all.items[i]);
+	free(all.items);
+	return campaign->count > before;
+}
+
+static void add_named(struct campaign *campaign, char **words)
+{
+	struct process_list all = process_list_read();
+
+	for (char **word = words; *word; word++)
+		pid_operand(*word);
+	for (; *words; words++) {
+		pid_t pid = pid_operand(*words);
+		const struct listed_process *listed = process_list_find(&all, pid);
+
+		add_target(campaign, listed ? *listed : (struct listed_process){.pid = pid}, true);
+	}
+	free(all.items);
+}
+
+static void await_answer(const struct target *target, uint64_t deadline)
+{
+	int ledger = target->knock ? process_open_ledger(target->listed.pid, O_RDONLY) : -1;
+
+	while (ledger >= 0) {
+		struct ledger_header header = read_header(ledger);
+
+		if ((int32_t)(header.knocks_heard - target->knock) >= 0 || header.knocker < 0)
+			break;
+		if (!clock_until(deadline)) {
+			if (process_has_preload(target->listed.pid))
+				complain("process %d has not answered, and will obey when it next "
+					 "runs",
+					 target->listed.pid);
+			break;
+		}
+		clock_sleep(LOOK_INTERVAL);
+	}
+	if (ledger >= 0)
+		close(ledger);
+}
+
+static int order(enum verb verb, int argc, char **argv)
+{
+	static const struct option options[] = {{"all", no_argument, NULL, 'a'}, {0}};
+	static const char *const outcomes[] = {"turned off", "turned on", "reloaded"};
+	struct campaign campaign = {.verb = verb};
+	bool all = false;
+
+	while (next_option(argc, argv, options, false) != -1)
+		all = true;
+	expect_operands(argc, argv, all ? 0 : 1, all ? 0 : INT_MAX);
+	IGNORE_RESULT(getrandom(&campaign.stamp, sizeof(campaign.stamp), 0));
+	campaign.stamp = (campaign.stamp & ORDERS_STAMP_MASK) | 1;
+	if (!all)
+		add_named(&campaign, argv + optind);
+	/* What a refused process has started is left alone too. */
+	for (size_t i = campaign.count; i--;)
+		if (!process_has_preload(campaign.targets[i].listed.pid) &&
+		    !campaign.targets[i].rules)
+			campaign.targets[i] = campaign.targets[--campaign.count];
+	for (int sweep = 0;
+	     sweep < MOST_SWEEPS && (all ? add_all(&campaign) : add_descendants(&campaign));)
+		sweep++;
+
+	uint64_t deadline = clock_after(ANSWER_LIMIT);
+	for (size_t i = 0; i < campaign.count; i++) {
+		await_answer(&campaign.targets[i], deadline);
+		if (campaign.targets[i].owns_rules)
+			rules_free(campaign.targets[i].rules);
+	}
+	free(campaign.targets);
+	if (campaign.obeyed || !campaign.failed)
+		printf("%zu process%s %s\n", campaign.obeyed, campaign.obeyed == 1 ? "" : "es",
+		       outcomes[verb]);
+	return campaign.failed ? EXIT_FAILURE : EXIT_SUCCESS;
+}
+
+static int off(int argc, char **argv)
+{
+	return order(VERB_OFF, argc, argv);
+}
+
+static int on(int argc, char **argv)
+{
+	return order(VERB_ON, argc, argv);
+}
+
+static int reload(int argc, char **argv)
+{
+	return order(VERB_RELOAD, argc, argv);
+}
+
+#define ARGUMENTS "PID... | --all"
+#define WHOM                                                                                       \
+	"It covers each process's descendants, present and future. Only a process's own user\n"    \
+	"and root may do it.\n"                                                                    \
+	"  --all  every process under the preload that the caller may see\n"
+
+const struct command off_command = {
+	"off", ARGUMENTS, "Move a running process's connections to TCP, and keep them there",
+	"No byte is lost. Open connections of a direct rule have no TCP to move to, and "
+	"stay.\n" WHOM,
+	off};
+
+const struct command on_command = {"on", ARGUMENTS, "Let them have lanes again", WHOM, on};
+
+const struct command reload_command = {"reload", ARGUMENTS,
+				       "Read a running process's rules and keys again",
+				       "They apply to open connections too. Rules with an error "
+				       "are refused, and the old stay.\n" WHOM,
+				       reload};

@@ -1,0 +1,130 @@
+/* What the kernel's tables say of a process's TCP sockets. */
+#include <dirent.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "command/command.h"
+#include "command/process.h"
+
+#define SOCKET_LINK "socket:["
+#define HEX_WORD_DIGITS 8
+#define STATE_LISTEN "0A"
+
+struct wanted {
+	unsigned long inode;
+	struct ledger_slot *slot;
+};
+
+static int compare_inodes(const void *a, const void *b)
+{
+	unsigned long first = ((const struct wanted *)a)->inode;
+	unsigned long second = ((const struct wanted *)b)->inode;
+
+	return (first > second) - (first < second);
+}
+
+static unsigned long socket_inode(pid_t pid, int fd)
+{
+	char *path = formatted("/proc/%d/fd/%d", pid, fd);
+	char target[sizeof(SOCKET_LINK "18446744073709551615]")] = "";
+	bool is_socket = readlink(path, target, sizeof(target) - 1) > 0 &&
+			 strncmp(target, SOCKET_LINK, strlen(SOCKET_LINK)) == 0;
+
+	free(path);
+	return is_socket ? strtoul(target + strlen(SOCKET_LINK), NULL, 10) : 0;
+}
+
+/* The kernel prints an address as 32-bit words in its own byte order, a colon, and the port. */
+static struct address table_address(const char *text)
+{
+	struct address address = {0};
+	size_t digits = strcspn(text, ":"), words = digits > HEX_WORD_DIGITS ? 4 : 1;
+
+	if (digits != words * HEX_WORD_DIGITS || !text[digits])
+		return address;
+	address.host.s6_addr32[2] = htonl(0xffff);
+	for (size_t i = 0; i < words; i++) {
+		char word[HEX_WORD_DIGITS + 1] = "";
+
+		memcpy(word, text + i * HEX_WORD_DIGITS, HEX_WORD_DIGITS);
+		address.host.s6_addr32[4 - words + i] = (uint32_t)strtoul(word, NULL, 16);
+	}
+	address.port = (uint16_t)strtoul(text + digits + 1, NULL, 16);
+	return address;
+}
+
+static void search_table(FILE *table, const struct wanted *wanted, size_t count)
+{
+	char local[48], peer[48], inode[24];
+
+	if (!table)
+		return;
+	while (fscanf(table, "%*s %47s %47s %*s %*s %*s %*s %*s %*s %23s%*[^\n]", local, peer,
+		      inode) == 3) {
+		struct wanted key = {.inode = strtoul(inode, NULL, 10)};
+		const struct wanted *found =
+			bsearch(&key, wanted, count, sizeof(key), compare_inodes);
+
+		/* The program may have moved the connection, and reused its first number. */
+		if (found && table_address(peer).port == found->slot->peer.port)
+			found->slot->local = table_address(local);
+	}
+	fclose(table);
+}
+
+void process_find_addresses(struct process *process)
+{
+	struct wanted *wanted = allocated(calloc(process->ledger.count + 1, sizeof(*wanted)));
+	size_t count = 0;
+
+	for (size_t i = 0; i < process->ledger.count; i++) {
+		struct ledger_slot *slot = &process->ledger.slots[i];
+		unsigned long inode = slot->local.port ? 0 : socket_inode(process->pid, slot->fd);
+
+		if (inode)
+			wanted[count++] = (struct wanted){inode, slot};
+	}
+	if (count) {
+		qsort(wanted, count, sizeof(*wanted), compare_inodes);
+		search_table(process_file(process->pid, "net/tcp"), wanted, count);
+		search_table(process_file(process->pid, "net/tcp6"), wanted, count);
+	}
+	free(wanted);
+}
+
+static bool holds_socket(pid_t pid, unsigned long inode)
+{
+	char *path = formatted("/proc/%d/fd", pid);
+	DIR *descriptors = opendir(path);
+	bool holds = false;
+
+	free(path);
+	if (!descriptors)
+		return false;
+	for (struct dirent *entry; !holds && (entry = readdir(descriptors));)
+		holds = socket_inode(pid, (int)strtol(entry->d_name, NULL, 10)) == inode;
+	closedir(descriptors);
+	return holds;
+}
+
+static bool listens_in(pid_t pid, const char *name)
+{
+	FILE *table = process_file(pid, name);
+	char state[8], inode[24];
+	bool listens = false;
+
+	if (!table)
+		return false;
+	while (!listens &&
+	       fscanf(table, "%*s %*s %*s %7s %*s %*s %*s %*s %*s %23s%*[^\n]", state, inode) == 2)
+		listens = strcmp(state, STATE_LISTEN) == 0 &&
+			  holds_socket(pid, strtoul(inode, NULL, 10));
+	fclose(table);
+	return listens;
+}
+
+bool process_listens(pid_t pid)
+{
+	return listens_in(pid, "net/tcp") || listens_in(pid, "net/tcp6");
+}

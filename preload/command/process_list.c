@@ -1,0 +1,89 @@
+#include "command/process_list.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "command/command.h"
+#include "command/process.h"
+
+/* The fields of /proc/PID/stat, as proc(5) numbers them, and two of its flags. */
+enum {
+	FIELD_STATE = 3,
+	FIELD_PARENT = 4,
+	FIELD_FLAGS = 9,
+	FIELD_THREADS = 20,
+	FIELD_STACK = 28,
+};
+
+#define PF_FORKNOEXEC 0x40
+#define PF_KTHREAD 0x200000
+
+static bool read_listed(struct listed_process *process, pid_t pid)
+{
+	unsigned long long fields[FIELD_STACK + 1] = {0};
+	char text[LINE_MAX] = "";
+	FILE *file = process_file(pid, "stat");
+
+	if (!file)
+		return false;
+	/* The name before the fields may hold any character. */
+	char *rest = fread(text, 1, sizeof(text) - 1, file) ? strrchr(text, ')') : NULL;
+	fclose(file);
+	if (!rest || strlen(rest) < strlen(") Z "))
+		return false;
+	bool has_ended = rest[2] == 'Z';
+	rest += strlen(") Z ");
+	for (int field = FIELD_STATE + 1; field <= FIELD_STACK; field++)
+		fields[field] = strtoull(rest, &rest, 10);
+	*process =
+		(struct listed_process){pid, (pid_t)fields[FIELD_PARENT],
+					fields[FIELD_FLAGS] & PF_FORKNOEXEC, fields[FIELD_STACK]};
+	return !(fields[FIELD_FLAGS] & PF_KTHREAD) && !(has_ended && fields[FIELD_THREADS] <= 1);
+}
+
+bool process_is_listed(pid_t pid)
+{
+	struct listed_process process;
+
+	return read_listed(&process, pid);
+}
+
+struct process_list process_list_read(void)
+{
+	struct process_list list = {0};
+	struct listed_process process;
+	DIR *proc = opendir("/proc");
+
+	if (!proc) {
+		complain("cannot read /proc: %s", strerror(errno));
+		exit(EXIT_FAILURE);
+	}
+	for (struct dirent *entry; (entry = readdir(proc));) {
+		uint64_t pid;
+
+		if (!word_number(entry->d_name, INT_MAX, &pid) || (pid_t)pid == getpid() ||
+		    !read_listed(&process, (pid_t)pid))
+			continue;
+		list.items = allocated(reallocarray(list.items, list.count + 1, sizeof(process)));
+		list.items[list.count++] = process;
+	}
+	closedir(proc);
+	return list;
+}
+
+static int compare_pids(const void *a, const void *b)
+{
+	return ((const struct listed_process *)a)->pid - ((const struct listed_process *)b)->pid;
+}
+
+const struct listed_process *process_list_find(const struct process_list *list, pid_t pid)
+{
+	struct listed_process key = {.pid = pid};
+
+	return list->count ? bsearch(&key, list->items, list->count, sizeof(key), compare_pids)
+			   : NULL;
+}

@@ -1,0 +1,26 @@
+/* The processes of the host, and what anybody may learn of each. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <sys/types.h>
+
+struct listed_process {
+	pid_t pid, parent;
+	bool is_only_forked;	  /* it has not called exec since */
+	unsigned long long stack; /* where that starts: a fork keeps it; 0 if we may not know */
+};
+
+struct process_list {
+	struct listed_process *items; /* from malloc(), in the order of their numbers */
+	size_t count;
+};
+
+/* All but zombies, the kernel's threads and this command. It leaves the program if /proc is
+ * missing. */
+struct process_list process_list_read(void);
+
+const struct listed_process *process_list_find(const struct process_list *list, pid_t pid);
+
+/* Whether it would be on the list now. */
+bool process_is_listed(pid_t pid);

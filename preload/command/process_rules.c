@@ -1,0 +1,157 @@
+#include "command/process_rules.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <grp.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "command/command.h"
+
+void ignore_problem(struct rules_reader *reader, const struct rule_problem *problem)
+{
+	(void)reader, (void)problem;
+}
+
+struct rules *process_rules_shown(const struct process *process, struct rules_reader *reader)
+{
+	if (!process->rules.bundle.size)
+		return NULL;
+	reader->only_shows = true;
+	reader->files = (struct files){.instead = &process->rules.bundle};
+	return allocated(rules_read_again(reader));
+}
+
+/* From malloc(), or NULL. */
+static char *variable_of(pid_t pid, const char *name)
+{
+	FILE *environment = process_file(pid, "environ");
+	char *entry = NULL, *value = NULL;
+	size_t size = 0, length = strlen(name);
+
+	while (environment && !value && getdelim(&entry, &size, '\0', environment) > 0)
+		if (strncmp(entry, name, length) == 0 && entry[length] == '=')
+			value = formatted("%s", entry + length + 1);
+	free(entry);
+	if (environment)
+		fclose(environment);
+	return value;
+}
+
+bool process_environment_is_intact(pid_t pid)
+{
+	FILE *environment = process_file(pid, "environ");
+	char *entry = NULL;
+	size_t size = 0;
+	bool intact = environment;
+
+	while (intact && getdelim(&entry, &size, '\0', environment) > 0)
+		intact = strchr(entry, '=');
+	free(entry);
+	if (environment)
+		fclose(environment);
+	return intact;
+}
+
+/* Rules name a program by how it was started. Servers then write a title over that. */
+static char *program_name(pid_t pid)
+{
+	char *title = process_line(pid, "cmdline", "");
+
+	if (!title)
+		return formatted("?");
+	title[strcspn(title, " :")] = '\0';
+	char *name = formatted("%s", basename(title));
+	free(title);
+	return name;
+}
+
+static void note_and_free(struct files *files, const char *name, char *value)
+{
+	if (!files_note(files, name, value))
+		allocated(NULL);
+	free(value);
+}
+
+/* For a process that shows no bundle: its settings, as far as /proc has them. */
+static struct bundle guess_settings(pid_t pid)
+{
+	struct files files = {0};
+
+	note_and_free(&files, PROGRAM_ENTRY, program_name(pid));
+	note_and_free(&files, SETTINGS_ENTRY, formatted(SETTINGS_DIR));
+	note_and_free(&files, DIRECTORY_ENTRY, process_link(pid, "cwd"));
+	note_and_free(&files, "=" RULES_VARIABLE, variable_of(pid, RULES_VARIABLE));
+	note_and_free(&files, "=" CONFIG_VARIABLE, variable_of(pid, CONFIG_VARIABLE));
+	return files.seen;
+}
+
+/* A descriptor for the root under which it started, or -1 if that is ours. */
+static int open_first_root(pid_t pid)
+{
+	char *root = process_link(pid, "root"), *program = process_link(pid, "exe");
+	char *path = formatted("/proc/%d/root", pid);
+	bool started_inside = root && program && strncmp(program, root, strlen(root)) == 0;
+	int fd = started_inside ? open(path, O_PATH | O_DIRECTORY | O_CLOEXEC) : -1;
+
+	free(root);
+	free(program);
+	free(path);
+	return fd;
+}
+
+struct identity {
+	uid_t user;
+	gid_t group, groups[NGROUPS_MAX];
+	int group_count;
+};
+
+/* Its real user and group: a set-uid program's own rights are not those of whoever runs it. */
+static bool read_identity(pid_t pid, struct identity *identity)
+{
+	identity->group_count = process_ids(pid, "Groups:", identity->groups, NGROUPS_MAX);
+	errno = ESRCH;
+	return identity->group_count >= 0 && process_ids(pid, "Uid:", &identity->user, 1) == 1 &&
+	       process_ids(pid, "Gid:", &identity->group, 1) == 1;
+}
+
+/* Only root changes: anybody else can see into none but their own processes. */
+static bool become(const struct identity *identity)
+{
+	return getuid() ||
+	       (!seteuid(0) && !setgroups((size_t)identity->group_count, identity->groups) &&
+		!setegid(identity->group) && !seteuid(identity->user));
+}
+
+struct rules *process_rules_on_disk(const struct process *process, struct rules_reader *reader)
+{
+	static struct identity ours, theirs;
+	struct rules *rules = NULL;
+
+	if (!read_identity(getpid(), &ours) || !read_identity(process->pid, &theirs))
+		return NULL;
+	bool is_shown = process->rules.bundle.size;
+	bool changes = ours.user != theirs.user;
+	struct bundle guessed = is_shown ? (struct bundle){0} : guess_settings(process->pid);
+	int root = open_first_root(process->pid);
+	char *prefix = root < 0 ? NULL : formatted("/proc/self/fd/%d", root);
+
+	reader->only_shows = true;
+	reader->files = (struct files){.earlier = is_shown ? &process->rules.bundle : &guessed,
+				       .root = prefix};
+	if (!changes || become(&theirs))
+		rules = allocated(rules_read_again(reader));
+	int error = errno;
+	if (changes && !become(&ours) && geteuid()) {
+		complain("cannot become root again: %s", strerror(errno));
+		exit(EXIT_FAILURE);
+	}
+	if (root >= 0)
+		close(root);
+	free(prefix);
+	bundle_free(&guessed);
+	errno = error;
+	return rules;
+}

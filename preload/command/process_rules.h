@@ -1,0 +1,23 @@
+/* The rules of another process: those that it has, and those that it would get from a reload. */
+#pragma once
+
+#include "command/process.h"
+#include "core/rules/reader.h"
+
+/*
+ * Those in force, or NULL if the process does not show them. The caller gives the reader its
+ * `report`.
+ */
+struct rules *process_rules_shown(const struct process *process, struct rules_reader *reader);
+
+/*
+ * Reads its rules and keys anew. A process chooses their paths itself, so they are read with its
+ * rights and not with ours. NULL with errno if we cannot act for it.
+ */
+struct rules *process_rules_on_disk(const struct process *process, struct rules_reader *reader);
+
+/* Whether the two variables of a process that shows no rules can still be seen. */
+bool process_environment_is_intact(pid_t pid);
+
+/* A rules_reader's `report` that says nothing. */
+void ignore_problem(struct rules_reader *reader, const struct rule_problem *problem);
