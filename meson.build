@@ -36,6 +36,14 @@ subdir('lib')
 subdir('preload')
 subdir('conf')
 subdir('docs')
-if get_option('tests')
+
+builds_tests = get_option('tests') == 'true'
+if get_option('tests') == 'auto'
+  builds_tests = (dependency('check', required: false).found()
+    and dependency('liburing', static: true, required: false).found()
+    and cc.links('int main(void) { return 0; }', args: '-static', name: 'a static program'))
+endif
+summary('Tests', builds_tests)
+if builds_tests
   subdir('tests')
 endif

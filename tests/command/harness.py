@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import unittest
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -77,8 +78,12 @@ class CommandTest(unittest.TestCase):
         self.addCleanup(process.kill)
         return process
 
-    def start_talker(self, *options: str, host: str = "127.0.0.1") -> None:
-        self.talker = self.start("run", *options, "--", sys.executable, "-Sc", TALKER, host)
+    def start_talker(
+        self, *options: str, host: str = "127.0.0.1", prefix: Sequence[str] = ()
+    ) -> None:
+        self.talker = self.start(
+            "run", *options, "--", *prefix, sys.executable, "-Sc", TALKER, host
+        )
         assert self.talker.stdout
         self.pid, self.port, self.client_port = self.talker.stdout.readline().split()
         self.blocks = 0

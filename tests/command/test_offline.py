@@ -6,7 +6,18 @@ from pathlib import Path
 
 from command.harness import CommandTest
 
-COMMANDS = ["run", "status", "off", "on", "reload", "check", "explain", "doctor", "keygen", "import"]
+COMMANDS = [
+    "run",
+    "status",
+    "off",
+    "on",
+    "reload",
+    "check",
+    "explain",
+    "doctor",
+    "keygen",
+    "import",
+]
 COMPLETION = Path(__file__).parents[2] / "preload/command/completion.bash"
 
 

@@ -2,13 +2,15 @@
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 import unittest
+from pathlib import Path
 
 from command.harness import BLOCK, RSPRELOAD, CommandTest
-from support.network import wait_until
+from support import LOCAL, build_path, free_port, preload_env, wait_until
 
 AT_ONCE = ("--rule", "auto any *:* via=shm after=0")
 
@@ -86,6 +88,54 @@ class Status(CommandTest):
         output = self.rspreload("doctor", self.pid)[0]
         self.assertIn("rules: 2 from RSPRELOAD_RULES", output)
         self.assertIn("1 on tcp: no rule names it", output)
+
+    def start_redis(self, *prefix, **env):
+        self.port = free_port()
+        words = ["redis-server", "--port", self.port, "--bind", "127.0.0.1", "--save", ""]
+        server = LOCAL.start([*prefix, *words], env)
+        self.addCleanup(server.stop)
+        server.wait_for_port(self.port)
+        LOCAL.run(["redis-cli", "-p", self.port, "ping"])
+        return server
+
+    def test_rules_are_known_after_the_environment_is_overwritten(self):
+        rules = self.write("r\u00e9\t\udcff", 'tcp any *:1 program=redis-*,"a\\b"\nauto any *:*')
+        pid = str(self.start_redis(**preload_env(RSPRELOAD_CONFIG=rules)).pid)
+        self.assertNotIn(b"RSPRELOAD_CONFIG", Path(f"/proc/{pid}/environ").read_bytes())
+        os.remove(rules)
+        [process] = json.loads(self.rspreload("status", "--json", pid)[0])["processes"]
+        self.assertEqual(process["rules"], ["tcp any *:1 program=redis-*,a\\b", "auto any *:*"])
+        self.assertEqual(process["rules_source"], f"{self.folder}/r\u00e9\t\ufffd")
+        report = subprocess.run([RSPRELOAD, "doctor", pid], capture_output=True, check=False).stdout
+        self.assertIn(b"rules: 2 from", report)
+
+    def test_a_replaced_library_is_named(self):
+        library = str(build_path("preload/librspreload.so"))
+        copy = shutil.copy(library, self.folder)
+        env = preload_env()
+        pid = str(
+            self.start_redis(**env | {"LD_PRELOAD": env["LD_PRELOAD"].replace(library, copy)}).pid
+        )
+        self.assertIn(" current ", self.rspreload("status", pid)[0])
+        os.rename(shutil.copy(library, self.folder / "new"), copy)
+        self.assertIn(" old ", self.rspreload("status", pid)[0])
+        self.assertIn("old library", self.rspreload("doctor", pid)[0])
+        metrics = self.rspreload("status", "--prometheus", pid)[0]
+        self.assertRegex(metrics, r"\nrspreload_old_library{.*} 1\n")
+
+    def test_an_unreadable_key_costs_no_shared_memory_and_prints_nothing(self):
+        self.rspreload("keygen", "key")
+        (self.folder / "key").chmod(0)
+        env = preload_env(f"auto any *:* key={self.folder}/key")
+        prefix = [] if os.getuid() else ["setpriv", "--bounding-set=-dac_override,-dac_read_search"]
+        server = self.start_redis(*prefix, **env)
+        load = [*prefix, "redis-benchmark", "-p", self.port, "-c", 1, "-t", "get", "-n", 10**9]
+        with LOCAL.start(load, env):
+            metrics = ["status", "--prometheus", str(server.pid)]
+            on_lane = r'_sent_bytes_total{.*"shm"} [1-9]'
+            wait_until(lambda: re.search(on_lane, self.rspreload(*metrics)[0]), "a lane")
+        self.assertEqual(server.errors, "")
+        self.assertIn("cannot read the key", self.rspreload("doctor", str(server.pid))[0])
 
 
 if __name__ == "__main__":

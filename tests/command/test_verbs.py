@@ -36,6 +36,22 @@ class Verbs(CommandTest):
         self.assertIn("PROBLEM locked memory: 64 KiB", output)
         self.assertIn("PrivateUsers", output)
 
+    def test_libibverbs_warns_in_our_log_alone(self):
+        for level in ("error", "info"):
+            log = self.folder / level
+            settings = [
+                "RDMAV_DRIVERS=absent",
+                f"RSPRELOAD_LOG={level}",
+                f"RSPRELOAD_LOG_FILE={log}",
+            ]
+            rule = ("--rule", "auto any *:* via=verbs key=none timeout=20s")
+            self.start_talker(
+                *rule, host=os.environ["TEST_RDMA_ADDRESS"], prefix=["env", *settings]
+            )
+            wait_until(lambda: self.talk()["lane_received"], "bytes on the lane")
+            self.assertEqual(self.talker.communicate("")[1], "")
+        self.assertIn("couldn't load driver", log.read_text())
+
 
 if __name__ == "__main__":
     unittest.main()

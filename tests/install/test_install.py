@@ -65,6 +65,7 @@ class Install(unittest.TestCase):
         clone_working_tree(top / "origin", clone)
         env = os.environ | {"LC_ALL": "C", "TZ": "UTC"}
         cls.packages = [run(clone / "scripts/package", top / "a", env=env, umask=0o022).strip()]
+        cls.rpms = [run(clone / "scripts/package", "--rpm", top / "a", env=env).strip()]
         run("meson", "install", "-C", first, "--destdir", top / "first")
 
         run("meson", "dist", "-C", first, "--no-tests", "--formats=gztar")
@@ -77,6 +78,7 @@ class Install(unittest.TestCase):
         run(*later, "meson", "install", "-C", second, "--destdir", top / "second", **options)
         command = [*later, release / "scripts/package", "--build", second, top / "b"]
         cls.packages.append(run(*command, **options).strip())
+        cls.rpms.append(run(*command, "--rpm", **options).strip())
 
         # Left to itself, a new prefix moves sysconfdir too, and everything is built again.
         folders = [f"--prefix={top}/opt", "--bindir=tools/bin", "--sysconfdir=/etc"]
@@ -117,6 +119,24 @@ class Install(unittest.TestCase):
 
     def test_packages_are_identical(self):
         self.assertTrue(filecmp.cmp(*self.packages, shallow=False))
+        self.assertTrue(filecmp.cmp(*self.rpms, shallow=False))
+
+    def test_the_rpm_holds_what_is_installed_and_shadows_nothing(self):
+        rpm = ["rpm", "--dbpath", self.folder / "records", "--query", "--package", self.rpms[0]]
+        listed = {name[1:].removesuffix(".gz") for name in run(*rpm, "--list").split()}
+        self.assertLessEqual(set(files_under(self.folder / "first")), listed)
+        self.assertNotIn("librdmacm", run(*rpm, "--provides"))
+
+    def test_a_plain_setup_needs_nothing_that_only_tests_do(self):
+        hiding = self.folder / "pkg-config"
+        hiding.write_text(
+            '#!/bin/sh\ncase "$*" in *liburing*) exit 1; esac; exec pkg-config "$@"\n'
+        )
+        hiding.chmod(0o755)
+        env = os.environ | {"PKG_CONFIG": str(hiding)}
+        self.assertRegex(
+            run("meson", "setup", self.folder / "plain", ROOT, env=env), "Tests: False"
+        )
 
     def test_any_prefix_works(self):
         self.do_the_main_job(self.folder / "opt/tools/bin/rspreload")
