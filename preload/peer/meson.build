@@ -1,4 +1,7 @@
-preload_sources += files('pairing.c', 'shm_pairing.c')
+preload_sources += files('pairing.c', 'peer.c')
+
+preload_sources += files('in_directory.c', 'in_namespace.c', 'local_proof.c', 'packet.c',
+  'shm_pairing.c', 'witness.c')
 
 preload_sources += files('verbs.c', 'verbs_claim.c', 'verbs_offer.c', 'verbs_proof.c')
 

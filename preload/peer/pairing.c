@@ -1,12 +1,16 @@
-/* Choosing the method, and bounding the attempts in time and number. */
+/* Choosing where to meet the peer, and bounding the attempts in time and number. */
 #include "peer/pairing.h"
 
 #include "base/clock.h"
 #include "base/fork.h"
+#include "base/own_fd.h"
+#include "core/directory.h"
 #include "core/sandbox/sandbox.h"
 #include "transport/shm/socket_owner.h"
 
 #define DEFAULT_ATTEMPT_LIMIT SECOND
+/* The directory's turn, when the peer may as well be on another host. */
+#define DIRECTORY_TURN (250 * MILLISECOND)
 #define FIRST_BACKOFF MILLISECOND
 #define LONGEST_BACKOFF (128 * MILLISECOND)
 
@@ -14,11 +18,21 @@
 struct gate {
 	size_t limit;
 	struct list admitted, waiting;
-	uint64_t last_success;
 };
 
 /* An offer holds a descriptor or an RDMA port throughout; a claim, only while it is answered. */
 static struct gate offers = {.limit = 16}, claims = {.limit = 256};
+
+static const struct pairing_method *const methods[WAY_COUNT] = {
+	[WAY_NAMESPACE] = &namespace_pairing,
+	[WAY_DIRECTORY] = &directory_pairing,
+	[WAY_FABRIC] = &verbs_pairing,
+};
+
+static struct peer *pairing_peer(const struct pairing *pairing)
+{
+	return peer_at(&pairing->peer, pairing->offers);
+}
 
 static struct gate *gate_of(const struct pairing *pairing)
 {
@@ -28,8 +42,9 @@ static struct gate *gate_of(const struct pairing *pairing)
 static uint64_t attempt_limit(const struct pairing *pairing)
 {
 	uint64_t asked = pairing->route->timeout;
+	uint64_t limit = asked == RULE_UNSET ? DEFAULT_ATTEMPT_LIMIT : asked;
 
-	return asked == RULE_UNSET ? DEFAULT_ATTEMPT_LIMIT : asked;
+	return pairing->fabric_is_next ? size_min(limit, DIRECTORY_TURN) : limit;
 }
 
 enum reason pairing_reason_for(int error)
@@ -66,7 +81,7 @@ static void step(struct job *job)
 		return;
 	}
 	service_post_at(job, pairing->deadline);
-	pairing->method->step(pairing);
+	methods[pairing->way]->step(pairing);
 }
 
 static void admit_waiting(struct gate *gate)
@@ -89,7 +104,6 @@ static void encourage_those_behind(const struct pairing *pairing)
 {
 	uint64_t now = clock_now();
 
-	gate_of(pairing)->last_success = now;
 	for (struct link *link = pairing->link.next; link; link = link->next) {
 		struct pairing *behind = container_of(link, struct pairing, link);
 
@@ -115,12 +129,13 @@ static void finish(struct pairing *pairing, struct lane *lane, enum reason reaso
 	bool was_admitted = pairing->link.list == &gate_of(pairing)->admitted;
 
 	if (was_admitted)
-		pairing->method->release(pairing, reason);
+		methods[pairing->way]->release(pairing, reason);
 	if (lane)
 		encourage_those_behind(pairing);
 	else if (was_admitted && pairing->offers && reason == REASON_PEER_SILENT &&
-		 !clock_until(offers.last_success + attempt_limit(pairing)))
+		 !peer_has_paired(pairing_peer(pairing), pairing->way, attempt_limit(pairing)))
 		dismiss_offers_to(pairing->peer);
+	own_fd_close(pairing->sign);
 	service_cancel(&pairing->job);
 	list_remove(&pairing->link);
 	if (was_admitted)
@@ -128,14 +143,66 @@ static void finish(struct pairing *pairing, struct lane *lane, enum reason reaso
 	pairing->done(pairing, lane, reason);
 }
 
+static void take_way(struct pairing *pairing, enum peer_way way)
+{
+	pairing->way = way;
+	pairing->setback = REASON_PEER_SILENT;
+	pairing->backoff = FIRST_BACKOFF;
+}
+
+bool pairing_has_directory(const struct pairing *pairing)
+{
+	return pairing->witness && directory_is_in_use() &&
+	       sandbox_allows(NEED_SHM | NEED_DIRECTORY);
+}
+
+void pairing_turn(struct pairing *pairing, enum peer_way way)
+{
+	methods[pairing->way]->release(pairing, pairing->setback);
+	pairing->fabric_is_next = false;
+	take_way(pairing, way);
+	pairing->deadline = clock_after(attempt_limit(pairing));
+	service_post(&pairing->job);
+}
+
+static bool may_be_in_container(const struct pairing *pairing)
+{
+	return sandbox_allows(NEED_DIRECTORY) &&
+	       peer_is_behind_virtual_link(pairing_peer(pairing), &pairing->local);
+}
+
+/* Neither the directory nor the fabric can tell by itself where a silent peer is. */
+static enum reason explain(const struct pairing *pairing, enum reason reason)
+{
+	const struct peer *peer = pairing_peer(pairing);
+
+	if (reason == REASON_PEER_SILENT && pairing->offers && peer_has_other_version(peer))
+		return REASON_PEER_VERSION;
+	if (reason == REASON_NO_DEVICE && pairing->from_directory && may_be_in_container(pairing))
+		return pairing->from_directory;
+	if (reason == REASON_PEER_SILENT && pairing->way == WAY_DIRECTORY &&
+	    pairing->route->via == VIA_ANY && pairing->route->key_kind == KEY_MISSING &&
+	    peer_is_silent(peer, WAY_DIRECTORY) && !peer_has_paired(peer, WAY_DIRECTORY, FOREVER) &&
+	    !address_is_loopback(&pairing->peer) && !may_be_in_container(pairing))
+		return REASON_NO_KEY;
+	return reason;
+}
+
 void pairing_succeed(struct pairing *pairing, struct lane *lane)
 {
+	peer_learn(pairing_peer(pairing), pairing->way, REASON_NONE);
 	finish(pairing, lane, REASON_NONE);
 }
 
 void pairing_fail(struct pairing *pairing, enum reason reason)
 {
-	finish(pairing, NULL, reason);
+	peer_learn(pairing_peer(pairing), pairing->way, reason);
+	if (pairing->fabric_is_next) {
+		pairing->from_directory = pairing->setback = reason;
+		pairing_turn(pairing, WAY_FABRIC);
+	} else {
+		finish(pairing, NULL, explain(pairing, reason));
+	}
 }
 
 void pairing_cancel(struct pairing *pairing, enum reason reason)
@@ -152,42 +219,80 @@ void pairing_retry(struct pairing *pairing)
 	service_post_at(&pairing->job, due < pairing->deadline ? due : pairing->deadline);
 }
 
-static bool peer_is_on_this_host(const struct pairing *pairing)
+/* With a directory to turn to, addresses alone do not count: a redirect gives each end its own. */
+static bool peer_is_in_namespace(const struct pairing *pairing, bool has_directory)
 {
+	bool seems_so = address_is_loopback(&pairing->peer) ||
+			address_same_host(&pairing->local, &pairing->peer);
 	uid_t owner;
 
-	return address_is_loopback(&pairing->peer) ||
-	       address_same_host(&pairing->local, &pairing->peer) ||
-	       tcp_socket_owner(&pairing->peer, &pairing->local, &owner) == 0;
+	if (seems_so && !has_directory)
+		return true;
+	int error = tcp_socket_owner(&pairing->peer, &pairing->local, &owner);
+	return !error || (seems_so && error != -ENOENT);
 }
 
-static enum reason choose_method(struct pairing *pairing)
+static enum reason obstacle_to_fabric(const struct pairing *pairing)
 {
-	const struct route *route = pairing->route;
-
-	if (!sandbox_allows(NEED_SHM) && !sandbox_allows(NEED_VERBS))
-		return REASON_SANDBOX;
-	if (route->via != VIA_VERBS && peer_is_on_this_host(pairing)) {
-		pairing->method = &shm_pairing;
-		return sandbox_allows(NEED_SHM) ? REASON_NONE : REASON_SANDBOX;
-	}
-	if (route->via == VIA_SHM)
+	if (pairing->route->via == VIA_SHM)
 		return REASON_NOT_LOCAL;
-	pairing->method = &verbs_pairing;
 	if (!sandbox_allows(NEED_VERBS))
 		return REASON_SANDBOX;
-	return route->key_kind == KEY_MISSING ? REASON_NO_KEY : REASON_NONE;
+	return pairing->route->key_kind == KEY_MISSING ? REASON_NO_KEY : REASON_NONE;
+}
+
+/* Two ends that know different things still meet: the fabric's turn outlasts the directory's. */
+static void choose_among_both(struct pairing *pairing)
+{
+	const struct peer *peer = pairing_peer(pairing);
+
+	if (peer_has_paired(peer, WAY_DIRECTORY, FOREVER))
+		return;
+	if (peer_has_paired(peer, WAY_FABRIC, FOREVER) ||
+	    (peer_is_silent(peer, WAY_DIRECTORY) && !may_be_in_container(pairing)))
+		take_way(pairing, WAY_FABRIC);
+	else
+		pairing->fabric_is_next = true;
+}
+
+static enum reason choose_way(struct pairing *pairing)
+{
+	bool may_share = pairing->route->via != VIA_VERBS;
+	bool has_directory = pairing->witness && directory_is_in_use();
+	enum reason obstacle = obstacle_to_fabric(pairing);
+
+	take_way(pairing, WAY_FABRIC);
+	if (!sandbox_allows(NEED_SHM) && !sandbox_allows(NEED_VERBS))
+		return REASON_SANDBOX;
+	if (!may_share)
+		return obstacle;
+	if (peer_is_in_namespace(pairing, has_directory)) {
+		take_way(pairing, WAY_NAMESPACE);
+		return sandbox_allows(NEED_SHM) ? REASON_NONE : REASON_SANDBOX;
+	}
+	if (pairing_has_directory(pairing)) {
+		take_way(pairing, WAY_DIRECTORY);
+		if (!obstacle)
+			choose_among_both(pairing);
+		return REASON_NONE;
+	}
+	if (obstacle && has_directory)
+		return REASON_SANDBOX;
+	if (obstacle == REASON_NO_KEY || obstacle == REASON_NOT_LOCAL)
+		return may_be_in_container(pairing) ? REASON_NO_DIRECTORY : obstacle;
+	return obstacle;
 }
 
 void pairing_start(struct pairing *pairing)
 {
-	enum reason obstacle = choose_method(pairing);
-
 	pairing->job.run = step;
-	pairing->setback = REASON_PEER_SILENT;
-	pairing->backoff = FIRST_BACKOFF;
+	pairing->sign = -1;
+	pairing->fabric_is_next = false;
+	pairing->from_directory = REASON_NONE;
+
+	enum reason obstacle = choose_way(pairing);
 	if (obstacle != REASON_NONE) {
-		pairing_fail(pairing, obstacle);
+		finish(pairing, NULL, obstacle);
 		return;
 	}
 	list_append(&gate_of(pairing)->waiting, &pairing->link);

@@ -7,25 +7,32 @@
 
 #include "core/rules/rules.h"
 #include "core/status/reason.h"
+#include "peer/peer.h"
 #include "transport/lane.h"
 #include "wait/service.h"
 
 struct pairing_method;
+struct witness;
 
 /* One attempt. The owner zeroes it, fills in the first group, and keeps it until `done`. */
 struct pairing {
 	bool offers;
 	struct address local, peer; /* of the TCP connection */
+	int leg;		    /* the TCP socket; good on the service thread until `done` */
+	struct witness *witness;    /* the connection's; without one, the directory is not tried */
 	const struct route *route;
 	lane_notify_fn *notify;
 	void *owner;
 	/* Gets a lane, or NULL and the reason. */
 	void (*done)(struct pairing *pairing, struct lane *lane, enum reason reason);
 
-	const struct pairing_method *method;
-	void *state;	     /* the method's own */
-	enum reason setback; /* the reason to give at the deadline; a method may refine it */
-	struct job job;	     /* runs the method's step: post it, or have it watch a descriptor */
+	enum peer_way way;
+	int sign; /* held while this end has turned from the namespace to the directory; or -1 */
+	bool fabric_is_next;	    /* the directory gets a short turn first */
+	enum reason from_directory; /* how that turn ended */
+	void *state;		    /* the method's own */
+	enum reason setback;	    /* the reason to give at the deadline; a method may refine it */
+	struct job job; /* runs the method's step: post it, or have it watch a descriptor */
 	struct link link;
 	uint64_t deadline, backoff;
 };
@@ -34,7 +41,7 @@ struct pairing {
 void pairing_start(struct pairing *pairing);
 void pairing_cancel(struct pairing *pairing, enum reason reason);
 
-/* The rest is for the two methods. */
+/* The rest is for the methods. */
 
 struct pairing_method {
 	/* Runs first when the attempt is admitted, then whenever its job does, until it is
@@ -44,10 +51,16 @@ struct pairing_method {
 	void (*release)(struct pairing *pairing, enum reason outcome);
 };
 
-extern const struct pairing_method shm_pairing, verbs_pairing;
+extern const struct pairing_method namespace_pairing, directory_pairing, verbs_pairing;
 
 void pairing_succeed(struct pairing *pairing, struct lane *lane);
 void pairing_fail(struct pairing *pairing, enum reason reason);
+
+/* Whether the directory could serve, if the peer has it too. */
+bool pairing_has_directory(const struct pairing *pairing);
+
+/* Releases the method, and starts afresh the other way. */
+void pairing_turn(struct pairing *pairing, enum peer_way way);
 
 /* Runs the step again after a back-off, unless the deadline comes first. */
 void pairing_retry(struct pairing *pairing);

@@ -1,208 +1,179 @@
-/*
- * Pairing on one host. The offer is a Unix socket named after the connection. Anybody can guess the
- * name, so each end goes on only with a peer whose user owns the other TCP socket.
- */
-#include <stdio.h>
+#include "peer/shm_pairing.h"
+
 #include <stdlib.h>
 #include <sys/epoll.h>
-#include <sys/un.h>
 
 #include "base/fork.h"
-#include "base/own_fd.h"
-#include "peer/pairing.h"
 #include "transport/shm/foreign.h"
+#include "transport/shm/meeting.h"
 #include "transport/shm/shm_lane.h"
-#include "transport/shm/socket_owner.h"
 
 #define BACKLOG 8
 /* Claims that are connected, and so hold a descriptor, at one time. */
 #define CONNECTED_CLAIM_LIMIT 16
 
-struct attempt {
-	int listener, socket;
-	struct lane *lane; /* offered, and not yet confirmed */
-};
-
 static unsigned connected_claims;
 static pid_t counted_in; /* a forked child has none of its parent's claims */
 
-static socklen_t name_offer(const struct pairing *pairing, struct sockaddr_un *name)
+static void hang_up(struct pairing *pairing, const struct venue *venue)
 {
-	const struct address *client = pairing->offers ? &pairing->local : &pairing->peer;
-	const struct address *server = pairing->offers ? &pairing->peer : &pairing->local;
-	char from[ADDRESS_TEXT_BYTES], to[ADDRESS_TEXT_BYTES];
-
-	*name = (struct sockaddr_un){.sun_family = AF_UNIX};
-	(void)snprintf(name->sun_path + 1, sizeof(name->sun_path) - 1, "rspreload/%.47s-%.47s",
-		       address_format(client, from), address_format(server, to));
-	return (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + strlen(name->sun_path + 1));
-}
-
-static void close_socket(int *fd)
-{
-	if (*fd < 0)
-		return;
-	service_unwatch(*fd);
-	foreign_close_socket(*fd);
-	*fd = -1;
-}
-
-static void hang_up(struct pairing *pairing)
-{
-	struct attempt *attempt = pairing->state;
+	struct shm_attempt *attempt = pairing->state;
 
 	if (attempt->lane)
 		attempt->lane->ops->destroy(attempt->lane);
 	attempt->lane = NULL;
-	connected_claims -= !pairing->offers && attempt->socket >= 0;
-	close_socket(&attempt->socket);
+	attempt->is_checked = false;
+	if (attempt->socket < 0)
+		return;
+	connected_claims -= !pairing->offers;
+	meeting_close(&attempt->socket);
+	if (venue->hung_up)
+		venue->hung_up(pairing);
 }
 
-static enum reason check_peer(const struct pairing *pairing, int socket)
+int shm_pairing_listen(struct pairing *pairing)
 {
-	uid_t user, owner;
-	int error = tcp_socket_owner(&pairing->peer, &pairing->local, &owner);
+	struct shm_attempt *attempt = pairing->state;
+	int error = (int)sys_call(SYS_listen, attempt->listener, BACKLOG);
 
-	if (error)
-		return error == -ENOENT ? REASON_NOT_LOCAL : pairing_reason_for(error);
-	return unix_peer_user(socket, &user) == 0 && user == owner ? REASON_NONE : REASON_PEER_USER;
+	return error ? error : service_watch(attempt->listener, EPOLLIN, &pairing->job);
 }
 
-static int open_socket(void)
+/* One caller is heard at a time, and the rest wait in the backlog. */
+static int take_call(struct pairing *pairing, const struct venue *venue)
 {
-	return own_fd(sys_socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK, 0));
-}
-
-static int open_offer(struct pairing *pairing)
-{
-	struct attempt *attempt = pairing->state;
-	struct sockaddr_un name;
-	socklen_t length = name_offer(pairing, &name);
-	int fd = attempt->listener = open_socket();
-	int error = fd < 0 ? fd : (int)sys_call(SYS_bind, fd, &name, length);
-
-	if (!error)
-		error = (int)sys_call(SYS_listen, fd, BACKLOG);
-	return error ? error : service_watch(fd, EPOLLIN, &pairing->job);
-}
-
-/* A stranger is turned away, and the offer stays open for the real peer. */
-static int answer_claim(struct pairing *pairing)
-{
-	struct attempt *attempt = pairing->state;
-	uint64_t buffer = pairing->route->buffer;
-	int fd = own_fd((int)sys_call(SYS_accept4, attempt->listener, NULL, NULL,
-				      SOCK_CLOEXEC | SOCK_NONBLOCK));
-
-	if (fd < 0)
-		return fd == -ECONNABORTED ? -EAGAIN : fd;
-	enum reason objection = check_peer(pairing, fd);
-	if (objection != REASON_NONE) {
-		pairing->setback = objection;
-		foreign_close_socket(fd);
-		return -EAGAIN;
-	}
-	close_socket(&attempt->listener);
-	attempt->socket = fd;
-	int error = shm_lane_offer(fd, buffer == RULE_UNSET ? 0 : buffer, pairing->notify,
-				   pairing->owner, &attempt->lane);
-	if (!error)
-		error = service_watch(fd, EPOLLIN, &pairing->job);
-	return error ? error : -EAGAIN;
-}
-
-static int step_offer(struct pairing *pairing)
-{
-	struct attempt *attempt = pairing->state;
-
-	if (attempt->socket >= 0)
-		return shm_lane_confirm(attempt->socket, attempt->lane);
-	int error = attempt->listener < 0 ? open_offer(pairing) : 0;
-	return error ? error : answer_claim(pairing);
-}
-
-static int connect_to_offer(struct pairing *pairing)
-{
-	struct attempt *attempt = pairing->state;
-	struct sockaddr_un name;
-	socklen_t length = name_offer(pairing, &name);
-	int fd = open_socket();
+	struct shm_attempt *attempt = pairing->state;
+	int error = venue->listen(pairing);
+	int fd = error ? error : meeting_accept(attempt->listener);
 
 	if (fd < 0)
 		return fd;
 	attempt->socket = fd;
-	connected_claims++;
-	if (sys_call(SYS_connect, fd, &name, length) != 0)
-		return -ECONNREFUSED;
-	enum reason objection = check_peer(pairing, fd);
-	if (objection == REASON_NONE)
-		return service_watch(fd, EPOLLIN, &pairing->job);
-	pairing->setback = objection;
-	return -ECONNREFUSED;
+	service_unwatch(attempt->listener);
+	return service_watch(fd, EPOLLIN, &pairing->job);
 }
 
-static int step_claim(struct pairing *pairing)
+/*
+ * A claim of version 1 hangs up on any other without a word, as does one that has given up. Later
+ * claims name their sockets, which tells the two apart.
+ */
+static void name_claim(int fd)
 {
-	struct attempt *attempt = pairing->state;
-	int error = 0;
+	const sa_family_t any_name = AF_UNIX;
+
+	sys_call(SYS_bind, fd, &any_name, sizeof(any_name));
+}
+
+static bool claim_has_name(int fd)
+{
+	struct sockaddr_un name;
+	socklen_t length = sizeof(name);
+
+	return sys_call(SYS_getpeername, fd, &name, &length) || length > sizeof(sa_family_t);
+}
+
+static int step_offer(struct pairing *pairing, const struct venue *venue)
+{
+	struct shm_attempt *attempt = pairing->state;
+	uint64_t buffer = pairing->route->buffer;
+
+	if (attempt->lane) {
+		int error = shm_lane_confirm(attempt->socket, attempt->lane);
+
+		return error == -ECONNRESET && !claim_has_name(attempt->socket) ? -EPROTO : error;
+	}
+	int error = attempt->socket < 0 ? take_call(pairing, venue) : 0;
+	if (!error)
+		error = venue->check(pairing);
+	if (error == -ECONNREFUSED) {
+		hang_up(pairing, venue);
+		error = service_watch(attempt->listener, EPOLLIN, &pairing->job);
+		return error ? error : -EAGAIN;
+	}
+	if (error)
+		return error;
+	venue->withdraw(pairing);
+	error = shm_lane_offer(attempt->socket, buffer == RULE_UNSET ? 0 : buffer, pairing->notify,
+			       pairing->owner, &attempt->lane);
+	return error ? error : -EAGAIN;
+}
+
+static int make_call(struct pairing *pairing, const struct venue *venue)
+{
+	struct shm_attempt *attempt = pairing->state;
+
+	if (connected_claims >= CONNECTED_CLAIM_LIMIT)
+		return -ECONNREFUSED;
+	int error = venue->call(pairing);
+	connected_claims += attempt->socket >= 0;
+	if (error)
+		return error;
+	name_claim(attempt->socket);
+	return service_watch(attempt->socket, EPOLLIN, &pairing->job);
+}
+
+static int step_claim(struct pairing *pairing, const struct venue *venue)
+{
+	struct shm_attempt *attempt = pairing->state;
 
 	if (counted_in != fork_memory_owner())
 		connected_claims = 0;
 	counted_in = fork_memory_owner();
-	if (attempt->socket < 0)
-		error = connected_claims < CONNECTED_CLAIM_LIMIT ? connect_to_offer(pairing)
-								 : -ECONNREFUSED;
-	if (!error)
+	int error = attempt->socket < 0 ? make_call(pairing, venue) : 0;
+	if (!error && !attempt->is_checked)
+		error = venue->check(pairing);
+	if (!error) {
+		attempt->is_checked = true;
 		error = shm_lane_accept(attempt->socket, pairing->notify, pairing->owner,
 					&attempt->lane);
+	}
+	/* Every version takes a message of one byte for another version's. */
+	if (error == -EPROTO)
+		IGNORE_RESULT(meeting_send(attempt->socket, "", 1, -1));
 	if (error != -ECONNREFUSED && error != -ECONNRESET)
 		return error;
-	hang_up(pairing);
+	hang_up(pairing, venue);
 	pairing_retry(pairing);
 	return -EAGAIN;
 }
 
-static void step(struct pairing *pairing)
+void shm_pairing_step(struct pairing *pairing, const struct venue *venue)
 {
-	struct attempt *attempt = pairing->state;
+	struct shm_attempt *attempt = pairing->state;
 
 	if (!attempt) {
-		attempt = pairing->state = malloc(sizeof(*attempt));
+		attempt = pairing->state = calloc(1, venue->attempt_bytes);
 		if (!attempt) {
 			pairing_fail(pairing, REASON_NO_MEMORY);
 			return;
 		}
-		*attempt = (struct attempt){.listener = -1, .socket = -1};
+		attempt->listener = attempt->socket = -1;
 	}
 	if (foreign_is_clogged()) {
 		pairing_fail(pairing, REASON_NO_THREAD);
 		return;
 	}
-	int error = pairing->offers ? step_offer(pairing) : step_claim(pairing);
+	int error = pairing->offers ? step_offer(pairing, venue) : step_claim(pairing, venue);
 	if (error == -EAGAIN)
 		return;
 	if (error) {
-		/* Somebody else has the name. */
 		pairing_fail(pairing,
-			     error == -EADDRINUSE ? REASON_PEER_USER : pairing_reason_for(error));
+			     error == -ECANCELED ? pairing->setback : pairing_reason_for(error));
 		return;
 	}
 	struct lane *lane = attempt->lane;
 	attempt->lane = NULL;
+	if (venue->equip)
+		venue->equip(pairing, lane);
 	pairing_succeed(pairing, lane);
 }
 
-static void release(struct pairing *pairing, enum reason outcome)
+void shm_pairing_release(struct pairing *pairing, const struct venue *venue)
 {
-	struct attempt *attempt = pairing->state;
-
-	(void)outcome;
-	if (!attempt)
+	if (!pairing->state)
 		return;
-	hang_up(pairing);
-	close_socket(&attempt->listener);
-	free(attempt);
+	hang_up(pairing, venue);
+	venue->withdraw(pairing);
+	free(pairing->state);
 	pairing->state = NULL;
 }
-
-const struct pairing_method shm_pairing = {.step = step, .release = release};

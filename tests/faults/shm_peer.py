@@ -87,7 +87,7 @@ class ShmPeer:
             os.close(fd)
 
     def offer(self, message: bytes, *fds: int) -> bytes:
-        """Returns the answer, which is empty for a refusal."""
+        """Returns the answer, which is one byte or none for a refusal."""
         self.give(message, *fds)
         with contextlib.suppress(ConnectionResetError):
             return self.claim.recv(GREETING.size)

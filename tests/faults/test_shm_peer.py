@@ -85,7 +85,7 @@ class WithBystander(unittest.TestCase):
         descriptors = self.server.usage()[0]
         for name, offer in offers.items():
             with self.subTest(name), shm.ShmPeer(self.port) as peer:
-                self.assertEqual(peer.offer(*offer), b"")
+                self.assertLess(len(peer.offer(*offer)), shm.GREETING.size)
                 self.assertTrue(peer.leg.recv(1))
                 outcome = re.compile(rf":{peer.port} stays on tcp: (\S+)")
                 found = wait_until(lambda pattern=outcome: pattern.search(self.server.log), name)

@@ -68,6 +68,17 @@ bool meeting_describe(int fd, struct socket_file *file)
 	return S_ISSOCK(facts.stx_mode);
 }
 
+int meeting_find_file(int directory, const char *name, struct socket_file *file)
+{
+	int handle =
+		own_fd((int)sys_call(SYS_openat, directory, name, O_PATH | O_NOFOLLOW | O_CLOEXEC));
+
+	if (handle < 0 || meeting_describe(handle, file))
+		return handle;
+	own_fd_close(handle);
+	return -ENOTSOCK;
+}
+
 int meeting_bind_file(int fd, int directory, const char *name)
 {
 	struct meeting_place place = meeting_file(directory, name);
@@ -77,15 +88,11 @@ int meeting_bind_file(int fd, int directory, const char *name)
 	if (error)
 		return error;
 	/* By name, chmod() would follow a link that somebody had put in the file's place. */
-	int handle =
-		own_fd((int)sys_call(SYS_openat, directory, name, O_PATH | O_NOFOLLOW | O_CLOEXEC));
+	int handle = meeting_find_file(directory, name, &file);
 	place = meeting_file(handle, NULL);
-	if (handle < 0)
-		error = handle;
-	else if (!meeting_describe(handle, &file))
-		error = -EADDRINUSE;
-	else
-		error = (int)sys_call(SYS_fchmodat, AT_FDCWD, place.address.sun_path, DEFFILEMODE);
+	error = handle < 0 ? handle
+			   : (int)sys_call(SYS_fchmodat, AT_FDCWD, place.address.sun_path,
+					   DEFFILEMODE);
 	if (!error)
 		return handle;
 	own_fd_close(handle);

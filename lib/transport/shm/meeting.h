@@ -43,6 +43,9 @@ struct socket_file {
 /* False unless `fd` names a socket's file. It never waits for a file server. */
 MUST_CHECK bool meeting_describe(int fd, struct socket_file *file);
 
+/* An O_PATH descriptor of the socket's file that has the name: -ENOTSOCK for any other kind. */
+MUST_CHECK int meeting_find_file(int directory, const char *name, struct socket_file *file);
+
 /* -ECONNREFUSED if nobody listens there, -EAGAIN if too many callers wait. */
 MUST_CHECK int meeting_call(int fd, const struct meeting_place *place);
 

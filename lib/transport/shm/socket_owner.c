@@ -12,8 +12,8 @@
 
 #define DEFAULT_OVERFLOW_UID 65534
 
-/* Every user that our namespace cannot name looks like this one. The first namespace names all. */
-static bool is_ambiguous(uid_t user)
+/* The first namespace names all users. */
+bool user_is_ambiguous(uid_t user)
 {
 	char map[128], *field = map;
 	unsigned long count = 0;
@@ -34,7 +34,7 @@ int unix_peer_user(int fd, uid_t *user)
 	if (error)
 		return error;
 	*user = peer.uid;
-	return is_ambiguous(peer.uid) ? -EPERM : 0;
+	return user_is_ambiguous(peer.uid) ? -EPERM : 0;
 }
 
 static void copy_host(uint32_t to[4], const struct address *address)

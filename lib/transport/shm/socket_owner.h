@@ -1,4 +1,4 @@
-/* Who is behind a socket on this host. Both give 0 or a negative error number. */
+/* Who is behind a socket on this host. The lookups give 0 or a negative error number. */
 #pragma once
 
 #include <stdbool.h>
@@ -11,6 +11,9 @@
  * the one that listens there. -ENOENT if this network namespace has none.
  */
 int tcp_socket_owner(const struct address *local, const struct address *remote, uid_t *owner);
+
+/* Whether this is what every user looks like whom our user namespace cannot name. */
+bool user_is_ambiguous(uid_t user);
 
 /* The user at the other end of a Unix socket. -EPERM if our user namespace cannot name them. */
 int unix_peer_user(int fd, uid_t *user);

@@ -18,8 +18,9 @@ enum sandbox_need {
 	NEED_LEDGER = 2,
 	NEED_SHM = 4,
 	NEED_VERBS = 8,
-	NEED_HELPER = 16, /* clone() of a process, and waiting for it */
-	NEED_ALL = 31,
+	NEED_HELPER = 16,    /* clone() of a process, and waiting for it */
+	NEED_DIRECTORY = 32, /* meeting in the shared directory */
+	NEED_ALL = 63,
 };
 
 /* Runs the trial, if it is due. False if that cannot be done just now. Keeps errno. */

@@ -51,6 +51,11 @@ static const struct {
 			    "its reader stopped with the lane full, and TCP buffers more"},
 	[REASON_OFF] = {"off", "the process is turned off"},
 	[REASON_BAD_PEER] = {"bad-peer", "the peer broke the protocol"},
+	[REASON_NO_DIRECTORY] = {"no-directory", "the peer is outside this network namespace, and "
+						 "there is no shared directory or key"},
+	[REASON_BAD_DIRECTORY] = {"bad-directory", "the shared directory cannot be used"},
+	[REASON_UNPROVED] = {"unproved", "the kernel has not shown the numbers that prove it"},
+	[REASON_WRONG_PROOF] = {"wrong-proof", "a stranger answered in the shared directory"},
 };
 
 _Static_assert(sizeof(reasons) / sizeof(reasons[0]) == REASON_COUNT, "a reason lacks its words");

@@ -42,6 +42,10 @@ enum reason {
 	REASON_STALLED,		 /* the writer needed more buffering than a lane has */
 	REASON_OFF,		 /* `rspreload off` */
 	REASON_BAD_PEER,	 /* the peer broke the protocol */
+	REASON_NO_DIRECTORY,	 /* the peer is outside our namespace: no directory, and no key */
+	REASON_BAD_DIRECTORY,	 /* the shared directory cannot be used */
+	REASON_UNPROVED,    /* the kernel has not shown the numbers that name it through a NAT */
+	REASON_WRONG_PROOF, /* somebody answered in the directory who is not the peer */
 	REASON_COUNT,
 };
 

@@ -1,0 +1,80 @@
+/*
+ * A witness gathers the numbers by which the two ends of one TCP connection know each other when a
+ * NAT gives them different addresses. All are in the client's SYN, which NAT does not alter, and
+ * none costs a byte on the connection. docs/protocols/local-pairing.md says why they suffice.
+ *
+ *   saved SYN	The server's kernel keeps the SYN for us, if the listener asks.
+ *   stamp	The client cannot see its SYN. It asks for a transmit timestamp on one of the
+ *		program's sends, gets that packet back on the error queue, and counts back.
+ *   mark	A client that never sends can have no stamp. It is known by its timestamp clock and
+ *		its port, which whoever binds the same port would share. So a client whose port the
+ *		kernel chooses gives its SYN a higher hop limit, and only such a SYN counts.
+ *
+ * The program must not see a stamp, which can come late, and more than once.
+ */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "base/address.h"
+#include "base/lock.h"
+#include "peer/local_proof.h"
+#include "peer/packet.h"
+
+/* Zero it with the connection. Every function is safe on any thread, inside a guard. */
+struct witness {
+	/* Each of these stands alone, and only spares the lock. */
+	_Atomic uint32_t stamp_tries; /* sends that may still try for a stamp */
+	_Atomic bool owns_error_queue;
+	_Atomic uint64_t connected_at; /* 0 for a server */
+
+	struct lock lock; /* guards the rest; a leaf, which is never held across a wait */
+	bool is_marked, must_unmark, is_stopped;
+
+	bool awaits_stamp, has_numbers;
+	uint32_t bytes_before, segments_before; /* what went before the stamped packet */
+	uint32_t sequence, label;		/* of the SYN */
+
+	uint8_t syn[PACKET_HEADER_BYTES];
+	uint8_t syn_bytes;
+	bool syn_was_given;
+};
+
+/* For a socket that listens, or is about to. */
+void witness_listen(int listener);
+
+/* These bracket the program's connect(). */
+void witness_begin_connect(struct witness *witness, int fd, const struct address *peer);
+void witness_end_connect(struct witness *witness, int fd, const struct address *peer);
+
+static inline bool witness_wants_send(const struct witness *witness)
+{
+	return atomic_load_explicit(&witness->stamp_tries, memory_order_relaxed);
+}
+
+struct io;
+
+/*
+ * Sends the start of `io` with a stamp, if this is a good moment. It does not wait. Returns the
+ * bytes sent, which may be none, or an error that the kernel reports only once.
+ */
+MUST_CHECK ssize_t witness_send(struct witness *witness, int fd, struct io *io, int flags);
+
+/* Empties the error queue of stamps. False if all that is there is the program's. */
+bool witness_clear_errors(struct witness *witness, int fd);
+
+/* The program is about to use the error queue itself. */
+void witness_stop(struct witness *witness, int fd);
+
+/* Answers getsockopt(TCP_SAVED_SYN), since the kernel gives a SYN only once. False if it can. */
+bool witness_give_syn(struct witness *witness, void *value, socklen_t *length, int *result);
+
+/*
+ * What this end knows. -EAGAIN while a stamp may yet come, and -ENODATA if the kernel will not
+ * tell. `client` is the client's address, as this end sees it.
+ */
+MUST_CHECK int witness_tell(struct witness *witness, int fd, bool is_client,
+			    const struct address *client, struct local_secret *secret);
+
+/* Asks for a stamp on one of the next sends, unless it has one and no `doubt` of it. */
+void witness_ask(struct witness *witness, bool doubt);

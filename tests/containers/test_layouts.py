@@ -1,0 +1,41 @@
+"""Streams of every shape get lanes in every layout, at default settings."""
+
+from containers import layouts
+from containers.harness import SHAPES, ContainerTest, main, report_of
+from containers.talker import BLOCK_BYTES, BLOCKS
+from support import wait_until
+
+
+class Layouts(ContainerTest):
+    def check(self, layout, shapes):
+        for shape in shapes:
+            with self.subTest(shape):
+                proxy = self.start_proxy(layout) if layout.proxy else None
+                self.assert_on_lanes(*self.stream(layout, shape))
+                if proxy:
+                    self.assert_on_lanes(proxy)
+                    self.assertGreater(report_of(proxy)["forwarded"], BLOCKS * BLOCK_BYTES)
+                    self.assertEqual(report_of(proxy)["original_port"], layout.port)
+        wait_until(lambda: not any(self.site.directory.iterdir()), "an empty directory", 5)
+
+    def test_every_shape_through_nat(self):
+        self.check(layouts.published(self.site, False), SHAPES)
+
+    def test_random_source_ports(self):
+        layout = layouts.published(self.site, False, "masquerade fully-random")
+        self.check(layout, ["upload", "request"])
+
+
+def add_test(maker, v6):
+    def test(self):
+        self.check(maker(self.site, v6), ["upload", "download"])
+
+    setattr(Layouts, f"test_{maker.__name__}_ipv{6 if v6 else 4}", test)
+
+
+for each in layouts.DIRECT + layouts.PROXIED:
+    add_test(each, False)
+    add_test(each, True)
+
+if __name__ == "__main__":
+    main()
