@@ -11,8 +11,29 @@
 #include "base/text.h"
 
 #define DEFAULT_OVERFLOW_UID 65534
+#define LAST_USER (UINT32_MAX - 1)
 
-/* The first namespace names all users. */
+/* The kernel refuses credentials with a user that has no name here before it asks for the right. */
+static bool can_name(uid_t user)
+{
+	struct ucred claimed = {.uid = user, .gid = (gid_t)sys_call(SYS_getegid)};
+	union {
+		struct cmsghdr header;
+		char bytes[CMSG_SPACE(sizeof(claimed))];
+	} control = {.bytes = {0}};
+	struct msghdr message = {.msg_control = &control, .msg_controllen = sizeof(control)};
+	int fd = sys_socket(AF_UNIX, SOCK_DGRAM, 0);
+
+	if (fd < 0)
+		return false;
+	control.header = (struct cmsghdr){CMSG_LEN(sizeof(claimed)), SOL_SOCKET, SCM_CREDENTIALS};
+	memcpy(CMSG_DATA(&control.header), &claimed, sizeof(claimed));
+	long result = sys_call(SYS_sendmsg, fd, &message, MSG_DONTWAIT);
+	sys_close(fd);
+	return result != -EINVAL;
+}
+
+/* The first namespace names all users. A chroot may have no /proc to say which this is. */
 bool user_is_ambiguous(uid_t user)
 {
 	char map[128], *field = map;
@@ -20,7 +41,8 @@ bool user_is_ambiguous(uid_t user)
 
 	if (user != (uid_t)text_file_number("/proc/sys/kernel/overflowuid", DEFAULT_OVERFLOW_UID))
 		return false;
-	text_file_read("/proc/self/uid_map", map, sizeof(map));
+	if (!text_file_read("/proc/self/uid_map", map, sizeof(map))[0])
+		return !can_name(0) || !can_name(LAST_USER);
 	for (int i = 0; i < 3; i++)
 		count = strtoul(field, &field, 10);
 	return count != UINT32_MAX;

@@ -101,6 +101,7 @@ const struct trial_call trial_calls[] = {
 	CALL(pwrite64, NEED_LEDGER, EBADF, NO_FD),
 
 	CALL(socket, NEED_SHM, MAY_FAIL, AF_UNIX, SOCK_SEQPACKET | BAD_FLAG),
+	CALL(getegid, NEED_SHM, SUCCEEDS, 0),
 	CALL(listen, NEED_SHM, EBADF, NO_FD),
 	CALL(accept4, NEED_SHM, EBADF, NO_FD),
 	CALL(fstatfs, NEED_SHM, EBADF, NO_FD),
