@@ -103,6 +103,9 @@ static bool read_rules_for(struct campaign *campaign, struct target *target,
 	target->has_bad_rules = reader.errors;
 	if (!target->rules)
 		fail(campaign, target, -errno);
+	else if (target->is_named && strcmp(target->rules->source, RULES_VARIABLE) == 0)
+		printf("process %d has its rules in " RULES_VARIABLE ", so only keys can change\n",
+		       process->pid);
 	if (reader.errors) {
 		complain("process %d keeps its old rules", process->pid);
 		campaign->failed = true;

@@ -28,14 +28,18 @@ const struct rules *process_rules_in_force(void)
 	return version ? version->rules : NULL;
 }
 
+bool process_may_follow(void)
+{
+	if (released || !sandbox_examine())
+		return false;
+	if (unlikely(!sandbox_allows(NEED_BASICS)))
+		released = true;
+	return !released;
+}
+
 const struct rules *process_rules(void)
 {
-	if (released || !in_force || !sandbox_examine())
-		return NULL;
-	if (likely(sandbox_allows(NEED_BASICS)))
-		return in_force->rules;
-	released = true;
-	return NULL;
+	return in_force && process_may_follow() ? in_force->rules : NULL;
 }
 
 bool process_routes_datagrams(int domain, int protocol)

@@ -7,10 +7,12 @@
 void process_load_rules(void);
 
 /*
- * NULL while no new socket is to be followed: before start-up, under a seccomp filter that forbids
- * it, or once released. Call it only for a socket that the rules may concern. Rules are never
- * freed.
+ * False once released, or under a seccomp filter that forbids our calls. The first call may take a
+ * while, so ask only about a descriptor that would be followed.
  */
+bool process_may_follow(void);
+
+/* NULL before start-up, and if a socket may not be followed. Rules are never freed. */
 const struct rules *process_rules(void);
 
 /* The same whether or not sockets are followed. */

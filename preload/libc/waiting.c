@@ -96,13 +96,18 @@ WRAPPER int pselect(int count, fd_set *input, fd_set *output, fd_set *urgent,
 /* Also before the rules are loaded: other libraries' constructors make sets too. */
 WRAPPER int epoll_create1(int flags)
 {
-	if (process_is_released() || table_was_borrowed())
+	if (!process_may_follow() || table_was_borrowed())
 		return (int)with_errno(sys_call(SYS_epoll_create1, flags));
 	return (int)with_errno(epoll_set_create(flags));
 }
 
 WRAPPER int epoll_create(int size)
 {
+#ifdef SYS_epoll_create
+	/* A seccomp filter may allow only the call that the program makes. */
+	if (!process_may_follow())
+		return (int)with_errno(sys_call(SYS_epoll_create, size));
+#endif
 	return size > 0 ? epoll_create1(0) : (int)with_errno(-EINVAL);
 }
 

@@ -16,6 +16,7 @@
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -90,6 +91,9 @@ static int talk(const char *host, const char *port, const char *seconds)
 		signal(SIGSYS, complain);
 		setrlimit(RLIMIT_CORE, &(struct rlimit){RLIM_INFINITY, RLIM_INFINITY});
 	}
+	/* We would serve these by other calls than libc does. */
+	int set = epoll_create(1);
+	require(!epoll_wait(set, &(struct epoll_event){0}, 1, 0), "epoll_wait");
 	int fd = socket(AF_INET, SOCK_STREAM, 0);
 	require(!connect(fd, (struct sockaddr *)&server, sizeof(server)), "connect");
 	for (double end = now() + strtod(seconds, NULL); !on_lane && now() < end;) {

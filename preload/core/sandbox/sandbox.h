@@ -1,6 +1,6 @@
 /*
  * What a seccomp filter that the process inherited lets us do. A filter may kill for any call that
- * the program itself never makes, and the kernel shows it to nobody. So before the first socket is
+ * the program itself never makes, and the kernel shows it to nobody. So before a descriptor is
  * followed, a short-lived child tries each call of ours: the trial. Without a filter there is none.
  *
  * The trial needs a few calls itself. A filter that forbids those can only be known by seeing it
