@@ -1,6 +1,7 @@
 /* Time is in nanoseconds on the monotonic clock. */
 #pragma once
 
+#include <limits.h>
 #include <stdint.h>
 #include <time.h>
 
@@ -61,4 +62,14 @@ static inline void clock_sleep(uint64_t duration)
 static inline uint64_t clock_from_milliseconds(int timeout)
 {
 	return timeout < 0 ? FOREVER : (uint64_t)timeout * MILLISECOND;
+}
+
+/* Rounds up. */
+static inline int clock_to_milliseconds(uint64_t timeout)
+{
+	uint64_t whole = timeout / MILLISECOND + (timeout % MILLISECOND != 0);
+
+	if (timeout == FOREVER)
+		return -1;
+	return whole < INT_MAX ? (int)whole : INT_MAX;
 }

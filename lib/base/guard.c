@@ -4,7 +4,7 @@
 #include <ucontext.h>
 #include <unistd.h>
 
-_Thread_local struct guard guard;
+_Thread_local struct guard guard __attribute__((tls_model("initial-exec")));
 bool guard_sees_signals;
 
 /* The preload's wrapper passes this straight on while guard.depth is above zero. */
@@ -45,6 +45,64 @@ bool guard_leave_slowly(void)
 	return restart;
 }
 
+/*
+ * Tests guard.interrupted and makes the call. A signal that falls between the two finds the thread
+ * less than CHECK_BYTES past guard.last_check, and sends it back there to test again.
+ */
+#if defined(__x86_64__)
+#define CHECK_BYTES 7
+#define PROGRAM_COUNTER(context) ((context)->uc_mcontext.gregs[REG_RIP])
+
+static long call_unless_interrupted(struct guard *own, long number, long a, long b, long c, long d,
+				    long e)
+{
+	register long r10 __asm__("r10") = d;
+	register long r8 __asm__("r8") = e;
+	register long r9 __asm__("r9") = KERNEL_SIGSET_BYTES;
+
+	__asm__ volatile("lea 1f(%%rip), %%rcx; mov %%rcx, %[check]\n"
+			 "1: cmpb $0, (%%rbx); jne 2f; syscall; jmp 3f\n"
+			 "2: mov %[refusal], %%rax\n"
+			 "3:"
+			 : "+a"(number), [check] "=m"(own->last_check)
+			 : "D"(a), "S"(b), "d"(c), "r"(r10), "r"(r8), "r"(r9),
+			   "b"(&own->interrupted), [refusal] "i"(-EINTR)
+			 : "rcx", "r11", "cc", "memory");
+	return number;
+}
+#else
+#define CHECK_BYTES 12
+#define PROGRAM_COUNTER(context) ((context)->uc_mcontext.pc)
+
+static long call_unless_interrupted(struct guard *own, long number, long a, long b, long c, long d,
+				    long e)
+{
+	register long x8 __asm__("x8") = number;
+	register long x0 __asm__("x0") = a;
+	register long x1 __asm__("x1") = b;
+	register long x2 __asm__("x2") = c;
+	register long x3 __asm__("x3") = d;
+	register long x4 __asm__("x4") = e;
+	register long x5 __asm__("x5") = KERNEL_SIGSET_BYTES;
+
+	__asm__ volatile("adr x9, 1f; str x9, %[check]\n"
+			 "1: ldrb w9, [%[flag]]; cbnz w9, 2f; svc 0; b 3f\n"
+			 "2: mov x0, %[refusal]\n"
+			 "3:"
+			 : "+r"(x0), [check] "=m"(own->last_check)
+			 : "r"(x8), "r"(x1), "r"(x2), "r"(x3), "r"(x4),
+			   "r"(x5), [flag] "r"(&own->interrupted), [refusal] "i"(-EINTR)
+			 : "x9", "memory");
+	return x0;
+}
+#endif
+
+static void repeat_last_check(ucontext_t *context)
+{
+	if ((uintptr_t)PROGRAM_COUNTER(context) - guard.last_check < CHECK_BYTES)
+		PROGRAM_COUNTER(context) = (__typeof__(PROGRAM_COUNTER(context)))guard.last_check;
+}
+
 void guard_postpone(int signal, siginfo_t *info, void *context, bool restarts)
 {
 	sigset_t *mask_on_return = &((ucontext_t *)context)->uc_sigmask;
@@ -60,6 +118,7 @@ void guard_postpone(int signal, siginfo_t *info, void *context, bool restarts)
 	guard.needs_eintr |= !restarts;
 	guard.interrupted = true;
 	guard.sleep = (struct timespec){0};
+	repeat_last_check(context);
 }
 
 /* A handler that left by longjmp() never cleared the mark, but its signal is unblocked again. */
@@ -83,15 +142,26 @@ static void unwind(void *unused)
 	guard.depth = 0;
 }
 
-long guard_cancellable_call(long number, long a, long b, long c, long d, long e)
+static long call_cancellably(bool checks, long number, long a, long b, long c, long d, long e)
 {
 	volatile long result;
 	int type;
 
 	pthread_cleanup_push(unwind, NULL);
 	set_cancel_type(PTHREAD_CANCEL_ASYNCHRONOUS, &type);
-	result = sys_call(number, a, b, c, d, e);
+	result = checks ? call_unless_interrupted(&guard, number, a, b, c, d, e)
+			: sys_call(number, a, b, c, d, e);
 	set_cancel_type(type, NULL);
 	pthread_cleanup_pop(false);
 	return result;
+}
+
+long guard_cancellable_call(long number, long a, long b, long c, long d, long e)
+{
+	return call_cancellably(false, number, a, b, c, d, e);
+}
+
+long guard_interruptible_call(long number, long a, long b, long c, long d, long e)
+{
+	return call_cancellably(true, number, a, b, c, d, e);
 }

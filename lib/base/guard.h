@@ -12,6 +12,7 @@
 #include <stdint.h>
 #include <time.h>
 
+#include "base/check.h"
 #include "base/sys.h"
 
 /* Something to release if the thread is cancelled while it sleeps. */
@@ -29,6 +30,7 @@ struct guard {
 	bool cancels_at_once;	    /* the program chose PTHREAD_CANCEL_ASYNCHRONOUS */
 	const sigset_t *sleep_mask; /* the mask under which the signal came, for ppoll() and kin */
 	struct timespec sleep;	    /* the timeout of a sleep; postponing zeroes it */
+	uintptr_t last_check;	    /* code address, for guard_interruptible_call() */
 	struct undo *undo;
 	volatile int handling; /* the signal whose handler was entered and has not returned */
 };
@@ -53,6 +55,7 @@ static inline void guard_enter(void)
 static inline bool guard_leave(void)
 {
 	atomic_signal_fence(memory_order_seq_cst);
+	INVARIANT(guard.depth);
 	if (--guard.depth == 0 && unlikely(guard.interrupted || guard.cancels_at_once))
 		return guard_leave_slowly();
 	return true;
@@ -75,9 +78,17 @@ static inline void undo_pop(void)
 {
 	struct undo *undo = guard.undo;
 
+	INVARIANT(undo && guard.depth);
 	guard.undo = undo->outer;
 	undo->run(undo);
 }
 
 /* A system call at which the thread may be cancelled; the undo entries then run. */
-long guard_cancellable_call(long number, long a, long b, long c, long d, long e);
+MUST_CHECK long guard_cancellable_call(long number, long a, long b, long c, long d, long e);
+
+/*
+ * The same for a sleep that takes its timeout by value, so that postponing cannot zero it. It gives
+ * -EINTR, and does not sleep, if a signal is postponed at any time before the kernel is entered.
+ * The sixth argument is the size of a signal set.
+ */
+MUST_CHECK long guard_interruptible_call(long number, long a, long b, long c, long d, long e);

@@ -5,6 +5,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "base/check.h"
+
 enum {
 	LOCK_FREE,
 	LOCK_HELD,
@@ -22,7 +24,7 @@ void futex_wake_all(_Atomic uint32_t *word);
 void lock_acquire_contended(struct lock *lock);
 void lock_wake_one(struct lock *lock);
 
-static inline bool lock_try(struct lock *lock)
+MUST_CHECK static inline bool lock_try(struct lock *lock)
 {
 	uint32_t expected = LOCK_FREE;
 
@@ -38,9 +40,17 @@ static inline void lock_acquire(struct lock *lock)
 
 static inline void lock_release(struct lock *lock)
 {
-	if (atomic_exchange_explicit(&lock->state, LOCK_FREE, memory_order_release) ==
-	    LOCK_CONTENDED)
+	uint32_t state = atomic_exchange_explicit(&lock->state, LOCK_FREE, memory_order_release);
+
+	INVARIANT(state != LOCK_FREE);
+	if (state == LOCK_CONTENDED)
 		lock_wake_one(lock);
+}
+
+/* By this thread or another. For INVARIANT(), and as a hint. */
+static inline bool lock_is_held(const struct lock *lock)
+{
+	return lock->state != LOCK_FREE;
 }
 
 static inline void cpu_relax(void)

@@ -35,12 +35,19 @@ static int mark(int fd)
 	return fd;
 }
 
-static int duplicate_high(int fd)
+static rlim_t descriptor_limit(void)
 {
 	struct rlimit limit = {0};
 
 	getrlimit(RLIMIT_NOFILE, &limit);
-	long top = limit.rlim_cur < CEILING ? (long)limit.rlim_cur : CEILING;
+	return limit.rlim_cur;
+}
+
+static int duplicate_high(int fd)
+{
+	rlim_t limit = descriptor_limit();
+	long top = limit < CEILING ? (long)limit : CEILING;
+
 	return sys_fcntl(fd, F_DUPFD_CLOEXEC, top > 2L * HEADROOM ? top - HEADROOM : top / 2);
 }
 
@@ -53,6 +60,18 @@ int own_fd(int fd)
 		return mark(fd);
 	sys_close(fd);
 	return mark(moved);
+}
+
+int own_fd_if_spare(int fd)
+{
+	if (fd < 0)
+		return fd;
+	int moved = duplicate_high(fd);
+	sys_close(fd);
+	if (moved < 0 || (rlim_t)moved + HEADROOM / 2 < descriptor_limit())
+		return mark(moved);
+	sys_close(moved);
+	return -EMFILE;
 }
 
 int own_fd_duplicate(int fd)

@@ -8,6 +8,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "base/check.h"
+
 /*
  * True in the preload, where the program knows nothing of RDMA: there the connection manager's and
  * libibverbs' descriptors are ours too.
@@ -15,10 +17,13 @@
 extern bool own_fd_claims_devices;
 
 /* Moves `fd` high and returns its new number. A negative error number passes through. */
-int own_fd(int fd);
+MUST_CHECK int own_fd(int fd);
+
+/* The same for one that we can do without: closes it and gives -EMFILE if numbers are scarce. */
+MUST_CHECK int own_fd_if_spare(int fd);
 
 /* A duplicate of the program's `fd`, or a negative error number. */
-int own_fd_duplicate(int fd);
+MUST_CHECK int own_fd_duplicate(int fd);
 
 void own_fd_close(int fd);
 

@@ -7,6 +7,14 @@
 #include "base/fork.h"
 #include "base/lock.h"
 
+/* Without ASan its macros do nothing. Clang has the header only with its sanitizers installed. */
+#if __has_include(<sanitizer/asan_interface.h>)
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(start, size) ((void)(start), (void)(size))
+#define ASAN_UNPOISON_MEMORY_REGION(start, size) ((void)(start), (void)(size))
+#endif
+
 #define SLAB_BYTES ((size_t)128 * 1024)
 #define CACHE_LINE 64
 
@@ -33,15 +41,24 @@ static void **next_free(void *object)
 	return (void **)((char *)object + POOL_KEPT_BYTES);
 }
 
+static void poison(const struct pool *pool, void *object)
+{
+	if (!pool->stays_readable)
+		ASAN_POISON_MEMORY_REGION((char *)object + POOL_READABLE_BYTES,
+					  pool->size - POOL_READABLE_BYTES);
+}
+
 static void *carve(struct pool *pool)
 {
 	size_t stride = (pool->size + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
 
+	INVARIANT(pool->size >= POOL_READABLE_BYTES && stride <= SLAB_BYTES);
 	if ((size_t)(pool->fresh_end - pool->fresh) < stride) {
 		char *slab = pages_take(SLAB_BYTES);
 
 		if (!slab)
 			return NULL;
+		ASAN_POISON_MEMORY_REGION(slab, SLAB_BYTES);
 		pool->fresh = slab;
 		pool->fresh_end = slab + SLAB_BYTES;
 	}
@@ -58,14 +75,19 @@ void *pool_take(struct pool *pool)
 	else
 		object = carve(pool);
 	lock_release(&pools_lock);
-	if (object && !pool->skips_zeroing)
+	if (!object)
+		return NULL;
+	ASAN_UNPOISON_MEMORY_REGION(object, pool->size);
+	if (!pool->skips_zeroing)
 		memset((char *)object + POOL_KEPT_BYTES, 0, pool->size - POOL_KEPT_BYTES);
 	return object;
 }
 
 void pool_give(struct pool *pool, void *object)
 {
+	poison(pool, object);
 	lock_acquire(&pools_lock);
+	INVARIANT(object != pool->free);
 	*next_free(object) = pool->free;
 	pool->free = object;
 	lock_release(&pools_lock);

@@ -99,7 +99,7 @@ ssize_t rsocket_write_mapped(struct rsocket *rsocket, int fd, const void *buffer
 
 	/* The device may be reading the program's buffer in place. */
 	if (done == size && waits && rsocket->iowrite_pending)
-		blocking_wait(endpoint, fd, POLLOUT, deadline);
+		IGNORE_RESULT(blocking_wait(endpoint, fd, POLLOUT, deadline));
 	if (result == -EPIPE && !done && !(flags & MSG_NOSIGNAL))
 		sys_call(SYS_tgkill, getpid(), gettid(), SIGPIPE);
 	return done ? (ssize_t)done : result;

@@ -65,7 +65,8 @@ static bool begin(struct block *block, struct endpoint *endpoint, int fd, uint32
 {
 	if (!endpoint_hold_open(endpoint))
 		return false;
-	block->wait = (struct wait){.look = look, .fds = block->fds, .spin = endpoint->spin};
+	block->wait = (struct wait){
+		.look = look, .fds = block->fds, .spin = endpoint->spin, .is_for_one = true};
 	block->listener.wait = NULL;
 	block->endpoint = endpoint;
 	block->fd = fd;

@@ -11,15 +11,16 @@
 
 #include "wait/endpoint.h"
 
-ssize_t blocking_send(struct endpoint *endpoint, int fd, struct io *io, int flags);
-ssize_t blocking_recv(struct endpoint *endpoint, int fd, struct io *io, int flags);
+MUST_CHECK ssize_t blocking_send(struct endpoint *endpoint, int fd, struct io *io, int flags);
+MUST_CHECK ssize_t blocking_recv(struct endpoint *endpoint, int fd, struct io *io, int flags);
 
 /* Waits for one of `events` or an error: 0, -EAGAIN at `deadline`, -EINTR or -ERESTART. */
-int blocking_wait(struct endpoint *endpoint, int fd, uint32_t events, uint64_t deadline);
+MUST_CHECK int blocking_wait(struct endpoint *endpoint, int fd, uint32_t events, uint64_t deadline);
 
 /*
  * Looks `fd` up and runs `body` in a guard, again after a signal that asks for a restart. Returns
  * the body's result, or -EBADF if `fd` is not ours. Call it outside any guard.
  */
-ssize_t blocking_call(int fd, ssize_t (*body)(struct endpoint *endpoint, int fd, void *argument),
-		      void *argument);
+MUST_CHECK ssize_t blocking_call(int fd,
+				 ssize_t (*body)(struct endpoint *endpoint, int fd, void *argument),
+				 void *argument);

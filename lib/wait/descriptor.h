@@ -21,10 +21,10 @@ static inline struct endpoint *descriptor_peek(int fd)
 }
 
 /* The endpoint with a reference for the caller, or NULL. */
-struct endpoint *descriptor_get(int fd);
+MUST_CHECK struct endpoint *descriptor_get(int fd);
 
 /* Makes the open `fd` name the endpoint, taking a reference of its own. 0 or -EMFILE. */
-int descriptor_install(int fd, struct endpoint *endpoint);
+MUST_CHECK int descriptor_install(int fd, struct endpoint *endpoint);
 
 /* Call just before `fd` is closed; the caller closes it. False if it was not ours. */
 bool descriptor_remove(int fd);

@@ -25,6 +25,7 @@ bool endpoint_hold_open(struct endpoint *endpoint)
 
 void endpoint_drop_open(struct endpoint *endpoint)
 {
+	INVARIANT(endpoint->opens);
 	if (--endpoint->opens)
 		return;
 	epoll_transfer(endpoint, NULL);

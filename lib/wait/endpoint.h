@@ -12,11 +12,13 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "base/check.h"
 #include "base/io.h"
 #include "base/list.h"
 #include "base/lock.h"
 
-#define DEFAULT_SPIN (100 * UINT64_C(1000))
+/* As a limit on spinning: as long as a sleep would cost (spin.h). Any longer limit overrides it. */
+#define DEFAULT_SPIN UINT64_C(1)
 
 /*
  * The kernel too gives up on a low-water mark that the buffer cannot reach. Every lane's receive
@@ -92,7 +94,9 @@ struct listener {
 /* The first member of an object from a pool (base/pool.h), since lookups race with frees. */
 struct endpoint {
 	_Atomic uint32_t references;
-	uint32_t unused;
+	/* An epoll set's threads in the kernel alone. They hold no reference, so the pool keeps it.
+	 */
+	_Atomic uint32_t unreferenced_waits;
 	const struct endpoint_ops *ops;
 	_Atomic uint32_t opens;	      /* descriptors, and calls that are blocked on it */
 	_Atomic uint32_t blind_waits; /* threads waiting for input in the kernel alone */
@@ -100,7 +104,8 @@ struct endpoint {
 
 	/* What the program has set. Relaxed suffices: each stands alone. */
 	_Atomic bool nonblocking;
-	_Atomic uint32_t low_water;		     /* SO_RCVLOWAT; 0 means 1 */
+	_Atomic bool is_listening;  /* in the kernel; a hint, which spares epoll system calls */
+	_Atomic uint32_t low_water; /* SO_RCVLOWAT; 0 means 1 */
 	_Atomic uint64_t send_timeout, recv_timeout; /* 0 means none */
 	_Atomic uint64_t spin;			     /* the longest spin before a sleep */
 
@@ -121,7 +126,10 @@ static inline void endpoint_get(struct endpoint *endpoint)
 static inline void endpoint_put(struct endpoint *endpoint)
 {
 	/* Acquire and release: whoever frees it has seen every holder's writes. */
-	if (atomic_fetch_sub_explicit(&endpoint->references, 1, memory_order_acq_rel) == 1)
+	uint32_t held = atomic_fetch_sub_explicit(&endpoint->references, 1, memory_order_acq_rel);
+
+	INVARIANT(held);
+	if (held == 1)
 		endpoint->ops->free(endpoint);
 }
 
@@ -134,7 +142,7 @@ static inline bool endpoint_has_enough(const struct endpoint *endpoint, size_t u
 }
 
 /* Takes a reference through a pointer that may be stale. False if the endpoint was free. */
-static inline bool endpoint_try_get(struct endpoint *endpoint)
+MUST_CHECK static inline bool endpoint_try_get(struct endpoint *endpoint)
 {
 	uint32_t seen = atomic_load_explicit(&endpoint->references, memory_order_relaxed);
 
@@ -150,11 +158,11 @@ static inline bool endpoint_try_get(struct endpoint *endpoint)
  * Begins a wait for input on the kernel's descriptor alone; false if the endpoint is managed.
  * Sequentially consistent: whoever sets `managed` and then reads no blind waits is seen here.
  */
-bool endpoint_begin_blind_wait(struct endpoint *endpoint);
+MUST_CHECK bool endpoint_begin_blind_wait(struct endpoint *endpoint);
 void endpoint_end_blind_wait(struct endpoint *endpoint);
 
 /* Keeps the file open, as a blocked call does in the kernel. False if it is closed already. */
-bool endpoint_hold_open(struct endpoint *endpoint);
+MUST_CHECK bool endpoint_hold_open(struct endpoint *endpoint);
 void endpoint_drop_open(struct endpoint *endpoint);
 
 /* Wakes whoever waits for it. Safe under the endpoint's and the transports' locks. */

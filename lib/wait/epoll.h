@@ -6,34 +6,23 @@
 #pragma once
 
 #include <signal.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <sys/epoll.h>
 
-struct epoll_set;
+#include "base/check.h"
 
-int epoll_set_create(int flags);
-int epoll_set_control(int epoll_fd, int operation, int fd, struct epoll_event *event);
-int epoll_set_wait(int epoll_fd, struct epoll_event *events, int capacity, uint64_t timeout,
-		   const sigset_t *mask);
-
-/*
- * Lets the caller wait in the kernel itself, outside any guard, while the set has no managed
- * member. begin returns false if that is not so. end removes our own events from the `count` that
- * the kernel gave and returns the rest; if that leaves none of some, the wait goes on in
- * epoll_set_wait().
- */
-struct epoll_blind_wait {
-	struct epoll_set *set;
-	uint64_t edits;
-};
-
-bool epoll_set_begin_blind_wait(struct epoll_blind_wait *wait, int epoll_fd);
-int epoll_set_end_blind_wait(const struct epoll_blind_wait *wait, struct epoll_event *events,
-			     int capacity, int count);
+MUST_CHECK int epoll_set_create(int flags);
+MUST_CHECK int epoll_set_control(int epoll_fd, int operation, int fd, struct epoll_event *event);
+MUST_CHECK int epoll_set_wait(int epoll_fd, struct epoll_event *events, int capacity,
+			      uint64_t timeout, const sigset_t *mask);
 
 /* A guess, which needs no guard: it may be stale. */
 bool epoll_set_has_lanes(int epoll_fd);
+
+/* Whether any set has had a managed member, and so lanes should say when their data came. */
+extern _Atomic bool epoll_wants_arrival_times;
 
 /* The rest is for endpoints. Hold none of their locks. */
 

@@ -6,16 +6,15 @@
 #include "wait/descriptor.h"
 #include "wait/epoll.h"
 #include "wait/epoll_set.h"
-#include "wait/service.h"
-#include "wait/source.h"
 
 #define EXCLUSIVE_ALLOWS                                                                           \
 	(EPOLLIN | EPOLLOUT | EPOLLERR | EPOLLHUP | EPOLLWAKEUP | EPOLLET | EPOLLEXCLUSIVE)
-/* A blind waiter that has not left by then is not going to: it is stopped, or in a handler. */
-#define KICK_PATIENCE (100 * MILLISECOND)
 
-static struct pool set_pool = {.size = sizeof(struct epoll_set)};
+static struct pool set_pool = {.size = sizeof(struct epoll_set), .stays_readable = true};
 static struct pool item_pool = {.size = sizeof(struct epoll_item)};
+
+/* Relaxed: it only ever turns true. */
+_Atomic bool epoll_wants_arrival_times;
 
 /* Guards `all_sets`, which exists for fork(). Taken before any set's lock. */
 static struct lock all_sets_lock;
@@ -27,60 +26,11 @@ static int kernel_control(const struct epoll_set *set, int operation, int fd,
 	return (int)sys_call(SYS_epoll_ctl, set->fd, operation, fd, event);
 }
 
-/* With woken_lock. An always writable descriptor is the kick, so that it needs no new one. */
-static void set_kick(struct epoll_set *set, bool on)
-{
-	struct epoll_event event = {.events = EPOLLOUT, .data.u64 = COOKIE_KICK};
-
-	if (on && !set->kicked_at)
-		set->kick_fd = service_writable_fd();
-	if (on != (set->kicked_at != 0) && set->kick_fd == service_writable_fd())
-		kernel_control(set, on ? EPOLL_CTL_ADD : EPOLL_CTL_DEL, set->kick_fd, &event);
-	set->kicked_at = on ? clock_now() : 0;
-}
-
-void epoll_set_kick(struct epoll_set *set)
-{
-	lock_acquire(&set->woken_lock);
-	set_kick(set, true);
-	lock_release(&set->woken_lock);
-}
-
-void epoll_set_review_kick(struct epoll_set *set)
-{
-	if (!set->kicked_at)
-		return;
-	lock_acquire(&set->woken_lock);
-	bool for_blind = set->managed_count && set->endpoint.blind_waits &&
-			 clock_now() - set->kicked_at < KICK_PATIENCE;
-	bool for_poller = set->exposed && (set->woken.first || set->hot.first);
-	if (!for_blind && !for_poller)
-		set_kick(set, false);
-	lock_release(&set->woken_lock);
-}
-
-static void wake_item(struct listener *listener)
-{
-	struct epoll_item *item = container_of(listener, struct epoll_item, listener);
-	struct epoll_set *set = item->set;
-
-	if (!item->armed || !atomic_exchange(&item->armed, false))
-		return;
-	lock_acquire(&set->woken_lock);
-	if (!item->woken.list)
-		list_append(&set->woken, &item->woken);
-	set->any_woken = true;
-	if (set->exposed)
-		set_kick(set, true);
-	lock_release(&set->woken_lock);
-	endpoint_notify(&set->endpoint);
-}
-
 void epoll_item_heat(struct epoll_item *item)
 {
 	item->idle_passes = 0;
-	if (item->managed && !item->disabled && !item->hot.list)
-		list_append(&item->set->hot, &item->hot);
+	if (item->managed && !item->disabled && !item->active.list)
+		list_append(&item->set->hot, &item->active);
 }
 
 void epoll_item_set_hint(struct epoll_item *item, uint32_t events)
@@ -114,10 +64,14 @@ static void announce(struct epoll_item *item)
 
 	item->unseen = true;
 	item->disabled = false;
+	/* One that is queued keeps its place, and is looked at again. */
+	item->found.look = 0;
+	if (!item->active.list)
+		item->ready_since = set->looked_at;
 	epoll_item_heat(item);
 	if (set->sleepers)
-		endpoint_notify(&set->endpoint);
-	if (set->endpoint.blind_waits || set->exposed)
+		epoll_set_publish(set);
+	if (set->endpoint.unreferenced_waits || set->exposed)
 		epoll_set_kick(set);
 }
 
@@ -128,9 +82,13 @@ static void start_managing(struct epoll_item *item)
 	item->managed = true;
 	set->managed_count++;
 	set->endpoint.spin = item->endpoint->spin;
-	item->listener.notify = wake_item;
+	item->reported_in = set->returns;
+	item->listener.notify = epoll_item_wake;
 	endpoint_listen(item->endpoint, &item->listener);
 	count_as_sleeper(set);
+	/* A lane asks its peer for the times when it is next looked at. */
+	atomic_store_explicit(&epoll_wants_arrival_times, true, memory_order_relaxed);
+	item->endpoint->ops->poll(item->endpoint, POLLIN, false, &(struct readiness){0});
 	announce(item);
 }
 
@@ -142,9 +100,10 @@ static void stop_managing(struct epoll_item *item)
 		return;
 	item->armed = false;
 	item->managed = false;
-	set->managed_count--;
+	if (!--set->managed_count)
+		sources_leave(&set->host);
 	endpoint_unlisten(item->endpoint, &item->listener);
-	list_remove(&item->hot);
+	list_remove(&item->active);
 	if (set->any_woken) {
 		lock_acquire(&set->woken_lock);
 		list_remove(&item->woken);
@@ -239,6 +198,8 @@ static void join_endpoint(struct epoll_item *item, struct endpoint *endpoint)
 {
 	endpoint_get(endpoint);
 	item->endpoint = endpoint;
+	item->is_listening = endpoint->is_listening && !endpoint->managed;
+	item->set->listening_count += item->is_listening;
 	lock_acquire(&endpoint->listeners_lock);
 	list_append(&endpoint->epoll_items, &item->in_endpoint);
 	lock_release(&endpoint->listeners_lock);
@@ -248,6 +209,7 @@ static void leave_endpoint(struct epoll_item *item)
 {
 	stop_managing(item);
 	end_blindness(item);
+	item->set->listening_count -= item->is_listening;
 	lock_acquire(&item->endpoint->listeners_lock);
 	list_remove(&item->in_endpoint);
 	lock_release(&item->endpoint->listeners_lock);
@@ -483,17 +445,27 @@ static struct epoll_set *set_of(struct endpoint *endpoint)
 static void expose(struct endpoint *endpoint)
 {
 	struct epoll_set *set = set_of(endpoint);
+	struct pollfd sources[SOURCE_LIMIT];
 
 	epoll_set_use_members(set);
 	lock_acquire(&set->lock);
 	set->exposed = true;
+	sources_leave(&set->host);
 	count_as_sleeper(set);
+	if (set->managed_count) {
+		size_t count = sources_describe(sources);
+
+		sys_call(SYS_ppoll, sources, count, &(struct timespec){0});
+		sources_drain(sources, count);
+		sources_poll(true);
+		epoll_set_publish(set);
+	}
 	lock_release(&set->lock);
-	epoll_set_publish(set);
 }
 
 static void set_fd(struct epoll_set *set, int fd)
 {
+	sources_leave(&set->host);
 	lock_acquire(&set->woken_lock);
 	set->fd = fd;
 	lock_release(&set->woken_lock);
@@ -528,7 +500,7 @@ static void free_set(struct endpoint *endpoint)
 	pool_give(&set_pool, set_of(endpoint));
 }
 
-static const struct endpoint_ops set_ops = {
+const struct endpoint_ops epoll_set_ops = {
 	.kind = ENDPOINT_EPOLL,
 	.use = expose,
 	.forget_fd = forget_fd,
@@ -540,7 +512,7 @@ struct epoll_set *epoll_set_get(int fd)
 {
 	struct endpoint *endpoint = descriptor_get(fd);
 
-	if (endpoint && endpoint->ops != &set_ops) {
+	if (endpoint && endpoint->ops != &epoll_set_ops) {
 		endpoint_put(endpoint);
 		return NULL;
 	}
@@ -554,7 +526,10 @@ static int adopt(int fd)
 	if (!set)
 		return -ENOMEM;
 	set->fd = fd;
-	endpoint_init(&set->endpoint, &set_ops, false);
+	/* Past the numbers of any earlier set in this memory, whose blind waiter may still write
+	 * one. */
+	set->edits = set->harvested_at = set->looked_at = clock_now();
+	endpoint_init(&set->endpoint, &epoll_set_ops, false);
 	int error = descriptor_install(fd, &set->endpoint);
 	if (!error) {
 		lock_acquire(&all_sets_lock);
@@ -581,7 +556,8 @@ static void lock_sets(void)
 	lock_acquire(&all_sets_lock);
 	list_each(set, &all_sets, struct epoll_set, in_process) {
 		lock_acquire(&set->lock);
-		set->inherited = true;
+		set->inherited = set->was_forked = true;
+		sources_leave(&set->host);
 	}
 }
 
@@ -598,7 +574,9 @@ static void restart_in_child(void)
 	list_each(set, &all_sets, struct epoll_set, in_process) {
 		set->woken_lock = (struct lock){0};
 		set->woken = (struct list){0};
-		set->kicked_at = set->sleepers = 0;
+		set->kicked_at = set->sleepers = set->kernel_sleepers = 0;
+		set->endpoint.unreferenced_waits = 0;
+		set->host = (struct source_host){0};
 		set->counted_as_sleeper = false;
 		list_each(item, &set->items, struct epoll_item, in_set) {
 			item->woken = (struct link){0};

@@ -1,50 +1,72 @@
 /*
  * The inside of an epoll set.
  *
- * Every registration of one of our sockets is an item. While the socket is not managed, the kernel
- * has the registration too, and reports it as it would without us. Once it is managed, the kernel's
- * is withdrawn and the item is either hot (looked at in every pass, so its peer rings nobody) or
- * cold (armed, and not looked at until it is woken). So a pass costs what is active, not what is
- * registered.
+ * Every registration of one of our sockets is an *item*. While the socket is not managed, the
+ * kernel has the registration too, and reports it as it would without us. Once it is managed, the
+ * kernel's is withdrawn, and the item is in one of three states. So a pass costs what is active,
+ * not what is registered.
  *
- * Two events of our own appear in the kernel's set, told by their cookies and never passed on: a
- * hint that a managed socket's own descriptor has moved, and the kick, which makes the set readable
- * for those who wait on it in the kernel.
+ *   hot     looked at in every pass, so its peer rings nobody
+ *   cold    armed, and not looked at until a notification puts it on the `woken` list
+ *   queued  found ready, and waiting for its turn in the order of arrival
+ *
+ * A *harvest* takes events from the kernel's set. Ours among them are told by their *cookies*, and
+ * never passed on:
+ *
+ *   a hint    a managed socket's own descriptor has moved
+ *   a source  this set is the host (source.h), and a wake-up has come
+ *   the kick  an always writable descriptor. Left on, it wakes all who wait in the kernel; as a
+ *             one-shot, a *nudge*, it wakes one.
+ *
+ * A *blind* waiter went into the kernel while nothing was managed, and has to be kicked out. A set
+ * is *exposed* once its own descriptor is polled: it must then be readable when an item is ready.
  */
 #pragma once
 
 #include <sys/epoll.h>
 
-#include "wait/endpoint.h"
+#include "wait/descriptor.h"
+#include "wait/source.h"
 
 /* Neither a descriptor nor an address, which is what programs keep in epoll_data. */
 #define COOKIE_TAG UINT64_C(0x8d5a6c3700000000)
 #define COOKIE_FD_MASK UINT64_C(0xffffffff)
+#define COOKIE_SOURCE (COOKIE_TAG | UINT64_C(0x80000000))
 #define COOKIE_KICK (COOKIE_TAG | COOKIE_FD_MASK)
 
 struct epoll_set {
-	struct endpoint endpoint; /* never managed; its listeners are the set's sleepers */
+	struct endpoint endpoint; /* never managed; its listeners are the sleepers in ppoll() */
 	struct link in_process;
 
-	/* Guards the fields down to woken_lock, and the items but for `armed` and `woken`. */
+	/*
+	 * Guards the fields down to woken_lock, and the items but for `armed` and `woken`. The
+	 * atomic ones are also read without it. They are sequentially consistent unless the code
+	 * says otherwise: each is one half of "I announce myself, then look for you".
+	 */
 	struct lock lock;
 	int fd; /* one of the program's descriptors for it; -1 when all are closed */
-	struct list items, hot;
-	_Atomic unsigned managed_count; /* also read without the lock, against blind_waits */
+	struct list items, hot, queue;
+	unsigned listening_count;	/* of the items that are listeners in the kernel */
+	_Atomic unsigned managed_count; /* against blind waiters */
 	_Atomic bool inherited;		/* a fork has happened since the members were last used */
+	bool was_forked;		/* ever */
 	/* Counts `idle_edit`s, and how many of them the program has had the kernel's events for. */
 	_Atomic uint64_t edits, harvested_edits;
-	unsigned sleepers;
+	_Atomic unsigned sleepers, kernel_sleepers; /* all, and those in epoll_pwait() */
+	_Atomic bool is_looked_at; /* the lock's holder will deal with what is woken meanwhile */
 	bool counted_as_sleeper;
-	bool kernel_goes_first; /* alternates, so that neither side starves the other */
+	struct source_host host;
+	uint64_t looks, returns; /* the second counts looks that reported an item */
+	uint64_t looked_at, harvested_at;
+	unsigned owed; /* places that the last harvest took from queued items */
 
 	/* Guards the rest. Taken under an item's listeners_lock. */
 	struct lock woken_lock;
 	struct list woken;
-	_Atomic bool any_woken;	    /* lets a pass skip the lock */
-	_Atomic bool exposed;	    /* somebody polls the descriptor itself */
-	_Atomic uint64_t kicked_at; /* 0 while the kick is off */
-	int kick_fd;
+	_Atomic bool any_woken; /* lets a pass skip the lock */
+	_Atomic bool exposed;
+	_Atomic uint64_t kicked_at; /* 0 while the kick is not left on */
+	_Atomic bool nudged;	    /* and no sleeper has woken since */
 };
 
 struct epoll_item {
@@ -53,35 +75,97 @@ struct epoll_item {
 	struct endpoint *endpoint; /* the item holds a reference */
 	int fd;
 	struct epoll_event event;
-	struct link in_set, in_endpoint, hot, woken;
+	struct link in_set, in_endpoint, woken;
+	struct link active; /* on `hot` or `queue` */
 	struct listener listener;
 	_Atomic bool armed; /* a notification has to wake it */
 
 	bool managed;
-	bool blind;    /* a one-shot registration that the kernel keeps until it is next changed */
-	bool disabled; /* one-shot, and reported */
-	bool unseen;   /* just added or changed, so even an old state is an edge */
+	bool is_listening;
+	bool blind;	/* a one-shot registration that the kernel keeps until it is next changed */
+	bool disabled;	/* one-shot, and reported */
+	bool unseen;	/* just added or changed, so even an old state is an edge */
+	bool was_cold;	/* since it was last reported */
+	bool is_sparse; /* its last two events were too far apart to stay hot between them */
 	uint32_t hint_events;
 	uint64_t idle_edit; /* the edit's number, if the kernel got it from an idle endpoint */
-	uint64_t input_edge, output_edge;
-	uint64_t active_at;
+	uint64_t input_edge, output_edge; /* as last reported */
+	uint64_t idle_since, reported_in; /* a time, and one of the set's `returns` */
 	unsigned idle_passes;
+
+	/* Its place in the order: when its data came, but not before its last report or change. */
+	uint64_t ready_since;
+	struct {
+		uint64_t look, input_edge, output_edge;
+		uint32_t events;
+	} found;
+	struct epoll_item *next_found;
 };
 
+/* The program's array, as it fills. */
+struct epoll_batch {
+	struct epoll_event *events;
+	int capacity, count;
+	int before_sources; /* how many of the kernel's events came before a source's; else -1 */
+	bool was_cut_short; /* the kernel may have more */
+};
+
+static inline bool epoll_is_cookie(const struct epoll_event *event)
+{
+	return (event->data.u64 & ~COOKIE_FD_MASK) == COOKIE_TAG;
+}
+
+/* An array with room to spare got all that the kernel had from the first `edits`. */
+static inline void epoll_set_note_harvest(struct epoll_set *set, uint64_t edits, int capacity,
+					  int count)
+{
+	/* Relaxed: a reader that sees an older value only repeats an event. */
+	if ((unsigned)count < (unsigned)capacity)
+		atomic_store_explicit(&set->harvested_edits, edits, memory_order_relaxed);
+}
+
+/* epoll_members.c */
+
 /* With a reference, or NULL. */
-struct epoll_set *epoll_set_get(int fd);
+MUST_CHECK struct epoll_set *epoll_set_get(int fd);
+extern const struct endpoint_ops epoll_set_ops __attribute__((visibility("hidden")));
+
+/* Without a reference, so it may be stale: but a set's memory stays a set's, and readable. */
+static inline struct epoll_set *epoll_set_peek(int fd)
+{
+	struct endpoint *endpoint = descriptor_peek(fd);
+
+	return endpoint && endpoint->ops == &epoll_set_ops
+		       ? container_of(endpoint, struct epoll_set, endpoint)
+		       : NULL;
+}
+
+/* Tells each member, after a fork, that this process uses it. Call it without the lock. */
+void epoll_set_use_members(struct epoll_set *set);
 
 /* These need the set's lock. */
 struct epoll_item *epoll_item_find(struct epoll_set *set, struct endpoint *endpoint, int fd);
 void epoll_item_heat(struct epoll_item *item);
 void epoll_item_set_hint(struct epoll_item *item, uint32_t events);
 
+/* epoll_kick.c: with or without the lock, but for the last. */
+
+void epoll_set_kick(struct epoll_set *set);
+void epoll_set_wake_one(struct epoll_set *set);
+void epoll_item_wake(struct listener *listener);
+
 /* Turns the kick off unless somebody still needs it. */
 void epoll_set_review_kick(struct epoll_set *set);
 
-/* Arms whatever is not ready, and kicks if something is. Takes the lock. */
-void epoll_set_publish(struct epoll_set *set);
-void epoll_set_kick(struct epoll_set *set);
+/* epoll_gather.c: with the lock. */
 
-/* Tells each member, after a fork, that this process uses it. Call it without the lock. */
-void epoll_set_use_members(struct epoll_set *set);
+/* Takes in the `count` events that the kernel has put into the empty batch, acting on cookies. */
+void epoll_set_take_harvest(struct epoll_set *set, struct epoll_batch *batch, int count);
+
+/* Adds the items' events to the batch, and the kernel's as need be, in the order of arrival. */
+struct wait;
+void epoll_set_gather(struct epoll_set *set, struct epoll_batch *batch, struct wait *wait,
+		      bool arm);
+
+/* Arms whatever is not ready, and if something is, tells a sleeper and any poller. */
+void epoll_set_publish(struct epoll_set *set);

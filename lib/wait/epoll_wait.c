@@ -1,204 +1,140 @@
-/* Gathering an epoll set's events. */
+/*
+ * Waiting on an epoll set. The terms are in epoll_set.h.
+ *
+ * A thread sleeps in the kernel's epoll_pwait(), which wakes one thread for each event and needs no
+ * descriptor of ours. Only a lone sleeper whose set is not the host uses ppoll(), to watch the
+ * sources beside the set.
+ */
 #include <limits.h>
 #include <pthread.h>
 
 #include "base/guard.h"
 #include "wait/descriptor.h"
 #include "wait/epoll.h"
-#include "wait/epoll_set.h"
+#include "wait/epoll_blind.h"
+#include "wait/service.h"
 #include "wait/wait.h"
 
-/* An item goes cold when it has been idle for both. Waking it costs its peer a system call. */
-#define HOT_PASSES 16
-#define HOT_TIME (500 * MICROSECOND)
+/*
+ * A relative that waits on the same set can take our cookies. After a fork, a lone sleeper trusts
+ * them for this long, and then moves to ppoll().
+ */
+#define SHARED_SET_PATIENCE (100 * MILLISECOND)
+/* A program whose waits are this far apart can afford a ring for each lane in between. */
+#define LEISURE (50 * MICROSECOND)
 
-#define INPUT_EVENTS (EPOLLIN | EPOLLRDNORM | EPOLLRDHUP)
-#define OUTPUT_EVENTS (EPOLLOUT | EPOLLWRNORM)
-#define ALWAYS_REPORTED (EPOLLERR | EPOLLHUP)
-#define MODE_FLAGS (EPOLLET | EPOLLONESHOT | EPOLLEXCLUSIVE | EPOLLWAKEUP)
+enum bed {
+	AWAKE,
+	IN_PPOLL,
+	IN_KERNEL,
+};
 
 struct epoll_call {
 	struct wait wait;
 	struct wait_listener listener;
 	struct undo undo;
 	struct epoll_set *set;
-	struct epoll_event *events;
-	int capacity;
+	struct epoll_batch batch;
+	enum bed bed;
+	bool distrusts_cookies, may_be_shared;
+	int harvested; /* events that the sleep has left in the batch's array */
+	uint64_t edits;
 	struct pollfd fds[1 + WAITER_SPARE_FDS];
 };
 
-static void heat_woken(struct epoll_set *set)
-{
-	if (!set->any_woken)
-		return;
-	lock_acquire(&set->woken_lock);
-	list_each(item, &set->woken, struct epoll_item, woken) {
-		list_remove(&item->woken);
-		epoll_item_heat(item);
-	}
-	set->any_woken = false;
-	lock_release(&set->woken_lock);
-}
-
-static bool has_edge(const struct epoll_item *item, const struct readiness *ready)
-{
-	uint32_t wanted = item->event.events;
-
-	if (item->unseen || (wanted & OUTPUT_EVENTS && ready->output_edge != item->output_edge))
-		return true;
-	return ready->input_edge != item->input_edge &&
-	       (wanted & INPUT_EVENTS || ready->events & ALWAYS_REPORTED);
-}
-
-/* What the item has to report. An armed item that has nothing goes cold. */
-static uint32_t examine(struct epoll_item *item, bool arm, struct readiness *ready)
-{
-	uint32_t wanted = item->event.events & ~(uint32_t)MODE_FLAGS;
-
-	if (arm)
-		item->armed = true;
-	item->endpoint->ops->poll(item->endpoint, wanted, arm, ready);
-	uint32_t events = ready->events & (wanted | ALWAYS_REPORTED);
-	if (item->event.events & EPOLLET && !has_edge(item, ready))
-		events = 0;
-	if (arm && !events) {
-		epoll_item_set_hint(item, ready->kernel_events);
-		list_remove(&item->hot);
-	}
-	return events;
-}
-
-static void mark_reported(struct epoll_item *item, const struct readiness *ready)
-{
-	item->unseen = false;
-	item->input_edge = ready->input_edge;
-	item->output_edge = ready->output_edge;
-	item->idle_passes = 0;
-	item->disabled = item->event.events & EPOLLONESHOT;
-	/* To the back, so that a short array starves nobody. */
-	list_remove(&item->hot);
-	epoll_item_heat(item);
-}
-
-static bool has_cooled(struct epoll_item *item, uint64_t now)
-{
-	if (!item->idle_passes++)
-		item->active_at = now;
-	return item->idle_passes > HOT_PASSES && now > item->active_at + HOT_TIME;
-}
-
-static int gather_ours(struct epoll_set *set, struct epoll_event *events, int capacity, bool arm,
-		       uint64_t now)
-{
-	struct epoll_item *next = list_first(&set->hot, struct epoll_item, hot);
-	int count = 0;
-
-	for (size_t left = set->hot.count; left && count < capacity; left--) {
-		struct epoll_item *item = next;
-		struct readiness ready = {0};
-
-		next = list_entry(item->hot.next, struct epoll_item, hot);
-		uint32_t found = examine(item, (arm && !count) || has_cooled(item, now), &ready);
-		if (found) {
-			events[count++] = (struct epoll_event){found, item->event.data};
-			mark_reported(item, &ready);
-		}
-	}
-	return count;
-}
-
-static void take_hint(struct epoll_set *set, int fd)
-{
-	struct endpoint *endpoint = descriptor_get(fd);
-
-	if (!endpoint)
-		return;
-	struct epoll_item *item = epoll_item_find(set, endpoint, fd);
-	if (item)
-		epoll_item_heat(item);
-	endpoint_put(endpoint);
-}
-
-static bool is_cookie(const struct epoll_event *event)
-{
-	return (event->data.u64 & ~COOKIE_FD_MASK) == COOKIE_TAG;
-}
-
-static int remove_cookies(struct epoll_set *set, struct epoll_event *events, int count)
-{
-	int kept = 0;
-
-	for (int i = 0; i < count; i++) {
-		if (!is_cookie(&events[i]))
-			events[kept++] = events[i];
-		else if (events[i].data.u64 != COOKIE_KICK)
-			take_hint(set, (int)(events[i].data.u64 & COOKIE_FD_MASK));
-	}
-	return kept;
-}
-
-/* An array with room to spare got all that the kernel had. */
-static void note_harvest(struct epoll_set *set, uint64_t edits, int capacity, long count)
-{
-	/* Relaxed: a reader that sees an older value only repeats an event. */
-	if (count >= 0 && count < capacity)
-		atomic_store_explicit(&set->harvested_edits, edits, memory_order_relaxed);
-}
-
-static int gather_kernels(struct epoll_set *set, struct epoll_event *events, int capacity)
-{
-	long count = capacity ? sys_call(SYS_epoll_pwait, set->fd, events, capacity, 0) : 0;
-
-	note_harvest(set, set->edits, capacity, count);
-	return count > 0 ? remove_cookies(set, events, (int)count) : 0;
-}
-
-static void publish_locked(struct epoll_set *set)
-{
-	heat_woken(set);
-	list_each(item, &set->hot, struct epoll_item, hot)
-		examine(item, true, &(struct readiness){0});
-	if (set->hot.first && set->exposed)
-		epoll_set_kick(set);
-	epoll_set_review_kick(set);
-}
-
-void epoll_set_publish(struct epoll_set *set)
-{
-	struct pollfd sources[SOURCE_LIMIT];
-
-	if (!set->managed_count)
-		return;
-	size_t count = sources_describe(sources);
-	sys_call(SYS_ppoll, sources, count, &(struct timespec){0});
-	sources_drain(sources, count);
-	sources_poll(true);
-	lock_acquire(&set->lock);
-	publish_locked(set);
-	lock_release(&set->lock);
-}
-
-static int gather(struct epoll_call *call, bool arm)
+static bool can_sleep_in_kernel(struct epoll_call *call)
 {
 	struct epoll_set *set = call->set;
-	bool kernel_ready = call->fds[0].revents;
-	int count = 0;
 
-	call->fds[0].revents = 0;
-	if (kernel_ready && (set->kernel_goes_first = !set->kernel_goes_first)) {
-		count = gather_kernels(set, call->events, call->capacity);
-		kernel_ready = false;
+	if (set->fd < 0 || service_writable_fd() < 0)
+		return false;
+	if (call->distrusts_cookies && !set->sleepers) {
+		sources_leave(&set->host);
+		return false;
 	}
-	heat_woken(set);
-	count += gather_ours(set, call->events + count, call->capacity - count, arm && !count,
-			     call->wait.now);
-	if (kernel_ready) {
-		count += gather_kernels(set, call->events + count, call->capacity - count);
-		/* A hint may have heated an item. */
-		if (!count)
-			count = gather_ours(set, call->events, call->capacity, arm, call->wait.now);
+	return sources_are_in(&set->host) || sources_have_sleepers();
+}
+
+static void lie_down(struct epoll_call *call)
+{
+	struct epoll_set *set = call->set;
+
+	call->bed = can_sleep_in_kernel(call) ? IN_KERNEL : IN_PPOLL;
+	call->may_be_shared = set->was_forked && !set->sleepers;
+	call->edits = set->edits;
+	call->fds[0] = (struct pollfd){.fd = set->fd, .events = POLLIN};
+	if (call->bed == IN_PPOLL) {
+		wait_listen(&call->wait, &call->listener, &set->endpoint);
+	} else if (!set->kernel_sleepers++) {
+		set->nudged = false;
+		sources_set_asleep(&set->host, true);
 	}
-	return count;
+	set->sleepers++;
+}
+
+static void get_up(struct epoll_call *call)
+{
+	struct epoll_set *set = call->set;
+
+	INVARIANT(call->bed != AWAKE && set->sleepers);
+	if (call->bed == IN_PPOLL) {
+		wait_unlisten(&call->listener, &set->endpoint);
+	} else {
+		set->nudged = false;
+		if (!--set->kernel_sleepers)
+			sources_set_asleep(&set->host, false);
+	}
+	set->sleepers--;
+	call->bed = AWAKE;
+}
+
+static int sleep_on_set(struct wait *wait, uint64_t deadline)
+{
+	struct epoll_call *call = container_of(wait, struct epoll_call, wait);
+
+	/* It was woken before we counted as a sleeper. */
+	if (call->set->any_woken)
+		return 0;
+	if (call->bed == IN_PPOLL)
+		return waiter_sleep(&wait->waiter, call->fds, 1, deadline, wait->mask);
+
+	uint64_t timeout = clock_until(deadline);
+	bool is_cut = call->may_be_shared && timeout > SHARED_SET_PATIENCE;
+	/* Only a program that has called epoll_pwait2() can have asked for such a time. */
+	bool is_precise = wait->timeout != FOREVER && wait->timeout % MILLISECOND;
+	int count =
+		guarded_epoll_wait(call->fds[0].fd, call->batch.events, call->batch.capacity,
+				   is_cut ? SHARED_SET_PATIENCE : timeout, is_precise, wait->mask);
+	call->distrusts_cookies = is_cut && !count;
+	call->harvested = count > 0 ? count : 0;
+	return count > 0 ? 0 : count;
+}
+
+static void wake_up(struct epoll_call *call)
+{
+	struct epoll_set *set = call->set;
+
+	if (call->bed == IN_PPOLL && call->fds[0].revents)
+		call->wait.asking = ASK_NOW;
+	get_up(call);
+	if (!call->harvested)
+		return;
+	epoll_set_note_harvest(set, call->edits, call->batch.capacity, call->harvested);
+	epoll_set_take_harvest(set, &call->batch, call->harvested);
+	wait_note_kernel(&call->wait, call->batch.count);
+	set->harvested_at = size_min(call->wait.now, set->looked_at);
+	call->harvested = 0;
+}
+
+/*
+ * A hot item rings nobody, and so gets no place in the kernel's order. That matters when the
+ * program turns to other work, and data may then come both ways before it is back.
+ */
+static bool should_arm_on_leaving(const struct epoll_set *set, const struct wait *wait)
+{
+	bool has_kernel_connections = set->items.count > set->managed_count + set->listening_count;
+
+	return !wait->timeout && (has_kernel_connections || wait->now > set->looked_at + LEISURE);
 }
 
 static int look(struct wait *wait, bool arm)
@@ -207,19 +143,26 @@ static int look(struct wait *wait, bool arm)
 	struct epoll_set *set = call->set;
 
 	lock_acquire(&set->lock);
-	if (arm && !call->listener.wait) {
-		wait_listen(wait, &call->listener, &set->endpoint);
-		set->sleepers++;
-	}
-	int count = gather(call, arm);
-	/* Hot items ring nobody, so they cannot be left to others who sleep. */
-	if (unlikely(set->sleepers > (call->listener.wait != NULL) || set->exposed)) {
-		publish_locked(set);
-		if (set->hot.first && count)
-			endpoint_notify(&set->endpoint);
-	}
+	call->batch.before_sources = -1;
+	bool arms_if_empty = should_arm_on_leaving(set, wait);
+	bool has_company = set->sleepers > (call->bed != AWAKE);
+	if (has_company)
+		set->is_looked_at = true;
+	if (call->bed != AWAKE)
+		wake_up(call);
+	if (!arm)
+		sources_poll(wait->asking != ASK_AT_WILL);
+	epoll_set_gather(set, &call->batch, wait, arm);
+	int count = call->batch.count;
+
+	if (has_company)
+		set->is_looked_at = false;
+	/* Hot items cannot be left to others who sleep. */
+	if (has_company || set->exposed || (!count && arms_if_empty))
+		epoll_set_publish(set);
 	epoll_set_review_kick(set);
-	call->fds[0].fd = set->fd;
+	if (arm && !count)
+		lie_down(call);
 	lock_release(&set->lock);
 	return count;
 }
@@ -229,34 +172,49 @@ static void release(struct undo *undo)
 	struct epoll_call *call = container_of(undo, struct epoll_call, undo);
 	struct epoll_set *set = call->set;
 
-	if (call->listener.wait) {
+	/* Cancelled or interrupted in its sleep, perhaps with a wake-up that was meant for any. */
+	if (unlikely(call->bed != AWAKE)) {
 		lock_acquire(&set->lock);
-		set->sleepers--;
-		wait_unlisten(&call->listener, &set->endpoint);
+		get_up(call);
+		sources_serve_soon();
+		if (set->sleepers)
+			epoll_set_publish(set);
 		lock_release(&set->lock);
 	}
 	endpoint_put(&set->endpoint);
 }
 
-static int wait_on_set(struct epoll_set *set, int epoll_fd, struct epoll_event *events,
-		       int capacity, uint64_t timeout, const sigset_t *mask)
+static void bid_for_sources(struct epoll_set *set)
+{
+	if (likely(sources_note_use(&set->host)))
+		return;
+	lock_acquire(&set->lock);
+	if (set->managed_count && !set->exposed && set->fd >= 0)
+		sources_bid(&set->host, set->fd, COOKIE_SOURCE);
+	lock_release(&set->lock);
+}
+
+static int wait_on_set(struct epoll_set *set, struct epoll_event *events, int capacity,
+		       uint64_t timeout, const sigset_t *mask)
 {
 	struct epoll_call call;
 
 	call.wait = (struct wait){.look = look,
-				  .fds = call.fds,
+				  .sleep = sleep_on_set,
 				  .fd_count = 1,
 				  .timeout = timeout,
-				  .mask = mask,
-				  .needs_sources = true};
+				  .mask = mask};
 	call.listener.wait = NULL;
 	call.set = set;
-	call.events = events;
-	call.capacity = capacity;
-	call.fds[0] = (struct pollfd){.fd = epoll_fd, .events = POLLIN};
+	call.batch = (struct epoll_batch){.events = events, .capacity = capacity};
+	call.bed = AWAKE;
+	call.distrusts_cookies = false;
+	call.harvested = 0;
 	undo_push(&call.undo, release);
 	epoll_set_use_members(set);
-	call.wait.spin = set->managed_count ? set->endpoint.spin : 0;
+	bid_for_sources(set);
+	/* Beside sleepers every item is armed, so a spin would save nobody a wake-up. */
+	call.wait.spin = set->managed_count && !set->sleepers ? set->endpoint.spin : 0;
 
 	int result = -EINVAL;
 	if (capacity > 0 && (size_t)capacity <= INT_MAX / sizeof(*events))
@@ -275,7 +233,7 @@ int epoll_set_wait(int epoll_fd, struct epoll_event *events, int capacity, uint6
 	guard_enter();
 	struct epoll_set *set = epoll_set_get(epoll_fd);
 	if (set)
-		result = wait_on_set(set, epoll_fd, events, capacity, timeout, mask);
+		result = wait_on_set(set, events, capacity, timeout, mask);
 	else
 		result = sys_fcntl(epoll_fd, F_GETFD, 0) < 0 ? -EBADF : -EINVAL;
 	guard_leave();
@@ -284,53 +242,38 @@ int epoll_set_wait(int epoll_fd, struct epoll_event *events, int capacity, uint6
 
 bool epoll_set_has_lanes(int epoll_fd)
 {
-	/* Without a reference, but a pool's memory stays mapped and keeps its type. */
-	struct endpoint *endpoint = descriptor_peek(epoll_fd);
-	const struct endpoint_ops *ops = endpoint ? endpoint->ops : NULL;
+	const struct epoll_set *set = epoll_set_peek(epoll_fd);
 
-	return ops && ops->kind == ENDPOINT_EPOLL &&
-	       container_of(endpoint, struct epoll_set, endpoint)->managed_count;
+	return set && set->managed_count;
 }
 
-bool epoll_set_begin_blind_wait(struct epoll_blind_wait *wait, int epoll_fd)
+static int drop_cookies(struct epoll_event *events, int count)
 {
-	if (epoll_set_has_lanes(epoll_fd))
-		return false;
+	int kept = 0;
+
+	for (int i = 0; i < count; i++)
+		if (!epoll_is_cookie(&events[i]))
+			events[kept++] = events[i];
+	return kept;
+}
+
+int epoll_set_take_cookies(int epoll_fd, struct epoll_event *events, int count)
+{
+	struct epoll_batch batch = {.events = events, .capacity = count};
+
 	guard_enter();
 	struct epoll_set *set = epoll_set_get(epoll_fd);
 	if (set) {
-		epoll_set_use_members(set);
-		/* Sequentially consistent, against start_managing(): one sees the other. */
-		set->endpoint.blind_waits++;
-		if (set->managed_count) {
-			set->endpoint.blind_waits--;
-			endpoint_put(&set->endpoint);
-			set = NULL;
-		}
-	}
-	guard_leave();
-	*wait = (struct epoll_blind_wait){set, set ? atomic_load(&set->edits) : 0};
-	return set;
-}
-
-int epoll_set_end_blind_wait(const struct epoll_blind_wait *wait, struct epoll_event *events,
-			     int capacity, int count)
-{
-	struct epoll_set *set = wait->set;
-	bool any_cookie = false;
-
-	note_harvest(set, wait->edits, capacity, count);
-	for (int i = 0; i < count; i++)
-		any_cookie |= is_cookie(&events[i]);
-	guard_enter();
-	set->endpoint.blind_waits--;
-	if (any_cookie) {
 		lock_acquire(&set->lock);
-		count = remove_cookies(set, events, count);
+		epoll_set_take_harvest(set, &batch, count);
+		if (set->sleepers)
+			epoll_set_publish(set);
 		epoll_set_review_kick(set);
 		lock_release(&set->lock);
+		endpoint_put(&set->endpoint);
+	} else {
+		batch.count = drop_cookies(events, count);
 	}
-	endpoint_put(&set->endpoint);
 	guard_leave();
-	return count;
+	return batch.count;
 }

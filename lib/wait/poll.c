@@ -86,7 +86,7 @@ static void release(struct undo *undo)
 /* Returns whether any descriptor is managed. */
 static bool sort_descriptors(struct poll_call *call)
 {
-	bool any_managed = false;
+	size_t managed = 0;
 
 	for (size_t i = 0; i < call->count; i++) {
 		const struct pollfd *asked = &call->fds[i];
@@ -99,7 +99,7 @@ static bool sort_descriptors(struct poll_call *call)
 		entry->managed = endpoint && !endpoint_begin_blind_wait(endpoint);
 		entry->listener.wait = NULL;
 		if (entry->managed) {
-			any_managed = true;
+			managed++;
 			if (endpoint->spin > call->wait.spin)
 				call->wait.spin = endpoint->spin;
 		} else if (asked->fd >= 0) {
@@ -108,7 +108,8 @@ static bool sort_descriptors(struct poll_call *call)
 		}
 	}
 	call->wait.fd_count = call->plain_count;
-	return any_managed;
+	call->wait.is_for_one = managed == 1 && !call->plain_count;
+	return managed;
 }
 
 static int map_entries(struct poll_call *call)

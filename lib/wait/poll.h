@@ -10,15 +10,17 @@
 #include <stdint.h>
 #include <sys/select.h>
 
-int poll_wait(struct pollfd *fds, nfds_t count, uint64_t timeout, const sigset_t *mask);
+#include "base/check.h"
+
+MUST_CHECK int poll_wait(struct pollfd *fds, nfds_t count, uint64_t timeout, const sigset_t *mask);
 
 /* The sets may be longer than FD_SETSIZE. */
-int select_wait(int count, fd_set *input, fd_set *output, fd_set *urgent, uint64_t timeout,
-		const sigset_t *mask);
+MUST_CHECK int select_wait(int count, fd_set *input, fd_set *output, fd_set *urgent,
+			   uint64_t timeout, const sigset_t *mask);
 
 /* As select() does it: checks `timeout`, and leaves in it the time that was not used. */
-int select_wait_timeval(int count, fd_set *input, fd_set *output, fd_set *urgent,
-			struct timeval *timeout);
+MUST_CHECK int select_wait_timeval(int count, fd_set *input, fd_set *output, fd_set *urgent,
+				   struct timeval *timeout);
 
 /* Whether the sets name any descriptor of ours. */
 bool select_names_ours(int count, fd_set *input, fd_set *output, fd_set *urgent);

@@ -1,6 +1,5 @@
 #include "wait/service.h"
 
-#include <limits.h>
 #include <pthread.h>
 #include <signal.h>
 #include <sys/epoll.h>
@@ -31,7 +30,9 @@ static struct {
 	unsigned holds;
 	bool running, asleep, hurried, stays;
 	pid_t thread;
-	int epoll_fd, wake_fd;
+	int epoll_fd;
+	_Atomic int wake_fd;
+	_Atomic bool has_descriptors; /* this and wake_fd are also read without the lock */
 	struct list queue, timers, cleanups;
 	uint64_t earliest; /* no timer is due before it */
 	uint64_t idle_since;
@@ -104,12 +105,7 @@ static int milliseconds_to_sleep(void)
 	uint64_t stop = stop_time();
 	uint64_t left = clock_until(service.earliest < stop ? service.earliest : stop);
 
-	if (service.queue.first)
-		return 0;
-	if (left == FOREVER)
-		return -1;
-	left = (left + MILLISECOND - 1) / MILLISECOND;
-	return left < INT_MAX ? (int)left : INT_MAX;
+	return service.queue.first ? 0 : clock_to_milliseconds(left);
 }
 
 static void gather_jobs(void)
@@ -134,6 +130,7 @@ static void gather_jobs(void)
 
 static void close_descriptors(void)
 {
+	service.has_descriptors = false;
 	own_fd_close(service.epoll_fd);
 	own_fd_close(service.wake_fd);
 }
@@ -224,7 +221,7 @@ static int start(void)
 		error = spawn_thread();
 	if (error)
 		close_descriptors();
-	service.running = !error;
+	service.has_descriptors = service.running = !error;
 	return error;
 }
 
@@ -241,6 +238,7 @@ int service_hold(void)
 void service_release(void)
 {
 	lock_acquire(&service.lock);
+	INVARIANT(service.holds);
 	if (--service.holds) {
 		lock_release(&service.lock);
 		return;
@@ -280,10 +278,7 @@ bool service_is_idle(void)
 
 int service_writable_fd(void)
 {
-	lock_acquire(&service.lock);
-	int fd = service.running ? service.wake_fd : -1;
-	lock_release(&service.lock);
-	return fd;
+	return service.has_descriptors ? service.wake_fd : -1;
 }
 
 void service_post(struct job *job)
@@ -312,8 +307,10 @@ void service_post_at(struct job *job, uint64_t due)
 int service_watch(int fd, uint32_t events, struct job *job)
 {
 	struct epoll_event event = {.events = events, .data.ptr = job};
-	long error = sys_call(SYS_epoll_ctl, service.epoll_fd, EPOLL_CTL_MOD, fd, &event);
+	long error = -ENOENT;
 
+	if (!(events & EPOLLEXCLUSIVE))
+		error = sys_call(SYS_epoll_ctl, service.epoll_fd, EPOLL_CTL_MOD, fd, &event);
 	if (error == -ENOENT)
 		error = sys_call(SYS_epoll_ctl, service.epoll_fd, EPOLL_CTL_ADD, fd, &event);
 	return (int)error;

@@ -30,7 +30,7 @@ void service_post(struct job *job);
 /* Runs the job at `due`, which replaces its earlier time; FOREVER clears it. Safe likewise. */
 void service_post_at(struct job *job, uint64_t due);
 
-/* Runs the job when `fd` has the epoll `events`. A second call changes them. */
+/* Runs the job when `fd` has the epoll `events`. A second call changes them, unless exclusive. */
 int service_watch(int fd, uint32_t events, struct job *job);
 void service_unwatch(int fd);
 

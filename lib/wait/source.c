@@ -5,15 +5,23 @@
 #include "base/fork.h"
 #include "base/io.h"
 #include "base/lock.h"
+#include "wait/parking.h"
 #include "wait/service.h"
 #include "wait/waiter.h"
 
-/* Each look takes the core from the program, so they get rarer while it keeps attending. */
-#define FIRST_CHECK (5 * MILLISECOND)
-#define RAREST_CHECK (SOURCE_NEGLECT / 2)
+/* Each rest costs two wake-ups of the service thread, so they get longer while they recur. */
+#define FIRST_REST (5 * MILLISECOND)
+#define LONGEST_REST (SOURCE_NEGLECT / 2)
+/* A watcher that sleeps again this soon lets the service thread rest, and spares passing the watch.
+ */
+#define BUSY_WATCHER (500 * MICROSECOND)
+/* A change of host takes several system calls, so a vacancy is not filled at once. */
+#define HOST_PAUSE (10 * MILLISECOND)
+/* A set replaces the host by waiting this often, while the host waits a quarter as often. */
+#define BIDS 32
 
 static void serve_sources(struct job *job);
-static void check_for_neglect(struct job *job);
+static void end_rest(struct job *job);
 
 static struct sources {
 	/* Guards `all`, and is held while a source's function runs. */
@@ -23,20 +31,28 @@ static struct sources {
 	_Atomic int fds[SOURCE_LIMIT];
 	_Atomic size_t count, pollable;
 
-	/* Guards who watches. Taken under any lock but the service's and a waiter's. */
+	/*
+	 * Guards who watches. Taken under any lock but the service's and a waiter's. The atomic
+	 * ones are also read without it, and sequentially consistent: a drainer that misses a new
+	 * sleeper has finished before that sleeper arms.
+	 */
 	struct lock watch_lock;
 	struct waiter *_Atomic watcher;
+	struct source_host *_Atomic host;
+	uint64_t host_tag;
+	_Atomic uint64_t host_left_at;
 	_Atomic bool service_watches;
-	_Atomic int sleepers;
-	bool checking_neglect;
-	uint64_t attended_for; /* without a break */
+	_Atomic int sleepers; /* an epoll set counts as one */
+	bool resting;
+	uint64_t rest, rested_at, watcher_left_at;
 
 	/* Relaxed: a missed update only moves the watch sooner or later. */
 	_Atomic bool attended;
+	_Atomic unsigned hosts_uses;
 } sources;
 
 static struct job serve_job = {.run = serve_sources};
-static struct job neglect_job = {.run = check_for_neglect};
+static struct job rest_job = {.run = end_rest};
 
 static void arm_locked(void)
 {
@@ -54,89 +70,123 @@ static void arm(void)
 	lock_release(&sources.lock);
 }
 
-static void set_service_watches(bool watches)
+static void unwatch(void)
 {
-	sources.service_watches = watches;
-	for (size_t i = 0; i < sources.count; i++)
-		service_watch(sources.fds[i], watches ? EPOLLIN : 0, &serve_job);
+	for (size_t i = 0; sources.service_watches && i < sources.count; i++)
+		service_unwatch(sources.fds[i]);
+	sources.service_watches = false;
 }
 
-static void check_for_neglect_later(void)
+static void rest(void)
 {
-	if (sources.checking_neglect || !sources.count)
+	uint64_t now = clock_now();
+	bool recurs = now - sources.rested_at < FIRST_REST;
+
+	if (sources.resting)
 		return;
-	sources.checking_neglect = true;
-	uint64_t pause = size_min(FIRST_CHECK + sources.attended_for / 8, RAREST_CHECK);
-	sources.attended_for += pause;
-	service_post_at(&neglect_job, clock_after(pause));
+	sources.resting = true;
+	sources.rest = recurs ? size_min(2 * sources.rest, LONGEST_REST) : FIRST_REST;
+	service_post_at(&rest_job, now + sources.rest);
 }
 
-/* With watch_lock, when nobody of the program's watches. True if the caller must arm. */
-static bool find_a_watcher(void)
+/* Exclusive waiters are tried in the order in which they came, so this one goes after the host. */
+static void watch(void)
 {
-	if (sources.watcher || sources.service_watches)
-		return false;
-	if (!sources.sleepers) {
-		check_for_neglect_later();
-		return false;
+	int error = 0;
+
+	sources.service_watches = true;
+	for (size_t i = 0; i < sources.count; i++)
+		error |= service_watch(sources.fds[i], EPOLLIN | EPOLLEXCLUSIVE, &serve_job);
+	/* Until the kernel has the memory, the end of each rest serves them. */
+	if (error) {
+		unwatch();
+		rest();
 	}
-	set_service_watches(true);
-	return true;
 }
 
-static void check_for_neglect(struct job *job)
+static bool has_dependents(void)
 {
-	bool takes_over = false;
+	const struct source_host *host = sources.host;
 
-	(void)job;
-	lock_acquire(&sources.watch_lock);
-	sources.checking_neglect = false;
-	if (atomic_exchange_explicit(&sources.attended, false, memory_order_relaxed)) {
-		/* A thread that never has to sleep looks at its own lanes, and at no doorbell. */
-		if (!sources.watcher)
-			service_post(&serve_job);
-		check_for_neglect_later();
-	} else {
-		takes_over = !sources.watcher && !sources.service_watches;
-		sources.attended_for = 0;
+	return sources.sleepers > (host && host->asleep);
+}
+
+/* Ends a change under watch_lock: the service thread watches if it should. */
+static void settle_and_unlock(bool must_arm)
+{
+	if (sources.count && !sources.watcher && !sources.service_watches &&
+	    (!sources.resting || has_dependents())) {
+		watch();
+		must_arm = true;
 	}
-	if (takes_over)
-		set_service_watches(true);
+	INVARIANT(sources.sleepers >= 0 && !(sources.watcher && sources.service_watches));
 	lock_release(&sources.watch_lock);
-	if (takes_over)
+	if (must_arm)
 		arm();
+}
+
+static void drain_all(void)
+{
+	lock_acquire(&sources.lock);
+	for (size_t i = 0; i < sources.count; i++)
+		sources.all[i]->drain(sources.all[i]);
+	if (sources.service_watches || sources.sleepers)
+		arm_locked();
+	lock_release(&sources.lock);
+}
+
+static void end_rest(struct job *job)
+{
+	(void)job;
+	/* A thread that never has to sleep looks at its own lanes, and at no doorbell. */
+	if (!sources.watcher)
+		drain_all();
+	lock_acquire(&sources.watch_lock);
+	sources.resting = false;
+	sources.rested_at = clock_now();
+	atomic_store_explicit(&sources.attended, false, memory_order_relaxed);
+	settle_and_unlock(false);
 }
 
 static void serve_sources(struct job *job)
 {
 	(void)job;
-	lock_acquire(&sources.lock);
-	for (size_t i = 0; i < sources.count; i++)
-		sources.all[i]->drain(sources.all[i]);
-	if (sources.service_watches || sources.watcher)
-		arm_locked();
-	lock_release(&sources.lock);
+	lock_acquire(&sources.watch_lock);
+	bool rests = atomic_exchange_explicit(&sources.attended, false, memory_order_relaxed) &&
+		     sources.service_watches && !has_dependents();
+	if (rests) {
+		unwatch();
+		rest();
+	}
+	lock_release(&sources.watch_lock);
+	/* The host's next wait will drain them, and learn where they stand among its other events.
+	 */
+	if (!rests || !sources.host)
+		drain_all();
 }
 
-void sources_stay_attended(void)
+void sources_serve_soon(void)
 {
-	if (!atomic_load_explicit(&sources.attended, memory_order_relaxed))
-		atomic_store_explicit(&sources.attended, true, memory_order_relaxed);
+	lock_acquire(&sources.watch_lock);
+	if (sources.count)
+		service_post(&serve_job);
+	lock_release(&sources.watch_lock);
 }
 
 void sources_attend(void)
 {
-	if (service_is_current())
-		return;
-	sources_stay_attended();
-	if (likely(!sources.service_watches) || sources.sleepers)
-		return;
-	lock_acquire(&sources.watch_lock);
-	if (sources.service_watches && !sources.sleepers) {
-		set_service_watches(false);
-		check_for_neglect_later();
-	}
-	lock_release(&sources.watch_lock);
+	if (!atomic_load_explicit(&sources.attended, memory_order_relaxed) && !service_is_current())
+		atomic_store_explicit(&sources.attended, true, memory_order_relaxed);
+}
+
+bool sources_reach_other_hosts(void)
+{
+	return sources.pollable;
+}
+
+bool sources_have_sleepers(void)
+{
+	return sources.sleepers;
 }
 
 void sources_poll(bool insist)
@@ -162,30 +212,30 @@ size_t sources_describe(struct pollfd *fds)
 	return count;
 }
 
-static bool drain_for(const struct waiter *self, const struct pollfd *fds, size_t count)
+/* `is_sleeper` if the caller is itself counted as one. */
+static void drain(const struct pollfd *fds, size_t count, bool is_sleeper)
 {
 	bool any = false;
 
 	for (size_t i = 0; i < count; i++)
 		any |= fds[i].revents != 0;
-	if (!any && sources.lock.state == LOCK_FREE)
-		return false;
+	if (!any && !lock_is_held(&sources.lock))
+		return;
 
 	lock_acquire(&sources.lock);
-	for (size_t i = 0; i < count && i < sources.count; i++)
-		if (fds[i].revents && fds[i].fd == sources.all[i]->fd)
-			sources.all[i]->drain(sources.all[i]);
+	for (size_t i = 0; i < count; i++)
+		for (size_t j = 0; fds[i].revents && j < sources.count; j++)
+			if (fds[i].fd == sources.all[j]->fd)
+				sources.all[j]->drain(sources.all[j]);
 	/* Draining uses up an arming on which another thread may be sleeping. */
-	struct waiter *watcher = sources.watcher;
-	if (any && (sources.service_watches || (watcher && watcher != self)))
+	if (any && (sources.service_watches || sources.sleepers > is_sleeper))
 		arm_locked();
 	lock_release(&sources.lock);
-	return any;
 }
 
-bool sources_drain(const struct pollfd *fds, size_t count)
+void sources_drain(const struct pollfd *fds, size_t count)
 {
-	return drain_for(NULL, fds, count);
+	drain(fds, count, false);
 }
 
 /* Among several sleepers the service thread keeps the watch, which spares passing it round. */
@@ -195,42 +245,136 @@ bool sources_begin_sleep(struct waiter *waiter)
 	bool watches = sources.sleepers++ == 0;
 	if (watches) {
 		sources.watcher = waiter;
-		if (sources.service_watches)
-			set_service_watches(false);
+		if (sources.service_watches && clock_now() - sources.watcher_left_at < BUSY_WATCHER)
+			rest();
+		unwatch();
 	}
-	lock_release(&sources.watch_lock);
-	if (watches)
-		arm();
+	settle_and_unlock(watches);
 	return watches;
-}
-
-static void change_sleepers(const struct waiter *leaving, int change)
-{
-	lock_acquire(&sources.watch_lock);
-	sources.sleepers += change;
-	if (sources.watcher == leaving)
-		sources.watcher = NULL;
-	bool must_arm = find_a_watcher();
-	lock_release(&sources.watch_lock);
-	if (must_arm)
-		arm();
 }
 
 void sources_end_sleep(struct waiter *waiter, const struct pollfd *fds, size_t count)
 {
 	if (count)
-		drain_for(waiter, fds, count);
-	atomic_store_explicit(&sources.attended, true, memory_order_relaxed);
-	change_sleepers(waiter, -1);
+		drain(fds, count, true);
+	sources_attend();
+	lock_acquire(&sources.watch_lock);
+	sources.sleepers--;
+	if (sources.watcher == waiter) {
+		sources.watcher = NULL;
+		sources.watcher_left_at = clock_now();
+	}
+	settle_and_unlock(false);
 }
 
 void sources_count_unseen_sleeper(int change)
 {
-	change_sleepers(NULL, change);
+	lock_acquire(&sources.watch_lock);
+	sources.sleepers += change;
+	settle_and_unlock(false);
 }
 
-/* With both locks. */
-static void publish_change(size_t count)
+void sources_set_asleep(struct source_host *set, bool asleep)
+{
+	lock_acquire(&sources.watch_lock);
+	INVARIANT(set->asleep != asleep);
+	set->asleep = asleep;
+	sources.sleepers += asleep ? 1 : -1;
+	settle_and_unlock(asleep);
+}
+
+static int control_host(int operation)
+{
+	int error = 0;
+
+	for (size_t i = 0; sources.host && i < sources.count; i++) {
+		struct epoll_event event = {EPOLLIN | EPOLLET | EPOLLEXCLUSIVE,
+					    {.u64 = sources.host_tag + (uint32_t)sources.fds[i]}};
+
+		error |= (int)sys_call(SYS_epoll_ctl, sources.host->fd, operation, sources.fds[i],
+				       &event);
+	}
+	return error;
+}
+
+/* A change of the host, or of the sources, goes between these two. */
+static void detach(void)
+{
+	unwatch();
+	control_host(EPOLL_CTL_DEL);
+}
+
+static void attach(void)
+{
+	if (!control_host(EPOLL_CTL_ADD))
+		return;
+	control_host(EPOLL_CTL_DEL);
+	sources.host = NULL;
+	sources.host_left_at = clock_now();
+}
+
+bool sources_are_in(const struct source_host *set)
+{
+	return sources.host == set;
+}
+
+static bool outbids(struct source_host *set, unsigned hosts_uses)
+{
+	if (!set->bids++)
+		set->hosts_uses_seen = hosts_uses;
+	if (set->bids < BIDS)
+		return false;
+	set->bids = 0;
+	return hosts_uses - set->hosts_uses_seen < BIDS / 4;
+}
+
+bool sources_note_use(const struct source_host *set)
+{
+	if (!sources_are_in(set))
+		return false;
+	atomic_store_explicit(&sources.hosts_uses,
+			      atomic_load_explicit(&sources.hosts_uses, memory_order_relaxed) + 1,
+			      memory_order_relaxed);
+	return true;
+}
+
+void sources_bid(struct source_host *set, int fd, uint64_t tag)
+{
+	unsigned uses = atomic_load_explicit(&sources.hosts_uses, memory_order_relaxed);
+
+	if (sources.host ? sources_are_in(set) || !outbids(set, uses)
+			 : clock_now() < sources.host_left_at + HOST_PAUSE)
+		return;
+	lock_acquire(&sources.watch_lock);
+	detach();
+	set->fd = fd;
+	sources.host = set;
+	sources.host_tag = tag;
+	attach();
+	settle_and_unlock(false);
+}
+
+void sources_leave(struct source_host *set)
+{
+	if (!sources_are_in(set))
+		return;
+	lock_acquire(&sources.watch_lock);
+	if (sources_are_in(set)) {
+		detach();
+		sources.host = NULL;
+		sources.host_left_at = clock_now();
+	}
+	settle_and_unlock(false);
+}
+
+static void begin_change(void)
+{
+	lock_acquire(&sources.lock);
+	lock_acquire(&sources.watch_lock);
+	detach();
+}
+
+static void end_change(size_t count)
 {
 	size_t pollable = 0;
 
@@ -241,49 +385,45 @@ static void publish_change(size_t count)
 	sources.count = count;
 	sources.pollable = pollable;
 	waiter_keep_spares(count);
+	attach();
 	if (sources.watcher)
 		waiter_wake(sources.watcher);
-	else
-		set_service_watches(count);
-}
-
-int source_add(struct source *source)
-{
-	int error = -ENOSPC;
-
-	lock_acquire(&sources.lock);
-	lock_acquire(&sources.watch_lock);
-	if (sources.count < SOURCE_LIMIT)
-		error = service_watch(source->fd, 0, &serve_job);
-	if (!error) {
-		sources.all[sources.count] = source;
-		publish_change(sources.count + 1);
+	else if (count)
+		watch();
+	if (!count) {
+		service_cancel(&serve_job);
+		service_cancel(&rest_job);
+		sources.resting = false;
 	}
 	lock_release(&sources.watch_lock);
 	arm_locked();
 	lock_release(&sources.lock);
-	return error;
+}
+
+int source_add(struct source *source)
+{
+	size_t count = sources.count;
+
+	INVARIANT(service_is_current());
+	if (count == SOURCE_LIMIT)
+		return -ENOSPC;
+	parking_prepare();
+	begin_change();
+	sources.all[count] = source;
+	end_change(count + 1);
+	return 0;
 }
 
 void source_remove(struct source *source)
 {
 	size_t count = 0;
 
-	lock_acquire(&sources.lock);
-	lock_acquire(&sources.watch_lock);
-	service_unwatch(source->fd);
+	INVARIANT(service_is_current());
+	begin_change();
 	for (size_t i = 0; i < sources.count; i++)
 		if (sources.all[i] != source)
 			sources.all[count++] = sources.all[i];
-	publish_change(count);
-	if (!count) {
-		service_cancel(&serve_job);
-		service_cancel(&neglect_job);
-		sources.checking_neglect = false;
-	}
-	lock_release(&sources.watch_lock);
-	arm_locked();
-	lock_release(&sources.lock);
+	end_change(count);
 }
 
 static void forget_in_child(void)

@@ -1,8 +1,17 @@
 /*
  * A source is a descriptor on which many lanes' wake-ups arrive: the doorbell, or a completion
- * channel. One thread at a time sleeps on the sources for all the others. That is a sleeping thread
- * of the program when there is one, so that a single-threaded program is woken directly, and the
- * service thread otherwise. A source that the program neglects is served within SOURCE_NEGLECT.
+ * channel. Whoever finds one readable *drains* it, which notifies the lanes. While a thread sleeps
+ * on a lane, somebody has to watch the sources, and it should be the thread that the wake-up is
+ * for:
+ *
+ * - The *host* is the one epoll set that has the sources among its members. The kernel wakes one of
+ *   its sleepers for each arrival, and passes on to the service thread only if it has none.
+ * - The *watcher* is a thread that sleeps alone, and adds the sources to its own ppoll().
+ * - The service thread watches otherwise. If it is woken while the program is *attending* to its
+ *   lanes by itself, it *rests* for a while, unless a sleeper depends on it.
+ *
+ * So a source that the program neglects is served within SOURCE_NEGLECT, and a program that sleeps
+ * between requests never wakes the service thread.
  */
 #pragma once
 
@@ -10,6 +19,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+#include "base/check.h"
 #include "base/clock.h"
 
 #define SOURCE_LIMIT 8
@@ -27,21 +37,17 @@ struct source {
 };
 
 /* Service thread only. No function of the source runs after source_remove(). */
-int source_add(struct source *source);
+MUST_CHECK int source_add(struct source *source);
 void source_remove(struct source *source);
 
-/*
- * Says that a thread of the program is making progress by itself, so that the service thread need
- * not wake for every arrival. Cheap, and safe under any lock but a source's own.
- */
+/* Says that a thread of the program is making progress by itself. Cheap, and takes no lock. */
 void sources_attend(void);
 
-/* Says that it is still at work on what it found. This does not take the watch back. */
-void sources_stay_attended(void);
-
-/* The rest is for the sleepers in this folder. */
+/* The rest is for this folder. */
 
 struct waiter;
+
+bool sources_reach_other_hosts(void);
 
 /* Without `insist`, does nothing while another thread is at it. */
 void sources_poll(bool insist);
@@ -50,13 +56,40 @@ void sources_poll(bool insist);
 size_t sources_describe(struct pollfd *fds);
 
 /* Drains the sources that poll() reported, and waits for a drain that another thread has begun. */
-bool sources_drain(const struct pollfd *fds, size_t count);
+void sources_drain(const struct pollfd *fds, size_t count);
 
-/* True if this waiter is to sleep on the sources, which are then armed. */
-bool sources_begin_sleep(struct waiter *waiter);
+/* True if this waiter is the watcher. The sources are then armed. */
+MUST_CHECK bool sources_begin_sleep(struct waiter *waiter);
 
 /* Drains, as above, and passes the watch on. */
 void sources_end_sleep(struct waiter *waiter, const struct pollfd *fds, size_t count);
 
-/* Counts a sleeper that we cannot see, such as a poll() on an epoll descriptor. */
+/* Counts a sleeper that cannot watch, such as a poll() on an epoll descriptor. */
 void sources_count_unseen_sleeper(int change);
+
+bool sources_have_sleepers(void);
+
+/* An epoll set, as a possible host. Zeroed at first; its owner serialises the calls on it. */
+struct source_host {
+	int fd;
+	bool asleep;
+	unsigned bids, hosts_uses_seen;
+};
+
+bool sources_are_in(const struct source_host *set);
+
+/* Call it for each wait on the set, with no need to serialise. If it says "not the host", bid. */
+bool sources_note_use(const struct source_host *set);
+
+/*
+ * The set becomes the host if there is none, or if the host is much less busy. A source then shows
+ * in `fd`, edge-triggered, with the data `tag` plus its descriptor.
+ */
+void sources_bid(struct source_host *set, int fd, uint64_t tag);
+void sources_leave(struct source_host *set);
+
+/* Says whether any thread sleeps in the kernel on the set, host or not. */
+void sources_set_asleep(struct source_host *set, bool asleep);
+
+/* For a thread that may have taken a source's edge from the host, and will not drain it. */
+void sources_serve_soon(void);

@@ -1,6 +1,7 @@
 #include "wait/wait.h"
 
 #include "base/guard.h"
+#include "wait/spin.h"
 
 /* Spinning goes on without a system call for this long, and after that gives way to others. */
 #define SILENT_SPIN (12 * MICROSECOND)
@@ -12,7 +13,6 @@
 #define LOST_YIELD_PENALTY_LIMIT SECOND
 /* On a shared core, how often to try whether silent spinning works again. */
 #define CROWDED_WAITS 64
-#define PAYOFF_LIMIT 4
 
 /* A thread in a tight loop over lanes asks the kernel only this often, once it has been quiet. */
 #define KERNEL_INTERVAL (50 * MICROSECOND)
@@ -20,7 +20,6 @@
 
 /* What this thread's recent waits were like. */
 static _Thread_local struct {
-	int payoff;	  /* spinning is worth it while this is not negative */
 	unsigned crowded; /* waits left in which to yield at once */
 	uint64_t no_yield_until;
 	unsigned quiet_waits; /* in a row, close together, with nothing from the kernel */
@@ -48,52 +47,45 @@ void wait_unlisten(struct wait_listener *listener, struct endpoint *endpoint)
 	listener->wait = NULL;
 }
 
-static bool involves_kernel(const struct wait *wait)
+void wait_note_kernel(const struct wait *wait, bool had_events)
 {
-	return wait->fd_count || wait->needs_sources;
-}
-
-static bool kernel_is_due(const struct wait *wait)
-{
-	return wait->now - habit.kernel_asked > KERNEL_INTERVAL;
-}
-
-static void ask_kernel(struct wait *wait)
-{
-	struct pollfd *sources = wait->fds + wait->fd_count;
-	size_t source_count = wait->needs_sources ? sources_describe(sources) : 0;
-
-	if (sys_call(SYS_ppoll, wait->fds, wait->fd_count + source_count, &(struct timespec){0}))
+	if (had_events)
 		habit.quiet_waits = 0;
 	habit.kernel_asked = wait->now;
-	if (source_count)
-		sources_drain(sources, source_count);
 }
 
-static int look(struct wait *wait, bool at_kernel, bool insist)
+static enum asking ask_when_due(const struct wait *wait)
 {
-	if (at_kernel && involves_kernel(wait))
-		ask_kernel(wait);
+	return wait->now - habit.kernel_asked > KERNEL_INTERVAL ? ASK_NOW : ASK_AT_WILL;
+}
+
+static int look(struct wait *wait, enum asking asking, bool insist)
+{
+	wait->asking = asking;
+	if (wait->sleep)
+		return wait->look(wait, false);
+	if (asking >= ASK_IF_READY && wait->fd_count)
+		wait_note_kernel(wait, sys_call(SYS_ppoll, wait->fds, wait->fd_count,
+						&(struct timespec){0}));
 	sources_poll(insist);
 	return wait->look(wait, false);
 }
 
 static int look_first(struct wait *wait)
 {
-	bool at_kernel = false;
+	if (!wait->fd_count)
+		return look(wait, ASK_NOT, true);
 
-	if (involves_kernel(wait)) {
-		if (wait->now - habit.last_wait > KERNEL_INTERVAL)
-			habit.quiet_waits = 0;
-		habit.last_wait = wait->now;
-		at_kernel = habit.quiet_waits < QUIET_WAITS || kernel_is_due(wait);
-		habit.quiet_waits += habit.quiet_waits < QUIET_WAITS;
-	}
-	int ready = look(wait, at_kernel, true);
+	if (wait->now - habit.last_wait > KERNEL_INTERVAL)
+		habit.quiet_waits = 0;
+	habit.last_wait = wait->now;
+	bool asks = habit.quiet_waits < QUIET_WAITS || ask_when_due(wait) == ASK_NOW;
+	habit.quiet_waits += habit.quiet_waits < QUIET_WAITS;
+	if (asks)
+		return look(wait, wait->timeout ? ASK_IF_READY : ASK_NOW, true);
+	int ready = look(wait, ASK_FOR_ORDER, true);
 	/* "Nothing is ready" is never said without asking. */
-	if (!ready && !wait->timeout && !at_kernel)
-		ready = look(wait, true, true);
-	return ready;
+	return ready || wait->timeout ? ready : look(wait, ASK_NOW, true);
 }
 
 /* Returns whether another thread ran meanwhile. */
@@ -112,13 +104,16 @@ static bool yield(struct wait *wait)
 
 static int spin_silently(struct wait *wait, uint64_t until)
 {
+	/* The first look may have left the kernel to a sleep. */
+	enum asking asking = wait->sleep && wait->asking == ASK_IF_READY ? ASK_NOW : ASK_AT_WILL;
 	int ready = 0;
 
 	while (!ready && wait->now < until && !guard.interrupted) {
 		cpu_relax();
-		ready = look(wait, kernel_is_due(wait), false);
+		ready = look(wait, asking, false);
 		if (!ready)
 			wait->now = clock_now();
+		asking = ask_when_due(wait);
 	}
 	return ready;
 }
@@ -134,9 +129,9 @@ static int spin_politely(struct wait *wait, uint64_t until)
 	       !guard.interrupted) {
 		others_ran |= yield(wait);
 		yields++;
-		ready = look(wait, kernel_is_due(wait), false);
+		ready = look(wait, ask_when_due(wait), false);
 		if (!ready)
-			ready = look(wait, true, false);
+			ready = look(wait, ASK_NOW, false);
 	}
 	bool shares_core = others_ran || (ready && yields == 1);
 	if (!shares_core && yields)
@@ -150,30 +145,57 @@ static int spin(struct wait *wait, uint64_t until)
 {
 	if (habit.crowded) {
 		habit.crowded--;
-	} else {
-		int ready = spin_silently(wait, size_min(until, wait->now + SILENT_SPIN));
-
-		if (ready)
-			return ready;
+		return spin_politely(wait, until);
 	}
-	return spin_politely(wait, until);
+	/* Part of the time is left for a yield, which is how a shared core is found out. */
+	uint64_t silence = size_min(SILENT_SPIN, (until - wait->now) * 3 / 4);
+	int ready = spin_silently(wait, wait->now + silence);
+	return ready ? ready : spin_politely(wait, until);
+}
+
+static int look_and_arm(struct wait *wait)
+{
+	struct waiter *waiter = &wait->waiter;
+
+	waiter_reset(waiter);
+	wait->asking = ASK_IF_READY;
+	if (!wait->is_for_one)
+		return wait->look(wait, true);
+
+	waiter_invite_word(waiter);
+	int ready = wait->look(wait, true);
+	waiter_invite_word(NULL);
+	if (!waiter->word || (!ready && !wait->fd_count))
+		return ready;
+	waiter_drop_word(waiter);
+	/* A descriptor cannot be slept on beside the word, so the lane has to ring after all. */
+	return ready ? ready : wait->look(wait, true);
+}
+
+static int sleep_once(struct wait *wait, uint64_t deadline)
+{
+	uint64_t begun = spin_begin_sleep();
+	int error = wait->sleep ? wait->sleep(wait, deadline)
+				: waiter_sleep(&wait->waiter, wait->fds, wait->fd_count, deadline,
+					       wait->mask);
+
+	spin_end_sleep(begun);
+	wait->now = clock_now();
+	habit.quiet_waits = 0;
+	return error;
 }
 
 static int sleep_until_ready(struct wait *wait, uint64_t deadline)
 {
 	for (;;) {
-		waiter_reset(&wait->waiter);
-		int ready = wait->look(wait, true);
+		int ready = look_and_arm(wait);
 		if (ready)
 			return ready;
-		int error = waiter_sleep(&wait->waiter, wait->fds, wait->fd_count, deadline,
-					 wait->mask);
-		wait->now = clock_now();
-		habit.quiet_waits = 0;
+		int error = sleep_once(wait, deadline);
 		/* The mask that let the signal in only applies to a call that it interrupts. */
 		if (error && guard.sleep_mask)
 			return error;
-		ready = look(wait, wait->now >= deadline, true);
+		ready = look(wait, wait->now >= deadline ? ASK_NOW : ASK_NOT, true);
 		if (ready || error)
 			return ready ? ready : error;
 		if (guard.interrupted)
@@ -183,33 +205,21 @@ static int sleep_until_ready(struct wait *wait, uint64_t deadline)
 	}
 }
 
-static void record_payoff(bool paid)
-{
-	if (paid && habit.payoff < PAYOFF_LIMIT)
-		habit.payoff++;
-	else if (!paid && habit.payoff > -PAYOFF_LIMIT)
-		habit.payoff--;
-}
-
 int wait_run(struct wait *wait)
 {
 	uint64_t start = wait->now = clock_now();
 
+	INVARIANT(guard.depth);
 	sources_attend();
 	int ready = look_first(wait);
 	if (ready || !wait->timeout)
 		return ready;
 
 	uint64_t deadline = clock_add(start, wait->timeout);
-	if (wait->spin && habit.payoff >= 0) {
-		ready = spin(wait, size_min(deadline, clock_add(start, wait->spin)));
-		if (ready) {
-			record_payoff(true);
-			return ready;
-		}
+	uint64_t budget = wait->spin ? spin_budget(wait->spin) : 0;
+	if (budget) {
+		ready = spin(wait, size_min(deadline, clock_add(start, budget)));
+		spin_record(ready);
 	}
-	/* Sleeps are measured too, so that spinning starts again when it would have paid. */
-	ready = sleep_until_ready(wait, deadline);
-	record_payoff(ready > 0 && wait->now - start <= wait->spin);
-	return ready;
+	return ready ? ready : sleep_until_ready(wait, deadline);
 }

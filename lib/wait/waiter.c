@@ -5,12 +5,16 @@
 
 #include "base/fork.h"
 #include "base/guard.h"
-#include "base/lock.h"
+#include "base/io.h"
 #include "base/own_fd.h"
+#include "wait/parking.h"
 
-#define SPARE_LIMIT 8
-/* How long to sleep at a time when no descriptor can be had to be woken through. */
-#define UNWAKEABLE_SLEEP MILLISECOND
+#define WAKE_FD_LIMIT 8
+/* Even a try takes a number for a moment, which may be the one that the program needs. */
+#define SCARCITY_PAUSE SECOND
+/* A sleeper that nobody can wake looks again after a time that doubles between these. */
+#define FIRST_DOZE MILLISECOND
+#define LONGEST_DOZE (128 * MILLISECOND)
 
 enum {
 	WAITER_RUNNING,
@@ -21,42 +25,90 @@ enum {
 static struct {
 	struct lock lock; /* guards the rest; nothing is locked under it */
 	bool kept;
-	size_t count;
-	int fds[SPARE_LIMIT];
-} spares;
+	uint64_t scarce_until;
+	size_t lent, spare_count;
+	int spares[WAKE_FD_LIMIT];
+} wake_fds;
+
+static _Thread_local struct waiter *inviting __attribute__((tls_model("initial-exec")));
 
 struct sleep {
 	struct undo undo;
 	struct waiter *waiter;
+	bool needs_sources;
 	struct pollfd *sources;
 	size_t source_count;
+	struct parking parking;
 };
-
-static int take_wake_fd(void)
-{
-	lock_acquire(&spares.lock);
-	int fd = spares.count ? spares.fds[--spares.count] : -1;
-	lock_release(&spares.lock);
-	return fd >= 0 ? fd : own_fd((int)sys_call(SYS_eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK));
-}
 
 static void give_wake_fd(int fd)
 {
-	lock_acquire(&spares.lock);
-	if (spares.kept && spares.count < SPARE_LIMIT)
-		spares.fds[spares.count++] = fd;
+	lock_acquire(&wake_fds.lock);
+	wake_fds.lent--;
+	INVARIANT(wake_fds.lent + wake_fds.spare_count < WAKE_FD_LIMIT);
+	if (fd < 0)
+		wake_fds.scarce_until = clock_after(SCARCITY_PAUSE);
+	else if (wake_fds.kept)
+		wake_fds.spares[wake_fds.spare_count++] = fd;
 	else
 		own_fd_close(fd);
-	lock_release(&spares.lock);
+	lock_release(&wake_fds.lock);
+}
+
+/* Negative if there is none to be had. */
+static int take_wake_fd(void)
+{
+	lock_acquire(&wake_fds.lock);
+	bool may_take = wake_fds.spare_count ||
+			(wake_fds.lent < WAKE_FD_LIMIT && !clock_until(wake_fds.scarce_until));
+	int fd = wake_fds.spare_count ? wake_fds.spares[--wake_fds.spare_count] : -1;
+	wake_fds.lent += may_take;
+	lock_release(&wake_fds.lock);
+	if (fd >= 0 || !may_take)
+		return fd;
+	fd = own_fd_if_spare((int)sys_call(SYS_eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK));
+	if (fd < 0)
+		give_wake_fd(fd);
+	return fd;
 }
 
 void waiter_keep_spares(bool keep)
 {
-	lock_acquire(&spares.lock);
-	spares.kept = keep;
-	while (!keep && spares.count)
-		own_fd_close(spares.fds[--spares.count]);
-	lock_release(&spares.lock);
+	lock_acquire(&wake_fds.lock);
+	wake_fds.kept = keep;
+	while (!keep && wake_fds.spare_count)
+		own_fd_close(wake_fds.spares[--wake_fds.spare_count]);
+	lock_release(&wake_fds.lock);
+}
+
+void waiter_invite_word(struct waiter *waiter)
+{
+	inviting = waiter;
+}
+
+/* The value is read before the lane is armed, so a ring that follows the arming changes it. */
+bool wake_word_offer(struct wake_word *word)
+{
+	struct waiter *waiter = inviting;
+
+	if (!waiter || waiter->word)
+		return waiter && waiter->word == word;
+	word->users++;
+	waiter->word = word;
+	waiter->word_value = *word->futex;
+	return true;
+}
+
+void waiter_drop_word(struct waiter *waiter)
+{
+	waiter->word->users--;
+	waiter->word = NULL;
+}
+
+void wake_word_ring(_Atomic uint32_t *futex)
+{
+	++*futex;
+	futex_wake_all(futex);
 }
 
 /* `state` is sequentially consistent: a reset and the look after it must not trade places. */
@@ -69,7 +121,9 @@ void waiter_wake(struct waiter *waiter)
 {
 	lock_acquire(&waiter->lock);
 	if (atomic_exchange(&waiter->state, WAITER_WOKEN) == WAITER_ASLEEP) {
-		if (waiter->wake_fd >= 0)
+		if (waiter->word)
+			wake_word_ring(waiter->word->futex);
+		else if (waiter->wake_fd >= 0)
 			sys_write(waiter->wake_fd, &(uint64_t){1}, sizeof(uint64_t));
 		else
 			sys_call(SYS_futex, &waiter->state, FUTEX_WAKE_PRIVATE, 1);
@@ -85,46 +139,82 @@ static bool set_timeout(uint64_t timeout)
 	return !guard.interrupted;
 }
 
-int guarded_ppoll(struct pollfd *fds, size_t count, uint64_t timeout, const sigset_t *mask)
+/* Changes the thread's signal mask, and returns what the program had blocked before. */
+static uint64_t change_mask(int how, const void *mask)
 {
-	uint64_t programs_mask = 0;
+	uint64_t before = 0;
 
-	if (mask) {
-		sys_call(SYS_rt_sigprocmask, SIG_BLOCK, NULL, &programs_mask, KERNEL_SIGSET_BYTES);
-		programs_mask &= ~guard.blocked;
-	}
-	if (!set_timeout(timeout))
-		guard.sleep = (struct timespec){0};
-	long result = guard_cancellable_call(SYS_ppoll, (long)fds, (long)count, (long)&guard.sleep,
-					     (long)mask, KERNEL_SIGSET_BYTES);
+	sys_call(SYS_rt_sigprocmask, how, mask, &before, KERNEL_SIGSET_BYTES);
+	return before & ~guard.blocked;
+}
+
+static uint64_t begin_masked_call(const sigset_t *mask)
+{
+	return mask ? change_mask(SIG_BLOCK, NULL) : 0;
+}
+
+static int end_masked_call(const sigset_t *mask, uint64_t programs_mask, long result)
+{
+	if (result == 0 && guard.interrupted)
+		result = -EINTR;
 	/* A signal on top of another saw the call's mask, and took itself for unblocked. */
 	if (programs_mask && guard.blocked & programs_mask)
 		guard.blocked &= ~programs_mask;
 	if (result == -EINTR && guard.interrupted)
 		guard.sleep_mask = mask;
-	return result == 0 && guard.interrupted ? -EINTR : (int)result;
+	return (int)result;
+}
+
+int guarded_ppoll(struct pollfd *fds, size_t count, uint64_t timeout, const sigset_t *mask)
+{
+	uint64_t programs_mask = begin_masked_call(mask);
+
+	if (!set_timeout(timeout))
+		guard.sleep = (struct timespec){0};
+	long result = guard_cancellable_call(SYS_ppoll, (long)fds, (long)count, (long)&guard.sleep,
+					     (long)mask, KERNEL_SIGSET_BYTES);
+	return end_masked_call(mask, programs_mask, result);
+}
+
+int guarded_epoll_wait(int fd, struct epoll_event *events, int capacity, uint64_t timeout,
+		       bool precise, const sigset_t *mask)
+{
+	uint64_t programs_mask = begin_masked_call(mask);
+	const struct timespec exact = clock_to_timespec(timeout);
+	long rounded = clock_to_milliseconds(timeout);
+	long result = guard_interruptible_call(precise ? SYS_epoll_pwait2 : SYS_epoll_pwait, fd,
+					       (long)events, capacity,
+					       precise ? (long)&exact : rounded, (long)mask);
+
+	return end_masked_call(mask, programs_mask, result);
 }
 
 static int sleep_on_futex(struct waiter *waiter, uint64_t timeout)
 {
 	if (!set_timeout(timeout))
 		return -EINTR;
-	long result = guard_cancellable_call(SYS_futex, (long)&waiter->state, FUTEX_WAIT_PRIVATE,
-					     WAITER_ASLEEP, (long)&guard.sleep, 0);
+	const struct wake_word *word = waiter->word;
+	long result = guard_cancellable_call(SYS_futex, (long)(word ? word->futex : &waiter->state),
+					     word ? FUTEX_WAIT : FUTEX_WAIT_PRIVATE,
+					     word ? waiter->word_value : WAITER_ASLEEP,
+					     (long)&guard.sleep, 0);
 	return result == -EINTR ? -EINTR : 0;
 }
 
-static void end_sleep(struct undo *undo)
+/* A futex takes no mask. The guard postpones what the mask lets in, so there is no gap to mind. */
+static int sleep_on_futex_masked(struct waiter *waiter, uint64_t timeout, const sigset_t *mask)
 {
-	struct sleep *sleep = container_of(undo, struct sleep, undo);
-	struct waiter *waiter = sleep->waiter;
+	const uint64_t everything = UINT64_MAX;
 
-	lock_acquire(&waiter->lock);
-	waiter->state = WAITER_WOKEN;
-	lock_release(&waiter->lock);
-	sources_end_sleep(waiter, sleep->sources, sleep->source_count);
-	if (waiter->wake_fd >= 0)
-		give_wake_fd(waiter->wake_fd);
+	if (!mask)
+		return sleep_on_futex(waiter, timeout);
+	uint64_t programs_mask = change_mask(SIG_SETMASK, &everything);
+	change_mask(SIG_SETMASK, mask);
+	int result = sleep_on_futex(waiter, timeout);
+	change_mask(SIG_SETMASK, &everything);
+	result = end_masked_call(mask, programs_mask, result);
+	change_mask(SIG_SETMASK, &(uint64_t){programs_mask | guard.blocked});
+	return result;
 }
 
 static int sleep_on_fds(struct waiter *waiter, struct pollfd *fds, size_t count, uint64_t timeout,
@@ -132,8 +222,6 @@ static int sleep_on_fds(struct waiter *waiter, struct pollfd *fds, size_t count,
 {
 	uint64_t wakes;
 
-	if (waiter->wake_fd < 0 && timeout > UNWAKEABLE_SLEEP)
-		timeout = UNWAKEABLE_SLEEP;
 	fds[count] = (struct pollfd){.fd = waiter->wake_fd, .events = POLLIN};
 	int result = guarded_ppoll(fds, count + 1, timeout, mask);
 	if (fds[count].revents)
@@ -141,32 +229,77 @@ static int sleep_on_fds(struct waiter *waiter, struct pollfd *fds, size_t count,
 	return result < 0 ? result : 0;
 }
 
+/* The last resort, when the system refuses what parking needs. */
+static int doze(struct waiter *waiter, struct pollfd *fds, size_t count, uint64_t deadline,
+		const sigset_t *mask)
+{
+	int result = 0;
+
+	for (uint64_t pause = FIRST_DOZE, left;
+	     !result && waiter->state == WAITER_ASLEEP && (left = clock_until(deadline));
+	     pause = size_min(2 * pause, LONGEST_DOZE))
+		result = guarded_ppoll(fds, count, size_min(pause, left), mask);
+	return result < 0 ? result : 0;
+}
+
+static int sleep_somehow(struct sleep *sleep, struct pollfd *fds, size_t count, uint64_t deadline,
+			 const sigset_t *mask)
+{
+	struct waiter *waiter = sleep->waiter;
+
+	if (waiter->wake_fd >= 0)
+		return sleep_on_fds(waiter, fds, count, clock_until(deadline), mask);
+	if (!count)
+		return sleep_on_futex_masked(waiter, clock_until(deadline), mask);
+	if (parking_begin(&sleep->parking, waiter, fds, count))
+		return doze(waiter, fds, count, deadline, mask);
+
+	int result = sleep_on_futex_masked(waiter, clock_until(deadline), mask);
+	if (parking_end(&sleep->parking))
+		sys_call(SYS_ppoll, fds, count, &(struct timespec){0});
+	return result;
+}
+
+static void end_sleep(struct undo *undo)
+{
+	struct sleep *sleep = container_of(undo, struct sleep, undo);
+	struct waiter *waiter = sleep->waiter;
+
+	parking_end(&sleep->parking);
+	lock_acquire(&waiter->lock);
+	waiter->state = WAITER_WOKEN;
+	lock_release(&waiter->lock);
+	if (waiter->word)
+		waiter_drop_word(waiter);
+	if (sleep->needs_sources)
+		sources_end_sleep(waiter, sleep->sources, sleep->source_count);
+	if (waiter->wake_fd >= 0)
+		give_wake_fd(waiter->wake_fd);
+}
+
 int waiter_sleep(struct waiter *waiter, struct pollfd *fds, size_t count, uint64_t deadline,
 		 const sigset_t *mask)
 {
-	struct sleep sleep = {.waiter = waiter, .sources = fds + count};
+	struct sleep sleep = {
+		.waiter = waiter, .needs_sources = !waiter->word, .sources = fds + count};
 	uint32_t running = WAITER_RUNNING;
 	int result = 0;
 
-	if (sources_begin_sleep(waiter))
+	INVARIANT(!waiter->word || !count);
+	if (sleep.needs_sources && sources_begin_sleep(waiter))
 		sleep.source_count = sources_describe(sleep.sources);
 	count += sleep.source_count;
-	bool polls = count || mask;
-	waiter->wake_fd = polls ? take_wake_fd() : -1;
+	waiter->wake_fd = count ? take_wake_fd() : -1;
 	undo_push(&sleep.undo, end_sleep);
-	if (atomic_compare_exchange_strong(&waiter->state, &running, WAITER_ASLEEP)) {
-		uint64_t timeout = clock_until(deadline);
-
-		result = polls ? sleep_on_fds(waiter, fds, count, timeout, mask)
-			       : sleep_on_futex(waiter, timeout);
-	}
+	if (atomic_compare_exchange_strong(&waiter->state, &running, WAITER_ASLEEP))
+		result = sleep_somehow(&sleep, fds, count, deadline, mask);
 	undo_pop();
 	return result;
 }
 
 static void forget_in_child(void)
 {
-	spares = (__typeof__(spares)){0};
+	wake_fds = (__typeof__(wake_fds)){0};
 }
 
 __attribute__((constructor)) static void register_fork_hooks(void)

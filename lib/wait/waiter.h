@@ -1,4 +1,13 @@
-/* One thread's sleep, and how other threads end it. */
+/*
+ * One thread's sleep, and how other threads end it. There are four ways to sleep:
+ *
+ * - On a *wake word*: a futex in a lane's shared memory, for a wait on that lane alone. The peer
+ *   wakes the very thread, and nothing that the process shares is touched.
+ * - On the waiter's own futex, if there is no descriptor to watch.
+ * - In ppoll(), with a *wake descriptor* among the others. The process has only a few of these.
+ * - *Parked* (parking.h), when they are all taken: on the futex, while the service thread watches
+ *   the descriptors.
+ */
 #pragma once
 
 #include <poll.h>
@@ -13,11 +22,20 @@
 /* Entries that waiter_sleep() needs after the caller's. */
 #define WAITER_SPARE_FDS (SOURCE_LIMIT + 1)
 
+struct wake_word {
+	_Atomic uint32_t *futex;
+	_Atomic unsigned
+		users; /* the lane keeps this structure and the futex while there are any */
+};
+
 /* Zeroed at first. */
 struct waiter {
 	_Atomic uint32_t state;
-	struct lock lock; /* keeps wake_fd open while a waker writes to it */
-	int wake_fd;	  /* written before `state` says asleep; -1 in a futex sleep */
+	struct lock lock; /* keeps wake_fd open, and `word` mapped, while a waker uses them */
+	/* These are written before `state` says asleep. */
+	int wake_fd; /* -1 in a futex sleep */
+	struct wake_word *word;
+	uint32_t word_value;
 };
 
 /* Forgets earlier wake-ups. Call it before looking for the last time. */
@@ -30,11 +48,30 @@ void waiter_wake(struct waiter *waiter);
  * Sleeps until woken, one of `fds` is ready, a signal comes or the deadline passes, serving the
  * sources if it is this thread's turn. 0 or a negative error number. A cancellation point.
  */
-int waiter_sleep(struct waiter *waiter, struct pollfd *fds, size_t count, uint64_t deadline,
-		 const sigset_t *mask);
+MUST_CHECK int waiter_sleep(struct waiter *waiter, struct pollfd *fds, size_t count,
+			    uint64_t deadline, const sigset_t *mask);
+
+/* Until it is called with NULL, a lane that this thread arms may give the waiter its word. */
+void waiter_invite_word(struct waiter *waiter);
+
+/* For a word that will not be slept on. A sleep drops its own. */
+void waiter_drop_word(struct waiter *waiter);
+
+/*
+ * For a lane, before it is armed. True if this thread will sleep on the word: the peer must then
+ * call wake_word_ring() on it, and need not notify in any other way.
+ */
+MUST_CHECK bool wake_word_offer(struct wake_word *word);
+void wake_word_ring(_Atomic uint32_t *futex);
 
 /* ppoll() that a postponed signal cannot miss. A cancellation point. */
-int guarded_ppoll(struct pollfd *fds, size_t count, uint64_t timeout, const sigset_t *mask);
+MUST_CHECK int guarded_ppoll(struct pollfd *fds, size_t count, uint64_t timeout,
+			     const sigset_t *mask);
 
-/* Whether to keep a few wake-up descriptors between sleeps. */
+/* The same for epoll_pwait(). A `precise` timeout needs epoll_pwait2(); others are rounded up. */
+struct epoll_event;
+MUST_CHECK int guarded_epoll_wait(int fd, struct epoll_event *events, int capacity,
+				  uint64_t timeout, bool precise, const sigset_t *mask);
+
+/* Whether to keep wake descriptors between sleeps. */
 void waiter_keep_spares(bool keep);

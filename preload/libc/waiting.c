@@ -7,6 +7,7 @@
 #include "libc/fortify.h"
 #include "stream/lookup.h"
 #include "wait/epoll.h"
+#include "wait/epoll_blind.h"
 #include "wait/poll.h"
 
 static bool names_ours(const struct pollfd *fds, nfds_t count)
@@ -121,49 +122,71 @@ WRAPPER int epoll_ctl(int epoll_fd, int operation, int fd, struct epoll_event *e
 	return (int)with_errno(epoll_set_control(epoll_fd, operation, fd, event));
 }
 
-static void abandon_blind_wait(void *wait)
+APART static int wait_with_care(int epoll_fd, struct epoll_event *events, int capacity,
+				uint64_t duration, const sigset_t *mask)
 {
-	epoll_set_end_blind_wait(wait, NULL, 0, -1);
+	return (int)with_errno(epoll_set_wait(epoll_fd, events, capacity, duration, mask));
 }
 
-APART static int wait_on_our_set(int epoll_fd, struct epoll_event *events, int capacity,
-				 int timeout, const sigset_t *mask)
+/* The kernel's answer had cookies in it, or a socket has got its lane and left the kernel's set. */
+APART static int go_on_waiting(int epoll_fd, struct epoll_event *events, int capacity, int found,
+			       uint64_t deadline, const sigset_t *mask)
 {
-	uint64_t duration = clock_from_milliseconds(timeout);
-	struct epoll_blind_wait plain;
+	int count = epoll_set_take_cookies(epoll_fd, events, found);
 
-	if (epoll_set_begin_blind_wait(&plain, epoll_fd)) {
-		uint64_t deadline = duration ? clock_after(duration) : 0;
-		abandon_handler abandon;
+	return count ? count
+		     : wait_with_care(epoll_fd, events, capacity, clock_until(deadline), mask);
+}
 
-		on_abandon(&abandon, abandon_blind_wait, &plain);
-		int found = NEXT(epoll_pwait)(epoll_fd, events, capacity, timeout, mask);
+static void abandon_blind_wait(void *set)
+{
+	epoll_set_end_blind_wait(set);
+	guard_enter();
+	sources_serve_soon();
+	guard_leave();
+}
+
+static ALWAYS_INLINE int wait_on_set(struct epoll_set *set, int epoll_fd,
+				     struct epoll_event *events, int capacity, int timeout,
+				     const sigset_t *mask)
+{
+	uint64_t edits = set->edits, deadline = 0;
+	abandon_handler abandon;
+	int found;
+
+	if (!timeout && epoll_set_is_plain(set)) {
+		found = NEXT(epoll_pwait)(epoll_fd, events, capacity, 0, mask);
+	} else if (timeout && epoll_set_begin_blind_wait(set)) {
+		deadline = timeout < 0 ? FOREVER : clock_now() + (uint64_t)timeout * MILLISECOND;
+		on_abandon(&abandon, abandon_blind_wait, set);
+		found = NEXT(epoll_pwait)(epoll_fd, events, capacity, timeout, mask);
 		on_abandon_end(&abandon, false);
-		int error = errno;
-		int count = epoll_set_end_blind_wait(&plain, events, capacity, found);
-
-		errno = error;
-		/* A socket may have got its lane, and left the kernel's set, meanwhile. */
-		if (count || (!found && !epoll_set_has_lanes(epoll_fd)))
-			return count;
-		duration = clock_until(deadline);
+		epoll_set_end_blind_wait(set);
+	} else {
+		return wait_with_care(epoll_fd, events, capacity, clock_from_milliseconds(timeout),
+				      mask);
 	}
-	return (int)with_errno(epoll_set_wait(epoll_fd, events, capacity, duration, mask));
+	epoll_set_note_harvest(set, edits, capacity, found);
+	if (likely(epoll_set_is_answered(set, events, found)))
+		return found;
+	return go_on_waiting(epoll_fd, events, capacity, found, deadline, mask);
 }
 
 WRAPPER int epoll_wait(int epoll_fd, struct epoll_event *events, int capacity, int timeout)
 {
-	return descriptor_peek(epoll_fd)
-		       ? wait_on_our_set(epoll_fd, events, capacity, timeout, NULL)
-		       : NEXT(epoll_wait)(epoll_fd, events, capacity, timeout);
+	struct epoll_set *set = epoll_set_peek(epoll_fd);
+
+	return set ? wait_on_set(set, epoll_fd, events, capacity, timeout, NULL)
+		   : NEXT(epoll_wait)(epoll_fd, events, capacity, timeout);
 }
 
 WRAPPER int epoll_pwait(int epoll_fd, struct epoll_event *events, int capacity, int timeout,
 			const sigset_t *mask)
 {
-	return descriptor_peek(epoll_fd)
-		       ? wait_on_our_set(epoll_fd, events, capacity, timeout, mask)
-		       : NEXT(epoll_pwait)(epoll_fd, events, capacity, timeout, mask);
+	struct epoll_set *set = epoll_set_peek(epoll_fd);
+
+	return set ? wait_on_set(set, epoll_fd, events, capacity, timeout, mask)
+		   : NEXT(epoll_pwait)(epoll_fd, events, capacity, timeout, mask);
 }
 
 int epoll_pwait2_of_program(int epoll_fd, struct epoll_event *events, int capacity,

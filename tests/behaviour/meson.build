@@ -61,6 +61,23 @@ foreach subject, details : subjects
   endforeach
 endforeach
 
+# How threads sleep and wake, also at default settings.
+foreach subject : ['sleepers']
+  program = executable('test_' + subject, 'test_@0@.c'.format(subject), dependencies: behaviour_support)
+  foreach name, details : {
+    'tcp': [lane_env['tcp'], ['host']],
+    'shm': [lane_env['shm'], ['host', 'tsan']],
+    'shm-defaults': [lane_env['shm'] + {'RSPRELOAD_RULES': 'auto any *:*'}, ['host']],
+    'verbs': [lane_env['verbs'] + {'RSPRELOAD_RULES': 'auto any *:* via=verbs key=none'}, ['verbs']],
+  }
+    test('behaviour-@0@-@1@'.format(subject, name), program,
+      env: common_env + details[0],
+      depends: librspreload,
+      suite: details[1],
+      timeout: 300)
+  endforeach
+endforeach
+
 # Emulation is slow, so these two run only a sample of their tables on verbs unless asked.
 foreach subject : ['hand_back', 'mixes']
   test('behaviour-@0@-verbs-all'.format(subject.replace('_', '-')), programs[subject],

@@ -193,7 +193,7 @@ ssize_t verbs_send(struct lane *base, struct io *io)
 	struct verbs_lane *lane = verbs_lane_of(base);
 	size_t wanted = io->left;
 
-	sources_stay_attended();
+	sources_attend();
 	lock_acquire(&lane->lock);
 	fill(lane, io);
 	bool held_up = io->left || lane->out.posted != lane->out.accepted;

@@ -1,0 +1,80 @@
+/* Waking those who wait on an epoll set. The terms are in epoll_set.h. */
+#include "base/clock.h"
+#include "wait/epoll_set.h"
+#include "wait/service.h"
+
+/* A blind waiter that has not left by then is not going to: it is stopped, or in a handler. */
+#define KICK_PATIENCE (100 * MILLISECOND)
+
+/* With woken_lock. The service thread's descriptor serves, so that the kick needs no new one. */
+static void register_kick(struct epoll_set *set)
+{
+	struct epoll_event event = {.events = EPOLLOUT | (set->kicked_at ? 0 : EPOLLONESHOT),
+				    .data.u64 = COOKIE_KICK};
+	int fd = service_writable_fd();
+
+	INVARIANT(lock_is_held(&set->woken_lock));
+	if (!set->kicked_at && !set->nudged)
+		sys_call(SYS_epoll_ctl, set->fd, EPOLL_CTL_DEL, fd, NULL);
+	else if (sys_call(SYS_epoll_ctl, set->fd, EPOLL_CTL_MOD, fd, &event) == -ENOENT)
+		sys_call(SYS_epoll_ctl, set->fd, EPOLL_CTL_ADD, fd, &event);
+}
+
+static void set_kick(struct epoll_set *set, bool on)
+{
+	bool changes = on != (set->kicked_at != 0);
+
+	set->kicked_at = on ? clock_now() : 0;
+	if (changes)
+		register_kick(set);
+}
+
+void epoll_set_kick(struct epoll_set *set)
+{
+	lock_acquire(&set->woken_lock);
+	set_kick(set, true);
+	lock_release(&set->woken_lock);
+}
+
+void epoll_set_review_kick(struct epoll_set *set)
+{
+	if (!set->kicked_at)
+		return;
+	lock_acquire(&set->woken_lock);
+	bool for_blind = set->managed_count && set->endpoint.unreferenced_waits &&
+			 clock_now() - set->kicked_at < KICK_PATIENCE;
+	bool for_poller = set->exposed && (set->woken.first || set->hot.first || set->queue.first);
+	if (!for_blind && !for_poller)
+		set_kick(set, false);
+	lock_release(&set->woken_lock);
+}
+
+/* One is enough: whoever leaves something ready behind wakes the next. */
+void epoll_set_wake_one(struct epoll_set *set)
+{
+	if (set->sleepers > set->kernel_sleepers) {
+		endpoint_notify(&set->endpoint);
+	} else if (set->kernel_sleepers && !atomic_exchange(&set->nudged, true)) {
+		lock_acquire(&set->woken_lock);
+		register_kick(set);
+		lock_release(&set->woken_lock);
+	}
+}
+
+void epoll_item_wake(struct listener *listener)
+{
+	struct epoll_item *item = container_of(listener, struct epoll_item, listener);
+	struct epoll_set *set = item->set;
+
+	if (!item->armed || !atomic_exchange(&item->armed, false))
+		return;
+	lock_acquire(&set->woken_lock);
+	if (!item->woken.list)
+		list_append(&set->woken, &item->woken);
+	set->any_woken = true;
+	if (set->exposed)
+		set_kick(set, true);
+	lock_release(&set->woken_lock);
+	if (!set->is_looked_at)
+		epoll_set_wake_one(set);
+}

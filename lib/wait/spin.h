@@ -1,0 +1,27 @@
+/*
+ * Whether a wait spins before it sleeps, and for how long.
+ *
+ * A spin's *budget* is about the CPU that a sleep and a wake-up cost on this machine, measured as
+ * we go, so a spin that ends within it has *paid*. Each thread keeps the score of its spins. When
+ * that turns negative it sleeps at once for some waits, twice as many each time, and then tries
+ * again.
+ *
+ * A thread that has just woken its peer has a score of its own and twice the budget, because the
+ * answer cannot come before the peer is up. That is also how two ends that both sleep get back to
+ * both spinning.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* For a transport: this thread has made a system call to wake a peer. */
+void spin_note_woken_peer(void);
+
+/* How long this wait may spin under the endpoints' `limit`. Unless 0, spin_record() follows. */
+uint64_t spin_budget(uint64_t limit);
+void spin_record(bool paid);
+
+/* Around a sleep that may be measured: pass the first one's result to the second. */
+uint64_t spin_begin_sleep(void);
+void spin_end_sleep(uint64_t begun);
