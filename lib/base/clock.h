@@ -32,6 +32,15 @@ static inline uint64_t clock_now(void)
 	return clock_from_timespec(now);
 }
 
+/* The processor time that this thread has used. A system call. */
+static inline uint64_t clock_of_thread(void)
+{
+	struct timespec used = {0};
+
+	clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
+	return clock_from_timespec(used);
+}
+
 static inline uint64_t clock_add(uint64_t time, uint64_t duration)
 {
 	return duration >= FOREVER - time ? FOREVER : time + duration;

@@ -68,8 +68,8 @@ static int dial_locally(struct rsocket *rsocket)
 		return 0;
 	}
 	if (!error)
-		error = shm_lane_offer(rsocket->unix_fd, ring_bytes(rsocket), rsocket_notify,
-				       rsocket, &rsocket->offered_lane);
+		error = shm_lane_offer(rsocket->unix_fd, SHM_PLAIN, ring_bytes(rsocket),
+				       rsocket_notify, rsocket, &rsocket->offered_lane);
 	if (!error)
 		error = service_watch(rsocket->unix_fd, EPOLLIN, &rsocket->job);
 	if (!error)
@@ -91,7 +91,7 @@ void rsocket_continue_connect(struct rsocket *rsocket)
 			fail(rsocket, error);
 		return;
 	}
-	error = shm_lane_confirm(rsocket->unix_fd, lane);
+	error = shm_lane_confirm(rsocket->unix_fd, SHM_PLAIN, lane);
 	if (!error) {
 		rsocket->offered_lane = NULL;
 		succeed(rsocket, lane, &rsocket->local);

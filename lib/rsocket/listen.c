@@ -96,7 +96,7 @@ void rsocket_continue_arrival(struct rsocket *client)
 	if (!error && !admits(client->listener, &client->local, &client->peer))
 		error = -EACCES;
 	if (!error)
-		error = shm_lane_accept(client->unix_fd, rsocket_notify, client, &lane);
+		error = shm_lane_accept(client->unix_fd, SHM_PLAIN, rsocket_notify, client, &lane);
 	if (!error)
 		queue(client, lane, &client->local, &client->peer);
 	else if (error != -EAGAIN || !clock_until(client->deadline))

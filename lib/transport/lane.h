@@ -1,7 +1,10 @@
 /*
- * A lane is a reliable byte stream each way, over verbs or shared memory, with a few write-once
- * notes beside it. Nothing here waits, and nothing trusts the peer: one that breaks the protocol
- * breaks its lane.
+ * A lane is a reliable byte stream each way, over verbs or shared memory, with a few notes beside
+ * it. Nothing here waits, and nothing trusts the peer: one that breaks the protocol breaks its
+ * lane.
+ *
+ * A recoverable lane keeps each byte until the peer has consumed it, and lives through epochs. Each
+ * note is told at most once in an epoch. Byte positions run on from one epoch to the next.
  *
  * Threads: the owner serialises send, kept, trim and end-of-stream notes with one lock, and recv
  * with another. It holds at least one of the two for every other call but destroy, so those can run
@@ -11,22 +14,31 @@
 
 #include <stdbool.h>
 #include <stdint.h>
+#include <sys/socket.h>
 
 #include "base/io.h"
 
 /* A note is heard after every byte and note that went before it. */
 enum lane_note {
-	LANE_NOTE_END,	  /* nothing more will be sent; no value */
-	LANE_NOTE_CLOSED, /* nor read; no value */
+	LANE_NOTE_END,	  /* nothing more will be sent */
+	LANE_NOTE_CLOSED, /* nor read */
 	/* The rest need a recoverable lane. */
 	LANE_NOTE_READY,   /* the reader watches the lane */
 	LANE_NOTE_SWITCH,  /* the offset on the TCP leg at which the writer stopped */
 	LANE_NOTE_REACHED, /* the reader has read up to that offset */
-	LANE_NOTE_LEAVE,   /* the reader stops for good, having consumed this many bytes */
+	LANE_NOTE_LEAVE,   /* this end goes back to the leg */
+	LANE_NOTE_FOLLOW,  /* so does this one, having heard LEAVE */
+	LANE_NOTE_RESEND,  /* the position on the lane from which the leg repeats it */
+	LANE_NOTE_RENEW,   /* the last note of an epoch: this end is ready for the next */
 	LANE_NOTE_COUNT,
 };
 
-/* News is a set of bits, which only ever gain members. */
+static inline bool lane_note_has_value(enum lane_note note)
+{
+	return note == LANE_NOTE_SWITCH || note == LANE_NOTE_RESEND;
+}
+
+/* News is a set of bits, which within an epoch only gains members. */
 #define LANE_HEARD(note) (1U << (note))
 /* Nothing more can arrive or be sent. What had arrived, notes too, stays readable. */
 #define LANE_BROKEN (1U << 16)
@@ -50,6 +62,8 @@ struct lane;
 
 struct lane_ops {
 	enum lane_transport transport;
+	/* What is sent or told has reached the peer at once, and outlives the sender's process. */
+	bool is_lossless;
 	/* Takes what it can deliver unaided: a count, -EAGAIN, or -EPIPE if broken. */
 	ssize_t (*send)(struct lane *lane, struct io *io);
 	/* A count or -EAGAIN, whatever the news. Honours MSG_PEEK and MSG_TRUNC. */
@@ -71,11 +85,18 @@ struct lane_ops {
 	void (*sent)(struct lane *lane, uint64_t *sent, uint64_t *released);
 	/* Recoverable lanes, broken or not: the next run of sent bytes from `from` >= released. */
 	struct iovec (*kept)(struct lane *lane, uint64_t from);
-	/* Optional, before any send: limits what it keeps unconsumed to `bytes`. */
+	/* Makes all that recv has consumed count as released at the peer, once it is delivered. */
+	void (*report)(struct lane *lane);
+	/* With both locks, once RENEW is told and heard: forgets the notes and the unread bytes. */
+	void (*renew)(struct lane *lane);
+	/* Limits what it keeps unconsumed to `bytes`, as far as the transport can. */
 	void (*limit)(struct lane *lane, size_t bytes);
-	/* Optional: returns idle memory to the system. False if it should be asked again later. */
+	/* Lossless lanes: whether the peer has consumed nothing while most of the limit was sent.
+	 */
+	bool (*is_unattended)(struct lane *lane);
+	/* Returns idle memory to the system. False if it should be asked again later. */
 	bool (*trim)(struct lane *lane);
-	/* Lanes that can break in silence: probes the peer this often, in nanoseconds. */
+	/* Probes the peer this often, in nanoseconds, if the lane can break in silence. */
 	void (*keep_alive)(struct lane *lane, uint64_t interval);
 	/* Breaks the lane on purpose, and lets the peer know if that is possible. */
 	void (*abandon)(struct lane *lane);
@@ -99,3 +120,11 @@ struct lane {
 	lane_notify_fn *notify;
 	void *owner;
 };
+
+static inline void lane_drop_unread(struct lane *lane)
+{
+	struct iovec nowhere = {.iov_len = UINT32_MAX};
+	struct io io = {.part = &nowhere, .parts = 1, .left = nowhere.iov_len};
+
+	lane->ops->recv(lane, &io, MSG_TRUNC);
+}

@@ -1,2 +1,4 @@
+lib_sources += files('budget.c')
+
 subdir('shm')
 subdir('verbs')

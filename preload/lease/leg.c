@@ -6,9 +6,16 @@
 #include <netinet/in.h>
 #include <sys/ioctl.h>
 
+#include "base/clock.h"
 #include "base/text.h"
 
-#define KEEPALIVE_IDLE_SECONDS 60
+/* Any user may enlarge a send buffer to take this much, with the kernel's default limits. */
+#define ANY_LEG_TAKES ((size_t)256 * 1024)
+/* One probe may be lost by chance. */
+#define UNANSWERED_PROBES 2
+/* Linux 5.14 and later tell by this option whether the program has set SO_SNDBUF. */
+#define OPTION_BUFFER_LOCK 72
+#define SEND_BUFFER_IS_LOCKED 1
 /* From the kernel's tcp_states.h, which is not among its public headers. */
 #define STATE_ESTABLISHED 1
 #define STATE_CLOSE_WAIT 8
@@ -27,15 +34,60 @@ static ssize_t transfer(long call, int fd, struct io *io, size_t limit, int flag
 	return size;
 }
 
-ssize_t leg_send(int fd, struct io *io, int flags)
+ssize_t leg_send(struct leg *leg, struct io *io, int flags)
 {
-	return transfer(SYS_sendmsg, fd, io, SIZE_MAX,
-			(flags & (MSG_MORE | MSG_EOR)) | MSG_NOSIGNAL);
+	ssize_t size = transfer(SYS_sendmsg, leg->fd, io, SIZE_MAX,
+				(flags & (MSG_MORE | MSG_EOR)) | MSG_NOSIGNAL);
+
+	if (size > 0)
+		leg->sent += (size_t)size;
+	return size;
 }
 
-ssize_t leg_recv(int fd, struct io *io, size_t limit, int flags)
+ssize_t leg_recv(struct leg *leg, struct io *io, size_t limit, int flags)
 {
-	return transfer(SYS_recvmsg, fd, io, limit, flags & (MSG_PEEK | MSG_TRUNC));
+	ssize_t size = transfer(SYS_recvmsg, leg->fd, io, limit, flags & (MSG_PEEK | MSG_TRUNC));
+
+	if (size > 0 && !(flags & MSG_PEEK))
+		leg->received += (size_t)size;
+	return size;
+}
+
+static void count_others(_Atomic uint64_t *offset, _Atomic uint64_t *others, uint64_t bytes)
+{
+	*offset += bytes;
+	*others += bytes;
+}
+
+ssize_t leg_resend(struct leg *leg, const void *bytes, size_t size)
+{
+	ssize_t sent = sys_send(leg->fd, bytes, size, MSG_DONTWAIT);
+
+	if (sent > 0)
+		count_others(&leg->sent, &leg->others_sent, (size_t)sent);
+	return sent;
+}
+
+size_t leg_skip(struct leg *leg, size_t limit)
+{
+	/* An empty leg is not read, which would use up an error that is the program's. */
+	ssize_t size =
+		leg_unread(leg->fd) ? sys_recv(leg->fd, NULL, limit, MSG_DONTWAIT | MSG_TRUNC) : 0;
+
+	if (size <= 0)
+		return 0;
+	count_others(&leg->received, &leg->others_received, (size_t)size);
+	return (size_t)size;
+}
+
+int leg_take_error(struct leg *leg)
+{
+	int error = leg->error;
+
+	leg->error = 0;
+	if (error)
+		sys_get_int_option(leg->fd, SOL_SOCKET, SO_ERROR);
+	return -error;
 }
 
 static size_t queue_length(int fd, unsigned long request)
@@ -83,9 +135,46 @@ bool leg_is_established(int fd)
 	return info_of(fd).tcpi_state == STATE_ESTABLISHED;
 }
 
-/* Each total is two readings, which only fit together if no segment came between them. */
-bool leg_has_sent(int fd, uint64_t bytes, bool connected_here)
+bool leg_is_cut_off(int fd)
 {
+	struct tcp_info info = info_of(fd);
+
+	return info.tcpi_probes >= UNANSWERED_PROBES || info.tcpi_retransmits > UNANSWERED_PROBES;
+}
+
+bool leg_has_answered(int fd, uint64_t period)
+{
+	return info_of(fd).tcpi_last_ack_recv * MILLISECOND < period;
+}
+
+uint64_t leg_round_trip(int fd)
+{
+	return info_of(fd).tcpi_rtt * MICROSECOND;
+}
+
+size_t leg_sure_room(int fd)
+{
+	/* The rest of the buffer goes to the kernel's own overhead, or to a backlog. */
+	size_t room = leg_send_buffer(fd) / 8 * 7;
+	int locks = sys_get_int_option(fd, SOL_SOCKET, OPTION_BUFFER_LOCK);
+
+	return room > ANY_LEG_TAKES || (locks > 0 && locks & SEND_BUFFER_IS_LOCKED) ? room
+										    : ANY_LEG_TAKES;
+}
+
+static bool agrees(_Atomic uint64_t *offset, _Atomic uint64_t *others, bool *is_stale,
+		   uint64_t kernels)
+{
+	if (*is_stale)
+		count_others(offset, others, kernels - *offset);
+	*is_stale = false;
+	return kernels == *offset;
+}
+
+/* Each total is two readings, which only fit together if no segment came between them. */
+bool leg_has_sent(struct leg *leg)
+{
+	int fd = leg->fd;
 	uint64_t acknowledged = info_of(fd).tcpi_bytes_acked, before;
 	size_t queued;
 
@@ -95,11 +184,13 @@ bool leg_has_sent(int fd, uint64_t bytes, bool connected_here)
 		acknowledged = info_of(fd).tcpi_bytes_acked;
 	} while (acknowledged != before);
 	/* The kernel counts the SYN of the end that connected. */
-	return acknowledged + queued == bytes + connected_here;
+	return agrees(&leg->sent, &leg->others_sent, &leg->sent_is_stale,
+		      acknowledged + queued - leg->connected_here);
 }
 
-bool leg_has_received(int fd, uint64_t bytes)
+bool leg_has_received(struct leg *leg)
 {
+	int fd = leg->fd;
 	struct tcp_info info = info_of(fd);
 	uint64_t before;
 	size_t unread;
@@ -109,7 +200,8 @@ bool leg_has_received(int fd, uint64_t bytes)
 		unread = leg_unread(fd);
 		info = info_of(fd);
 	} while (info.tcpi_bytes_received != before);
-	return before - unread == bytes + (info.tcpi_state == STATE_CLOSE_WAIT);
+	return agrees(&leg->received, &leg->others_received, &leg->received_is_stale,
+		      before - unread - (info.tcpi_state == STATE_CLOSE_WAIT));
 }
 
 void leg_push(int fd)
@@ -138,14 +230,20 @@ void leg_make_room(int fd, size_t bytes)
 		sys_set_int_option(fd, SOL_SOCKET, SO_SNDBUF, (int)wanted);
 }
 
+void leg_tune_receive_buffer(int fd, size_t bytes)
+{
+	int low_water = sys_get_int_option(fd, SOL_SOCKET, SO_RCVLOWAT);
+
+	/* The kernel makes room for a low-water mark, as far as net.ipv4.tcp_rmem allows. */
+	sys_set_int_option(fd, SOL_SOCKET, SO_RCVLOWAT, (int)size_min(bytes, INT_MAX / 2));
+	sys_set_int_option(fd, SOL_SOCKET, SO_RCVLOWAT, low_water);
+}
+
 void leg_take_in(int fd, size_t bytes)
 {
 	int wanted = (int)size_min(2 * bytes, INT_MAX / 2);
-	int low_water = sys_get_int_option(fd, SOL_SOCKET, SO_RCVLOWAT);
 
-	/* The kernel makes room for a low-water mark, and past the limit on SO_RCVBUF too. */
-	sys_set_int_option(fd, SOL_SOCKET, SO_RCVLOWAT, wanted);
-	sys_set_int_option(fd, SOL_SOCKET, SO_RCVLOWAT, low_water);
+	leg_tune_receive_buffer(fd, (size_t)wanted);
 	if (sys_get_int_option(fd, SOL_SOCKET, SO_RCVBUF) < wanted)
 		sys_set_int_option(fd, SOL_SOCKET, SO_RCVBUF, wanted);
 }
@@ -159,47 +257,82 @@ void leg_reset(int fd)
 	sys_call(SYS_shutdown, fd, SHUT_RDWR);
 }
 
-void leg_prevent_reset(int fd)
+void leg_prevent_reset(struct leg *leg)
 {
-	sys_setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){0}, sizeof(struct linger));
-	sys_recv(fd, NULL, INT_MAX, MSG_DONTWAIT | MSG_TRUNC);
+	leg->options.aborts = false;
+	sys_setsockopt(leg->fd, SOL_SOCKET, SO_LINGER, &(struct linger){0}, sizeof(struct linger));
+	sys_recv(leg->fd, NULL, INT_MAX, MSG_DONTWAIT | MSG_TRUNC);
 }
 
-void leg_set_aborting(int fd, struct leg_options *options, bool on)
+void leg_set_aborting(struct leg *leg, bool on)
 {
 	static const struct linger at_once = {.l_onoff = true};
+	struct leg_options *options = &leg->options;
 
 	if (on == options->aborts)
 		return;
 	options->aborts = on;
 	if (on)
-		sys_getsockopt(fd, SOL_SOCKET, SO_LINGER, &options->linger,
+		sys_getsockopt(leg->fd, SOL_SOCKET, SO_LINGER, &options->linger,
 			       sizeof(options->linger));
-	sys_setsockopt(fd, SOL_SOCKET, SO_LINGER, on ? &at_once : &options->linger,
+	sys_setsockopt(leg->fd, SOL_SOCKET, SO_LINGER, on ? &at_once : &options->linger,
 		       sizeof(at_once));
 }
 
-void leg_set_keepalive(int fd, struct leg_options *options, bool on)
+#define THEIRS (-1)
+
+/* In seconds. Probing fast never gives up by itself: the lease leaves, and TCP goes on trying. */
+static const struct {
+	int level, name, slow, fast;
+} keepalive_options[KEEPALIVE_OPTION_COUNT] = {
+	{SOL_SOCKET, SO_KEEPALIVE, true, true},
+	{IPPROTO_TCP, TCP_KEEPCNT, THEIRS, 127},
+	{IPPROTO_TCP, TCP_KEEPINTVL, THEIRS, 1},
+	{IPPROTO_TCP, TCP_KEEPIDLE, 60, 2},
+};
+
+static int keepalive_value(const struct leg_options *options, size_t index)
 {
-	if (on == options->keeps_alive || (on && sys_get_int_option(fd, SOL_SOCKET, SO_KEEPALIVE)))
+	bool has_their_own = options->keepalive_values[0];
+	int value = THEIRS;
+
+	if (options->keepalive == KEEPALIVE_FAST)
+		value = keepalive_options[index].fast;
+	else if (options->keepalive == KEEPALIVE_SLOW && !has_their_own)
+		value = keepalive_options[index].slow;
+	return value == THEIRS ? options->keepalive_values[index] : value;
+}
+
+void leg_set_keepalive(struct leg *leg, enum keepalive keepalive)
+{
+	struct leg_options *options = &leg->options;
+
+	if (keepalive == options->keepalive)
 		return;
-	options->keeps_alive = on;
-	if (on)
-		options->keepalive_idle = sys_get_int_option(fd, IPPROTO_TCP, TCP_KEEPIDLE);
-	sys_set_int_option(fd, IPPROTO_TCP, TCP_KEEPIDLE,
-			   on ? KEEPALIVE_IDLE_SECONDS : options->keepalive_idle);
-	sys_set_int_option(fd, SOL_SOCKET, SO_KEEPALIVE, on);
+	for (size_t i = 0; options->keepalive == KEEPALIVE_THEIRS && i < KEEPALIVE_OPTION_COUNT;
+	     i++)
+		options->keepalive_values[i] = sys_get_int_option(
+			leg->fd, keepalive_options[i].level, keepalive_options[i].name);
+
+	const struct leg_options before = *options;
+	options->keepalive = keepalive;
+	for (size_t i = 0; i < KEEPALIVE_OPTION_COUNT; i++)
+		if (keepalive_value(options, i) != keepalive_value(&before, i))
+			sys_set_int_option(leg->fd, keepalive_options[i].level,
+					   keepalive_options[i].name, keepalive_value(options, i));
 }
 
-void leg_reveal_options(int fd, struct leg_options *options)
+struct leg_options leg_reveal_options(struct leg *leg)
 {
-	options->aborted = options->aborts;
-	leg_set_aborting(fd, options, false);
-	leg_set_keepalive(fd, options, false);
+	const struct leg_options ours = leg->options;
+
+	leg_set_aborting(leg, false);
+	leg_set_keepalive(leg, KEEPALIVE_THEIRS);
+	return ours;
 }
 
-void leg_cover_options(int fd, struct leg_options *options, bool keeps_alive)
+void leg_cover_options(struct leg *leg, const struct leg_options *ours)
 {
-	leg_set_aborting(fd, options, options->aborted);
-	leg_set_keepalive(fd, options, keeps_alive);
+	leg_set_aborting(leg, ours->aborts);
+	leg_set_keepalive(leg, ours->keepalive);
 }

@@ -2,13 +2,12 @@
 
 #include <sys/epoll.h>
 
-#include "base/clock.h"
+#include "base/check.h"
 #include "base/log.h"
 
 #define HANGUP (POLLRDHUP | POLLHUP | POLLERR)
-/* With more than this on the leg, a full lane on top might not fit there at a hand-back. */
+/* With more than this on the leg, a full lane on top might not fit there at a resend. */
 #define BACKLOG_LIMIT ((size_t)128 * 1024)
-#define PROBE_INTERVAL (100 * MILLISECOND)
 
 static bool has_told(const struct machine *machine, enum lane_note note)
 {
@@ -17,18 +16,15 @@ static bool has_told(const struct machine *machine, enum lane_note note)
 
 static void tell(struct machine *machine, enum lane_note note, uint64_t value)
 {
+	INVARIANT(!has_told(machine, note));
 	machine->told |= LANE_HEARD(note);
+	machine->is_delivered = false;
 	machine->lane->ops->tell(machine->lane, note, value);
 }
 
 static uint64_t value_of(const struct machine *machine, enum lane_note note)
 {
 	return machine->lane->ops->heard(machine->lane, note);
-}
-
-static bool is_delivered(const struct machine *machine)
-{
-	return machine->lane->ops->delivered(machine->lane);
 }
 
 static struct lane_status lane_status(const struct machine *machine)
@@ -46,35 +42,45 @@ size_t machine_lane_unread(const struct machine *machine)
 	return status.arrived - status.consumed;
 }
 
-struct kept {
-	uint64_t from, to;
-};
-
-static struct kept kept_bytes(const struct machine *machine)
+struct kept machine_kept(const struct machine *machine)
 {
 	struct kept kept;
 
 	machine->lane->ops->sent(machine->lane, &kept.to, &kept.from);
+	/* What an earlier lease left unread may not count as consumed yet. */
+	if (kept.from < machine->tx_start)
+		kept.from = machine->tx_start;
 	return kept;
+}
+
+static bool keeps_bytes(const struct machine *machine)
+{
+	struct kept kept = machine_kept(machine);
+
+	return kept.from != kept.to;
 }
 
 size_t machine_unsent(const struct machine *machine)
 {
-	return machine->tx == TX_RESEND ? kept_bytes(machine).to - machine->resend_from : 0;
+	return machine->tx == TX_RESEND ? machine_kept(machine).to - machine->resend_from : 0;
 }
 
 uint64_t machine_tcp_left(const struct machine *machine)
 {
 	if (!machine_heard(machine, LANE_NOTE_SWITCH))
 		return UINT64_MAX;
-	uint64_t offset = value_of(machine, LANE_NOTE_SWITCH);
-	return offset > machine->tcp_received ? offset - machine->tcp_received : 0;
+	uint64_t offset = value_of(machine, LANE_NOTE_SWITCH), received = machine->leg->received;
+	return offset > received ? offset - received : 0;
 }
 
-/* Shared memory loses nothing when a process dies, so a hang-up on the leg is all that happened. */
 static bool is_lossless(const struct machine *machine)
 {
-	return machine->lane->ops->transport == LANE_SHM;
+	return machine->lane->ops->is_lossless;
+}
+
+static bool is_broken(const struct machine *machine)
+{
+	return machine->news & LANE_BROKEN;
 }
 
 static bool is_hung_up(const struct machine *machine)
@@ -82,17 +88,46 @@ static bool is_hung_up(const struct machine *machine)
 	return machine->leg_events & HANGUP;
 }
 
-bool machine_awaits_return(const struct machine *machine)
-{
-	if (machine->course == COURSE_LEAVING)
-		return machine_lane_unread(machine);
-	return machine->tcp_received < machine->return_mark && !is_hung_up(machine) &&
-	       machine->tcp_received + leg_unread(machine->leg) < machine->return_mark;
-}
-
 static bool is_closed_everywhere(const struct machine *machine)
 {
-	return machine->closed && !machine->shared;
+	return machine->wishes->closed && !machine->wishes->shared;
+}
+
+/* After a shutdown both ways, only the kernel can answer later bytes with a reset. */
+static bool hands_over(const struct machine *machine)
+{
+	const struct wishes *wishes = machine->wishes;
+
+	return wishes->hands_over || wishes->closed || (wishes->shut_read && wishes->shut_write);
+}
+
+static bool has_left_lane(const struct machine *machine)
+{
+	return machine->wishes->forsakes || machine->wishes->closed;
+}
+
+bool machine_reads_lane(const struct machine *machine)
+{
+	return machine->rx == RX_LANE || (machine->rx == RX_SKIP && !hands_over(machine));
+}
+
+bool machine_awaits_return(const struct machine *machine)
+{
+	const struct leg *leg = machine->leg;
+
+	if (machine->rx == RX_SKIP)
+		return machine_lane_unread(machine);
+	return leg->received < machine->return_mark && !is_hung_up(machine) &&
+	       leg->received + leg_unread(leg->fd) < machine->return_mark;
+}
+
+/* Before the lane: whatever made the peer touch the leg was told on the lane first. */
+static void look_at_leg(struct machine *machine)
+{
+	uint32_t events = sys_poll_now(machine->leg->fd, POLLIN | POLLOUT | POLLRDHUP);
+
+	machine->changes += ((events ^ machine->leg_events) & HANGUP) != 0;
+	machine->leg_events = events;
 }
 
 static void give_reason(struct machine *machine, enum reason reason)
@@ -101,103 +136,127 @@ static void give_reason(struct machine *machine, enum reason reason)
 		machine->reason = reason;
 }
 
+/* As TCP does when its last holder closes it with unread bytes, unless both ends had shut down. */
+static bool must_abort(const struct machine *machine)
+{
+	return is_closed_everywhere(machine) && machine_lane_unread(machine) &&
+	       !(machine->wishes->shut_write && machine->saw_end) &&
+	       (machine->rx != RX_DONE || has_told(machine, LANE_NOTE_CLOSED) ||
+		machine->leg->received < machine->return_mark);
+}
+
+static void send_fin(struct machine *machine)
+{
+	machine->sent_fin = true;
+	sys_call(SYS_shutdown, machine->leg->fd, SHUT_WR);
+}
+
 static void finish_tx(struct machine *machine)
 {
-	bool aborts = is_closed_everywhere(machine) && machine_lane_unread(machine) &&
-		      machine->course != COURSE_LEFT;
-
 	machine->tx = TX_DONE;
-	if (!aborts)
-		leg_set_aborting(machine->leg, &machine->options, false);
-	if (machine->shut_write)
-		sys_call(SYS_shutdown, machine->leg, SHUT_WR);
+	leg_set_aborting(machine->leg, must_abort(machine));
 }
 
 void machine_reset(struct machine *machine, enum reason reason)
 {
-	log_error("resetting the connection on descriptor %d: %s", machine->leg,
+	log_error("resetting the connection on descriptor %d: %s", machine->leg->fd,
 		  reason_text(reason));
-	leg_reset(machine->leg);
+	leg_reset(machine->leg->fd);
 	machine->lane->ops->abandon(machine->lane);
 	machine->reason = reason;
-	machine->error = ECONNRESET;
+	machine->leg->error = ECONNRESET;
 	machine->course = COURSE_PEER_GONE;
 	machine->tx = TX_DONE;
 	machine->rx = RX_DONE;
 	machine->changes++;
 }
 
-/* The course: how the lane's life goes. */
+/* The course: how the lease goes, and how it ends. */
 
-/* If we die with bytes still to resend, the peer must not take what it got for the whole. */
+static void report_consumed(struct machine *machine)
+{
+	machine->reported = lane_status(machine).consumed;
+	machine->is_delivered = false;
+	machine->lane->ops->report(machine->lane);
+}
+
 static void guard_kept_bytes(struct machine *machine)
 {
-	struct kept kept = kept_bytes(machine);
-
-	if (kept.from != kept.to)
-		leg_set_aborting(machine->leg, &machine->options, true);
+	if (keeps_bytes(machine))
+		leg_set_aborting(machine->leg, true);
 }
 
 static void begin_leaving(struct machine *machine, enum reason reason)
 {
 	give_reason(machine, reason);
 	guard_kept_bytes(machine);
-	machine->left_at = lane_status(machine).consumed;
-	tell(machine, LANE_NOTE_LEAVE, machine->left_at);
+	report_consumed(machine);
+	machine->surely_reported = machine->reported;
+	tell(machine, LANE_NOTE_LEAVE, 0);
 	machine->course = COURSE_LEAVING;
-	/* With nothing to send, we would not notice a break that swallowed the answer. */
-	if (!is_lossless(machine))
-		machine->lane->ops->keep_alive(machine->lane, PROBE_INTERVAL);
 }
 
-static void begin_resending(struct machine *machine, uint64_t from)
+static void begin_following(struct machine *machine)
 {
-	if (machine->tx != TX_TCP && !is_hung_up(machine) &&
-	    !leg_has_sent(machine->leg, machine->tx_switch_offset, machine->connected_here) &&
-	    leg_is_established(machine->leg)) {
+	give_reason(machine,
+		    machine->news & LANE_CRAMPED ? REASON_NO_LOCKED_MEMORY : REASON_PEER_LEFT);
+	guard_kept_bytes(machine);
+	tell(machine, LANE_NOTE_FOLLOW, 0);
+	machine->course = COURSE_FOLLOWING;
+}
+
+/* The reader learns `from` by a header on the leg, or else by a note. */
+static void begin_resending(struct machine *machine, uint64_t from, bool with_header)
+{
+	struct leg *leg = machine->leg;
+	bool had_switched = machine->tx != TX_TCP;
+
+	machine->course = COURSE_LEFT;
+	if (had_switched && !is_hung_up(machine) && !leg_has_sent(leg) &&
+	    leg_is_established(leg->fd)) {
 		machine_reset(machine, REASON_HIDDEN_IO);
 		return;
+	}
+	if (had_switched && with_header) {
+		machine->resync = resync_encode(machine->tx_switch_offset, from);
+		machine->resync_left = sizeof(machine->resync);
+	} else if (had_switched) {
+		tell(machine, LANE_NOTE_RESEND, from);
 	}
 	machine->resend_from = from;
 	machine->tx = TX_RESEND;
 }
 
-static void resend_what_was_left(struct machine *machine)
+/*
+ * Without a word from the reader, which may go on reading the lane. A header behind unread bytes
+ * could not be dropped by a reader that has to hand over, so until REACHED all is resent bare.
+ */
+static void resend_unasked(struct machine *machine, bool with_header)
 {
-	uint64_t consumed = value_of(machine, LANE_NOTE_LEAVE);
-	struct kept kept = kept_bytes(machine);
-
-	if (consumed < kept.from || consumed > kept.to)
-		machine_reset(machine, REASON_PEER_VERSION);
+	if (machine_heard(machine, LANE_NOTE_REACHED))
+		begin_resending(machine, machine_kept(machine).from, with_header);
 	else
-		begin_resending(machine, consumed);
+		begin_resending(machine, machine->tx_start, false);
 }
 
-static void agree_to_leave(struct machine *machine)
+/*
+ * A note can be lost with a lossy lane, and a header cannot. The header is also our guard over a
+ * peer that owes us bytes and is not running: while it is unread, that peer's death is a reset.
+ */
+static void lead(struct machine *machine)
 {
-	machine->course = COURSE_LEFT;
-	machine->saw_end &= !machine_lane_unread(machine) && machine->rx == RX_LANE;
-	if (machine_lane_unread(machine))
-		machine->return_mark =
-			size_min(value_of(machine, LANE_NOTE_SWITCH) + machine_lane_unread(machine),
-				 machine->tcp_received + leg_sure_capacity(machine->leg));
-	machine->rx = RX_DONE;
-	resend_what_was_left(machine);
+	machine->leads = true;
+	resend_unasked(machine, !is_lossless(machine) || machine_lane_unread(machine));
 }
 
 static void fail_over(struct machine *machine)
 {
-	uint64_t from = kept_bytes(machine).from;
-
+	/* A dead link looks like a stalled reader at first. */
+	if (machine->reason == REASON_STALLED)
+		machine->reason = REASON_NONE;
 	give_reason(machine, REASON_LANE_FAILED);
-	machine->course = COURSE_FAILED;
-	/* A reader that may not have heard SWITCH gets no header: there is nothing to resend. */
-	if (machine->tx == TX_LANE || (machine->tx == TX_SWITCHING && is_delivered(machine))) {
-		machine->resync = resync_encode(machine->tx_switch_offset, from);
-		machine->resync_left = sizeof(machine->resync);
-		guard_kept_bytes(machine);
-	}
-	begin_resending(machine, from);
+	guard_kept_bytes(machine);
+	resend_unasked(machine, true);
 }
 
 static void lose_peer(struct machine *machine, bool cut)
@@ -205,10 +264,10 @@ static void lose_peer(struct machine *machine, bool cut)
 	give_reason(machine, REASON_PEER_CLOSED);
 	machine->course = COURSE_PEER_GONE;
 	machine->cut = cut;
-	/* A hand-back now needs the leg's last bytes and its FIN, without anybody reading. */
+	/* A new holder now needs the leg's last bytes and its FIN, without anybody reading. */
 	if (machine->rx == RX_READY && machine_heard(machine, LANE_NOTE_SWITCH) &&
-	    leg_unread(machine->leg) < machine_tcp_left(machine))
-		leg_take_in(machine->leg, machine_tcp_left(machine));
+	    leg_unread(machine->leg->fd) < machine_tcp_left(machine))
+		leg_take_in(machine->leg->fd, machine_tcp_left(machine));
 	/* After a failure, a FIN may be only a half-close: a resend goes on until it is refused. */
 	if (machine->tx < TX_RESEND)
 		finish_tx(machine);
@@ -217,13 +276,12 @@ static void lose_peer(struct machine *machine, bool cut)
 /* The kernel resets for a process that dies with unread bytes. */
 static void mourn_peer(struct machine *machine)
 {
-	struct kept kept = kept_bytes(machine);
-	bool resets = kept.from != kept.to && !machine->saw_end && !(machine->leg_events & POLLHUP);
+	bool resets = keeps_bytes(machine) && !machine->saw_end && !(machine->leg_events & POLLHUP);
 	/* A reset of our own making would empty the leg, so it waits for those bytes to be read. */
-	bool waits = resets && leg_unread(machine->leg);
+	bool waits = resets && leg_unread(machine->leg->fd);
 
 	if (resets && !waits)
-		leg_reset(machine->leg);
+		leg_reset(machine->leg->fd);
 	lose_peer(machine, waits);
 }
 
@@ -233,14 +291,7 @@ static void abandon_lane(struct machine *machine)
 	machine->news |= machine->lane->ops->news(machine->lane) | LANE_BROKEN;
 }
 
-/* The peer may have had our LEAVE and be plain TCP by now, so it gets no header. */
-static void leave_in_doubt(struct machine *machine)
-{
-	machine->course = COURSE_FAILED;
-	resend_what_was_left(machine);
-}
-
-/* No FIN and no byte of a switched direction is sent on the leg while the lane lives. */
+/* No FIN, and no byte of a switched direction, is sent on the leg before LEAVE or CLOSED. */
 static bool react_to_leg(struct machine *machine)
 {
 	if (!is_hung_up(machine) && !(machine->rx == RX_LANE && machine->leg_events & POLLIN))
@@ -256,15 +307,16 @@ static bool react_to_leg(struct machine *machine)
 
 static void tell_closed(struct machine *machine)
 {
+	const struct wishes *wishes = machine->wishes;
+
 	/* Once both ends have shut down, TCP would have no connection left to reset. */
-	if (machine->closed && machine->shut_write && machine->saw_end)
+	if (wishes->closed && wishes->shut_write && machine->saw_end)
 		leg_prevent_reset(machine->leg);
-	else if (machine->closed && machine_lane_unread(machine))
-		leg_set_aborting(machine->leg, &machine->options, true);
+	else if (wishes->closed && machine_lane_unread(machine))
+		leg_set_aborting(machine->leg, true);
 	tell(machine, LANE_NOTE_CLOSED, 0);
 }
 
-/* Only the kernel can answer later bytes with a reset, so the lane ends here. */
 static void step_shut_both_ways(struct machine *machine)
 {
 	give_reason(machine, REASON_SHUT_DOWN);
@@ -276,33 +328,35 @@ static void step_shut_both_ways(struct machine *machine)
 
 static bool step_open(struct machine *machine)
 {
-	if (machine_heard(machine, LANE_NOTE_LEAVE)) {
-		begin_leaving(machine, REASON_PEER_LEFT);
-	} else if (react_to_leg(machine)) {
+	const struct wishes *wishes = machine->wishes;
+
+	if (react_to_leg(machine))
 		return true;
-	} else if (is_closed_everywhere(machine)) {
+	if (is_closed_everywhere(machine))
 		tell_closed(machine);
-	} else if (machine->wants_leave || machine->closed) {
-		begin_leaving(machine, REASON_SHARED);
-	} else if (machine->shut_read && machine->shut_write) {
+	else if (wishes->leave || wishes->closed)
+		begin_leaving(machine, wishes->leave ? wishes->leave : REASON_SHARED);
+	else if (wishes->shut_read && wishes->shut_write)
 		step_shut_both_ways(machine);
-	} else if (machine->news & LANE_CRAMPED) {
-		begin_leaving(machine, REASON_NO_LOCKED_MEMORY);
-	} else {
+	else if (machine->news & LANE_CRAMPED)
+		begin_leaving(machine,
+			      is_lossless(machine) ? REASON_NO_MEMORY : REASON_NO_LOCKED_MEMORY);
+	else
 		return false;
-	}
 	return true;
 }
 
 static bool step_running(struct machine *machine)
 {
-	if (has_told(machine, LANE_NOTE_CLOSED) && is_delivered(machine)) {
-		finish_tx(machine);
+	if (machine_heard(machine, LANE_NOTE_LEAVE)) {
+		begin_following(machine);
+	} else if (has_told(machine, LANE_NOTE_CLOSED) && machine->is_delivered) {
 		machine->rx = RX_DONE;
 		machine->course = COURSE_LEFT;
+		finish_tx(machine);
 	} else if (machine_heard(machine, LANE_NOTE_CLOSED)) {
 		lose_peer(machine, false);
-	} else if (machine->news & LANE_BROKEN) {
+	} else if (is_broken(machine)) {
 		fail_over(machine);
 	} else {
 		/* On the leg, the answer to CLOSED can overtake the news of its delivery. */
@@ -311,70 +365,107 @@ static bool step_running(struct machine *machine)
 	return true;
 }
 
+/* Of two ends that each look after their note is delivered, at least one hears the other's. */
 static bool step_leaving(struct machine *machine)
 {
-	bool answered = machine_heard(machine, LANE_NOTE_LEAVE);
-
-	if (answered && is_delivered(machine))
-		agree_to_leave(machine);
-	else if (answered && machine->news & LANE_BROKEN)
-		leave_in_doubt(machine);
-	else if (machine_heard(machine, LANE_NOTE_CLOSED))
+	if (machine_heard(machine, LANE_NOTE_CLOSED)) {
+		/* The peer may have heard LEAVE too, and be waiting to learn what we resend. */
+		if (machine->tx != TX_TCP)
+			tell(machine, LANE_NOTE_RESEND, machine_kept(machine).to);
 		lose_peer(machine, false);
-	else if (machine->news & LANE_BROKEN)
+	} else if (machine_heard(machine, LANE_NOTE_LEAVE)) {
+		begin_following(machine);
+	} else if (machine->is_delivered || machine_heard(machine, LANE_NOTE_FOLLOW)) {
+		lead(machine);
+	} else if (is_broken(machine)) {
 		fail_over(machine);
-	else
-		return !answered && react_to_leg(machine);
+	} else {
+		return false;
+	}
+	return true;
+}
+
+/* The leader reads on, and reports it, until it hears FOLLOW. So its position is taken after. */
+static bool step_following(struct machine *machine)
+{
+	if (!machine->is_delivered && !is_broken(machine))
+		return false;
+	begin_resending(machine, machine_kept(machine).from, false);
 	return true;
 }
 
 static bool step_course(struct machine *machine)
 {
-	if (machine->course == COURSE_RUNNING)
+	switch (machine->course) {
+	case COURSE_RUNNING:
 		return step_running(machine);
-	return machine->course == COURSE_LEAVING && step_leaving(machine);
+	case COURSE_LEAVING:
+		return step_leaving(machine);
+	case COURSE_FOLLOWING:
+		return step_following(machine);
+	default:
+		return false;
+	}
 }
 
 static bool is_staying(const struct machine *machine)
 {
-	return machine->course == COURSE_RUNNING && !machine->wants_leave && !machine->closed &&
-	       !has_told(machine, LANE_NOTE_CLOSED);
+	return machine->course == COURSE_RUNNING && !has_told(machine, LANE_NOTE_CLOSED);
 }
 
 /* Sending. */
 
-static bool want_leave(struct machine *machine, enum reason reason)
+/* A full leg drains before the lane is used, which only a reader that is reading lets it do. */
+static bool leg_will_drain(struct machine *machine)
 {
-	if (machine->wants_leave)
-		return false;
-	give_reason(machine, reason);
-	machine->wants_leave = true;
-	return true;
+	size_t backlog = leg_unacknowledged(machine->leg->fd);
+	uint64_t acknowledged = machine->leg->sent - backlog + 1;
+
+	if (backlog <= BACKLOG_LIMIT)
+		return true;
+	if (!machine->backlog_mark)
+		machine->backlog_mark = acknowledged;
+	return acknowledged > machine->backlog_mark + BACKLOG_LIMIT;
 }
 
 static bool step_tx_tcp(struct machine *machine)
 {
-	if (!machine_heard(machine, LANE_NOTE_READY) || !machine->may_switch_tx)
+	if (!machine_heard(machine, LANE_NOTE_READY) || !machine->wishes->may_switch_tx ||
+	    !leg_will_drain(machine)) {
 		/* The reader may be blocked on the leg, where only a FIN can reach it. */
-		return machine->shut_write && want_leave(machine, REASON_SHUT_DOWN);
-	if (!leg_has_sent(machine->leg, machine->tcp_sent, machine->connected_here))
-		return want_leave(machine, REASON_HIDDEN_IO);
-	leg_push(machine->leg);
-	machine->tx_switch_offset = machine->tcp_sent;
-	machine->backlogged = true;
+		if (machine->wishes->shut_write)
+			begin_leaving(machine, REASON_SHUT_DOWN);
+		return machine->wishes->shut_write;
+	}
+	if (!leg_has_sent(machine->leg)) {
+		begin_leaving(machine, REASON_HIDDEN_IO);
+		return true;
+	}
+	leg_push(machine->leg->fd);
+	machine->tx_switch_offset = machine->leg->sent;
 	tell(machine, LANE_NOTE_SWITCH, machine->tx_switch_offset);
 	machine->tx = TX_SWITCHING;
 	return true;
 }
 
+/*
+ * A reader must be able to tell our death from the end of the stream. On a lossy lane it cannot. On
+ * a lossless one it can until it hands over, and then it guards us, if it can send us a header.
+ */
+static bool needs_guard(const struct machine *machine)
+{
+	return machine->tx == TX_LANE && (!is_lossless(machine) || machine->rx != RX_LANE);
+}
+
 static bool step_tx_switched(struct machine *machine)
 {
-	/* REACHED is for waking us: nothing else tells of a leg that has drained. */
-	machine->backlogged = machine->backlogged && !machine_heard(machine, LANE_NOTE_REACHED) &&
-			      leg_unacknowledged(machine->leg) > BACKLOG_LIMIT;
-	if (machine->tx == TX_SWITCHING && is_delivered(machine) && !machine->backlogged)
+	/* REACHED also wakes us: nothing else tells of a leg that has drained. */
+	if (machine->tx == TX_SWITCHING && (machine_heard(machine, LANE_NOTE_REACHED) ||
+					    leg_unacknowledged(machine->leg->fd) <= BACKLOG_LIMIT))
 		machine->tx = TX_LANE;
-	else if (machine->shut_write && !has_told(machine, LANE_NOTE_END))
+	else if (needs_guard(machine) != machine->leg->options.aborts)
+		leg_set_aborting(machine->leg, needs_guard(machine));
+	else if (machine->wishes->shut_write && !has_told(machine, LANE_NOTE_END))
 		tell(machine, LANE_NOTE_END, 0);
 	else
 		return false;
@@ -385,8 +476,8 @@ static ssize_t resend_some(struct machine *machine)
 {
 	if (machine->resync_left) {
 		const char *end = (const char *)(&machine->resync + 1);
-		ssize_t size = sys_send(machine->leg, end - machine->resync_left,
-					machine->resync_left, MSG_DONTWAIT);
+		ssize_t size =
+			leg_resend(machine->leg, end - machine->resync_left, machine->resync_left);
 
 		machine->resync_left -= size > 0 ? (size_t)size : 0;
 		return size;
@@ -394,40 +485,48 @@ static ssize_t resend_some(struct machine *machine)
 	if (!machine_unsent(machine))
 		return 0;
 	struct iovec run = machine->lane->ops->kept(machine->lane, machine->resend_from);
-	ssize_t size = sys_send(machine->leg, run.iov_base, run.iov_len, MSG_DONTWAIT);
+	ssize_t size = leg_resend(machine->leg, run.iov_base, run.iov_len);
 	machine->resend_from += size > 0 ? (size_t)size : 0;
 	return size;
 }
 
 static bool step_tx_resend(struct machine *machine)
 {
+	bool has_bytes = machine->resync_left || machine_unsent(machine);
 	ssize_t size;
 
 	while ((size = resend_some(machine)) > 0)
 		;
 	/* A reader that is not reading must not hold up a program that is waiting to go on. */
-	if (size == -EAGAIN && (machine->wants_leave || machine->closed)) {
-		leg_make_room(machine->leg, machine_unsent(machine) + machine->resync_left);
+	if (size == -EAGAIN && hands_over(machine)) {
+		leg_make_room(machine->leg->fd, machine_unsent(machine) + machine->resync_left);
 		while ((size = resend_some(machine)) > 0)
 			;
+	}
+	if (has_bytes) {
+		/* The lane had sent these at once, whatever TCP_CORK or Nagle's algorithm say. */
+		leg_push(machine->leg->fd);
+		/* The peer may have died before a header could guard it. */
+		look_at_leg(machine);
 	}
 	if (size == -EAGAIN || size == -ENOBUFS || size == -ENOMEM)
 		return false;
 	/* The kernel reports an error once, and this one was the program's. */
 	if (size < 0 && size != -EPIPE)
-		machine->error = (int)-size;
+		machine->leg->error = (int)-size;
 	finish_tx(machine);
 	return true;
 }
 
-/* After a failure the leg stays open for the peer's header, so its end of file cannot wait. */
+/* A closed leg may stay open for the peer's header, and its end of file cannot wait for that. */
 static bool step_tx_done(struct machine *machine)
 {
-	if (machine->course != COURSE_FAILED || !is_closed_everywhere(machine) ||
-	    machine->shut_write)
+	bool lingers = is_closed_everywhere(machine) && machine->course == COURSE_LEFT &&
+		       machine->rx != RX_DONE && !must_abort(machine);
+
+	if (machine->sent_fin || !(machine->wishes->shut_write || lingers))
 		return false;
-	machine->shut_write = true;
-	finish_tx(machine);
+	send_fin(machine);
 	return true;
 }
 
@@ -444,135 +543,236 @@ static bool step_tx(struct machine *machine)
 
 /* Receiving. */
 
-static bool step_rx_tcp(struct machine *machine)
-{
-	if (!is_staying(machine) || !machine->may_switch_rx)
-		return false;
-	if (!leg_has_received(machine->leg, machine->tcp_received))
-		return want_leave(machine, REASON_HIDDEN_IO);
-	tell(machine, LANE_NOTE_READY, 0);
-	machine->rx = RX_READY;
-	return true;
-}
-
 static void end_rx(struct machine *machine)
 {
 	machine->rx = RX_DONE;
 	if (!machine->cut)
 		return;
-	leg_reset(machine->leg);
-	machine->error = ECONNRESET;
+	leg_reset(machine->leg->fd);
+	machine->leg->error = ECONNRESET;
+}
+
+/* The leg has, or will have, all that is unread on the lane. */
+static void return_to_leg(struct machine *machine)
+{
+	struct leg *leg = machine->leg;
+	size_t unread = machine_lane_unread(machine);
+	uint64_t before = machine->rx == RX_READY ? machine_tcp_left(machine) : 0;
+
+	if (unread && machine_heard(machine, LANE_NOTE_SWITCH))
+		machine->return_mark =
+			leg->received + size_min(before + unread, leg_sure_capacity(leg->fd));
+	machine->saw_end &= !unread && machine->rx >= RX_LANE;
+	machine->rx = RX_DONE;
+}
+
+/* Whether the peer, whenever it next runs, will resend bare from just where we have read to. */
+static bool is_owed_the_rest(const struct machine *machine)
+{
+	bool is_followed = machine->leads || (has_told(machine, LANE_NOTE_LEAVE) &&
+					      machine_heard(machine, LANE_NOTE_FOLLOW));
+	bool has_died = is_hung_up(machine) && !machine_heard(machine, LANE_NOTE_FOLLOW);
+
+	return machine->course == COURSE_LEFT && machine->tx == TX_DONE && is_followed &&
+	       !has_died && machine->surely_reported == lane_status(machine).consumed;
+}
+
+/* A peer that is not running may take long to resend, so the unread bytes stay within reach. */
+static bool may_let_lane_go(const struct machine *machine)
+{
+	return is_owed_the_rest(machine) &&
+	       (has_left_lane(machine) || !machine_lane_unread(machine));
+}
+
+static bool step_rx_tcp(struct machine *machine)
+{
+	if (machine->course >= COURSE_LEFT) {
+		machine->cut &= !leg_unread(machine->leg->fd);
+		machine->saw_end = false;
+		end_rx(machine);
+		return true;
+	}
+	if (!is_staying(machine) || !machine->wishes->may_switch_rx)
+		return false;
+	if (!leg_has_received(machine->leg)) {
+		begin_leaving(machine, REASON_HIDDEN_IO);
+		return true;
+	}
+	tell(machine, LANE_NOTE_READY, 0);
+	machine->rx = RX_READY;
+	return true;
+}
+
+/* The peer has gone, and the leg may have been reset short of the switch. */
+static bool step_rx_short(struct machine *machine, uint64_t left)
+{
+	size_t unread = leg_unread(machine->leg->fd);
+
+	if (!machine_heard(machine, LANE_NOTE_SWITCH)) {
+		machine->cut &= !unread;
+		end_rx(machine);
+		return true;
+	}
+	if (!is_hung_up(machine))
+		return false;
+	/* The lane's bytes would follow a gap. */
+	if (!unread && !machine->cut)
+		machine->cut = !machine->saw_end || machine->leg_events & POLLHUP;
+	if (unread && (machine->cut || unread > left || machine_lane_unread(machine)))
+		return false;
+	end_rx(machine);
+	return true;
 }
 
 static bool step_rx_ready(struct machine *machine)
 {
 	uint64_t left = machine_tcp_left(machine);
+	bool peer_resends = machine_heard(machine, LANE_NOTE_LEAVE) ||
+			    machine_heard(machine, LANE_NOTE_FOLLOW) || is_broken(machine);
 
-	if (machine->course == COURSE_FAILED && is_hung_up(machine) &&
-	    leg_unread(machine->leg) < left) {
-		lose_peer(machine, false);
+	if (machine->course == COURSE_PEER_GONE && left)
+		return step_rx_short(machine, left);
+	/* Having heard no REACHED, the peer resends all that it wrote on the lane, and bare. */
+	if (machine->course == COURSE_LEFT && (peer_resends || may_let_lane_go(machine))) {
+		return_to_leg(machine);
 		return true;
 	}
-	if (left && machine->course == COURSE_PEER_GONE && is_hung_up(machine)) {
-		size_t unread = leg_unread(machine->leg);
-
-		/* The leg was reset short of the switch, so the lane's bytes would follow a gap. */
-		if (!unread && !machine->cut)
-			machine->cut = !machine->saw_end || machine->leg_events & POLLHUP;
-		if (unread && (machine->cut || unread > left || machine_lane_unread(machine)))
-			return false;
-		end_rx(machine);
+	if (machine->course == COURSE_LEFT && is_hung_up(machine)) {
+		if (is_lossless(machine))
+			lose_peer(machine, false);
+		else
+			abandon_lane(machine);
 		return true;
 	}
-	if (left)
+	if (left || (peer_resends && machine->course != COURSE_PEER_GONE))
 		return false;
-	if (machine->tcp_received == value_of(machine, LANE_NOTE_SWITCH)) {
-		if (machine->course == COURSE_RUNNING && !has_told(machine, LANE_NOTE_CLOSED))
+	if (machine->leg->received == value_of(machine, LANE_NOTE_SWITCH)) {
+		if (machine->course != COURSE_PEER_GONE)
 			tell(machine, LANE_NOTE_REACHED, 0);
 		machine->rx = RX_LANE;
 		/* The bytes that made it readable have been read since. */
 		machine->leg_events &= ~(uint32_t)POLLIN;
-	} else if (lane_status(machine).arrived ||
-		   (is_lossless(machine) && machine->course != COURSE_FAILED)) {
+	} else if (is_lossless(machine) || machine->course == COURSE_PEER_GONE) {
 		machine_reset(machine, REASON_HIDDEN_IO);
 	} else {
-		/* The writer gave the lane up while its SWITCH was on the way, and went on. */
+		/* The writer lost the lane while its SWITCH was on the way, and went on. */
 		abandon_lane(machine);
-		machine->rx = RX_DONE;
 	}
 	return true;
-}
-
-static ssize_t drop_from_leg(const struct machine *machine, size_t size)
-{
-	return sys_recv(machine->leg, NULL, size, MSG_DONTWAIT | MSG_TRUNC);
 }
 
 /* After `header` bytes, the leg repeats the lane from position `from`. */
 static void begin_skipping(struct machine *machine, size_t header, uint64_t from)
 {
-	struct lane_status status = lane_status(machine);
-
-	machine->skip = header + status.consumed - from;
-	machine->saw_end &= status.consumed == status.arrived;
+	if (from < machine->rx_start || from > lane_status(machine).consumed) {
+		machine_reset(machine, REASON_BAD_PEER);
+		return;
+	}
+	/* This may wrap below zero, which the differences do not mind. */
+	machine->next_on_leg = from - header;
 	machine->rx = RX_SKIP;
-	if (from > status.consumed)
-		machine_reset(machine, REASON_PEER_VERSION);
+}
+
+/* The lane broke before RESEND came. Bare bytes start where we know that the peer began. */
+static void skip_bare_bytes(struct machine *machine)
+{
+	bool had_left = has_told(machine, LANE_NOTE_LEAVE);
+	bool was_heard = machine->reached_is_delivered || machine->leads ||
+			 machine_heard(machine, LANE_NOTE_FOLLOW);
+
+	if (!had_left && !machine->reached_is_delivered)
+		begin_skipping(machine, 0, machine->rx_start);
+	else if (!had_left && has_told(machine, LANE_NOTE_CLOSED))
+		machine->rx = RX_DONE; /* the peer heard CLOSED, and our close will answer it */
+	else if (!had_left)
+		machine_reset(machine, REASON_HIDDEN_IO);
+	else if (machine->reported == machine->surely_reported &&
+		 (was_heard || machine->reported == machine->rx_start))
+		begin_skipping(machine, 0, machine->reported);
+	else
+		machine_reset(machine, REASON_LANE_FAILED);
 }
 
 static bool step_rx_resync(struct machine *machine)
 {
-	struct lane_status status = lane_status(machine);
+	struct leg *leg = machine->leg;
 	struct resync bytes = {0};
 	uint64_t from = 0;
 	/* An empty leg is not read, which would use up an error that is the program's. */
-	ssize_t size = leg_unread(machine->leg) ? sys_recv(machine->leg, &bytes, sizeof(bytes),
-							   MSG_DONTWAIT | MSG_PEEK)
-						: 0;
+	ssize_t size = leg_unread(leg->fd)
+			       ? sys_recv(leg->fd, &bytes, sizeof(bytes), MSG_DONTWAIT | MSG_PEEK)
+			       : 0;
+	enum resync_verdict verdict =
+		resync_decode(&bytes, size > 0 ? (size_t)size : 0, leg->received, &from);
 
-	switch (resync_decode(&bytes, size > 0 ? (size_t)size : 0, machine->tcp_received, &from)) {
-	case RESYNC_INCOMPLETE:
-		if (!is_hung_up(machine))
-			return false;
-		/* A peer that told LEAVE resets if it dies owing bytes, so its FIN is the end. */
-		if (machine_heard(machine, LANE_NOTE_LEAVE) && has_told(machine, LANE_NOTE_LEAVE)) {
-			begin_skipping(machine, 0, machine->left_at);
-			break;
-		}
-		/* With no reader left, a reset could only harm a peer that has heard CLOSED. */
-		lose_peer(machine,
-			  !machine_heard(machine, LANE_NOTE_END) && !is_closed_everywhere(machine));
-		break;
-	case RESYNC_ABSENT:
-		/* A peer that heard our LEAVE before the break resends bare. */
-		if (has_told(machine, LANE_NOTE_LEAVE)) {
-			begin_skipping(machine, 0, machine->left_at);
-			break;
-		}
-		/* A peer that heard CLOSED writes on the leg, and our close will answer that. */
-		if (status.arrived && !has_told(machine, LANE_NOTE_CLOSED))
-			machine_reset(machine, REASON_HIDDEN_IO);
-		machine->rx = RX_DONE;
-		break;
-	case RESYNC_FOUND:
+	if (verdict == RESYNC_FOUND)
 		begin_skipping(machine, sizeof(bytes), from);
-		break;
-	}
+	else if (!is_hung_up(machine) && (verdict == RESYNC_INCOMPLETE || !is_broken(machine)))
+		return false;
+	else if (!is_broken(machine) && !is_lossless(machine))
+		abandon_lane(machine);
+	else if (verdict == RESYNC_ABSENT && is_broken(machine))
+		skip_bare_bytes(machine);
+	else
+		/* With no reader left, a reset could only harm a peer that has heard CLOSED. */
+		lose_peer(machine, !is_lossless(machine) &&
+					   !machine_heard(machine, LANE_NOTE_END) &&
+					   !is_closed_everywhere(machine));
+	return true;
+}
+
+static bool step_rx_left(struct machine *machine)
+{
+	bool is_followed = machine->leads || machine_heard(machine, LANE_NOTE_FOLLOW);
+
+	if (machine_heard(machine, LANE_NOTE_RESEND) && has_told(machine, LANE_NOTE_CLOSED) &&
+	    value_of(machine, LANE_NOTE_RESEND) > lane_status(machine).consumed)
+		machine->rx = RX_DONE;
+	else if (machine_heard(machine, LANE_NOTE_RESEND))
+		begin_skipping(machine, 0, value_of(machine, LANE_NOTE_RESEND));
+	else if (may_let_lane_go(machine))
+		return_to_leg(machine);
+	else if (is_followed && is_broken(machine))
+		skip_bare_bytes(machine);
+	else
+		return step_rx_resync(machine);
+	return true;
+}
+
+/* A follower resends from the last position that reached it before its FOLLOW reached us. */
+static bool step_rx_report(struct machine *machine)
+{
+	if (!has_told(machine, LANE_NOTE_LEAVE) || machine_heard(machine, LANE_NOTE_FOLLOW) ||
+	    (is_broken(machine) && !is_lossless(machine)))
+		return false;
+	if (machine->reported != lane_status(machine).consumed)
+		report_consumed(machine);
+	else if (machine->is_delivered && machine->surely_reported != machine->reported)
+		machine->surely_reported = machine->reported;
+	else
+		return false;
 	return true;
 }
 
 static bool step_rx_skip(struct machine *machine)
 {
-	while (machine->skip && leg_unread(machine->leg)) {
-		ssize_t size = drop_from_leg(machine, machine->skip);
+	uint64_t consumed = lane_status(machine).consumed;
+	size_t size = 1;
 
-		if (size <= 0)
-			break;
-		machine->skip -= (size_t)size;
+	while (size && machine->next_on_leg != consumed) {
+		size = leg_skip(machine->leg, consumed - machine->next_on_leg);
+		machine->next_on_leg += size;
 	}
-	if (machine->skip && !is_hung_up(machine))
+	bool has_caught_up = machine->next_on_leg == consumed;
+	size_t unread = machine_lane_unread(machine);
+	/* Bytes that had arrived stay readable on the lane until the leg has them too. */
+	if (machine_reads_lane(machine) && unread &&
+	    (!has_caught_up || leg_unread(machine->leg->fd) < unread))
 		return false;
-	machine->cut = machine->skip;
+	if (!has_caught_up && !is_hung_up(machine))
+		return false;
+	machine->cut = !has_caught_up && !is_closed_everywhere(machine);
+	return_to_leg(machine);
 	end_rx(machine);
 	return true;
 }
@@ -580,38 +780,31 @@ static bool step_rx_skip(struct machine *machine)
 /* Only the leg can say whether the peer closed or reset, so the end waits for it. */
 static bool step_rx_last(struct machine *machine)
 {
-	size_t extra = leg_unread(machine->leg);
-
-	/* Over verbs these are a fail-over that proved needless. The FIN is behind them. */
-	if (extra) {
-		drop_from_leg(machine, extra);
-		machine->cut |= is_lossless(machine);
-	}
+	/* These are a resend that proved needless, or else hidden I/O. The FIN is behind them. */
+	while (leg_skip(machine->leg, INT32_MAX))
+		machine->cut |= is_lossless(machine) && !has_told(machine, LANE_NOTE_LEAVE) &&
+				!machine_heard(machine, LANE_NOTE_LEAVE);
 	if (machine_lane_unread(machine) || !is_hung_up(machine))
 		return false;
+	/* The reset is the guard of a peer that died after the whole of its stream had come. */
+	if (machine->saw_end && is_broken(machine) && !machine_heard(machine, LANE_NOTE_CLOSED))
+		sys_get_int_option(machine->leg->fd, SOL_SOCKET, SO_ERROR);
 	end_rx(machine);
 	return true;
 }
 
 static bool step_rx(struct machine *machine)
 {
-	bool lane_is_over = machine->course == COURSE_FAILED || machine->course == COURSE_PEER_GONE;
-
-	if (machine->rx <= RX_READY && lane_is_over &&
-	    (machine->rx == RX_TCP || !machine_heard(machine, LANE_NOTE_SWITCH))) {
-		machine->cut &= !leg_unread(machine->leg);
-		end_rx(machine);
-		return true;
-	}
 	switch (machine->rx) {
 	case RX_TCP:
 		return step_rx_tcp(machine);
 	case RX_READY:
 		return step_rx_ready(machine);
 	case RX_LANE:
-		if (machine->course == COURSE_FAILED)
-			return step_rx_resync(machine);
-		return lane_is_over && step_rx_last(machine);
+		if (machine->course == COURSE_PEER_GONE)
+			return step_rx_last(machine);
+		return step_rx_report(machine) ||
+		       (machine->course == COURSE_LEFT && step_rx_left(machine));
 	case RX_SKIP:
 		return step_rx_skip(machine);
 	default:
@@ -619,37 +812,75 @@ static bool step_rx(struct machine *machine)
 	}
 }
 
-/* The leg first: whatever made the peer touch it was on the lane before. */
-static void look(struct machine *machine)
+/* Delivery before news: a note that the peer told before it could hear ours is then among them. */
+static void look_at_lane(struct machine *machine)
 {
-	uint32_t events = sys_poll_now(machine->leg, POLLIN | POLLOUT | POLLRDHUP);
+	struct lane *lane = machine->lane;
 
-	machine->lane->ops->refresh(machine->lane);
-	uint32_t news = machine->lane->ops->news(machine->lane);
-	machine->changes += news != machine->news || (events ^ machine->leg_events) & HANGUP;
-	machine->leg_events = events;
+	lane->ops->refresh(lane);
+	if (!machine->is_delivered && lane->ops->delivered(lane)) {
+		machine->is_delivered = true;
+		machine->reached_is_delivered |= has_told(machine, LANE_NOTE_REACHED);
+		lane->ops->refresh(lane);
+	}
+	uint32_t news = lane->ops->news(lane);
+	machine->changes += (news & ~machine->news) != 0;
 	machine->news |= news;
-	if (machine->course <= COURSE_LEAVING)
+	if (machine->course == COURSE_RUNNING)
 		machine->saw_end |= machine_heard(machine, LANE_NOTE_END) &&
 				    !machine_heard(machine, LANE_NOTE_CLOSED);
 	/* The close was orderly, though a write of ours may yet draw a reset. */
-	machine->saw_end |=
-		machine_heard(machine, LANE_NOTE_CLOSED) && (events & HANGUP) == POLLRDHUP;
+	machine->saw_end |= machine_heard(machine, LANE_NOTE_CLOSED) &&
+			    machine->course != COURSE_LEFT &&
+			    (machine->leg_events & HANGUP) == POLLRDHUP;
+}
+
+static void check_invariants(const struct machine *machine)
+{
+	INVARIANT((machine->tx >= TX_RESEND) == (machine->course >= COURSE_LEFT));
+	INVARIANT(machine->rx < RX_SKIP || machine->course >= COURSE_LEFT);
+	INVARIANT(machine->tx != TX_LANE || machine_heard(machine, LANE_NOTE_READY));
+	INVARIANT(machine->rx != RX_LANE || machine_heard(machine, LANE_NOTE_SWITCH));
+	INVARIANT(!machine->leads || has_told(machine, LANE_NOTE_LEAVE));
+	INVARIANT(!machine->sent_fin || machine->tx == TX_DONE);
+	INVARIANT(machine->surely_reported <= machine->reported);
 }
 
 void machine_run(struct machine *machine)
 {
-	look(machine);
-	while (step_course(machine) || step_rx(machine) || step_tx(machine))
-		machine->changes++;
+	look_at_leg(machine);
+	for (;; machine->changes++) {
+		look_at_lane(machine);
+		if (!step_course(machine) && !step_rx(machine) && !step_tx(machine))
+			break;
+	}
+	check_invariants(machine);
 }
 
-void machine_start(struct machine *machine, struct lane *lane)
+void machine_start(struct machine *machine, struct lane *lane, struct leg *leg,
+		   const struct wishes *wishes)
 {
-	machine->lane = lane;
-	machine->tx = TX_TCP;
-	machine->rx = RX_TCP;
-	leg_set_keepalive(machine->leg, &machine->options, !is_lossless(machine));
+	*machine = (struct machine){.lane = lane, .leg = leg, .wishes = wishes};
+	machine->tx_start = machine_kept(machine).to;
+	machine->rx_start = lane_status(machine).consumed;
+}
+
+void machine_note_change(struct machine *machine)
+{
+	machine->changes++;
+}
+
+void machine_drop_remainder(struct machine *machine)
+{
+	INVARIANT(machine_is_stranded(machine));
+	machine->rx = RX_DONE;
+	machine->saw_end = false;
+}
+
+bool machine_is_released(const struct machine *machine)
+{
+	return machine->tx == TX_DONE &&
+	       (machine->rx == RX_DONE || (machine->rx != RX_SKIP && is_owed_the_rest(machine)));
 }
 
 bool machine_is_stranded(const struct machine *machine)
@@ -659,34 +890,33 @@ bool machine_is_stranded(const struct machine *machine)
 
 bool machine_is_finished(const struct machine *machine)
 {
+	const struct wishes *wishes = machine->wishes;
+
 	if (machine->tx != TX_DONE)
 		return false;
 	/* Bytes that came after the kernel had been shut down would make it reset. */
 	if (machine->rx == RX_DONE)
-		return !machine->shut_read || is_closed_everywhere(machine) ||
+		return !wishes->shut_read || has_left_lane(machine) ||
 		       !machine_awaits_return(machine);
-	if (!machine->closed)
-		return false;
 	if (machine->course == COURSE_PEER_GONE)
-		return !machine->shared || is_hung_up(machine);
-	/* After a failure, the peer's header must not draw a reset, which loses bytes. */
-	return !machine->shared && machine->rx == RX_READY && leg_unread(machine->leg);
+		return wishes->closed && (!wishes->shared || is_hung_up(machine));
+	return must_abort(machine);
 }
 
 void machine_stop(struct machine *machine)
 {
-	leg_set_keepalive(machine->leg, &machine->options, false);
-	if (is_closed_everywhere(machine)) {
-		if (machine->course == COURSE_PEER_GONE && machine_lane_unread(machine))
-			leg_set_aborting(machine->leg, &machine->options, true);
+	struct leg *leg = machine->leg;
+
+	leg_set_aborting(leg, must_abort(machine));
+	if (is_closed_everywhere(machine))
 		return;
-	}
 	/* An end of file that has been seen must stay, though the FIN is still on its way. */
-	if (machine->shut_read || (machine->saw_end && machine->rx == RX_DONE))
-		sys_call(SYS_shutdown, machine->leg, SHUT_RD);
+	if ((machine->wishes->shut_read && !machine_awaits_return(machine)) ||
+	    (machine->saw_end && machine->rx == RX_DONE))
+		sys_call(SYS_shutdown, leg->fd, SHUT_RD);
 	/* Bytes that crossed our CLOSED are lost, so none may follow them on the leg. */
 	if (has_told(machine, LANE_NOTE_CLOSED) && machine_lane_unread(machine))
-		leg_reset(machine->leg);
+		leg_reset(leg->fd);
 }
 
 uint32_t machine_leg_interest(const struct machine *machine)

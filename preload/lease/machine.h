@@ -1,9 +1,22 @@
 /*
- * The state machine of a connection that has a lane: switching, hand-back, fail-over and ending.
- * tests/model/stream.pml has the same states and steps; docs/protocols.md gives the reasons.
+ * The switch machine: how a connection's bytes move to a lane, and back to its TCP leg.
+ * tests/model/lease.pml has the same states and steps; docs/protocols/leases.md gives the reasons.
  *
- * It knows a lane and a TCP leg, and nothing of threads or descriptors. The stream calls it with
- * both of its locks held.
+ * Terms:
+ *	kept       bytes that we wrote on the lane, and that the peer is not known to have consumed
+ *	resend     to put the kept bytes on the leg, so that the leg alone carries the stream again
+ *	skip       to drop from the leg those resent bytes that were consumed from the lane already
+ *	leader     an end whose LEAVE was delivered before it heard one; it needs nothing more
+ *	follower   an end that heard LEAVE; it resends from exactly where the leader stopped reading
+ *	guard      SO_LINGER 0, so that if we die owing bytes the peer gets a reset, and no end of
+ *file released   the leg is all that a new holder of the socket needs, now or when the peer next
+ *runs stranded   the peer has gone and left unread bytes on the lane, which nobody can resend
+ *
+ * Events: notes from the peer, the delivery of ours, a break of the lane, bytes or a hang-up on the
+ * leg, and the connection's wishes. There is no timer, and no step waits for the peer to run.
+ *
+ * It knows nothing of threads or descriptors. Only machine.c changes a machine, with both of the
+ * connection's locks held.
  */
 #pragma once
 
@@ -12,78 +25,101 @@
 #include "lease/resync.h"
 #include "transport/lane.h"
 
+/* What the connection asks for. The machine only reads them. */
+struct wishes {
+	bool may_switch_tx,
+		may_switch_rx; /* no call of the program's is blocked on the leg alone */
+	enum reason leave;     /* why to go back to the leg, or REASON_NONE */
+	bool hands_over;       /* something that cannot see the lane may use the leg */
+	bool forsakes;	       /* and this process will not read the lane any more */
+	bool shut_write, shut_read;
+	bool closed;
+	bool shared; /* closed here, but perhaps not in another process */
+};
+
 enum course {
 	COURSE_RUNNING,
-	COURSE_LEAVING,	  /* we have told LEAVE, and wait for the peer's */
-	COURSE_LEFT,	  /* both know what the other consumed */
-	COURSE_FAILED,	  /* the lane broke first */
+	COURSE_LEAVING,	  /* LEAVE is told, and not yet delivered */
+	COURSE_FOLLOWING, /* FOLLOW is told, and not yet delivered */
+	COURSE_LEFT,	  /* it is settled from where we resend */
 	COURSE_PEER_GONE, /* nothing more will come; the lane may hold the rest */
 };
 
 enum tx_state {
 	TX_TCP,
-	TX_SWITCHING, /* SWITCH is told; no byte goes anywhere until the peer has it */
+	TX_SWITCHING, /* SWITCH is told, and the leg is so full that the lane has to wait */
 	TX_LANE,
-	TX_RESEND, /* kept bytes go to the leg */
-	TX_DONE,   /* on TCP for good */
+	TX_RESEND,
+	TX_DONE, /* on the leg again */
 };
 
 enum rx_state {
 	RX_TCP,
 	RX_READY, /* READY is told; reading the leg up to the peer's SWITCH */
 	RX_LANE,
-	RX_SKIP, /* dropping resent bytes that were consumed already */
-	RX_DONE, /* on TCP for good */
+	RX_SKIP, /* the leg repeats the lane, and has yet to catch up with the reader */
+	RX_DONE, /* on the leg again */
 };
 
+/* Positions are the lane's, and offsets the leg's. */
 struct machine {
 	struct lane *lane;
-	int leg;
-	bool connected_here;
-	/* Bytes that the program has moved on the leg. Blind calls add to them without a lock. */
-	_Atomic uint64_t tcp_sent, tcp_received;
-
-	/* What the stream asks for. */
-	bool may_switch_tx, may_switch_rx; /* no blind call is in that direction */
-	bool wants_leave;
-	bool shut_write, shut_read;
-	bool closed;
-	bool shared; /* closed here, but perhaps not in another process */
+	struct leg *leg;
+	const struct wishes *wishes;
 
 	enum course course;
 	enum tx_state tx;
 	enum rx_state rx;
 	enum reason reason; /* why the lane is being given up */
-	uint32_t news;	    /* as last acted on */
+	uint64_t changes;   /* counts steps, so that edge-triggered waiters get one for each */
+
+	/* As at the last look. */
+	uint32_t news;
+	uint32_t leg_events; /* poll() bits */
+	bool is_delivered;
+
 	uint32_t told;
-	uint32_t leg_events; /* poll() bits, as last seen */
-	bool backlogged;     /* the leg is so full that the lane has to wait */
-	bool saw_end;	     /* the peer has ended its stream in good order */
-	bool cut;	     /* the stream must end in ECONNRESET */
-	int error;	     /* to be reported once */
-	uint64_t tx_switch_offset;
-	uint64_t left_at; /* what our LEAVE said */
-	uint64_t resend_from, skip;
-	uint64_t return_mark; /* the leg's offset once the lane's unread bytes are back on it */
+	bool saw_end; /* the peer has ended its stream in good order */
+	bool cut;     /* the stream must end in ECONNRESET */
+
+	uint64_t tx_start;	   /* the position of this lease's first byte */
+	uint64_t tx_switch_offset; /* what SWITCH said */
+	uint64_t backlog_mark; /* the offset that was acknowledged when the leg was found full */
+	uint64_t resend_from;
 	struct resync resync;
 	size_t resync_left;
-	struct leg_options options;
-	uint64_t changes; /* counts steps, so that edge-triggered waiters get one for each */
+	bool sent_fin;
+
+	uint64_t rx_start;
+	bool reached_is_delivered;
+	bool leads;
+	uint64_t reported;	  /* the consumed position that a follower will resend from */
+	uint64_t surely_reported; /* the last of those that was delivered before any FOLLOW */
+	uint64_t next_on_leg;	  /* RX_SKIP: the position of the leg's next byte */
+	uint64_t return_mark;	  /* the offset once the lane's unread bytes are back on the leg */
 };
 
-void machine_start(struct machine *machine, struct lane *lane);
+/* The three outlive the machine. */
+void machine_start(struct machine *machine, struct lane *lane, struct leg *leg,
+		   const struct wishes *wishes);
 
 /* Looks at the leg and the lane, and takes every step that is possible. */
 void machine_run(struct machine *machine);
 
+/* A wish has changed in a way that the program can see, which is an edge. */
+void machine_note_change(struct machine *machine);
+
 void machine_reset(struct machine *machine, enum reason reason);
+
+/* For a stranded machine, whose unread bytes have been copied to where their reader will look. */
+void machine_drop_remainder(struct machine *machine);
+
+bool machine_is_released(const struct machine *machine);
+bool machine_is_stranded(const struct machine *machine);
 
 /* The lane has no more use. machine_stop() then makes the leg a plain socket again. */
 bool machine_is_finished(const struct machine *machine);
 void machine_stop(struct machine *machine);
-
-/* The peer has gone and left bytes that cannot be handed back. */
-bool machine_is_stranded(const struct machine *machine);
 
 /* The epoll events of the leg at which it must run again. */
 uint32_t machine_leg_interest(const struct machine *machine);
@@ -91,10 +127,20 @@ uint32_t machine_leg_interest(const struct machine *machine);
 /* Bytes of the leg that come before the lane's; UINT64_MAX while the peer has not switched. */
 uint64_t machine_tcp_left(const struct machine *machine);
 
+/* Whether the stream's next bytes are to be read from the lane. */
+bool machine_reads_lane(const struct machine *machine);
+
 /* Bytes that had arrived are on their way again, so an empty leg is not the end of the stream. */
 bool machine_awaits_return(const struct machine *machine);
 
 size_t machine_lane_unread(const struct machine *machine);
+
+/* The kept bytes. */
+struct kept {
+	uint64_t from, to;
+};
+
+struct kept machine_kept(const struct machine *machine);
 
 /* Bytes that have still to go back to the leg. */
 size_t machine_unsent(const struct machine *machine);

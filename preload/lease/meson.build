@@ -1,1 +1,1 @@
-preload_sources += files('leg.c', 'machine.c')
+preload_sources += files('lease.c', 'leg.c', 'machine.c', 'plain.c', 'readiness.c', 'timers.c', 'transfer.c')

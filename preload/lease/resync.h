@@ -1,6 +1,6 @@
 /*
- * The only bytes of ours that ever cross a TCP leg. After a lane has failed, the writer cannot know
- * how much the reader had, so it says where the bytes that it sends again begin.
+ * The header: the only bytes of ours that ever cross a TCP leg, and only towards a peer that has
+ * proved to be ours. It says where on the lane the bytes that follow it begin.
  */
 #pragma once
 

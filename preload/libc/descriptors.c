@@ -94,7 +94,7 @@ static int note_copy(int fd, int copy)
 		return copy;
 	/* Our table cannot follow a vfork() child. Pinning may put another socket behind `fd`. */
 	if (table_is_borrowed()) {
-		pin_descriptor(fd, REASON_EXEC);
+		share_with_borrower(fd);
 		sys_call(SYS_dup3, fd, copy,
 			 sys_fcntl(copy, F_GETFD, 0) & FD_CLOEXEC ? O_CLOEXEC : 0);
 		return copy;

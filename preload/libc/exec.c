@@ -9,7 +9,9 @@
 #include "core/next.h"
 #include "core/process.h"
 #include "core/status/ledger.h"
+#include "libc/abandon.h"
 #include "libc/release.h"
+#include "stream/heirs.h"
 #include "stream/lookup.h"
 
 #define DRAIN_LIMIT (3 * SECOND)
@@ -28,15 +30,16 @@ static void hold_again(struct endpoint *endpoint, int fd)
 		stream_set_held(stream_of(endpoint), true);
 }
 
-/* Lanes that the exec would close are handed back too, since it may fail. */
+/* Streams that the exec would close go back to TCP too, since it may fail. */
 static void before_exec(void)
 {
 	if (process_is_released())
 		return;
-	release_inherited();
-	if (fork_memory_is_borrowed())
+	if (fork_memory_is_borrowed()) {
+		release_for_spawn();
 		return;
-	release_lanes(REASON_EXEC);
+	}
+	release_for_exec();
 	guard_enter();
 	streams_await_closed(clock_after(DRAIN_LIMIT));
 	descriptor_visit(let_go);
@@ -52,6 +55,7 @@ static int after_failed_exec(int result)
 		guard_enter();
 		descriptor_visit(hold_again);
 		guard_leave();
+		release_undo_exec();
 	}
 	errno = error;
 	return result;
@@ -127,45 +131,67 @@ DEFINE_EXEC_LIST(execlp, execvpe, false)
 
 /* These fork and exec inside libc, where no preload sees it. */
 
+static void end_spawn(void *unused)
+{
+	(void)unused;
+	heirs_end_spawn();
+}
+
+/* system() can be cancelled, or left by a handler's jump. */
+static void begin_spawn(abandon_handler *abandon)
+{
+	heirs_begin_spawn();
+	on_abandon(abandon, end_spawn, NULL);
+	release_for_spawn();
+}
+
+#define RETURN_SPAWN(call)                                                                         \
+	abandon_handler abandon;                                                                   \
+	begin_spawn(&abandon);                                                                     \
+	__typeof__(call) result = (call);                                                          \
+	on_abandon_end(&abandon, true);                                                            \
+	return result
+
 WRAPPER int posix_spawn(pid_t *child, const char *path, const posix_spawn_file_actions_t *actions,
 			const posix_spawnattr_t *attributes, char *const argv[], char *const envp[])
 {
-	release_inherited();
-	return NEXT(posix_spawn)(child, path, actions, attributes, argv, envp);
+	RETURN_SPAWN(NEXT(posix_spawn)(child, path, actions, attributes, argv, envp));
 }
 
 WRAPPER int posix_spawnp(pid_t *child, const char *file, const posix_spawn_file_actions_t *actions,
 			 const posix_spawnattr_t *attributes, char *const argv[],
 			 char *const envp[])
 {
-	release_inherited();
-	return NEXT(posix_spawnp)(child, file, actions, attributes, argv, envp);
+	RETURN_SPAWN(NEXT(posix_spawnp)(child, file, actions, attributes, argv, envp));
 }
 
 WRAPPER int posix_spawn_file_actions_adddup2(posix_spawn_file_actions_t *actions, int fd,
 					     int target)
 {
-	pin_descriptor(fd, REASON_EXEC);
+	struct endpoint *endpoint = lookup_begin(fd);
+
+	if (stream_of(endpoint))
+		stream_note_spawn_action(stream_of(endpoint));
+	if (endpoint)
+		lookup_end(endpoint);
 	return NEXT(posix_spawn_file_actions_adddup2)(actions, fd, target);
 }
 
 WRAPPER int system(const char *command)
 {
-	release_inherited();
-	return NEXT(system)(command);
+	RETURN_SPAWN(NEXT(system)(command));
 }
 
 WRAPPER FILE *popen(const char *command, const char *mode)
 {
-	release_inherited();
-	return NEXT(popen)(command, mode);
+	RETURN_SPAWN(NEXT(popen)(command, mode));
 }
 
 WRAPPER int wordexp(const char *text, wordexp_t *words, int flags)
 {
-	if (!(flags & WRDE_NOCMD) && (strstr(text, "$(") || strchr(text, '`')))
-		release_inherited();
-	return NEXT(wordexp)(text, words, flags);
+	if (flags & WRDE_NOCMD || (!strstr(text, "$(") && !strchr(text, '`')))
+		return NEXT(wordexp)(text, words, flags);
+	RETURN_SPAWN(NEXT(wordexp)(text, words, flags));
 }
 
 /* The parent leaves by libc's own _exit(), and would take the lanes with it. */

@@ -15,7 +15,7 @@
 #include "wait/descriptor.h"
 #include "wait/service.h"
 
-/* A peer that is stopped, or cut off, holds up an exit no longer than this. */
+/* Closing takes a round trip on the fabric at most. This is for one that has failed. */
 #define EXIT_LIMIT (3 * SECOND)
 #define LOOK_INTERVAL (100 * MILLISECOND)
 

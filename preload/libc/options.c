@@ -41,11 +41,15 @@ static bool needs_tcp(int level, int name, const void *value, socklen_t length)
 	return false;
 }
 
+static bool sizes_send_buffer(int level, int name)
+{
+	return level == SOL_SOCKET && (name == SO_SNDBUF || name == SO_SNDBUFFORCE);
+}
+
 /* Such a program wants to be held back after a few KiB, and any lane would take more. */
 static bool has_shrunk_send_buffer(int fd, int level, int name)
 {
-	return level == SOL_SOCKET && (name == SO_SNDBUF || name == SO_SNDBUFFORCE) &&
-	       leg_send_buffer(fd) < SHM_RING_MIN;
+	return sizes_send_buffer(level, name) && leg_send_buffer(fd) < SHM_RING_MIN;
 }
 
 static bool is_obeyed_by_lanes(int level, int name)
@@ -55,10 +59,13 @@ static bool is_obeyed_by_lanes(int level, int name)
 		name == SO_RCVTIMEO_NEW || name == SO_SNDTIMEO_NEW);
 }
 
+/* We change these on the leg for a while, under the stream's locks. */
 static bool is_hidden(int level, int name)
 {
-	return (level == SOL_SOCKET && (name == SO_KEEPALIVE || name == SO_LINGER)) ||
-	       (level == IPPROTO_TCP && name == TCP_KEEPIDLE);
+	if (level == IPPROTO_TCP)
+		return name == TCP_KEEPIDLE || name == TCP_KEEPINTVL || name == TCP_KEEPCNT;
+	return level == SOL_SOCKET &&
+	       (name == SO_KEEPALIVE || name == SO_LINGER || name == SO_RCVLOWAT);
 }
 
 void options_changed(struct endpoint *endpoint, int fd)
@@ -71,10 +78,9 @@ void options_changed(struct endpoint *endpoint, int fd)
 	if (stream ? !stream_has_lane(stream) && !endpoint->managed : !endpoint->managed)
 		return;
 	if (stream)
-		stream_begin_option_call(stream);
-	endpoint_load_settings(endpoint, fd);
-	if (stream)
-		stream_end_option_call(stream);
+		stream_load_settings(stream, fd);
+	else
+		endpoint_load_settings(endpoint, fd);
 	endpoint_notify(endpoint);
 }
 
@@ -87,14 +93,16 @@ APART static int setsockopt_ours(int fd, int level, int name, const void *value,
 	if (needs_tcp(level, name, value, length))
 		pin_descriptor(fd, REASON_SOCKET_OPTION);
 
-	bool concerns_lanes = is_hidden(level, name) || is_obeyed_by_lanes(level, name);
+	struct option_call call = {.resizes = sizes_send_buffer(level, name)};
+	bool is_bracketed = call.resizes || is_hidden(level, name);
+	bool concerns_lanes = is_bracketed || is_obeyed_by_lanes(level, name);
 	struct endpoint *endpoint = concerns_lanes ? lookup_begin(fd) : NULL;
-	struct stream *hiding = is_hidden(level, name) ? stream_of(endpoint) : NULL;
+	struct stream *hiding = is_bracketed ? stream_of(endpoint) : NULL;
 	if (hiding)
-		stream_begin_option_call(hiding);
+		stream_begin_option_call(hiding, &call);
 	result = NEXT(setsockopt)(fd, level, name, value, length);
 	if (hiding)
-		stream_end_option_call(hiding);
+		stream_end_option_call(hiding, &call);
 	if (!result && level == SOL_SOCKET && name == SO_RCVLOWAT && stream_of(endpoint))
 		stream_note_low_water(stream_of(endpoint));
 	if (!result && endpoint && is_obeyed_by_lanes(level, name))
@@ -122,12 +130,13 @@ APART static int getsockopt_ours(int fd, int level, int name, void *value, sockl
 	struct endpoint *endpoint = lookup_begin(fd);
 	struct stream *stream = stream_of(endpoint);
 	bool hides = stream && is_hidden(level, name);
+	struct option_call call = {0};
 
 	if (hides)
-		stream_begin_option_call(stream);
+		stream_begin_option_call(stream, &call);
 	result = NEXT(getsockopt)(fd, level, name, value, length);
 	if (hides)
-		stream_end_option_call(stream);
+		stream_end_option_call(stream, &call);
 	if (!result && stream && endpoint->managed && level == SOL_SOCKET && name == SO_ERROR) {
 		int error = stream_take_error(stream);
 

@@ -9,6 +9,7 @@
 #include "core/sandbox/sandbox.h"
 #include "libc/exit.h"
 #include "libc/release.h"
+#include "transport/budget.h"
 
 #define AS_ANOTHER_USER(call) (release_verbs_lanes(), call)
 
@@ -90,6 +91,8 @@ void before_limit(pid_t pid, unsigned resource, const struct rlimit *limit)
 	/* haproxy forbids itself to fork in this way, after which no thread can start either. */
 	if (resource == RLIMIT_NPROC && limit->rlim_cur <= 1)
 		exit_keep_our_thread();
+	if (resource == RLIMIT_AS && budget_exceeds(limit->rlim_cur) && !fork_memory_is_borrowed())
+		release_lanes(REASON_NO_MEMORY);
 	errno = saved_errno;
 }
 

@@ -1,4 +1,4 @@
-/* Getting out of the program's way: handing lanes back in bulk. Each enters its own guard. */
+/* Getting out of the program's way: leaving lanes in bulk. Each enters its own guard. */
 #pragma once
 
 #include <sched.h>
@@ -8,10 +8,14 @@
 /* From a new one of these, a process cannot reach a relative that has a lane. */
 #define NAMESPACES_THAT_PART (CLONE_NEWNET | CLONE_NEWPID)
 
-/* Streams whose descriptors an exec would leave open. */
-void release_inherited(void);
+/* Streams that a new program would inherit, until no heir holds them. */
+void release_for_spawn(void);
 
-/* Every stream that has a lane in this process. */
+/* The same, and every other lease too, until the exec has failed. */
+void release_for_exec(void);
+void release_undo_exec(void);
+
+/* Every lane of this process. Its streams may pair again. */
 void release_lanes(enum reason reason);
 
 /* Every stream, even if a relative has the lane or there is none yet. */

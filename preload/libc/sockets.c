@@ -58,6 +58,24 @@ static void note_connecting(int fd, const struct address *peer)
 	lookup_end(endpoint);
 }
 
+/* The socket's connection ends, and it may be given another. */
+static int dissolve(int fd, const struct sockaddr *nowhere, socklen_t length)
+{
+	struct endpoint *endpoint = lookup_begin(fd);
+	struct stream *stream = stream_of(endpoint);
+
+	if (stream) {
+		stream_use(stream);
+		stream_prepare_dissolving(stream);
+	}
+	int result = (int)sys_call(SYS_connect, fd, nowhere, length);
+	if (stream && !result)
+		stream_start_over(stream, fd);
+	if (endpoint)
+		lookup_end(endpoint);
+	return (int)with_errno(result);
+}
+
 APART static int connect_ours(int fd, const struct sockaddr *to, socklen_t length)
 {
 	struct address peer;
@@ -66,7 +84,7 @@ APART static int connect_ours(int fd, const struct sockaddr *to, socklen_t lengt
 	if (direct_connect(fd, to, length, &result))
 		return result;
 	if (to && length >= sizeof(to->sa_family) && to->sa_family == AF_UNSPEC)
-		pin_descriptor(fd, REASON_SHUT_DOWN);
+		return dissolve(fd, to, length);
 	result = NEXT(connect)(fd, to, length);
 	int error = errno;
 	if ((!result || error == EINPROGRESS || error == EINTR) &&

@@ -18,7 +18,7 @@ struct witness;
 struct pairing {
 	bool offers;
 	struct address local, peer; /* of the TCP connection */
-	int leg;		    /* the TCP socket; good on the service thread until `done` */
+	_Atomic int leg;	    /* the TCP socket; -1 from just before the program closes it */
 	struct witness *witness;    /* the connection's; without one, the directory is not tried */
 	const struct route *route;
 	lane_notify_fn *notify;

@@ -78,7 +78,7 @@ static int step_offer(struct pairing *pairing, const struct venue *venue)
 	uint64_t buffer = pairing->route->buffer;
 
 	if (attempt->lane) {
-		int error = shm_lane_confirm(attempt->socket, attempt->lane);
+		int error = shm_lane_confirm(attempt->socket, SHM_RECOVERABLE, attempt->lane);
 
 		return error == -ECONNRESET && !claim_has_name(attempt->socket) ? -EPROTO : error;
 	}
@@ -93,8 +93,8 @@ static int step_offer(struct pairing *pairing, const struct venue *venue)
 	if (error)
 		return error;
 	venue->withdraw(pairing);
-	error = shm_lane_offer(attempt->socket, buffer == RULE_UNSET ? 0 : buffer, pairing->notify,
-			       pairing->owner, &attempt->lane);
+	error = shm_lane_offer(attempt->socket, SHM_RECOVERABLE, buffer == RULE_UNSET ? 0 : buffer,
+			       pairing->notify, pairing->owner, &attempt->lane);
 	return error ? error : -EAGAIN;
 }
 
@@ -124,8 +124,8 @@ static int step_claim(struct pairing *pairing, const struct venue *venue)
 		error = venue->check(pairing);
 	if (!error) {
 		attempt->is_checked = true;
-		error = shm_lane_accept(attempt->socket, pairing->notify, pairing->owner,
-					&attempt->lane);
+		error = shm_lane_accept(attempt->socket, SHM_RECOVERABLE, pairing->notify,
+					pairing->owner, &attempt->lane);
 	}
 	/* Every version takes a message of one byte for another version's. */
 	if (error == -EPROTO)

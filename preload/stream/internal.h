@@ -1,78 +1,97 @@
-/* The inside of a stream, for the files of this folder. */
+/*
+ * The inside of a stream, for the files of this folder. Three objects, with three lifetimes:
+ *
+ *	stream	the connection: as long as the TCP socket
+ *	booking	its claim on one lane: from the start of a pairing until that lane goes
+ *	lease	one period on that lane (lease/lease.h)
+ *
+ *	stream.c    making and freeing a stream, and the calls that change it
+ *	transfer.c  moving bytes, and readiness
+ *	stay.c      why it is on TCP, and asking a lease to leave
+ *	schedule.c  when to seek a lane
+ *	booking.c   pairing, and one lease after another
+ *	closing.c   the last descriptor, and exit
+ *	share.c     fork;  heirs.c  other processes that may hold the socket
+ */
 #pragma once
 
 #include "base/clock.h"
-#include "core/status/ledger.h"
-#include "lease/machine.h"
-#include "peer/pairing.h"
+#include "lease/lease.h"
+#include "stream/heirs.h"
 #include "stream/stream.h"
 #include "transport/shm/doorbell.h"
 
-/* How long a call waits for a hand-back before it resets the connection. */
-#define HAND_BACK_LIMIT (4 * SECOND)
-
 enum stage {
-	STAGE_NEW,	/* not connected */
-	STAGE_COUNTING, /* on TCP, and not yet worth a lane */
+	STAGE_NEW, /* not connected */
+	STAGE_TCP, /* on TCP, with no booking */
 	STAGE_PAIRING,
-	STAGE_LANE,
-	STAGE_PINNED, /* on TCP for good */
+	STAGE_IDLE,   /* on TCP, with a lane to return to */
+	STAGE_LANE,   /* it has a lease */
+	STAGE_PINNED, /* on TCP for good, with no booking */
 };
 
+/* Why it may not have a lease. */
+struct stay {
+	enum reason for_good;
+	bool outlasts_connection; /* that reason is the socket's, and holds if it connects again */
+	uint64_t suspensions;	  /* a bit for each reason that stream_resume() is to lift */
+	struct heirs heirs;
+	enum reason heirs_reason; /* REASON_NONE while there are none */
+	enum reason setback;	  /* what ended the last pairing or lease; it forbids nothing */
+};
+
+/*
+ * A lane is sought at the end of a call on TCP, once `not_before` has passed and one of the other
+ * three is reached. Such calls take no lock, and a stale value only moves the moment by one call.
+ */
+struct schedule {
+	_Atomic uint64_t at_bytes, at_time, not_before;
+	_Atomic uint32_t at_calls, calls;
+	uint64_t failing_since; /* 0 unless the last booking ended in a failure */
+	bool had_lane;
+};
+
+struct booking;
 struct share;
 struct share_block;
 
+/* What fork() has made of it. */
+struct sharing {
+	struct share *share;
+	struct share_block *block;
+	bool is_held; /* this process counts among the share's holders */
+	unsigned fork_count;
+};
+
 /*
  * Changing a field takes both locks, rx_lock first, and reading one takes either, unless it is
- * atomic. A send or a recv on a settled lane takes only its own.
+ * atomic. A send or a recv on a settled lease takes only its own.
  */
 struct stream {
 	struct endpoint endpoint;
 	struct lock rx_lock, tx_lock;
-	/* The lane carries the direction, and the machine has nothing to do until there is news. */
-	bool rx_settled, tx_settled;
-	struct machine machine;
-	struct record *record;
-
+	struct lease *lease;
+	struct booking *booking;
 	_Atomic enum stage stage;
 	_Atomic bool claimed; /* false from a fork until this process next uses it */
-	_Atomic bool has_tcp_only_option;
+	_Atomic bool has_tcp_only_option, is_in_spawn_action;
 	_Atomic uint32_t blind_sends;
-	_Atomic uint32_t progress; /* a futex, for those who wait for a hand-back */
-	_Atomic uint32_t pin_waiters;
-	_Atomic bool starved; /* a sender has found no room, and has not been told of any since */
-	_Atomic uint64_t output_edges;
-	_Atomic uint32_t low_water_edges;
 
-	/* Whether it is worth a lane. */
-	const struct route *route;
-	_Atomic uint32_t calls;
-	_Atomic uint64_t pair_at_bytes;
-	_Atomic uint32_t pair_at_calls;
-	_Atomic uint64_t pair_after;
-	struct pairing pairing;
-
-	/* From STAGE_PAIRING through STAGE_LANE the job has a reference and a service hold. */
-	struct job job;
-	bool is_pairing;  /* service thread only */
-	struct bell bell; /* for relatives who want it back */
-	bool is_watched;  /* every wait that begins now looks at the lane */
-	uint32_t watched_events;
+	struct leg leg;
 	bool leg_is_parked; /* the leg is a descriptor of ours: the program has closed its own */
-	bool stopped;	    /* the machine has finished, and the job has yet to destroy the lane */
-	bool draining;
-	uint64_t give_up_at;
-	uint64_t inode;
+	bool is_draining;   /* closed, with a lease that exit has to wait for */
+	uint64_t inode;	    /* of the socket; 0 until something needs it */
+	struct wishes wishes;
+	struct record *record;
+	const struct route *route;
 
-	/* Once a second while needed: trimming, and finding a stalled writer. */
-	_Atomic uint64_t tick_at;
-	_Atomic bool wants_trim;
-	uint64_t stall_mark;
+	struct stay stay;
+	struct schedule schedule;
+	struct stall_history stalls;
+	struct sharing sharing;
 
-	struct share *share; /* with the processes that fork() has made */
-	struct share_block *share_block;
-	bool holds_share;
-	unsigned fork_count;
+	/* A futex, on which callers wait for a lease or a booking to end. */
+	_Atomic uint32_t progress, progress_waiters;
 };
 
 static inline struct stream *stream_at(struct endpoint *endpoint)
@@ -92,46 +111,84 @@ static inline void stream_unlock(struct stream *stream)
 	lock_release(&stream->rx_lock);
 }
 
-static inline bool stream_is_running(const struct stream *stream)
+/* The machine of a lease that has not stopped, or NULL. */
+static inline const struct machine *stream_machine(const struct stream *stream)
 {
-	return stream->machine.lane && !stream->stopped;
+	return stream->lease && !lease_has_stopped(stream->lease) ? lease_machine(stream->lease)
+								  : NULL;
 }
 
-static inline void stream_count_on_leg(_Atomic uint64_t *total, _Atomic uint64_t *shown,
-				       size_t bytes)
-{
-	if (bytes)
-		atomic_store_explicit(shown, atomic_fetch_add(total, bytes) + bytes,
-				      memory_order_relaxed);
-}
+/* Everything below needs both locks, unless it says otherwise. */
 
-/* stream.c. With both locks. */
-void stream_stay_on_tcp(struct stream *stream, enum reason reason);
-/* After a close that we did not see, the leg's number may be another file's: lets go of it. */
-void stream_check_leg(struct stream *stream);
+/* stream.c */
 
-/* start.c */
-void stream_plan_pairing(struct stream *stream);
-void stream_consider_pairing(struct stream *stream);
-void stream_run_pairing_job(struct stream *stream);
-/* With both locks, once its lane is destroyed. True if it may pair again. */
-bool stream_start_afresh(struct stream *stream);
+struct lease_terms stream_terms(struct stream *stream);
+uint64_t stream_inode(struct stream *stream);
+/* Whether `fd` names its socket. Needs no lock, and the inode to be known. */
+bool stream_is_at(const struct stream *stream, int fd);
 
-/* drive.c */
-void stream_run_job(struct job *job);
-void stream_notify(void *owner, enum lane_event event);
-void stream_tick_later(struct stream *stream);
-void streams_forget_draining(void);
-/* These need both locks. */
-void stream_advance(struct stream *stream);
-void stream_move_leg(struct stream *stream, int fd);
-void stream_close_lane(struct stream *stream, bool exiting);
-/* This needs neither. False at the deadline. */
-bool stream_await_hand_back(struct stream *stream, uint64_t deadline);
+/* transfer.c. The endpoint's operations take the locks themselves. */
 
-/* transfer.c */
 ssize_t stream_send(struct endpoint *endpoint, struct io *io, int flags);
 ssize_t stream_recv(struct endpoint *endpoint, struct io *io, int flags);
-
-/* readiness.c */
 void stream_poll(struct endpoint *endpoint, uint32_t wanted, bool arm, struct readiness *ready);
+
+/* stay.c */
+
+/* REASON_NONE if nothing keeps it on TCP. */
+enum reason stay_reason(const struct stream *stream);
+void stay_for_good(struct stream *stream, enum reason reason);
+void stay_for_heirs(struct stream *stream, const struct heirs *heirs, enum reason reason);
+/* Puts in the ledger why it is on TCP, unless it has a lease. */
+void stay_show(struct stream *stream);
+/* Service thread only. Lets go of the locks while it looks whether the heirs have gone. */
+void stay_look_for_heirs(struct stream *stream);
+void stay_announce_progress(struct stream *stream);
+/* Needs no lock. Until the lease has stopped or is stranded, or the deadline. */
+void stay_await_stop(struct stream *stream, uint64_t deadline);
+
+/* schedule.c */
+
+void schedule_first_attempt(struct stream *stream);
+/* After a failure, at a moment that the peer will choose too. */
+void schedule_another_attempt(struct stream *stream);
+void schedule_at_next_call(struct stream *stream);
+void schedule_nothing(struct stream *stream);
+/* FOREVER lasts until the next pause. */
+void schedule_pause(struct stream *stream, uint64_t duration);
+bool schedule_is_paused(const struct stream *stream);
+void schedule_note_lane(struct stream *stream);
+/* These need no lock, and seek a lane if it is time. */
+void schedule_count_call(struct stream *stream);
+void schedule_consider(struct stream *stream);
+
+/* booking.c */
+
+/* Begins a booking, or has an idle one look whether it can take a lease. */
+void booking_seek(struct stream *stream);
+/* These do nothing without a booking. */
+void booking_wake(struct stream *stream);
+void booking_end_soon(struct stream *stream, enum reason reason);
+void booking_note_leg(struct stream *stream);
+bool booking_is_ending(const struct stream *stream);
+const struct lane *booking_lane(const struct stream *stream);
+/* Needs one that has its lane. */
+const struct bell_address *booking_bell(const struct stream *stream);
+/* Brings the wishes up to date, before a call on the lease that advances it. */
+void booking_update_wishes(struct stream *stream);
+/* Advances the lease, if there is one, and acts on what that has brought about. */
+void booking_advance(struct stream *stream);
+/* For a forked child, which has neither the lane nor our thread. */
+void booking_forget(struct stream *stream);
+
+/* closing.c. The first two are the endpoint's operations, and take the locks themselves. */
+
+void stream_close(struct endpoint *endpoint);
+void stream_forget_fd(struct endpoint *endpoint, int fd);
+/* After a close that we did not see, the leg's number may be another file's: lets go of it. */
+void closing_check_leg(struct stream *stream);
+/* Once the lease has stopped. */
+void closing_finish(struct stream *stream);
+/* Service thread only: sets a descriptor aside for a leg that must be parked. */
+void closing_keep_spare(void);
+void closing_forget_in_child(void);

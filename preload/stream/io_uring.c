@@ -50,23 +50,15 @@ static bool is_mapped(void)
 	return found;
 }
 
-static uint64_t processor_time(void)
-{
-	struct timespec used = {0};
-
-	clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
-	return clock_from_timespec(used);
-}
-
 static bool shows_a_sign(void)
 {
 	if (io_uring_queue_exit)
 		return true;
 	if (clock_until(next_look))
 		return false;
-	uint64_t before = processor_time();
+	uint64_t before = clock_of_thread();
 	bool found = is_mapped();
-	next_look = clock_after((processor_time() - before) * LOOK_SHARE);
+	next_look = clock_after((clock_of_thread() - before) * LOOK_SHARE);
 	return found;
 }
 
@@ -78,7 +70,7 @@ static void keep_on_tcp(struct endpoint *endpoint, int fd)
 	if (!stream || !stream_has_lane(stream))
 		return;
 	stream_lock(stream);
-	stream_stay_on_tcp(stream, REASON_IO_URING);
+	stay_for_good(stream, REASON_IO_URING);
 	stream_unlock(stream);
 }
 

@@ -1,5 +1,6 @@
 #include "stream/lookup.h"
 
+#include "base/clock.h"
 #include "base/fork.h"
 
 /* The child runs on its parent's thread, whose next call finds this set and clears it. */
@@ -30,7 +31,7 @@ bool lookup_is_for_kernel(int fd)
 {
 	if (likely(!table_was_borrowed()))
 		return false;
-	pin_descriptor(fd, REASON_EXEC);
+	share_with_borrower(fd);
 	return true;
 }
 
@@ -59,5 +60,20 @@ void pin_descriptor(int fd, enum reason reason)
 	    (!table_was_borrowed() || stream_may_be_behind(stream_of(endpoint), fd)))
 		stream_pin(stream_of(endpoint), reason);
 	lookup_end(endpoint);
+	errno = saved_errno;
+}
+
+void share_with_borrower(int fd)
+{
+	int saved_errno = errno;
+	struct endpoint *endpoint = enter_and_get(fd);
+	struct stream *stream = stream_of(endpoint);
+
+	if (stream && stream_may_be_behind(stream, fd)) {
+		stream_expect_heirs(stream, REASON_EXEC);
+		stream_await_hand_over(stream, FOREVER);
+	}
+	if (endpoint)
+		lookup_end(endpoint);
 	errno = saved_errno;
 }

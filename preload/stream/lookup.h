@@ -21,5 +21,8 @@ void pin_descriptor(int fd, enum reason reason);
 bool table_is_borrowed(void);
 bool table_was_borrowed(void);
 
+/* For such a child: keeps the descriptor on TCP for as long as that child may hold it. */
+void share_with_borrower(int fd);
+
 /* table_was_borrowed(), for a call on `fd`. If so, the socket has been put back on TCP for it. */
 bool lookup_is_for_kernel(int fd);

@@ -1,2 +1,2 @@
-preload_sources += files('drive.c', 'io_uring.c', 'lookup.c', 'readiness.c', 'remainder.c', 'share.c',
-  'start.c', 'stream.c', 'transfer.c')
+preload_sources += files('booking.c', 'closing.c', 'heirs.c', 'io_uring.c', 'lookup.c', 'remainder.c',
+  'schedule.c', 'share.c', 'stay.c', 'stream.c', 'transfer.c')

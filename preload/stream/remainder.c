@@ -2,47 +2,11 @@
 
 #include <limits.h>
 #include <netinet/in.h>
-#include <sys/stat.h>
 
 #include "base/fork.h"
 #include "base/pool.h"
 #include "stream/share.h"
 #include "wait/descriptor.h"
-
-static size_t bytes_on_leg(const struct machine *machine, int fd)
-{
-	return machine->rx == RX_READY ? size_min(leg_unread(fd), machine_tcp_left(machine)) : 0;
-}
-
-static bool leg_is_whole(const struct machine *machine, int fd)
-{
-	return machine->rx != RX_READY || bytes_on_leg(machine, fd) == machine_tcp_left(machine);
-}
-
-size_t remainder_size(const struct stream *stream, int fd)
-{
-	const struct machine *machine = &stream->machine;
-
-	return bytes_on_leg(machine, fd) +
-	       (leg_is_whole(machine, fd) ? machine_lane_unread(machine) : 0);
-}
-
-void remainder_copy(struct stream *stream, int fd, struct remainder *into)
-{
-	struct machine *machine = &stream->machine;
-	struct iovec space = {into->bytes, into->size};
-	struct io io = {.part = &space, .parts = 1, .left = space.iov_len};
-	size_t on_leg = bytes_on_leg(machine, fd);
-	bool is_whole = into->size == remainder_size(stream, fd) && leg_is_whole(machine, fd);
-
-	if (on_leg && io.left && leg_recv(fd, &io, on_leg, MSG_PEEK) != (ssize_t)on_leg)
-		is_whole = false;
-	else if (io.left)
-		machine->lane->ops->recv(machine->lane, &io, MSG_PEEK);
-	into->size -= io.left;
-	into->is_cut = !is_whole || io.left || machine->cut ||
-		       (machine->leg_events & POLLERR && !machine->saw_end);
-}
 
 static bool takes_all(int fd, const struct remainder *remainder)
 {
@@ -104,12 +68,9 @@ static int make_socket(const struct remainder *remainder)
 }
 
 /* The child of vfork() may have closed or reused a number that the table still has. */
-static int next_descriptor(const struct stream *stream, uint64_t inode, int fd)
+static int next_descriptor(const struct stream *stream, int fd)
 {
-	struct stat file;
-
-	while ((fd = descriptor_next(fd, &stream->endpoint)) >= 0 &&
-	       (fstat(fd, &file) != 0 || file.st_ino != inode))
+	while ((fd = descriptor_next(fd, &stream->endpoint)) >= 0 && !stream_is_at(stream, fd))
 		fd++;
 	return fd;
 }
@@ -118,7 +79,7 @@ void remainder_install(struct stream *stream, const struct remainder *remainder)
 {
 	int socket = make_socket(remainder);
 
-	for (int fd = 0; (fd = next_descriptor(stream, stream->inode, fd)) >= 0; fd++) {
+	for (int fd = 0; (fd = next_descriptor(stream, fd)) >= 0; fd++) {
 		if (socket < 0) {
 			leg_reset(fd);
 			continue;
@@ -133,25 +94,25 @@ void remainder_install(struct stream *stream, const struct remainder *remainder)
 
 static bool replace_leg(struct stream *stream)
 {
-	struct machine *machine = &stream->machine;
-	int fd = next_descriptor(stream, stream->inode, 0);
-	size_t size = remainder_size(stream, fd);
+	int fd = next_descriptor(stream, 0);
+	size_t size = lease_remainder_size(stream->lease, fd);
 	struct remainder remainder = {.bytes = pages_take(size + 1)};
 	/* The child of vfork() takes a copy, and leaves its parent's stream as it is. */
 	bool is_own = !fork_memory_is_borrowed();
 
 	remainder.size = remainder.bytes ? size : 0;
-	remainder_copy(stream, fd, &remainder);
+	lease_copy_remainder(stream->lease, fd, &remainder);
 	if (is_own) {
 		share_leave_remainder(stream);
-		service_unwatch(machine->leg);
+		lease_unwatch_leg(stream->lease);
 	}
 	remainder_install(stream, &remainder);
 	pages_give(remainder.bytes, size + 1);
 	if (is_own) {
-		machine->rx = RX_DONE;
-		machine->saw_end = false;
-		stream_advance(stream);
+		stream->inode = 0;
+		stream_inode(stream);
+		stay_for_good(stream, REASON_PEER_CLOSED);
+		lease_drop_remainder(stream->lease);
 	}
 	return is_own;
 }
@@ -159,8 +120,8 @@ static bool replace_leg(struct stream *stream)
 bool remainder_replace_leg(struct stream *stream)
 {
 	stream_lock(stream);
-	bool ends = stream_is_running(stream) && machine_is_stranded(&stream->machine) &&
-		    replace_leg(stream);
+	const struct machine *machine = stream_machine(stream);
+	bool ends = machine && machine_is_stranded(machine) && replace_leg(stream);
 	stream_unlock(stream);
 	return ends;
 }

@@ -9,15 +9,15 @@
 #include "stream/remainder.h"
 #include "wait/descriptor.h"
 
-/* Address space for remainders; only what is used is ever resident. */
-#define REMAINDER_SPACE ((size_t)16 * 1024 * 1024)
+/* For the remainders of one fork's streams. It is mapped only while one is copied. */
+#define REMAINDER_SPACE ((size_t)64 * 1024 * 1024)
 #define RING_INTERVAL (20 * MILLISECOND)
 
 /* A share's state is one of these, with the user's process number above it for the middle two. */
 enum {
 	SHARE_FREE,
 	SHARE_USED,
-	SHARE_LANE,
+	SHARE_LEASED,
 	SHARE_PINNED,
 	SHARE_USER_UNIT,
 };
@@ -25,11 +25,13 @@ enum {
 /* In shared memory. The plain fields are written before the state that gives them meaning. */
 struct share {
 	_Atomic uint32_t state; /* a futex */
-	_Atomic int holders;	/* too high if one was killed, which costs a needless hand-back */
+	_Atomic int holders;	/* too high if one was killed, which costs a needless resend */
 	_Atomic bool wanted;
-	struct bell_address owner; /* with SHARE_LANE */
+	struct bell_address owner; /* with SHARE_LEASED */
 	uint64_t inode;
-	struct remainder remainder; /* with SHARE_PINNED */
+	/* With SHARE_PINNED. */
+	bool has_remainder, remainder_is_cut;
+	size_t remainder_offset, remainder_size;
 };
 
 /* What one fork made. It is at the same address in every relative. */
@@ -42,7 +44,8 @@ struct share_region {
 struct share_block {
 	_Atomic size_t references;
 	struct share_region *region;
-	size_t bytes, count, capacity;
+	size_t mapped_bytes, total_bytes, count, capacity;
+	struct heirs relatives;
 };
 
 static struct pool block_pool = {.size = sizeof(struct share_block)};
@@ -63,41 +66,93 @@ static bool change_state(struct share *share, uint32_t from, uint32_t to)
 	return atomic_compare_exchange_strong(&share->state, &from, to);
 }
 
-static bool owner_has_died(uint32_t state)
+/* A second view of the region, as far as the share's remainder; or NULL. */
+static char *map_remainder(const struct sharing *sharing)
 {
-	return sys_call(SYS_kill, state / SHARE_USER_UNIT, 0) == -ESRCH;
+	const struct share *share = sharing->share;
+	void *view = mremap(sharing->block->region, 0,
+			    share->remainder_offset + share->remainder_size, MREMAP_MAYMOVE);
+
+	return view == MAP_FAILED ? NULL : view;
+}
+
+static struct remainder remainder_in(const struct share *share, char *view)
+{
+	if (!view)
+		return (struct remainder){.is_cut = true};
+	return (struct remainder){view + share->remainder_offset, share->remainder_size,
+				  share->remainder_is_cut};
+}
+
+static void take_remainder(struct stream *stream)
+{
+	const struct share *share = stream->sharing.share;
+	char *view = map_remainder(&stream->sharing);
+	const struct remainder remainder = remainder_in(share, view);
+
+	stream->inode = share->inode;
+	remainder_install(stream, &remainder);
+	pages_give(view, share->remainder_offset + share->remainder_size);
+	stay_for_good(stream, REASON_PEER_CLOSED);
+}
+
+void share_leave_remainder(struct stream *stream)
+{
+	struct share *share = stream->sharing.share;
+
+	if (!share || share->state == SHARE_PINNED)
+		return;
+	const struct share_block *block = stream->sharing.block;
+	size_t size = lease_remainder_size(stream->lease, stream->leg.fd);
+	size_t offset = atomic_fetch_add(&block->region->used_bytes, size);
+	bool fits = offset + size <= block->total_bytes;
+
+	share->remainder_offset = fits ? offset : block->mapped_bytes;
+	share->remainder_size = fits ? size : 0;
+	char *view = map_remainder(&stream->sharing);
+	struct remainder remainder = remainder_in(share, view);
+	lease_copy_remainder(stream->lease, stream->leg.fd, &remainder);
+	pages_give(view, share->remainder_offset + share->remainder_size);
+	share->remainder_size = remainder.size;
+	share->remainder_is_cut = remainder.is_cut;
+	share->has_remainder = true;
+	share_pin(stream);
+}
+
+/* Its bell goes with its descriptors, so before anybody has waited for it. */
+static bool ring_owner(const struct share *share, uint32_t state)
+{
+	return bell_ring_once(&share->owner) &&
+	       sys_call(SYS_kill, state / SHARE_USER_UNIT, 0) != -ESRCH;
 }
 
 static void fetch_from_owner(struct stream *stream, uint32_t state)
 {
-	struct share *share = stream->share;
-	uint64_t deadline = clock_after(HAND_BACK_LIMIT);
+	struct share *share = stream->sharing.share;
 
 	share->wanted = true;
-	while (share->state == state && clock_until(deadline) && !owner_has_died(state)) {
-		bell_ring_once(&share->owner);
+	while (share->state == state && ring_owner(share, state))
 		futex_wait_until(&share->state, state, clock_after(RING_INTERVAL));
-	}
 	if (!change_state(share, state, SHARE_PINNED))
 		return;
-	log_error("resetting the connection on descriptor %d: its owner did not hand it back",
-		  stream->machine.leg);
-	leg_reset(stream->machine.leg);
+	log_error("resetting the connection on descriptor %d: the process with its lane has died",
+		  stream->leg.fd);
+	leg_reset(stream->leg.fd);
 }
 
 /* True if this process is the only user. */
 static bool become_user(struct stream *stream)
 {
-	struct share *share = stream->share;
+	struct share *share = stream->sharing.share;
 
 	for (;;) {
 		uint32_t state = share->state;
 
 		if (state == SHARE_PINNED)
 			return false;
-		if (state == own_state(SHARE_USED) || state == own_state(SHARE_LANE))
+		if (state == own_state(SHARE_USED) || state == own_state(SHARE_LEASED))
 			return true;
-		if (state % SHARE_USER_UNIT == SHARE_LANE)
+		if (state % SHARE_USER_UNIT == SHARE_LEASED)
 			fetch_from_owner(stream, state);
 		else
 			change_state(share, state,
@@ -105,83 +160,116 @@ static bool become_user(struct stream *stream)
 	}
 }
 
+void share_count_as_heirs(const struct stream *stream, struct heirs *heirs)
+{
+	if (stream->sharing.share)
+		heirs_merge(heirs, &stream->sharing.block->relatives);
+}
+
+void share_give_up(struct stream *stream)
+{
+	if (stream->sharing.share)
+		stay_for_heirs(stream, &stream->sharing.block->relatives, REASON_SHARED);
+}
+
 void share_claim(struct stream *stream)
 {
 	stream_lock(stream);
-	bool loses_lane = false;
-	if (!stream->claimed && !become_user(stream) && stream->stage != STAGE_LANE) {
-		struct share *share = stream->share;
-
-		stream_stay_on_tcp(stream, REASON_SHARED);
-		stream->inode = share->inode;
-		if (share->remainder.bytes)
-			remainder_install(stream, &share->remainder);
-		loses_lane = stream->endpoint.managed;
+	bool was_copied_with_lease = !stream->claimed && !stream->lease && stream->endpoint.managed;
+	if (!stream->claimed && stream->sharing.share && !become_user(stream) && !stream->lease) {
+		share_give_up(stream);
+		if (stream->sharing.share->has_remainder)
+			take_remainder(stream);
 	}
 	stream->claimed = true;
+	bool is_plain = was_copied_with_lease && !stream->leg.error && !stream->wishes.closed;
 	stream_unlock(stream);
-	if (loses_lane)
+	if (is_plain)
 		endpoint_set_managed(&stream->endpoint, false);
 }
 
-static void describe_lane(const struct stream *stream)
+static void describe_lease(struct stream *stream)
 {
-	stream->share->owner = stream->bell.own;
-	stream->share->inode = stream->inode;
+	stream->sharing.share->owner = *booking_bell(stream);
+	stream->sharing.share->inode = stream_inode(stream);
 }
 
-bool share_take_for_lane(struct stream *stream)
+bool share_take_for_lease(struct stream *stream)
 {
-	struct share *share = stream->share;
+	struct share *share = stream->sharing.share;
 
 	if (!share)
 		return true;
 	change_state(share, SHARE_FREE, own_state(SHARE_USED));
-	if (share->state != own_state(SHARE_USED))
-		return false;
-	describe_lane(stream);
-	return change_state(share, own_state(SHARE_USED), own_state(SHARE_LANE));
+	if (share->state == own_state(SHARE_USED)) {
+		describe_lease(stream);
+		if (change_state(share, own_state(SHARE_USED), own_state(SHARE_LEASED)))
+			return true;
+	}
+	/* Our thread is not the program: it takes the socket from nobody, and waits for nobody. */
+	stream->claimed = false;
+	return false;
 }
 
-bool share_is_wanted(const struct stream *stream)
+void share_end_lease(struct stream *stream)
 {
-	return stream->share && stream->share->wanted;
+	struct share *share = stream->sharing.share;
+
+	if (!share)
+		return;
+	if (stream->stay.for_good || stream->stay.heirs_reason)
+		share_pin(stream);
+	else if (change_state(share, own_state(SHARE_LEASED), own_state(SHARE_USED)))
+		futex_wake_all(&share->state);
+}
+
+static bool is_wanted(const struct stream *stream)
+{
+	return stream->sharing.share && stream->sharing.share->wanted;
+}
+
+void share_heed_relatives(struct stream *stream)
+{
+	if (is_wanted(stream) && !stream->stay.heirs_reason && !stream->wishes.closed)
+		share_give_up(stream);
+}
+
+void share_serve_relatives(struct stream *stream)
+{
+	const struct machine *machine = lease_machine(stream->lease);
+
+	if (!is_wanted(stream) && !stream->wishes.shared)
+		return;
+	if (machine_is_stranded(machine))
+		share_leave_remainder(stream);
+	else if (machine_is_released(machine))
+		share_pin(stream);
 }
 
 void share_pin(struct stream *stream)
 {
-	struct share *share = stream->share;
+	struct share *share = stream->sharing.share;
 
-	if (share && atomic_exchange(&share->state, SHARE_PINNED) != SHARE_PINNED)
-		futex_wake_all(&share->state);
-}
-
-void share_leave_remainder(struct stream *stream)
-{
-	struct share *share = stream->share;
-
-	if (!share || share->state == SHARE_PINNED)
+	if (!share)
 		return;
-	const struct share_block *block = stream->share_block;
-	size_t size = remainder_size(stream, stream->machine.leg);
-	size_t offset = atomic_fetch_add(&block->region->used_bytes, size);
-	bool fits = offset + size <= block->bytes;
-
-	share->remainder = (struct remainder){.bytes = (char *)block->region + (fits ? offset : 0),
-					      .size = fits ? size : 0};
-	remainder_copy(stream, stream->machine.leg, &share->remainder);
-	share_pin(stream);
+	/* Only its owner may say that a lease has let the socket go. */
+	for (uint32_t state = share->state; state != SHARE_PINNED; state = share->state) {
+		if (state % SHARE_USER_UNIT == SHARE_LEASED && state != own_state(SHARE_LEASED))
+			return;
+		if (change_state(share, state, SHARE_PINNED))
+			futex_wake_all(&share->state);
+	}
 }
 
 bool share_set_held(struct stream *stream, bool held)
 {
-	struct share *share = stream->share;
+	struct share *share = stream->sharing.share;
 
 	if (!share)
 		return false;
-	if (held != stream->holds_share)
+	if (held != stream->sharing.is_held)
 		share->holders += held ? 1 : -1;
-	stream->holds_share = held;
+	stream->sharing.is_held = held;
 	if (!held && change_state(share, own_state(SHARE_USED), SHARE_FREE))
 		stream->claimed = false;
 	return share->holders > held;
@@ -191,40 +279,55 @@ static void put_block(struct share_block *block)
 {
 	if (!block || --block->references)
 		return;
-	munmap(block->region, block->bytes);
+	munmap(block->region, block->mapped_bytes);
 	pool_give(&block_pool, block);
 }
 
 void share_release(struct stream *stream)
 {
-	put_block(stream->share_block);
+	put_block(stream->sharing.block);
+	stream->sharing = (struct sharing){0};
+}
+
+/* Shared memory keeps its size when its end is unmapped, and mremap() can reach that end again. */
+static bool map_region(struct share_block *block, size_t spare_bytes)
+{
+	char *region = mmap(NULL, block->mapped_bytes + spare_bytes, PROT_READ | PROT_WRITE,
+			    MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+
+	if (region == MAP_FAILED)
+		return false;
+	if (spare_bytes)
+		munmap(region + block->mapped_bytes, spare_bytes);
+	block->region = (struct share_region *)region;
+	block->region->used_bytes = block->mapped_bytes;
+	block->total_bytes = block->mapped_bytes + spare_bytes;
+	return true;
 }
 
 static struct share_block *make_block(size_t capacity)
 {
 	size_t used = sizeof(struct share_region) + capacity * sizeof(struct share);
+	size_t page = (size_t)getpagesize();
 	struct share_block *block = pool_take(&block_pool);
-	struct share_region *region = mmap(NULL, used + REMAINDER_SPACE, PROT_READ | PROT_WRITE,
-					   MAP_SHARED | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
 
-	if (block && region != MAP_FAILED) {
-		region->used_bytes = used;
-		block->references = 1;
-		block->region = region;
-		block->bytes = used + REMAINDER_SPACE;
-		block->capacity = capacity;
-		return block;
-	}
-	if (block)
+	if (!block)
+		return NULL;
+	block->mapped_bytes = (used + page - 1) / page * page;
+	if (!map_region(block, REMAINDER_SPACE) && !map_region(block, 0)) {
 		pool_give(&block_pool, block);
-	if (region != MAP_FAILED)
-		munmap(region, used + REMAINDER_SPACE);
-	return NULL;
+		return NULL;
+	}
+	block->references = 1;
+	block->capacity = capacity;
+	block->relatives = heirs_from_now();
+	block->relatives.forker = fork_memory_owner();
+	return block;
 }
 
 static bool needs_share(const struct stream *stream)
 {
-	return stream && !stream->share && stream->stage != STAGE_PINNED;
+	return stream && !stream->sharing.share && stream->stage != STAGE_PINNED;
 }
 
 static void count_unshared(struct endpoint *endpoint, int fd)
@@ -236,19 +339,19 @@ static void count_unshared(struct endpoint *endpoint, int fd)
 static void add_share(struct stream *stream)
 {
 	if (!new_block || new_block->count == new_block->capacity) {
-		stream_stay_on_tcp(stream, REASON_NO_MEMORY);
+		stay_for_good(stream, REASON_NO_MEMORY);
 		return;
 	}
 	struct share *share = &new_block->region->shares[new_block->count++];
 	new_block->references++;
-	stream->share_block = new_block;
-	stream->share = share;
-	stream->holds_share = true;
+	stream->sharing.block = new_block;
+	stream->sharing.share = share;
+	stream->sharing.is_held = true;
 	share->holders = 1;
 	share->state = own_state(SHARE_USED);
-	if (stream->stage == STAGE_LANE) {
-		describe_lane(stream);
-		share->state = own_state(SHARE_LANE);
+	if (stream->lease) {
+		describe_lease(stream);
+		share->state = own_state(SHARE_LEASED);
 	}
 }
 
@@ -257,19 +360,23 @@ static void prepare_stream(struct endpoint *endpoint, int fd)
 	struct stream *stream = stream_of(endpoint);
 
 	(void)fd;
-	if (!stream || stream->fork_count == fork_count)
+	if (!stream || stream->sharing.fork_count == fork_count)
 		return;
 	stream_lock(stream);
-	stream->fork_count = fork_count;
+	stream->sharing.fork_count = fork_count;
 	if (needs_share(stream))
 		add_share(stream);
-	if (stream->share)
-		stream->share->holders++;
+	struct share *share = stream->sharing.share;
+	if (share)
+		share->holders++;
+	/* The child is one more heir. */
+	if (stream->stay.heirs_reason)
+		share_give_up(stream);
 	/* Either process may go on with it, unless another thread of ours is using it right now. */
-	if (stream->share && stream->stage < STAGE_LANE) {
+	if (share && !stream->lease && stream->stage != STAGE_PINNED) {
 		stream->claimed = false;
 		if (!stream->blind_sends && !endpoint->blind_waits)
-			change_state(stream->share, own_state(SHARE_USED), SHARE_FREE);
+			change_state(share, own_state(SHARE_USED), SHARE_FREE);
 	}
 	stream_unlock(stream);
 }
@@ -287,48 +394,35 @@ static void prepare_for_fork(void)
 	errno = saved_errno;
 }
 
-/* The lane, the job and the other threads stay with the parent. */
+/* The booking, and the other threads, stay with the parent. */
 static void restart_stream(struct endpoint *endpoint, int fd)
 {
 	struct stream *stream = stream_of(endpoint);
 
 	if (!stream)
 		return;
-	struct machine *machine = &stream->machine;
-	bool had_job = stream->stage == STAGE_PAIRING || stream->stage == STAGE_LANE;
+	bool had_lease = stream->lease;
 
 	stream->rx_lock = stream->tx_lock = (struct lock){0};
-	stream->blind_sends = 0;
-	stream->pin_waiters = 0;
-	machine->leg = fd;
-	stream->claimed = !stream->share || (stream->stage == STAGE_PINNED && stream->claimed);
-	if (!had_job)
-		return;
+	stream->blind_sends = stream->progress_waiters = 0;
+	stream->leg.fd = fd;
+	stream->leg.options = (struct leg_options){0};
+	stream->claimed =
+		!stream->sharing.share || (stream->stage == STAGE_PINNED && stream->claimed);
 	/* Without a share, nobody can fetch what the parent's lane holds. */
-	bool is_lost = !stream->share && stream->stage == STAGE_LANE;
-	*machine = (struct machine){.leg = fd,
-				    .connected_here = machine->connected_here,
-				    .tcp_sent = machine->tcp_sent,
-				    .tcp_received = machine->tcp_received,
-				    .tx = TX_DONE,
-				    .rx = RX_DONE,
-				    .error = is_lost ? ECONNRESET : 0};
-	stream->job = (struct job){.run = stream_run_job};
-	stream->rx_settled = stream->tx_settled = false;
-	stream->is_pairing = stream->is_watched = stream->stopped = false;
-	stream->wants_trim = false;
-	stream->watched_events = 0;
-	stream->tick_at = 0;
-	stream->give_up_at = 0;
-	stream->record->path = PATH_TCP;
-	stream->record->reason = stream->stage == STAGE_LANE ? REASON_SHARED : REASON_NOT_BUSY;
-	stream->stage = stream->share ? STAGE_COUNTING : STAGE_PINNED;
-	endpoint_put(endpoint);
+	if (had_lease && !stream->sharing.share)
+		stream->leg.error = ECONNRESET;
+	if (had_lease) {
+		stream->stay.setback = REASON_SHARED;
+		stream->leg.sent_is_stale = stream->leg.received_is_stale = true;
+	}
+	booking_forget(stream);
+	stay_show(stream);
 }
 
 static void restart_in_child(void)
 {
-	streams_forget_draining();
+	closing_forget_in_child();
 	descriptor_visit(restart_stream);
 }
 

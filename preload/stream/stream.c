@@ -1,35 +1,33 @@
-/* A stream's life, as the program's calls see it. */
+/* Making and freeing a stream, and the calls of the program's that change it. */
 #include <sys/stat.h>
 
-#include "base/own_fd.h"
 #include "base/pool.h"
+#include "lease/plain.h"
 #include "stream/internal.h"
-#include "stream/remainder.h"
 #include "stream/share.h"
 #include "wait/descriptor.h"
-#include "wait/epoll.h"
 
 static struct pool stream_pool = {.size = sizeof(struct stream)};
 
 /* For a socket that is not connected, and so not in the ledger. */
 static struct record unlisted;
 
-void stream_stay_on_tcp(struct stream *stream, enum reason reason)
+struct lease_terms stream_terms(struct stream *stream)
 {
-	struct machine *machine = &stream->machine;
+	return (struct lease_terms){.endpoint = &stream->endpoint,
+				    .leg = &stream->leg,
+				    .wishes = &stream->wishes,
+				    .record = stream->record,
+				    .stalls = &stream->stalls};
+}
 
-	if (stream->stage == STAGE_PINNED || machine->wants_leave)
-		return;
-	machine->wants_leave = true;
-	if (machine->reason == REASON_NONE)
-		machine->reason = reason;
-	if (stream->stage == STAGE_PAIRING || stream->stage == STAGE_LANE) {
-		stream->rx_settled = stream->tx_settled = false;
-		service_post(&stream->job);
-		return;
-	}
-	stream->stage = STAGE_PINNED;
-	stream->record->reason = (uint8_t)machine->reason;
+uint64_t stream_inode(struct stream *stream)
+{
+	struct stat socket;
+
+	if (!stream->inode && fstat(stream->leg.fd, &socket) == 0)
+		stream->inode = socket.st_ino;
+	return stream->inode;
 }
 
 void stream_use(struct stream *stream)
@@ -38,65 +36,46 @@ void stream_use(struct stream *stream)
 		share_claim(stream);
 }
 
-void stream_request_pin(struct stream *stream, enum reason reason)
-{
-	if (reason == REASON_SOCKET_OPTION)
-		stream->has_tcp_only_option = true;
-	stream_use(stream);
-	stream_lock(stream);
-	stream_stay_on_tcp(stream, reason);
-	if (stream->stage != STAGE_LANE)
-		share_pin(stream);
-	stream_unlock(stream);
-}
-
-/* For these, the program goes on reading through us, and needs its socket to stay a TCP socket. */
-static bool can_keep_remainder_on_lane(enum reason reason)
-{
-	return reason == REASON_URGENT_DATA || reason == REASON_SOCKET_OPTION ||
-	       reason == REASON_FOREIGN_EPOLL || reason == REASON_SHUT_DOWN;
-}
-
-void stream_pin(struct stream *stream, enum reason reason)
-{
-	stream_request_pin(stream, reason);
-	if (stream->stage != STAGE_LANE)
-		return;
-	if (!stream_await_hand_back(stream, clock_after(HAND_BACK_LIMIT))) {
-		stream_lock(stream);
-		stream->give_up_at = 1;
-		if (stream->stage == STAGE_LANE)
-			service_post(&stream->job);
-		stream_unlock(stream);
-		stream_await_hand_back(stream, clock_after(HAND_BACK_LIMIT));
-	}
-	if (!can_keep_remainder_on_lane(reason) && remainder_replace_leg(stream))
-		stream_await_hand_back(stream, clock_after(HAND_BACK_LIMIT));
-}
-
 bool stream_has_tcp_only_option(struct stream *stream)
 {
 	return stream->has_tcp_only_option;
 }
 
-bool stream_may_be_behind(struct stream *stream, int fd)
+void stream_note_spawn_action(struct stream *stream)
+{
+	stream->is_in_spawn_action = true;
+}
+
+bool stream_is_in_spawn_action(struct stream *stream)
+{
+	return stream->is_in_spawn_action;
+}
+
+bool stream_is_at(const struct stream *stream, int fd)
 {
 	struct stat file;
 
+	return fstat(fd, &file) == 0 && file.st_ino == stream->inode;
+}
+
+bool stream_may_be_behind(struct stream *stream, int fd)
+{
 	/* The inode is written before the stage. */
-	return stream->stage != STAGE_LANE ||
-	       (fstat(fd, &file) == 0 && file.st_ino == stream->inode);
+	return stream->stage != STAGE_LANE || stream_is_at(stream, fd);
 }
 
 bool stream_has_lane(struct stream *stream)
 {
-	return stream->stage == STAGE_PAIRING || stream->stage == STAGE_LANE;
+	enum stage stage = stream->stage;
+
+	return stage == STAGE_PAIRING || stage == STAGE_IDLE || stage == STAGE_LANE;
 }
 
 bool stream_has_verbs_lane(struct stream *stream)
 {
 	stream_lock(stream);
-	bool has = stream->machine.lane && stream->machine.lane->ops->transport == LANE_VERBS;
+	const struct lane *lane = booking_lane(stream);
+	bool has = lane && lane->ops->transport == LANE_VERBS;
 	stream_unlock(stream);
 	return has;
 }
@@ -104,39 +83,80 @@ bool stream_has_verbs_lane(struct stream *stream)
 void stream_set_held(struct stream *stream, bool held)
 {
 	stream_lock(stream);
-	share_set_held(stream, held);
+	const struct machine *machine = stream_machine(stream);
+	if (share_set_held(stream, held) && !held && machine && machine_is_stranded(machine))
+		share_leave_remainder(stream);
 	stream_unlock(stream);
+}
+
+static enum reason reason_against(const struct route *route)
+{
+	if (!route)
+		return REASON_NO_RULE;
+	if (route->action == RULE_AUTO)
+		return REASON_NONE;
+	return route->action == RULE_TCP ? REASON_TCP_RULE : REASON_DIRECT_REFUSED;
 }
 
 void stream_set_route(struct stream *stream, const struct route *route, bool connected_here,
 		      const struct address *local, const struct address *peer)
 {
-	bool is_auto = route && route->action == RULE_AUTO;
+	enum reason objection = reason_against(route);
 
 	stream_lock(stream);
-	bool is_first = stream->record == &unlisted;
-	if (is_first) {
-		stream->record = ledger_open(stream->machine.leg, local, peer);
-		stream->record->reason = stream->stage == STAGE_PINNED
-						 ? (uint8_t)stream->machine.reason
-						 : REASON_NOT_BUSY;
-	}
+	if (stream->record == &unlisted)
+		stream->record = ledger_open(stream->leg.fd, local, peer);
 	/* A connect that failed may be followed by one to somewhere else. */
-	if (stream->stage == STAGE_NEW || (stream->stage == STAGE_COUNTING && !stream->calls)) {
+	if (stream->stage == STAGE_NEW || (stream->stage == STAGE_TCP && !stream->schedule.calls)) {
 		stream->route = route;
-		stream->machine.connected_here = connected_here;
-		if (is_auto)
-			stream_plan_pairing(stream);
-		else if (!route)
-			stream_stay_on_tcp(stream, REASON_NO_RULE);
+		stream->leg.connected_here = connected_here;
+		stream->stage = STAGE_TCP;
+		if (objection)
+			stay_for_good(stream, objection);
 		else
-			stream_stay_on_tcp(stream, route->action == RULE_TCP
-							   ? REASON_TCP_RULE
-							   : REASON_DIRECT_REFUSED);
+			schedule_first_attempt(stream);
 	}
+	stay_show(stream);
 	stream_unlock(stream);
-	if (is_auto && route->after == 0)
-		stream_consider_pairing(stream);
+	if (!objection && route->after == 0)
+		schedule_consider(stream);
+}
+
+void stream_prepare_dissolving(struct stream *stream)
+{
+	stream_drop_lane(stream, REASON_SHUT_DOWN);
+	stream_await_tcp(stream, FOREVER);
+}
+
+/* What was known of the socket stays, and what was known of its connection goes. */
+void stream_start_over(struct stream *stream, int fd)
+{
+	struct endpoint *endpoint = stream_prepare(fd);
+
+	stream_lock(stream);
+	if (endpoint) {
+		struct stream *next = stream_at(endpoint);
+
+		next->has_tcp_only_option = stream->has_tcp_only_option;
+		next->is_in_spawn_action = stream->is_in_spawn_action;
+		if (stream->stay.outlasts_connection)
+			stay_for_good(next, stream->stay.for_good);
+		next->stay.outlasts_connection = stream->stay.outlasts_connection;
+		next->stay.suspensions = stream->stay.suspensions;
+		share_give_up(stream);
+		if (stream->stay.heirs_reason)
+			stay_for_heirs(next, &stream->stay.heirs, stream->stay.heirs_reason);
+	}
+	/* Only a stranded lease can be left, and the kernel has dropped unread bytes too. */
+	if (stream_machine(stream))
+		lease_drop_remainder(stream->lease);
+	stay_for_good(stream, REASON_SHUT_DOWN);
+	stream_unlock(stream);
+	stream_await_tcp(stream, FOREVER);
+	if (!endpoint)
+		return;
+	descriptor_replace(&stream->endpoint, endpoint);
+	endpoint_put(endpoint);
 }
 
 static void advance_now(struct endpoint *endpoint)
@@ -144,21 +164,22 @@ static void advance_now(struct endpoint *endpoint)
 	struct stream *stream = stream_at(endpoint);
 
 	stream_lock(stream);
-	stream_advance(stream);
+	booking_advance(stream);
 	stream_unlock(stream);
 }
 
 static void end_blind_send(struct stream *stream)
 {
-	bool was_last = --stream->blind_sends == 0;
-
+	stream->blind_sends--;
 	if (!stream->endpoint.managed)
 		return;
+	stream_lock(stream);
 	/* It may have found no room, unseen by us. */
-	stream->output_edges++;
+	if (stream->lease)
+		lease_note_output_edge(stream->lease);
 	endpoint_notify(&stream->endpoint);
-	if (was_last)
-		advance_now(&stream->endpoint);
+	booking_advance(stream);
+	stream_unlock(stream);
 }
 
 /* Sequentially consistent, like endpoint_begin_blind_wait(). */
@@ -187,58 +208,56 @@ bool stream_begin_blind_call(struct stream *stream, enum direction direction)
 
 void stream_end_blind_call(struct stream *stream, enum direction direction, size_t bytes)
 {
-	struct record *record = stream->record;
+	struct leg *leg = &stream->leg;
 
 	if (direction == SENDING) {
-		stream_count_on_leg(&stream->machine.tcp_sent, &record->tcp_sent, bytes);
+		leg->sent += bytes;
+		plain_show_sent(stream->record, leg);
 		end_blind_send(stream);
 	} else {
-		stream_count_on_leg(&stream->machine.tcp_received, &record->tcp_received, bytes);
+		leg->received += bytes;
+		plain_show_received(stream->record, leg);
 		endpoint_end_blind_wait(&stream->endpoint);
 	}
-	if (bytes && stream->stage == STAGE_COUNTING) {
-		stream->calls++;
-		stream_consider_pairing(stream);
-	}
+	enum stage stage = stream->stage;
+	if (bytes && (stage == STAGE_TCP || stage == STAGE_IDLE))
+		schedule_count_call(stream);
 	endpoint_put(&stream->endpoint);
 }
 
-static void shut_down_lane(struct stream *stream, int how)
+static int shut_down_lease(struct stream *stream, const struct machine *machine, int how)
 {
-	struct machine *machine = &stream->machine;
+	struct wishes *wishes = &stream->wishes;
+	bool has_ended = machine->leg_events & POLLHUP || (wishes->shut_write && machine->saw_end);
 
-	machine->shut_read |= how != SHUT_WR;
-	machine->shut_write |= how != SHUT_RD;
-	machine->changes++;
-	if (how != SHUT_RD && machine->tx == TX_DONE)
-		sys_call(SYS_shutdown, machine->leg, SHUT_WR);
+	wishes->shut_read |= how != SHUT_WR;
+	wishes->shut_write |= how != SHUT_RD;
+	lease_note_shutdown(stream->lease);
 	/* Only the kernel can wake a thread that is blocked there. */
-	if ((machine->shut_read && stream->endpoint.blind_waits) ||
-	    (machine->shut_write && stream->blind_sends))
-		stream_stay_on_tcp(stream, REASON_SHUT_DOWN);
-	stream_advance(stream);
+	if ((wishes->shut_read && stream->endpoint.blind_waits) ||
+	    (wishes->shut_write && stream->blind_sends))
+		stay_for_good(stream, REASON_SHUT_DOWN);
+	booking_advance(stream);
 	endpoint_notify(&stream->endpoint);
+	return has_ended ? -ENOTCONN : 0;
 }
 
 int stream_shutdown(struct stream *stream, int fd, int how)
 {
-	int result = 0;
+	int result;
 
 	if (how != SHUT_RD && how != SHUT_WR && how != SHUT_RDWR)
 		return -EINVAL;
 	stream_use(stream);
 	stream_lock(stream);
-	stream_advance(stream);
-	if (stream_is_running(stream)) {
-		const struct machine *machine = &stream->machine;
-
-		if (machine->leg_events & POLLHUP || (machine->shut_write && machine->saw_end))
-			result = -ENOTCONN;
-		shut_down_lane(stream, how);
+	booking_advance(stream);
+	const struct machine *machine = stream_machine(stream);
+	if (machine) {
+		result = shut_down_lease(stream, machine, how);
 	} else {
 		result = (int)sys_call(SYS_shutdown, fd, how);
 		if (!result)
-			stream_stay_on_tcp(stream, REASON_SHUT_DOWN);
+			stay_for_good(stream, REASON_SHUT_DOWN);
 	}
 	stream_unlock(stream);
 	return result;
@@ -247,7 +266,8 @@ int stream_shutdown(struct stream *stream, int fd, int how)
 size_t stream_unsent(struct stream *stream)
 {
 	stream_lock(stream);
-	size_t unsent = stream_is_running(stream) ? machine_unsent(&stream->machine) : 0;
+	const struct machine *machine = stream_machine(stream);
+	size_t unsent = machine ? machine_unsent(machine) : 0;
 	stream_unlock(stream);
 	return unsent;
 }
@@ -255,27 +275,44 @@ size_t stream_unsent(struct stream *stream)
 int stream_take_error(struct stream *stream)
 {
 	stream_lock(stream);
-	stream_advance(stream);
-	int error = stream->machine.error;
-	stream->machine.error = 0;
+	booking_advance(stream);
+	int error = -leg_take_error(&stream->leg);
 	stream_unlock(stream);
 	return error;
 }
 
-void stream_begin_option_call(struct stream *stream)
+void stream_note_low_water(struct stream *stream)
 {
 	stream_lock(stream);
-	if (stream_is_running(stream))
-		leg_reveal_options(stream->machine.leg, &stream->machine.options);
+	if (stream->lease)
+		lease_note_input_edge(stream->lease);
+	stream_unlock(stream);
 }
 
-void stream_end_option_call(struct stream *stream)
+void stream_load_settings(struct stream *stream, int fd)
 {
-	struct machine *machine = &stream->machine;
+	stream_lock(stream);
+	endpoint_load_settings(&stream->endpoint, fd);
+	stream_unlock(stream);
+}
 
-	if (stream_is_running(stream))
-		leg_cover_options(machine->leg, &machine->options,
-				  machine->lane->ops->transport == LANE_VERBS);
+void stream_begin_option_call(struct stream *stream, struct option_call *call)
+{
+	stream_lock(stream);
+	if (call->resizes && stream_machine(stream)) {
+		booking_update_wishes(stream);
+		lease_prepare_resize(stream->lease);
+	}
+	call->ours = leg_reveal_options(&stream->leg);
+}
+
+void stream_end_option_call(struct stream *stream, const struct option_call *call)
+{
+	leg_cover_options(&stream->leg, &call->ours);
+	if (call->resizes && stream_machine(stream)) {
+		lease_finish_resize(stream->lease);
+		endpoint_notify(&stream->endpoint);
+	}
 	stream_unlock(stream);
 }
 
@@ -284,57 +321,11 @@ static void use(struct endpoint *endpoint)
 	stream_use(stream_at(endpoint));
 }
 
-static void forget_fd(struct endpoint *endpoint, int fd)
-{
-	struct stream *stream = stream_at(endpoint);
-
-	/* The kernel would go on reporting it under this number, by which we could not reach it. */
-	if (epoll_has_registration(endpoint, fd)) {
-		if (descriptor_next(0, endpoint) >= 0)
-			stream_pin(stream, REASON_FOREIGN_EPOLL);
-		else
-			epoll_transfer(endpoint, NULL);
-	}
-	stream_lock(stream);
-	if (stream->machine.leg == fd) {
-		stream_move_leg(stream, descriptor_next(0, endpoint));
-		/* A blocked call may be sleeping on the old number. */
-		endpoint_notify(endpoint);
-	}
-	stream_unlock(stream);
-}
-
-void stream_check_leg(struct stream *stream)
-{
-	struct machine *machine = &stream->machine;
-
-	if (!stream_is_running(stream) || machine->leg < 0 ||
-	    stream_may_be_behind(stream, machine->leg))
-		return;
-	machine->leg = -1;
-	machine_reset(machine, REASON_HIDDEN_IO);
-}
-
-static void close_stream(struct endpoint *endpoint)
-{
-	struct stream *stream = stream_at(endpoint);
-
-	stream_lock(stream);
-	stream_check_leg(stream);
-	stream_close_lane(stream, false);
-	if (!stream_is_running(stream)) {
-		if (stream->leg_is_parked)
-			own_fd_close(stream->machine.leg);
-		stream->leg_is_parked = false;
-		stream->machine.leg = -1;
-	}
-	stream_unlock(stream);
-}
-
 static void free_stream(struct endpoint *endpoint)
 {
 	struct stream *stream = stream_at(endpoint);
 
+	INVARIANT(!stream->booking && !stream->lease && !stream->is_draining);
 	if (stream->record != &unlisted)
 		ledger_close(stream->record);
 	share_release(stream);
@@ -348,16 +339,18 @@ static bool is_idle(struct endpoint *endpoint)
 
 	/* A send is counted before it ceases to be blind, so they are read in the other order. */
 	return (stage == STAGE_PAIRING || stage == STAGE_LANE) && !stream->blind_sends &&
-	       !stream->machine.tcp_sent && !stream->machine.tcp_received &&
-	       !stream->record->lane_sent && !stream->record->lane_received;
+	       !stream->leg.sent && !stream->leg.received && !stream->record->lane_sent &&
+	       !stream->record->lane_received;
 }
 
 static bool lingers(struct endpoint *endpoint)
 {
 	const struct stream *stream = stream_at(endpoint);
+	enum stage stage = stream->stage;
 
-	/* Without a lane yet, a relative may be counting on a registration that it shares. */
-	return stream->stage == STAGE_LANE || (stream->stage == STAGE_PAIRING && !stream->share);
+	/* Without a lease yet, a relative may be counting on a registration that it shares. */
+	return stage == STAGE_LANE || ((stage == STAGE_PAIRING || stage == STAGE_IDLE) &&
+				       !stream->sharing.share && !stream->stay.heirs_reason);
 }
 
 static const struct endpoint_ops stream_ops = {
@@ -369,8 +362,8 @@ static const struct endpoint_ops stream_ops = {
 	.is_idle = is_idle,
 	.lingers = lingers,
 	.blind_wait_ended = advance_now,
-	.forget_fd = forget_fd,
-	.close = close_stream,
+	.forget_fd = stream_forget_fd,
+	.close = stream_close,
 	.free = free_stream,
 };
 
@@ -380,11 +373,9 @@ struct endpoint *stream_prepare(int fd)
 
 	if (!stream)
 		return NULL;
-	stream->machine.leg = fd;
-	stream->machine.tx = TX_DONE;
-	stream->machine.rx = RX_DONE;
+	stream->leg.fd = fd;
 	stream->record = &unlisted;
-	stream->job.run = stream_run_job;
+	stream->stay.setback = REASON_NOT_BUSY;
 	atomic_init(&stream->claimed, true);
 	endpoint_init(&stream->endpoint, &stream_ops, false);
 	return &stream->endpoint;
@@ -403,5 +394,8 @@ struct endpoint *stream_create(int fd)
 bool stream_is_new(struct stream *stream)
 {
 	stream_use(stream);
-	return stream->stage == STAGE_NEW;
+	stream_lock(stream);
+	bool is_new = stream->stage == STAGE_NEW && !stream->stay.heirs_reason;
+	stream_unlock(stream);
+	return is_new;
 }

@@ -1,14 +1,16 @@
 /*
- * A stream is a TCP socket under `auto`: the kernel's socket, the leg, and for a while perhaps a
- * lane beside it. Call these inside a guard, with a reference and no lock.
+ * A stream is a TCP socket under `auto`: the kernel's socket, the leg, and now and then a lease on
+ * a lane beside it. Call these inside a guard, with a reference and no lock.
  */
 #pragma once
 
 #include <stdbool.h>
 
 #include "base/address.h"
+#include "base/check.h"
 #include "core/rules/rules.h"
 #include "core/status/reason.h"
+#include "lease/leg.h"
 #include "wait/endpoint.h"
 
 struct stream;
@@ -26,10 +28,10 @@ static inline struct stream *stream_of(struct endpoint *endpoint)
 }
 
 /* Starts to follow the new TCP socket `fd`. With a reference, or NULL: it then stays plain. */
-struct endpoint *stream_create(int fd);
+MUST_CHECK struct endpoint *stream_create(int fd);
 
 /* The same, for descriptor_replace(): no descriptor names it yet. */
-struct endpoint *stream_prepare(int fd);
+MUST_CHECK struct endpoint *stream_prepare(int fd);
 
 /* Whether it has not begun to connect, and nothing keeps it on TCP. */
 bool stream_is_new(struct stream *stream);
@@ -38,6 +40,11 @@ bool stream_is_new(struct stream *stream);
 void stream_set_route(struct stream *stream, const struct route *route, bool connected_here,
 		      const struct address *local, const struct address *peer);
 
+/* These bracket connect(AF_UNSPEC). The second puts a new stream behind the socket's descriptors.
+ */
+void stream_prepare_dissolving(struct stream *stream);
+void stream_start_over(struct stream *stream, int fd);
+
 /* This process is about to use it: after a fork, that may take it from another. */
 void stream_use(struct stream *stream);
 
@@ -45,38 +52,72 @@ void stream_use(struct stream *stream);
  * A blind call goes straight to the kernel, outside any guard, and no switch happens under it.
  * begin is false if the stream is managed; otherwise it takes a reference, which end drops.
  */
-bool stream_begin_blind_call(struct stream *stream, enum direction direction);
+MUST_CHECK bool stream_begin_blind_call(struct stream *stream, enum direction direction);
 void stream_end_blind_call(struct stream *stream, enum direction direction, size_t bytes);
 
-/* Keeps it on TCP for good, handing it back if need be. The first asks; the second waits too. */
+/*
+ * Ways of going back to TCP. Each only asks; stream_await_tcp() then waits for our own thread, and
+ * for no peer. A caller with many streams asks them all first.
+ */
+
+/* For good. */
 void stream_request_pin(struct stream *stream, enum reason reason);
+/* Until no process that is being started now, nor any of its own, holds the socket. */
+void stream_expect_heirs(struct stream *stream, enum reason reason);
+/* Until stream_resume() with the same reason. Nothing has to wait for this one. */
+void stream_suspend(struct stream *stream, enum reason reason);
+void stream_resume(struct stream *stream, enum reason reason);
+/* The same, for a process that is about to exec, and so to lose the lane. */
+void stream_suspend_for_exec(struct stream *stream, enum reason reason);
+/* Gives the lane itself up. It may pair again later. */
+void stream_drop_lane(struct stream *stream, enum reason reason);
+
+/* Until what was asked for has come about, or the deadline. */
+void stream_await_tcp(struct stream *stream, uint64_t deadline);
+/* The same, and then the socket is fit for a holder that cannot see the lane. */
+void stream_await_hand_over(struct stream *stream, uint64_t deadline);
+
+/* Asks and waits. */
 void stream_pin(struct stream *stream, enum reason reason);
 
 /* Whether it was pinned for an option, which a listener passes on. */
 bool stream_has_tcp_only_option(struct stream *stream);
 
+/* A spawn may give it to the child whatever FD_CLOEXEC says, once a file action has named it. */
+void stream_note_spawn_action(struct stream *stream);
+bool stream_is_in_spawn_action(struct stream *stream);
+
 /* False if `fd` is known to name another file, as it may in the child of vfork(). */
 bool stream_may_be_behind(struct stream *stream, int fd);
 
-bool stream_has_verbs_lane(struct stream *stream);
+/* Whether it has a lane or is pairing, and whether it has one that a change of user would break. */
 bool stream_has_lane(struct stream *stream);
+bool stream_has_verbs_lane(struct stream *stream);
 
 /* Counts this process in or out of those that hold the socket, around an exec. */
 void stream_set_held(struct stream *stream, bool held);
 
-int stream_shutdown(struct stream *stream, int fd, int how);
+MUST_CHECK int stream_shutdown(struct stream *stream, int fd, int how);
 
 /* What the lane changes in the kernel's answers to FIONREAD, SIOCOUTQ and SO_ERROR. */
 size_t stream_unread(struct stream *stream, int fd);
 size_t stream_unsent(struct stream *stream);
-int stream_take_error(struct stream *stream);
+MUST_CHECK int stream_take_error(struct stream *stream);
 
 /* As in the kernel, setting SO_RCVLOWAT is an edge: the bytes that are there may now be enough. */
 void stream_note_low_water(struct stream *stream);
 
+/* endpoint_load_settings(), in step with the start of a lease. */
+void stream_load_settings(struct stream *stream, int fd);
+
 /* Brackets a call that gets or sets an option, so that it meets the program's own values. */
-void stream_begin_option_call(struct stream *stream);
-void stream_end_option_call(struct stream *stream);
+struct option_call {
+	bool resizes; /* it sets SO_SNDBUF */
+	struct leg_options ours;
+};
+
+void stream_begin_option_call(struct stream *stream, struct option_call *call);
+void stream_end_option_call(struct stream *stream, const struct option_call *call);
 
 /* Waits until the streams that were closed owe their peers nothing. */
 void streams_await_closed(uint64_t deadline);

@@ -244,33 +244,6 @@ START_TEST(a_hand_back_sits_out_a_short_stop)
 }
 END_TEST
 
-static void expect_no_clean_end(struct end *own, size_t unused)
-{
-	char piece[KIB];
-	ssize_t size;
-
-	(void)unused;
-	while ((size = read(own->fd, piece, sizeof(piece))) > 0) {
-		expect(seeded_match(own->in, piece, (size_t)size), size);
-		own->in.offset += (size_t)size;
-	}
-	expect_error(size, ECONNRESET);
-}
-
-/* A difference from TCP: the bytes are in the stopped process, so they cannot be had. */
-START_TEST(a_hand_back_gives_up_on_a_long_stop_with_a_reset)
-{
-	open_peer();
-	peer_do(&peer, end_send, UNREAD);
-	end_send(&end, UNREAD);
-	stop_peer();
-	hand_back(&end, 0);
-	expect_no_clean_end(&end, 0);
-	kill(peer.pid, SIGCONT);
-	peer_do(&peer, expect_no_clean_end, 0);
-}
-END_TEST
-
 /* Both write it all before either reads, which only works within the kernel's buffers. */
 START_TEST(a_writer_can_count_on_tcps_buffers)
 {
@@ -317,10 +290,7 @@ Suite *test_suite(void)
 	tcase_add_loop_test(races, one_end_leaves_as_the_other_closes, 0,
 			    verbs_expected() ? 2 : 10);
 
-	TCase *stalls =
-		ADD_CASE(suite, "stalls", WITH_NOTHING, a_stopped_peer_holds_up_no_close,
-			 a_hand_back_sits_out_a_short_stop, a_writer_can_count_on_tcps_buffers);
-	if (lanes_expected())
-		tcase_add_test(stalls, a_hand_back_gives_up_on_a_long_stop_with_a_reset);
+	ADD_CASE(suite, "stalls", WITH_NOTHING, a_stopped_peer_holds_up_no_close,
+		 a_hand_back_sits_out_a_short_stop, a_writer_can_count_on_tcps_buffers);
 	return suite;
 }

@@ -24,7 +24,7 @@ enum situation {
 
 static const struct way *ways[WAY_LIMIT], *way;
 static enum situation situation;
-static int reports[2];
+static int reports[2], gate[2];
 
 static bool other_end_has_gone(void)
 {
@@ -55,7 +55,14 @@ static void take_the_way(struct end *end, size_t unused)
 	};
 
 	(void)unused;
-	exit(way->take(&errand));
+	close(gate[1]);
+	pid_t holder = getpid();
+	int status = way->take(&errand);
+	/* An exit may resend what is unread, since a child that was killed still counts as a
+	 * holder. */
+	if (way->outcome == UNDISTURBED && getpid() == holder)
+		expect_true(read(gate[0], &(char){0}, 1) <= 0);
+	exit(status);
 }
 
 static void arrange(struct peer *holder, struct end *end)
@@ -104,6 +111,7 @@ START_TEST(nothing_is_lost)
 	way = ways[_i / SITUATION_COUNT];
 	situation = _i % SITUATION_COUNT;
 	expect(pipe(reports), 0);
+	expect(pipe(gate), 0);
 	struct end end = peer_open(&holder);
 	close(reports[1]);
 	uint64_t before = leg_bytes(end.fd);
@@ -113,6 +121,7 @@ START_TEST(nothing_is_lost)
 	await_report(ERRAND_PAUSED);
 	if (!other_end_has_gone())
 		play_other_end(&end, before);
+	close(gate[1]);
 	await_report(ERRAND_DONE);
 	child_await(holder.pid);
 	if (!other_end_has_gone())
@@ -135,8 +144,9 @@ START_TEST(a_full_lane_outlives_its_writer)
 	struct peer holder;
 	struct end end = peer_open(&holder);
 	uint64_t before = leg_bytes(end.fd);
-	size_t size = fill(&end);
+	size_t size = verbs_expected() ? 200 * KIB : MIB;
 
+	end_send(&end, size);
 	expect_lane_carried_all(end.fd, before);
 	end_close(&end, 0);
 	peer_do(&holder, read_through_stdio, size);

@@ -217,6 +217,12 @@ void compare_epoll_wait(int end)
 	/* Nor do bytes that wait at the sender make an edge. */
 	if (has_edges && self->shown < backlog(end))
 		expected = 0;
+	/* The acknowledgement of our own FIN makes an edge whenever the kernel gets round to it. */
+	uint64_t arrivals = connection.ends[!end].sent + connection.ends[!end].shut_write +
+			    !connection.ends[!end].is_open + 1;
+	if (has_edges && self->shut_write && arrivals == self->arrivals_at_edge)
+		expected = 0;
+	self->arrivals_at_edge = arrivals;
 	request.timeout = expected & ~open ? PATIENCE : 0;
 	int got = stage_ask(LANES, end, request).result;
 	if (has_edges && (got || expected & ~open))

@@ -27,7 +27,9 @@ struct end {
 	bool shut_read, shut_write;
 	uint32_t registered; /* with epoll */
 	bool owes_output_edge;
-	int holders[2]; /* a process in each world, or 0 */
+	uint64_t arrivals_at_edge; /* changes with all that comes; 0 after a change of registration
+				    */
+	int holders[2];		   /* a process in each world, or 0 */
 	int heirs;
 	bool parent_holds[2]; /* for each heir */
 };

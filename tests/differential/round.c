@@ -132,6 +132,7 @@ static void register_for(int end, uint32_t events)
 
 	request.flags = self->registered = events | EPOLLERR;
 	self->owes_output_edge = true;
+	self->arrivals_at_edge = 0;
 	compare_exactly(end, request);
 }
 

@@ -18,9 +18,12 @@ SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
 # Offsets in the header of each end. The offering end's comes first.
 END_BYTES = 512
 WRITTEN, BASE, WINDOW, CONSUMED, NEWS, NOTES, WANTS = 0, 8, 16, 128, 256, 264, 384
-END, CLOSED, READY, SWITCH, REACHED, LEAVE = range(6)
+NOTE_COUNT = 9
+END, CLOSED, READY, SWITCH, REACHED, LEAVE, FOLLOW, RESEND, RENEW = range(NOTE_COUNT)
+# Where the notes that have a value keep it, in even epochs.
+VALUES = {SWITCH: NOTES, RESEND: NOTES + 16}
 BROKEN = 16
-FIELDS = [WRITTEN, BASE, WINDOW, CONSUMED, NEWS, WANTS, *(NOTES + 8 * note for note in range(6))]
+FIELDS = [WRITTEN, BASE, WINDOW, CONSUMED, NEWS, WANTS, *VALUES.values()]
 
 
 def offer_name(client_port: int | str, server_port: int) -> str:
@@ -52,7 +55,7 @@ def lingering_socket(test: unittest.TestCase) -> int:
         return result.detach()
 
 
-def greeting(magic: int = MAGIC, version: int = 1, ring_bytes: int = RING_BYTES) -> bytes:
+def greeting(magic: int = MAGIC, version: int = 2, ring_bytes: int = RING_BYTES) -> bytes:
     return GREETING.pack(magic, version, ring_bytes, 1, 0, 0)
 
 
@@ -109,7 +112,7 @@ class ShmPeer:
         struct.pack_into("=Q", self.memory, offset, value % 2**64)
 
     def tell(self, note: int, value: int = 0) -> None:
-        if note != BROKEN:
-            self.store(NOTES + 8 * note, value)
+        if note in VALUES:
+            self.store(VALUES[note], value)
         self.store(NEWS, self.load(NEWS) | 1 << note)
         self.ring()

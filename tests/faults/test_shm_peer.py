@@ -75,7 +75,7 @@ class WithBystander(unittest.TestCase):
             "two memories": (good, shm.region(), shm.region()),
             "a socket": (good, socket.socket().detach()),
             "another magic": (shm.greeting(magic=1), shm.region()),
-            "another version": (shm.greeting(version=2), shm.region()),
+            "another version": (shm.greeting(version=1), shm.region()),
             "cut short": (good[:-1], shm.region()),
             "too long": (good + b"x", shm.region()),
             "no ring": (shm.greeting(ring_bytes=0), shm.region(shm.HEADER_BYTES)),
@@ -149,7 +149,7 @@ class WithBystander(unittest.TestCase):
             if dice.random() < 0.05:
                 peer.memory[:] = dice.randbytes(shm.REGION_BYTES)
             elif dice.random() < 0.3:
-                peer.tell(dice.choice((*range(6), shm.BROKEN)), near)
+                peer.tell(dice.choice((*range(shm.NOTE_COUNT), shm.BROKEN)), near)
             else:
                 peer.store(field, near + dice.choice((-1, 1)) * step)
             peer.ring()

@@ -1,5 +1,5 @@
 /*
- * The stream's machine, on a real TCP leg, against a peer that tells any note and sends any resync
+ * The switch machine, on a real TCP leg, against a peer that tells any note and sends any resync
  * header at any time. It must stop stepping, ask only for bytes that the lane has, and finish once
  * both ends have gone.
  */
@@ -21,6 +21,7 @@ static struct scripted_lane {
 	bool is_undelivered;
 } scripted;
 
+static struct wishes wishes;
 static char bytes[LANE_BYTES];
 
 /* NOLINTBEGIN(misc-unused-parameters) */
@@ -44,7 +45,7 @@ static void tell(struct lane *lane, enum lane_note note, uint64_t value)
 {
 	REQUIRE(!(scripted.told & LANE_HEARD(note)));
 	scripted.told |= LANE_HEARD(note);
-	scripted.is_undelivered = scripted.ops.transport == LANE_VERBS;
+	scripted.is_undelivered = !scripted.ops.is_lossless;
 }
 
 static uint64_t heard(struct lane *lane, enum lane_note note)
@@ -69,8 +70,9 @@ static struct iovec kept(struct lane *lane, uint64_t from)
 	return (struct iovec){bytes, scripted.sent - from};
 }
 
-static void keep_alive(struct lane *lane, uint64_t interval)
+static void report(struct lane *lane)
 {
+	scripted.is_undelivered = !scripted.ops.is_lossless;
 }
 
 static void abandon(struct lane *lane)
@@ -97,18 +99,19 @@ enum move {
 static void hear_note(const struct machine *machine, struct script *script)
 {
 	enum lane_note note = script_number(script, 1) % LANE_NOTE_COUNT;
-	uint64_t value = script_number_near(
-		script, note == LANE_NOTE_LEAVE ? scripted.released : machine->tcp_received);
+	uint64_t value =
+		script_number_near(script, note == LANE_NOTE_RESEND ? scripted.status.consumed
+								    : machine->leg->received);
 
 	/* In shared memory a value can change after it has been heard. */
-	if (scripted.ops.transport == LANE_SHM || !(scripted.status.news & LANE_HEARD(note)))
+	if (scripted.ops.is_lossless || !(scripted.status.news & LANE_HEARD(note)))
 		scripted.notes[note] = value;
 	scripted.status.news |= LANE_HEARD(note);
 }
 
 static void send_resync(const struct machine *machine, int peer, struct script *script)
 {
-	uint64_t switch_offset = script_number_near(script, machine->tcp_received);
+	uint64_t switch_offset = script_number_near(script, machine->leg->received);
 	struct resync header =
 		resync_encode(switch_offset, script_number_near(script, scripted.status.consumed));
 
@@ -123,10 +126,10 @@ static size_t moved(ssize_t result)
 
 static void program_sends(struct machine *machine, size_t size)
 {
-	if (machine->closed || machine->shut_write)
+	if (wishes.closed || wishes.shut_write)
 		return;
 	if (machine->tx == TX_TCP)
-		machine->tcp_sent += moved(sys_send(machine->leg, bytes, size, MSG_DONTWAIT));
+		machine->leg->sent += moved(sys_send(machine->leg->fd, bytes, size, MSG_DONTWAIT));
 	else if (machine->tx == TX_LANE && machine->course == COURSE_RUNNING)
 		scripted.sent = size_min(scripted.sent + size, scripted.released + LANE_BYTES);
 }
@@ -136,16 +139,17 @@ static void program_receives(struct machine *machine, size_t size)
 	if (machine->rx == RX_READY)
 		size = size_min(size, machine_tcp_left(machine));
 	if (machine->rx <= RX_READY)
-		machine->tcp_received += moved(sys_recv(machine->leg, bytes, size, MSG_DONTWAIT));
-	else if (machine->rx == RX_LANE && machine->course != COURSE_LEAVING)
+		machine->leg->received +=
+			moved(sys_recv(machine->leg->fd, bytes, size, MSG_DONTWAIT));
+	else if (machine_reads_lane(machine))
 		scripted.status.consumed += size_min(size, machine_lane_unread(machine));
 }
 
 static void make_move(struct machine *machine, int peer, enum move move, struct script *script)
 {
-	bool *wishes[] = {&machine->may_switch_tx, &machine->may_switch_rx, &machine->wants_leave,
-			  &machine->shut_write,	   &machine->shut_read,	    &machine->closed,
-			  &machine->shared};
+	bool *all[] = {&wishes.may_switch_tx, &wishes.may_switch_rx, &wishes.hands_over,
+		       &wishes.shut_write,    &wishes.shut_read,     &wishes.closed,
+		       &wishes.shared,	      &wishes.forsakes};
 
 	switch (move) {
 	case PEER_TELLS:
@@ -183,7 +187,8 @@ static void make_move(struct machine *machine, int peer, enum move move, struct 
 		program_receives(machine, script_number(script, 1));
 		break;
 	default:
-		*wishes[script_number(script, 1) % ARRAY_SIZE(wishes)] = true;
+		*all[script_number(script, 1) % ARRAY_SIZE(all)] = true;
+		wishes.leave = wishes.hands_over || wishes.forsakes ? REASON_EXEC : REASON_NONE;
 		break;
 	}
 }
@@ -213,12 +218,13 @@ static bool connect_leg(int *leg, int *peer)
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 {
 	struct script script = {data, size};
-	struct machine machine = {0};
+	struct machine machine;
+	struct leg leg = {0};
 	int peer;
 
 	scripted = (struct scripted_lane){
 		.lane.ops = &scripted.ops,
-		.ops = {.transport = script_number(&script, 1) & 1 ? LANE_VERBS : LANE_SHM,
+		.ops = {.is_lossless = !(script_number(&script, 1) & 1),
 			.news = news,
 			.status = status,
 			.refresh = refresh,
@@ -227,13 +233,14 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 			.delivered = delivered,
 			.sent = sent,
 			.kept = kept,
-			.keep_alive = keep_alive,
+			.report = report,
 			.abandon = abandon},
 	};
 	/* libFuzzer's timer can interrupt a call. */
-	while (!connect_leg(&machine.leg, &peer))
+	while (!connect_leg(&leg.fd, &peer))
 		;
-	machine_start(&machine, &scripted.lane);
+	wishes = (struct wishes){0};
+	machine_start(&machine, &scripted.lane, &leg, &wishes);
 	while (script.left && !machine_is_finished(&machine)) {
 		uint64_t choice = script_number(&script, 1);
 
@@ -244,19 +251,19 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	}
 
 	leg_reset(peer);
-	while (poll(&(struct pollfd){machine.leg, POLLRDHUP, 0}, 1, -1) < 0)
+	while (poll(&(struct pollfd){leg.fd, POLLRDHUP, 0}, 1, -1) < 0)
 		;
-	machine.closed = true;
-	machine.shared = false;
+	wishes.closed = true;
+	wishes.shared = false;
 	/* A real lane delivers a note in the end, or breaks. */
-	for (int look = 0; look < 2 && !machine_is_finished(&machine); look++) {
+	for (int look = 0; look < 4 && !machine_is_finished(&machine); look++) {
 		if (scripted.is_undelivered)
 			make_move(&machine, peer, size % 2 ? LANE_DELIVERS : LANE_FAILS, &script);
 		machine_run(&machine);
 	}
 	REQUIRE(machine_is_finished(&machine));
 	machine_stop(&machine);
-	close(machine.leg);
+	close(leg.fd);
 	close(peer);
 	return 0;
 }

@@ -75,10 +75,10 @@ static int meet(void *argument)
 	int free_before = lowest_free_descriptor();
 	bool offers = choice & 1;
 	if (offers)
-		REQUIRE(shm_lane_offer(ends[0], SHM_RING_MIN, ignore, NULL, &lane) == 0);
+		REQUIRE(shm_lane_offer(ends[0], SHM_PLAIN, SHM_RING_MIN, ignore, NULL, &lane) == 0);
 	send_rest(ends[1], script, memory, choice / 2 % (DESCRIPTOR_LIMIT + 1));
-	int error = offers ? shm_lane_confirm(ends[0], lane)
-			   : shm_lane_accept(ends[0], ignore, NULL, &lane);
+	int error = offers ? shm_lane_confirm(ends[0], SHM_PLAIN, lane)
+			   : shm_lane_accept(ends[0], SHM_PLAIN, ignore, NULL, &lane);
 	REQUIRE(!error || error == -EPROTO || error == -ECONNRESET);
 	if (!error) {
 		/* Its rings go to our own doorbell, and so stay in this process. */

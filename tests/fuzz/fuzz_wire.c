@@ -229,6 +229,8 @@ static void tell(struct side *side, enum lane_note note)
 {
 	if (note > LANE_NOTE_CLOSED && !side->lane.settings.recoverable)
 		return;
+	if (side->lane.out.told & LANE_HEARD(LANE_NOTE_RENEW))
+		return;
 	side->ended |= note <= LANE_NOTE_CLOSED;
 	other(side)->ended |= note == LANE_NOTE_CLOSED;
 	verbs_tell(&side->lane.base, note, note);

@@ -207,8 +207,38 @@ START_TEST(notes_follow_the_bytes_before_them)
 		b.lane->ops->refresh(b.lane);
 		ck_assert(end_news(&b) & LANE_HEARD(note));
 		ck_assert_uint_eq(end_status(&b, 0, false).arrived, a.sent);
-		ck_assert_uint_eq(b.lane->ops->heard(b.lane, note), UINT64_MAX - note);
+		if (lane_note_has_value(note))
+			ck_assert_uint_eq(b.lane->ops->heard(b.lane, note), UINT64_MAX - note);
 	}
+}
+
+START_TEST(a_new_epoch_forgets_notes_and_unread_bytes)
+{
+	rig_pair(&a, &b, &recoverable);
+	end_send_all(&a, 100);
+	tell(&a, LANE_NOTE_READY, 0);
+	tell(&a, LANE_NOTE_RENEW, 0);
+	tell(&b, LANE_NOTE_RENEW, 0);
+	await(end_news(&a) & end_news(&b) & LANE_HEARD(LANE_NOTE_RENEW));
+	a.lane->ops->renew(a.lane);
+	tell(&a, LANE_NOTE_LEAVE, 0);
+	await(delivered(&a));
+	b.lane->ops->refresh(b.lane);
+	ck_assert(!(end_news(&b) & LANE_HEARD(LANE_NOTE_LEAVE)));
+	b.lane->ops->renew(b.lane);
+	ck_assert_uint_eq(end_news(&b), LANE_HEARD(LANE_NOTE_LEAVE));
+	b.received = a.sent;
+	rig_exchange(&a, &b, 100 * KIB);
+}
+
+START_TEST(a_report_releases_what_was_consumed)
+{
+	rig_pair(&a, &b, &recoverable);
+	end_send_all(&a, 100);
+	end_recv_all(&b, 30);
+	b.lane->ops->report(b.lane);
+	await(delivered(&b));
+	ck_assert_uint_eq(end_released(&a), 30);
 }
 
 START_TEST(the_writer_learns_that_all_was_consumed)
@@ -529,6 +559,8 @@ Suite *test_suite(void)
 	tcase_add_loop_test(streams, tiny_unread_sends_do_not_stall, 0, 2);
 	tcase_add_loop_test(streams, a_round_trip_costs_one_request_each_way, 0, 2);
 	tcase_add_test(streams, notes_follow_the_bytes_before_them);
+	tcase_add_test(streams, a_new_epoch_forgets_notes_and_unread_bytes);
+	tcase_add_test(streams, a_report_releases_what_was_consumed);
 	tcase_add_loop_test(streams, the_writer_learns_that_all_was_consumed, 0, 2);
 	tcase_add_loop_test(breakage, a_closed_peer_leaves_its_bytes, 0, 2);
 	tcase_add_test(breakage, an_abandoned_lane_keeps_its_memory);

@@ -92,7 +92,7 @@ START_TEST(another_version_is_named)
 	struct messages messages = messages_for(&sample);
 	struct transcript reader = sample;
 
-	messages.claim[0] = messages.reply[0] = 2;
+	messages.claim[0] = messages.reply[0] = 1;
 	ck_assert_int_eq(proof_check_claim(&reader, messages.claim), REASON_PEER_VERSION);
 	ck_assert_int_eq(proof_check_reply(&reader, messages.reply), REASON_PEER_VERSION);
 }

@@ -1,6 +1,7 @@
 #include "transport/shm/ring.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/lock.h"
@@ -10,6 +11,12 @@
 /* See let_writer_run(). */
 #define SMALL_BATCHES 16
 #define BATCH_TIME (2 * MICROSECOND)
+
+/* The window may have shrunk below what is unconsumed. */
+static size_t room_at(const struct ring_writer *ring, uint64_t written)
+{
+	return ring->window - size_min(ring->window, written - ring_position(&ring->released));
+}
 
 void ring_set_window(struct ring_writer *ring, size_t window)
 {
@@ -39,6 +46,8 @@ bool ring_update_released(struct ring_writer *ring)
 
 	if (consumed - released > ring_position(&ring->written) - released)
 		return false;
+	if (consumed != released)
+		ring->written_at_release = ring_position(&ring->written);
 	atomic_store_explicit(&ring->released, consumed, memory_order_relaxed);
 	return true;
 }
@@ -60,7 +69,7 @@ ssize_t ring_write(struct ring_writer *ring, struct io *io)
 	uint64_t written = ring_position(&ring->written);
 	size_t size = size_min(io->left, PIECE_BYTES);
 	size_t offset = offset_of(written, ring->base, ring->size);
-	size_t room = ring->window - (written - ring_position(&ring->released));
+	size_t room = room_at(ring, written);
 
 	/* The reader's position costs a cache miss, so it is read once a page. */
 	if (size > room || offset % RING_PAGE + size >= RING_PAGE) {
@@ -68,8 +77,7 @@ ssize_t ring_write(struct ring_writer *ring, struct io *io)
 			return -EPROTO;
 		if (rewind_if_empty(ring))
 			offset = 0;
-		room = ring->window - (written - ring_position(&ring->released));
-		size = size_min(size_min(size, room), ring->size - offset);
+		size = size_min(size_min(size, room_at(ring, written)), ring->size - offset);
 		if (!size)
 			return 0;
 		if (offset + size > ring->touched)
@@ -173,7 +181,9 @@ bool ring_trim(struct ring_writer *ring)
 {
 	if (!ring_update_released(ring) || !rewind_if_empty(ring))
 		return false;
-	madvise(ring->bytes, ring->size, MADV_REMOVE);
+	/* The kernel would round the length up to a page, and so into the other ring. */
+	if (ring->size >= (size_t)getpagesize())
+		madvise(ring->bytes, ring->size, MADV_REMOVE);
 	ring->touched = 0;
 	return true;
 }

@@ -35,7 +35,8 @@ struct ring_writer {
 	size_t window; /* the most that may be unconsumed */
 	uint64_t base;
 	_Atomic uint64_t written, released;
-	size_t touched; /* the bytes from this offset on are not resident */
+	uint64_t written_at_release; /* when `released` was last seen to move */
+	size_t touched;		     /* the bytes from this offset on are not resident */
 };
 
 struct ring_reader {

@@ -2,29 +2,33 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
+#include "base/check.h"
+#include "transport/budget.h"
 #include "transport/shm/shm_region.h"
 #include "wait/service.h"
 
-#define PEERS_NEWS ((LANE_HEARD(LANE_NOTE_COUNT) - 1) | LANE_BROKEN)
-#define FAREWELLS (LANE_HEARD(LANE_NOTE_CLOSED) | LANE_HEARD(LANE_NOTE_LEAVE) | LANE_BROKEN)
+#define ALL_NOTES (LANE_HEARD(LANE_NOTE_COUNT) - 1)
 /* A ring that has never gone past this is not worth trimming. */
 #define UNTRIMMED_BYTES (2 * RING_PAGE)
 
 struct shm_lane {
 	struct lane lane;
 	struct shm_end *own, *peer;
-	_Atomic uint32_t news; /* all that was ever heard, whatever the peer writes later */
-	_Atomic uint32_t told;
+	enum shm_kind kind;
+	bool is_odd;	       /* the epoch; changed under both of the owner's locks */
+	_Atomic uint32_t news; /* all that this epoch has heard, whatever the peer writes later */
+	_Atomic uint32_t told; /* what our end's news must say */
 
 	alignas(RING_ALIGNMENT) struct ring_writer writer;
 	bool asked_for_trim;
+	size_t charged; /* to the memory budget, for the pages that the writer has touched */
 	uint64_t written_at_last_trim;
 
 	alignas(RING_ALIGNMENT) struct ring_reader reader;
 	uint64_t written_at_last_read;
 
 	alignas(RING_ALIGNMENT) struct bell bell;
-	uint32_t announced; /* the news that the owner was woken for; under the doorbell's lock */
+	uint32_t announced; /* the peer's news at the last ring; under the doorbell's lock */
 	void *region;
 };
 
@@ -33,15 +37,26 @@ static struct shm_lane *shm_of(struct lane *lane)
 	return container_of(lane, struct shm_lane, lane);
 }
 
+static unsigned notes_shift(bool is_odd)
+{
+	return is_odd * SHM_ODD_NOTES_SHIFT;
+}
+
 static uint32_t news(struct lane *lane)
 {
 	struct shm_lane *shm = shm_of(lane);
-	uint32_t said = atomic_load_explicit(&shm->peer->news, memory_order_acquire) & PEERS_NEWS;
+	uint32_t word = atomic_load(&shm->peer->news);
+	uint32_t said = (word >> notes_shift(shm->is_odd) & ALL_NOTES) |
+			(word & SHM_NEWS_BROKEN ? LANE_BROKEN : 0);
 	uint32_t known = atomic_load_explicit(&shm->news, memory_order_acquire);
 
 	return likely(!(said & ~known)) ? known : atomic_fetch_or(&shm->news, said) | said;
 }
 
+/*
+ * Sequentially consistent, like the load in news(): of two ends that each tell a note and then
+ * look, at least one hears the other.
+ */
 static void announce(struct shm_lane *shm, uint32_t bit)
 {
 	shm->own->news |= atomic_fetch_or(&shm->told, bit) | bit;
@@ -55,7 +70,7 @@ static void abandon(struct lane *lane)
 
 	if (atomic_fetch_or(&shm->news, LANE_BROKEN) & LANE_BROKEN)
 		return;
-	announce(shm, LANE_BROKEN);
+	announce(shm, SHM_NEWS_BROKEN);
 	lane->notify(lane->owner, LANE_EVENT_NEWS);
 }
 
@@ -82,6 +97,22 @@ static void arm(struct shm_lane *shm, uint32_t events)
 	atomic_thread_fence(memory_order_seq_cst);
 }
 
+/* The pages are in use already, so a refusal can only ask the owner to give the lane up. */
+static void charge_touched_pages(struct shm_lane *shm)
+{
+	size_t more = size_min(2 * shm->writer.touched, shm->writer.size) - shm->charged;
+
+	shm->charged += more;
+	if (!budget_charge_memory(more) && shm->kind == SHM_RECOVERABLE) {
+		shm->news |= LANE_CRAMPED;
+		shm->lane.notify(shm->lane.owner, LANE_EVENT_NEWS);
+	}
+	if (shm->writer.touched > UNTRIMMED_BYTES && !shm->asked_for_trim) {
+		shm->asked_for_trim = true;
+		shm->lane.notify(shm->lane.owner, LANE_EVENT_TRIM);
+	}
+}
+
 static ssize_t send_bytes(struct lane *lane, struct io *io)
 {
 	struct shm_lane *shm = shm_of(lane);
@@ -94,10 +125,8 @@ static ssize_t send_bytes(struct lane *lane, struct io *io)
 		if (peer_wants(shm, POLLIN))
 			wake_peer(shm, POLLIN);
 	}
-	if (unlikely(shm->writer.touched > UNTRIMMED_BYTES && !shm->asked_for_trim)) {
-		shm->asked_for_trim = true;
-		lane->notify(lane->owner, LANE_EVENT_TRIM);
-	}
+	if (unlikely(shm->writer.touched > shm->charged))
+		charge_touched_pages(shm);
 	if (unlikely(size < 0))
 		abandon(lane);
 	if (total || !io->left)
@@ -166,23 +195,48 @@ static void status(struct lane *lane, uint32_t wanted, bool arms, struct lane_st
 						      !(status->news & LANE_BROKEN));
 }
 
-static void refresh(struct lane *lane)
+/* For refresh and report: each end sees the other's words as soon as they are stored. */
+static void do_nothing(struct lane *lane)
 {
 	(void)lane;
+}
+
+static void keep_alive(struct lane *lane, uint64_t interval)
+{
+	(void)lane;
+	(void)interval;
+}
+
+static _Atomic uint64_t *value_of(struct shm_end *end, enum lane_note note, bool is_odd)
+{
+	INVARIANT(lane_note_has_value(note));
+	return note == LANE_NOTE_SWITCH ? &end->switch_offset[is_odd] : &end->resend_from[is_odd];
 }
 
 static void tell(struct lane *lane, enum lane_note note, uint64_t value)
 {
 	struct shm_lane *shm = shm_of(lane);
+	uint32_t bits =
+		LANE_HEARD(note) | (note == LANE_NOTE_CLOSED ? LANE_HEARD(LANE_NOTE_END) : 0);
 
-	atomic_store_explicit(&shm->own->notes[note], value, memory_order_relaxed);
-	announce(shm,
-		 LANE_HEARD(note) | (note == LANE_NOTE_CLOSED ? LANE_HEARD(LANE_NOTE_END) : 0));
+	if (lane_note_has_value(note))
+		atomic_store_explicit(value_of(shm->own, note, shm->is_odd), value,
+				      memory_order_relaxed);
+	/* The peer is in this epoch, and reads the other half only once it has heard RENEW. */
+	if (note == LANE_NOTE_RENEW) {
+		uint32_t stale = ALL_NOTES << notes_shift(!shm->is_odd);
+
+		shm->told &= ~stale;
+		shm->own->news &= ~stale;
+	}
+	announce(shm, bits << notes_shift(shm->is_odd));
 }
 
 static uint64_t heard(struct lane *lane, enum lane_note note)
 {
-	return ring_position(&shm_of(lane)->peer->notes[note]);
+	struct shm_lane *shm = shm_of(lane);
+
+	return ring_position(value_of(shm->peer, note, shm->is_odd));
 }
 
 static bool delivered(struct lane *lane)
@@ -207,9 +261,26 @@ static struct iovec kept(struct lane *lane, uint64_t from)
 	return ring_kept(&shm_of(lane)->writer, from);
 }
 
+static void renew(struct lane *lane)
+{
+	struct shm_lane *shm = shm_of(lane);
+
+	lane_drop_unread(lane);
+	shm->is_odd = !shm->is_odd;
+	shm->news &= ~ALL_NOTES;
+}
+
 static void limit(struct lane *lane, size_t bytes)
 {
 	ring_set_window(&shm_of(lane)->writer, bytes);
+}
+
+static bool is_unattended(struct lane *lane)
+{
+	const struct ring_writer *ring = &shm_of(lane)->writer;
+
+	return !ring_has_room(ring->window, ring_position(&ring->written),
+			      ring->written_at_release);
 }
 
 static bool trim(struct lane *lane)
@@ -219,20 +290,27 @@ static bool trim(struct lane *lane)
 	bool idle = written == shm->written_at_last_trim;
 
 	shm->written_at_last_trim = written;
+	if (!shm->asked_for_trim)
+		return true;
 	if (!idle || !ring_trim(&shm->writer))
 		return false;
 	shm->asked_for_trim = false;
+	budget_refund_memory(shm->charged - UNTRIMMED_BYTES);
+	shm->charged = UNTRIMMED_BYTES;
 	return true;
 }
 
 static void destroy(struct lane *lane)
 {
 	struct shm_lane *shm = shm_of(lane);
+	uint32_t said = shm->told >> notes_shift(shm->is_odd) | news(lane);
 
-	/* A peer that has told LEAVE is waiting for an answer. */
-	if (!(shm->told & FAREWELLS) && !(news(lane) & FAREWELLS & ~LANE_HEARD(LANE_NOTE_LEAVE)))
-		announce(shm, LANE_BROKEN);
+	/* After CLOSED, the peer has no more use for the lane either. */
+	if (!(said & LANE_HEARD(LANE_NOTE_CLOSED)) && !(news(lane) & LANE_BROKEN))
+		announce(shm, SHM_NEWS_BROKEN);
 	bell_close(&shm->bell);
+	budget_refund_memory(shm->charged - UNTRIMMED_BYTES);
+	budget_refund_lane(shm_region_bytes(shm->writer.size));
 	munmap(shm->region, shm_region_bytes(shm->writer.size));
 	free(shm);
 	service_release();
@@ -240,18 +318,23 @@ static void destroy(struct lane *lane)
 
 static const struct lane_ops shm_ops = {
 	.transport = LANE_SHM,
+	.is_lossless = true,
 	.send = send_bytes,
 	.recv = recv_bytes,
 	.news = news,
 	.status = status,
-	.refresh = refresh,
+	.refresh = do_nothing,
 	.tell = tell,
 	.heard = heard,
 	.delivered = delivered,
 	.sent = sent,
 	.kept = kept,
+	.report = do_nothing,
+	.renew = renew,
 	.limit = limit,
+	.is_unattended = is_unattended,
 	.trim = trim,
+	.keep_alive = keep_alive,
 	.abandon = abandon,
 	.destroy = destroy,
 };
@@ -259,7 +342,7 @@ static const struct lane_ops shm_ops = {
 static void rung(struct bell *bell)
 {
 	struct shm_lane *shm = container_of(bell, struct shm_lane, bell);
-	uint32_t now = news(&shm->lane);
+	uint32_t now = shm->peer->news;
 
 	shm->lane.notify(shm->lane.owner, now == shm->announced ? LANE_EVENT_IO : LANE_EVENT_NEWS);
 	shm->announced = now;
@@ -276,32 +359,41 @@ static void lay_out(struct shm_lane *shm, size_t ring_bytes, int end)
 	shm->writer.bytes = rings + (end ? ring_bytes : 0);
 	shm->reader.header = &shm->peer->ring;
 	shm->reader.bytes = rings + (end ? 0 : ring_bytes);
+	shm->charged = UNTRIMMED_BYTES;
 	shm->writer.size = shm->reader.size = ring_bytes;
 	ring_set_window(&shm->writer, ring_bytes);
 	shm->bell = (struct bell){
 		.rung = rung, .own_missed = &shm->own->missed, .peer_missed = &shm->peer->missed};
 }
 
-int shm_lane_map(int memfd, size_t ring_bytes, int end, lane_notify_fn *notify, void *owner,
-		 struct lane **lane)
+int shm_lane_map(int memfd, enum shm_kind kind, size_t ring_bytes, int end, lane_notify_fn *notify,
+		 void *owner, struct lane **lane)
 {
 	size_t bytes = shm_region_bytes(ring_bytes);
-	void *region = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memfd, 0);
 
-	if (region == MAP_FAILED)
+	if (!budget_charge_lane(bytes) && kind == SHM_RECOVERABLE) {
+		budget_refund_lane(bytes);
+		return -ENOMEM;
+	}
+	void *region = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memfd, 0);
+	if (region == MAP_FAILED) {
+		budget_refund_lane(bytes);
 		return errno == EAGAIN ? -ENOMEM : -errno;
+	}
 	madvise(region, bytes, MADV_DONTFORK);
 
 	struct shm_lane *shm = aligned_alloc(alignof(struct shm_lane), sizeof(*shm));
 	int error = -ENOMEM;
 	if (shm) {
-		*shm = (struct shm_lane){.lane = {&shm_ops, notify, owner}, .region = region};
+		*shm = (struct shm_lane){
+			.lane = {&shm_ops, notify, owner}, .kind = kind, .region = region};
 		lay_out(shm, ring_bytes, end);
 		error = bell_open(&shm->bell);
 	}
 	if (error) {
 		free(shm);
 		munmap(region, bytes);
+		budget_refund_lane(bytes);
 		return error;
 	}
 	*lane = &shm->lane;

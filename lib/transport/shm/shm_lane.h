@@ -1,5 +1,5 @@
 /*
- * Lanes over shared memory: two rings in a sealed memfd. They are always recoverable. A lane cannot
+ * Lanes over shared memory: two rings in a sealed memfd. A lane cannot
  * tell that its peer has died; the owner learns that from the socket that it keeps to the peer.
  *
  * The two ends set a lane up over a connected Unix SOCK_SEQPACKET socket, whose peer the caller has
@@ -15,12 +15,23 @@
 
 #define SHM_RING_MIN ((size_t)16 * 1024)
 #define SHM_RING_DEFAULT ((size_t)1024 * 1024)
+/* As much as TCP's send buffer grows to. Only a reader that falls behind makes it all resident. */
+#define SHM_RING_RECOVERABLE ((size_t)4 * 1024 * 1024)
+/* The default for a recoverable lane under a limit on address space. */
+#define SHM_RING_TIGHT ((size_t)256 * 1024)
 #define SHM_RING_MAX ((size_t)64 * 1024 * 1024)
 
+/* The version in the greeting, on which both ends must agree. */
+enum shm_kind {
+	SHM_PLAIN = 1,	     /* for rsockets, which have no other path */
+	SHM_RECOVERABLE = 2, /* beside a TCP socket, and only within the budget */
+};
+
 /* `ring_bytes` is for each direction; 0 means the default, and others are brought into range. */
-int shm_lane_offer(int socket, size_t ring_bytes, lane_notify_fn *notify, void *owner,
-		   struct lane **lane);
-int shm_lane_accept(int socket, lane_notify_fn *notify, void *owner, struct lane **lane);
+int shm_lane_offer(int socket, enum shm_kind kind, size_t ring_bytes, lane_notify_fn *notify,
+		   void *owner, struct lane **lane);
+int shm_lane_accept(int socket, enum shm_kind kind, lane_notify_fn *notify, void *owner,
+		    struct lane **lane);
 
 /* Until this succeeds the offered lane may only be destroyed. */
-int shm_lane_confirm(int socket, struct lane *lane);
+int shm_lane_confirm(int socket, enum shm_kind kind, struct lane *lane);

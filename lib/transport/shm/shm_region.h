@@ -4,12 +4,18 @@
 #include "transport/lane.h"
 #include "transport/shm/doorbell.h"
 #include "transport/shm/ring.h"
+#include "transport/shm/shm_lane.h"
+
+/* Each end's news has the notes of even epochs, a mark for a broken lane, and those of odd ones. */
+#define SHM_ODD_NOTES_SHIFT 17
+#define SHM_NEWS_BROKEN (1U << 16)
 
 /* What one end writes, but for `wants` and `missed`, which both do. */
 struct shm_end {
 	struct ring_header ring;		       /* the one that this end writes into */
 	alignas(RING_ALIGNMENT) _Atomic uint32_t news; /* release, after the value of its note */
-	_Atomic uint64_t notes[LANE_NOTE_COUNT];
+	_Atomic uint64_t switch_offset[2],
+		resend_from[2];				/* the notes' values, by epoch likewise */
 	alignas(RING_ALIGNMENT) _Atomic uint32_t wants; /* POLLIN, POLLOUT: ring me for these */
 	_Atomic uint32_t missed;
 };
@@ -28,7 +34,7 @@ static inline size_t shm_region_bytes(size_t ring_bytes)
 }
 
 /* Maps the memfd and makes a lane for end 0 or 1. Its bell still lacks the peer's address. */
-int shm_lane_map(int memfd, size_t ring_bytes, int end, lane_notify_fn *notify, void *owner,
-		 struct lane **lane);
+int shm_lane_map(int memfd, enum shm_kind kind, size_t ring_bytes, int end, lane_notify_fn *notify,
+		 void *owner, struct lane **lane);
 
 struct bell *shm_lane_bell(struct lane *lane);

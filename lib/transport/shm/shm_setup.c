@@ -5,12 +5,12 @@
 #include <sys/statfs.h>
 
 #include "base/own_fd.h"
+#include "transport/budget.h"
 #include "transport/shm/foreign.h"
 #include "transport/shm/shm_lane.h"
 #include "transport/shm/shm_region.h"
 
 #define GREETING_MAGIC 0x6d687372 /* "rshm" */
-#define GREETING_VERSION 1
 #define REQUIRED_SEALS (F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL)
 #define WRITE_SEALS (F_SEAL_WRITE | F_SEAL_FUTURE_WRITE)
 
@@ -26,10 +26,10 @@ union descriptor_message {
 	char bytes[CMSG_SPACE(sizeof(int))];
 };
 
-static int send_greeting(int socket, struct lane *lane, size_t ring_bytes, int memfd)
+static int send_greeting(int socket, enum shm_kind kind, struct lane *lane, size_t ring_bytes,
+			 int memfd)
 {
-	struct greeting greeting = {GREETING_MAGIC, GREETING_VERSION, ring_bytes,
-				    shm_lane_bell(lane)->own};
+	struct greeting greeting = {GREETING_MAGIC, kind, ring_bytes, shm_lane_bell(lane)->own};
 	struct iovec part = {&greeting, sizeof(greeting)};
 	struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1};
 	union descriptor_message control = {.bytes = {0}};
@@ -50,7 +50,7 @@ static int send_greeting(int socket, struct lane *lane, size_t ring_bytes, int m
 }
 
 /* A message that is refused stays queued, with any descriptors, for foreign_close_socket(). */
-static int receive_greeting(int socket, struct greeting *greeting, int *memfd)
+static int receive_greeting(int socket, enum shm_kind kind, struct greeting *greeting, int *memfd)
 {
 	union descriptor_message control = {.bytes = {0}};
 	struct iovec part = {greeting, sizeof(*greeting)};
@@ -66,7 +66,7 @@ static int receive_greeting(int socket, struct greeting *greeting, int *memfd)
 	if (length <= 0)
 		return length ? (int)length : -ECONNRESET;
 	if (length != sizeof(*greeting) || message.msg_flags & MSG_TRUNC ||
-	    greeting->magic != GREETING_MAGIC || greeting->version != GREETING_VERSION)
+	    greeting->magic != GREETING_MAGIC || greeting->version != kind)
 		return -EPROTO;
 	if (memfd && *memfd < 0)
 		return message.msg_flags & MSG_CTRUNC ? -EMFILE : -EPROTO;
@@ -93,20 +93,22 @@ static int size_and_seal(int memfd, size_t ring_bytes)
 	return error ? error : sys_fcntl(memfd, F_ADD_SEALS, REQUIRED_SEALS);
 }
 
-int shm_lane_offer(int socket, size_t ring_bytes, lane_notify_fn *notify, void *owner,
-		   struct lane **lane)
+int shm_lane_offer(int socket, enum shm_kind kind, size_t ring_bytes, lane_notify_fn *notify,
+		   void *owner, struct lane **lane)
 {
 	int memfd =
 		(int)sys_call(SYS_memfd_create, "rspreload-lane", MFD_CLOEXEC | MFD_ALLOW_SEALING);
 
 	if (memfd < 0)
 		return memfd;
+	if (!ring_bytes && kind == SHM_RECOVERABLE)
+		ring_bytes = budget_is_tight() ? SHM_RING_TIGHT : SHM_RING_RECOVERABLE;
 	ring_bytes = usable_ring_bytes(ring_bytes);
 	int error = size_and_seal(memfd, ring_bytes);
 	if (!error)
-		error = shm_lane_map(memfd, ring_bytes, 0, notify, owner, lane);
+		error = shm_lane_map(memfd, kind, ring_bytes, 0, notify, owner, lane);
 	if (!error)
-		error = send_greeting(socket, *lane, ring_bytes, memfd);
+		error = send_greeting(socket, kind, *lane, ring_bytes, memfd);
 	sys_close(memfd);
 	if (error)
 		*lane = NULL;
@@ -127,33 +129,34 @@ static bool is_safe_to_map(int memfd, uint64_t ring_bytes)
 	       fstatfs(memfd, &filesystem) == 0 && filesystem.f_type == TMPFS_MAGIC;
 }
 
-int shm_lane_accept(int socket, lane_notify_fn *notify, void *owner, struct lane **lane)
+int shm_lane_accept(int socket, enum shm_kind kind, lane_notify_fn *notify, void *owner,
+		    struct lane **lane)
 {
 	struct greeting offer = {0};
 	int memfd = -1;
-	int error = receive_greeting(socket, &offer, &memfd);
+	int error = receive_greeting(socket, kind, &offer, &memfd);
 
 	if (!error && !is_safe_to_map(memfd, offer.ring_bytes))
 		error = -EPROTO;
 	if (!error)
-		error = shm_lane_map(memfd, offer.ring_bytes, 1, notify, owner, lane);
+		error = shm_lane_map(memfd, kind, offer.ring_bytes, 1, notify, owner, lane);
 	if (memfd >= 0 && sys_fcntl(memfd, F_GET_SEALS, 0) < 0)
 		foreign_close(own_fd(memfd));
 	else if (memfd >= 0)
 		sys_close(memfd);
 	if (!error) {
 		shm_lane_bell(*lane)->peer = offer.bell;
-		error = send_greeting(socket, *lane, offer.ring_bytes, -1);
+		error = send_greeting(socket, kind, *lane, offer.ring_bytes, -1);
 	}
 	if (error)
 		*lane = NULL;
 	return error;
 }
 
-int shm_lane_confirm(int socket, struct lane *lane)
+int shm_lane_confirm(int socket, enum shm_kind kind, struct lane *lane)
 {
 	struct greeting answer = {0};
-	int error = receive_greeting(socket, &answer, NULL);
+	int error = receive_greeting(socket, kind, &answer, NULL);
 
 	if (!error)
 		shm_lane_bell(lane)->peer = answer.bell;

@@ -1,3 +1,4 @@
+#include <endian.h>
 #include <poll.h>
 
 #include "base/clock.h"
@@ -5,6 +6,8 @@
 
 /* Receives that are kept for the messages that cost no credit. */
 #define SPARE_RECEIVES 8
+/* Enough for all the notes and grants that a peer can be sent while its process is stopped. */
+#define RECOVERABLE_SPARE_RECEIVES 24
 #define REPOST_BATCH 32
 #define SCARCE_CREDITS 16
 #define PAGE_BYTES 4096
@@ -13,6 +16,16 @@ static void post_signal(struct verbs_lane *lane, struct batch *batch, enum wire_
 			uint8_t argument)
 {
 	verbs_post_control(lane, batch, wire_encode_signal(signal, argument), NULL, 0, 0, false);
+}
+
+static void post_report(struct verbs_lane *lane, struct batch *batch)
+{
+	uint64_t consumed = htole64(lane->in.consumed);
+
+	verbs_post_control(lane, batch, 0, &consumed, sizeof(consumed),
+			   verbs_peer_table_offset(lane) + offsetof(struct wire_mailbox, consumed),
+			   true);
+	lane->out.last_note_request = lane->queue.requests;
 }
 
 static void run_errand(struct verbs_lane *lane, struct batch *batch, enum errand errand)
@@ -34,6 +47,9 @@ static void run_errand(struct verbs_lane *lane, struct batch *batch, enum errand
 		break;
 	case ERRAND_PROBE:
 		verbs_post(lane, batch, &(struct work){.signalled = true});
+		break;
+	case ERRAND_REPORT:
+		post_report(lane, batch);
 		break;
 	}
 }
@@ -149,6 +165,53 @@ static void get_sent(struct lane *base, uint64_t *sent, uint64_t *released)
 	*sent = lane->out.accepted;
 	*released = lane->out.released;
 	lock_release(&lane->lock);
+	if (!lane->settings.recoverable)
+		return;
+	uint64_t reported = le64toh(((volatile struct wire_mailbox *)lane->table)->consumed);
+	if (reported > *released && reported <= *sent)
+		*released = reported;
+}
+
+static void report(struct lane *base)
+{
+	struct verbs_lane *lane = verbs_lane_of(base);
+
+	lock_acquire(&lane->lock);
+	lane->errands |= ERRAND_REPORT;
+	lane->out.awaits_delivery = true;
+	verbs_settle(lane);
+	lock_release(&lane->lock);
+}
+
+static void renew(struct lane *base)
+{
+	struct verbs_lane *lane = verbs_lane_of(base);
+
+	lane_drop_unread(base);
+	lock_acquire(&lane->lock);
+	lane->out.told = 0;
+	atomic_store_explicit(&lane->news,
+			      (verbs_news(lane) & (LANE_BROKEN | LANE_CRAMPED)) |
+				      lane->in.next_epochs_news,
+			      memory_order_release);
+	lane->in.next_epochs_news = 0;
+	atomic_store(&lane->in.attend_at, 0);
+	verbs_settle(lane);
+	lock_release(&lane->lock);
+}
+
+/* The peer reports what it has consumed only in steps of the ring, which a limit would stall. */
+static void limit(struct lane *base, size_t bytes)
+{
+	(void)base;
+	(void)bytes;
+}
+
+/* Registered memory stays until the lane goes. */
+static bool trim(struct lane *base)
+{
+	(void)base;
+	return true;
 }
 
 static const struct lane_ops operations = {
@@ -163,6 +226,10 @@ static const struct lane_ops operations = {
 	.delivered = delivered,
 	.sent = get_sent,
 	.kept = verbs_kept,
+	.report = report,
+	.renew = renew,
+	.limit = limit,
+	.trim = trim,
 	.keep_alive = verbs_lane_keep_alive,
 	.abandon = verbs_lane_abandon,
 	.destroy = verbs_lane_destroy,
@@ -297,7 +364,8 @@ void verbs_lay_out(struct verbs_lane *lane)
 
 	in->granted = in->grant_ends[in->grants++] = in->ring.capacity;
 	in->unposted = lane->settings.recv_queue;
-	in->credits = in->announced = (uint16_t)(in->unposted - SPARE_RECEIVES);
+	size_t spares = lane->settings.recoverable ? RECOVERABLE_SPARE_RECEIVES : SPARE_RECEIVES;
+	in->credits = in->announced = (uint16_t)(in->unposted - size_min(spares, in->unposted / 2));
 	in->repost_batch = (uint32_t)size_min(in->credits / 4, REPOST_BATCH);
 }
 

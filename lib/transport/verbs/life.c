@@ -29,10 +29,10 @@ static const struct verbs_settings plain_defaults = {
 	.recv_buffer = 128 * 1024,
 };
 
-/* With its 64 completion entries a lane then locks 40 KiB, and 200 fit in 8 MiB. */
+/* Small queues, since an adapter locks memory for them. */
 static const struct verbs_settings recoverable_defaults = {
 	.send_queue = 24,
-	.recv_queue = 40,
+	.recv_queue = 56,
 	.inline_bytes = 64,
 	.send_buffer = 256 * 1024,
 	.recv_buffer = 256 * 1024,

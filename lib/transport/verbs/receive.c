@@ -72,16 +72,24 @@ static inline bool take_data(struct verbs_lane *lane, uint32_t size)
 static bool take_note(struct verbs_lane *lane, enum lane_note note)
 {
 	volatile struct wire_mailbox *mailbox = lane->table;
+	bool is_ahead = verbs_news(lane) & LANE_HEARD(LANE_NOTE_RENEW);
+	uint32_t heard = LANE_HEARD(note);
 
 	if (note <= LANE_NOTE_CLOSED) {
-		verbs_add_news(lane, LANE_HEARD(note) | LANE_HEARD(LANE_NOTE_END));
+		heard |= LANE_HEARD(LANE_NOTE_END);
 		atomic_store(&lane->in.attend_at, 0);
-		return true;
-	}
-	if (verbs_news(lane) & LANE_HEARD(note))
+	} else if ((is_ahead ? lane->in.next_epochs_news : verbs_news(lane)) & heard) {
 		return false;
-	lane->in.note_values[note] = le64toh(mailbox->notes[note]);
-	verbs_add_news(lane, LANE_HEARD(note));
+	}
+	/* The next epoch's values answer notes that we have yet to tell, so they cannot be here. */
+	if (lane_note_has_value(note) && is_ahead)
+		return false;
+	if (lane_note_has_value(note))
+		lane->in.note_values[note] = le64toh(mailbox->notes[note]);
+	if (is_ahead)
+		lane->in.next_epochs_news |= heard;
+	else
+		verbs_add_news(lane, heard);
 	return true;
 }
 

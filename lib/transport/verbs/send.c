@@ -127,10 +127,10 @@ static inline void offer_piece(struct verbs_lane *lane, struct batch *batch, con
 static void post_note(struct verbs_lane *lane, struct batch *batch)
 {
 	struct outbound *out = &lane->out;
-	enum lane_note note = out->note_order[out->notes_posted++];
+	enum lane_note note = out->note_order[out->notes_posted++ % NOTE_QUEUE_LENGTH];
 	uint64_t value = htole64(out->note_values[note]);
 	uint64_t offset = verbs_peer_table_offset(lane) + note * sizeof(value);
-	bool has_value = note > LANE_NOTE_CLOSED;
+	bool has_value = lane_note_has_value(note);
 
 	verbs_post_control(lane, batch, wire_encode_note(note), &value,
 			   has_value ? sizeof(value) : 0, has_value ? offset : 0, true);
@@ -223,7 +223,7 @@ void verbs_tell(struct lane *base, enum lane_note note, uint64_t value)
 	if (!(out->told & LANE_HEARD(note))) {
 		out->told |= LANE_HEARD(note);
 		out->note_values[note] = value;
-		out->note_order[out->notes_told++] = (uint8_t)note;
+		out->note_order[out->notes_told++ % NOTE_QUEUE_LENGTH] = (uint8_t)note;
 		out->awaits_delivery = true;
 		verbs_settle(lane);
 	}
@@ -250,7 +250,7 @@ void verbs_take_send_completion(struct verbs_lane *lane)
 	if (!lane->settings.recoverable)
 		out->released = queue->done.stream;
 	if (out->awaits_delivery && out->notes_posted == out->notes_told &&
-	    queue->done.requests >= out->last_note_request) {
+	    !(lane->errands & ERRAND_REPORT) && queue->done.requests >= out->last_note_request) {
 		out->awaits_delivery = false;
 		verbs_raise(lane, LANE_EVENT_NEWS);
 	}

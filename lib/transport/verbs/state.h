@@ -22,6 +22,8 @@
 
 #define SLOT_COUNT 8
 #define MARK_COUNT 16
+/* A power of two, with room for the notes of two epochs. */
+#define NOTE_QUEUE_LENGTH 32
 #define BATCH_REQUESTS 8
 #define PAYLOAD_BYTES WIRE_GREETING_BYTES
 /* A recoverable lane's rings start at this size. */
@@ -68,7 +70,7 @@ struct outbound {
 	uint32_t targets_taken, targets_filled, next_slot;
 
 	uint32_t told; /* LANE_HEARD() bits */
-	uint8_t note_order[LANE_NOTE_COUNT], notes_told, notes_posted;
+	uint8_t note_order[NOTE_QUEUE_LENGTH], notes_told, notes_posted;
 	uint64_t note_values[LANE_NOTE_COUNT];
 	uint64_t last_note_request;
 	bool awaits_delivery;
@@ -96,6 +98,7 @@ struct inbound {
 	uint32_t next_completed, next_posted; /* indices into `messages` of the lane */
 
 	uint64_t note_values[LANE_NOTE_COUNT];
+	uint32_t next_epochs_news; /* notes that came after RENEW */
 	bool greeted;
 	uint8_t greeting[WIRE_GREETING_BYTES];
 };
@@ -115,6 +118,7 @@ enum errand {
 	ERRAND_ASK_TO_GROW = 2,
 	ERRAND_SAY_CRAMPED = 4,
 	ERRAND_PROBE = 8,
+	ERRAND_REPORT = 16,
 };
 
 struct verbs_lane {

@@ -30,7 +30,8 @@ struct wire_mapping {
 
 /* On a recoverable lane this follows the slots, in place of mappings. */
 struct wire_mailbox {
-	uint64_t notes[LANE_NOTE_COUNT]; /* little-endian */
+	uint64_t notes[LANE_NOTE_COUNT]; /* little-endian, like the next */
+	uint64_t consumed;		 /* written with no message, so it needs no receive */
 	uint8_t greeting[WIRE_GREETING_BYTES];
 };
 

@@ -57,6 +57,7 @@ const struct trial_call trial_calls[] = {
 
 	/* Memory. */
 	CALL(mmap, NEED_BASICS, MAY_FAIL, 0, 0, PROT_READ | PROT_WRITE, MAP_SHARED, NO_FD),
+	CALL(sysinfo, NEED_BASICS, MAY_FAIL, 0),
 	CALL(mremap, NEED_BASICS, MAY_FAIL, BAD_POINTER),
 	CALL(madvise, NEED_BASICS, MAY_FAIL, 0, 0, MADV_DONTNEED),
 	CALL(madvise, NEED_BASICS, MAY_FAIL, 0, 0, MADV_DONTFORK),
@@ -67,6 +68,8 @@ const struct trial_call trial_calls[] = {
 	CALL(lseek, NEED_BASICS, EBADF, NO_FD),
 	CALL(fcntl, NEED_BASICS, EBADF, NO_FD, F_GETFL),
 	CALL(fcntl, NEED_BASICS, EBADF, NO_FD, F_DUPFD_CLOEXEC),
+	CALL(getdents64, NEED_BASICS, EBADF, NO_FD),
+	CALL(readlinkat, NEED_BASICS, MAY_FAIL, NO_FD),
 	CALL(dup3, NEED_BASICS, EINVAL, NO_FD, NO_FD),
 	CALL(pipe2, NEED_BASICS, EINVAL, 0, BAD_FLAG),
 	CALL(tee, NEED_BASICS, MAY_FAIL, NO_FD, NO_FD),
@@ -117,11 +120,9 @@ const struct trial_call trial_calls[] = {
 	CALL(socket, NEED_VERBS, MAY_FAIL, AF_NETLINK, SOCK_RAW | BAD_FLAG, NETLINK_RDMA),
 	CALL(socket, NEED_VERBS, MAY_FAIL, AF_NETLINK, SOCK_RAW | BAD_FLAG, NETLINK_ROUTE),
 	CALL(ioctl, NEED_VERBS, EBADF, NO_FD, RDMA_VERBS_IOCTL),
-	CALL(getdents64, NEED_VERBS, EBADF, NO_FD),
 	CALL(mlock, NEED_VERBS, MAY_FAIL, 0),
 	CALL(munlock, NEED_VERBS, MAY_FAIL, 0),
 	CALL(uname, NEED_VERBS, MAY_FAIL, 0),
-	CALL(sysinfo, NEED_VERBS, MAY_FAIL, 0),
 #ifdef SYS_poll
 	CALL(poll, NEED_VERBS, SUCCEEDS, 0),
 #endif

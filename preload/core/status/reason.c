@@ -56,6 +56,7 @@ static const struct {
 	[REASON_BAD_DIRECTORY] = {"bad-directory", "the shared directory cannot be used"},
 	[REASON_UNPROVED] = {"unproved", "the kernel has not shown the numbers that prove it"},
 	[REASON_WRONG_PROOF] = {"wrong-proof", "a stranger answered in the shared directory"},
+	[REASON_CUT_OFF] = {"cut-off", "its TCP packets get no answer, as behind a firewall"},
 };
 
 _Static_assert(sizeof(reasons) / sizeof(reasons[0]) == REASON_COUNT, "a reason lacks its words");

@@ -46,6 +46,7 @@ enum reason {
 	REASON_BAD_DIRECTORY,	 /* the shared directory cannot be used */
 	REASON_UNPROVED,    /* the kernel has not shown the numbers that name it through a NAT */
 	REASON_WRONG_PROOF, /* somebody answered in the directory who is not the peer */
+	REASON_CUT_OFF,	    /* the TCP connection's own packets get no answer */
 	REASON_COUNT,
 };
 

@@ -1,0 +1,78 @@
+#include "lease/plain.h"
+
+#define INPUT (POLLIN | POLLRDNORM | POLLRDHUP | POLLPRI)
+#define OUTPUT (POLLOUT | POLLWRNORM)
+/* Keeps the events apart from the byte count in an edge. */
+#define EVENTS_SHIFT 48
+
+/* The process is exiting, and the peer has been told that nothing more comes. */
+static ssize_t refuse_after_close(const struct leg *leg)
+{
+	return leg->fd < 0 ? -EBADF : -EAGAIN;
+}
+
+static ssize_t report_error(struct leg *leg, int flags)
+{
+	return flags & IO_KEEP_ERROR ? -leg->error : leg_take_error(leg);
+}
+
+/* The kernel would use its error up on a call whose result nobody looks at. */
+static bool must_keep_kernels_error(const struct leg *leg, int flags)
+{
+	return flags & IO_KEEP_ERROR && sys_poll_now(leg->fd, 0) & POLLERR;
+}
+
+ssize_t plain_send(const struct lease_terms *terms, struct io *io, int flags)
+{
+	struct leg *leg = terms->leg;
+
+	if (terms->wishes->closed)
+		return refuse_after_close(leg);
+	if (leg->error)
+		return report_error(leg, flags);
+	if (must_keep_kernels_error(leg, flags))
+		return -EPIPE;
+	ssize_t size = leg_send(leg, io, flags);
+	plain_show_sent(terms->record, leg);
+	return size;
+}
+
+ssize_t plain_recv_some(const struct lease_terms *terms, struct io *io, size_t limit, int flags)
+{
+	ssize_t size = leg_recv(terms->leg, io, limit, flags);
+
+	plain_show_received(terms->record, terms->leg);
+	return size;
+}
+
+ssize_t plain_recv(const struct lease_terms *terms, struct io *io, int flags)
+{
+	struct leg *leg = terms->leg;
+
+	if (terms->wishes->closed)
+		return refuse_after_close(leg);
+	if (!leg_unread(leg->fd)) {
+		if (leg->error)
+			return report_error(leg, flags);
+		if (must_keep_kernels_error(leg, flags))
+			return 0;
+	}
+	return plain_recv_some(terms, io, SIZE_MAX, flags);
+}
+
+void plain_poll(const struct lease_terms *terms, uint32_t wanted, struct readiness *ready)
+{
+	const struct leg *leg = terms->leg;
+
+	if (terms->wishes->closed) {
+		ready->events = leg->fd < 0 ? POLLHUP : 0;
+		return;
+	}
+	ready->events = sys_poll_now(leg->fd, INPUT | OUTPUT) | (leg->error ? POLLERR : 0);
+	ready->kernel_events = (wanted & (INPUT | (ready->events & OUTPUT ? 0 : OUTPUT))) | POLLHUP;
+	ready->has_kernel_fd = true;
+	ready->kernel_fd = leg->fd;
+	ready->output_edge = (uint64_t)(ready->events & ~(uint32_t)(POLLIN | POLLRDNORM))
+			     << EVENTS_SHIFT;
+	ready->input_edge = ready->output_edge + leg->received + leg_unread(leg->fd);
+}

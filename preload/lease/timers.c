@@ -1,0 +1,263 @@
+/*
+ * What a lease does as time passes, so that the connection fares as it would on TCP.
+ *
+ * The stall timer runs while a writer lacks room. A lane holds about what TCP's send buffer does,
+ * and TCP has the reader's buffer as well. So if the reader takes nothing for a while, the lease
+ * leaves and the writer goes on over the leg.
+ *
+ * The tick comes once a second while there is traffic. It has the kernel probe the leg, and leaves
+ * if a firewall has cut that off. It also lets the leg's receive buffer grow with use, hands a
+ * stuck stream to TCP_USER_TIMEOUT, and returns idle memory.
+ */
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+
+#include "lease/internal.h"
+
+#define TICK SECOND
+/* Probing goes on for this many ticks after the last send, so that it is not always restarting. */
+#define PROBING_TICKS 1
+#define LEAST_PATIENCE (10 * MILLISECOND)
+#define MOST_PATIENCE (250 * MILLISECOND)
+/* A lossy lane needs several round trips to grow. */
+#define PATIENCE_IN_ROUND_TRIPS 500
+#define PATIENCE_DOUBLINGS 3
+#define STALL_MEMORY (10 * SECOND)
+/* After a repeated stall, TCP is kept this many times as long as the writer had waited. */
+#define PAUSE_FACTOR 20
+/* A lane that the rule made larger than this holds more than TCP would. */
+#define MOST_TCP_HOLDS ((size_t)16 * 1024 * 1024)
+/* Less than this, TCP's receiver would have taken in without its program. */
+#define SURELY_TAKEN_IN ((size_t)64 * 1024)
+/* The receive buffer becomes this part of what has been received, as far as tcp_rmem allows. */
+#define TUNING_SHARE 4
+#define FIRST_TUNING ((uint64_t)512 * 1024)
+/* How long a closed connection waits for a header, only to keep it from drawing a reset. */
+#define DRAIN_LIMIT (60 * SECOND)
+
+static void run_out(struct job *job)
+{
+	struct lease_timer *timer = container_of(job, struct lease_timer, job);
+
+	timer->has_run_out = true;
+	service_post(timer->owner);
+}
+
+static bool has_run_out(struct lease_timer *timer)
+{
+	if (!timer->has_run_out)
+		return false;
+	timer->has_run_out = timer->is_set = false;
+	return true;
+}
+
+void lease_set_tick(struct lease *lease)
+{
+	/* On whole ticks, so that the service thread wakes once for all leases. */
+	if (!atomic_exchange(&lease->tick_timer.is_set, true))
+		service_post_at(&lease->tick_timer.job, (clock_now() / TICK + 1) * TICK);
+}
+
+static unsigned recent_stalls(const struct lease *lease)
+{
+	const struct stall_history *stalls = lease->terms.stalls;
+
+	return clock_now() - stalls->latest < STALL_MEMORY ? stalls->count : 0;
+}
+
+static uint64_t first_patience(const struct lease *lease)
+{
+	uint64_t patience =
+		lease->machine.lane->ops->is_lossless
+			? 0
+			: PATIENCE_IN_ROUND_TRIPS * leg_round_trip(lease->terms.leg->fd);
+
+	if (patience < LEAST_PATIENCE)
+		patience = LEAST_PATIENCE;
+	return size_min(patience << size_min(recent_stalls(lease), PATIENCE_DOUBLINGS),
+			MOST_PATIENCE);
+}
+
+void lease_timers_start(struct lease *lease)
+{
+	lease->stall_timer = lease->tick_timer =
+		(struct lease_timer){.job.run = run_out, .owner = lease->terms.job};
+	lease->kept_at_tick = machine_kept(&lease->machine);
+	lease->quiet_ticks = PROBING_TICKS;
+	lease_set_tick(lease);
+}
+
+void lease_timers_stop(struct lease *lease)
+{
+	service_cancel(&lease->stall_timer.job);
+	service_cancel(&lease->tick_timer.job);
+}
+
+/* Changes whenever the reader takes something, from either path. */
+static uint64_t readers_progress(const struct machine *machine)
+{
+	if (machine->tx == TX_SWITCHING)
+		return machine->leg->sent - leg_unacknowledged(machine->leg->fd);
+	return machine_kept(machine).from;
+}
+
+static bool may_stall(const struct machine *machine)
+{
+	return machine->course == COURSE_RUNNING &&
+	       (machine->tx == TX_SWITCHING || machine->tx == TX_LANE);
+}
+
+void lease_mind_stall(struct lease *lease)
+{
+	if (!may_stall(&lease->machine) || lease->stall_timer.is_set ||
+	    atomic_exchange(&lease->stall_timer.is_set, true))
+		return;
+	if (!lease->patience)
+		lease->patience = first_patience(lease);
+	lease->stall_mark = readers_progress(&lease->machine);
+	service_post_at(&lease->stall_timer.job, clock_after(lease->patience));
+}
+
+static bool leave_for_stall(struct lease *lease, uint64_t waited)
+{
+	struct stall_history *stalls = lease->terms.stalls;
+	struct kept kept = machine_kept(&lease->machine);
+
+	if (lease->own_reason || kept.to - kept.from > MOST_TCP_HOLDS)
+		return false;
+	stalls->count = recent_stalls(lease) + 1;
+	stalls->latest = clock_now();
+	stalls->pause = stalls->count > 1 ? PAUSE_FACTOR * waited : 0;
+	lease->own_reason = REASON_STALLED;
+	return true;
+}
+
+/*
+ * On one host, programs count on TCP taking megabytes in one go. Between hosts it takes them only
+ * over several round trips, and so may we. A stream that keeps stalling learns to wait as well.
+ */
+bool lease_overflows_at_once(struct lease *lease)
+{
+	const struct machine *machine = &lease->machine;
+
+	if (machine->tx != TX_LANE || machine->course != COURSE_RUNNING ||
+	    !machine->lane->ops->is_lossless || lease->stall_timer.is_set || recent_stalls(lease))
+		return false;
+	return machine->lane->ops->is_unattended(machine->lane) && leave_for_stall(lease, 0);
+}
+
+static void look_for_stall(struct lease *lease)
+{
+	const struct machine *machine = &lease->machine;
+	struct lane_status status;
+
+	if (!may_stall(machine) || !lease->starved)
+		return;
+	machine->lane->ops->refresh(machine->lane);
+	machine->lane->ops->status(machine->lane, POLLOUT, false, &status);
+	if (machine->tx == TX_LANE && status.writable)
+		return;
+	if (readers_progress(machine) == lease->stall_mark)
+		leave_for_stall(lease, lease->patience);
+	else
+		lease_mind_stall(lease);
+}
+
+static void tune_receive_buffer(struct lease *lease)
+{
+	uint64_t received = lease->terms.record->lane_received;
+
+	if (received < FIRST_TUNING || received / 2 < lease->received_at_tuning)
+		return;
+	lease->received_at_tuning = received;
+	leg_tune_receive_buffer(lease->terms.leg->fd, received / TUNING_SHARE);
+}
+
+/* TCP would be probing a closed window by now, against the program's time limit. */
+static bool must_time_out(const struct lease *lease, struct kept kept)
+{
+	return kept.from == lease->kept_at_tick.from &&
+	       lease->kept_at_tick.to - kept.from > SURELY_TAKEN_IN &&
+	       sys_get_int_option(lease->terms.leg->fd, IPPROTO_TCP, TCP_USER_TIMEOUT) > 0;
+}
+
+static enum reason reason_to_leave(const struct lease *lease, struct kept kept)
+{
+	if (lease->terms.leg->options.keepalive == KEEPALIVE_FAST &&
+	    leg_is_cut_off(lease->terms.leg->fd))
+		return REASON_CUT_OFF;
+	if (must_time_out(lease, kept))
+		return REASON_STALLED;
+	/* Calls are slower than on plain TCP while the lease waits for its first word. */
+	return lease->ticks > 1 && !lease->machine.news ? REASON_PEER_SILENT : REASON_NONE;
+}
+
+/* Returns whether there is reason to tick again. */
+static bool tick_while_running(struct lease *lease)
+{
+	struct lane *lane = lease->machine.lane;
+	struct kept kept = machine_kept(&lease->machine);
+
+	if (!lease->own_reason)
+		lease->own_reason = reason_to_leave(lease, kept);
+	lease->quiet_ticks = kept.to == lease->kept_at_tick.to ? lease->quiet_ticks + 1 : 0;
+	lease->kept_at_tick = kept;
+	bool is_trimmed = lane->ops->trim(lane);
+	return !is_trimmed || lease->quiet_ticks < PROBING_TICKS || !lease->machine.news ||
+	       kept.to - kept.from > SURELY_TAKEN_IN;
+}
+
+/* A peer that the leg cannot reach either is not one that is alive. */
+static bool tick_while_ending(struct lease *lease)
+{
+	struct machine *machine = &lease->machine;
+
+	if (lease->wishes.closed && !lease->closed_at)
+		lease->closed_at = clock_now();
+	bool has_drained = lease->closed_at && clock_now() - lease->closed_at > DRAIN_LIMIT &&
+			   machine->tx == TX_DONE;
+	lease->is_slow_to_end = lease->wishes.forsakes || lease->wishes.closed;
+	if (has_drained || (lease->is_slow_to_end && !machine_is_released(machine) &&
+			    leg_is_cut_off(machine->leg->fd)))
+		machine_reset(machine, REASON_PEER_SILENT);
+	return lease->is_slow_to_end;
+}
+
+void lease_timers_run(struct lease *lease)
+{
+	if (has_run_out(&lease->stall_timer))
+		look_for_stall(lease);
+	if (!has_run_out(&lease->tick_timer))
+		return;
+	lease->ticks++;
+	tune_receive_buffer(lease);
+	if (lease->machine.course == COURSE_RUNNING ? tick_while_running(lease)
+						    : tick_while_ending(lease))
+		lease_set_tick(lease);
+}
+
+static enum keepalive choose_keepalive(const struct lease *lease)
+{
+	const struct machine *machine = &lease->machine;
+
+	if (lease->stopped || machine->course == COURSE_PEER_GONE || machine_is_released(machine))
+		return KEEPALIVE_THEIRS;
+	/* A lease that ends within a tick, as nearly all do, changes no option for that. */
+	if (machine->course == COURSE_RUNNING ? lease->quiet_ticks < PROBING_TICKS
+					      : lease->is_slow_to_end)
+		return KEEPALIVE_FAST;
+	return machine->lane->ops->is_lossless ? KEEPALIVE_THEIRS : KEEPALIVE_SLOW;
+}
+
+void lease_review_leg(struct lease *lease)
+{
+	const struct machine *machine = &lease->machine;
+
+	leg_set_keepalive(lease->terms.leg, choose_keepalive(lease));
+	if (machine->course == COURSE_RUNNING)
+		return;
+	if (!lease->wishes.closed)
+		tune_receive_buffer(lease);
+	if (!lease->stopped && (lease->wishes.forsakes || lease->wishes.closed))
+		lease_set_tick(lease);
+}

@@ -1,0 +1,148 @@
+/*
+ * When a stream seeks a lane. It does so only at the end of a call that moved bytes, so an idle
+ * connection costs nothing. The two ends cannot talk until they have paired, so after a failure
+ * each picks moments that the other will pick too: powers of four of the byte count, and whole
+ * periods of the wall clock.
+ */
+#include "base/fork.h"
+#include "base/guard.h"
+#include "stream/internal.h"
+
+#define BUSY_BYTES ((uint64_t)64 * 1024)
+#define BUSY_CALLS 32
+/* A connection that is over this soon could not have used its lane. */
+#define BUSY_AGE (2 * MILLISECOND)
+#define FIRST_MARK 256
+#define MARK_FACTOR 4
+/* Long enough for the peer to have learnt that its lane is gone. */
+#define PAUSE_AFTER_LANE (100 * MILLISECOND)
+
+/* A period is a power of two, so one end's moments include all those of an end with a longer one.
+ */
+#define SHORTEST_PERIOD (2 * SECOND)
+
+/* The period is a part of the time since the failures began. A peer that once paired is worth more.
+ */
+static const struct {
+	unsigned share;
+	uint64_t longest;
+} periods[] = {
+	[false] = {2, 256 * SECOND},
+	[true] = {16, 16 * SECOND},
+};
+
+static uint64_t bytes_moved(const struct stream *stream)
+{
+	return stream->leg.sent + stream->leg.received;
+}
+
+static void set(struct schedule *schedule, uint64_t bytes, uint32_t calls, uint64_t time)
+{
+	atomic_store_explicit(&schedule->at_bytes, bytes, memory_order_relaxed);
+	atomic_store_explicit(&schedule->at_calls, calls, memory_order_relaxed);
+	atomic_store_explicit(&schedule->at_time, time, memory_order_relaxed);
+}
+
+void schedule_pause(struct stream *stream, uint64_t duration)
+{
+	atomic_store_explicit(&stream->schedule.not_before, duration ? clock_after(duration) : 0,
+			      memory_order_relaxed);
+}
+
+bool schedule_is_paused(const struct stream *stream)
+{
+	uint64_t until = atomic_load_explicit(&stream->schedule.not_before, memory_order_relaxed);
+
+	return until && clock_until(until);
+}
+
+void schedule_first_attempt(struct stream *stream)
+{
+	bool by_default = stream->route->after == RULE_UNSET;
+
+	set(&stream->schedule, by_default ? BUSY_BYTES : stream->route->after,
+	    by_default ? BUSY_CALLS : UINT32_MAX, FOREVER);
+	schedule_pause(stream, by_default ? BUSY_AGE : 0);
+}
+
+void schedule_at_next_call(struct stream *stream)
+{
+	set(&stream->schedule, 0, UINT32_MAX, FOREVER);
+}
+
+void schedule_nothing(struct stream *stream)
+{
+	set(&stream->schedule, UINT64_MAX, UINT32_MAX, FOREVER);
+}
+
+void schedule_note_lane(struct stream *stream)
+{
+	stream->schedule.had_lane = true;
+	stream->schedule.failing_since = 0;
+}
+
+static uint64_t time_to_next_period(const struct schedule *schedule, uint64_t now)
+{
+	uint64_t wanted =
+		size_min((now - schedule->failing_since) / periods[schedule->had_lane].share,
+			 periods[schedule->had_lane].longest);
+	uint64_t period = SHORTEST_PERIOD;
+	struct timespec wall = {0};
+
+	while (2 * period <= wanted)
+		period *= 2;
+	clock_gettime(CLOCK_REALTIME, &wall);
+	return period - clock_from_timespec(wall) % period;
+}
+
+void schedule_another_attempt(struct stream *stream)
+{
+	struct schedule *schedule = &stream->schedule;
+	bool has_just_lost_lane = schedule->had_lane && !schedule->failing_since;
+	uint64_t now = clock_now(), mark = FIRST_MARK;
+
+	if (!schedule->failing_since)
+		schedule->failing_since = now;
+	while (mark <= bytes_moved(stream))
+		mark *= MARK_FACTOR;
+	if (has_just_lost_lane)
+		set(schedule, UINT64_MAX, UINT32_MAX, now + PAUSE_AFTER_LANE);
+	else
+		set(schedule, mark, UINT32_MAX, now + time_to_next_period(schedule, now));
+}
+
+static bool is_due(struct stream *stream)
+{
+	struct schedule *schedule = &stream->schedule;
+	uint32_t calls = atomic_load_explicit(&schedule->calls, memory_order_relaxed);
+	uint64_t time = atomic_load_explicit(&schedule->at_time, memory_order_relaxed);
+
+	return (bytes_moved(stream) >=
+			atomic_load_explicit(&schedule->at_bytes, memory_order_relaxed) ||
+		calls >= atomic_load_explicit(&schedule->at_calls, memory_order_relaxed) ||
+		!clock_until(time)) &&
+	       !schedule_is_paused(stream);
+}
+
+void schedule_count_call(struct stream *stream)
+{
+	_Atomic uint32_t *calls = &stream->schedule.calls;
+	uint32_t count = atomic_load_explicit(calls, memory_order_relaxed);
+
+	if (count < BUSY_CALLS)
+		atomic_store_explicit(calls, count + 1, memory_order_relaxed);
+	schedule_consider(stream);
+}
+
+void schedule_consider(struct stream *stream)
+{
+	/* Starting a thread takes locks in libc that the interrupted code may hold. */
+	if (!is_due(stream) || guard_is_in_handler() || fork_memory_is_borrowed())
+		return;
+	stream_lock(stream);
+	if (stream->stay.suspensions)
+		schedule_pause(stream, FOREVER);
+	else if (!stream->wishes.closed && is_due(stream))
+		booking_seek(stream);
+	stream_unlock(stream);
+}
