@@ -123,6 +123,7 @@ static void end_blindness(struct epoll_item *item)
 static void move_out_of_kernel(struct epoll_item *item)
 {
 	kernel_control(item->set, EPOLL_CTL_DEL, item->fd, NULL);
+	item->set->takeovers++;
 	start_managing(item);
 	end_blindness(item);
 }

@@ -57,6 +57,7 @@ struct epoll_set {
 	bool counted_as_sleeper;
 	struct source_host host;
 	uint64_t looks, returns; /* the second counts looks that reported an item */
+	uint64_t takeovers;	 /* registrations withdrawn from the kernel */
 	uint64_t looked_at, harvested_at;
 	unsigned owed; /* places that the last harvest took from queued items */
 

@@ -37,8 +37,8 @@ struct epoll_call {
 	struct epoll_batch batch;
 	enum bed bed;
 	bool distrusts_cookies, may_be_shared;
-	int harvested; /* events that the sleep has left in the batch's array */
-	uint64_t edits;
+	int harvested;		   /* events that the sleep has left in the batch's array */
+	uint64_t edits, takeovers; /* the set's, when it lay down */
 	struct pollfd fds[1 + WAITER_SPARE_FDS];
 };
 
@@ -62,6 +62,7 @@ static void lie_down(struct epoll_call *call)
 	call->bed = can_sleep_in_kernel(call) ? IN_KERNEL : IN_PPOLL;
 	call->may_be_shared = set->was_forked && !set->sleepers;
 	call->edits = set->edits;
+	call->takeovers = set->takeovers;
 	call->fds[0] = (struct pollfd){.fd = set->fd, .events = POLLIN};
 	if (call->bed == IN_PPOLL) {
 		wait_listen(&call->wait, &call->listener, &set->endpoint);
@@ -121,6 +122,10 @@ static void wake_up(struct epoll_call *call)
 		return;
 	epoll_set_note_harvest(set, call->edits, call->batch.capacity, call->harvested);
 	epoll_set_take_harvest(set, &call->batch, call->harvested);
+	/* A socket that the kernel has just reported may be an item by now. It must not show twice.
+	 */
+	if (call->batch.count && call->takeovers != set->takeovers)
+		call->batch.capacity = call->batch.count;
 	wait_note_kernel(&call->wait, call->batch.count);
 	set->harvested_at = size_min(call->wait.now, set->looked_at);
 	call->harvested = 0;

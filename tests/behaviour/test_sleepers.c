@@ -312,6 +312,46 @@ START_TEST(a_burst_wakes_a_thread_for_each_event)
 }
 END_TEST
 
+/* Like wrk, it takes an event without data for an error. */
+static void echo_on_events(void)
+{
+	struct epoll_event events[8];
+	char text[64];
+
+	for (int count; (count = epoll_wait(shared_set, events, COUNT(events), -1)) > 0;)
+		for (int i = 0; i < count; i++) {
+			ssize_t size = recv(events[i].data.fd, text, sizeof(text), MSG_DONTWAIT);
+
+			expect_true(size > 0);
+			expect(write(events[i].data.fd, text, (size_t)size), size);
+		}
+}
+
+START_TEST(a_socket_that_gets_its_lane_during_a_sleep_is_reported_once)
+{
+	struct task echoer;
+	struct pair fresh;
+
+	join_shared_set(SERVER);
+	task_start_blocked(&echoer, echo_on_events);
+	for (int i = 0; i < (verbs_expected() ? 5 : 100); i++) {
+		int64_t deadline = now_ms() + PATIENCE_MS;
+		uint64_t before;
+
+		pair_connect(&fresh);
+		expect(epoll_ctl(shared_set, EPOLL_CTL_ADD, fresh.server.fd,
+				 &(struct epoll_event){EPOLLIN, {.fd = fresh.server.fd}}),
+		       0);
+		do {
+			expect_true(now_ms() < deadline);
+			before = leg_bytes(fresh.client.fd);
+			put(fresh.client.fd, "x");
+			get(fresh.client.fd, "x");
+		} while (lanes_expected() && leg_bytes(fresh.client.fd) != before);
+	}
+}
+END_TEST
+
 Suite *test_suite(void)
 {
 	Suite *suite = suite_create("sleepers");
@@ -321,6 +361,7 @@ Suite *test_suite(void)
 	tcase_add_loop_test(many, sleepers_take_nothing_and_wake_for_their_own_cause, 0,
 			    KIND_COUNT);
 	tcase_add_loop_test(many, sleepers_can_be_cancelled_and_others_sleep_on, 0, 2);
-	ADD_CASE(suite, "one_set", STAYING_ON_A_LANE, an_event_wakes_one_of_the_threads_on_a_set);
+	ADD_CASE(suite, "one_set", STAYING_ON_A_LANE, an_event_wakes_one_of_the_threads_on_a_set,
+		 a_socket_that_gets_its_lane_during_a_sleep_is_reported_once);
 	return suite;
 }
