@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import fnmatch
 import json
 import os
 import platform
@@ -15,6 +16,7 @@ from support import LOCAL, enter_private_network
 
 from . import costs, report
 from .contest import hold
+from .everyday import Everyday
 from .one_host import OneHost
 from .two_hosts import TwoHosts
 
@@ -26,7 +28,7 @@ def machine() -> str:
 
 
 def one_host(stack: ExitStack, options: argparse.Namespace):
-    """Returns the title, the contests, and the functions that find facts, by name."""
+    """Returns the title, the contests by group, and the functions that find facts, by name."""
     enter_private_network()
     work = OneHost(options.seconds)
     stack.callback(work.remove)
@@ -34,7 +36,8 @@ def one_host(stack: ExitStack, options: argparse.Namespace):
         "overheads": lambda: costs.overheads(options.rounds),
         "scale": lambda: costs.scale(options.rounds, options.seconds),
     }
-    return "Shared memory against kernel TCP", work.contests(), surveys
+    groups = {"saturated": work.contests(), **Everyday(work).contests()}
+    return "Shared memory against kernel TCP", groups, surveys
 
 
 def two_hosts(stack: ExitStack, options: argparse.Namespace):
@@ -48,7 +51,7 @@ def two_hosts(stack: ExitStack, options: argparse.Namespace):
     stack.callback(work.remove)
     return (
         "Verbs against its peers",
-        work.contests(),
+        {"rates": work.contests()},
         {"counts": work.counts, "capacity": work.capacity},
     )
 
@@ -71,11 +74,17 @@ def main() -> None:
     options = parser.parse_intermixed_args()
 
     with ExitStack() as stack:
-        title, contests, surveys = (two_hosts if options.peer else one_host)(stack, options)
+        title, groups, surveys = (two_hosts if options.peer else one_host)(stack, options)
+        contests = [contest for group in groups.values() for contest in group]
         known = [contest.name for contest in contests] + list(surveys)
-        chosen = options.names or known
-        if unknown := set(chosen) - set(known):
-            parser.error(f"no {', '.join(sorted(unknown))}; there are: {' '.join(known)}")
+        chosen: set[str] = set()
+        for name in options.names or known:
+            found = [contest.name for contest in groups.get(name, [])] or fnmatch.filter(
+                known, name
+            )
+            if not found:
+                parser.error(f"no {name}; there are: {' '.join([*groups, *known])}")
+            chosen.update(found)
         results = {
             "title": title,
             "machine": machine(),

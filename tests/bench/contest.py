@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from support import LOCAL, tcp_segments
 
 OURS = "rspreload"
+CPU = "CPU µs"
 
 
 @dataclass
@@ -35,6 +36,8 @@ class Contest:
     run: Callable[[str], Sample]
     target: float | None = None
     less_is_better: bool = False
+    # Our CPU for an operation over the baseline's, at most.
+    cpu_target: float | None = None
 
 
 @dataclass
@@ -70,7 +73,7 @@ def metered() -> Iterator[dict[str, float]]:
     costs: dict[str, float] = {}
     segments, busy = tcp_segments(), busy_seconds()
     yield costs
-    costs["CPU µs"] = (busy_seconds() - busy) * 1e6
+    costs[CPU] = (busy_seconds() - busy) * 1e6
     costs["TCP segments"] = tcp_segments() - segments
 
 
@@ -103,18 +106,24 @@ def hold(contest: Contest, rounds: int) -> dict:
                 f"{contest.name} {turn + 1}/{rounds}: {name} {sample.value:,.2f} {contest.unit}"
             )
     power = -1 if contest.less_is_better else 1
+
+    def ratios(figure: Callable[[Sample], float]) -> dict[str, float]:
+        return {
+            name: statistics.median(
+                figure(ours) / figure(theirs)
+                for ours, theirs in zip(samples[OURS], each, strict=True)
+            )
+            for name, each in samples.items()
+            if name != OURS
+        }
+
     return {
         "name": contest.name,
         "title": contest.title,
         "unit": contest.unit,
         "target": contest.target,
         "contenders": {name: sum_up(each) for name, each in samples.items()},
-        "ratios": {
-            name: statistics.median(
-                (ours.value / theirs.value) ** power
-                for ours, theirs in zip(samples[OURS], each, strict=True)
-            )
-            for name, each in samples.items()
-            if name != OURS
-        },
+        "ratios": ratios(lambda sample: sample.value**power),
+        "cpu_target": contest.cpu_target,
+        "cpu_ratios": contest.cpu_target and ratios(lambda s: s.costs[CPU] / s.operations),
     }

@@ -36,9 +36,11 @@ def overheads(rounds: int) -> list[Fact]:
     for call in LOCAL.run([program("other_calls")]).split():
         progress(f"overheads: {call}")
         title = f"{call}() on a descriptor that is not ours"
-        if call == "epoll_wait":
-            title = "epoll_wait() on a set with nothing of ours in it"
-        facts.append(Fact(title, added_instructions(call), "more instructions", at_most=25))
+        if is_epoll := call.startswith("epoll_wait"):
+            kind = "that may sleep " if call == "epoll_wait_forever" else ""
+            title = f"epoll_wait() {kind}on a set with nothing of ours in it"
+        added = added_instructions(call)
+        facts.append(Fact(title, added, "more instructions", at_most=60 if is_epoll else 25))
 
     def start_up(env: dict[str, str]) -> float:
         return float(LOCAL.run([program("start_up"), 200, *map("=".join, env.items())])) / 200

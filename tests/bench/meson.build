@@ -1,5 +1,5 @@
-foreach name : ['bare_ring', 'crowd', 'other_calls', 'start_up']
-  executable(name, name + '.c', dependencies: threads)
+foreach name : ['bare_ring', 'crowd', 'other_calls', 'paced', 'shape', 'start_up']
+  executable(name, name + '.c', dependencies: [threads, cc.find_library('m')])
 endforeach
 
 shared_module('no_accept4', 'no_accept4.c')

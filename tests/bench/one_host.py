@@ -25,6 +25,7 @@ class OneHost:
         self.sites = {TCP: Deployment("tcp"), OURS: Deployment("shm")}
         cores = sorted(os.sched_getaffinity(0))
         self.server_core, self.client_core = str(cores[0]), str(cores[-1])
+        self.both_cores = f"{self.server_core},{self.client_core}"
 
     def remove(self) -> None:
         for site in self.sites.values():
@@ -99,6 +100,9 @@ class OneHost:
             received["bits_per_second"] / 1e9, received["bytes"] / IPERF_WRITE_BYTES, costs
         )
 
+    def redis_command(self, port):
+        return ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""]
+
     def redis(self, over, clients=1, pairs=1, cores=None):
         """The count of requests is sized by a short trial, since the tool has no time limit."""
         ports = [free_port() for _ in range(pairs)]
@@ -116,13 +120,13 @@ class OneHost:
 
         with ExitStack() as stack:
             for port in ports:
-                command = ["redis-server", "--bind", "127.0.0.1", "--port", port, "--save", ""]
-                stack.enter_context(self.serving(over, port, command, cores))
+                stack.enter_context(self.serving(over, port, self.redis_command(port), cores))
             return run(int(run(20_000 // pairs).value * self.seconds / pairs))
 
-    def nginx(self, over, *options):
-        site, port = self.sites[over], free_port()
-        site.write("page", "x" * 1024)
+    def nginx_command(self, over, port, size=1024, requests=None):
+        """It serves /page, and closes a connection after that many requests."""
+        site = self.sites[over]
+        site.write("page", "x" * size)
         configuration = NGINX_CONFIGURATION.format(
             user="" if os.geteuid() else "user nobody nogroup;",
             folder=site.folder,
@@ -130,11 +134,14 @@ class OneHost:
             port=port,
             listen="",
             http="open_file_cache max=10;",
-            server="",
+            server=f"keepalive_requests {requests};" if requests else "",
         ).replace("worker_processes 2", "worker_processes 1")
-        command = ["nginx", "-e", "stderr", "-c", site.write("nginx.conf", configuration)]
-        with self.serving(over, port, command):
-            url = f"http://{site.address}:{port}/page"
+        return ["nginx", "-e", "stderr", "-c", site.write("nginx.conf", configuration)]
+
+    def nginx(self, over, *options, **settings):
+        port = free_port()
+        with self.serving(over, port, self.nginx_command(over, port, **settings)):
+            url = f"http://{self.sites[over].address}:{port}/page"
             report, costs = self.run_client(
                 over, ["wrk", "-t1", "-c10", f"-d{self.seconds}", *options, url]
             )
@@ -164,7 +171,7 @@ class OneHost:
 
     def contests(self) -> list[Contest]:
         two, three, partial = [TCP, OURS], [TCP, OURS, RING], functools.partial
-        rate, both_cores = "requests/s", f"{self.server_core},{self.client_core}"
+        rate = "requests/s"
         closing = ("-H", "Connection: close")
         return [
             Contest("ping-pong", "sockperf ping-pong, 64 B", "µs", three, self.ping_pong, 15, True),
@@ -197,7 +204,7 @@ class OneHost:
                 "Redis GET, 16 processes on two cores",
                 rate,
                 two,
-                partial(self.redis, pairs=8, cores=both_cores),
+                partial(self.redis, pairs=8, cores=self.both_cores),
                 1,
             ),
         ]

@@ -16,7 +16,7 @@
 
 #include "common.h"
 
-static int fd, epoll, number;
+static int fd, epoll, ready_epoll, number;
 static char byte;
 static struct iovec part = {&byte, 1};
 static struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1};
@@ -41,7 +41,8 @@ static struct epoll_event event;
 	X(poll, poll(&entry, 1, 0)) \
 	X(select, select(fd + 1, NULL, &set, NULL, &(struct timeval){0})) \
 	X(epoll_ctl, epoll_ctl(epoll, EPOLL_CTL_MOD, fd, &event)) \
-	X(epoll_wait, epoll_wait(epoll, &event, 1, 0))
+	X(epoll_wait, epoll_wait(epoll, &event, 1, 0)) \
+	X(epoll_wait_forever, epoll_wait(ready_epoll, &event, 1, -1))
 /* clang-format on */
 
 #define DEFINE(name, call)                                                                         \
@@ -67,6 +68,9 @@ int main(int argc, char **argv)
 	FD_SET(fd, &set);
 	epoll = (int)CHECKED(epoll_create1(0));
 	CHECKED(epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &event));
+	ready_epoll = (int)CHECKED(epoll_create1(0));
+	CHECKED(epoll_ctl(ready_epoll, EPOLL_CTL_ADD, ends[1],
+			  &(struct epoll_event){.events = EPOLLOUT}));
 	for (size_t i = 0; i < sizeof(calls) / sizeof(calls[0]); i++) {
 		if (argc != 3)
 			puts(calls[i].name);

@@ -3,7 +3,7 @@
 import math
 from html import escape
 
-from .contest import OURS
+from .contest import CPU, OURS
 
 
 def short(value: float) -> str:
@@ -38,6 +38,30 @@ def contest_rows(contest: dict, costs: list[str]) -> list[list[str]]:
     return rows
 
 
+def cost_rows(contests: list[dict]) -> list[list[str]]:
+    """CPU and round trip side by side, for the work whose rate is given and not measured."""
+    names = list(dict.fromkeys(name for contest in contests for name in contest["contenders"]))
+    peers = [name for name in names if name != OURS]
+    rows = [["CPU, round trip", *(f"{n}, µs" for n in names), *(f"Ours over {p}" for p in peers)]]
+    rows[0] += ["Target", "Spread"]
+    for contest in contests:
+        results = contest["contenders"]
+        spent = {
+            name: f"{short(result['per_operation'][CPU])}, {short(result['median'])}"
+            for name, result in results.items()
+        }
+        shares = {p: (contest["cpu_ratios"][p], 1 / r) for p, r in contest["ratios"].items()}
+        limits = (contest["cpu_target"], 1 / contest["target"])
+        met = all(share <= limit for share, limit in zip(shares[peers[0]], limits, strict=True))
+        rows.append(
+            [contest["title"], *(spent.get(name, "") for name in names)]
+            + [", ".join(f"{share:.2f}" for share in shares.get(peer, ())) for peer in peers]
+            + [f"{'meets' if met else 'MISSES'} {limits[0]:g}, {limits[1]:g}"]
+            + [", ".join(f"{results[name]['spread']:.0%}" for name in (peers[0], OURS))]
+        )
+    return rows
+
+
 def fact_row(fact: dict) -> list[str]:
     limit = ""
     if fact["at_most"] is not None:
@@ -50,11 +74,13 @@ def fact_row(fact: dict) -> list[str]:
 
 def tables(results: dict) -> str:
     parts = []
-    if contests := results["contests"]:
+    if contests := [contest for contest in results["contests"] if not contest["cpu_target"]]:
         each = (result for contest in contests for result in contest["contenders"].values())
         costs = list(dict.fromkeys(cost for result in each for cost in result["per_operation"]))
         head = ["Work", "Over", "Median", "Spread", "Ours against it", *(f"{c}/op" for c in costs)]
         parts.append(table([head, *(row for c in contests for row in contest_rows(c, costs))]))
+    if contests := [contest for contest in results["contests"] if contest["cpu_target"]]:
+        parts.append(table(cost_rows(contests)))
     if results["facts"]:
         parts.append(table([["Figure", "Value", "Limit"], *map(fact_row, results["facts"])]))
     return "\n".join(parts)
