@@ -8,6 +8,7 @@
 
 #include "command/command.h"
 #include "command/process_rules.h"
+#include "core/status/option.h"
 
 #define RULE_INDENT 41
 #define UTF8_MOST_BYTES 4
@@ -28,15 +29,31 @@ static int wider(int width, const struct ledger_slot *slot)
 	return MAX(width, MAX(local, peer));
 }
 
+static const char *option_of(const struct record *record)
+{
+	return record->path == PATH_TCP && record->reason == REASON_SOCKET_OPTION
+		       ? tcp_only_option_name(record->option)
+		       : NULL;
+}
+
+static const char *explanation(const struct record *record, char text[BUFSIZ])
+{
+	const char *option = option_of(record);
+
+	snprintf(text, BUFSIZ, "%s%s%s", reason_text(record->reason), option ? ": " : "",
+		 option ? option : "");
+	return text;
+}
+
 static void print_row(const struct process *process, const struct ledger_slot *slot, int width)
 {
 	const struct record *record = &slot->record;
 	char pid[SIZE_TEXT_BYTES], sizes[4][SIZE_TEXT_BYTES], ends[2][ADDRESS_TEXT_BYTES];
-	char why[BUFSIZ] = "";
+	char why[2 * BUFSIZ] = "", words[BUFSIZ];
 
 	snprintf(pid, sizeof(pid), "%d", process->pid);
 	if (record->path == PATH_TCP)
-		snprintf(why, sizeof(why), "%s (%s)", reason_text(record->reason),
+		snprintf(why, sizeof(why), "%s (%s)", explanation(record, words),
 			 reason_name(record->reason));
 	printf(TABLE_ROW, pid, process->name, width, known_address(&slot->local, ends[0]), width,
 	       known_address(&slot->peer, ends[1]), path_name(record->path),
@@ -132,7 +149,7 @@ static void print_json_connection(const struct process *process, const struct le
 	const struct record *record = &slot->record;
 	bool on_tcp = record->path == PATH_TCP;
 	bool had_lane = record->lane_sent || record->lane_received;
-	char text[ADDRESS_TEXT_BYTES];
+	char text[ADDRESS_TEXT_BYTES], words[BUFSIZ];
 
 	printf("{\"pid\":%d", process->pid);
 	print_member("program", process->name);
@@ -144,7 +161,8 @@ static void print_json_connection(const struct process *process, const struct le
 			     : had_lane ? path_name(record->lane_path)
 					: NULL);
 	print_member("reason", on_tcp ? reason_name(record->reason) : NULL);
-	print_member("reason_text", on_tcp ? reason_text(record->reason) : NULL);
+	print_member("reason_text", on_tcp ? explanation(record, words) : NULL);
+	print_member("option", option_of(record));
 	printf(",\"lane_sent\":%" PRIu64 ",\"lane_received\":%" PRIu64 ",\"tcp_sent\":%" PRIu64
 	       ",\"tcp_received\":%" PRIu64 "}",
 	       record->lane_sent, record->lane_received, record->tcp_sent, record->tcp_received);

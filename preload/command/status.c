@@ -7,19 +7,45 @@
 
 #include "command/command.h"
 #include "command/process_list.h"
+#include "command/process_rules.h"
 #include "command/report.h"
 
 #define CLEAR_SCREEN "\033[H\033[2J"
 
-/* An idle process without lanes has not yet noticed its order, and needs to no sooner. */
+/* Only an accepted connection has its local address in the ledger. */
+static enum reason reason_under(const struct rules *rules, const struct ledger_slot *slot)
+{
+	const struct route *route =
+		slot->local.port ? rules_match(rules, ROLE_LISTEN, &slot->local, &slot->peer)
+				 : rules_match(rules, ROLE_CONNECT, &slot->peer, &slot->peer);
+
+	if (!route)
+		return REASON_NO_RULE;
+	return route->action == RULE_TCP ? REASON_TCP_RULE : REASON_NOT_BUSY;
+}
+
+/* An idle process without lanes notices an order at its next call. Its reasons will be these. */
 static void anticipate_order(struct process *process)
 {
-	for (size_t i = 0; process->ledger.takes_orders && i < process->ledger.count; i++) {
-		struct record *record = &process->ledger.slots[i].record;
+	struct rules_reader reader = {.report = ignore_problem};
 
-		if (record->reason == (process->order.off ? REASON_NOT_BUSY : REASON_OFF))
-			record->reason = process->order.off ? REASON_OFF : REASON_NOT_BUSY;
+	if (!process->ledger.has_unheard_knock)
+		return;
+	struct rules *rules = process_rules_shown(process, &reader);
+	for (size_t i = 0; rules && i < process->ledger.count; i++) {
+		struct ledger_slot *slot = &process->ledger.slots[i];
+		enum reason old = slot->record.reason;
+		enum reason new = reason_under(reader.errors ? NULL : rules, slot);
+
+		if (new == REASON_NOT_BUSY && process->order.off)
+			new = REASON_OFF;
+		if (slot->record.path == PATH_TCP &&
+		    (old == REASON_NOT_BUSY || old == REASON_OFF || old == REASON_NO_RULE ||
+		     old == REASON_TCP_RULE ||
+		     (old == REASON_PEER_SILENT && new != REASON_NOT_BUSY)))
+			slot->record.reason = (uint8_t) new;
 	}
+	rules_free(rules);
 }
 
 static void present(report_fn *report, const struct survey *survey, bool clears)

@@ -115,7 +115,7 @@ static void open_knocker(struct job *job)
 	if (sys_call(SYS_pipe2, ends, O_CLOEXEC | O_NONBLOCK))
 		return;
 	sys_close(ends[1]);
-	int fd = own_fd(ends[0]);
+	int fd = own_fd_if_spare(ends[0]);
 	if (fd < 0 || service_watch(fd, EPOLLIN | EPOLLET, job)) {
 		own_fd_close(fd);
 		return;

@@ -139,7 +139,7 @@ void pin_passed_descriptors(const struct msghdr *message)
 int carry_vector_flags(int fd, int flags)
 {
 	if (flags & ~(RWF_NOWAIT | RWF_HIPRI | RWF_DSYNC | RWF_SYNC | RWF_APPEND))
-		pin_descriptor(fd, REASON_SOCKET_OPTION);
+		pin_for_option(fd, OPTION_RWF_FLAGS);
 	return flags & RWF_NOWAIT ? MSG_DONTWAIT : 0;
 }
 

@@ -162,7 +162,7 @@ WRAPPER int dup3(int fd, int target, int flags)
 APART static int fcntl_ours(int fd, int command, void *argument)
 {
 	if (command == F_SETFL && (long)argument & O_ASYNC)
-		pin_descriptor(fd, REASON_SOCKET_OPTION);
+		pin_for_option(fd, OPTION_O_ASYNC);
 
 	int result = NEXT(fcntl)(fd, command, argument);
 	if (command == F_DUPFD || command == F_DUPFD_CLOEXEC)

@@ -13,32 +13,34 @@
 /* What these ask for happens inside the kernel's TCP, unless the value is the int `off`. */
 static const struct {
 	int level, name, off;
+	enum tcp_only_option shown_as;
 } tcp_only[] = {
-	{SOL_SOCKET, SO_TIMESTAMP, 0},
-	{SOL_SOCKET, SO_TIMESTAMP_NEW, 0},
-	{SOL_SOCKET, SO_TIMESTAMPNS, 0},
-	{SOL_SOCKET, SO_TIMESTAMPNS_NEW, 0},
-	{SOL_SOCKET, SO_TIMESTAMPING, 0},
-	{SOL_SOCKET, SO_TIMESTAMPING_NEW, 0},
-	{SOL_SOCKET, SO_ZEROCOPY, 0},
-	{SOL_SOCKET, SO_PEEK_OFF, -1},
-	{SOL_SOCKET, SO_ATTACH_FILTER, -1},
-	{SOL_SOCKET, SO_ATTACH_BPF, -1},
-	{SOL_SOCKET, SO_MAX_PACING_RATE, -1},
-	{IPPROTO_TCP, TCP_ULP, 0},
-	{IPPROTO_TCP, TCP_INQ, 0},
-	{IPPROTO_TCP, TCP_REPAIR, 0},
-	{IPPROTO_TCP, TCP_MD5SIG, 0},
-	{IPPROTO_TCP, TCP_MD5SIG_EXT, 0},
+	{SOL_SOCKET, SO_TIMESTAMP, 0, OPTION_SO_TIMESTAMP},
+	{SOL_SOCKET, SO_TIMESTAMP_NEW, 0, OPTION_SO_TIMESTAMP},
+	{SOL_SOCKET, SO_TIMESTAMPNS, 0, OPTION_SO_TIMESTAMPNS},
+	{SOL_SOCKET, SO_TIMESTAMPNS_NEW, 0, OPTION_SO_TIMESTAMPNS},
+	{SOL_SOCKET, SO_TIMESTAMPING, 0, OPTION_SO_TIMESTAMPING},
+	{SOL_SOCKET, SO_TIMESTAMPING_NEW, 0, OPTION_SO_TIMESTAMPING},
+	{SOL_SOCKET, SO_ZEROCOPY, 0, OPTION_SO_ZEROCOPY},
+	{SOL_SOCKET, SO_PEEK_OFF, -1, OPTION_SO_PEEK_OFF},
+	{SOL_SOCKET, SO_ATTACH_FILTER, -1, OPTION_SO_ATTACH_FILTER},
+	{SOL_SOCKET, SO_ATTACH_BPF, -1, OPTION_SO_ATTACH_BPF},
+	{SOL_SOCKET, SO_MAX_PACING_RATE, -1, OPTION_SO_MAX_PACING_RATE},
+	{IPPROTO_TCP, TCP_ULP, 0, OPTION_TCP_ULP},
+	{IPPROTO_TCP, TCP_INQ, 0, OPTION_TCP_INQ},
+	{IPPROTO_TCP, TCP_REPAIR, 0, OPTION_TCP_REPAIR},
+	{IPPROTO_TCP, TCP_MD5SIG, 0, OPTION_TCP_MD5SIG},
+	{IPPROTO_TCP, TCP_MD5SIG_EXT, 0, OPTION_TCP_MD5SIG},
 };
 
-static bool needs_tcp(int level, int name, const void *value, socklen_t length)
+static enum tcp_only_option tcp_only_option_of(int level, int name, const void *value,
+					       socklen_t length)
 {
 	for (size_t i = 0; value && i < ARRAY_SIZE(tcp_only); i++)
-		if (tcp_only[i].level == level && tcp_only[i].name == name)
-			return length != sizeof(int) ||
-			       memcmp(value, &tcp_only[i].off, length) != 0;
-	return false;
+		if (tcp_only[i].level == level && tcp_only[i].name == name &&
+		    (length != sizeof(int) || memcmp(value, &tcp_only[i].off, length) != 0))
+			return tcp_only[i].shown_as;
+	return OPTION_NONE;
 }
 
 static bool sizes_send_buffer(int level, int name)
@@ -90,8 +92,9 @@ APART static int setsockopt_ours(int fd, int level, int name, const void *value,
 
 	if (direct_set_option(fd, level, name, value, length, &result))
 		return result;
-	if (needs_tcp(level, name, value, length))
-		pin_descriptor(fd, REASON_SOCKET_OPTION);
+	enum tcp_only_option option = tcp_only_option_of(level, name, value, length);
+	if (option)
+		pin_for_option(fd, option);
 
 	struct option_call call = {.resizes = sizes_send_buffer(level, name)};
 	bool is_bracketed = call.resizes || is_hidden(level, name);
@@ -110,7 +113,7 @@ APART static int setsockopt_ours(int fd, int level, int name, const void *value,
 	if (endpoint)
 		lookup_end(endpoint);
 	if (!result && has_shrunk_send_buffer(fd, level, name))
-		pin_descriptor(fd, REASON_SOCKET_OPTION);
+		pin_for_option(fd, OPTION_SO_SNDBUF);
 	return result;
 }
 
@@ -167,7 +170,7 @@ static void correct_count(struct stream *stream, int fd, unsigned request, int *
 APART static int ioctl_ours(int fd, unsigned long request, void *argument)
 {
 	if ((unsigned)request == FIOASYNC && argument && *(int *)argument)
-		pin_descriptor(fd, REASON_SOCKET_OPTION);
+		pin_for_option(fd, OPTION_O_ASYNC);
 
 	int result = NEXT(ioctl)(fd, request, argument);
 	struct endpoint *endpoint = result ? NULL : lookup_begin(fd);

@@ -1,6 +1,7 @@
 /* Making, connecting and shutting down TCP sockets: where rules meet connections. */
 #include <netinet/in.h>
 
+#include "core/control.h"
 #include "core/next.h"
 #include "core/process.h"
 #include "direct/direct.h"
@@ -36,11 +37,27 @@ WRAPPER int socket(int domain, int type, int protocol)
 	if (fd < 0 || !is_tcp(domain, type, protocol) || !process_rules() || table_was_borrowed())
 		return fd;
 	guard_enter();
+	control_heed();
 	struct endpoint *endpoint = follow(fd);
 	if (endpoint)
 		endpoint_put(endpoint);
 	guard_leave();
 	return fd;
+}
+
+/* `local` is NULL if it connected here. */
+static void give_route(struct stream *stream, const struct address *local,
+		       const struct address *peer)
+{
+	control_heed();
+	const struct rules *rules = process_rules();
+	const struct route *route = local ? rules_match(rules, ROLE_LISTEN, local, peer)
+					  : rules_match(rules, ROLE_CONNECT, peer, peer);
+
+	stream_set_route(stream, route, !local, local, peer);
+	/* Another thread's reload has passed over a stream that had no route yet. */
+	if (rules && rules != process_rules_in_force())
+		stream_heed_orders(stream);
 }
 
 static void note_connecting(int fd, const struct address *peer)
@@ -51,9 +68,7 @@ static void note_connecting(int fd, const struct address *peer)
 		return;
 	if (stream_of(endpoint)) {
 		stream_use(stream_of(endpoint));
-		stream_set_route(stream_of(endpoint),
-				 rules_match(process_rules(), ROLE_CONNECT, peer, peer), true, NULL,
-				 peer);
+		give_route(stream_of(endpoint), NULL, peer);
 	}
 	lookup_end(endpoint);
 }
@@ -101,10 +116,19 @@ WRAPPER int connect(int fd, __CONST_SOCKADDR_ARG to, socklen_t length)
 }
 ALIAS(__connect, connect);
 
+static void show_listener(void)
+{
+	guard_enter();
+	ledger_note_listener();
+	guard_leave();
+}
+
 WRAPPER int listen(int fd, int backlog)
 {
 	int result = NEXT(listen)(fd, backlog);
 
+	if (!result && descriptor_peek(fd) && !table_is_borrowed())
+		show_listener();
 	/* A listener never has a lane, so no fork need concern itself with it. */
 	if (!result && descriptor_peek(fd) && !table_is_borrowed() && !direct_listen(fd, backlog))
 		pin_descriptor(fd, REASON_NO_RULE);
@@ -112,7 +136,7 @@ WRAPPER int listen(int fd, int backlog)
 }
 
 /* An inherited listener is unknown to us, and then only the new socket can say what it is. */
-static void follow_accepted(const struct rules *rules, struct stream *listener, int fd)
+static void follow_accepted(struct stream *listener, int fd)
 {
 	struct address local, peer;
 
@@ -123,23 +147,23 @@ static void follow_accepted(const struct rules *rules, struct stream *listener, 
 	if (!endpoint)
 		return;
 	/* A connection inherits its listener's options. */
-	if (listener && stream_has_tcp_only_option(listener))
+	if (listener && stream_tcp_only_option(listener)) {
+		stream_note_tcp_only_option(stream_of(endpoint), stream_tcp_only_option(listener));
 		stream_request_pin(stream_of(endpoint), REASON_SOCKET_OPTION);
-	stream_set_route(stream_of(endpoint), rules_match(rules, ROLE_LISTEN, &local, &peer), false,
-			 &local, &peer);
+	}
+	give_route(stream_of(endpoint), &local, &peer);
 	endpoint_put(endpoint);
 }
 
 static int note_accepted(int listener, int fd)
 {
-	const struct rules *rules = process_rules();
 	int saved_errno = errno;
 
-	if (fd < 0 || !rules || table_was_borrowed())
+	if (fd < 0 || !process_rules() || table_was_borrowed())
 		return fd;
 	guard_enter();
 	struct endpoint *endpoint = descriptor_get(listener);
-	follow_accepted(rules, stream_of(endpoint), fd);
+	follow_accepted(stream_of(endpoint), fd);
 	if (endpoint)
 		endpoint_put(endpoint);
 	guard_leave();

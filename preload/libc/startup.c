@@ -3,10 +3,25 @@
 #include "base/guard.h"
 #include "base/log.h"
 #include "base/own_fd.h"
+#include "core/control.h"
 #include "core/next.h"
 #include "core/process.h"
 #include "core/sandbox/mark.h"
 #include "libc/exit.h"
+#include "stream/stream.h"
+#include "wait/descriptor.h"
+
+static void heed_orders(struct endpoint *endpoint, int fd)
+{
+	(void)fd;
+	if (stream_of(endpoint))
+		stream_heed_orders(stream_of(endpoint));
+}
+
+static void apply_orders(void)
+{
+	descriptor_visit(heed_orders);
+}
 
 /* Before our other constructors, which make system calls. */
 __attribute__((constructor(101))) static void heed_mark(void)
@@ -27,6 +42,7 @@ __attribute__((constructor)) static void start_up(void)
 	log_configure();
 	if (!process_is_released())
 		process_load_rules();
+	control_start(apply_orders);
 	exit_watch();
 	errno = saved_errno;
 }

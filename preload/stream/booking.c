@@ -8,6 +8,7 @@
  */
 #include "base/log.h"
 #include "base/pool.h"
+#include "core/control.h"
 #include "peer/pairing.h"
 #include "stream/internal.h"
 #include "stream/io_uring.h"
@@ -107,13 +108,10 @@ static void log_outcome(const struct pairing *pairing, const struct lane *lane, 
 		log_line("%s to %s stays on tcp: %s", local, peer, reason_name(reason));
 }
 
-/* These come of the rules, or of the connection itself. Anything else may be over tomorrow. */
+/* These come of the process, or of the connection itself. Anything else may be over tomorrow. */
 static bool is_final(enum reason reason)
 {
 	switch (reason) {
-	case REASON_NO_KEY:
-	case REASON_OFF_SUBNET:
-	case REASON_NOT_LOCAL:
 	case REASON_SANDBOX:
 	case REASON_SHUT_DOWN:
 	case REASON_HIDDEN_IO:
@@ -144,6 +142,8 @@ static void end(struct booking *booking, enum reason reason)
 	/* Without a lane, the heirs were all that stood in the way of a first attempt. */
 	if (stream->stay.for_good || is_final(reason))
 		stay_for_good(stream, reason);
+	else if (route_is_to_blame(reason) && booking->pairing.route == stream->route)
+		stay_suspend(stream, reason);
 	else if (lane || !stay_reason(stream))
 		schedule_another_attempt(stream);
 	stay_show(stream);
@@ -448,6 +448,7 @@ static void begin(struct stream *stream)
 		booking->pairing.owner = booking;
 		stream->booking = booking;
 		stream->stage = STAGE_PAIRING;
+		control_watch();
 		service_post(&booking->job);
 	}
 	stay_show(stream);

@@ -7,6 +7,7 @@
  *
  *	stream.c    making and freeing a stream, and the calls that change it
  *	transfer.c  moving bytes, and readiness
+ *	route.c     its rule, and `rspreload off`
  *	stay.c      why it is on TCP, and asking a lease to leave
  *	schedule.c  when to seek a lane
  *	booking.c   pairing, and one lease after another
@@ -74,7 +75,8 @@ struct stream {
 	struct booking *booking;
 	_Atomic enum stage stage;
 	_Atomic bool claimed; /* false from a fork until this process next uses it */
-	_Atomic bool has_tcp_only_option, is_in_spawn_action;
+	_Atomic bool is_in_spawn_action;
+	_Atomic enum tcp_only_option tcp_only_option;
 	_Atomic uint32_t blind_sends;
 
 	struct leg leg;
@@ -133,11 +135,21 @@ ssize_t stream_send(struct endpoint *endpoint, struct io *io, int flags);
 ssize_t stream_recv(struct endpoint *endpoint, struct io *io, int flags);
 void stream_poll(struct endpoint *endpoint, uint32_t wanted, bool arm, struct readiness *ready);
 
+/* route.c */
+
+void route_take_first(struct stream *stream, const struct route *route);
+/* Whether a pairing that failed for this reason would fare better only under another rule. */
+bool route_is_to_blame(enum reason reason);
+enum reason route_reason_to_show(const struct stream *stream, enum reason otherwise);
+
 /* stay.c */
 
 /* REASON_NONE if nothing keeps it on TCP. */
 enum reason stay_reason(const struct stream *stream);
 void stay_for_good(struct stream *stream, enum reason reason);
+void stay_suspend(struct stream *stream, enum reason reason);
+void stay_resume(struct stream *stream, enum reason reason);
+void stay_drop_lane(struct stream *stream, enum reason reason);
 void stay_for_heirs(struct stream *stream, const struct heirs *heirs, enum reason reason);
 /* Puts in the ledger why it is on TCP, unless it has a lease. */
 void stay_show(struct stream *stream);

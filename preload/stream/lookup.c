@@ -49,7 +49,7 @@ void lookup_end(struct endpoint *endpoint)
 	errno = saved_errno;
 }
 
-void pin_descriptor(int fd, enum reason reason)
+static void pin(int fd, enum reason reason, enum tcp_only_option option)
 {
 	int saved_errno = errno;
 	struct endpoint *endpoint = enter_and_get(fd);
@@ -57,10 +57,22 @@ void pin_descriptor(int fd, enum reason reason)
 	if (!endpoint)
 		return;
 	if (stream_of(endpoint) &&
-	    (!table_was_borrowed() || stream_may_be_behind(stream_of(endpoint), fd)))
+	    (!table_was_borrowed() || stream_may_be_behind(stream_of(endpoint), fd))) {
+		stream_note_tcp_only_option(stream_of(endpoint), option);
 		stream_pin(stream_of(endpoint), reason);
+	}
 	lookup_end(endpoint);
 	errno = saved_errno;
+}
+
+void pin_descriptor(int fd, enum reason reason)
+{
+	pin(fd, reason, OPTION_NONE);
+}
+
+void pin_for_option(int fd, enum tcp_only_option option)
+{
+	pin(fd, REASON_SOCKET_OPTION, option);
 }
 
 void share_with_borrower(int fd)

@@ -13,6 +13,7 @@ void lookup_end(struct endpoint *endpoint);
 
 /* Keeps the descriptor on TCP for good, if it is a stream. */
 void pin_descriptor(int fd, enum reason reason);
+void pin_for_option(int fd, enum tcp_only_option option);
 
 /*
  * The child of vfork() shares our table but has descriptors of its own. A wrapper that is about to

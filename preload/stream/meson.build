@@ -1,2 +1,2 @@
 preload_sources += files('booking.c', 'closing.c', 'heirs.c', 'io_uring.c', 'lookup.c', 'remainder.c',
-  'schedule.c', 'share.c', 'stay.c', 'stream.c', 'transfer.c')
+  'route.c', 'schedule.c', 'share.c', 'stay.c', 'stream.c', 'transfer.c')

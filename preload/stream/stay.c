@@ -38,7 +38,8 @@ void stay_show(struct stream *stream)
 	if (!reason)
 		reason = stream->stage == STAGE_PAIRING ? REASON_PAIRING : stream->stay.setback;
 	stream->record->path = PATH_TCP;
-	stream->record->reason = (uint8_t)reason;
+	stream->record->option = (uint8_t)stream->tcp_only_option;
+	stream->record->reason = (uint8_t)route_reason_to_show(stream, reason);
 }
 
 /* The wishes last until the lease has gone. */
@@ -105,8 +106,6 @@ void stay_look_for_heirs(struct stream *stream)
 
 void stream_request_pin(struct stream *stream, enum reason reason)
 {
-	if (reason == REASON_SOCKET_OPTION)
-		stream->has_tcp_only_option = true;
 	stream_use(stream);
 	stream_lock(stream);
 	stream->stay.outlasts_connection |= reason != REASON_NO_RULE;
@@ -126,40 +125,50 @@ void stream_expect_heirs(struct stream *stream, enum reason reason)
 
 static void suspend(struct stream *stream, enum reason reason, enum manner manner)
 {
-	stream_lock(stream);
 	stream->stay.suspensions |= UINT64_C(1) << reason;
 	ask_to_leave(stream, reason, stream->lease ? manner : QUIETLY);
-	stream_unlock(stream);
 }
 
-void stream_suspend(struct stream *stream, enum reason reason)
+void stay_suspend(struct stream *stream, enum reason reason)
 {
 	suspend(stream, reason, QUIETLY);
 }
 
+void stay_resume(struct stream *stream, enum reason reason)
+{
+	if (!(stream->stay.suspensions & UINT64_C(1) << reason))
+		return;
+	stream->stay.suspensions &= ~(UINT64_C(1) << reason);
+	schedule_pause(stream, 0);
+	booking_wake(stream);
+	stay_show(stream);
+}
+
+void stay_drop_lane(struct stream *stream, enum reason reason)
+{
+	booking_end_soon(stream, reason);
+	if (stream->lease)
+		ask_to_leave(stream, reason, FORSAKING);
+}
+
 void stream_suspend_for_exec(struct stream *stream, enum reason reason)
 {
+	stream_lock(stream);
 	suspend(stream, reason, FORSAKING);
+	stream_unlock(stream);
 }
 
 void stream_resume(struct stream *stream, enum reason reason)
 {
 	stream_lock(stream);
-	if (stream->stay.suspensions & UINT64_C(1) << reason) {
-		stream->stay.suspensions &= ~(UINT64_C(1) << reason);
-		schedule_pause(stream, 0);
-		booking_wake(stream);
-		stay_show(stream);
-	}
+	stay_resume(stream, reason);
 	stream_unlock(stream);
 }
 
 void stream_drop_lane(struct stream *stream, enum reason reason)
 {
 	stream_lock(stream);
-	booking_end_soon(stream, reason);
-	if (stream->lease)
-		ask_to_leave(stream, reason, FORSAKING);
+	stay_drop_lane(stream, reason);
 	stream_unlock(stream);
 }
 

@@ -2,6 +2,7 @@
 #include <sys/stat.h>
 
 #include "base/pool.h"
+#include "core/control.h"
 #include "lease/plain.h"
 #include "stream/internal.h"
 #include "stream/share.h"
@@ -36,9 +37,15 @@ void stream_use(struct stream *stream)
 		share_claim(stream);
 }
 
-bool stream_has_tcp_only_option(struct stream *stream)
+void stream_note_tcp_only_option(struct stream *stream, enum tcp_only_option option)
 {
-	return stream->has_tcp_only_option;
+	atomic_compare_exchange_strong(&stream->tcp_only_option,
+				       &(enum tcp_only_option){OPTION_NONE}, option);
+}
+
+enum tcp_only_option stream_tcp_only_option(struct stream *stream)
+{
+	return stream->tcp_only_option;
 }
 
 void stream_note_spawn_action(struct stream *stream)
@@ -89,36 +96,21 @@ void stream_set_held(struct stream *stream, bool held)
 	stream_unlock(stream);
 }
 
-static enum reason reason_against(const struct route *route)
-{
-	if (!route)
-		return REASON_NO_RULE;
-	if (route->action == RULE_AUTO)
-		return REASON_NONE;
-	return route->action == RULE_TCP ? REASON_TCP_RULE : REASON_DIRECT_REFUSED;
-}
-
 void stream_set_route(struct stream *stream, const struct route *route, bool connected_here,
 		      const struct address *local, const struct address *peer)
 {
-	enum reason objection = reason_against(route);
-
 	stream_lock(stream);
 	if (stream->record == &unlisted)
 		stream->record = ledger_open(stream->leg.fd, local, peer);
 	/* A connect that failed may be followed by one to somewhere else. */
 	if (stream->stage == STAGE_NEW || (stream->stage == STAGE_TCP && !stream->schedule.calls)) {
-		stream->route = route;
 		stream->leg.connected_here = connected_here;
 		stream->stage = STAGE_TCP;
-		if (objection)
-			stay_for_good(stream, objection);
-		else
-			schedule_first_attempt(stream);
+		route_take_first(stream, route);
 	}
 	stay_show(stream);
 	stream_unlock(stream);
-	if (!objection && route->after == 0)
+	if (route && route->action == RULE_AUTO && route->after == 0)
 		schedule_consider(stream);
 }
 
@@ -137,7 +129,7 @@ void stream_start_over(struct stream *stream, int fd)
 	if (endpoint) {
 		struct stream *next = stream_at(endpoint);
 
-		next->has_tcp_only_option = stream->has_tcp_only_option;
+		next->tcp_only_option = stream->tcp_only_option;
 		next->is_in_spawn_action = stream->is_in_spawn_action;
 		if (stream->stay.outlasts_connection)
 			stay_for_good(next, stream->stay.for_good);
@@ -219,6 +211,8 @@ void stream_end_blind_call(struct stream *stream, enum direction direction, size
 		plain_show_received(stream->record, leg);
 		endpoint_end_blind_wait(&stream->endpoint);
 	}
+	if (bytes)
+		control_heed_knock();
 	enum stage stage = stream->stage;
 	if (bytes && (stage == STAGE_TCP || stage == STAGE_IDLE))
 		schedule_count_call(stream);

@@ -9,6 +9,7 @@
 #include "base/address.h"
 #include "base/check.h"
 #include "core/rules/rules.h"
+#include "core/status/option.h"
 #include "core/status/reason.h"
 #include "lease/leg.h"
 #include "wait/endpoint.h"
@@ -40,6 +41,9 @@ bool stream_is_new(struct stream *stream);
 void stream_set_route(struct stream *stream, const struct route *route, bool connected_here,
 		      const struct address *local, const struct address *peer);
 
+/* Fits it to the rules that are in force now, and to `rspreload off`. It waits for nothing. */
+void stream_heed_orders(struct stream *stream);
+
 /* These bracket connect(AF_UNSPEC). The second puts a new stream behind the socket's descriptors.
  */
 void stream_prepare_dissolving(struct stream *stream);
@@ -64,11 +68,9 @@ void stream_end_blind_call(struct stream *stream, enum direction direction, size
 void stream_request_pin(struct stream *stream, enum reason reason);
 /* Until no process that is being started now, nor any of its own, holds the socket. */
 void stream_expect_heirs(struct stream *stream, enum reason reason);
-/* Until stream_resume() with the same reason. Nothing has to wait for this one. */
-void stream_suspend(struct stream *stream, enum reason reason);
-void stream_resume(struct stream *stream, enum reason reason);
-/* The same, for a process that is about to exec, and so to lose the lane. */
+/* For a process that is about to exec, and so to lose the lane: until stream_resume(). */
 void stream_suspend_for_exec(struct stream *stream, enum reason reason);
+void stream_resume(struct stream *stream, enum reason reason);
 /* Gives the lane itself up. It may pair again later. */
 void stream_drop_lane(struct stream *stream, enum reason reason);
 
@@ -80,8 +82,9 @@ void stream_await_hand_over(struct stream *stream, uint64_t deadline);
 /* Asks and waits. */
 void stream_pin(struct stream *stream, enum reason reason);
 
-/* Whether it was pinned for an option, which a listener passes on. */
-bool stream_has_tcp_only_option(struct stream *stream);
+/* The first option that it was pinned for, which a listener passes on. Note it before pinning. */
+void stream_note_tcp_only_option(struct stream *stream, enum tcp_only_option option);
+enum tcp_only_option stream_tcp_only_option(struct stream *stream);
 
 /* A spawn may give it to the child whatever FD_CLOEXEC says, once a file action has named it. */
 void stream_note_spawn_action(struct stream *stream);

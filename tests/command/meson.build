@@ -27,3 +27,18 @@ if get_option('b_sanitize') == 'none'
     suite: 'host',
     timeout: 300)
 endif
+
+# The long runs make 1,000 rounds of off, on and reload, and the others 20.
+foreach transport, suite : {'shm': 'host', 'verbs': 'verbs'}
+  env = test_env + {'TEST_TRANSPORT': transport}
+  test('command-orders-' + transport, python,
+    args: files('test_orders.py'),
+    env: env,
+    suite: transport == 'shm' ? suite : [suite, 'long'],
+    timeout: 900)
+  test('command-rounds-' + transport, python,
+    args: [files('test_orders.py'), '-k', 'rounds'],
+    env: env + {'TEST_ROUNDS': '1000'},
+    suite: [suite, 'long'],
+    timeout: 3600)
+endforeach

@@ -402,7 +402,8 @@ static void before_fork(void)
 					       copy->lane_before.received,
 					       from->path,
 					       from->lane_path,
-					       from->reason};
+					       from->reason,
+					       from->option};
 		copy->local = slot->local;
 		copy->peer = slot->peer;
 		copy->fd = slot->fd;

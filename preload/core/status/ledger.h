@@ -25,6 +25,7 @@ struct record {
 	_Atomic uint8_t path;	   /* enum path: where it is now */
 	_Atomic uint8_t lane_path; /* enum path: where the lane bytes went */
 	_Atomic uint8_t reason;	   /* enum reason */
+	_Atomic uint8_t option;	   /* enum tcp_only_option */
 };
 
 /*

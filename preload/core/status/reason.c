@@ -57,6 +57,7 @@ static const struct {
 	[REASON_UNPROVED] = {"unproved", "the kernel has not shown the numbers that prove it"},
 	[REASON_WRONG_PROOF] = {"wrong-proof", "a stranger answered in the shared directory"},
 	[REASON_CUT_OFF] = {"cut-off", "its TCP packets get no answer, as behind a firewall"},
+	[REASON_RELOADED] = {"reloaded", "a reload gave it a rule that it cannot follow as it is"},
 };
 
 _Static_assert(sizeof(reasons) / sizeof(reasons[0]) == REASON_COUNT, "a reason lacks its words");

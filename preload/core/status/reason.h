@@ -47,6 +47,7 @@ enum reason {
 	REASON_UNPROVED,    /* the kernel has not shown the numbers that name it through a NAT */
 	REASON_WRONG_PROOF, /* somebody answered in the directory who is not the peer */
 	REASON_CUT_OFF,	    /* the TCP connection's own packets get no answer */
+	REASON_RELOADED,    /* a reload gave it a rule that its lane does not fit */
 	REASON_COUNT,
 };
 
