@@ -31,6 +31,13 @@ threads = dependency('threads')
 ibverbs = dependency('libibverbs')
 libnl = dependency('libnl-3.0')
 
+# This machine's libraries need its own glibc. The preload and the command load them late.
+if get_option('portable')
+  add_project_arguments('-include', meson.project_source_root() / 'lib/base/old_glibc.h', language: 'c')
+  ibverbs = ibverbs.partial_dependency(compile_args: true)
+  libnl = libnl.partial_dependency(compile_args: true)
+endif
+
 subdir('include')
 subdir('lib')
 subdir('preload')

@@ -178,7 +178,11 @@ static int doctor(int argc, char **argv)
 	examine_preload();
 	bool needs_verbs = examine_rules(pid ? &process : NULL);
 	examine_socket_lookup();
-	bool has_devices = examine_devices(needs_verbs ? VERDICT_PROBLEM : VERDICT_NOTE);
+	examine_directory(pid ? pid : getpid());
+	enum verdict lack = needs_verbs ? VERDICT_PROBLEM : VERDICT_NOTE;
+	bool has_devices = examine_devices(lack);
+	if (has_devices)
+		examine_way_to_device(pid ? pid : getpid(), lack);
 	examine_locked_memory(pid ? pid : getpid(), has_devices);
 	if (pid)
 		examine_process(&process, has_devices);
@@ -188,9 +192,8 @@ static int doctor(int argc, char **argv)
 
 const struct command doctor_command = {
 	"doctor", "[PID]", "Check this host, or a running process, and say how to mend each fault",
-	"It checks the rules, the keys, kernel modules, devices, ports and the locked-memory "
-	"limit,\n"
-	"as the user who runs it. With PID, it uses that process's rules and limits, and looks "
-	"for\n"
-	"a sandbox. The exit status is 1 if it finds a PROBLEM.\n",
+	"It checks the rules, the keys, the containers' directory, kernel modules, devices,\n"
+	"ports and the locked-memory limit, as the user who runs it. With PID, it uses that\n"
+	"process's rules, limits and namespaces, and looks for a sandbox.\n"
+	"The exit status is 1 if it finds a PROBLEM.\n",
 	doctor};

@@ -22,4 +22,8 @@ bool examine_devices(enum verdict lack);
 
 void examine_socket_lookup(void);
 
+/* These two look through the eyes of a process, which may be this one. */
+void examine_directory(pid_t pid);
+void examine_way_to_device(pid_t pid, enum verdict lack);
+
 void examine_process(const struct process *process, bool has_devices);

@@ -50,7 +50,7 @@ static void examine_sandbox(const struct process *process, bool has_devices)
 	if (few_users)
 		finding(VERDICT_NOTE, DROP_IN,
 			"sandbox: its user namespace (PrivateUsers) hides other users, whose local "
-			"connections stay on TCP");
+			"connections need the shared directory");
 	if (!no_devices && !was_refused && !filtered && !few_users)
 		finding(VERDICT_OK, NULL, "sandbox: none found");
 }

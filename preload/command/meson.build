@@ -8,6 +8,7 @@ rules_and_status = declare_dependency(
 rspreload = executable('rspreload',
   'check.c',
   'doctor.c',
+  'doctor_container.c',
   'doctor_host.c',
   'doctor_process.c',
   'explain.c',
@@ -27,12 +28,14 @@ rspreload = executable('rspreload',
   'slips.c',
   'status.c',
   'summary.c',
+  '../core/directory.c',
+  get_option('portable') ? files('../core/late_libraries.c', '../core/quiet.c') : [],
   c_args: [
     '-DCOMMAND_DIR="@0@"'.format(get_option('prefix') / get_option('bindir')),
     '-DPRELOAD_DIR="@0@"'.format(get_option('prefix') / private_libdir),
     '-DDROP_IN_PATH="@0@"'.format(get_option('prefix') / examples_dir / 'systemd/rspreload.conf'),
   ],
-  dependencies: rules_and_status,
+  dependencies: [rules_and_status, cc.find_library('dl', required: false)],
   install: true)
 
 install_data('completion.bash',

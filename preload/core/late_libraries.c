@@ -88,6 +88,7 @@
 	  (struct ibv_pd *a, void *b, size_t c, uint64_t d, unsigned e), \
 	  (a, b, c, d, e)) \
 	X(int, ibv_set_ece, (struct ibv_qp *a, struct ibv_ece *b), (a, b)) \
+	X(const char *, ibv_port_state_str, (enum ibv_port_state a), (a)) \
 	X(const char *, ibv_wc_status_str, (enum ibv_wc_status a), (a)) \
 	X(uint64_t, nla_get_u64, (const struct nlattr *a), (a)) \
 	X(int, nla_put_string, (struct nl_msg *a, int b, const char *c), (a, b, c)) \
