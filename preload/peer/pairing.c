@@ -65,6 +65,8 @@ enum reason pairing_reason_for(int error)
 	case EAFNOSUPPORT:
 	case EPROTONOSUPPORT:
 		return REASON_SANDBOX;
+	case EBADMSG:
+		return REASON_BAD_PEER;
 	case EPROTO:
 		return REASON_PEER_VERSION;
 	default:

@@ -127,9 +127,6 @@ static int step_claim(struct pairing *pairing, const struct venue *venue)
 		error = shm_lane_accept(attempt->socket, SHM_RECOVERABLE, pairing->notify,
 					pairing->owner, &attempt->lane);
 	}
-	/* Every version takes a message of one byte for another version's. */
-	if (error == -EPROTO)
-		IGNORE_RESULT(meeting_send(attempt->socket, "", 1, -1));
 	if (error != -ECONNREFUSED && error != -ECONNRESET)
 		return error;
 	hang_up(pairing, venue);

@@ -10,6 +10,7 @@ import unittest
 
 GREETING = struct.Struct("=IIQQII")  # magic, version, ring bytes; the bell's name, secret, number
 MAGIC = 0x6D687372
+REFUSAL = GREETING.pack(MAGIC, 2, 0, 0, 0, 0)
 RING_BYTES = 16384
 HEADER_BYTES = 65536
 REGION_BYTES = HEADER_BYTES + 2 * RING_BYTES
@@ -90,7 +91,7 @@ class ShmPeer:
             os.close(fd)
 
     def offer(self, message: bytes, *fds: int) -> bytes:
-        """Returns the answer, which is one byte or none for a refusal."""
+        """Returns the answer, which is empty if the claim hangs up."""
         self.give(message, *fds)
         with contextlib.suppress(ConnectionResetError):
             return self.claim.recv(GREETING.size)

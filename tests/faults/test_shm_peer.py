@@ -85,11 +85,12 @@ class WithBystander(unittest.TestCase):
         descriptors = self.server.usage()[0]
         for name, offer in offers.items():
             with self.subTest(name), shm.ShmPeer(self.port) as peer:
-                self.assertLess(len(peer.offer(*offer)), shm.GREETING.size)
+                is_version = name == "another version"
+                self.assertEqual(peer.offer(*offer), shm.REFUSAL if is_version else b"")
                 self.assertTrue(peer.leg.recv(1))
                 outcome = re.compile(rf":{peer.port} stays on tcp: (\S+)")
                 found = wait_until(lambda pattern=outcome: pattern.search(self.server.log), name)
-                self.assertEqual(found[1], "peer-version")
+                self.assertEqual(found[1], "peer-version" if is_version else "bad-peer")
         wait_until(lambda: self.server.usage()[0] <= descriptors, "descriptors to be closed")
 
     def test_descriptors_that_are_slow_to_close(self):

@@ -79,7 +79,7 @@ static int meet(void *argument)
 	send_rest(ends[1], script, memory, choice / 2 % (DESCRIPTOR_LIMIT + 1));
 	int error = offers ? shm_lane_confirm(ends[0], SHM_PLAIN, lane)
 			   : shm_lane_accept(ends[0], SHM_PLAIN, ignore, NULL, &lane);
-	REQUIRE(!error || error == -EPROTO || error == -ECONNRESET);
+	REQUIRE(!error || error == -EPROTO || error == -EBADMSG || error == -ECONNRESET);
 	if (!error) {
 		/* Its rings go to our own doorbell, and so stay in this process. */
 		shm_lane_bell(lane)->peer.name = shm_lane_bell(lane)->own.name;

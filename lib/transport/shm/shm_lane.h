@@ -4,7 +4,8 @@
  *
  * The two ends set a lane up over a connected Unix SOCK_SEQPACKET socket, whose peer the caller has
  * checked. All three calls are for the service thread, never wait, and return 0 or a negative error
- * number: -EAGAIN until the peer's message is there, -EPROTO for a bad one or another version.
+ * number: -EAGAIN until the peer's message is there, -EPROTO for another version's, and -EBADMSG
+ * for a bad one.
  *
  *	shm_lane_offer()  ->  shm_lane_accept()
  *	shm_lane_confirm()  <-

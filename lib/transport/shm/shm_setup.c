@@ -7,6 +7,7 @@
 #include "base/own_fd.h"
 #include "transport/budget.h"
 #include "transport/shm/foreign.h"
+#include "transport/shm/meeting.h"
 #include "transport/shm/shm_lane.h"
 #include "transport/shm/shm_region.h"
 
@@ -21,59 +22,27 @@ struct greeting {
 	struct bell_address bell;
 };
 
-union descriptor_message {
-	struct cmsghdr header;
-	char bytes[CMSG_SPACE(sizeof(int))];
-};
-
 static int send_greeting(int socket, enum shm_kind kind, struct lane *lane, size_t ring_bytes,
 			 int memfd)
 {
 	struct greeting greeting = {GREETING_MAGIC, kind, ring_bytes, shm_lane_bell(lane)->own};
-	struct iovec part = {&greeting, sizeof(greeting)};
-	struct msghdr message = {.msg_iov = &part, .msg_iovlen = 1};
-	union descriptor_message control = {.bytes = {0}};
+	int error = meeting_send(socket, &greeting, sizeof(greeting), memfd);
 
-	if (memfd >= 0) {
-		control.header = (struct cmsghdr){.cmsg_len = CMSG_LEN(sizeof(int)),
-						  .cmsg_level = SOL_SOCKET,
-						  .cmsg_type = SCM_RIGHTS};
-		memcpy(CMSG_DATA(&control.header), &memfd, sizeof(int));
-		message.msg_control = &control;
-		message.msg_controllen = sizeof(control);
-	}
-	long result = sys_call(SYS_sendmsg, socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL);
-	if (result >= 0)
-		return 0;
-	lane->ops->destroy(lane);
-	return result == -EAGAIN ? -ENOBUFS : (int)result;
+	if (error)
+		lane->ops->destroy(lane);
+	return error;
 }
 
-/* A message that is refused stays queued, with any descriptors, for foreign_close_socket(). */
+/* Every version's greeting starts with the magic and the version, whatever its size. */
 static int receive_greeting(int socket, enum shm_kind kind, struct greeting *greeting, int *memfd)
 {
-	union descriptor_message control = {.bytes = {0}};
-	struct iovec part = {greeting, sizeof(*greeting)};
-	struct msghdr message = {.msg_iov = &part,
-				 .msg_iovlen = 1,
-				 .msg_control = &control,
-				 .msg_controllen = memfd ? CMSG_LEN(sizeof(int)) : 0};
-	long length =
-		sys_call(SYS_recvmsg, socket, &message, MSG_PEEK | MSG_DONTWAIT | MSG_CMSG_CLOEXEC);
+	int error = meeting_receive(socket, greeting, sizeof(*greeting), memfd);
 
-	if (memfd && control.header.cmsg_type == SCM_RIGHTS)
-		memcpy(memfd, CMSG_DATA(&control.header), sizeof(int));
-	if (length <= 0)
-		return length ? (int)length : -ECONNRESET;
-	if (length != sizeof(*greeting) || message.msg_flags & MSG_TRUNC ||
-	    greeting->magic != GREETING_MAGIC || greeting->version != kind)
+	if (error && error != -EPROTO)
+		return error;
+	if (greeting->magic == GREETING_MAGIC && greeting->version != kind)
 		return -EPROTO;
-	if (memfd && *memfd < 0)
-		return message.msg_flags & MSG_CTRUNC ? -EMFILE : -EPROTO;
-	if (message.msg_flags & MSG_CTRUNC)
-		return -EPROTO;
-	sys_recv(socket, NULL, 0, MSG_DONTWAIT);
-	return 0;
+	return error || greeting->magic != GREETING_MAGIC || (memfd && *memfd < 0) ? -EBADMSG : 0;
 }
 
 static size_t usable_ring_bytes(size_t wanted)
@@ -136,8 +105,14 @@ int shm_lane_accept(int socket, enum shm_kind kind, lane_notify_fn *notify, void
 	int memfd = -1;
 	int error = receive_greeting(socket, kind, &offer, &memfd);
 
+	/* Our own version is the refusal, so that the other end can say why. */
+	if (error == -EPROTO) {
+		struct greeting refusal = {.magic = GREETING_MAGIC, .version = kind};
+
+		IGNORE_RESULT(meeting_send(socket, &refusal, sizeof(refusal), -1));
+	}
 	if (!error && !is_safe_to_map(memfd, offer.ring_bytes))
-		error = -EPROTO;
+		error = -EBADMSG;
 	if (!error)
 		error = shm_lane_map(memfd, kind, offer.ring_bytes, 1, notify, owner, lane);
 	if (memfd >= 0 && sys_fcntl(memfd, F_GET_SEALS, 0) < 0)
