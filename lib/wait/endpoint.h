@@ -69,8 +69,7 @@ struct endpoint_ops {
 	bool (*is_idle)(struct endpoint *endpoint);
 	/* Optional: the kernel's file may stay open for a while after the close. Takes no lock. */
 	bool (*lingers)(struct endpoint *endpoint);
-	/* Optional: takes what we put there off the error queue of `fd`. False if we put nothing.
-	 */
+	/* Optional: takes our entries off the error queue of `fd`. True if no error is left. */
 	bool (*clear_own_errors)(struct endpoint *endpoint, int fd);
 	/* Optional: a wait that relied on the kernel's descriptor alone has ended. */
 	void (*blind_wait_ended)(struct endpoint *endpoint);

@@ -4,20 +4,11 @@
 #include "wait/descriptor.h"
 #include "wait/epoll_set.h"
 
-/* Each device on a packet's path may add an entry while we look. */
-#define LOOKS 8
-
 _Atomic bool own_errors_are_possible;
 
 static bool error_was_ours(struct endpoint *endpoint, int fd)
 {
-	for (int look = 0; look < LOOKS && endpoint->ops->clear_own_errors; look++) {
-		if (!endpoint->ops->clear_own_errors(endpoint, fd))
-			return false;
-		if (!(sys_poll_now(fd, 0) & POLLERR))
-			return true;
-	}
-	return false;
+	return endpoint->ops->clear_own_errors && endpoint->ops->clear_own_errors(endpoint, fd);
 }
 
 int own_errors_drop_from_poll(struct pollfd *fds, nfds_t size, int count)

@@ -3,9 +3,11 @@
 #include <pthread.h>
 #include <sys/resource.h>
 
+#include "base/clock.h"
 #include "base/guard.h"
 #include "base/pool.h"
 #include "wait/descriptor.h"
+#include "wait/own_errors.h"
 #include "wait/wait.h"
 
 #define ENTRIES_ON_STACK 64
@@ -128,7 +130,7 @@ static int map_entries(struct poll_call *call)
 	return 0;
 }
 
-int poll_wait(struct pollfd *fds, nfds_t count, uint64_t timeout, const sigset_t *mask)
+static int poll_once(struct pollfd *fds, nfds_t count, uint64_t timeout, const sigset_t *mask)
 {
 	struct entry entries[ENTRIES_ON_STACK];
 	struct pollfd kernel_fds[ENTRIES_ON_STACK + WAITER_SPARE_FDS];
@@ -158,4 +160,17 @@ int poll_wait(struct pollfd *fds, nfds_t count, uint64_t timeout, const sigset_t
 	}
 	guard_leave();
 	return result;
+}
+
+int poll_wait(struct pollfd *fds, nfds_t count, uint64_t timeout, const sigset_t *mask)
+{
+	if (likely(!own_errors_are_possible))
+		return poll_once(fds, count, timeout, mask);
+
+	uint64_t deadline = timeout ? clock_after(timeout) : 0;
+	int ready;
+	while ((ready = poll_once(fds, count, timeout, mask)) > 0 &&
+	       !(ready = own_errors_drop_from_poll(fds, count, ready)))
+		timeout = clock_until(deadline);
+	return ready;
 }

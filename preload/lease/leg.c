@@ -8,6 +8,7 @@
 
 #include "base/clock.h"
 #include "base/text.h"
+#include "peer/witness.h"
 
 /* Any user may enlarge a send buffer to take this much, with the kernel's default limits. */
 #define ANY_LEG_TAKES ((size_t)256 * 1024)
@@ -96,6 +97,15 @@ static size_t queue_length(int fd, unsigned long request)
 
 	sys_call(SYS_ioctl, fd, request, &bytes);
 	return bytes > 0 ? (size_t)bytes : 0;
+}
+
+uint32_t leg_poll(const struct leg *leg, uint32_t events)
+{
+	uint32_t found = sys_poll_now(leg->fd, events);
+
+	if (found & POLLERR && leg->witness && witness_had_only_stamps(leg->witness, leg->fd))
+		found &= ~(uint32_t)POLLERR;
+	return found;
 }
 
 size_t leg_unread(int fd)

@@ -36,7 +36,11 @@ struct leg {
 	bool sent_is_stale, received_is_stale;
 	int error; /* one of our making, which the program is to get once */
 	struct leg_options options;
+	struct witness *witness; /* may be NULL */
 };
+
+/* What poll() reports now, but for an error that is only a stamp of the witness's. */
+uint32_t leg_poll(const struct leg *leg, uint32_t events);
 
 /* The program's bytes. These two count them. */
 ssize_t leg_send(struct leg *leg, struct io *io, int flags);

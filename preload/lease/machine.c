@@ -124,7 +124,7 @@ bool machine_awaits_return(const struct machine *machine)
 /* Before the lane: whatever made the peer touch the leg was told on the lane first. */
 static void look_at_leg(struct machine *machine)
 {
-	uint32_t events = sys_poll_now(machine->leg->fd, POLLIN | POLLOUT | POLLRDHUP);
+	uint32_t events = leg_poll(machine->leg, POLLIN | POLLOUT | POLLRDHUP);
 
 	machine->changes += ((events ^ machine->leg_events) & HANGUP) != 0;
 	machine->leg_events = events;

@@ -19,7 +19,7 @@ static ssize_t report_error(struct leg *leg, int flags)
 /* The kernel would use its error up on a call whose result nobody looks at. */
 static bool must_keep_kernels_error(const struct leg *leg, int flags)
 {
-	return flags & IO_KEEP_ERROR && sys_poll_now(leg->fd, 0) & POLLERR;
+	return flags & IO_KEEP_ERROR && leg_poll(leg, 0) & POLLERR;
 }
 
 ssize_t plain_send(const struct lease_terms *terms, struct io *io, int flags)
@@ -68,7 +68,7 @@ void plain_poll(const struct lease_terms *terms, uint32_t wanted, struct readine
 		ready->events = leg->fd < 0 ? POLLHUP : 0;
 		return;
 	}
-	ready->events = sys_poll_now(leg->fd, INPUT | OUTPUT) | (leg->error ? POLLERR : 0);
+	ready->events = leg_poll(leg, INPUT | OUTPUT) | (leg->error ? POLLERR : 0);
 	ready->kernel_events = (wanted & (INPUT | (ready->events & OUTPUT ? 0 : OUTPUT))) | POLLHUP;
 	ready->has_kernel_fd = true;
 	ready->kernel_fd = leg->fd;

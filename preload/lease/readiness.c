@@ -151,7 +151,7 @@ void lease_poll(struct lease *lease, uint32_t wanted, bool arm, struct readiness
 		return;
 	}
 
-	uint32_t leg_events = sys_poll_now(leg->fd, READABLE | WRITABLE | POLLRDHUP | POLLPRI);
+	uint32_t leg_events = leg_poll(leg, READABLE | WRITABLE | POLLRDHUP | POLLPRI);
 	size_t readable = readable_bytes(machine, on_leg);
 	poll_input(lease, leg_events, readable, ready);
 	poll_output(machine, leg_events, status.writable, ready);

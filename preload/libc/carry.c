@@ -4,6 +4,7 @@
 #include <sys/uio.h>
 
 #include "libc/release.h"
+#include "libc/witnessing.h"
 #include "rsocket/datagram/datagram.h"
 #include "stream/lookup.h"
 #include "wait/blocking.h"
@@ -38,6 +39,9 @@ static ssize_t move(struct endpoint *endpoint, int fd, void *argument)
 	struct msghdr *message = carry->message;
 	struct io io;
 
+	if (unlikely(carry->flags & MSG_ERRQUEUE) && carry->direction == RECEIVING &&
+	    error_queue_is_ours(endpoint, fd))
+		return -EAGAIN;
 	if (leaves_it_to_kernel(endpoint, carry))
 		return NOT_CARRIED;
 	if (!message)
@@ -84,6 +88,8 @@ bool carry_begin(int fd, struct carry *carry)
 	ssize_t result = blocking_call(fd, move, carry);
 	if (carry->blind)
 		on_abandon(&carry->abandon, abandon_blind_call, carry);
+	if (carry->blind && carry->direction == SENDING && send_with_witness(fd, carry))
+		return true;
 	/* Closed by another thread since the wrapper looked; the kernel knows what it is now. */
 	if (result == NOT_CARRIED || (result == -EBADF && !descriptor_peek(fd)))
 		return false;

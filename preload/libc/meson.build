@@ -17,4 +17,5 @@ wrapper_sources += files(
   'startup.c',
   'syscall.c',
   'waiting.c',
+  'witnessing.c',
 )

@@ -7,6 +7,7 @@
 #include "direct/direct.h"
 #include "lease/leg.h"
 #include "libc/options.h"
+#include "libc/witnessing.h"
 #include "stream/lookup.h"
 #include "transport/shm/shm_lane.h"
 
@@ -92,6 +93,7 @@ APART static int setsockopt_ours(int fd, int level, int name, const void *value,
 
 	if (direct_set_option(fd, level, name, value, length, &result))
 		return result;
+	witness_note_option(fd, level, name);
 	enum tcp_only_option option = tcp_only_option_of(level, name, value, length);
 	if (option)
 		pin_for_option(fd, option);
@@ -129,6 +131,8 @@ APART static int getsockopt_ours(int fd, int level, int name, void *value, sockl
 
 	if (direct_get_option(fd, level, name, value, length, &result))
 		return result;
+	if (witness_get_option(fd, level, name, value, length, &result))
+		return (int)with_errno(result);
 
 	struct endpoint *endpoint = lookup_begin(fd);
 	struct stream *stream = stream_of(endpoint);

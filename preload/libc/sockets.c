@@ -6,6 +6,8 @@
 #include "core/process.h"
 #include "direct/direct.h"
 #include "libc/exit.h"
+#include "libc/witnessing.h"
+#include "peer/witness.h"
 #include "stream/lookup.h"
 
 #define TYPE_MASK (~(SOCK_NONBLOCK | SOCK_CLOEXEC))
@@ -100,7 +102,7 @@ APART static int connect_ours(int fd, const struct sockaddr *to, socklen_t lengt
 		return result;
 	if (to && length >= sizeof(to->sa_family) && to->sa_family == AF_UNSPEC)
 		return dissolve(fd, to, length);
-	result = NEXT(connect)(fd, to, length);
+	result = connect_with_witness(fd, to, length);
 	int error = errno;
 	if ((!result || error == EINPROGRESS || error == EINTR) &&
 	    address_from_socket(&peer, to, length))
@@ -130,19 +132,23 @@ WRAPPER int listen(int fd, int backlog)
 	if (!result && descriptor_peek(fd) && !table_is_borrowed())
 		show_listener();
 	/* A listener never has a lane, so no fork need concern itself with it. */
-	if (!result && descriptor_peek(fd) && !table_is_borrowed() && !direct_listen(fd, backlog))
+	if (!result && descriptor_peek(fd) && !table_is_borrowed() && !direct_listen(fd, backlog)) {
 		pin_descriptor(fd, REASON_NO_RULE);
+		witness_listen(fd);
+	}
 	return result;
 }
 
 /* An inherited listener is unknown to us, and then only the new socket can say what it is. */
-static void follow_accepted(struct stream *listener, int fd)
+static void follow_accepted(struct stream *listener, int listener_fd, int fd)
 {
 	struct address local, peer;
 
 	if ((!listener && sys_get_int_option(fd, SOL_SOCKET, SO_PROTOCOL) != IPPROTO_TCP) ||
 	    !address_of_local_end(&local, fd) || !address_of_peer(&peer, fd))
 		return;
+	if (!listener)
+		witness_listen(listener_fd);
 	struct endpoint *endpoint = follow(fd);
 	if (!endpoint)
 		return;
@@ -163,7 +169,7 @@ static int note_accepted(int listener, int fd)
 		return fd;
 	guard_enter();
 	struct endpoint *endpoint = descriptor_get(listener);
-	follow_accepted(stream_of(endpoint), fd);
+	follow_accepted(stream_of(endpoint), listener, fd);
 	if (endpoint)
 		endpoint_put(endpoint);
 	guard_leave();

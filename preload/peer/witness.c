@@ -16,6 +16,8 @@
 #define TRIES_AT_FIRST 4
 #define TRIES_WHEN_BUSY 256
 #define STAMPED_PARTS 32
+/* Each device on a packet's path may add a stamp while we look. */
+#define LOOKS 8
 
 /* A marked SYN is back in the usual range after this many routers, as on its way off the host. */
 #define USUAL_HOP_LIMIT 64
@@ -201,6 +203,14 @@ bool witness_clear_errors(struct witness *witness, int fd)
 	collect_stamps(witness, fd);
 	lock_release(&witness->lock);
 	return true;
+}
+
+bool witness_had_only_stamps(struct witness *witness, int fd)
+{
+	for (int look = 0; look < LOOKS && witness_clear_errors(witness, fd); look++)
+		if (!(sys_poll_now(fd, 0) & POLLERR))
+			return true;
+	return false;
 }
 
 void witness_stop(struct witness *witness, int fd)

@@ -63,6 +63,9 @@ MUST_CHECK ssize_t witness_send(struct witness *witness, int fd, struct io *io, 
 /* Empties the error queue of stamps. False if all that is there is the program's. */
 bool witness_clear_errors(struct witness *witness, int fd);
 
+/* Does that for a socket that polls as POLLERR. False if it still does. */
+bool witness_had_only_stamps(struct witness *witness, int fd);
+
 /* The program is about to use the error queue itself. */
 void witness_stop(struct witness *witness, int fd);
 

@@ -424,6 +424,7 @@ static void begin(struct stream *stream)
 {
 	struct pairing pairing = {.offers = stream->leg.connected_here,
 				  .leg = stream->leg.fd,
+				  .witness = &stream->witness,
 				  .route = stream->route,
 				  .notify = notify,
 				  .done = pairing_done};

@@ -18,6 +18,7 @@
 
 #include "base/clock.h"
 #include "lease/lease.h"
+#include "peer/witness.h"
 #include "stream/heirs.h"
 #include "stream/stream.h"
 #include "transport/shm/doorbell.h"
@@ -80,6 +81,7 @@ struct stream {
 	_Atomic uint32_t blind_sends;
 
 	struct leg leg;
+	struct witness witness; /* has its own lock */
 	bool leg_is_parked; /* the leg is a descriptor of ours: the program has closed its own */
 	bool is_draining;   /* closed, with a lease that exit has to wait for */
 	uint64_t inode;	    /* of the socket; 0 until something needs it */

@@ -403,7 +403,7 @@ static void restart_stream(struct endpoint *endpoint, int fd)
 		return;
 	bool had_lease = stream->lease;
 
-	stream->rx_lock = stream->tx_lock = (struct lock){0};
+	stream->rx_lock = stream->tx_lock = stream->witness.lock = (struct lock){0};
 	stream->blind_sends = stream->progress_waiters = 0;
 	stream->leg.fd = fd;
 	stream->leg.options = (struct leg_options){0};

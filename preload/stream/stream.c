@@ -347,6 +347,16 @@ static bool lingers(struct endpoint *endpoint)
 				       !stream->sharing.share && !stream->stay.heirs_reason);
 }
 
+struct witness *stream_witness(struct stream *stream)
+{
+	return &stream->witness;
+}
+
+static bool clear_own_errors(struct endpoint *endpoint, int fd)
+{
+	return witness_had_only_stamps(&stream_at(endpoint)->witness, fd);
+}
+
 static const struct endpoint_ops stream_ops = {
 	.kind = ENDPOINT_STREAM,
 	.poll = stream_poll,
@@ -355,6 +365,7 @@ static const struct endpoint_ops stream_ops = {
 	.use = use,
 	.is_idle = is_idle,
 	.lingers = lingers,
+	.clear_own_errors = clear_own_errors,
 	.blind_wait_ended = advance_now,
 	.forget_fd = stream_forget_fd,
 	.close = stream_close,
@@ -368,6 +379,7 @@ struct endpoint *stream_prepare(int fd)
 	if (!stream)
 		return NULL;
 	stream->leg.fd = fd;
+	stream->leg.witness = &stream->witness;
 	stream->record = &unlisted;
 	stream->stay.setback = REASON_NOT_BUSY;
 	atomic_init(&stream->claimed, true);

@@ -62,12 +62,12 @@ class ContainerTest(unittest.TestCase):
         server.wait_for_port(port)
         return server
 
-    def start_proxy(self, layout: Layout, *options: object) -> Process:
+    def start_proxy(self, layout: Layout, *options: object, env: Environment = None) -> Process:
         assert layout.proxy
         assert layout.upstream
         options += ("--upstream", *layout.upstream)
         options += ("--transparent",) * layout.proxy.keeps_privileges
-        return self.listen(layout.proxy, layout.wildcard, PROXY_PORT, *options)
+        return self.listen(layout.proxy, layout.wildcard, PROXY_PORT, *options, env=env)
 
     def connect(self, layout: Layout, *options: object, env: Environment = None) -> Process:
         command = self.script("talker.py", "connect", layout.address, layout.port, *options)

@@ -27,7 +27,7 @@ def become_router() -> None:
         as_root = ["--map-root-user"] if os.geteuid() else []
         os.environ[INSIDE] = "user" if as_root else "root"
         os.environ["PATH"] += f":{TOOLS}"
-        os.execvp("unshare", ["unshare", "--net", *as_root, *sys.orig_argv])
+        os.execvp("unshare", ["unshare", "--net", "--mount", *as_root, *sys.orig_argv])
     configure(LOCAL, "link set lo up")
     for name in ("ipv4/ip_forward", "ipv6/conf/all/forwarding"):
         Path("/proc/sys/net", name).write_text("1")

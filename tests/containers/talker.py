@@ -5,6 +5,7 @@ and then sends blocks that are made from its tag. So all streams begin alike.
 """
 
 import argparse
+import ctypes
 import json
 import random
 import socket
@@ -14,7 +15,7 @@ import threading
 import time
 from collections.abc import Callable
 
-BLOCKS, BLOCK_BYTES = 128, 65536
+BLOCKS, BLOCK_BYTES = 24, 65536
 TRICKLE = bytes(256)
 SO_ORIGINAL_DST = 80
 TCP_INFO_BYTES = struct.Struct("=120xQQ")  # acknowledged, received
@@ -79,6 +80,9 @@ def original_port(connection: socket.socket) -> int:
 
 
 def forward(near: socket.socket, options: argparse.Namespace) -> dict[str, object]:
+    if options.spoof:
+        with open(f"/proc/{options.spoof}/ns/net") as network:
+            assert ctypes.CDLL(None).setns(network.fileno(), 0) == 0
     far = socket.socket(near.family)
     if options.spoof:
         far.setsockopt(socket.IPPROTO_IP, socket.IP_TRANSPARENT, 1)
@@ -131,12 +135,12 @@ def main() -> None:
     parser.add_argument("--expects", help="the tag of the peer's")
     parser.add_argument("--request", action="store_true", help="the client first sends one byte")
     parser.add_argument("--sendfile", action="store_true")
-    parser.add_argument("--patience", type=float, default=20)
+    parser.add_argument("--patience", type=float, default=10)
     parser.add_argument("--source-port", type=int)
     parser.add_argument("--at", type=float, default=0, help="when to connect")
     parser.add_argument("--upstream", nargs=2, help="be a proxy to this host and port")
     parser.add_argument("--transparent", action="store_true")
-    parser.add_argument("--spoof", action="store_true", help="from the client's address and port")
+    parser.add_argument("--spoof", help="as the client, from the network of this process")
     options = parser.parse_args()
     with open_connection(options) as connection:
         print(json.dumps((forward if options.upstream else talk)(connection, options)))

@@ -1,0 +1,127 @@
+#include "libc/witnessing.h"
+
+#include <netinet/tcp.h>
+
+#include "core/directory.h"
+#include "core/next.h"
+#include "core/process.h"
+#include "peer/witness.h"
+#include "stream/lookup.h"
+
+#define PARTS_AT_ONCE 64
+
+static bool may_share_memory(const struct address *peer)
+{
+	const struct route *route = rules_match(process_rules(), ROLE_CONNECT, peer, peer);
+
+	return route && route->action == RULE_AUTO && route->via != VIA_VERBS;
+}
+
+typedef void witness_step_fn(struct witness *witness, int fd, const struct address *peer);
+
+static void tell_witness(witness_step_fn *step, int fd, const struct address *peer)
+{
+	int saved_errno = errno;
+	struct endpoint *endpoint = lookup_begin(fd);
+
+	if (stream_of(endpoint))
+		step(stream_witness(stream_of(endpoint)), fd, peer);
+	if (endpoint)
+		lookup_end(endpoint);
+	errno = saved_errno;
+}
+
+int connect_with_witness(int fd, const struct sockaddr *to, socklen_t length)
+{
+	struct address peer;
+
+	if (!directory_is_in_use() || !address_from_socket(&peer, to, length) ||
+	    !may_share_memory(&peer))
+		return NEXT(connect)(fd, to, length);
+	tell_witness(witness_begin_connect, fd, &peer);
+	int result = NEXT(connect)(fd, to, length);
+	tell_witness(witness_end_connect, fd, &peer);
+	return result;
+}
+
+/* As the program's own call would have: blocking if that would, and stopping at a short send. */
+static size_t send_rest(int fd, struct io *io, int flags)
+{
+	struct iovec parts[PARTS_AT_ONCE];
+	size_t done = 0;
+
+	while (io->left) {
+		struct msghdr message = {
+			.msg_iov = parts,
+			.msg_iovlen = io_describe(io, io->left, parts, ARRAY_SIZE(parts))};
+		size_t wanted = 0;
+
+		for (size_t i = 0; i < message.msg_iovlen; i++)
+			wanted += parts[i].iov_len;
+		ssize_t size = NEXT(sendmsg)(fd, &message, flags | MSG_NOSIGNAL);
+		if (size > 0)
+			done += (size_t)size;
+		if (size < 0 || (size_t)size < wanted)
+			break;
+		io_skip(io, wanted);
+	}
+	return done;
+}
+
+bool send_with_witness(int fd, struct carry *carry)
+{
+	struct witness *witness = stream_witness(carry->blind);
+	const struct msghdr *message = carry->message;
+	int saved_errno = errno;
+	struct io io;
+
+	if (likely(!witness_wants_send(witness)))
+		return false;
+	if (!message) {
+		carry_end(carry, 0);
+		carry->blind = NULL;
+		return true;
+	}
+	if (message->msg_controllen || io_init(&io, message->msg_iov, message->msg_iovlen))
+		return false;
+	guard_enter();
+	ssize_t size = witness_send(witness, fd, &io, carry->flags);
+	guard_leave();
+	if (!size)
+		return false;
+	if (size > 0)
+		size += (ssize_t)send_rest(fd, &io, carry->flags);
+	errno = saved_errno;
+	carry->result = carry_end(carry, with_errno(size));
+	return true;
+}
+
+bool error_queue_is_ours(struct endpoint *endpoint, int fd)
+{
+	return stream_of(endpoint) && witness_clear_errors(stream_witness(stream_of(endpoint)), fd);
+}
+
+static void stop(struct witness *witness, int fd, const struct address *peer)
+{
+	(void)peer;
+	witness_stop(witness, fd);
+}
+
+void witness_note_option(int fd, int level, int name)
+{
+	if (level == SOL_SOCKET &&
+	    (name == SO_TIMESTAMPING || name == SO_TIMESTAMPING_NEW || name == SO_ZEROCOPY))
+		tell_witness(stop, fd, NULL);
+}
+
+bool witness_get_option(int fd, int level, int name, void *value, socklen_t *length, int *result)
+{
+	struct endpoint *endpoint =
+		level == IPPROTO_TCP && name == TCP_SAVED_SYN ? lookup_begin(fd) : NULL;
+	bool answers = stream_of(endpoint) &&
+		       witness_give_syn(stream_witness(stream_of(endpoint)), value, length, result);
+
+	if (endpoint)
+		lookup_end(endpoint);
+	return answers;
+}
