@@ -84,7 +84,9 @@ static void print_process(const struct process *process, bool with_rules)
 	size_t count;
 	bool are_bad;
 	struct rules *rules = rules_of(process, &count, &are_bad);
-	char *summary = !rules	  ? formatted(process->has_ledger ? "not shown" : "not yet in use")
+	char *summary = !rules	  ? formatted(process->has_ledger || !process_takes_orders(process)
+						      ? "not shown"
+						      : "not yet in use")
 			: are_bad ? formatted("none: %s has an error", rules->source)
 				  : formatted("%zu from %s", count, rules->source);
 

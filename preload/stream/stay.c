@@ -35,8 +35,11 @@ void stay_show(struct stream *stream)
 
 	if (stream->stage == STAGE_NEW || stream_machine(stream))
 		return;
+	/* Attempts may follow one another, and must not hide why they fail. */
 	if (!reason)
-		reason = stream->stage == STAGE_PAIRING ? REASON_PAIRING : stream->stay.setback;
+		reason = stream->stage == STAGE_PAIRING && !stream->schedule.failing_since
+				 ? REASON_PAIRING
+				 : stream->stay.setback;
 	stream->record->path = PATH_TCP;
 	stream->record->option = (uint8_t)stream->tcp_only_option;
 	stream->record->reason = (uint8_t)route_reason_to_show(stream, reason);

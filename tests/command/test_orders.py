@@ -254,6 +254,15 @@ class Orders(CommandTest):
         self.assertEqual((row["reason"], row["option"]), ("socket-option", "SO_ZEROCOPY"))
         self.assertIn("SO_ZEROCOPY", self.rspreload("status", str(self.client.pid))[0])
 
+    def test_later_attempts_do_not_hide_why_pairing_fails(self):
+        self.write("server.conf", "tcp any *:*")
+        self.start_both()
+        self.client(f"start_load({self.connect()}, 64)")
+        wait_until(lambda: self.paths(self.client.pid) == ["peer-silent"], "the first failure")
+        for _ in range(25):
+            self.assertEqual(self.paths(self.client.pid), ["peer-silent"])
+            time.sleep(0.1)
+
     def test_pairing_ends_in_a_child_that_was_forked_during_it(self):
         self.write("server.conf", "tcp any *:*")
         self.start_both()
