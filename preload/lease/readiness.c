@@ -94,7 +94,7 @@ static size_t readable_bytes(const struct machine *machine, size_t on_leg)
 size_t lease_unread(struct lease *lease)
 {
 	const struct machine *machine = &lease->machine;
-	size_t on_leg = leg_unread(machine->leg->fd);
+	size_t on_leg = lease->rx_settled ? 0 : leg_unread(machine->leg->fd);
 
 	lease_advance(lease);
 	return machine->rx == RX_DONE ? leg_unread(machine->leg->fd)

@@ -3,6 +3,7 @@
 #include <limits.h>
 #include <sys/uio.h>
 
+#include "libc/options.h"
 #include "libc/release.h"
 #include "libc/witnessing.h"
 #include "rsocket/datagram/datagram.h"
@@ -42,6 +43,8 @@ static ssize_t move(struct endpoint *endpoint, int fd, void *argument)
 	if (unlikely(carry->flags & MSG_ERRQUEUE) && carry->direction == RECEIVING &&
 	    error_queue_is_ours(endpoint, fd))
 		return -EAGAIN;
+	if (unlikely(carry->flags & MSG_ZEROCOPY) && carry->direction == SENDING)
+		options_before_zero_copy(endpoint, fd);
 	if (leaves_it_to_kernel(endpoint, carry))
 		return NOT_CARRIED;
 	if (!message)
@@ -58,9 +61,13 @@ static ssize_t move(struct endpoint *endpoint, int fd, void *argument)
 
 	ssize_t size = blocking_recv(endpoint, fd, &io, carry->flags);
 	if (size >= 0) {
+		size_t room = message->msg_controllen;
+
 		message->msg_namelen = 0;
 		message->msg_controllen = 0;
 		message->msg_flags = 0;
+		if (carry->gives_control && stream_of(endpoint))
+			stream_add_hint(stream_of(endpoint), fd, message, room);
 	}
 	return size;
 }

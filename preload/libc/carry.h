@@ -14,6 +14,7 @@ struct carry {
 	/* NULL for a call whose wrapper moves the bytes itself, if the socket is managed. */
 	struct msghdr *message;
 	int flags;
+	bool gives_control;   /* the call is recvmsg() */
 	ssize_t result;	      /* as the wrapper returns it, with errno set */
 	struct stream *blind; /* set while the program's own call runs */
 	abandon_handler abandon;

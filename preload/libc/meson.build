@@ -5,6 +5,7 @@ wrapper_sources += files(
   'descriptors.c',
   'exec.c',
   'exit.c',
+  'liburing.c',
   'names.c',
   'options.c',
   'privileges.c',

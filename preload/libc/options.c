@@ -22,22 +22,38 @@ static const struct {
 	{SOL_SOCKET, SO_TIMESTAMPNS_NEW, 0, OPTION_SO_TIMESTAMPNS},
 	{SOL_SOCKET, SO_TIMESTAMPING, 0, OPTION_SO_TIMESTAMPING},
 	{SOL_SOCKET, SO_TIMESTAMPING_NEW, 0, OPTION_SO_TIMESTAMPING},
-	{SOL_SOCKET, SO_ZEROCOPY, 0, OPTION_SO_ZEROCOPY},
 	{SOL_SOCKET, SO_PEEK_OFF, -1, OPTION_SO_PEEK_OFF},
 	{SOL_SOCKET, SO_ATTACH_FILTER, -1, OPTION_SO_ATTACH_FILTER},
 	{SOL_SOCKET, SO_ATTACH_BPF, -1, OPTION_SO_ATTACH_BPF},
 	{SOL_SOCKET, SO_MAX_PACING_RATE, -1, OPTION_SO_MAX_PACING_RATE},
 	{IPPROTO_TCP, TCP_ULP, 0, OPTION_TCP_ULP},
-	{IPPROTO_TCP, TCP_INQ, 0, OPTION_TCP_INQ},
 	{IPPROTO_TCP, TCP_REPAIR, 0, OPTION_TCP_REPAIR},
 	{IPPROTO_TCP, TCP_MD5SIG, 0, OPTION_TCP_MD5SIG},
 	{IPPROTO_TCP, TCP_MD5SIG_EXT, 0, OPTION_TCP_MD5SIG},
 };
 
+/* OpenSSL attaches it to every socket, in case. It does nothing until it is given keys. */
+static bool attaches_tls(int level, int name, const void *value, socklen_t length)
+{
+	return level == IPPROTO_TCP && name == TCP_ULP && strnlen(value, length) == 3 &&
+	       memcmp(value, "tls", 3) == 0;
+}
+
+static bool lifts_pacing(int level, int name, const void *value, socklen_t length)
+{
+	return level == SOL_SOCKET && name == SO_MAX_PACING_RATE && length == sizeof(uint64_t) &&
+	       memcmp(value, &(uint64_t){UINT64_MAX}, length) == 0;
+}
+
 static enum tcp_only_option tcp_only_option_of(int level, int name, const void *value,
 					       socklen_t length)
 {
-	for (size_t i = 0; value && i < ARRAY_SIZE(tcp_only); i++)
+	if (!value || attaches_tls(level, name, value, length) ||
+	    lifts_pacing(level, name, value, length))
+		return OPTION_NONE;
+	if (level == SOL_TLS)
+		return OPTION_TCP_ULP;
+	for (size_t i = 0; i < ARRAY_SIZE(tcp_only); i++)
 		if (tcp_only[i].level == level && tcp_only[i].name == name &&
 		    (length != sizeof(int) || memcmp(value, &tcp_only[i].off, length) != 0))
 			return tcp_only[i].shown_as;
@@ -87,6 +103,16 @@ void options_changed(struct endpoint *endpoint, int fd)
 	endpoint_notify(endpoint);
 }
 
+/* Its notices come from the kernel's error queue, and only for what TCP has sent. */
+void options_before_zero_copy(struct endpoint *endpoint, int fd)
+{
+	struct stream *stream = stream_of(endpoint);
+
+	if (stream && !stream_tcp_only_option(stream) &&
+	    sys_get_int_option(fd, SOL_SOCKET, SO_ZEROCOPY) > 0)
+		pin_for_option(fd, OPTION_SO_ZEROCOPY);
+}
+
 APART static int setsockopt_ours(int fd, int level, int name, const void *value, socklen_t length)
 {
 	int result;
@@ -100,7 +126,8 @@ APART static int setsockopt_ours(int fd, int level, int name, const void *value,
 
 	struct option_call call = {.resizes = sizes_send_buffer(level, name)};
 	bool is_bracketed = call.resizes || is_hidden(level, name);
-	bool concerns_lanes = is_bracketed || is_obeyed_by_lanes(level, name);
+	bool asks_for_hints = level == IPPROTO_TCP && name == TCP_INQ;
+	bool concerns_lanes = is_bracketed || asks_for_hints || is_obeyed_by_lanes(level, name);
 	struct endpoint *endpoint = concerns_lanes ? lookup_begin(fd) : NULL;
 	struct stream *hiding = is_bracketed ? stream_of(endpoint) : NULL;
 	if (hiding)
@@ -110,6 +137,8 @@ APART static int setsockopt_ours(int fd, int level, int name, const void *value,
 		stream_end_option_call(hiding, &call);
 	if (!result && level == SOL_SOCKET && name == SO_RCVLOWAT && stream_of(endpoint))
 		stream_note_low_water(stream_of(endpoint));
+	if (!result && asks_for_hints && stream_of(endpoint))
+		stream_load_hint_wish(stream_of(endpoint), fd);
 	if (!result && endpoint && is_obeyed_by_lanes(level, name))
 		options_changed(endpoint, fd);
 	if (endpoint)
@@ -133,6 +162,10 @@ APART static int getsockopt_ours(int fd, int level, int name, void *value, sockl
 		return result;
 	if (witness_get_option(fd, level, name, value, length, &result))
 		return (int)with_errno(result);
+
+	/* This one reads from the socket. */
+	if (level == IPPROTO_TCP && name == TCP_ZEROCOPY_RECEIVE)
+		pin_for_option(fd, OPTION_SO_ZEROCOPY);
 
 	struct endpoint *endpoint = lookup_begin(fd);
 	struct stream *stream = stream_of(endpoint);

@@ -91,7 +91,8 @@ WRAPPER ssize_t recvfrom(int fd, void *buffer, size_t size, int flags, __SOCKADD
 
 APART static ssize_t recvmsg_ours(int fd, struct msghdr *message, int flags)
 {
-	struct carry carry = {.direction = RECEIVING, .message = message, .flags = flags};
+	struct carry carry = {
+		.direction = RECEIVING, .message = message, .flags = flags, .gives_control = true};
 
 	if (message && message->msg_iovlen <= IOV_MAX && carry_begin(fd, &carry))
 		return carry.result;

@@ -195,6 +195,8 @@ static void make_way(long number, const long a[ARGUMENT_COUNT])
 {
 	switch (number) {
 	case SYS_io_uring_setup:
+	case SYS_io_uring_enter:
+	case SYS_io_uring_register:
 		if (io_uring_matters())
 			release_for_good(REASON_IO_URING);
 		break;

@@ -53,6 +53,13 @@ struct schedule {
 	bool had_lane;
 };
 
+/* Whether the socket has TCP_INQ. */
+enum hint_wish {
+	HINT_UNKNOWN,
+	HINT_UNWANTED,
+	HINT_WANTED,
+};
+
 struct booking;
 struct share;
 struct share_block;
@@ -79,6 +86,7 @@ struct stream {
 	_Atomic bool is_in_spawn_action;
 	_Atomic enum tcp_only_option tcp_only_option;
 	_Atomic uint32_t blind_sends;
+	_Atomic enum hint_wish hint_wish;
 
 	struct leg leg;
 	struct witness witness; /* has its own lock */

@@ -1,4 +1,7 @@
-/* liburing makes its system calls inline. What shows is the library itself, and a ring's memory. */
+/*
+ * liburing makes its system calls inline. What shows is the library itself, and a ring's memory.
+ * Neither counts if it is watched: if libc/liburing.c reads its requests.
+ */
 #include "stream/io_uring.h"
 
 #include <stdlib.h>
@@ -8,18 +11,26 @@
 
 /* A process with many mappings is looked at less often, so that it takes this share of the time. */
 #define LOOK_SHARE 20
-#define LONGEST_SIGN 16
+#define RING_SIGN ":[io_uring]"
+#define RING_SIGN_BYTES (sizeof(RING_SIGN) - 1)
+/* The two queues, and the requests. */
+#define MAPPINGS_OF_A_RING 2
 
 /* Not NULL if the program was linked with liburing. This needs no /proc. */
 extern void io_uring_queue_exit(void *ring) __attribute__((weak, visibility("default")));
 
-static bool rings_are_for_files;
+/* Only constructors write these. */
+static bool rings_are_for_files, is_watched;
+
+/* Watched rings. Each is counted for all the time that it is mapped; sequentially consistent. */
+static _Atomic long rings_made, rings_gone;
 
 /* Service thread only. */
 static bool was_found;
 static uint64_t next_look;
 
-__attribute__((constructor)) static void read_setting(void)
+/* Before the constructor that starts to watch. */
+__attribute__((constructor(102))) static void read_setting(void)
 {
 	const char *setting = secure_getenv("RSPRELOAD_IO_URING");
 
@@ -31,28 +42,55 @@ bool io_uring_matters(void)
 	return !rings_are_for_files;
 }
 
+const void *io_uring_linked_function(void)
+{
+	return (const void *)io_uring_queue_exit;
+}
+
+void io_uring_note_watched(void)
+{
+	is_watched = true;
+}
+
+void io_uring_count_made(void)
+{
+	rings_made++;
+}
+
+void io_uring_count_gone(void)
+{
+	rings_gone++;
+}
+
+/* Whether a ring or a liburing that is not watched is in memory. */
 static bool is_mapped(void)
 {
+	/* Each piece starts with the end of the last: too little to count a ring twice. */
+	const size_t kept = RING_SIGN_BYTES - 1;
+	long gone_before = rings_gone, ring_mappings = 0;
 	int fd = sys_open("/proc/self/maps", O_RDONLY, 0);
-	char text[LONGEST_SIGN + 4096 + 1];
-	bool found = false;
+	char text[RING_SIGN_BYTES + 4096];
+	bool has_library = false;
 	ssize_t size;
 
 	if (fd < 0)
 		return false;
-	memset(text, ' ', LONGEST_SIGN);
-	while (!found && (size = sys_read(fd, text + LONGEST_SIGN, 4096)) > 0) {
-		text[LONGEST_SIGN + size] = '\0';
-		found = strstr(text, ":[io_uring]") || strstr(text, "/liburing");
-		memmove(text, text + size, LONGEST_SIGN);
+	memset(text, ' ', kept);
+	while ((size = sys_read(fd, text + kept, 4096)) > 0) {
+		text[kept + (size_t)size] = '\0';
+		for (const char *at = text; (at = strstr(at, RING_SIGN)); at++)
+			ring_mappings++;
+		has_library |=
+			is_watched ? !!strstr(text, "uring-ffi") : !!strstr(text, "/liburing");
+		memmove(text, text + size, kept);
 	}
 	sys_close(fd);
-	return found;
+	return has_library || ring_mappings > MAPPINGS_OF_A_RING * (rings_made - gone_before);
 }
 
 static bool shows_a_sign(void)
 {
-	if (io_uring_queue_exit)
+	if (io_uring_queue_exit && !is_watched)
 		return true;
 	if (clock_until(next_look))
 		return false;

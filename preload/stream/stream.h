@@ -109,6 +109,11 @@ size_t stream_unread(struct stream *stream, int fd);
 size_t stream_unsent(struct stream *stream);
 MUST_CHECK int stream_take_error(struct stream *stream);
 
+/* After a recvmsg() that we carried: adds TCP_INQ's control message, in `room` bytes, if it is on.
+ */
+void stream_add_hint(struct stream *stream, int fd, struct msghdr *message, size_t room);
+void stream_load_hint_wish(struct stream *stream, int fd);
+
 /* As in the kernel, setting SO_RCVLOWAT is an edge: the bytes that are there may now be enough. */
 void stream_note_low_water(struct stream *stream);
 

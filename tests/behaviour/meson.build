@@ -22,6 +22,7 @@ behaviour_support = declare_dependency(
 
 subjects = {
   'calls': {'suites': ['quick']},
+  'carried_options': {},
   'descriptors': {'suites': ['quick']},
   'ending': {},
   'hand_back': {
@@ -33,6 +34,7 @@ subjects = {
   'mixes': {'verbs_env': {'TEST_SAMPLE': '1'}},
   'options': {},
   'processes': {'libraries': shared_library('neighbours', 'early.c', 'libuv.c')},
+  'shared_liburing': {'dependencies': dependency('liburing', static: false)},
   'signals': {'suites': ['quick']},
   'threads': {'suites': ['quick', 'tsan']},
   'waiting': {'suites': ['quick', 'tsan']},

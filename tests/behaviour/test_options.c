@@ -213,20 +213,10 @@ END_TEST
 
 START_TEST(an_option_that_needs_tcp_gets_it)
 {
-	_Alignas(struct cmsghdr) char control[64];
-	struct msghdr message = {.msg_iov = &(struct iovec){bytes, 2},
-				 .msg_iovlen = 1,
-				 .msg_control = control,
-				 .msg_controllen = sizeof(control)};
-	int left;
-
 	put(CLIENT, "abcde");
-	set_option(SERVER, IPPROTO_TCP, TCP_INQ, true);
-	await_unread(SERVER, 5);
-	expect(recvmsg(SERVER, &message, 0), 2);
-	expect_true(message.msg_controllen);
-	memcpy(&left, CMSG_DATA((struct cmsghdr *)control), sizeof(left));
-	expect(left, 3);
+	set_option(SERVER, SOL_SOCKET, SO_MAX_PACING_RATE, 1 << 30);
+	get(SERVER, "abcde");
+	expect(pair_is_on_lane(&pair), false);
 }
 END_TEST
 
@@ -234,14 +224,12 @@ START_TEST(such_an_option_is_inherited_from_the_listener)
 {
 	int listener = listener_open(AF_INET);
 
-	set_option(listener, SOL_SOCKET, SO_ZEROCOPY, true);
+	set_option(listener, SOL_SOCKET, SO_TIMESTAMP, true);
 	pair.client = end_connect(AF_INET, local_port(listener));
 	pair.server = end_accept(listener);
 	for (int i = 0; i < 50; i++, usleep(2000))
 		expect(pair_is_on_lane(&pair), false);
-	expect(send(SERVER, "a", 1, MSG_ZEROCOPY), 1);
-	get(CLIENT, "a");
-	await_events(SERVER, POLLERR);
+	expect(get_option(SERVER, SOL_SOCKET, SO_TIMESTAMP), true);
 }
 END_TEST
 
@@ -250,7 +238,7 @@ START_TEST(such_an_option_can_be_set_after_the_peer_has_gone)
 	put(CLIENT, "last words");
 	end_close(&pair.client, 0);
 	await_events(SERVER, POLLRDHUP);
-	set_option(SERVER, IPPROTO_TCP, TCP_INQ, true);
+	set_option(SERVER, SOL_SOCKET, SO_TIMESTAMP, true);
 	get(SERVER, "last words");
 	end_expect(&pair.server, 0);
 }

@@ -20,7 +20,7 @@ AUTO = "auto any *:* via=verbs key=key" if VERBS else "auto any *:*"
 ROUNDS = int(os.environ.get("TEST_ROUNDS", "20"))
 PATIENT, BRIEF = 60, 2 if VERBS else 0.15
 STRANGER = 54321
-SO_ZEROCOPY = 60
+SO_TIMESTAMP = 29
 
 
 class Actor(subprocess.Popen):
@@ -249,10 +249,10 @@ class Orders(CommandTest):
         self.start_both()
         end = self.connect()
         self.expect_lane(end)
-        self.client(f"ends[{end}].setsockopt(socket.SOL_SOCKET, {SO_ZEROCOPY}, 1)")
+        self.client(f"ends[{end}].setsockopt(socket.SOL_SOCKET, {SO_TIMESTAMP}, 1)")
         [row] = self.status(self.client.pid)["connections"]
-        self.assertEqual((row["reason"], row["option"]), ("socket-option", "SO_ZEROCOPY"))
-        self.assertIn("SO_ZEROCOPY", self.rspreload("status", str(self.client.pid))[0])
+        self.assertEqual((row["reason"], row["option"]), ("socket-option", "SO_TIMESTAMP"))
+        self.assertIn("SO_TIMESTAMP", self.rspreload("status", str(self.client.pid))[0])
 
     def test_later_attempts_do_not_hide_why_pairing_fails(self):
         self.write("server.conf", "tcp any *:*")

@@ -1,0 +1,55 @@
+/* TCP_INQ: each recvmsg() tells how many bytes are left, which spares a read that finds none. */
+#include <limits.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+
+#include "stream/internal.h"
+
+static enum hint_wish ask_kernel(int fd)
+{
+	return sys_get_int_option(fd, IPPROTO_TCP, TCP_INQ) > 0 ? HINT_WANTED : HINT_UNWANTED;
+}
+
+void stream_load_hint_wish(struct stream *stream, int fd)
+{
+	stream->hint_wish = ask_kernel(fd);
+}
+
+/* The first recvmsg() on a lane asks, since the option may have come from a listener. */
+static bool wants_hint(struct stream *stream, int fd)
+{
+	enum hint_wish unknown = HINT_UNKNOWN;
+
+	if (stream->hint_wish == HINT_UNKNOWN)
+		atomic_compare_exchange_strong(&stream->hint_wish, &unknown, ask_kernel(fd));
+	return stream->hint_wish == HINT_WANTED;
+}
+
+/* The peer's end counts as a byte, so that the program reads once more and finds it. */
+static int count_left(struct stream *stream, int fd)
+{
+	size_t unread = stream_unread(stream, fd);
+	struct readiness ready = {0};
+
+	stream_poll(&stream->endpoint, POLLIN | POLLRDHUP, false, &ready);
+	return (int)size_min(unread + !!(ready.events & POLLRDHUP), INT_MAX);
+}
+
+void stream_add_hint(struct stream *stream, int fd, struct msghdr *message, size_t room)
+{
+	struct {
+		struct cmsghdr header;
+		int left;
+	} hint = {{CMSG_LEN(sizeof(int)), IPPROTO_TCP, TCP_CM_INQ}, 0};
+
+	if (!wants_hint(stream, fd))
+		return;
+	if (!message->msg_control || room < hint.header.cmsg_len)
+		message->msg_flags |= MSG_CTRUNC;
+	if (!message->msg_control || room < sizeof(hint.header))
+		return;
+	hint.left = count_left(stream, fd);
+	hint.header.cmsg_len = size_min(hint.header.cmsg_len, room);
+	memcpy(message->msg_control, &hint, hint.header.cmsg_len);
+	message->msg_controllen = size_min(CMSG_SPACE(sizeof(int)), room);
+}
