@@ -1,6 +1,7 @@
 #include "base/address.h"
 
 #include <arpa/inet.h>
+#include <netinet/ip.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -63,6 +64,17 @@ bool address_of_local_end(struct address *address, int fd)
 bool address_of_peer(struct address *address, int fd)
 {
 	return address_of(address, SYS_getpeername, fd);
+}
+
+uint8_t socket_traffic_class(int fd)
+{
+	struct address peer;
+	int v4 = sys_get_int_option(fd, IPPROTO_IP, IP_TOS);
+	int v6 = sys_get_int_option(fd, IPPROTO_IPV6, IPV6_TCLASS);
+	bool is_v6 = address_of_peer(&peer, fd) ? !address_is_v4(&peer) : v6 > 0;
+	int value = is_v6 ? v6 : v4;
+
+	return value > 0 ? (uint8_t)(value & ~IPTOS_ECN_MASK) : 0;
 }
 
 bool address_is_v4(const struct address *address)

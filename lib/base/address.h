@@ -29,6 +29,9 @@ socklen_t address_to_socket(const struct address *address, union socket_address 
 bool address_of_local_end(struct address *address, int fd);
 bool address_of_peer(struct address *address, int fd);
 
+/* The class that the socket's packets have, without the ECN bits, which are TCP's own. */
+uint8_t socket_traffic_class(int fd);
+
 bool address_is_v4(const struct address *address);
 bool address_is_loopback(const struct address *address);
 bool address_same_host(const struct address *a, const struct address *b);

@@ -20,7 +20,8 @@
 /* Guards `devices`, their marked members, and our use of libibverbs' own device list. */
 static struct lock devices_lock;
 static struct list devices;
-static unsigned lists_held; /* by the program, from rdma_get_devices() */
+static _Atomic bool saw_iwarp; /* publishes nothing but itself */
+static unsigned lists_held;    /* by the program, from rdma_get_devices() */
 
 /* libibverbs has cancellation points, which would leave the lock held. */
 static int lock_devices(void)
@@ -84,7 +85,7 @@ static int open_device(struct ibv_device *source, struct cm_device **opened)
 	struct cm_device *device = calloc(1, sizeof(*device));
 	if (!device)
 		return -ENOMEM;
-	device->verbs = ibv_open_device(source);
+	device->verbs = fresh_errno(ibv_open_device(source));
 	if (!device->verbs) {
 		error = cm_last_error();
 		free(device);
@@ -146,6 +147,9 @@ static struct ibv_device **scan(int *count)
 		*count = 0;
 		return NULL;
 	}
+	for (int at = 0; at < *count; at++)
+		if (present[at]->transport_type == IBV_TRANSPORT_IWARP)
+			saw_iwarp = true;
 	list_each(device, &devices, struct cm_device, link) {
 		int at = 0;
 
@@ -156,6 +160,11 @@ static struct ibv_device **scan(int *count)
 			close_device(device);
 	}
 	return present;
+}
+
+bool cm_saw_iwarp(void)
+{
+	return saw_iwarp;
 }
 
 static void end_scan(struct ibv_device **present)
@@ -222,7 +231,7 @@ int cm_device_hold(__be64 guid, uint32_t index, struct cm_device **held)
 	int error = find_named(guid, index, &device);
 
 	if (device && !device->pd)
-		device->pd = ibv_alloc_pd(device->verbs);
+		device->pd = fresh_errno(ibv_alloc_pd(device->verbs));
 	if (device && device->pd) {
 		device->holds++;
 		*held = device;
@@ -266,7 +275,7 @@ struct ibv_xrcd *cm_device_xrcd(struct cm_device *device)
 	int cancel_state = lock_devices();
 
 	if (!device->xrcd)
-		device->xrcd = ibv_open_xrcd(device->verbs, &private_domain);
+		device->xrcd = fresh_errno(ibv_open_xrcd(device->verbs, &private_domain));
 	struct ibv_xrcd *xrcd = device->xrcd;
 	unlock_devices(cancel_state);
 	return xrcd;

@@ -5,6 +5,7 @@
 #include <stdbool.h>
 
 #include "base/list.h"
+#include "cm/verb.h"
 
 #define CM_NO_INDEX UINT32_MAX
 
@@ -41,10 +42,4 @@ struct ibv_xrcd *cm_device_xrcd(struct cm_device *device);
 static inline bool cm_device_has_paths(const struct cm_device *device)
 {
 	return device->verbs->device->transport_type == IBV_TRANSPORT_IB;
-}
-
-/* The negative error number for a call that failed and should have set errno. */
-static inline int cm_last_error(void)
-{
-	return errno > 0 ? -errno : -ENOMEM;
 }

@@ -45,6 +45,13 @@ static struct ibv_ece ece_of(const struct ucma_abi_event_resp *reply)
 	return (struct ibv_ece){.vendor_id = reply->ece.vendor_id, .options = reply->ece.attr_mod};
 }
 
+static int learn_device(struct cm_id *id)
+{
+	int error = cm_learn_addresses(id);
+
+	return error || id->device ? error : -ENODEV;
+}
+
 /* Makes the request's id. If that fails, the kernel rejects the request as we drop it. */
 static bool adopt_request(struct rdma_event_channel *channel, struct cm_event *event,
 			  const struct ucma_abi_event_resp *reply)
@@ -68,8 +75,8 @@ static bool adopt_request(struct rdma_event_channel *channel, struct cm_event *e
 		id->requested_resources = reply->param.conn.responder_resources;
 		id->requested_depth = reply->param.conn.initiator_depth;
 	}
-	if ((listener->synchronous && rdma_migrate_id(&id->public, NULL)) ||
-	    cm_learn_addresses(id) || cm_learn_paths(id)) {
+	if ((listener->synchronous && rdma_migrate_id(&id->public, NULL)) || learn_device(id) ||
+	    cm_learn_paths(id)) {
 		cm_id_destroy(id);
 		return false;
 	}
@@ -91,6 +98,8 @@ static void handle_response(struct cm_id *id, struct rdma_cm_event *event)
 {
 	if (!id->public.qp)
 		return;
+	if (id->path_changes.read_reply)
+		id->path_changes.read_reply(&id->path_changes, event);
 	int error = cm_finish_connect(id);
 
 	id->failed = error != 0;
@@ -133,7 +142,7 @@ static bool handle_for_id(struct rdma_event_channel *channel, struct cm_event *e
 
 	switch (public->event) {
 	case RDMA_CM_EVENT_ADDR_RESOLVED:
-		fail_as(public, RDMA_CM_EVENT_ADDR_ERROR, cm_learn_addresses(id));
+		fail_as(public, RDMA_CM_EVENT_ADDR_ERROR, learn_device(id));
 		return true;
 	case RDMA_CM_EVENT_ROUTE_RESOLVED:
 		fail_as(public, RDMA_CM_EVENT_ROUTE_ERROR, cm_learn_paths(id));

@@ -15,6 +15,7 @@
 #include "base/lock.h"
 #include "cm/command.h"
 #include "cm/device.h"
+#include "cm/internal.h"
 
 /* Guards the members marked with it. Nothing waits for an event under it. */
 extern struct lock cm_ids_lock;
@@ -43,6 +44,7 @@ struct cm_id {
 	struct lock qp_lock;
 	struct list groups;
 
+	struct cm_path_changes path_changes;
 	struct ibv_ece local_ece, remote_ece;
 	uint8_t requested_resources, requested_depth; /* as the request's event gave them */
 
@@ -136,7 +138,7 @@ bool cm_is_on_infiniband(const struct cm_id *id);
 int cm_qp_connect(struct cm_id *id, uint8_t responder_resources, uint8_t initiator_depth);
 int cm_qp_stop(struct cm_id *id, enum ibv_qp_state state);
 
-/* Gives the QP the peer's options, if they are of its own vendor, and notes what it took. */
+/* Gives the QP the peer's options, if they are of its own vendor. Connect it next. */
 int cm_qp_adopt_ece(struct cm_id *id);
 
 void cm_copy_ah_attr(struct ibv_ah_attr *to, const struct ib_uverbs_ah_attr *from);

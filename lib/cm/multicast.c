@@ -28,7 +28,7 @@ static int attach(struct cm_group *group, const struct ibv_ah_attr *where)
 	if (id->public.qp && !group->send_only) {
 		group->gid = where->grh.dgid;
 		group->lid = where->dlid;
-		error = -abs(ibv_attach_mcast(id->public.qp, &group->gid, group->lid));
+		error = verb_error(ibv_attach_mcast(id->public.qp, &group->gid, group->lid));
 		group->attached = !error;
 	}
 	lock_release(&id->qp_lock);

@@ -2,6 +2,7 @@
 #include <limits.h>
 #include <rdma/rdma_verbs.h>
 
+#include "base/own_fd.h"
 #include "cm/id.h"
 
 /* Some kernels pass on bits 21 to 24 of their own, which ibv_modify_qp() refuses. */
@@ -70,10 +71,9 @@ int rdma_init_qp_attr(struct rdma_cm_id *id, struct ibv_qp_attr *qp_attr, int *q
 	return with_errno(attributes_for(cm_id_of(id), qp_attr->qp_state, qp_attr, qp_attr_mask));
 }
 
-/* Most providers return an error number, and some -1 with errno. */
-static int verb_error(int result)
+struct cm_path_changes *cm_path_changes(struct rdma_cm_id *id)
 {
-	return result < 0 ? cm_last_error() : -result;
+	return &cm_id_of(id)->path_changes;
 }
 
 /* `depth` replaces the kernel's count of reads and atomics, unless it is RDMA_MAX_RESP_RES. */
@@ -87,6 +87,10 @@ static int advance(struct cm_id *id, struct ibv_qp *qp, enum ibv_qp_state state,
 		return error;
 	if (depth != RDMA_MAX_RESP_RES)
 		*(state == IBV_QPS_RTR ? &attr.max_dest_rd_atomic : &attr.max_rd_atomic) = depth;
+	if (id->path_changes.mtu && id->path_changes.mtu < attr.path_mtu)
+		attr.path_mtu = id->path_changes.mtu;
+	if (id->path_changes.traffic_class)
+		attr.ah_attr.grh.traffic_class = id->path_changes.traffic_class;
 	return verb_error(ibv_modify_qp(qp, &attr, mask));
 }
 
@@ -120,13 +124,18 @@ int cm_qp_stop(struct cm_id *id, enum ibv_qp_state state)
 	return error;
 }
 
-static int unless_unsupported(int result)
+static int unless_unsupported(int error)
 {
-	int error = verb_error(result);
-
 	return error == -EOPNOTSUPP ? 0 : error;
 }
 
+static int query_ece(struct cm_id *id, struct ibv_qp *qp)
+{
+	id->local_ece = (struct ibv_ece){0};
+	return unless_unsupported(verb_error(ibv_query_ece(qp, &id->local_ece)));
+}
+
+/* The device takes the options at the QP's next transition, and only then can say which it took. */
 static int adopt_ece(struct cm_id *id, struct ibv_qp *qp)
 {
 	struct ibv_ece ece = {.vendor_id = id->local_ece.vendor_id};
@@ -135,8 +144,7 @@ static int adopt_ece(struct cm_id *id, struct ibv_qp *qp)
 		return 0;
 	if (id->remote_ece.vendor_id == ece.vendor_id)
 		ece.options = id->remote_ece.options;
-	int error = unless_unsupported(ibv_set_ece(qp, &ece));
-	return error ? error : unless_unsupported(ibv_query_ece(qp, &id->local_ece));
+	return unless_unsupported(verb_error(ibv_set_ece(qp, &ece)));
 }
 
 int cm_qp_adopt_ece(struct cm_id *id)
@@ -149,24 +157,41 @@ int cm_qp_adopt_ece(struct cm_id *id)
 
 static int prepare_qp(struct cm_id *id, struct ibv_qp *qp)
 {
-	int error = advance(id, qp, IBV_QPS_INIT, RDMA_MAX_RESP_RES);
+	bool datagram = qp->qp_type == IBV_QPT_UD;
+	int error = 0;
 
+	if (id->unaccepted && !datagram) {
+		error = query_ece(id, qp);
+		if (!error)
+			error = adopt_ece(id, qp);
+	}
+	if (!error)
+		error = advance(id, qp, IBV_QPS_INIT, RDMA_MAX_RESP_RES);
 	if (error)
 		return error;
-	if (qp->qp_type == IBV_QPT_UD) {
-		error = set_state(qp, IBV_QPS_RTR, 0);
-		return error ? error : set_state(qp, IBV_QPS_RTS, IBV_QP_SQ_PSN);
-	}
-	id->local_ece = (struct ibv_ece){0};
-	error = unless_unsupported(ibv_query_ece(qp, &id->local_ece));
-	return error || !id->unaccepted ? error : adopt_ece(id, qp);
+	if (!datagram)
+		return query_ece(id, qp);
+	error = set_state(qp, IBV_QPS_RTR, 0);
+	return error ? error : set_state(qp, IBV_QPS_RTS, IBV_QP_SQ_PSN);
 }
 
+void cm_destroy_comp_channel(struct ibv_comp_channel *channel)
+{
+	int fd = channel->fd;
+
+	own_fd_disown(fd);
+	if (ibv_destroy_comp_channel(channel))
+		sys_close(fd);
+}
+
+/* A queue that the program still uses refuses to go, and keeps its channel. */
 static void destroy_cq(struct ibv_cq **cq, struct ibv_comp_channel **channel)
 {
-	if (*cq)
-		ibv_destroy_cq(*cq);
-	if (*channel)
+	int error = *cq ? verb_error(ibv_destroy_cq(*cq)) : 0;
+
+	if (*channel && error == -EIO)
+		cm_destroy_comp_channel(*channel);
+	else if (*channel)
 		ibv_destroy_comp_channel(*channel);
 	*cq = NULL;
 	*channel = NULL;
@@ -195,10 +220,10 @@ static int provide_cq(struct rdma_cm_id *id, struct ibv_cq **wanted, struct ibv_
 	if (!*own) {
 		if (entries > INT_MAX)
 			return -EINVAL;
-		*channel = ibv_create_comp_channel(id->verbs);
+		*channel = fresh_errno(ibv_create_comp_channel(id->verbs));
 		if (*channel)
-			*own = ibv_create_cq(id->verbs, entries ? (int)entries : 1, id, *channel,
-					     0);
+			*own = fresh_errno(ibv_create_cq(id->verbs, entries ? (int)entries : 1, id,
+							 *channel, 0));
 		if (!*own) {
 			int error = cm_last_error();
 
@@ -262,7 +287,7 @@ static int create_qp(struct cm_id *id, struct ibv_qp_init_attr_ex *attr)
 	memcpy(&full, attr, size);
 	int error = complete_qp_attr(id, &full);
 	if (!error) {
-		qp = ibv_create_qp_ex(id->public.verbs, &full);
+		qp = fresh_errno(ibv_create_qp_ex(id->public.verbs, &full));
 		error = qp ? prepare_qp(id, qp) : cm_last_error();
 	}
 	if (error) {
@@ -347,7 +372,7 @@ int rdma_create_srq_ex(struct rdma_cm_id *id, struct ibv_srq_init_attr_ex *attr)
 	int error = complete_srq_attr(cm_id_of(id), attr);
 
 	if (!error) {
-		id->srq = ibv_create_srq_ex(id->verbs, attr);
+		id->srq = fresh_errno(ibv_create_srq_ex(id->verbs, attr));
 		error = id->srq ? 0 : cm_last_error();
 	}
 	if (!error) {
@@ -378,7 +403,10 @@ int rdma_create_srq(struct rdma_cm_id *id, struct ibv_pd *pd, struct ibv_srq_ini
 /* A queue that a QP still uses refuses to go, and stays with the id. */
 void rdma_destroy_srq(struct rdma_cm_id *id)
 {
-	if (!id || !id->srq || ibv_destroy_srq(id->srq))
+	if (!id || !id->srq)
+		return;
+	int error = verb_error(ibv_destroy_srq(id->srq));
+	if (error && error != -EIO)
 		return;
 	id->srq = NULL;
 	destroy_unused_cqs(id);

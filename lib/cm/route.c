@@ -55,10 +55,10 @@ bool cm_is_on_infiniband(const struct cm_id *id)
 	       port.link_layer != IBV_LINK_LAYER_ETHERNET;
 }
 
-/* A GUID of zero means that the id is on no device yet. */
+/* Port 0 means that the id is on no device yet. A virtual function's GUID may be zero. */
 static int tie_to_device(struct cm_id *id, __be64 guid, uint32_t index, uint8_t port)
 {
-	if (id->device || !guid)
+	if (id->device || !port)
 		return 0;
 	int error = cm_device_hold(guid, index, &id->device);
 	if (error)
@@ -296,18 +296,24 @@ static int set_paths_from_acm(struct cm_id *id, int timeout_ms)
 			       answer.path_count * sizeof(answer.paths[0]));
 }
 
+int cm_resolve_route_in_kernel(struct rdma_cm_id *id, int timeout_ms)
+{
+	struct ucma_abi_resolve_route command = {.id = cm_id_of(id)->handle,
+						 .timeout_ms = (uint32_t)timeout_ms};
+
+	return cm_tell(id->channel, UCMA_CMD_RESOLVE_ROUTE, &command);
+}
+
 int rdma_resolve_route(struct rdma_cm_id *id, int timeout_ms)
 {
 	struct cm_id *self = cm_id_of(id);
 
 	if (!id)
 		return with_errno(-EINVAL);
-	struct ucma_abi_resolve_route command = {.id = self->handle,
-						 .timeout_ms = (uint32_t)timeout_ms};
 	struct cm_id *waiter = cm_waiter(self);
 	int error = set_paths_from_acm(self, timeout_ms);
 
 	if (error)
-		error = cm_tell(id->channel, UCMA_CMD_RESOLVE_ROUTE, &command);
+		error = cm_resolve_route_in_kernel(id, timeout_ms);
 	return with_errno(cm_complete(waiter, error));
 }

@@ -43,9 +43,22 @@ static void give_up(struct rsocket *rsocket, int error)
 	rsocket_publish(rsocket);
 }
 
-static void fail(struct rsocket *rsocket, int error)
+void rsocket_fail(struct rsocket *rsocket, int error)
 {
 	give_up(rsocket, rsocket->settled ? rsocket->settled(rsocket, NULL, error) : error);
+}
+
+static bool is_shortage(int error)
+{
+	return error == -EMFILE || error == -ENFILE || error == -ENOMEM || error == -ENOBUFS;
+}
+
+/* A listener that hangs up may be this process's own, and as short of descriptors as we are. */
+static int error_of_hang_up(int error)
+{
+	if (is_shortage(error))
+		return error;
+	return descriptors_are_scarce() ? -EMFILE : -ECONNREFUSED;
 }
 
 static size_t ring_bytes(struct rsocket *rsocket)
@@ -74,7 +87,7 @@ static int dial_locally(struct rsocket *rsocket)
 		error = service_watch(rsocket->unix_fd, EPOLLIN, &rsocket->job);
 	if (!error)
 		service_post_at(&rsocket->job, rsocket->deadline);
-	return error == -EPIPE || error == -ECONNRESET ? -ECONNREFUSED : error;
+	return error == -EPIPE || error == -ECONNRESET ? error_of_hang_up(error) : error;
 }
 
 void rsocket_continue_connect(struct rsocket *rsocket)
@@ -88,7 +101,7 @@ void rsocket_continue_connect(struct rsocket *rsocket)
 	if (!lane) {
 		error = late ? -ETIMEDOUT : dial_locally(rsocket);
 		if (error)
-			fail(rsocket, error);
+			rsocket_fail(rsocket, error);
 		return;
 	}
 	error = shm_lane_confirm(rsocket->unix_fd, SHM_PLAIN, lane);
@@ -96,18 +109,19 @@ void rsocket_continue_connect(struct rsocket *rsocket)
 		rsocket->offered_lane = NULL;
 		succeed(rsocket, lane, &rsocket->local);
 	} else if (error != -EAGAIN) {
-		fail(rsocket, -ECONNREFUSED);
+		rsocket_fail(rsocket, error_of_hang_up(error));
 	} else if (late) {
-		fail(rsocket, -ETIMEDOUT);
+		rsocket_fail(rsocket, -ETIMEDOUT);
 	}
 }
 
-static void connected_by_verbs(struct verbs_setup *setup, struct lane *lane, int error)
+void rsocket_connected_by_verbs(struct verbs_setup *setup, struct lane *lane, int error)
 {
 	struct rsocket *rsocket = setup->owner;
 
 	if (error) {
-		fail(rsocket, error == -ENODEV && rsocket->peer_is_local ? -ECONNREFUSED : error);
+		rsocket_fail(rsocket,
+			     error == -ENODEV && rsocket->peer_is_local ? -ECONNREFUSED : error);
 		return;
 	}
 	union name local = name_from_cm((struct sockaddr *)&setup->local, rsocket->family);
@@ -136,7 +150,10 @@ static int dial_by_verbs(struct rsocket *rsocket)
 		rsocket_release_transports(rsocket);
 		error = bind_source(rsocket);
 	}
-	rsocket_prepare_setup(rsocket, connected_by_verbs);
+	if (!error && rsocket->settings.spares_tcp && rsocket->id.cm->verbs &&
+	    verbs_is_iwarp(rsocket->id.cm))
+		error = -EPROTOTYPE;
+	rsocket_prepare_setup(rsocket, rsocket_connected_by_verbs);
 	if (!error)
 		error = verbs_connect(&rsocket->setup, &rsocket->id, NULL, &destination.any);
 	if (!error)
@@ -165,7 +182,18 @@ static int dial(struct rsocket *rsocket)
 	/* Devices do not carry loopback addresses, and some take a minute to say so. */
 	if (error != -ECONNREFUSED || via == RSOCKET_VIA_SHM || address_is_loopback(&destination))
 		return error;
-	return dial_by_verbs(rsocket) ? error : 0;
+	int verbs_error = dial_by_verbs(rsocket);
+	return !verbs_error || is_shortage(verbs_error) ? verbs_error : error;
+}
+
+void rsocket_dial(struct rsocket *rsocket)
+{
+	rsocket->prelude = NULL;
+	rsocket->deadline = clock_after(rsocket->settings.timeout);
+
+	int error = dial(rsocket);
+	if (error)
+		rsocket_fail(rsocket, error);
 }
 
 static int check_destination(struct connect_call *call)

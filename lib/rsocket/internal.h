@@ -51,6 +51,11 @@ void rsocket_notify(void *owner, enum lane_event event);
 void rsocket_establish(struct rsocket *rsocket, struct lane *lane, const union name *local,
 		       const union name *peer);
 
+/* Ways for a `prelude` to end: by connecting, as the `done` of a set-up, or by failing. */
+void rsocket_dial(struct rsocket *rsocket);
+void rsocket_connected_by_verbs(struct verbs_setup *setup, struct lane *lane, int error);
+void rsocket_fail(struct rsocket *rsocket, int error);
+
 /* What an rsocket's job does in each state. */
 void rsocket_continue_connect(struct rsocket *rsocket);
 void rsocket_continue_arrival(struct rsocket *rsocket);

@@ -56,14 +56,15 @@ int rsocket_unmap(struct rsocket *rsocket, int fd, void *buffer, size_t size)
 }
 
 static ssize_t write_some(struct rsocket *rsocket, const void *buffer, size_t size, uint64_t offset,
-			  int flags)
+			  int flags, bool waits)
 {
 	lock_acquire(&rsocket->send_lock);
 	ssize_t result = rsocket_check_send(rsocket, flags);
 	if (result > 0) {
 		result = -EPIPE;
 	} else if (!result && size && is_on_verbs(rsocket)) {
-		result = verbs_lane_write(rsocket->lane, buffer, size, offset);
+		/* Once a call has returned, the program may change the buffer. */
+		result = verbs_lane_write(rsocket->lane, buffer, size, offset, waits);
 		rsocket->iowrite_pending = verbs_lane_writing(rsocket->lane);
 	} else if (!result && size) {
 		result = local_iomap_write(rsocket, buffer, size, offset);
@@ -90,7 +91,7 @@ ssize_t rsocket_write_mapped(struct rsocket *rsocket, int fd, const void *buffer
 		return -EINVAL;
 	do {
 		result = write_some(rsocket, (const char *)buffer + done, size - done,
-				    offset + done, done ? IO_KEEP_ERROR : 0);
+				    offset + done, done ? IO_KEEP_ERROR : 0, waits && !timeout);
 		if (result > 0)
 			done += (size_t)result;
 		else if (result == -EAGAIN && waits)
@@ -98,7 +99,7 @@ ssize_t rsocket_write_mapped(struct rsocket *rsocket, int fd, const void *buffer
 	} while (result >= 0 && done < size);
 
 	/* The device may be reading the program's buffer in place. */
-	if (done == size && waits && rsocket->iowrite_pending)
+	if (done && waits && rsocket->iowrite_pending)
 		IGNORE_RESULT(blocking_wait(endpoint, fd, POLLOUT, deadline));
 	if (result == -EPIPE && !done && !(flags & MSG_NOSIGNAL))
 		sys_call(SYS_tgkill, getpid(), gettid(), SIGPIPE);

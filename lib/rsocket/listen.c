@@ -1,6 +1,7 @@
 /* Listeners. The service thread sets connections up, and queues them for the program. */
 #include <sys/epoll.h>
 
+#include "cm/internal.h"
 #include "rsocket/internal.h"
 #include "transport/shm/meeting.h"
 #include "transport/shm/shm_lane.h"
@@ -31,6 +32,7 @@ static struct rsocket *begin_arrival(struct rsocket *listener)
 {
 	lock_acquire(&listener->recv_lock);
 	struct rsocket_settings settings = listener->settings;
+	uint8_t traffic_class = listener->traffic_class;
 	lock_release(&listener->recv_lock);
 
 	struct rsocket *client = rsocket_create(listener->family, &settings);
@@ -41,6 +43,7 @@ static struct rsocket *begin_arrival(struct rsocket *listener)
 		return NULL;
 	}
 	client->state = RSOCKET_ARRIVING;
+	client->traffic_class = traffic_class;
 	client->listener = listener;
 	client->deadline = clock_after(ARRIVAL_LIMIT);
 	list_append(&listener->arriving, &client->queued);
@@ -194,7 +197,9 @@ static int open_doors(struct rsocket *listener)
 	bool local = listener->unix_fd >= 0 && listener->settings.via != RSOCKET_VIA_VERBS;
 
 	if (listener->id.cm && rdma_listen(listener->id.cm, BACKLOG_LIMIT) != 0) {
-		if (errno == EADDRINUSE || !local)
+		bool is_tcps = listener->settings.spares_tcp && cm_saw_iwarp();
+
+		if ((errno == EADDRINUSE && !is_tcps) || !local)
 			return -errno;
 		verbs_id_close(&listener->id);
 	}

@@ -14,6 +14,7 @@ void rsocket_load_options(struct rsocket *rsocket, int fd)
 	bool probes = sys_get_int_option(fd, SOL_SOCKET, SO_KEEPALIVE) > 0;
 	int idle = probes ? sys_get_int_option(fd, IPPROTO_TCP, TCP_KEEPIDLE) : 0;
 	uint64_t keep_alive = idle > 0 ? (uint64_t)idle * SECOND : 0;
+	uint8_t traffic_class = socket_traffic_class(fd);
 	struct linger linger = {0};
 
 	endpoint_load_settings(&rsocket->endpoint, fd);
@@ -23,6 +24,7 @@ void rsocket_load_options(struct rsocket *rsocket, int fd)
 	if (lane && lane->ops->transport == LANE_VERBS && keep_alive != rsocket->keep_alive)
 		verbs_lane_keep_alive(lane, keep_alive);
 	rsocket->keep_alive = keep_alive;
+	rsocket->traffic_class = traffic_class;
 	rsocket->resets_on_close = linger.l_onoff && !linger.l_linger;
 	rsocket_unlock(rsocket);
 	/* A lower SO_RCVLOWAT may have made it readable. */
@@ -34,9 +36,11 @@ void rsocket_inherit_options(int listener_fd, int fd)
 	static const struct {
 		int level, name;
 	} inherited[] = {
-		{SOL_SOCKET, SO_KEEPALIVE}, {SOL_SOCKET, SO_LINGER},	 {SOL_SOCKET, SO_RCVLOWAT},
-		{SOL_SOCKET, SO_RCVTIMEO},  {SOL_SOCKET, SO_SNDTIMEO},	 {SOL_SOCKET, SO_REUSEADDR},
+		{SOL_SOCKET, SO_KEEPALIVE}, {SOL_SOCKET, SO_LINGER},
+		{SOL_SOCKET, SO_RCVLOWAT},  {SOL_SOCKET, SO_RCVTIMEO},
+		{SOL_SOCKET, SO_SNDTIMEO},  {SOL_SOCKET, SO_REUSEADDR},
 		{IPPROTO_TCP, TCP_NODELAY}, {IPPROTO_TCP, TCP_KEEPIDLE},
+		{IPPROTO_IP, IP_TOS},	    {IPPROTO_IPV6, IPV6_TCLASS},
 	};
 
 	for (size_t i = 0; i < ARRAY_SIZE(inherited); i++) {

@@ -96,6 +96,8 @@ void rsocket_prepare_setup(struct rsocket *rsocket,
 					      .notify = rsocket_notify,
 					      .owner = rsocket,
 					      .done = done};
+	if (!rsocket->setup.settings.traffic_class)
+		rsocket->setup.settings.traffic_class = rsocket->traffic_class;
 	lock_release(&rsocket->send_lock);
 
 	uint32_t *buffer = &rsocket->setup.settings.recv_buffer;
@@ -197,7 +199,7 @@ static void run(struct job *job)
 		rsocket_admit_clients(rsocket);
 		break;
 	case RSOCKET_CONNECTING:
-		rsocket_continue_connect(rsocket);
+		(rsocket->prelude ? rsocket->prelude : rsocket_continue_connect)(rsocket);
 		break;
 	case RSOCKET_ARRIVING:
 		rsocket_continue_arrival(rsocket);

@@ -39,8 +39,9 @@ struct rsocket {
 	int family;
 	union name local, peer;
 	struct rsocket_settings settings;
-	uint64_t keep_alive; /* nanoseconds between probes, or 0 */
-	void *route;	     /* RDMA_ROUTE, in pages */
+	uint64_t keep_alive;   /* nanoseconds between probes, or 0 */
+	uint8_t traffic_class; /* the socket's, which `settings` may override */
+	void *route;	       /* RDMA_ROUTE, in pages */
 	size_t route_bytes;
 	bool tended; /* the service thread has a reference, and we have a hold on it */
 	bool reads_ended, writes_ended, exiting, resets_on_close;
@@ -81,10 +82,12 @@ struct rsocket {
 	struct link registered;
 
 	/*
-	 * For the preload; both run on the service thread. `settled` learns first how a connect has
-	 * ended, with a lane or an error, and returns the error that the program is to see.
+	 * For the preload; these run on the service thread. `settled` learns first how a connect
+	 * has ended, with a lane or an error, and returns the error that the program is to see.
 	 */
 	int (*settled)(struct rsocket *rsocket, const struct lane *lane, int error);
+	/* If set, it is the job of a connecting rsocket, until it calls rsocket_dial(). */
+	void (*prelude)(struct rsocket *rsocket);
 	bool (*admits)(const struct address *local, const struct address *peer);
 	void *context;
 };

@@ -17,6 +17,7 @@
 #include <sys/socket.h>
 
 #include "base/io.h"
+#include "transport/fabric.h"
 
 /* A note is heard after every byte and note that went before it. */
 enum lane_note {
@@ -98,6 +99,8 @@ struct lane_ops {
 	bool (*trim)(struct lane *lane);
 	/* Probes the peer this often, in nanoseconds, if the lane can break in silence. */
 	void (*keep_alive)(struct lane *lane, uint64_t interval);
+	/* Lanes that use a device: where their packets go. */
+	struct fabric (*fabric)(const struct lane *lane);
 	/* Breaks the lane on purpose, and lets the peer know if that is possible. */
 	void (*abandon)(struct lane *lane);
 	/* Service thread only. No notification runs after it. */

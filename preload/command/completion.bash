@@ -6,13 +6,14 @@ _rspreload() {
 	local choices='' options='' kind='' i
 
 	if ((COMP_CWORD == 1)); then
-		choices='run status off on reload check explain doctor keygen import' options='--version'
+		choices='run status off on reload check explain doctor probe keygen import' options='--version'
 	else
 		case ${COMP_WORDS[1]} in
 		run) options='--rules --rule --summary --' kind=-c ;;
 		status) options='--json --watch --prometheus' choices=$(cd /proc && echo [0-9]*) ;;
 		off | on | reload) options=--all choices=$(cd /proc && echo [0-9]*) ;;
 		doctor) choices=$(cd /proc && echo [0-9]*) ;;
+		probe) options='--listen --service --program --port --json' ;;
 		explain) options='--rules --peer' choices='listen connect' ;;
 		check | keygen | import) kind=-f ;;
 		esac

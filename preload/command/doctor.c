@@ -111,6 +111,22 @@ static struct rules *rules_to_examine(const struct process *process, struct rule
 	return rules;
 }
 
+/* The variable is mostly set for a whole service, so its peers are likely to have it too. */
+static void examine_fork_safety(const struct process *process, const struct rules *rules)
+{
+	static const char name[] = "RDMAV_FORK_SAFE";
+	char *theirs = process ? process_variable(process->pid, name) : NULL;
+	const char *value = process ? theirs : getenv(name);
+
+	for (size_t i = 0; value && strtol(value, NULL, 10) && i < rules->count; i++)
+		if (rules->list[i].route.action == RULE_DIRECT && !rules->list[i].route.handshake)
+			finding(VERDICT_NOTE,
+				"add handshake=fork, if the peers run upstream's preload with it",
+				"rules: %s:%u: %s is set, and changes nothing here", rules->source,
+				rules->list[i].line, name);
+	free(theirs);
+}
+
 /* Returns whether the rules count on verbs. */
 static bool examine_rules(const struct process *process)
 {
@@ -138,6 +154,8 @@ static bool examine_rules(const struct process *process)
 		examine_key(rules, rule);
 		last = rule;
 	}
+	if (!reader.errors)
+		examine_fork_safety(process, rules);
 	rules_free(rules);
 	return needs_verbs;
 }

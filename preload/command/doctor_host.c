@@ -45,8 +45,8 @@ static unsigned examine_ports(struct ibv_context *context, const char *name)
 			ethernet ? "Ethernet" : "InfiniBand", ibv_port_state_str(port.state));
 	}
 	if (context->device->transport_type == IBV_TRANSPORT_IWARP)
-		finding(VERDICT_NOTE, "use direct rules",
-			"device: %s is iWARP, which auto cannot use", name);
+		finding(VERDICT_NOTE, "let each server connect to its clients' ephemeral ports",
+			"device: %s is iWARP, whose lanes are TCP connections to a firewall", name);
 	return active;
 }
 

@@ -1,5 +1,6 @@
 #include "command/ledger_view.h"
 
+#include <infiniband/verbs.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -78,7 +79,10 @@ int ledger_view_read(struct ledger_view *view, int fd)
 		view->has_unheard_knock = before.knocks != before.knocks_heard;
 		memcpy(view->forbidden_call, before.forbidden_call, LEDGER_CALL_NAME_BYTES - 1);
 		view->totals = before.closed;
+		/* These pair with the writer's, whose core may be another. */
+		atomic_thread_fence(memory_order_acquire);
 		read_slots(view, fd, size_min(before.slots, LEDGER_MAX_SLOTS));
+		atomic_thread_fence(memory_order_acquire);
 		if (!read_header(&after, fd) && after.closings == before.closings &&
 		    after.closings % 2 == 0)
 			break;
@@ -128,5 +132,40 @@ const char *format_size(uint64_t bytes, char text[SIZE_TEXT_BYTES])
 		snprintf(text, SIZE_TEXT_BYTES, "%u", (unsigned)bytes);
 	else
 		snprintf(text, SIZE_TEXT_BYTES, "%.1f%c", scaled, *unit);
+	return text;
+}
+
+static const char *find_device(struct ibv_device **devices, uint16_t index)
+{
+	for (; devices && *devices; devices++)
+		if ((uint16_t)ibv_get_device_index(*devices) == index)
+			return ibv_get_device_name(*devices);
+	return NULL;
+}
+
+const char *device_name(uint16_t index, char text[FABRIC_TEXT_BYTES])
+{
+	static struct ibv_device **devices;
+
+	if (!find_device(devices, index)) {
+		if (devices)
+			ibv_free_device_list(devices);
+		devices = ibv_get_device_list(NULL);
+	}
+	const char *name = find_device(devices, index);
+	if (name)
+		snprintf(text, FABRIC_TEXT_BYTES, "%s", name);
+	else
+		snprintf(text, FABRIC_TEXT_BYTES, "#%u", index);
+	return text;
+}
+
+const char *format_fabric(struct fabric fabric, char text[FABRIC_TEXT_BYTES])
+{
+	size_t length = strlen(device_name(fabric.device, text));
+
+	snprintf(text + length, FABRIC_TEXT_BYTES - length, " port %u, MTU %u, class %u (DSCP %u)",
+		 fabric.port, fabric_mtu_bytes(fabric.mtu), fabric.traffic_class,
+		 fabric.traffic_class >> 2);
 	return text;
 }

@@ -29,3 +29,9 @@ const char *path_name(unsigned path);
 #define SIZE_TEXT_BYTES 16
 /* Such as "512" or "1.5M". Returns `text`. */
 const char *format_size(uint64_t bytes, char text[SIZE_TEXT_BYTES]);
+
+#define FABRIC_TEXT_BYTES 128
+
+/* These return `text`. A device that we cannot see goes by its index, as in "#3". */
+const char *device_name(uint16_t index, char text[FABRIC_TEXT_BYTES]);
+const char *format_fabric(struct fabric fabric, char text[FABRIC_TEXT_BYTES]);

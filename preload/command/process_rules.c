@@ -24,8 +24,7 @@ struct rules *process_rules_shown(const struct process *process, struct rules_re
 	return allocated(rules_read_again(reader));
 }
 
-/* From malloc(), or NULL. */
-static char *variable_of(pid_t pid, const char *name)
+char *process_variable(pid_t pid, const char *name)
 {
 	FILE *environment = process_file(pid, "environ");
 	char *entry = NULL, *value = NULL;
@@ -83,8 +82,8 @@ static struct bundle guess_settings(pid_t pid)
 	note_and_free(&files, PROGRAM_ENTRY, program_name(pid));
 	note_and_free(&files, SETTINGS_ENTRY, formatted(SETTINGS_DIR));
 	note_and_free(&files, DIRECTORY_ENTRY, process_link(pid, "cwd"));
-	note_and_free(&files, "=" RULES_VARIABLE, variable_of(pid, RULES_VARIABLE));
-	note_and_free(&files, "=" CONFIG_VARIABLE, variable_of(pid, CONFIG_VARIABLE));
+	note_and_free(&files, "=" RULES_VARIABLE, process_variable(pid, RULES_VARIABLE));
+	note_and_free(&files, "=" CONFIG_VARIABLE, process_variable(pid, CONFIG_VARIABLE));
 	return files.seen;
 }
 

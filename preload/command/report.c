@@ -45,6 +45,12 @@ static const char *explanation(const struct record *record, char text[BUFSIZ])
 	return text;
 }
 
+/* No port, unless it is on verbs now. */
+static struct fabric fabric_of(const struct record *record)
+{
+	return record->path == PATH_VERBS ? record->fabric : (struct fabric){0};
+}
+
 static void print_row(const struct process *process, const struct ledger_slot *slot, int width)
 {
 	const struct record *record = &slot->record;
@@ -55,6 +61,8 @@ static void print_row(const struct process *process, const struct ledger_slot *s
 	if (record->path == PATH_TCP)
 		snprintf(why, sizeof(why), "%s (%s)", explanation(record, words),
 			 reason_name(record->reason));
+	else if (fabric_of(record).port)
+		format_fabric(record->fabric, why);
 	printf(TABLE_ROW, pid, process->name, width, known_address(&slot->local, ends[0]), width,
 	       known_address(&slot->peer, ends[1]), path_name(record->path),
 	       format_size(record->lane_sent, sizes[0]),
@@ -109,7 +117,7 @@ void report_table(const struct survey *survey)
 		for (size_t j = 0; j < processes[i].ledger.count; j++)
 			width = wider(width, &processes[i].ledger.slots[j]);
 	printf(TABLE_ROW, "PID", "PROGRAM", width, "LOCAL", width, "PEER", "TRANSPORT", "LANE-SENT",
-	       "LANE-RECV", "TCP-SENT", "TCP-RECV", "  ", "WHY TCP");
+	       "LANE-RECV", "TCP-SENT", "TCP-RECV", "  ", "WHY TCP, OR WHERE");
 	for (size_t i = 0; i < count; i++)
 		for (size_t j = 0; j < processes[i].ledger.count; j++)
 			print_row(&processes[i], &processes[i].ledger.slots[j], width);
@@ -137,13 +145,25 @@ static void print_quoted(const char *text)
 	putchar('"');
 }
 
-static void print_member(const char *name, const char *text)
+void print_member(const char *name, const char *text)
 {
 	printf(",\"%s\":", name);
 	if (text)
 		print_quoted(text);
 	else
 		fputs("null", stdout);
+}
+
+static void print_json_fabric(struct fabric fabric)
+{
+	char name[FABRIC_TEXT_BYTES];
+
+	print_member("device", fabric.port ? device_name(fabric.device, name) : NULL);
+	if (fabric.port)
+		printf(",\"port\":%u,\"mtu\":%u,\"traffic_class\":%u", fabric.port,
+		       fabric_mtu_bytes(fabric.mtu), fabric.traffic_class);
+	else
+		fputs(",\"port\":null,\"mtu\":null,\"traffic_class\":null", stdout);
 }
 
 static void print_json_connection(const struct process *process, const struct ledger_slot *slot)
@@ -165,6 +185,7 @@ static void print_json_connection(const struct process *process, const struct le
 	print_member("reason", on_tcp ? reason_name(record->reason) : NULL);
 	print_member("reason_text", on_tcp ? explanation(record, words) : NULL);
 	print_member("option", option_of(record));
+	print_json_fabric(fabric_of(record));
 	printf(",\"lane_sent\":%" PRIu64 ",\"lane_received\":%" PRIu64 ",\"tcp_sent\":%" PRIu64
 	       ",\"tcp_received\":%" PRIu64 "}",
 	       record->lane_sent, record->lane_received, record->tcp_sent, record->tcp_received);

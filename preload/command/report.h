@@ -13,3 +13,6 @@ struct survey {
 typedef void report_fn(const struct survey *survey);
 
 report_fn report_table, report_json, report_prometheus;
+
+/* A comma and a JSON member, whose value is a string, or null for NULL. */
+void print_member(const char *name, const char *text);

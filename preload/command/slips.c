@@ -81,11 +81,13 @@ static const char *idle_option(const struct rule *rule)
 	bool has_key = route->key_kind != KEY_MISSING || rule->key_path;
 
 	if (route->action == RULE_TCP &&
-	    (route->via != VIA_ANY || has_key ||
+	    (route->via != VIA_ANY || has_key || route->names_class ||
 	     (route->after & route->buffer & route->spin & route->timeout) != RULE_UNSET))
 		return "only program= and peer= have an effect on a tcp rule";
 	if (route->action == RULE_DIRECT && route->after != RULE_UNSET)
 		return "after= has no effect on a direct rule";
+	if (route->via == VIA_SHM && route->names_class)
+		return "tos= and dscp= have no effect with via=shm";
 	return NULL;
 }
 

@@ -29,11 +29,14 @@ static ssize_t count(struct endpoint *endpoint, ssize_t result, bool sent)
 
 static ssize_t send_counted(struct endpoint *endpoint, struct io *io, int flags)
 {
+	direct_begin_prelude(endpoint);
 	return count(endpoint, rsocket_ops.send(endpoint, io, flags), true);
 }
 
 static ssize_t recv_counted(struct endpoint *endpoint, struct io *io, int flags)
 {
+	direct_begin_prelude(endpoint);
+
 	ssize_t result = rsocket_ops.recv(endpoint, io, flags);
 
 	return result > 0 && flags & MSG_PEEK ? result : count(endpoint, result, false);
@@ -56,6 +59,7 @@ const struct endpoint_ops direct_connection_ops = {
 	.poll = poll_connection,
 	.send = send_counted,
 	.recv = recv_counted,
+	.use = direct_begin_prelude,
 	.forget_fd = direct_forget_fd,
 	.close = direct_close,
 	.free = direct_free,
@@ -76,21 +80,21 @@ static int connect_by_tcp(int fd, const union name *to)
 	return error == -EINPROGRESS ? 0 : (int)error;
 }
 
-/* Makes it an ordinary TCP socket again. */
-static void fall_back(struct rsocket *rsocket, int fd, const struct address *peer, int error)
+void direct_fall_back(struct rsocket *rsocket, int fd, int error)
 {
 	struct direct *direct = rsocket->context;
+	struct address peer = name_to_address(&rsocket->peer);
 	struct endpoint *stream = stream_prepare(fd);
 	char text[ADDRESS_TEXT_BYTES];
 
-	log_info("direct to %s falls back to tcp: %s", address_format(peer, text),
+	log_info("direct to %s falls back to tcp: %s", address_format(&peer, text),
 		 strerrordesc_np(-error));
 	direct->tcp_fd = fd;
 	direct->fell_back = true;
 	endpoint_set_managed(&rsocket->endpoint, false);
 	if (!stream)
 		return;
-	stream_set_route(stream_of(stream), direct->route, true, NULL, peer);
+	stream_set_route(stream_of(stream), direct->route, !direct->was_accepted, NULL, &peer);
 	descriptor_replace(&rsocket->endpoint, stream);
 	endpoint_put(stream);
 }
@@ -98,7 +102,6 @@ static void fall_back(struct rsocket *rsocket, int fd, const struct address *pee
 static int settle(struct rsocket *rsocket, const struct lane *lane, int error)
 {
 	struct direct *direct = rsocket->context;
-	struct address peer = name_to_address(&rsocket->peer);
 
 	if (lane) {
 		direct_open_record(rsocket, lane);
@@ -109,7 +112,7 @@ static int settle(struct rsocket *rsocket, const struct lane *lane, int error)
 	int tcp_error = connect_by_tcp(fd, &rsocket->peer);
 	rsocket_unlock(rsocket);
 	if (!tcp_error)
-		fall_back(rsocket, fd, &peer, error);
+		direct_fall_back(rsocket, fd, error);
 	return tcp_error;
 }
 
@@ -124,14 +127,15 @@ static bool begin(struct endpoint *endpoint, int fd, struct connect_call *call)
 		return false;
 
 	const struct route *route = rules_match(rules, ROLE_CONNECT, &peer, &peer);
-	if (!route || route->action != RULE_DIRECT || !stream_is_new(stream_of(endpoint)) ||
-	    table_is_borrowed())
+	if (!route || route->action != RULE_DIRECT || route->handshake == HANDSHAKE_FORK ||
+	    !stream_is_new(stream_of(endpoint)) || table_is_borrowed())
 		return false;
 
 	struct rsocket *rsocket = direct_create(fd, route, &direct_connection_ops);
 	if (!rsocket)
 		return false;
 	rsocket->settled = settle;
+	rsocket->peer = name_of_address(&peer, rsocket->family);
 	call->nonblocking = rsocket->endpoint.nonblocking;
 	descriptor_replace(endpoint, &rsocket->endpoint);
 
@@ -139,7 +143,7 @@ static bool begin(struct endpoint *endpoint, int fd, struct connect_call *call)
 	if (!error)
 		error = rsocket_begin_connect(rsocket, fd, call->to, call->length);
 	if (error)
-		fall_back(rsocket, fd, &peer, error);
+		direct_fall_back(rsocket, fd, error);
 	endpoint_put(&rsocket->endpoint);
 	return !error;
 }
@@ -155,7 +159,8 @@ static ssize_t run_connect(struct endpoint *endpoint, int fd, void *argument)
 		call->began = true;
 		return call->nonblocking ? -EINPROGRESS : -ERESTART;
 	}
-	if (endpoint->ops != &direct_connection_ops || !endpoint->managed) {
+	if (endpoint->ops != &direct_connection_ops || !endpoint->managed ||
+	    direct_is_in_prelude(endpoint)) {
 		call->is_for_kernel = true;
 		return 0;
 	}

@@ -55,6 +55,8 @@ static struct rsocket_settings settings_for(const struct route *route)
 	if (route->buffer != RULE_UNSET)
 		settings.sizes.send_buffer = settings.sizes.recv_buffer =
 			size_min(route->buffer, BUFFER_SIZE_LIMIT);
+	settings.spares_tcp = route->handshake != HANDSHAKE_MPA;
+	settings.sizes.traffic_class = route->traffic_class;
 	if (route->spin != RULE_UNSET)
 		settings.spin = route->spin;
 	settings.timeout = route->timeout == RULE_UNSET ? USUAL_TIMEOUT : route->timeout;
@@ -110,6 +112,8 @@ void direct_open_record(struct rsocket *rsocket, const struct lane *lane)
 	struct address peer = name_to_address(&rsocket->peer);
 
 	direct->record = ledger_open(direct->fd, &local, &peer);
+	if (lane->ops->fabric)
+		direct->record->fabric = lane->ops->fabric(lane);
 	direct->record->path = direct->record->lane_path =
 		lane->ops->transport == LANE_SHM ? PATH_SHM : PATH_VERBS;
 }
@@ -161,7 +165,8 @@ static struct endpoint *lookup_direct(int fd)
 	struct endpoint *endpoint = is_in_use ? lookup_begin(fd) : NULL;
 
 	if (!endpoint || is_datagram(endpoint) ||
-	    (endpoint->ops == &direct_connection_ops && endpoint->managed))
+	    (endpoint->ops == &direct_connection_ops && endpoint->managed &&
+	     !direct_is_in_prelude(endpoint)))
 		return endpoint;
 	lookup_end(endpoint);
 	return NULL;
@@ -182,6 +187,8 @@ bool direct_shutdown(int fd, int how, int *result)
 		direct_of(endpoint)->next_start = FOREVER;
 		rsocket_shutdown(rsocket_of(endpoint), how);
 	}
+	if (endpoint && endpoint->ops == &direct_connection_ops && direct_is_in_prelude(endpoint))
+		direct_finish_prelude(endpoint);
 	if (endpoint)
 		lookup_end(endpoint);
 	endpoint = lookup_direct(fd);

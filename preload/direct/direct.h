@@ -10,11 +10,21 @@
 #include <stdbool.h>
 #include <sys/socket.h>
 
+#include "core/rules/rules.h"
+#include "wait/endpoint.h"
+
 /* Makes a new UDP socket a datagram rsocket, if preload_config asks for that. */
 void direct_note_socket(int fd, int domain, int type, int protocol);
 
 /* The kernel's listen() has succeeded. True if the socket takes rsocket clients too. */
 bool direct_listen(int fd, int backlog);
+
+/*
+ * The TCP socket of a new stream has been accepted, or has begun to connect. True if its route has
+ * made it ours instead. Call this one inside a guard.
+ */
+bool direct_take_over(struct endpoint *stream, int fd, const struct route *route, bool accepted,
+		      const struct address *peer);
 
 /*
  * Listeners take TCP clients only until they are next used, so that our thread can go; or just

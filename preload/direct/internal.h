@@ -15,7 +15,12 @@ struct direct {
 	int tcp_fd;	       /* for calls that were waiting when it fell back; set first */
 	_Atomic bool fell_back;
 
+	/* For a connection that began on TCP (prelude.c). */
+	void (*_Atomic prelude)(struct rsocket *rsocket); /* until it is first used */
+	bool began_on_tcp, was_accepted;
+
 	/* A listener's. Each stands alone. */
+	_Atomic bool gave_up_tcp;
 	int backlog;
 	_Atomic bool was_used;
 	_Atomic uint64_t accepts;
@@ -38,6 +43,23 @@ struct rsocket *direct_create(int fd, const struct route *route, const struct en
 
 /* Binds the rsocket where the kernel's socket is bound, if it is. */
 int direct_bind_alike(struct rsocket *rsocket, int fd);
+
+/* Makes it an ordinary TCP socket again. */
+void direct_fall_back(struct rsocket *rsocket, int fd, int error);
+
+/* The program is about to use a connection: begins its prelude, if one is waiting. */
+void direct_begin_prelude(struct endpoint *endpoint);
+/* The same, and waits for its end, since a shutdown must go the way that the bytes would. */
+void direct_finish_prelude(struct endpoint *endpoint);
+
+/* While this holds, the kernel's socket answers for names and options. */
+static inline bool direct_is_in_prelude(struct endpoint *endpoint)
+{
+	enum rsocket_state state = rsocket_of(endpoint)->state;
+
+	return direct_of(endpoint)->began_on_tcp &&
+	       (state == RSOCKET_IDLE || state == RSOCKET_CONNECTING);
+}
 
 void direct_open_record(struct rsocket *rsocket, const struct lane *lane);
 

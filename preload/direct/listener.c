@@ -9,6 +9,7 @@
 
 #include "base/fork.h"
 #include "base/log.h"
+#include "cm/internal.h"
 #include "core/process.h"
 #include "direct/direct.h"
 #include "direct/internal.h"
@@ -35,6 +36,16 @@ static bool admits(const struct address *local, const struct address *peer)
 	return route && route->action == RULE_DIRECT && process_allows_direct();
 }
 
+/* siw listens with a TCP socket of its own, so the program's has to stop. It stays bound. */
+static bool give_up_tcp(struct direct *direct, int fd)
+{
+	if (direct->route->handshake != HANDSHAKE_MPA || direct->gave_up_tcp || !cm_saw_iwarp())
+		return false;
+	direct->gave_up_tcp = true;
+	sys_set_int_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
+	return !sys_call(SYS_shutdown, fd, SHUT_RD);
+}
+
 static void start(struct rsocket *listener, int fd)
 {
 	struct direct *direct = listener->context;
@@ -47,8 +58,11 @@ static void start(struct rsocket *listener, int fd)
 	rsocket_renew(listener);
 
 	int error = direct_bind_alike(listener, fd);
-	if (!error || error == -EINVAL)
+	if (!error || error == -EINVAL) {
 		error = rsocket_listen(listener, fd, direct->backlog);
+		if (error == -EADDRINUSE && give_up_tcp(direct, fd))
+			error = rsocket_listen(listener, fd, direct->backlog);
+	}
 	if (!error)
 		return;
 	direct->next_start = clock_after(START_INTERVAL);
@@ -64,10 +78,12 @@ static void use(struct endpoint *endpoint)
 }
 
 /* How many clients wait in the kernel's queue, or -1 if it does not listen. */
-static int tcp_clients(int fd)
+static int tcp_clients(const struct direct *direct, int fd)
 {
 	struct tcp_info info = {0};
 
+	if (direct->gave_up_tcp)
+		return direct->next_start == FOREVER ? -1 : 0;
 	sys_getsockopt(fd, IPPROTO_TCP, TCP_INFO, &info, sizeof(info));
 	return info.tcpi_state == TCP_LISTEN ? (int)info.tcpi_unacked : -1;
 }
@@ -76,14 +92,14 @@ static void poll_listener(struct endpoint *endpoint, uint32_t wanted, bool arm,
 			  struct readiness *ready)
 {
 	struct direct *direct = direct_of(endpoint);
-	int clients = tcp_clients(direct->fd);
+	int clients = tcp_clients(direct, direct->fd);
 
 	rsocket_ops.poll(endpoint, POLLIN, arm, ready);
 	if (ready->events & POLLHUP)
 		ready->events = 0;
 	if (clients)
 		ready->events |= clients > 0 ? POLLIN | POLLRDNORM : POLLHUP;
-	ready->kernel_events = wanted & (POLLIN | POLLRDNORM);
+	ready->kernel_events = direct->gave_up_tcp ? 0 : wanted & (POLLIN | POLLRDNORM);
 	/* Between two accepts, the kernel's queue only grows. */
 	ready->input_edge += (direct->accepts << 32) + (uint32_t)clients;
 }
@@ -120,7 +136,8 @@ static bool add_rsocket(struct endpoint *endpoint, int fd, int backlog)
 		return false;
 
 	const struct route *route = rules_match(rules, ROLE_LISTEN, &local, NULL);
-	if (!route || route->action != RULE_DIRECT || !stream_is_new(stream_of(endpoint)))
+	if (!route || route->action != RULE_DIRECT || route->handshake == HANDSHAKE_FORK ||
+	    !stream_is_new(stream_of(endpoint)))
 		return false;
 
 	struct rsocket *listener = direct_create(fd, route, &direct_listener_ops);
@@ -182,7 +199,7 @@ static int take_client(struct rsocket *listener, int fd, void *argument)
 {
 	struct direct *direct = listener->context;
 	struct accept_call *call = argument;
-	bool tcp_is_ready = tcp_clients(fd) != 0;
+	bool tcp_is_ready = tcp_clients(direct, fd) != 0;
 	bool tcp_is_first = direct->accepts++ % 2 && tcp_is_ready;
 	int result = tcp_is_first ? -EAGAIN : take_rsocket_client(listener, fd, call);
 

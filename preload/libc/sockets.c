@@ -48,14 +48,17 @@ WRAPPER int socket(int domain, int type, int protocol)
 }
 
 /* `local` is NULL if it connected here. */
-static void give_route(struct stream *stream, const struct address *local,
+static void give_route(struct endpoint *endpoint, int fd, const struct address *local,
 		       const struct address *peer)
 {
 	control_heed();
 	const struct rules *rules = process_rules();
 	const struct route *route = local ? rules_match(rules, ROLE_LISTEN, local, peer)
 					  : rules_match(rules, ROLE_CONNECT, peer, peer);
+	struct stream *stream = stream_of(endpoint);
 
+	if (direct_take_over(endpoint, fd, route, local, peer))
+		return;
 	stream_set_route(stream, route, !local, local, peer);
 	/* Another thread's reload has passed over a stream that had no route yet. */
 	if (rules && rules != process_rules_in_force())
@@ -70,7 +73,7 @@ static void note_connecting(int fd, const struct address *peer)
 		return;
 	if (stream_of(endpoint)) {
 		stream_use(stream_of(endpoint));
-		give_route(stream_of(endpoint), NULL, peer);
+		give_route(endpoint, fd, NULL, peer);
 	}
 	lookup_end(endpoint);
 }
@@ -157,7 +160,7 @@ static void follow_accepted(struct stream *listener, int listener_fd, int fd)
 		stream_note_tcp_only_option(stream_of(endpoint), stream_tcp_only_option(listener));
 		stream_request_pin(stream_of(endpoint), REASON_SOCKET_OPTION);
 	}
-	give_route(stream_of(endpoint), &local, &peer);
+	give_route(endpoint, fd, &local, &peer);
 	endpoint_put(endpoint);
 }
 

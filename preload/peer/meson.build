@@ -3,7 +3,9 @@ preload_sources += files('pairing.c', 'peer.c')
 preload_sources += files('in_directory.c', 'in_namespace.c', 'local_proof.c', 'packet.c',
   'shm_pairing.c', 'witness.c')
 
-preload_sources += files('verbs.c', 'verbs_claim.c', 'verbs_offer.c', 'verbs_proof.c')
+preload_sources += files('verbs.c', 'verbs_claim.c', 'verbs_hosts.c',
+  'verbs_offer.c',
+  'verbs_paths.c', 'verbs_proof.c')
 
 # Whatever links preload_sources needs this. It is static and hidden, so that it cannot clash with
 # a copy of the program's own.

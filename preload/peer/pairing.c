@@ -1,6 +1,9 @@
 /* Choosing where to meet the peer, and bounding the attempts in time and number. */
 #include "peer/pairing.h"
 
+#include <string.h>
+#include <sys/utsname.h>
+
 #include "base/clock.h"
 #include "base/fork.h"
 #include "base/own_fd.h"
@@ -8,6 +11,8 @@
 #include "core/sandbox/sandbox.h"
 #include "transport/shm/socket_owner.h"
 
+/* That of RHEL 8. A switch relies on TCP's byte counts, which older ones lack or may keep otherwise. */
+#define OLDEST_KERNEL "4.18"
 #define DEFAULT_ATTEMPT_LIMIT SECOND
 /* The directory's turn, when the peer may as well be on another host. */
 #define DIRECTORY_TURN (250 * MILLISECOND)
@@ -257,6 +262,16 @@ static void choose_among_both(struct pairing *pairing)
 		pairing->fabric_is_next = true;
 }
 
+static bool kernel_is_too_old(void)
+{
+	static int order; /* of its release against the oldest; 0 until it is known */
+	struct utsname kernel;
+
+	if (!order)
+		order = !uname(&kernel) && strverscmp(kernel.release, OLDEST_KERNEL) < 0 ? -1 : 1;
+	return order < 0;
+}
+
 static enum reason choose_way(struct pairing *pairing)
 {
 	bool may_share = pairing->route->via != VIA_VERBS;
@@ -266,6 +281,11 @@ static enum reason choose_way(struct pairing *pairing)
 	take_way(pairing, WAY_FABRIC);
 	if (!sandbox_allows(NEED_SHM) && !sandbox_allows(NEED_VERBS))
 		return REASON_SANDBOX;
+	if (kernel_is_too_old())
+		return REASON_OLD_KERNEL;
+	/* On iWARP this is how a direct connection gets its lane. It has no key. */
+	if (pairing->route->action == RULE_DIRECT)
+		return pairing->route->via == VIA_SHM ? REASON_DIRECT_REFUSED : REASON_NONE;
 	if (!may_share)
 		return obstacle;
 	if (peer_is_in_namespace(pairing, has_directory)) {

@@ -4,83 +4,29 @@
  */
 #include "peer/verbs.h"
 
-#include <ifaddrs.h>
-
 #include "base/clock.h"
-#include "base/own_fd.h"
+#include "peer/verbs_paths.h"
+#include "rsocket/common/name.h"
 
-#define DESCRIPTORS_TO_FIND_A_DEVICE 8
-
-static bool same_under_mask(const struct address *a, const struct address *b,
-			    const struct address *mask)
-{
-	for (size_t i = 0; i < sizeof(mask->host.s6_addr); i++)
-		if ((a->host.s6_addr[i] ^ b->host.s6_addr[i]) & mask->host.s6_addr[i])
-			return false;
-	return true;
-}
-
-static bool read_interface_address(struct address *address, const struct sockaddr *from)
-{
-	return from && address_from_socket(address, from, sizeof(union socket_address));
-}
-
-static enum reason check_subnet(const struct pairing *pairing)
-{
-	enum reason reason = REASON_OFF_SUBNET;
-	struct address address, mask;
-	struct ifaddrs *all;
-
-	if (pairing->route->names_peers || address_same_host(&pairing->local, &pairing->peer))
-		return REASON_NONE;
-	if (getifaddrs(&all))
-		return pairing_reason_for(verbs_last_error());
-	for (const struct ifaddrs *entry = all; entry; entry = entry->ifa_next)
-		if (read_interface_address(&address, entry->ifa_addr) &&
-		    read_interface_address(&mask, entry->ifa_netmask) &&
-		    address_same_host(&address, &pairing->local) &&
-		    same_under_mask(&address, &pairing->peer, &mask))
-			reason = REASON_NONE;
-	freeifaddrs(all);
-	return reason;
-}
+#define LEAST_PATIENCE (2 * SECOND)
 
 static enum reason bind_to_device(const struct pairing *pairing, struct rdma_cm_id *cm,
-				  uint16_t port)
+				  const struct address *address)
 {
-	struct address address = pairing->local;
 	union socket_address name;
 
-	address.port = port;
-	address_to_socket(&address, &name);
+	address_to_socket(address, &name);
 	if (rdma_bind_addr(cm, &name.any))
-		return verbs_pairing_reason(verbs_last_error(), VERBS_SHORT_OF_NOTHING);
-	/* iWARP's ports are TCP's own, and the connection has this one. */
-	if (!cm->verbs || cm->verbs->device->transport_type != IBV_TRANSPORT_IB)
+		return verbs_pairing_reason(cm_last_error(), VERBS_SHORT_OF_NOTHING);
+	if (!cm->verbs && !address_is_wildcard(address))
 		return REASON_NO_DEVICE;
-	return check_subnet(pairing);
+	if (pairing->route->action == RULE_DIRECT && cm->verbs && !verbs_is_iwarp(cm))
+		return REASON_DIRECT_REFUSED;
+	return verbs_check_subnet(pairing);
 }
 
-/*
- * Short of descriptors, libibverbs finds no device. If that happens as it first loads its
- * providers, it complains on standard error and never tries again.
- */
-static bool descriptors_are_scarce(void)
-{
-	int fds[DESCRIPTORS_TO_FIND_A_DEVICE];
-	bool scarce = false;
-
-	for (size_t i = 0; i < ARRAY_SIZE(fds); i++) {
-		fds[i] = own_fd(sys_open("/", O_PATH, 0));
-		scarce |= fds[i] == -EMFILE || fds[i] == -ENFILE;
-	}
-	for (size_t i = 0; i < ARRAY_SIZE(fds); i++)
-		own_fd_close(fds[i]);
-	return scarce;
-}
-
-enum reason verbs_pairing_bind(struct pairing *pairing, struct verbs_id *id, uint16_t port,
-			       verbs_event_fn *handle)
+enum reason verbs_pairing_bind(struct pairing *pairing, struct verbs_id *id,
+			       const struct address *address, verbs_event_fn *handle)
 {
 	static bool providers_are_loaded;
 	uint64_t start = clock_now();
@@ -89,7 +35,7 @@ enum reason verbs_pairing_bind(struct pairing *pairing, struct verbs_id *id, uin
 		return REASON_NO_DESCRIPTORS;
 	int error = verbs_id_open(id, RDMA_PS_TCP, handle);
 	enum reason reason = error ? verbs_pairing_reason(error, VERBS_SHORT_OF_NOTHING)
-				   : bind_to_device(pairing, id->cm, port);
+				   : bind_to_device(pairing, id->cm, address);
 
 	if (reason == REASON_NO_DEVICE && descriptors_are_scarce())
 		reason = REASON_NO_DESCRIPTORS;
@@ -118,15 +64,36 @@ enum reason verbs_pairing_begin(const struct pairing *pairing, struct transcript
 	return result < 0 ? pairing_reason_for((int)result) : REASON_NONE;
 }
 
-struct verbs_setup verbs_pairing_setup(const struct pairing *pairing)
+static void wake(void *owner, enum lane_event event)
+{
+	struct pairing *pairing = owner;
+
+	(void)event;
+	service_post(&pairing->job);
+}
+
+struct verbs_setup verbs_pairing_setup(struct pairing *pairing)
 {
 	uint64_t asked = pairing->route->buffer;
+	uint64_t timeout = pairing->route->timeout;
 	uint32_t buffer = asked == RULE_UNSET ? 0 : (uint32_t)size_min(asked, UINT32_MAX);
 
 	return (struct verbs_setup){
 		.settings = {.send_buffer = buffer, .recv_buffer = buffer, .recoverable = true},
 		.timeout = FOREVER,
+		.notify = wake,
+		.owner = pairing,
+		.patience = timeout == RULE_UNSET || timeout < LEAST_PATIENCE ? LEAST_PATIENCE
+									      : timeout,
 	};
+}
+
+struct class_wish verbs_pairing_class(const struct pairing *pairing)
+{
+	if (pairing->route->names_class)
+		return (struct class_wish){CLASS_OF_RULE, pairing->route->traffic_class};
+	uint8_t value = socket_traffic_class(pairing->leg);
+	return (struct class_wish){value ? CLASS_OF_SOCKET : CLASS_OF_NOBODY, value};
 }
 
 enum reason verbs_pairing_reason(int error, enum verbs_shortage shortage)

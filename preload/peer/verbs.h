@@ -7,16 +7,19 @@
 extern const struct pairing_method verbs_offer, verbs_claim;
 
 /*
- * Opens an id on the connection's local address and `port`, if that address and the peer's may be
- * paired. Otherwise the id stays closed.
+ * Opens an id on one of this host's addresses, or the wildcard, if the connection's two ends may
+ * be paired. Otherwise the id stays closed.
  */
-enum reason verbs_pairing_bind(struct pairing *pairing, struct verbs_id *id, uint16_t port,
+enum reason verbs_pairing_bind(struct pairing *pairing, struct verbs_id *id, const struct address *address,
 			       verbs_event_fn *handle);
 
 /* Starts a transcript with a fresh nonce of this end's. */
 enum reason verbs_pairing_begin(const struct pairing *pairing, struct transcript *transcript);
 
-/* A set-up for the connection's lane, without its callbacks. */
-struct verbs_setup verbs_pairing_setup(const struct pairing *pairing);
+/* A set-up for the connection's lane, whose news runs the pairing's step. */
+struct verbs_setup verbs_pairing_setup(struct pairing *pairing);
+
+/* The traffic class that this end would like. */
+struct class_wish verbs_pairing_class(const struct pairing *pairing);
 
 enum reason verbs_pairing_reason(int error, enum verbs_shortage shortage);

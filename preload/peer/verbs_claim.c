@@ -1,64 +1,221 @@
-/* The claiming end. It is rejected until the offer listens, and tries again each time. */
+/*
+ * The claiming end. It is rejected until the offer listens, and tries again each time. A try is:
+ *
+ *	a knock    only on siw, whose rdma_connect() would hold our thread until TCP gave up
+ *	a request  which a reply, a rejection or silence answers
+ *	a trial    of full-sized packets on the new lane
+ *
+ * Silence or an error on one path to the peer moves on to the next, if there is one.
+ */
 #include <stdlib.h>
+#include <sys/epoll.h>
 
 #include "base/clock.h"
+#include "base/own_fd.h"
 #include "peer/verbs.h"
+#include "peer/verbs_paths.h"
 
 /* A host with RDMA rejects a request at once. One that lets it wait this long has none. */
 #define SILENCE (500 * MILLISECOND)
-/* One silence may be a lost packet. */
-#define SILENCES_TO_SHUN 2
-#define SHUN_TIME (30 * SECOND)
-#define SILENT_HOST_COUNT 64
+/* Where there are other paths, one gets this long at first, and longer each time round. */
+#define PATH_TIME (250 * MILLISECOND)
+/* Enough for a device to send a lost packet again. */
+#define TRIAL_TIME (400 * MILLISECOND)
 #define LONG_PAUSE (256 * MILLISECOND)
+/* The only claim to a host that seems plain waits this long, for an offer to be there. */
+#define LONE_CLAIM_DELAY (100 * MILLISECOND)
+#define SIW_VENDOR 0x626d74
 
 struct claim {
 	struct pairing *pairing;
+	struct class_wish wish;
+	bool is_lone;
+	unsigned paths_left; /* how many have been given up */
+	bool was_rejected, met_an_offer;
+
+	/* The present try. */
+	struct verbs_path path;
+	size_t path_count;
+	unsigned turn;
+	struct verbs_id id; /* until the request takes it */
+	int knock;	    /* a socket, or -1 */
 	struct verbs_setup setup;
 	struct transcript transcript;
-	uint64_t unanswered_since; /* 0 if no request is out */
+	struct lane *lane;	   /* on trial */
+	uint64_t due;		   /* when it is given up, or before a try when that starts */
+	uint64_t unanswered_since; /* 0 if no knock or request is out */
 };
 
-/* Only the service thread touches these, and they hold in a forked child too. */
-static struct silent_host {
-	struct address address;
-	unsigned silences;
-	uint64_t until;
-} silent_hosts[SILENT_HOST_COUNT];
-
-static struct silent_host *find_silent_host(const struct address *address)
+static struct verbs_host *host_of(const struct claim *claim)
 {
-	uint64_t now = clock_now();
-
-	for (size_t i = 0; i < SILENT_HOST_COUNT; i++)
-		if (silent_hosts[i].until > now &&
-		    address_same_host(&silent_hosts[i].address, address))
-			return &silent_hosts[i];
-	return NULL;
+	return verbs_host(&claim->pairing->peer);
 }
 
-static void remember_silence(const struct address *address)
+static void wait_until_due(struct claim *claim)
 {
-	struct silent_host *host = find_silent_host(address);
+	struct pairing *pairing = claim->pairing;
 
-	if (!host) {
-		host = silent_hosts;
-		for (size_t i = 1; i < SILENT_HOST_COUNT; i++)
-			if (silent_hosts[i].until < host->until)
-				host = &silent_hosts[i];
-		*host = (struct silent_host){.address = *address};
+	if (claim->due < pairing->deadline)
+		service_post_at(&pairing->job, claim->due);
+}
+
+static void end_knock(struct claim *claim)
+{
+	if (claim->knock >= 0)
+		service_unwatch(claim->knock);
+	own_fd_close(claim->knock);
+	claim->knock = -1;
+}
+
+static void end_try(struct claim *claim)
+{
+	end_knock(claim);
+	verbs_id_close(&claim->id);
+	verbs_cancel(&claim->setup);
+	if (claim->lane)
+		claim->lane->ops->destroy(claim->lane);
+	claim->lane = NULL;
+	claim->due = 0;
+}
+
+static void try_again_now(struct claim *claim)
+{
+	end_try(claim);
+	service_post(&claim->pairing->job);
+}
+
+/* Moves on to the next path, unless each has failed at once. */
+static void leave_path(struct claim *claim, enum reason reason)
+{
+	bool timed_out = claim->due && !clock_until(claim->due);
+
+	/* Many connections may find the same path dead. */
+	host_of(claim)->turn = claim->turn + 1;
+	if (++claim->paths_left >= claim->path_count && !timed_out)
+		pairing_fail(claim->pairing, reason);
+	else
+		try_again_now(claim);
+}
+
+static void fail_try(struct claim *claim, enum reason reason)
+{
+	if (reason == REASON_NO_DEVICE || reason == REASON_PEER_SILENT) {
+		leave_path(claim, reason);
+	} else if (reason == REASON_PORT_TAKEN) {
+		/* iWARP chose a source port that TCP has. */
+		end_try(claim);
+		pairing_retry(claim->pairing);
+	} else {
+		pairing_fail(claim->pairing, reason);
 	}
-	host->silences++;
-	host->until = clock_after(SHUN_TIME);
 }
 
-static void note_answer(struct claim *claim)
+static void succeed(struct claim *claim)
 {
-	struct silent_host *host = find_silent_host(&claim->pairing->peer);
+	struct lane *lane = claim->lane;
+	uint8_t greeting[PROOF_BYTES];
+
+	claim->lane = NULL;
+	proof_write_greeting(&claim->transcript, greeting);
+	verbs_lane_greet(lane, greeting);
+	verbs_lane_hand_over(lane, claim->pairing->notify, claim->pairing->owner);
+	pairing_succeed(claim->pairing, lane);
+}
+
+static void judge_trial(struct claim *claim)
+{
+	struct lane *lane = claim->lane;
+
+	lane->ops->refresh(lane);
+	enum verbs_trial trial = verbs_lane_trial(lane);
+	if (trial == VERBS_TRIAL_PASSED) {
+		succeed(claim);
+		return;
+	}
+	if (trial == VERBS_TRIAL_SMALL_PASSED && claim->due == FOREVER)
+		claim->due = clock_after(TRIAL_TIME);
+	if (!clock_until(claim->due)) {
+		verbs_host_dropped(host_of(claim), verbs_lane_fabric(lane).mtu);
+		claim->pairing->setback = REASON_LARGE_PACKETS;
+		try_again_now(claim);
+	} else if (lane->ops->news(lane) & LANE_BROKEN) {
+		end_try(claim);
+		pairing_retry(claim->pairing);
+	} else {
+		wait_until_due(claim);
+	}
+}
+
+static void take_reply(struct claim *claim, struct lane *lane)
+{
+	claim->lane = lane;
+	claim->met_an_offer = true;
+	claim->transcript.ends = claim->setup.ends;
+	enum reason reason = proof_check_reply(&claim->transcript, claim->setup.extra);
+	if (reason) {
+		pairing_fail(claim->pairing, reason);
+		return;
+	}
+	verbs_host_paired(host_of(claim), &claim->transcript.others);
+	claim->due = FOREVER;
+	verbs_lane_begin_trial(lane);
+	judge_trial(claim);
+}
+
+/* A refusal is not final: the port may still belong to the offer of another connection. */
+static void take_rejection(struct claim *claim)
+{
+	struct pairing *pairing = claim->pairing;
+	enum reason reason = proof_read_refusal(claim->setup.extra);
+	struct class_wish wish;
+	bool wishes = proof_check_wish(&claim->transcript, claim->setup.extra, &wish);
 
 	claim->unanswered_since = 0;
-	if (host)
-		host->until = 0;
+	claim->was_rejected = true;
+	claim->met_an_offer |= reason || wishes;
+	if (wishes) {
+		if (wish.source > claim->wish.source)
+			claim->wish = wish;
+		try_again_now(claim);
+		return;
+	}
+	if (reason)
+		pairing->setback = reason;
+	if (claim->is_lone) {
+		pairing_fail(pairing, pairing->setback);
+		return;
+	}
+	end_try(claim);
+	/* Each claim costs a queue pair, so the pauses grow twice as fast as is usual. */
+	if (pairing->backoff < LONG_PAUSE)
+		pairing->backoff *= 2;
+	pairing_retry(pairing);
+}
+
+static void take_error(struct claim *claim, int error)
+{
+	if (error == -ECONNREFUSED)
+		take_rejection(claim);
+	else
+		fail_try(claim, verbs_pairing_reason(error, claim->setup.shortage));
+}
+
+static void connected(struct verbs_setup *setup, struct lane *lane, int error)
+{
+	struct claim *claim = container_of(setup, struct claim, setup);
+
+	if (lane) {
+		claim->unanswered_since = 0;
+		take_reply(claim, lane);
+	} else {
+		take_error(claim, error);
+	}
+}
+
+static void await_answer(struct claim *claim)
+{
+	if (!claim->unanswered_since)
+		claim->unanswered_since = clock_now();
 }
 
 static void compose_claim(struct verbs_setup *setup)
@@ -67,97 +224,148 @@ static void compose_claim(struct verbs_setup *setup)
 
 	claim->transcript.ends = setup->ends;
 	proof_write_claim(&claim->transcript, setup->extra);
-	claim->unanswered_since = clock_now();
+	await_answer(claim);
 }
 
-static void take_reply(struct claim *claim, struct lane *lane)
+static int send_request(struct claim *claim)
 {
-	uint8_t greeting[PROOF_BYTES];
-
-	claim->transcript.ends = claim->setup.ends;
-	enum reason reason = proof_check_reply(&claim->transcript, claim->setup.extra);
-	if (reason) {
-		lane->ops->destroy(lane);
-		pairing_fail(claim->pairing, reason);
-		return;
-	}
-	proof_write_greeting(&claim->transcript, greeting);
-	verbs_lane_greet(lane, greeting);
-	verbs_lane_hand_over(lane, claim->pairing->notify, claim->pairing->owner);
-	pairing_succeed(claim->pairing, lane);
-}
-
-/* A refusal is not final: the port may still belong to the offer of another connection. */
-static void take_rejection(struct claim *claim)
-{
-	enum reason reason = proof_read_refusal(claim->setup.extra);
-
-	if (reason)
-		claim->pairing->setback = reason;
-	/* Each claim costs a queue pair, so the pauses grow twice as fast as is usual. */
-	if (claim->pairing->backoff < LONG_PAUSE)
-		claim->pairing->backoff *= 2;
-	pairing_retry(claim->pairing);
-}
-
-static void connected(struct verbs_setup *setup, struct lane *lane, int error)
-{
-	struct claim *claim = container_of(setup, struct claim, setup);
-
-	if (lane || error == -ECONNREFUSED)
-		note_answer(claim);
-	if (lane)
-		take_reply(claim, lane);
-	else if (error == -ECONNREFUSED)
-		take_rejection(claim);
-	else
-		pairing_fail(claim->pairing, verbs_pairing_reason(error, setup->shortage));
-}
-
-static enum reason send_claim(struct pairing *pairing, struct claim *claim)
-{
-	const struct silent_host *host = find_silent_host(&pairing->peer);
 	union socket_address offer;
-	struct verbs_id id = {0};
 
-	if (host && host->silences >= SILENCES_TO_SHUN)
-		return REASON_PEER_SILENT;
-	enum reason reason = verbs_pairing_begin(pairing, &claim->transcript);
-	if (!reason)
-		reason = verbs_pairing_bind(pairing, &id, 0, NULL);
-	if (reason)
-		return reason;
+	address_to_socket(&claim->path.to, &offer);
+	return verbs_connect(&claim->setup, &claim->id, NULL, &offer.any);
+}
 
-	claim->pairing = pairing;
-	claim->setup = verbs_pairing_setup(pairing);
+static bool needs_knock(struct rdma_cm_id *cm)
+{
+	struct ibv_device_attr device;
+
+	return verbs_is_iwarp(cm) && !ibv_query_device(cm->verbs, &device) &&
+	       device.vendor_id == SIW_VENDOR;
+}
+
+static int knock(struct claim *claim)
+{
+	union socket_address from, to;
+	socklen_t length = address_to_socket(&claim->path.to, &to);
+	int fd = own_fd(sys_socket(to.any.sa_family, SOCK_STREAM | SOCK_NONBLOCK, 0));
+
+	if (fd < 0)
+		return fd;
+	claim->knock = fd;
+	await_answer(claim);
+	/* A reset leaves no socket in TIME_WAIT. */
+	sys_setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger));
+	address_to_socket(&claim->path.from, &from);
+	long error = sys_call(SYS_bind, fd, &from, length);
+	if (!error)
+		error = sys_call(SYS_connect, fd, &to, length);
+	if (error && error != -EINPROGRESS)
+		return (int)error;
+	return service_watch(fd, EPOLLOUT, &claim->pairing->job);
+}
+
+static void take_knocks_answer(struct claim *claim)
+{
+	int error = -sys_get_int_option(claim->knock, SOL_SOCKET, SO_ERROR);
+
+	end_knock(claim);
+	if (!error)
+		error = send_request(claim);
+	if (error)
+		take_error(claim, error);
+	else
+		wait_until_due(claim);
+}
+
+static void prepare_setup(struct claim *claim, const struct verbs_host *host)
+{
+	claim->setup = verbs_pairing_setup(claim->pairing);
+	claim->setup.settings.traffic_class = claim->wish.value;
+	claim->setup.settings.mtu = verbs_host_mtu(host);
 	claim->setup.compose = compose_claim;
 	claim->setup.done = connected;
-	address_to_socket(&pairing->peer, &offer);
-	int error = verbs_connect(&claim->setup, &id, NULL, &offer.any);
-	return error ? verbs_pairing_reason(error, VERBS_SHORT_OF_NOTHING) : REASON_NONE;
+}
+
+static void begin_try(struct claim *claim)
+{
+	struct pairing *pairing = claim->pairing;
+	const struct verbs_host *host = host_of(claim);
+	struct verbs_path paths[PATH_LIMIT];
+	enum reason reason = verbs_host_refusal(host);
+
+	if (!reason)
+		reason = verbs_pairing_begin(pairing, &claim->transcript);
+	if (reason) {
+		pairing_fail(pairing, reason);
+		return;
+	}
+	claim->path_count = verbs_paths(pairing, host, paths);
+	claim->turn = host->turn;
+	claim->path = paths[claim->turn % claim->path_count];
+	claim->due = 0;
+	prepare_setup(claim, host);
+	reason = verbs_pairing_bind(pairing, &claim->id, &claim->path.from, NULL);
+	if (reason) {
+		fail_try(claim, reason);
+		return;
+	}
+	claim->due = claim->path_count == 1
+			     ? FOREVER
+			     : clock_after(PATH_TIME * (1 + claim->paths_left / claim->path_count));
+	int error = needs_knock(claim->id.cm) ? knock(claim) : send_request(claim);
+	if (error)
+		take_error(claim, error);
+	else
+		wait_until_due(claim);
+}
+
+static struct claim *begin(struct pairing *pairing)
+{
+	struct claim *claim = pairing->state = calloc(1, sizeof(*claim));
+	const struct verbs_host *host = verbs_host(&pairing->peer);
+
+	if (!claim)
+		return NULL;
+	claim->pairing = pairing;
+	claim->wish = verbs_pairing_class(pairing);
+	claim->knock = -1;
+	claim->is_lone = verbs_host_seems_plain(host);
+	if (claim->is_lone && !verbs_host_refusal(host))
+		claim->due = clock_after(LONE_CLAIM_DELAY);
+	return claim;
 }
 
 static void step(struct pairing *pairing)
 {
-	if (!pairing->state)
-		pairing->state = calloc(1, sizeof(struct claim));
-	struct claim *claim = pairing->state;
-	if (claim && claim->setup.id.cm)
-		return;
+	struct claim *claim = pairing->state ? pairing->state : begin(pairing);
 
-	enum reason reason = claim ? send_claim(pairing, claim) : REASON_NO_MEMORY;
-	if (reason)
-		pairing_fail(pairing, reason);
+	if (!claim)
+		pairing_fail(pairing, REASON_NO_MEMORY);
+	else if (claim->lane)
+		judge_trial(claim);
+	else if (claim->knock >= 0 && sys_poll_now(claim->knock, POLLOUT))
+		take_knocks_answer(claim);
+	else if (clock_until(claim->due))
+		wait_until_due(claim);
+	else if (claim->knock >= 0 || claim->setup.id.cm)
+		leave_path(claim, REASON_PEER_SILENT);
+	else
+		begin_try(claim);
 }
 
 static void release(struct pairing *pairing, enum reason outcome)
 {
 	struct claim *claim = pairing->state;
 
-	if (outcome == REASON_PEER_SILENT && claim->unanswered_since &&
-	    clock_now() - claim->unanswered_since >= SILENCE)
-		remember_silence(&pairing->peer);
-	verbs_cancel(&claim->setup);
+	if (outcome == REASON_PEER_SILENT && !claim->met_an_offer) {
+		if (claim->was_rejected)
+			verbs_host_only_rejected(host_of(claim));
+		else if (claim->unanswered_since && clock_now() - claim->unanswered_since >= SILENCE)
+			verbs_host_was_silent(host_of(claim));
+	}
+	end_try(claim);
+	/* The lane may have posted it up to the moment that it was destroyed. */
+	service_cancel(&pairing->job);
 	free(claim);
 }
 

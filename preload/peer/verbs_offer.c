@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "peer/verbs.h"
+#include "peer/verbs_paths.h"
 
 #define CANDIDATE_COUNT 4
 /* More than the claims that the true peer makes in one attempt. */
@@ -24,6 +25,8 @@ struct offer {
 	struct candidate candidates[CANDIDATE_COUNT];
 	uint8_t nonces[REMEMBERED_NONCES][CLAIM_NONCE_BYTES];
 	size_t admitted;
+	struct addresses others;
+	bool has_wished;
 };
 
 static void dismiss(struct candidate *candidate)
@@ -32,14 +35,6 @@ static void dismiss(struct candidate *candidate)
 	if (candidate->lane)
 		candidate->lane->ops->destroy(candidate->lane);
 	candidate->lane = NULL;
-}
-
-static void wake(void *owner, enum lane_event event)
-{
-	struct pairing *pairing = owner;
-
-	(void)event;
-	service_post(&pairing->job);
 }
 
 static void compose_reply(struct verbs_setup *setup)
@@ -81,8 +76,6 @@ static int admit(struct offer *offer, const struct rdma_cm_event *request,
 		.setup = verbs_pairing_setup(offer->pairing),
 		.transcript = *transcript,
 	};
-	candidate->setup.notify = wake;
-	candidate->setup.owner = offer->pairing;
 	candidate->setup.compose = compose_reply;
 	candidate->setup.done = connected;
 
@@ -98,6 +91,23 @@ static void refuse(struct offer *offer, const struct rdma_cm_event *request, enu
 	offer->pairing->setback = reason;
 	proof_write_refusal(reason, refusal);
 	rdma_reject(request->id, refusal, sizeof(refusal));
+}
+
+/* The claim's route decides the class of both directions, so it has to be asked. Once will do. */
+static bool asks_for_class(struct offer *offer, const struct rdma_cm_event *request,
+			   const struct transcript *transcript)
+{
+	const struct rdma_route *route = &request->id->route;
+	struct class_wish wish = verbs_pairing_class(offer->pairing);
+	uint8_t refusal[WISH_BYTES];
+
+	if (offer->has_wished || !wish.source ||
+	    (route->num_paths && route->path_rec->traffic_class == wish.value))
+		return false;
+	offer->has_wished = true;
+	proof_write_wish(transcript, wish, refusal);
+	rdma_reject(request->id, refusal, sizeof(refusal));
+	return true;
 }
 
 /* Returns a reason only if the whole offer must end. */
@@ -120,6 +130,9 @@ static enum reason consider(struct offer *offer, const struct rdma_cm_event *req
 		return REASON_NONE;
 	}
 
+	if (asks_for_class(offer, request, &transcript))
+		return REASON_NONE;
+	transcript.others = offer->others;
 	int error = admit(offer, request, &transcript, &shortage);
 	if (!error)
 		return REASON_NONE;
@@ -144,13 +157,57 @@ static void handle_event(struct verbs_id *id, const struct rdma_cm_event *event)
 		pairing_fail(offer->pairing, reason);
 }
 
+/*
+ * A host with several ports listens on them all, since it cannot know which still reach the peer.
+ * Only a peer that has paired before knows of the others.
+ */
+static enum reason bind_listener(struct pairing *pairing, struct offer *offer)
+{
+	struct address address = pairing->local;
+	enum reason reason = verbs_pairing_bind(pairing, &offer->listener, &address, handle_event);
+
+	if (reason && (reason != REASON_NO_DEVICE || !verbs_host(&pairing->peer)->has_paired))
+		return reason;
+	verbs_other_addresses(pairing, &offer->others);
+	if (IN6_IS_ADDR_UNSPECIFIED(offer->others.hosts))
+		return reason;
+	verbs_id_close(&offer->listener);
+	if (address_is_v4(&address))
+		address.host.s6_addr32[3] = INADDR_ANY;
+	else
+		address = (struct address){.port = address.port};
+	return verbs_pairing_bind(pairing, &offer->listener, &address, handle_event);
+}
+
+/*
+ * iWARP's ports are TCP's own. The connection has this one, and lends it for a moment. That is also
+ * why a claim is safe: no program can be listening where it goes.
+ */
+static int start_listening(const struct pairing *pairing, struct rdma_cm_id *cm)
+{
+	bool lends = (!cm->verbs || verbs_is_iwarp(cm)) &&
+		     !sys_get_int_option(pairing->leg, SOL_SOCKET, SO_REUSEADDR);
+	uint8_t traffic_class = verbs_pairing_class(pairing).value;
+
+	/* iWARP's connections take the listener's. */
+	if (traffic_class)
+		rdma_set_option(cm, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS, &traffic_class,
+				sizeof(traffic_class));
+	if (lends)
+		sys_set_int_option(pairing->leg, SOL_SOCKET, SO_REUSEADDR, 1);
+	int error = rdma_listen(cm, BACKLOG) ? cm_last_error() : 0;
+	if (lends)
+		sys_set_int_option(pairing->leg, SOL_SOCKET, SO_REUSEADDR, 0);
+	return error;
+}
+
 static void listen_for_claims(struct pairing *pairing, struct offer *offer)
 {
-	enum reason reason =
-		verbs_pairing_bind(pairing, &offer->listener, pairing->local.port, handle_event);
+	enum reason reason = bind_listener(pairing, offer);
+	int error = reason ? 0 : start_listening(pairing, offer->listener.cm);
 
-	if (!reason && rdma_listen(offer->listener.cm, BACKLOG)) {
-		reason = verbs_pairing_reason(verbs_last_error(), VERBS_SHORT_OF_NOTHING);
+	if (error) {
+		reason = verbs_pairing_reason(error, VERBS_SHORT_OF_NOTHING);
 		verbs_id_close(&offer->listener);
 	}
 	if (reason && reason != REASON_PORT_TAKEN) {
@@ -183,6 +240,7 @@ static struct lane *judge(struct candidate *candidate)
 		return NULL;
 	}
 	candidate->lane = NULL;
+	verbs_host_paired(verbs_host(&candidate->pairing->peer), NULL);
 	return lane;
 }
 

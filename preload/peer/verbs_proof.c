@@ -11,6 +11,7 @@
 enum refusal {
 	REFUSED_VERSION = 1,
 	REFUSED_TICKET = 2,
+	REFUSED_CLASS = 3,
 };
 
 /* Each kind of MAC has a label of its own, so that none can stand for another. */
@@ -18,6 +19,7 @@ enum label {
 	LABEL_TICKET = 1,
 	LABEL_OFFER = 2,
 	LABEL_CLAIM = 3,
+	LABEL_WISH = 4,
 };
 
 struct claim_layout {
@@ -25,9 +27,16 @@ struct claim_layout {
 };
 
 struct reply_layout {
-	uint8_t version, reserved[15], nonce[OFFER_NONCE_BYTES], proof[PROOF_BYTES];
+	uint8_t version, reserved[15], nonce[OFFER_NONCE_BYTES];
+	struct addresses others;
+	uint8_t proof[PROOF_BYTES];
 };
 
+struct wish_layout {
+	uint8_t mark, refusal, source, value, mac[8];
+};
+
+_Static_assert(sizeof(struct wish_layout) == WISH_BYTES, "a wish fills its room");
 _Static_assert(sizeof(struct claim_layout) == VERBS_REQUEST_EXTRA_BYTES, "a claim fills its room");
 _Static_assert(sizeof(struct reply_layout) == VERBS_REPLY_EXTRA_BYTES, "a reply fills its room");
 _Static_assert(PROOF_BYTES == crypto_auth_hmacsha256_BYTES, "a proof is a whole MAC");
@@ -50,7 +59,7 @@ static void add_queue_pair(crypto_auth_hmacsha256_state *state, const struct ver
 	add(state, end->hello, sizeof(end->hello));
 }
 
-static void sign(const struct transcript *transcript, enum label label, uint8_t mac[PROOF_BYTES])
+static void sign_with(const struct transcript *transcript, enum label label, const void *more, size_t size, uint8_t mac[PROOF_BYTES])
 {
 	static const char context[] = "rspreload verbs pairing";
 	const struct verbs_ends *ends = &transcript->ends;
@@ -65,11 +74,18 @@ static void sign(const struct transcript *transcript, enum label label, uint8_t 
 	add(&state, &ends->passive.gid, sizeof(ends->passive.gid));
 	add_queue_pair(&state, &ends->active);
 	add(&state, transcript->claim_nonce, CLAIM_NONCE_BYTES);
-	if (label != LABEL_TICKET) {
+	if (label == LABEL_OFFER || label == LABEL_CLAIM) {
 		add_queue_pair(&state, &ends->passive);
 		add(&state, transcript->offer_nonce, OFFER_NONCE_BYTES);
+		add(&state, &transcript->others, sizeof(transcript->others));
 	}
+	add(&state, more, size);
 	crypto_auth_hmacsha256_final(&state, mac);
+}
+
+static void sign(const struct transcript *transcript, enum label label, uint8_t mac[PROOF_BYTES])
+{
+	sign_with(transcript, label, "", 0, mac);
 }
 
 static enum reason check(const struct transcript *transcript, enum label label, const uint8_t *mac,
@@ -107,7 +123,7 @@ enum reason proof_check_claim(struct transcript *transcript,
 
 void proof_write_reply(const struct transcript *transcript, uint8_t reply[VERBS_REPLY_EXTRA_BYTES])
 {
-	struct reply_layout layout = {.version = VERSION};
+	struct reply_layout layout = {.version = VERSION, .others = transcript->others};
 
 	memcpy(layout.nonce, transcript->offer_nonce, sizeof(layout.nonce));
 	sign(transcript, LABEL_OFFER, layout.proof);
@@ -123,6 +139,7 @@ enum reason proof_check_reply(struct transcript *transcript,
 	if (layout.version != VERSION)
 		return REASON_PEER_VERSION;
 	memcpy(transcript->offer_nonce, layout.nonce, sizeof(layout.nonce));
+	transcript->others = layout.others;
 	return check(transcript, LABEL_OFFER, layout.proof, sizeof(layout.proof));
 }
 
@@ -145,7 +162,30 @@ void proof_write_refusal(enum reason reason, uint8_t refusal[REFUSAL_BYTES])
 
 enum reason proof_read_refusal(const uint8_t refusal[REFUSAL_BYTES])
 {
-	if (refusal[0] != REFUSAL_MARK)
+	if (refusal[0] != REFUSAL_MARK || refusal[1] == REFUSED_CLASS)
 		return REASON_NONE;
 	return refusal[1] == REFUSED_TICKET ? REASON_WRONG_KEY : REASON_PEER_VERSION;
+}
+
+void proof_write_wish(const struct transcript *transcript, struct class_wish wish,
+		      uint8_t refusal[WISH_BYTES])
+{
+	struct wish_layout layout = {REFUSAL_MARK, REFUSED_CLASS, wish.source, wish.value, {0}};
+	uint8_t mac[PROOF_BYTES];
+
+	sign_with(transcript, LABEL_WISH, &layout, offsetof(struct wish_layout, mac), mac);
+	memcpy(layout.mac, mac, sizeof(layout.mac));
+	memcpy(refusal, &layout, sizeof(layout));
+}
+
+bool proof_check_wish(const struct transcript *transcript, const uint8_t refusal[WISH_BYTES],
+		      struct class_wish *wish)
+{
+	struct wish_layout layout;
+	uint8_t expected[WISH_BYTES];
+
+	memcpy(&layout, refusal, sizeof(layout));
+	*wish = (struct class_wish){layout.source, layout.value};
+	proof_write_wish(transcript, *wish, expected);
+	return !sodium_memcmp(expected, refusal, WISH_BYTES);
 }

@@ -113,6 +113,8 @@ static bool is_final(enum reason reason)
 {
 	switch (reason) {
 	case REASON_SANDBOX:
+	case REASON_OLD_KERNEL:
+	case REASON_DIRECT_REFUSED:
 	case REASON_SHUT_DOWN:
 	case REASON_HIDDEN_IO:
 	case REASON_PEER_CLOSED:
@@ -194,6 +196,8 @@ static enum reason find_obstacle(struct stream *stream)
 static void show_lease(struct stream *stream, const struct lane *lane)
 {
 	stream->record->lane_path = lane->ops->transport == LANE_SHM ? PATH_SHM : PATH_VERBS;
+	if (lane->ops->fabric)
+		stream->record->fabric = lane->ops->fabric(lane);
 	stream->record->path = stream->record->lane_path;
 	stream->record->reason = REASON_NONE;
 }

@@ -4,6 +4,7 @@
  */
 #include <string.h>
 
+#include "cm/internal.h"
 #include "core/process.h"
 #include "stream/internal.h"
 
@@ -29,12 +30,19 @@ enum reason route_reason_to_show(const struct stream *stream, enum reason otherw
 	return otherwise;
 }
 
+/* On iWARP a direct connection begins on TCP, since its peer's port may be a TCP program's. */
+static bool pairs(const struct route *route)
+{
+	return route->action == RULE_AUTO ||
+	       (route->action == RULE_DIRECT && !route->handshake && cm_saw_iwarp());
+}
+
 /* An open connection cannot become an rsocket. */
 static uint64_t suspension_for(const struct route *route)
 {
 	if (!route)
 		return BIT(REASON_NO_RULE);
-	if (route->action == RULE_AUTO)
+	if (pairs(route))
 		return 0;
 	return route->action == RULE_TCP ? BIT(REASON_TCP_RULE) : BIT(REASON_RELOADED);
 }
@@ -56,7 +64,7 @@ static void heed_switch(struct stream *stream)
 void route_take_first(struct stream *stream, const struct route *route)
 {
 	stream->route = route;
-	if (route && route->action == RULE_DIRECT) {
+	if (route && route->action == RULE_DIRECT && !pairs(route)) {
 		stay_for_good(stream, process_is_off() ? REASON_OFF : REASON_DIRECT_REFUSED);
 		return;
 	}
@@ -75,7 +83,7 @@ static bool still_fits(const struct lane *lane, const struct route *old, const s
 		return false;
 	if (is_shm)
 		return new->via != VIA_VERBS;
-	return (lane ? new->via != VIA_SHM : new->via == old->via) &&
+	return new->names_class == old->names_class && new->traffic_class == old->traffic_class && (lane ? new->via != VIA_SHM : new->via == old->via) &&
 	       new->names_peers >= old->names_peers &&new->key_kind ==
 		       old->key_kind &&memcmp(new->key, old->key, KEY_BYTES) == 0;
 }

@@ -62,9 +62,9 @@ if TRANSPORT == "verbs":
 
         def test_peer_without_a_device(self):
             self.addCleanup(
-                PEER.run, "rdma link add rxe0 type rxe netdev eth0 && chmod 666 /dev/infiniband/*"
+                PEER.run, "$TEST_ADD_DEVICE $TEST_RDMA_DEVICE eth0"
             )
-            PEER.run("rdma link delete rxe0")
+            PEER.run("rdma link delete $TEST_RDMA_DEVICE")
             self.echo(self.on_tcp, self.site.env(), self.site.env())
 
 

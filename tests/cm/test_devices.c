@@ -95,7 +95,7 @@ START_TEST(a_device_appears_goes_and_comes_back)
 	expect_success(start("ip link add spare type dummy; ip link set spare up;"
 			     "ip address add " SPARE "/24 dev spare"));
 	for (int round = 0; round < 2; round++) {
-		expect_success(start("rdma link add spare type rxe netdev spare"));
+		expect_success(start("$TEST_ADD_DEVICE spare spare"));
 		struct pair pair = connect_pair(SPARE);
 		expect_message_passes(pair.client, pair.server);
 		ck_assert_str_eq(ibv_get_device_name(pair.client->verbs->device), "spare");

@@ -15,6 +15,7 @@ COMMANDS = [
     "check",
     "explain",
     "doctor",
+    "probe",
     "keygen",
     "import",
 ]

@@ -46,6 +46,16 @@ class Status(CommandTest):
             self.assertEqual(row["local"], f"127.0.0.1:{self.client_port}")
             self.assertIn(f"{row['reason_text']} ({reason})", self.rspreload("status", self.pid)[0])
 
+    def test_an_old_kernel_keeps_it_on_tcp(self):
+        self.start_talker(*AT_ONCE, prefix=["setarch", "--uname-2.6"])
+        wait_until(lambda: self.talk()["reason"] == "old-kernel", "the reason")
+        self.assertEqual(self.talk()["lane_sent"], 0)
+
+    def test_doctor_points_to_the_fork_handshake(self):
+        for options, points in (("", True), ("handshake=fork", False)):
+            env = {"RSPRELOAD_RULES": f"direct any *:7000 {options}", "RDMAV_FORK_SAFE": "1"}
+            self.assertEqual("add handshake=fork" in self.rspreload("doctor", **env)[0], points)
+
     def test_a_killed_program_is_in_the_summary(self):
         self.start_talker("--summary", "--rule", "auto connect *:* via=shm after=1G")
         self.talk()

@@ -4,8 +4,8 @@
  *	echo serve STYLE ADDRESS PORT CLIENTS	returns what each client sends
  *	echo call STYLE ADDRESS PORT BYTES	checks that its bytes come back
  *
- * STYLE is blocking, poll, epoll (edge-triggered), prefork, setuid or datagram. For each connection
- *it prints whether the kernel's socket was connected, "tcp", or not, "rsocket".
+ * STYLE is blocking, poll, epoll (edge-triggered), prefork, forking, setuid or datagram. For each
+ * connection it prints whether the kernel's socket was connected, "tcp", or not, "rsocket".
  */
 #include <arpa/inet.h>
 #include <err.h>
@@ -153,11 +153,20 @@ static void serve(int listener, long clients)
 	while (clients--) {
 		int fd = prepare((int)patiently(accept(listener, NULL, NULL), listener, POLLIN));
 
+		if (is("forking") && must(fork())) {
+			must(close(fd));
+			continue;
+		}
 		describe(fd);
 		for (long size; (size = patiently(read(fd, bytes, sizeof(bytes)), fd, POLLIN));)
 			send_all(fd, bytes, size);
 		must(close(fd));
+		if (is("forking"))
+			exit(EXIT_SUCCESS);
 	}
+	while (wait(&status) > 0)
+		if (status)
+			errx(EXIT_FAILURE, "a child failed");
 }
 
 static void connect_to_service(int fd)

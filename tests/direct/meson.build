@@ -1,7 +1,8 @@
 # It also runs under upstream's preload, which cannot share a process with a sanitizer.
 direct_echo = executable('echo', 'echo.c', override_options: ['b_sanitize=none'])
 
-foreach name, how : {'shm': ['SharedMemory', 'host'], 'verbs': ['Verbs', 'two-hosts']}
+foreach name, how : {'shm': ['SharedMemory', 'host'], 'verbs': ['Verbs', 'two-hosts'],
+    'fork': ['Fork', ['two-hosts', 'roce']]}
   test('direct-' + name, python,
     args: [files('test_direct.py'), how[0]],
     env: test_env,

@@ -17,6 +17,7 @@ BYTES = 60_000
 LARGEST_PACKET = 4096
 STYLES = ["blocking", "poll", "epoll"]
 PLAIN = {}
+IS_IWARP = os.environ.get("TEST_RDMA_KIND") == "siw"
 
 
 def direct(options="", **more):
@@ -170,7 +171,7 @@ class SharedMemory(Direct):
         self.assertIn("Connection reset by peer", server.errors)
 
 
-class Verbs(Direct):
+class TwoHosts(Direct):
     """The servers are on the second host."""
 
     host = PEER
@@ -178,9 +179,20 @@ class Verbs(Direct):
     def setUp(self):
         super().setUp()
         self.address = os.environ["TEST_PEER_ADDRESS"]
-        self.ours = direct("timeout=30s")
+        self.usual = direct("timeout=30s")
+        self.ours = direct("timeout=30s handshake=mpa") if IS_IWARP else self.usual
         self.upstream = {"LD_PRELOAD": glob.glob("/usr/lib/*-gnu/rsocket/librspreload.so.1")[0]}
 
+    def carried_by_verbs(self, server_env, client_env, style, total=BYTES):
+        """For a connection that is on TCP at first."""
+        before = rdma_packets()
+        server = self.serve(server_env, style)
+        LOCAL.run(self.command("call", style, total), client_env, timeout=60)
+        server.finish(60)
+        return rdma_packets() - before > total // LARGEST_PACKET
+
+
+class Verbs(TwoHosts):
     def exchange_over_verbs(self, server_env, client_env, style="blocking"):
         before = rdma_packets()
         self.exchange(server_env, client_env, "rsocket", style)
@@ -200,7 +212,7 @@ class Verbs(Direct):
     def test_a_refused_connect_falls_back(self):
         for style in ("blocking", "epoll"):
             with self.subTest(style):
-                self.exchange(PLAIN, self.ours, "tcp", style)
+                self.exchange(PLAIN, self.usual, "tcp", style)
 
     def test_a_listener_outlives_a_fork_and_a_change_of_user(self):
         for style in ("prefork", "setuid"):
@@ -208,6 +220,63 @@ class Verbs(Direct):
                 server = self.serve(self.ours, style)
                 self.call(self.ours)
                 self.assertEqual(paths(server.finish()), ["rsocket"])
+
+    def test_a_listener_takes_tcp_clients(self):
+        self.exchange(self.usual, PLAIN, "tcp")
+
+    def test_two_direct_ends_leave_tcp_with_no_option(self):
+        for style in ("blocking", "epoll"):
+            with self.subTest(style):
+                self.assertTrue(self.carried_by_verbs(self.usual, self.usual, style, 8 * BYTES))
+
+    def test_an_rsocket_client_is_served_or_reset(self):
+        """iWARP brings it to the TCP listener, whose program must not read its request."""
+        server = self.serve(self.usual)
+        with LOCAL.start(self.command("call", "blocking", BYTES), self.upstream):
+            self.assertEqual(server.wait(), int(IS_IWARP))
+        self.assertEqual("Connection reset" in server.errors, IS_IWARP)
+
+
+class Fork(TwoHosts):
+    def setUp(self):
+        super().setUp()
+        self.ours = direct("timeout=30s handshake=fork")
+        self.upstream |= {"RDMAV_FORK_SAFE": "1"}
+
+    def test_with_itself(self):
+        for style in (*STYLES, "forking"):
+            with self.subTest(style):
+                self.assertTrue(self.carried_by_verbs(self.ours, self.ours, style))
+
+    def test_with_upstream(self):
+        for ends in ((self.ours, self.upstream), (self.upstream, self.ours)):
+            for style in ("blocking", "forking"):
+                with self.subTest(style, server_is_ours=ends[0] is self.ours):
+                    self.assertTrue(self.carried_by_verbs(*ends, style))
+
+    def test_with_many_clients_at_once(self):
+        server = self.serve(self.ours, "forking", 4)
+        command = self.command("call", "blocking", BYTES)
+        for client in [self.enterContext(LOCAL.start(command, self.ours)) for _ in range(4)]:
+            client.finish()
+        server.finish()
+
+    def test_with_a_client_that_speaks_first_on_tcp(self):
+        server = self.serve(self.ours)
+        server.send_signal(signal.SIGSTOP)
+        with socket.create_connection((self.address, self.port), 30) as client:
+            client.sendall(b"hello")
+            server.send_signal(signal.SIGCONT)
+            self.assertEqual(client.recv(100), b"hello")
+        server.finish()
+
+    def test_with_a_server_that_speaks_first_on_tcp(self):
+        with socket.create_server((os.environ["TEST_RDMA_ADDRESS"], 0)) as listener:
+            place = "{}:{}".format(*listener.getsockname())
+            with PEER.start(["socat", "-u", f"TCP:{place}", "-"], self.ours) as client:
+                with listener.accept()[0] as accepted:
+                    accepted.sendall(b"\0\0hello")
+                self.assertEqual(client.finish(), "\0\0hello")
 
 
 if __name__ == "__main__":

@@ -1,24 +1,26 @@
 """Ways to break the lab's fabric under running lanes. Each mends it again on leaving."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 
 from support import Host
 
 from .workload import Streams
 
-ROCE_PORT = 4791
+# The lab marks siw's connections.
+RDMA_PACKETS = "ct mark 1" if os.environ.get("TEST_RDMA_KIND") == "siw" else "udp dport 4791"
 # Removal waits for every holder of the device, so a process that clings to it shows here.
 REMOVAL_SECONDS = 90
 
 
 @contextlib.contextmanager
 def no_device(host: Host) -> Iterator[None]:
-    host.run(["rdma", "link", "delete", "rxe0"], timeout=REMOVAL_SECONDS)
+    host.run(["rdma", "link", "delete", os.environ["TEST_RDMA_DEVICE"]], timeout=REMOVAL_SECONDS)
     try:
         yield
     finally:
-        host.run("rdma link add rxe0 type rxe netdev eth0 && chmod 666 /dev/infiniband/*")
+        host.run("$TEST_ADD_DEVICE $TEST_RDMA_DEVICE eth0")
 
 
 def device_deleted(end: Streams) -> contextlib.AbstractContextManager[None]:
@@ -28,7 +30,7 @@ def device_deleted(end: Streams) -> contextlib.AbstractContextManager[None]:
 @contextlib.contextmanager
 def packets_dropped(end: Streams) -> Iterator[None]:
     """Only those that come in: the other host goes on receiving, and is never acknowledged."""
-    chain = f"chain input {{ type filter hook input priority 0; udp dport {ROCE_PORT} drop; }}"
+    chain = f"chain input {{ type filter hook input priority 0; {RDMA_PACKETS} drop; }}"
     end.host.run(["nft", f"table inet faults {{ {chain}; }}"])
     try:
         yield

@@ -34,3 +34,9 @@ foreach name, how : {'shm': ['SharedMemory', 'host'], 'verbs': ['Verbs', 'two-ho
     suite: how[1],
     timeout: 400)
 endforeach
+test('rsocket-riostream-100', python,
+  args: [files('test_programs.py'), 'Verbs.test_riostream_reuses_its_buffer_at_once'],
+  env: test_env + {'TEST_MIXED_RUNS': '100'},
+  depends: librdmacm,
+  suite: ['two-hosts', 'long'],
+  timeout: 3000)

@@ -46,6 +46,36 @@ START_TEST(a_mapped_write_lands_before_later_bytes)
 		assert_device_sends(packets, WINDOW_BYTES / 4096);
 }
 
+START_TEST(a_write_that_does_not_wait_leaves_the_buffer_free)
+{
+	struct pair pair = pair_with_iomap();
+
+	ck_assert_int_eq(riomap(pair.client, source, WINDOW_BYTES, PROT_NONE, 0, -1), (off_t)source);
+	memset(source, 1, WINDOW_BYTES);
+	size_t size = riowrite(pair.client, source, WINDOW_BYTES, WINDOW_OFFSET, MSG_DONTWAIT);
+	ck_assert(size && size <= WINDOW_BYTES);
+	memset(source, 2, WINDOW_BYTES);
+	send_text(pair.client, "done");
+	expect_text(pair.server, "done");
+	ck_assert(window[size - 1] == 1 && !memchr(window, 2, size));
+}
+
+START_TEST(a_connect_without_descriptors_says_so)
+{
+	struct place service = name_of(listener_at(here(AF_INET)));
+	int client = rsocket(AF_INET, SOCK_STREAM, 0), spare[4];
+
+	assert_ok(setrlimit(RLIMIT_NOFILE, &(struct rlimit){256, 256}));
+	for (int i = 0; i < _i; i++)
+		spare[i] = dup(0);
+	while (dup(0) >= 0)
+		;
+	for (int i = 0; i < _i; i++)
+		close(spare[i]);
+	if (rconnect(client, &service.any, service.length))
+		ck_assert_int_eq(errno, EMFILE);
+}
+
 START_TEST(a_mapped_write_needs_no_call_from_the_reader)
 {
 	struct pair pair = pair_with_iomap();
@@ -259,6 +289,8 @@ void add_extension_tests(Suite *suite)
 
 	tcase_add_loop_test(tests, a_mapped_write_lands_before_later_bytes, 0, 2);
 	tcase_add_test(tests, a_mapped_write_needs_no_call_from_the_reader);
+	tcase_add_test(tests, a_write_that_does_not_wait_leaves_the_buffer_free);
+	tcase_add_loop_test(tests, a_connect_without_descriptors_says_so, 0, 4);
 	tcase_add_test(tests, writes_stay_inside_mappings);
 	tcase_add_test(tests, sizes_are_capped_and_then_fixed);
 	tcase_add_test(tests, a_killed_peer_resets_after_what_arrived);

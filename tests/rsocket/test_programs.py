@@ -22,6 +22,7 @@ SIZE, COUNT = 20000, 20
 TRANSFER = ["-S", SIZE, "-C", COUNT, "-I", 2]
 # No RoCE packet carries more.
 LARGEST_PACKET = 4096
+MIXED_RUNS = int(os.environ.get("TEST_MIXED_RUNS", "2"))
 MODES = ["blocking", "nonblocking", "async"]
 
 
@@ -107,9 +108,9 @@ class Verbs(Programs):
     def setUp(self):
         self.address = os.environ["TEST_PEER_ADDRESS"]
 
-    def run_stream(self, libraries, command):
+    def run_stream(self, libraries, command, transfer=("-T", "verify", *TRANSFER)):
         port = free_port()
-        command = [*command, "-T", "verify", *TRANSFER, "-p", port]
+        command = [*command, *transfer, "-p", port]
         before = rdma_packets()
         self.check_report(
             *run_pair(
@@ -146,6 +147,13 @@ class Verbs(Programs):
         for libraries in PAIRINGS:
             with self.subTest(libraries):
                 self.run_stream(libraries, ["riostream", "-T", "blocking"])
+
+    def test_riostream_reuses_its_buffer_at_once(self):
+        """Its writes do not wait, and it sets a mark in the buffer between two of them."""
+        for run in range(MIXED_RUNS):
+            with self.subTest(run):
+                transfer = ["-S", 70000, "-C", 10, "-I", 5]
+                self.run_stream(PAIRINGS[1 + run % 2], ["riostream"], transfer)
 
     def test_rcopy(self):
         source, _ = self.folder_with_file()

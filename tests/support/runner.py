@@ -64,6 +64,7 @@ def choose(options: argparse.Namespace) -> list[Test]:
         named = any(pattern == entry["name"] for pattern, _ in filters)
         if (
             (filters and not cases)
+            or ("roce" in suites and options.iwarp)
             or not suites.issuperset(set(options.suite) - set(PLACES))
             or ("long" in suites and not (options.long or named or "long" in options.suite))
         ):
@@ -217,6 +218,7 @@ def main() -> None:
     parser.add_argument("--suite", action="append", default=[])
     parser.add_argument("--place", action="append", choices=PLACES)
     parser.add_argument("--long", action="store_true")
+    parser.add_argument("--iwarp", action="store_true", help="leaves out suite roce")
     parser.add_argument("--patience", type=int, default=1, help="multiplies the time limits")
     parser.add_argument("--logs", type=Path, help="without it, the tests are only listed")
     options = parser.parse_intermixed_args()

@@ -25,3 +25,28 @@ pairing = executable('test_pairing', 'test_pairing.c', 'shortage.c',
   link_args: wrapped)
 test('verbs-pairing', pairing, env: {'CK_EXCLUDE_TAGS': 'lab'}, suite: 'verbs', timeout: 300)
 test('verbs-silent-host', pairing, env: {'CK_INCLUDE_TAGS': 'lab'}, suite: 'two-hosts', timeout: 120)
+
+strict_adapter = shared_module('strict_adapter', 'strict_adapter.c',
+  dependencies: cc.find_library('dl', required: false),
+  override_options: ['b_sanitize=none'])
+strict_env = {
+  'LD_PRELOAD': ' '.join([test_env.get('TEST_SANITIZER_RUNTIME', ''), strict_adapter.full_path()]),
+}
+test('verbs-adapters', executable('test_adapters', 'test_adapters.c', dependencies: verbs_rig),
+  env: strict_env, depends: strict_adapter, suite: ['two-hosts', 'roce'], timeout: 120)
+test('verbs-lanes-strict', lanes,
+  env: strict_env + {'CK_RUN_CASE': 'streams'}, depends: strict_adapter,
+  suite: ['two-hosts', 'roce'], timeout: 300)
+
+foreach name : ['paths', 'probe', 'two_ports']
+  test('verbs-' + name.replace('_', '-'), python,
+    args: files('test_@0@.py'.format(name)),
+    env: test_env,
+    suite: name == 'paths' ? ['two-hosts', 'roce'] : ['two-hosts'],
+    timeout: 400)
+endforeach
+test('verbs-two-ports-100', python,
+  args: [files('test_two_ports.py'), '-k', 'mid_stream'],
+  env: test_env + {'TEST_LANE_FAILURES': '100'},
+  suite: ['two-hosts', 'long'],
+  timeout: 3000)

@@ -99,7 +99,9 @@ START_TEST(both_ends_learn_both_names)
 	ck_assert_mem_eq(&a.setup.local, &b.setup.peer, sizeof(struct sockaddr_in));
 	ck_assert_mem_eq(&a.setup.peer, &b.setup.local, sizeof(struct sockaddr_in));
 	ck_assert_mem_eq(&a.setup.ends, &b.setup.ends, sizeof(a.setup.ends));
-	ck_assert_uint_eq(a.setup.settings.send_queue, 384);
+	struct ibv_device_attr device;
+	ck_assert_int_eq(ibv_query_device(verbs_lane_of(a.lane)->qp->context, &device), 0);
+	ck_assert_uint_eq(a.setup.settings.send_queue, size_min(device.max_qp_wr, 384));
 }
 
 START_TEST(connections_are_refused)
@@ -145,9 +147,12 @@ START_TEST(a_round_trip_costs_one_request_each_way)
 		end_send_all(&b, 16);
 		await(end_recv(&a, 16, 0) == 16);
 	}
-	const struct send_queue *queue = &verbs_lane_of(a.lane)->queue;
-	ck_assert_uint_le(queue->requests, trips + 1);
-	ck_assert_uint_le(queue->marks_made, trips / 10);
+	const struct verbs_lane *lane = verbs_lane_of(a.lane);
+	/* A plain lane returns credits in messages of their own. On iWARP a message is a request.
+	 */
+	uint64_t returns = lane->settings.recoverable ? 1 : trips / (lane->in.credits / 2);
+	ck_assert_uint_le(lane->queue.requests, (trips << lane->iwarp) + returns);
+	ck_assert_uint_le(lane->queue.marks_made, (trips << lane->iwarp) / 10);
 }
 
 START_TEST(rings_grow_for_a_reader_that_does_nothing)
@@ -347,7 +352,7 @@ START_TEST(a_device_can_be_removed_and_come_back)
 	run("ip link add spare type dummy && ip addr add 203.0.113.9/24 dev spare && "
 	    "ip link set spare up");
 	for (int round = 0; round < 2; round++) {
-		run("rdma link add spare type rxe netdev spare");
+		run("$TEST_ADD_DEVICE spare spare");
 		rig_pair_at(rig_parse_address("203.0.113.9"), &a, &b, &recoverable, &recoverable);
 		fill_both_ways();
 		run("timeout -s KILL 15 rdma link delete spare");
@@ -475,7 +480,7 @@ static void write_all(struct end *end, const char *bytes, size_t size, uint64_t 
 {
 	for (size_t done = 0; done < size;) {
 		ssize_t result =
-			verbs_lane_write(end->lane, bytes + done, size - done, offset + done);
+			verbs_lane_write(end->lane, bytes + done, size - done, offset + done, true);
 
 		if (result == -EAGAIN)
 			await(end_status(end, POLLOUT, true).writable);
@@ -515,8 +520,8 @@ START_TEST(mapped_writes_land_in_the_program)
 			ck_assert_uint_eq(verbs_lane_of(a.lane)->iomap.bounced - bounced,
 					  in_place ? 0 : sizes[i]);
 	}
-	ck_assert_int_eq(verbs_lane_write(a.lane, source, 1, 999), -EINVAL);
-	ck_assert_int_eq(verbs_lane_write(a.lane, source, 1, 1000 + sizeof(target)), -EINVAL);
+	ck_assert_int_eq(verbs_lane_write(a.lane, source, 1, 999, true), -EINVAL);
+	ck_assert_int_eq(verbs_lane_write(a.lane, source, 1, 1000 + sizeof(target), true), -EINVAL);
 
 	ck_assert_int_eq(verbs_lane_unmap(b.lane, target, 1), -EINVAL);
 	ck_assert_int_eq(verbs_lane_unmap(b.lane, target, 100 * KIB), 0);

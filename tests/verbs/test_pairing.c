@@ -42,6 +42,7 @@ static void prepare(struct party *party, struct address client, struct address s
 		.pairing = {.offers = offers,
 			    .local = offers ? client : server,
 			    .peer = offers ? server : client,
+			    .leg = -1,
 			    .route = &party->route,
 			    .notify = rig_notify,
 			    .owner = &party->end,
@@ -224,6 +225,7 @@ static void stranger_compose(struct verbs_setup *setup)
 static struct verbs_setup *stranger_setup(void)
 {
 	stranger.end = (struct end){.setup = verbs_pairing_setup(&claim.pairing)};
+	stranger.end.setup.notify = NULL;
 	stranger.end.setup.compose = stranger_compose;
 	stranger.end.setup.done = stranger_done;
 	return &stranger.end.setup;
@@ -268,7 +270,7 @@ static void stranger_answers(struct verbs_id *id, const struct rdma_cm_event *ev
 static int stranger_listen(void *unused)
 {
 	(void)unused;
-	return verbs_pairing_bind(&offer.pairing, &stranger.listener, CLIENT_PORT,
+	return verbs_pairing_bind(&offer.pairing, &stranger.listener, &offer.pairing.local,
 				  stranger_answers) ||
 	       rdma_listen(stranger.listener.cm, 1);
 }
@@ -386,6 +388,8 @@ START_TEST(a_flood_of_claims_costs_no_memory)
 	start(&offer);
 	expect_refusal(REASON_PEER_VERSION);
 	stranger.recorded[0] = 1;
+	expect_refusal(REASON_PEER_VERSION);
+	stranger.recorded[0] = 2;
 	for (int i = 0; i < FLOOD; i++) {
 		stranger.recorded[1] = (uint8_t)i;
 		expect_refusal(REASON_WRONG_KEY);

@@ -31,6 +31,7 @@ static const struct {
 	{FIELD(ends.passive.queue_pair), false},
 	{FIELD(ends.passive.hello[WIRE_HELLO_BYTES - 1]), false},
 	{FIELD(offer_nonce[OFFER_NONCE_BYTES - 1]), false},
+	{FIELD(others.hosts[ADDRESS_COUNT - 1]), false},
 };
 
 struct messages {
@@ -97,6 +98,18 @@ START_TEST(another_version_is_named)
 	ck_assert_int_eq(proof_check_reply(&reader, messages.reply), REASON_PEER_VERSION);
 }
 
+START_TEST(a_wish_holds_only_as_it_was_written)
+{
+	uint8_t refusal[WISH_BYTES];
+	struct class_wish wish;
+
+	proof_write_wish(&sample, (struct class_wish){CLASS_OF_RULE, 104}, refusal);
+	ck_assert(proof_check_wish(&sample, refusal, &wish));
+	ck_assert(wish.source == CLASS_OF_RULE && wish.value == 104);
+	refusal[_i] ^= 1;
+	ck_assert(!proof_check_wish(&sample, refusal, &wish));
+}
+
 START_TEST(mapping_counts_round_down)
 {
 	const uint32_t cases[][2] = {{0, 0},	 {127, 127}, {128, 128},     {255, 128},
@@ -115,6 +128,7 @@ Suite *test_suite(void)
 	tcase_add_loop_test(all, only_the_same_key_is_accepted, 0, 2);
 	tcase_add_test(all, a_proof_cannot_be_reflected);
 	tcase_add_test(all, another_version_is_named);
+	tcase_add_loop_test(all, a_wish_holds_only_as_it_was_written, 0, WISH_BYTES);
 	tcase_add_test(all, mapping_counts_round_down);
 	suite_add_tcase(suite, all);
 	return suite;

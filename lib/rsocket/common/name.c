@@ -1,5 +1,6 @@
 #include "rsocket/common/name.h"
 
+#include <linux/rtnetlink.h>
 #include <string.h>
 
 #include "base/io.h"
@@ -140,4 +141,52 @@ bool address_is_local(const struct address *address)
 	if (v4 && IN_MULTICAST(ntohl(address->host.s6_addr32[V4_WORD])))
 		return false;
 	return ask_for_route(address, v4, &source) == 0 && address_same_host(&source, address);
+}
+
+struct route_end {
+	struct rtattr header;
+	struct in6_addr host;
+};
+
+/* The kernel takes an IPv4 address from the start of an attribute that is longer. */
+static struct route_end route_end(unsigned short type, const struct address *address)
+{
+	struct route_end end = {{sizeof(end), type}, address->host};
+
+	if (address_is_v4(address))
+		end.host.s6_addr32[0] = address->host.s6_addr32[3];
+	return end;
+}
+
+uint32_t address_interface(const struct address *source, const struct address *destination)
+{
+	if (destination->scope || source->scope)
+		return destination->scope ? destination->scope : source->scope;
+
+	struct {
+		struct nlmsghdr header;
+		struct rtmsg route;
+		struct route_end ends[2];
+		char more[1024];
+	} message = {
+		{.nlmsg_len = NLMSG_LENGTH(sizeof(message.route)) + sizeof(message.ends),
+		 .nlmsg_type = RTM_GETROUTE,
+		 .nlmsg_flags = NLM_F_REQUEST},
+		{.rtm_family = address_is_v4(destination) ? AF_INET : AF_INET6},
+		.ends = {route_end(RTA_SRC, source), route_end(RTA_DST, destination)},
+	};
+	int fd = sys_socket(AF_NETLINK, SOCK_RAW | SOCK_NONBLOCK, NETLINK_ROUTE);
+
+	if (fd < 0)
+		return 0;
+	sys_send(fd, &message, message.header.nlmsg_len, 0);
+	long left = sys_recv(fd, &message, sizeof(message), 0) -
+		    (long)NLMSG_LENGTH(sizeof(message.route));
+	sys_close(fd);
+	if (message.header.nlmsg_type != RTM_NEWROUTE)
+		return 0;
+	for (struct rtattr *at = (void *)message.ends; RTA_OK(at, left); at = RTA_NEXT(at, left))
+		if (at->rta_type == RTA_OIF)
+			return *(uint32_t *)RTA_DATA(at);
+	return 0;
 }

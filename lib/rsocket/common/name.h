@@ -39,3 +39,6 @@ bool address_is_local(const struct address *address);
 
 /* The address from which the kernel would send to `destination`: 0 or a negative error number. */
 int address_of_source(const struct address *destination, struct address *source);
+
+/* The index of the interface through which the kernel would send between the two, or 0. */
+uint32_t address_interface(const struct address *source, const struct address *destination);

@@ -17,6 +17,8 @@ enum rsocket_via {
 struct rsocket_settings {
 	struct verbs_settings sizes; /* 0 leaves a size to the transport */
 	enum rsocket_via via;
+	/* A TCP program may have the port at either end, and iWARP's ports are TCP's own. */
+	bool spares_tcp;
 	uint64_t spin;	  /* nanoseconds */
 	uint64_t timeout; /* of a connect */
 };

@@ -1,6 +1,7 @@
 #include "rsocket/datagram/peers.h"
 
 #include "base/pool.h"
+#include "cm/internal.h"
 #include "rsocket/common/name.h"
 
 #define PEER_LIMIT 1024
@@ -167,7 +168,7 @@ static void on_route_event(struct verbs_id *id, const struct rdma_cm_event *even
 	struct peer *peer = container_of(id, struct peer, resolver);
 
 	if (event->event == RDMA_CM_EVENT_ADDR_RESOLVED &&
-	    rdma_resolve_route(id->cm, RESOLVE_MILLISECONDS) == 0)
+	    cm_resolve_route_in_kernel(id->cm, RESOLVE_MILLISECONDS) == 0)
 		return;
 	lock_acquire(&peer->datagram->lock);
 	if (event->event == RDMA_CM_EVENT_ROUTE_RESOLVED)

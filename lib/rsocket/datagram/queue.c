@@ -5,6 +5,8 @@
 
 #include "base/own_fd.h"
 #include "base/pool.h"
+#include "cm/internal.h"
+#include "rsocket/common/name.h"
 
 #define SLOT_BYTES (sizeof(struct ibv_grh) + PACKET_BYTES)
 #define USUAL_SLOTS 128
@@ -33,7 +35,7 @@ static int post_receive(struct queue *queue, size_t index)
 	struct ibv_sge part = {(uintptr_t)slot(queue, index), SLOT_BYTES, queue->memory->lkey};
 	struct ibv_recv_wr request = {.wr_id = index, .sg_list = &part, .num_sge = 1}, *failed;
 
-	return -ibv_post_recv(queue->id.cm->qp, &request, &failed);
+	return verb_result(ibv_post_recv(queue->id.cm->qp, &request, &failed));
 }
 
 static int measure(struct queue *queue, const struct verbs_settings *sizes)
@@ -56,9 +58,9 @@ static int create_queues(struct queue *queue)
 {
 	struct rdma_cm_id *id = queue->id.cm;
 
-	queue->channel = ibv_create_comp_channel(id->verbs);
+	queue->channel = fresh_errno(ibv_create_comp_channel(id->verbs));
 	if (!queue->channel)
-		return -errno;
+		return cm_last_error();
 	queue->channel->fd = own_fd(queue->channel->fd);
 	sys_fcntl(queue->channel->fd, F_SETFL, O_NONBLOCK);
 	queue->sends = ibv_create_cq(id->verbs, (int)queue->send_slots, NULL, NULL, 0);
@@ -130,18 +132,25 @@ void queue_close(struct queue *queue)
 		ibv_destroy_cq(queue->receives);
 	if (queue->channel) {
 		service_unwatch(queue->channel->fd);
-		own_fd_disown(queue->channel->fd);
-		ibv_destroy_comp_channel(queue->channel);
+		cm_destroy_comp_channel(queue->channel);
 	}
 	service_cancel(&queue->job);
 	verbs_id_close(&queue->id);
 }
 
-/* RoCE lists an address once for each of its versions, and only version 2 is routed. */
-static int find_gid(const struct rdma_cm_id *id, const union ibv_gid *gid)
+/*
+ * RoCE lists an address once for each interface that has it, VLANs included, and for each of its
+ * versions. The route's interface counts most, and then version 2, which alone is routed.
+ */
+static int find_gid(const struct queue *queue, const struct rdma_cm_id *id,
+		    const union ibv_gid *gid)
 {
 	struct ibv_port_attr port;
-	int found = -1;
+	struct address peer = {0};
+	int found = -1, best = -1;
+
+	address_from_socket(&peer, &id->route.addr.dst_addr, sizeof(id->route.addr.dst_storage));
+	uint32_t interface = address_interface(&queue->address, &peer);
 
 	if (ibv_query_port(id->verbs, id->port_num, &port))
 		return -1;
@@ -151,9 +160,12 @@ static int find_gid(const struct rdma_cm_id *id, const union ibv_gid *gid)
 		if (ibv_query_gid_ex(id->verbs, id->port_num, i, &entry, 0) ||
 		    memcmp(&entry.gid, gid, sizeof(*gid)) != 0)
 			continue;
-		found = i;
-		if (entry.gid_type != IBV_GID_TYPE_ROCE_V1)
-			break;
+		int merit = 2 * (entry.ndev_ifindex == interface) +
+			    (entry.gid_type != IBV_GID_TYPE_ROCE_V1);
+		if (merit > best) {
+			best = merit;
+			found = i;
+		}
 	}
 	return found;
 }
@@ -171,7 +183,7 @@ struct ibv_ah *queue_create_handle(struct queue *queue, const struct rdma_cm_id 
 				    .port_num = id->port_num};
 	/* Ethernet has no LIDs, so there every route is global. */
 	if (path->hop_limit > 1 || !path->dlid) {
-		int index = find_gid(id, &path->sgid);
+		int index = find_gid(queue, id, &path->sgid);
 
 		if (index < 0)
 			return NULL;

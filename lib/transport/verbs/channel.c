@@ -12,6 +12,7 @@
 
 /* So that a flood of requests leaves time for other jobs. */
 #define EVENTS_AT_ONCE 16
+#define DESCRIPTORS_TO_FIND_A_DEVICE 8
 /* An idle device stays open this long for the next id. Its removal may have to wait as long. */
 #define LINGER (500 * MILLISECOND)
 
@@ -133,6 +134,32 @@ static void take_events(struct job *job)
 	}
 }
 
+bool descriptors_are_scarce(void)
+{
+	int fds[DESCRIPTORS_TO_FIND_A_DEVICE];
+	bool scarce = false;
+
+	for (size_t i = 0; i < ARRAY_SIZE(fds); i++) {
+		fds[i] = own_fd(sys_open("/", O_PATH, 0));
+		scarce |= fds[i] == -EMFILE || fds[i] == -ENFILE;
+	}
+	for (size_t i = 0; i < ARRAY_SIZE(fds); i++)
+		own_fd_close(fds[i]);
+	return scarce;
+}
+
+/*
+ * Before Linux 5.12 a fork() shares pinned pages, and the parent's next write parts it from the
+ * device. libibverbs can keep them from the child, if it is told before the first registration.
+ */
+static int guard_against_fork(void)
+{
+	if (ibv_is_fork_initialized() != IBV_FORK_DISABLED || !ibv_fork_init())
+		return 0;
+	/* A program that registered memory by itself knows the risk. */
+	return own_fd_claims_devices ? -ENODEV : 0;
+}
+
 static int open_channel(void)
 {
 	struct channel *channel = calloc(1, sizeof(*channel));
@@ -144,7 +171,7 @@ static int open_channel(void)
 		cm_close_idle_devices();
 	channel->events = rdma_create_event_channel();
 	if (!channel->events) {
-		int error = verbs_last_error();
+		int error = cm_last_error();
 
 		free(channel);
 		return error;
@@ -154,7 +181,9 @@ static int open_channel(void)
 	channel->job.run = take_events;
 	list_append(&channels.all, &channel->link);
 
-	int error = sys_fcntl(channel->events->fd, F_SETFL, O_NONBLOCK);
+	int error = guard_against_fork();
+	if (!error)
+		error = sys_fcntl(channel->events->fd, F_SETFL, O_NONBLOCK);
 	if (!error)
 		error = service_watch(channel->events->fd, EPOLLIN, &channel->job);
 	if (error)
@@ -178,7 +207,7 @@ static int create_id(struct rdma_cm_id **cm, enum rdma_port_space space)
 
 	if (error)
 		return error;
-	return rdma_create_id(channels.current->events, cm, NULL, space) ? verbs_last_error() : 0;
+	return rdma_create_id(channels.current->events, cm, NULL, space) ? cm_last_error() : 0;
 }
 
 int verbs_id_open(struct verbs_id *id, enum rdma_port_space space, verbs_event_fn *handle)

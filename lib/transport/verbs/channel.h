@@ -6,8 +6,10 @@
 #pragma once
 
 #include <rdma/rdma_cma.h>
+#include <stdbool.h>
 
 #include "base/list.h"
+#include "cm/verb.h"
 
 struct verbs_id;
 
@@ -36,11 +38,17 @@ void verbs_id_move(struct verbs_id *to, struct verbs_id *from, verbs_event_fn *h
 /* Does nothing to a closed id. Destroy its queue pair first. */
 void verbs_id_close(struct verbs_id *id);
 
+/*
+ * Short of descriptors, libibverbs finds no device. If that happens as it first loads its
+ * providers, it complains on standard error and never tries again.
+ */
+bool descriptors_are_scarce(void);
+
+/* For an id that is on a device. */
+static inline bool verbs_is_iwarp(const struct rdma_cm_id *cm)
+{
+	return cm->verbs->device->transport_type == IBV_TRANSPORT_IWARP;
+}
+
 /* For a forked child. */
 void verbs_channels_forget(void);
-
-/* What the last call into the connection manager or libibverbs left in errno, negated. */
-static inline int verbs_last_error(void)
-{
-	return errno > 0 ? -errno : -EIO;
-}

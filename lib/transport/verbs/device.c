@@ -7,6 +7,7 @@
 #include "base/lock.h"
 #include "base/log.h"
 #include "base/own_fd.h"
+#include "cm/internal.h"
 #include "transport/verbs/channel.h"
 #include "wait/service.h"
 #include "wait/source.h"
@@ -60,19 +61,22 @@ static void dispatch(const struct ibv_wc *completions, int count)
 	}
 }
 
-/* One queue's worth covers all that was there at the start, however fast more arrives. */
+/*
+ * One queue's worth covers all that was there at the start, however fast more arrives. A device may
+ * give fewer completions than it has, so only none means that the queue is empty.
+ */
 static void poll_queue(struct device_queue *queue)
 {
 	struct ibv_wc completions[COMPLETIONS_AT_ONCE];
 
 	lock_acquire(&queue->lock);
-	for (uint32_t taken = 0; queue->cq && taken < queue->entries;
-	     taken += COMPLETIONS_AT_ONCE) {
+	for (uint32_t taken = 0; queue->cq && taken < queue->entries;) {
 		int count = ibv_poll_cq(queue->cq, COMPLETIONS_AT_ONCE, completions);
 
-		dispatch(completions, count);
-		if (count < COMPLETIONS_AT_ONCE)
+		if (count <= 0)
 			break;
+		dispatch(completions, count);
+		taken += (uint32_t)count;
 	}
 	lock_release(&queue->lock);
 }
@@ -207,18 +211,16 @@ static void close_device(struct device *device)
 		older = queue->older;
 		close_queue(queue);
 	}
-	if (device->channel) {
-		own_fd_disown(device->channel->fd);
-		ibv_destroy_comp_channel(device->channel);
-	}
+	if (device->channel)
+		cm_destroy_comp_channel(device->channel);
 	free(device);
 }
 
 static int open_channel(struct device *device)
 {
-	device->channel = ibv_create_comp_channel(device->context);
+	device->channel = fresh_errno(ibv_create_comp_channel(device->context));
 	if (!device->channel)
-		return verbs_last_error();
+		return cm_last_error();
 	device->channel->fd = own_fd(device->channel->fd);
 	device->source =
 		(struct source){device->channel->fd, drain_source, poll_source, arm_source};
@@ -294,7 +296,7 @@ int device_reserve(struct device_share *share, struct ibv_context *context, uint
 	if (!queue)
 		queue = add_queue(device, entries);
 	if (!queue) {
-		error = verbs_last_error();
+		error = cm_last_error();
 		if (!device->shares.count)
 			close_device(device);
 		return error;

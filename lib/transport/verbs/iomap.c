@@ -65,12 +65,13 @@ static int add_mapping(struct verbs_lane *lane, struct mapping *mapping)
 
 	if (!lane->domain)
 		return -EPIPE;
-	mapping->region.registration = ibv_reg_mr(lane->domain, area->bytes, area->size, access);
+	mapping->region.registration =
+		fresh_errno(ibv_reg_mr(lane->domain, area->bytes, area->size, access));
 	/* Only a read-only source is pinned for reading, since a write may move such pages. */
-	if (!mapping->region.registration && errno == EFAULT && !mapping->unpublished)
+	if (!mapping->region.registration && cm_last_error() == -EFAULT && !mapping->unpublished)
 		mapping->region.registration = ibv_reg_mr(lane->domain, area->bytes, area->size, 0);
 	if (!mapping->region.registration)
-		return verbs_last_error();
+		return cm_last_error();
 	area->local_key = mapping->region.registration->lkey;
 	area->remote_key = mapping->region.registration->rkey;
 
@@ -250,7 +251,8 @@ static uint32_t try_write(struct verbs_lane *lane, struct work work, bool in_pla
 	return work.size;
 }
 
-ssize_t verbs_lane_write(struct lane *base, const void *buffer, size_t size, uint64_t offset)
+ssize_t verbs_lane_write(struct lane *base, const void *buffer, size_t size, uint64_t offset,
+			 bool lent)
 {
 	struct verbs_lane *lane = verbs_lane_of(base);
 	struct work work = {.bytes = buffer, .size = (uint32_t)size_min(size, WRITE_MAX)};
@@ -262,7 +264,7 @@ ssize_t verbs_lane_write(struct lane *base, const void *buffer, size_t size, uin
 	if (!aim(lane, &work, offset))
 		return -EINVAL;
 
-	bool in_place = can_go_in_place(lane, &work);
+	bool in_place = lent && can_go_in_place(lane, &work);
 	if (!in_place && work.size > lane->settings.inline_bytes &&
 	    !lane->iomap.bounce.area.bytes) {
 		int error = open_bounce_ring(lane);

@@ -4,9 +4,11 @@
 #include "base/clock.h"
 #include "transport/verbs/state.h"
 
-/* Receives that are kept for the messages that cost no credit. */
-#define SPARE_RECEIVES 8
-/* Enough for all the notes and grants that a peer can be sent while its process is stopped. */
+/*
+ * Receives that are kept for the messages that cost no credit: all that a peer can send while we
+ * are stopped. On iWARP a message that finds no receive ends the connection.
+ */
+#define SPARE_RECEIVES 12
 #define RECOVERABLE_SPARE_RECEIVES 24
 #define REPOST_BATCH 32
 #define SCARCE_CREDITS 16
@@ -46,7 +48,7 @@ static void run_errand(struct verbs_lane *lane, struct batch *batch, enum errand
 		post_signal(lane, batch, WIRE_SIGNAL_CRAMPED, 0);
 		break;
 	case ERRAND_PROBE:
-		verbs_post(lane, batch, &(struct work){.signalled = true});
+		verbs_post_probe(lane, batch);
 		break;
 	case ERRAND_REPORT:
 		post_report(lane, batch);
@@ -231,6 +233,7 @@ static const struct lane_ops operations = {
 	.limit = limit,
 	.trim = trim,
 	.keep_alive = verbs_lane_keep_alive,
+	.fabric = verbs_lane_fabric,
 	.abandon = verbs_lane_abandon,
 	.destroy = verbs_lane_destroy,
 };
@@ -322,7 +325,7 @@ static struct layout plan_layout(const struct verbs_settings *settings)
 	layout.messages = layout.staging;
 	if (settings->inline_bytes < PAYLOAD_BYTES)
 		layout.messages += (size_t)settings->send_queue * PAYLOAD_BYTES;
-	layout.recv_ring = layout.messages + settings->recv_queue * sizeof(uint32_t);
+	layout.recv_ring = layout.messages + settings->recv_queue * sizeof(uint32_t) + 1;
 	layout.recv_ring = (layout.recv_ring + PAGE_BYTES - 1) / PAGE_BYTES * PAGE_BYTES;
 	layout.send_ring = layout.recv_ring +
 			   (settings->recoverable ? SMALL_RING_BYTES : settings->recv_buffer);
@@ -357,6 +360,7 @@ void verbs_lay_out(struct verbs_lane *lane)
 	lane->slots = (void *)memory;
 	lane->table = memory + layout.table;
 	lane->messages = (void *)(memory + layout.messages);
+	lane->probed_byte = memory + layout.recv_ring - 1;
 	if (layout.messages != layout.staging)
 		lane->queue.staging = part_of_memory(lane, layout.staging, layout.messages);
 	ring_init(&lane->out.ring, part_of_memory(lane, layout.send_ring, layout.end));
@@ -377,6 +381,7 @@ void verbs_describe(const struct verbs_lane *lane, struct wire_hello *hello)
 		.big_endian = WIRE_HOST_IS_BIG_ENDIAN,
 		.ours = true,
 		.recoverable = lane->settings.recoverable,
+		.mtu = (uint8_t)lane->settings.mtu,
 		.credits = lane->in.credits,
 		.mappings = lane->settings.iomap_entries,
 		.slots = {(uintptr_t)lane->slots, ring->remote_key, SLOT_COUNT},
@@ -389,6 +394,9 @@ void verbs_start(struct verbs_lane *lane, const struct wire_hello *peer)
 	lock_acquire(&lane->lock);
 	lane->peer = *peer;
 	lane->out.limit = peer->credits;
+	/* Another implementation may keep no receive spare, and iWARP does not wait for one. */
+	if (lane->iwarp && !peer->ours)
+		lane->out.spared = (uint16_t)size_min(peer->credits / 4, SPARE_RECEIVES);
 	lane->out.scarce = (uint16_t)size_min(peer->credits / 4, SCARCE_CREDITS);
 	verbs_take_target(lane, peer->first);
 	lane->started = true;

@@ -18,6 +18,8 @@
 #define RING_MIN 4096U
 #define RING_MAX (64 * 1024 * 1024U)
 #define INLINE_MAX 1024
+/* More than an adapter locks for the queues of one recoverable lane. */
+#define QUEUES_BYTES ((size_t)64 * 1024)
 /* How long a stopped queue pair gets to flush its receives. */
 #define FLUSH_TIME (20 * MILLISECOND)
 
@@ -58,10 +60,10 @@ static int fit_settings(struct verbs_settings *settings, struct ibv_context *con
 	bool recoverable = settings->recoverable;
 	const struct verbs_settings *usual = recoverable ? &recoverable_defaults : &plain_defaults;
 	struct ibv_device_attr device;
-	int error = ibv_query_device(context, &device);
+	int error = verb_error(ibv_query_device(context, &device));
 
 	if (error)
-		return -error;
+		return error;
 	uint32_t most = (uint32_t)size_min(size_min(device.max_qp_wr, device.max_cqe / 2),
 					   recoverable ? RECOVERABLE_QUEUE_MAX : QUEUE_MAX);
 	settings->send_queue = choose(settings->send_queue, usual->send_queue, QUEUE_MIN, most);
@@ -85,10 +87,11 @@ static int map_region(struct region *region, size_t size)
 static int register_region(struct verbs_lane *lane, struct region *region, int access)
 {
 	/* Pinned for reading only, an untouched page could be replaced at our first write. */
-	region->registration = ibv_reg_mr(lane->domain, region->area.bytes, region->area.size,
-					  access | IBV_ACCESS_LOCAL_WRITE);
+	region->registration =
+		fresh_errno(ibv_reg_mr(lane->domain, region->area.bytes, region->area.size,
+				       access | IBV_ACCESS_LOCAL_WRITE));
 	if (!region->registration)
-		return verbs_last_error();
+		return cm_last_error();
 	region->area.local_key = region->registration->lkey;
 	region->area.remote_key = region->registration->rkey;
 	return 0;
@@ -209,6 +212,10 @@ void verbs_lane_event(struct verbs_id *id, const struct rdma_cm_event *event)
 	case RDMA_CM_EVENT_UNREACHABLE:
 		break_and_release(lane, "the peer disconnected", FLUSH_TIME);
 		break;
+	case RDMA_CM_EVENT_ADDR_CHANGE:
+		/* A bond has changed its port. Some devices carry the queue pair over. */
+		verbs_check_path(lane);
+		break;
 	default:
 		break;
 	}
@@ -307,6 +314,7 @@ void verbs_lane_destroy(struct lane *base)
 	service_cancel(&lane->chores);
 	service_cancel(&lane->flush);
 	service_cancel(&lane->probe);
+	service_cancel(&lane->watch.job);
 	verbs_iomap_free(lane);
 	unmap_region(&lane->iomap.bounce);
 	unmap_region(&lane->memory);
@@ -316,7 +324,10 @@ void verbs_lane_destroy(struct lane *base)
 	service_release();
 }
 
-/* No call tells how much a device takes inline, so this asks for less until it is accepted. */
+/*
+ * No call tells how much a device takes inline, and no one error says that it was too much. So this
+ * asks for less until it is accepted.
+ */
 static int create_queue_pair(struct verbs_lane *lane)
 {
 	struct verbs_settings *settings = &lane->settings;
@@ -332,11 +343,27 @@ static int create_queue_pair(struct verbs_lane *lane)
 
 		if (!rdma_create_qp(lane->cm, lane->domain, &attributes))
 			break;
-		if (errno != EINVAL || !settings->inline_bytes)
-			return verbs_last_error();
+		if (!settings->inline_bytes)
+			return cm_last_error();
 	}
 	lane->qp = lane->cm->qp;
 	return 0;
+}
+
+/* An adapter's queues lock memory too, and it gives the same error when it has run out of either.
+ */
+static enum verbs_shortage why_no_queue(struct verbs_lane *lane)
+{
+	struct region trial = {0};
+
+	if (map_region(&trial, QUEUES_BYTES)) {
+		unmap_region(&trial);
+		return VERBS_SHORT_OF_QUEUES;
+	}
+	int error = register_region(lane, &trial, 0);
+	verbs_region_deregister(&trial);
+	unmap_region(&trial);
+	return error ? VERBS_SHORT_OF_LOCKED_MEMORY : VERBS_SHORT_OF_QUEUES;
 }
 
 static int create_queues(struct verbs_lane *lane, enum verbs_shortage *shortage)
@@ -344,18 +371,22 @@ static int create_queues(struct verbs_lane *lane, enum verbs_shortage *shortage)
 	struct ibv_context *context = lane->cm->verbs;
 	int error = fit_settings(&lane->settings, context);
 
-	if (!error)
-		error = device_reserve(&lane->share, context,
-				       lane->settings.send_queue + lane->settings.recv_queue);
-	if (error == -ENOBUFS)
-		*shortage = VERBS_SHORT_OF_QUEUES;
 	if (error)
 		return error;
-	lane->domain = ibv_alloc_pd(context);
-	error = lane->domain ? create_queue_pair(lane) : verbs_last_error();
+	lane->domain = fresh_errno(ibv_alloc_pd(context));
+	if (!lane->domain) {
+		*shortage = VERBS_SHORT_OF_QUEUES;
+		return cm_last_error();
+	}
+	error = device_reserve(&lane->share, context,
+			       lane->settings.send_queue + lane->settings.recv_queue);
+	if (error && error != -ENOBUFS)
+		return error;
+	if (!error)
+		error = create_queue_pair(lane);
 	/* EINVAL comes from a request that its sender has withdrawn. */
 	if (error && error != -EINVAL)
-		*shortage = VERBS_SHORT_OF_QUEUES;
+		*shortage = why_no_queue(lane);
 	return error;
 }
 
@@ -368,7 +399,9 @@ static int create_resources(struct verbs_lane *lane, enum verbs_shortage *shorta
 	error = map_region(&lane->memory, verbs_memory_size(lane));
 	if (error)
 		return error;
-	error = register_region(lane, &lane->memory, IBV_ACCESS_REMOTE_WRITE);
+	error = register_region(lane, &lane->memory,
+				IBV_ACCESS_REMOTE_WRITE |
+					(lane->settings.recoverable ? IBV_ACCESS_REMOTE_READ : 0));
 	if (error) {
 		*shortage = VERBS_SHORT_OF_LOCKED_MEMORY;
 		return error;
@@ -393,11 +426,12 @@ int verbs_lane_create(struct verbs_setup *setup, bool passive)
 	service_hold();
 	lane->settings = setup->settings;
 	lane->passive = passive;
-	lane->iwarp = cm->verbs->device->transport_type == IBV_TRANSPORT_IWARP;
+	lane->iwarp = verbs_is_iwarp(cm);
 	lane->cm = cm;
 	lane->share.complete = verbs_complete;
 	lane->share.lose = lose_device;
 	lane->chores.run = verbs_do_chores;
+	verbs_watch_init(lane, setup->patience);
 
 	int error = create_resources(lane, &setup->shortage);
 	if (error) {

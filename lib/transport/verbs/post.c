@@ -17,6 +17,8 @@ void verbs_submit(struct verbs_lane *lane, struct batch *batch)
 	device_call_end(cancel_state);
 	if (unlikely(error))
 		verbs_fail(lane, "the device refused a send");
+	if (unlikely(lane->watch.rests))
+		verbs_watch_begin(lane);
 }
 
 static inline struct ibv_send_wr *add_request(struct verbs_lane *lane, struct batch *batch,
@@ -32,7 +34,9 @@ static inline struct ibv_send_wr *add_request(struct verbs_lane *lane, struct ba
 	request->num_sge = work->size != 0;
 	request->opcode = opcode;
 	request->send_flags =
-		work->size && work->size <= lane->settings.inline_bytes ? IBV_SEND_INLINE : 0;
+		work->size && work->size <= lane->settings.inline_bytes && !work->reads
+			? IBV_SEND_INLINE
+			: 0;
 	request->imm_data = htobe32(work->message);
 	request->wr.rdma.remote_addr = work->address;
 	request->wr.rdma.rkey = work->remote_key;
@@ -83,7 +87,8 @@ void verbs_post(struct verbs_lane *lane, struct batch *batch, const struct work 
 	struct ibv_send_wr *last;
 
 	if (!work->message)
-		last = add_request(lane, batch, IBV_WR_RDMA_WRITE, work);
+		last = add_request(lane, batch, work->reads ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE,
+				   work);
 	else if (unlikely(lane->iwarp))
 		last = add_iwarp_requests(lane, batch, work);
 	else

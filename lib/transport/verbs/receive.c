@@ -115,8 +115,8 @@ static bool take_growth_request(struct verbs_lane *lane, uint32_t size)
 	return true;
 }
 
-/* `slots` is how many the message can have brought. False if it breaks the protocol. */
-static inline bool obey(struct verbs_lane *lane, struct wire_message message, uint32_t slots)
+/* False if it breaks the protocol. */
+static inline bool obey(struct verbs_lane *lane, struct wire_message message)
 {
 	switch (message.kind) {
 	case WIRE_DATA_AND_CREDIT:
@@ -126,9 +126,10 @@ static inline bool obey(struct verbs_lane *lane, struct wire_message message, ui
 		return take_data(lane, message.value);
 	case WIRE_CREDIT:
 		lane->out.limit = message.limit;
-		return verbs_take_slots(lane, slots);
+		return verbs_take_slots(lane, message.slots);
 	case WIRE_CONSUMED:
-		return verbs_take_consumed(lane, message.value) && verbs_take_slots(lane, slots);
+		return verbs_take_consumed(lane, message.value) &&
+		       verbs_take_slots(lane, message.slots);
 	case WIRE_MAPPING:
 		lane->in.messages++;
 		return true;
@@ -148,9 +149,9 @@ static inline bool obey(struct verbs_lane *lane, struct wire_message message, ui
 	}
 }
 
-static inline void take_message(struct verbs_lane *lane, uint32_t message, uint32_t slots)
+static inline void take_message(struct verbs_lane *lane, uint32_t message)
 {
-	if (likely(obey(lane, wire_decode(message, lane->settings.recoverable), slots)))
+	if (likely(obey(lane, wire_decode(message, lane->settings.recoverable))))
 		return;
 	lane->ended = true;
 	verbs_fail(lane, "the peer broke the protocol");
@@ -167,8 +168,7 @@ static void take_stored_message(struct verbs_lane *lane)
 	uint32_t message = lane->messages[lane->in.next_completed];
 
 	lane->in.next_completed = next_index(lane, lane->in.next_completed);
-	take_message(lane, lane->iwarp && verbs_peer_swaps(lane) ? bswap_32(message) : message,
-		     SLOT_COUNT);
+	take_message(lane, lane->iwarp && verbs_peer_swaps(lane) ? bswap_32(message) : message);
 }
 
 void verbs_take_early_messages(struct verbs_lane *lane)
@@ -188,7 +188,7 @@ void verbs_take_receive_completion(struct verbs_lane *lane, const struct ibv_wc 
 	uint32_t message = immediate ? be32toh(completion->imm_data) : 0;
 
 	if (likely(lane->started && !lane->iwarp)) {
-		take_message(lane, message, completion->byte_len != 0);
+		take_message(lane, message);
 		return;
 	}
 	if (lane->started) {
@@ -212,8 +212,9 @@ int verbs_post_receives(struct verbs_lane *lane)
 		uint32_t count = (uint32_t)size_min(in->unposted, RECEIVES_AT_ONCE);
 
 		for (uint32_t i = 0; i < count; i++)
-			requests[i] = (struct ibv_recv_wr){
-				(uintptr_t)&lane->share, &requests[i + 1], &parts[i], lane->iwarp};
+			requests[i] =
+				(struct ibv_recv_wr){(uintptr_t)&lane->share, &requests[i + 1],
+						     lane->iwarp ? &parts[i] : NULL, lane->iwarp};
 		for (uint32_t i = 0; lane->iwarp && i < count; i++) {
 			parts[i] = (struct ibv_sge){(uintptr_t)&lane->messages[in->next_posted],
 						    sizeof(uint32_t), lane->memory.area.local_key};
@@ -222,10 +223,10 @@ int verbs_post_receives(struct verbs_lane *lane)
 		requests[count - 1].next = NULL;
 
 		int cancel_state = device_call_begin();
-		int error = ibv_post_recv(lane->qp, requests, &refused);
+		int error = verb_result(ibv_post_recv(lane->qp, requests, &refused));
 		device_call_end(cancel_state);
 		if (error)
-			return -error;
+			return error;
 		in->unposted -= count;
 	}
 	in->limit = (uint16_t)(in->credits + in->messages);
@@ -263,10 +264,10 @@ static uint32_t encode_credit(struct inbound *in)
 	return wire_encode(WIRE_TYPE_CREDIT, in->limit);
 }
 
-static uint32_t encode_consumed(struct inbound *in, uint64_t consumed)
+static uint32_t encode_consumed(struct inbound *in, enum wire_type type, uint64_t consumed)
 {
 	in->reported = consumed;
-	return wire_encode(WIRE_TYPE_CONSUMED, (uint32_t)consumed);
+	return wire_encode(type, (uint32_t)consumed);
 }
 
 static void grant(struct verbs_lane *lane, struct batch *batch, uint64_t consumed, uint64_t most)
@@ -282,8 +283,9 @@ static void grant(struct verbs_lane *lane, struct batch *batch, uint64_t consume
 	if (verbs_peer_swaps(lane))
 		slot = wire_swap_buffer(slot);
 	verbs_post_control(lane, batch,
-			   lane->settings.recoverable ? encode_consumed(in, consumed)
-						      : encode_credit(in),
+			   lane->settings.recoverable
+				   ? encode_consumed(in, WIRE_TYPE_GRANT, consumed)
+				   : encode_credit(in),
 			   &slot, sizeof(slot), offset, false);
 }
 
@@ -307,7 +309,8 @@ static uint64_t report_the_end(struct verbs_lane *lane, struct batch *batch, uin
 	uint64_t end = arrived_bytes(in);
 
 	if (consumed == end && in->reported != end && verbs_can_post(lane))
-		verbs_post_control(lane, batch, encode_consumed(in, end), NULL, 0, 0, false);
+		verbs_post_control(lane, batch, encode_consumed(in, WIRE_TYPE_CONSUMED, end), NULL,
+				   0, 0, false);
 	return in->reported == end ? UINT64_MAX : end;
 }
 
@@ -333,7 +336,10 @@ void verbs_post_grants(struct verbs_lane *lane, struct batch *batch)
 {
 	struct inbound *in = &lane->in;
 
-	if (in->unposted >= in->repost_batch && verbs_post_receives(lane))
+	/* A message that cost no credit took a spare receive, which cannot wait for a batch. */
+	bool spares_are_short = in->unposted != (uint16_t)(in->credits + in->messages - in->limit);
+
+	if ((in->unposted >= in->repost_batch || spares_are_short) && verbs_post_receives(lane))
 		verbs_fail(lane, "the device refused a receive");
 	if (atomic_load(&in->consumed) >= atomic_load(&in->attend_at))
 		attend_to_consumption(lane, batch);

@@ -18,7 +18,7 @@
 
 static uint16_t credits_left(const struct outbound *out)
 {
-	return (uint16_t)(out->limit - out->messages);
+	return (uint16_t)(out->limit - out->spared - out->messages);
 }
 
 static uint64_t buffer_room(const struct outbound *out)
@@ -258,6 +258,8 @@ void verbs_take_send_completion(struct verbs_lane *lane)
 		lane->iomap.in_place_request = 0;
 		verbs_raise(lane, LANE_EVENT_IO);
 	}
+	if (unlikely(queue->done.requests <= lane->trial.last))
+		verbs_raise(lane, LANE_EVENT_NEWS);
 	lane->iomap.blocked = false;
 }
 

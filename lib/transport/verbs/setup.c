@@ -1,11 +1,13 @@
+#include "base/address.h"
 #include "base/clock.h"
+#include "cm/internal.h"
 #include "transport/verbs/state.h"
 
 #define RESOLVE_MILLISECONDS 2000
 /* One short of the most, which Soft-RoCE takes as for ever. */
 #define RETRIES 6
 #define RNR_RETRY_FOR_EVER 7
-/* 4.096 microseconds times 2 to this power, tried seven times: a dead link shows in about 2 s. */
+/* 4.096 microseconds times 2 to this power, tried seven times: 2 s, if the device allows it. */
 #define RECOVERABLE_ACK_TIMEOUT 16
 /* 1.28 ms. The connection manager's choice stalls a peer for 655 ms when it finds no receive. */
 #define RNR_TIMER 14
@@ -27,10 +29,87 @@ static void read_private_data(const struct rdma_cm_event *event, size_t offset, 
 		       size_min(size, parameters->private_data_len - offset));
 }
 
-static void read_gids(const struct rdma_cm_id *cm, struct verbs_end *ours, struct verbs_end *theirs)
+static void name_by_address(struct verbs_end *end, const struct sockaddr_storage *name)
 {
-	ours->gid = cm->route.addr.addr.ibaddr.sgid;
-	theirs->gid = cm->route.addr.addr.ibaddr.dgid;
+	struct address address = {0};
+
+	address_from_socket(&address, (const struct sockaddr *)name, sizeof(*name));
+	memcpy(&end->gid, &address.host, sizeof(end->gid));
+	end->queue_pair = address.port;
+}
+
+/* iWARP tells neither end the other's GID or queue pair. */
+static void name_ends(const struct rdma_cm_id *cm, struct verbs_end *ours, struct verbs_end *theirs)
+{
+	if (verbs_is_iwarp(cm)) {
+		name_by_address(ours, &cm->route.addr.src_storage);
+		name_by_address(theirs, &cm->route.addr.dst_storage);
+	} else {
+		ours->gid = cm->route.addr.addr.ibaddr.sgid;
+		theirs->gid = cm->route.addr.addr.ibaddr.dgid;
+	}
+}
+
+/* A `limit` of 0 is none. */
+static enum ibv_mtu limit_mtu(enum ibv_mtu mtu, unsigned limit)
+{
+	return limit && limit < mtu ? limit : mtu;
+}
+
+/* On RoCE a path has the connecting host's MTU, whatever the other's. */
+static enum ibv_mtu path_mtu(const struct rdma_cm_id *cm)
+{
+	return limit_mtu(IBV_MTU_4096, cm->route.num_paths ? cm->route.path_rec->mtu : 0);
+}
+
+static enum ibv_mtu largest_mtu(const struct verbs_setup *setup)
+{
+	struct rdma_cm_id *cm = setup->id.cm;
+	struct ibv_port_attr port = {0};
+
+	ibv_query_port(cm->verbs, cm->port_num, &port);
+	return limit_mtu(limit_mtu(path_mtu(cm), port.active_mtu), setup->settings.mtu);
+}
+
+static void take_replys_mtu(struct cm_path_changes *changes, const struct rdma_cm_event *reply)
+{
+	struct wire_hello hello;
+
+	if (!wire_decode_hello(&hello, reply->param.conn.private_data,
+			       reply->param.conn.private_data_len))
+		changes->mtu = hello.mtu;
+}
+
+/* A request names the largest MTU that its end can use, and the reply chooses. */
+static void shape_path(struct verbs_setup *setup, const struct wire_hello *request)
+{
+	struct cm_path_changes *changes = cm_path_changes(setup->id.cm);
+
+	setup->settings.mtu = largest_mtu(setup);
+	if (!request) {
+		changes->read_reply = take_replys_mtu;
+		return;
+	}
+	/* A peer that names none uses the path's. */
+	setup->settings.mtu = request->mtu ? limit_mtu(setup->settings.mtu, request->mtu) : 0;
+	changes->mtu = setup->settings.mtu;
+	changes->traffic_class = setup->settings.traffic_class;
+}
+
+static struct fabric describe_fabric(const struct verbs_setup *setup)
+{
+	struct rdma_cm_id *cm = setup->id.cm;
+	uint8_t traffic_class = setup->settings.traffic_class;
+
+	return (struct fabric){
+		.device = (uint16_t)ibv_get_device_index(cm->verbs->device),
+		.traffic_class = traffic_class || !cm->route.num_paths
+					 ? traffic_class
+					 : cm->route.path_rec->traffic_class,
+		.port = cm->port_num,
+		.mtu = verbs_is_iwarp(cm) ? largest_mtu(setup)
+				    : limit_mtu(path_mtu(cm), cm_path_changes(cm)->mtu),
+	};
 }
 
 static void read_names(struct verbs_setup *setup)
@@ -88,7 +167,8 @@ static int finish(struct verbs_setup *setup, const struct rdma_cm_event *event)
 	struct wire_hello hello;
 
 	if (!lane->passive) {
-		peer->queue_pair = event->param.conn.qp_num;
+		if (!lane->iwarp)
+			peer->queue_pair = event->param.conn.qp_num;
 		read_private_data(event, 0, peer->hello, sizeof(peer->hello));
 		read_private_data(event, WIRE_HELLO_BYTES, setup->extra, sizeof(setup->extra));
 	}
@@ -101,6 +181,7 @@ static int finish(struct verbs_setup *setup, const struct rdma_cm_event *event)
 			      IBV_QP_MIN_RNR_TIMER);
 
 	read_names(setup);
+	lane->fabric = describe_fabric(setup);
 	service_cancel(&setup->timer);
 	setup->lane = NULL;
 	verbs_id_move(&lane->id, &setup->id, verbs_lane_event);
@@ -128,7 +209,8 @@ static int send_hello(struct verbs_setup *setup, const struct rdma_cm_event *req
 		return error;
 	verbs_describe(setup->lane, &hello);
 	wire_encode_hello(ours->hello, &hello);
-	ours->queue_pair = setup->lane->qp->qp_num;
+	if (!setup->lane->iwarp)
+		ours->queue_pair = setup->lane->qp->qp_num;
 	memcpy(data + size, ours->hello, WIRE_HELLO_BYTES);
 	size += WIRE_HELLO_BYTES;
 	if (setup->compose) {
@@ -139,19 +221,19 @@ static int send_hello(struct verbs_setup *setup, const struct rdma_cm_event *req
 		size += extra;
 	}
 
-	/* iWARP's own set-up ends with an RDMA read by the active end. */
-	bool iwarp = setup->lane->iwarp;
+	/* iWARP's own set-up ends with an RDMA read by the active end, and path.c reads too. */
+	bool iwarp = setup->lane->iwarp, recoverable = setup->settings.recoverable;
 	struct rdma_conn_param parameters = {
 		.private_data = data,
 		.private_data_len = (uint8_t)size,
-		.responder_resources = iwarp && request,
-		.initiator_depth = iwarp && !request,
+		.responder_resources = recoverable || (iwarp && request),
+		.initiator_depth = recoverable || (iwarp && !request),
 		.flow_control = 1,
 		.retry_count = RETRIES,
 		.rnr_retry_count = RNR_RETRY_FOR_EVER,
 	};
 	error = request ? rdma_accept(cm, &parameters) : rdma_connect(cm, &parameters);
-	return error ? verbs_last_error() : 0;
+	return error ? cm_last_error() : 0;
 }
 
 static int resolve_milliseconds(const struct verbs_setup *setup)
@@ -162,14 +244,17 @@ static int resolve_milliseconds(const struct verbs_setup *setup)
 static int resolve_route(struct verbs_setup *setup)
 {
 	struct rdma_cm_id *cm = setup->id.cm;
-	int error;
 
-	if (setup->route)
-		error = rdma_set_option(cm, RDMA_OPTION_IB, RDMA_OPTION_IB_PATH,
-					(void *)setup->route, setup->route_bytes);
-	else
-		error = rdma_resolve_route(cm, resolve_milliseconds(setup));
-	return error ? verbs_last_error() : 0;
+	/* The class goes into the route, and with it the priority that switches see. */
+	if (setup->settings.traffic_class)
+		rdma_set_option(cm, RDMA_OPTION_ID, RDMA_OPTION_ID_TOS,
+				&setup->settings.traffic_class, sizeof(uint8_t));
+	if (!setup->route)
+		return cm_resolve_route_in_kernel(cm, resolve_milliseconds(setup));
+	return rdma_set_option(cm, RDMA_OPTION_IB, RDMA_OPTION_IB_PATH, (void *)setup->route,
+			       setup->route_bytes)
+		       ? cm_last_error()
+		       : 0;
 }
 
 static bool is_our_own_lack(int error)
@@ -185,7 +270,8 @@ static int advance(struct verbs_setup *setup, const struct rdma_cm_event *event)
 	case RDMA_CM_EVENT_ADDR_RESOLVED:
 		return resolve_route(setup);
 	case RDMA_CM_EVENT_ROUTE_RESOLVED:
-		read_gids(setup->id.cm, &setup->ends.active, &setup->ends.passive);
+		name_ends(setup->id.cm, &setup->ends.active, &setup->ends.passive);
+		shape_path(setup, NULL);
 		return send_hello(setup, NULL);
 	case RDMA_CM_EVENT_ESTABLISHED:
 		return finish(setup, event);
@@ -230,7 +316,7 @@ int verbs_connect(struct verbs_setup *setup, struct verbs_id *bound, const struc
 	if (!error &&
 	    rdma_resolve_addr(setup->id.cm, (struct sockaddr *)source,
 			      (struct sockaddr *)destination, resolve_milliseconds(setup)))
-		error = verbs_last_error();
+		error = cm_last_error();
 	if (error) {
 		verbs_cancel(setup);
 		return error;
@@ -247,7 +333,7 @@ int verbs_read_request(const struct rdma_cm_event *request, struct verbs_ends *e
 	struct wire_hello hello;
 
 	*ends = (struct verbs_ends){.active.queue_pair = request->param.conn.qp_num};
-	read_gids(request->id, &ends->passive, &ends->active);
+	name_ends(request->id, &ends->passive, &ends->active);
 	read_private_data(request, offset, ends->active.hello, WIRE_HELLO_BYTES);
 	read_private_data(request, offset + WIRE_HELLO_BYTES, extra, VERBS_REQUEST_EXTRA_BYTES);
 	return wire_decode_hello(&hello, ends->active.hello, WIRE_HELLO_BYTES);
@@ -263,6 +349,7 @@ int verbs_accept(struct verbs_setup *setup, const struct rdma_cm_event *request)
 		return error;
 	verbs_id_adopt(&setup->id, request, handle_event);
 	read_names(setup);
+	shape_path(setup, &hello);
 	error = send_hello(setup, request);
 	if (error)
 		verbs_cancel(setup);

@@ -6,6 +6,7 @@
  *	post.c     work requests, and room in the send queue
  *	send.c     our bytes and notes, and what the peer says about them
  *	receive.c  the peer's bytes and notes, and the credits and buffers that we grant
+ *	path.c     whether the path between the devices works
  *	iomap.c    writes into the program's own memory
  *	lane.c     completions, and the operations that join the two directions
  *
@@ -61,6 +62,7 @@ struct outbound {
 	uint64_t released; /* consumed by the peer; on a plain lane, just sent */
 	uint64_t posted, accepted, granted;
 	uint16_t messages, limit; /* the peer's credit */
+	uint16_t spared;	  /* credits that are never used */
 	uint16_t scarce;	  /* with no more credits than this, small sends are merged */
 	bool filling;		  /* a send is copying without the lock */
 	bool lacked;		  /* the owner waits for room */
@@ -112,6 +114,20 @@ struct iomap {
 	bool blocked;		   /* a write waits for a completion */
 };
 
+/* Numbers here count the requests of the send queue. */
+struct trial {
+	uint64_t small, last;
+};
+
+struct watch {
+	struct job job;
+	uint64_t interval;
+	bool rests;	 /* until the next request */
+	uint64_t probed; /* up to the last probe */
+	uint64_t done;	 /* at the last look */
+	unsigned misses; /* looks in a row that saw no progress */
+};
+
 /* Things to say to the peer as soon as the send queue has room. */
 enum errand {
 	ERRAND_GREET = 1,
@@ -142,6 +158,9 @@ struct verbs_lane {
 	struct outbound out;
 	struct inbound in;
 	struct iomap iomap;
+	struct trial trial;
+	struct watch watch;
+	struct fabric fabric;
 
 	/* The peer can write all of `memory`, so nothing is read from it twice. */
 	struct region memory;
@@ -149,6 +168,7 @@ struct verbs_lane {
 	volatile void *table; /* mappings or a mailbox */
 	/* One for each receive: iWARP's land here, and those that come before the start wait. */
 	volatile uint32_t *messages;
+	char *probed_byte; /* where a probe reads to */
 
 	bool send_growth_asked;
 	uint32_t recv_growth_asked; /* bytes */
@@ -239,6 +259,7 @@ struct work {
 	uint32_t remote_key;
 	uint32_t message;
 	bool signalled;
+	bool reads; /* from the peer instead, with no message */
 };
 
 /* Whether one more work fits. On iWARP it is two requests. */
@@ -288,6 +309,14 @@ void verbs_take_early_messages(struct verbs_lane *lane);
 /* Posts the `unposted` receives: 0 or a negative error number. */
 int verbs_post_receives(struct verbs_lane *lane);
 void verbs_post_grants(struct verbs_lane *lane, struct batch *batch);
+
+/* path.c */
+
+void verbs_post_probe(struct verbs_lane *lane, struct batch *batch);
+void verbs_watch_begin(struct verbs_lane *lane);
+/* These two without the lock. A `patience` of 0 leaves the path unwatched. */
+void verbs_watch_init(struct verbs_lane *lane, uint64_t patience);
+void verbs_check_path(struct verbs_lane *lane);
 
 /* iomap.c */
 

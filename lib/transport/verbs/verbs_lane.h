@@ -23,13 +23,16 @@ struct verbs_settings {
 	uint32_t send_buffer, recv_buffer; /* bytes; for a recoverable lane, what it may grow to */
 	uint32_t iomap_entries;		   /* mappings that the peer may publish; none by default */
 	bool recoverable;		   /* both ends must agree */
+	/* The connecting end's marks both directions. 0 leaves it to the peer and the device. */
+	uint8_t traffic_class;
+	enum ibv_mtu mtu; /* at most this */
 };
 
 /* The private data that follows the wire's own: this much fits a request over IP. */
 #define VERBS_REQUEST_EXTRA_BYTES 16
-#define VERBS_REPLY_EXTRA_BYTES 64
+#define VERBS_REPLY_EXTRA_BYTES 128
 
-/* Who is at each end of a lane, as the devices see it. */
+/* Who is at each end of a lane, as the devices see it. On iWARP, by address and port. */
 struct verbs_ends {
 	struct verbs_end {
 		union ibv_gid gid;
@@ -42,7 +45,8 @@ struct verbs_ends {
 struct verbs_setup {
 	struct verbs_settings settings; /* replaced by the sizes in force */
 	uint64_t timeout;		/* nanoseconds, or FOREVER; -ETIMEDOUT follows */
-	const void *route;		/* RDMA_ROUTE's records, or NULL; kept until `done` */
+	uint64_t patience; /* a path that answers nothing for this long breaks the lane; or 0 */
+	const void *route; /* RDMA_ROUTE's records, or NULL; kept until `done` */
 	size_t route_bytes;
 	lane_notify_fn *notify; /* may be NULL; may run just before `done` */
 	void *owner;
@@ -90,6 +94,21 @@ void verbs_lane_keep_alive(struct lane *lane, uint64_t interval);
 void verbs_lane_greet(struct lane *lane, const uint8_t greeting[WIRE_GREETING_BYTES]);
 bool verbs_lane_greeting(struct lane *lane, uint8_t greeting[WIRE_GREETING_BYTES]);
 
+/*
+ * Recoverable lanes, before any byte or greeting: tries a small packet, and then one of the full
+ * size each way. The peer's process has no part in it. Each step forward is LANE_EVENT_NEWS.
+ */
+enum verbs_trial {
+	VERBS_TRIAL_UNANSWERED,
+	VERBS_TRIAL_SMALL_PASSED,
+	VERBS_TRIAL_PASSED,
+};
+
+void verbs_lane_begin_trial(struct lane *lane);
+enum verbs_trial verbs_lane_trial(struct lane *lane);
+
+struct fabric verbs_lane_fabric(const struct lane *lane);
+
 /* Sends later notifications to another owner. */
 void verbs_lane_hand_over(struct lane *lane, lane_notify_fn *notify, void *owner);
 
@@ -108,8 +127,10 @@ int verbs_lane_unmap(struct lane *lane, void *buffer, size_t size);
 
 /*
  * Writes into the peer's mapping at `offset`: a count, -EAGAIN (wait for POLLOUT), -EPIPE, or
- * -EINVAL if no mapping covers the offset. The device reads a large write from a mapped buffer in
- * place, until verbs_lane_writing() is false; its turning false raises LANE_EVENT_IO.
+ * -EINVAL if no mapping covers the offset. If the buffer is `lent` and mapped, the device reads a
+ * large write in place, until verbs_lane_writing() is false; its turning false raises
+ * LANE_EVENT_IO.
  */
-ssize_t verbs_lane_write(struct lane *lane, const void *buffer, size_t size, uint64_t offset);
+ssize_t verbs_lane_write(struct lane *lane, const void *buffer, size_t size, uint64_t offset,
+			 bool lent);
 bool verbs_lane_writing(struct lane *lane);

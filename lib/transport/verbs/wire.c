@@ -19,7 +19,7 @@ struct hello_layout {
 	uint8_t version, flags;
 	uint16_t credits;
 	uint8_t extensions; /* the first of three bytes that version 1 reserves and ignores */
-	uint8_t reserved[2];
+	uint8_t mtu, reserved;
 	uint8_t mappings;
 	struct wire_buffer slots, first;
 };
@@ -63,6 +63,7 @@ void wire_encode_hello(uint8_t bytes[WIRE_HELLO_BYTES], const struct wire_hello 
 		.credits = htobe16(hello->credits),
 		.extensions = (hello->ours ? EXTENSION_OURS : 0) |
 			      (hello->recoverable ? EXTENSION_RECOVERABLE : 0),
+		.mtu = hello->mtu,
 		.mappings = encode_mappings(hello->mappings),
 		.slots = swap_big_endian(hello->slots),
 		.first = swap_big_endian(hello->first),
@@ -84,6 +85,7 @@ int wire_decode_hello(struct wire_hello *hello, const void *bytes, size_t size)
 		.big_endian = layout.flags & FLAG_BIG_ENDIAN,
 		.ours = layout.extensions & EXTENSION_OURS,
 		.recoverable = layout.extensions & EXTENSION_RECOVERABLE,
+		.mtu = layout.mtu,
 		.credits = be16toh(layout.credits),
 		.mappings = layout.flags & FLAG_MAPPINGS ? decode_mappings(layout.mappings) : 0,
 		.slots = swap_big_endian(layout.slots),
@@ -142,8 +144,12 @@ struct wire_message wire_decode_rare(uint32_t message, bool recoverable)
 		return decode_signal(value >> SIGNAL_SHIFT, (uint8_t)value);
 	case WIRE_TYPE_CONSUMED:
 		return recoverable ? plain(WIRE_CONSUMED, value) : plain(WIRE_INVALID, 0);
+	case WIRE_TYPE_GRANT:
+		return (struct wire_message){recoverable ? WIRE_CONSUMED : WIRE_INVALID, value, 0,
+					     1};
 	case WIRE_TYPE_CREDIT:
-		return (struct wire_message){.kind = WIRE_CREDIT, .limit = (uint16_t)value};
+		/* On a plain lane, only the slot itself tells whether one came. */
+		return (struct wire_message){WIRE_CREDIT, 0, (uint16_t)value, !recoverable};
 	case WIRE_TYPE_MAPPING:
 		return plain(recoverable ? WIRE_INVALID : WIRE_MAPPING, 0);
 	case WIRE_TYPE_CONTROL:

@@ -40,6 +40,7 @@ struct wire_hello {
 	bool big_endian;
 	bool ours; /* returns the credits of mappings, and takes data across adjacent buffers */
 	bool recoverable;
+	uint8_t mtu; /* enum ibv_mtu: the most that a request allows, or what a reply chose; or 0 */
 	uint16_t credits;
 	uint32_t mappings;
 	struct wire_buffer slots; /* `length` counts them */
@@ -65,6 +66,7 @@ enum wire_type {
 	WIRE_TYPE_SIGNAL = 2,	       /* recoverable */
 	WIRE_TYPE_CONSUMED = 3,	       /* recoverable */
 	WIRE_TYPE_CREDIT = 4,
+	WIRE_TYPE_GRANT = 5, /* recoverable */
 	WIRE_TYPE_MAPPING = 6,
 	WIRE_TYPE_CONTROL = 7,
 };
@@ -116,6 +118,7 @@ struct wire_message {
 	} kind;
 	uint32_t value;
 	uint16_t limit;
+	uint8_t slots; /* how many it can have brought */
 };
 
 struct wire_message wire_decode_rare(uint32_t message, bool recoverable);
@@ -127,9 +130,9 @@ static inline struct wire_message wire_decode(uint32_t message, bool recoverable
 	uint32_t type = message >> WIRE_VALUE_BITS;
 
 	if (type == WIRE_TYPE_DATA && value)
-		return (struct wire_message){WIRE_DATA, value, 0};
+		return (struct wire_message){WIRE_DATA, value, 0, 0};
 	if (type == WIRE_TYPE_DATA_AND_CREDIT && recoverable && count)
 		return (struct wire_message){WIRE_DATA_AND_CREDIT, count,
-					     (uint16_t)(value >> WIRE_SHORT_COUNT_BITS)};
+					     (uint16_t)(value >> WIRE_SHORT_COUNT_BITS), 0};
 	return wire_decode_rare(message, recoverable);
 }

@@ -1,4 +1,5 @@
 /* The grammar of one rule: ACTION ROLE ADDRESS:PORTS [NAME=VALUE]... */
+#include <ctype.h>
 #include <fnmatch.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -15,6 +16,7 @@
 #define GIB (UINT64_C(1) << 30)
 #define CAUSE_BYTES 768
 #define FIXED_WORDS 3
+#define ECN_BITS 2
 #define FIRST_CAPACITY 4
 /* Quotes a bad word, cut short so that the cause after it stays in sight. */
 #define WORD "'%.80s'"
@@ -142,6 +144,51 @@ static bool parse_key(struct rules_reader *reader, struct rule *rule, char *valu
 	return have_memory(reader, rule->key_path);
 }
 
+static bool parse_handshake(struct rules_reader *reader, struct rule *rule, char *value)
+{
+	static const char *const names[] = {[HANDSHAKE_FORK] = "fork", [HANDSHAKE_MPA] = "mpa"};
+	int handshake = word_index(value, names, ARRAY_SIZE(names));
+
+	if (handshake < 0)
+		return reader_fail(reader, "write handshake=fork or handshake=mpa, or leave it out",
+				   "unknown handshake " WORD, value);
+	if (rule->route.action != RULE_DIRECT)
+		return reader_fail(reader, "use direct for a peer that runs upstream's preload",
+				   "only direct has a handshake");
+	rule->route.handshake = (enum rule_handshake)handshake;
+	return true;
+}
+
+/* The class is the number shifted left. Switches' manuals give it in decimal or hexadecimal. */
+static bool parse_class(struct rules_reader *reader, struct rule *rule, const char *value,
+			unsigned shift)
+{
+	unsigned most = UINT8_MAX >> shift;
+	char *end;
+	unsigned long number = strtoul(value, &end, strncasecmp(value, "0x", 2) ? 10 : 16);
+
+	if (!isdigit((unsigned char)*value) || *end || number > most)
+		return reader_fail(reader, "write a number, as in dscp=26, tos=104 or tos=0x68",
+				   "bad value " WORD ": %s= takes 0 to %u", value,
+				   shift ? "dscp" : "tos", most);
+	if (rule->route.names_class)
+		return reader_fail(reader, "keep one; tos is dscp times 4",
+				   "tos= and dscp= set the same thing");
+	rule->route.names_class = true;
+	rule->route.traffic_class = (uint8_t)(number << shift);
+	return true;
+}
+
+static bool parse_tos(struct rules_reader *reader, struct rule *rule, char *value)
+{
+	return parse_class(reader, rule, value, 0);
+}
+
+static bool parse_dscp(struct rules_reader *reader, struct rule *rule, char *value)
+{
+	return parse_class(reader, rule, value, ECN_BITS);
+}
+
 struct unit {
 	const char *name;
 	uint64_t scale;
@@ -171,6 +218,9 @@ static const struct rule_option options[] = {
 	{"peer", .parse = parse_peer},
 	{"via", .parse = parse_via},
 	{"key", .parse = parse_key},
+	{"tos", .parse = parse_tos},
+	{"dscp", .parse = parse_dscp},
+	{"handshake", .parse = parse_handshake},
 	{"after", NULL, size_units, offsetof(struct route, after), 0, 1024 * GIB, "0 to 1024G"},
 	{"buffer", NULL, size_units, offsetof(struct route, buffer), 4 * KIB, GIB, "4K to 1G"},
 	{"spin", NULL, time_units, offsetof(struct route, spin), 0, SECOND, "0 to 1s"},
@@ -222,11 +272,11 @@ static bool parse_option(struct rules_reader *reader, struct rule *rule, char *w
 		return option->parse ? option->parse(reader, rule, value)
 				     : parse_quantity(reader, rule, option, value);
 	}
-	return reader_fail(
-		reader,
-		"the options are program=, peer=, via=, key=, after=, buffer=, spin= and "
-		"timeout=",
-		"unknown option " WORD, name);
+	return reader_fail(reader,
+			   "the options are program=, peer=, via=, key=, tos=, dscp=, handshake=, "
+			   "after=, buffer=, spin= and "
+			   "timeout=",
+			   "unknown option " WORD, name);
 }
 
 static char *join(const struct lines *line)

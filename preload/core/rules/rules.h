@@ -28,6 +28,13 @@ enum rule_via {
 	VIA_SHM,
 };
 
+/* How a direct connection begins. */
+enum rule_handshake {
+	HANDSHAKE_USUAL,
+	HANDSHAKE_FORK, /* on TCP, as upstream's preload does under RDMAV_FORK_SAFE */
+	HANDSHAKE_MPA,	/* as an rsocket even on iWARP, whose ports are TCP's own */
+};
+
 enum key_kind {
 	KEY_MISSING, /* shared memory only */
 	KEY_NONE,    /* the fabric is trusted; `key` is all zeros */
@@ -39,6 +46,9 @@ struct route {
 	enum rule_action action;
 	enum rule_via via;
 	bool names_peers; /* the rule names the peer's network, so it may be off our subnet */
+	enum rule_handshake handshake;
+	bool names_class;
+	uint8_t traffic_class;
 	enum key_kind key_kind;
 	uint8_t key[KEY_BYTES];
 	uint64_t after, buffer; /* bytes */

@@ -98,6 +98,8 @@ const struct trial_call trial_calls[] = {
 	CALL(recvmmsg, NEED_BASICS, EBADF, NO_FD),
 	CALL(socket, LANES, MAY_FAIL, AF_NETLINK, SOCK_DGRAM | BAD_FLAG, NETLINK_SOCK_DIAG),
 
+	CALL(uname, LANES, MAY_FAIL, 0),
+
 	CALL(memfd_create, MEMORY_FILES, EINVAL, 0, BAD_FLAG),
 	CALL(ftruncate, MEMORY_FILES, EBADF, NO_FD),
 	CALL(fcntl, MEMORY_FILES, EBADF, NO_FD, F_ADD_SEALS),
@@ -122,7 +124,6 @@ const struct trial_call trial_calls[] = {
 	CALL(ioctl, NEED_VERBS, EBADF, NO_FD, RDMA_VERBS_IOCTL),
 	CALL(mlock, NEED_VERBS, MAY_FAIL, 0),
 	CALL(munlock, NEED_VERBS, MAY_FAIL, 0),
-	CALL(uname, NEED_VERBS, MAY_FAIL, 0),
 #ifdef SYS_poll
 	CALL(poll, NEED_VERBS, SUCCEEDS, 0),
 #endif

@@ -276,7 +276,7 @@ static void step_closings(void)
 
 	atomic_store_explicit(closings, atomic_load_explicit(closings, memory_order_relaxed) + 1,
 			      memory_order_release);
-	atomic_signal_fence(memory_order_seq_cst);
+	atomic_thread_fence(memory_order_release);
 }
 
 void ledger_close(struct record *record)
@@ -403,7 +403,7 @@ static void before_fork(void)
 					       from->path,
 					       from->lane_path,
 					       from->reason,
-					       from->option};
+from->option, from->fabric};
 		copy->local = slot->local;
 		copy->peer = slot->peer;
 		copy->fd = slot->fd;

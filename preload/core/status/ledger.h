@@ -10,6 +10,7 @@
 #include "base/address.h"
 #include "base/check.h"
 #include "core/status/reason.h"
+#include "transport/fabric.h"
 
 enum path {
 	PATH_TCP,
@@ -26,6 +27,7 @@ struct record {
 	_Atomic uint8_t lane_path; /* enum path: where the lane bytes went */
 	_Atomic uint8_t reason;	   /* enum reason */
 	_Atomic uint8_t option;	   /* enum tcp_only_option */
+	_Atomic struct fabric fabric; /* while `path` is verbs */
 };
 
 /*

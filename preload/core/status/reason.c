@@ -58,6 +58,8 @@ static const struct {
 	[REASON_WRONG_PROOF] = {"wrong-proof", "a stranger answered in the shared directory"},
 	[REASON_CUT_OFF] = {"cut-off", "its TCP packets get no answer, as behind a firewall"},
 	[REASON_RELOADED] = {"reloaded", "a reload gave it a rule that it cannot follow as it is"},
+	[REASON_LARGE_PACKETS] = {"large-packets", "the RDMA path to the peer drops large packets"},
+	[REASON_OLD_KERNEL] = {"old-kernel", "the kernel is older than Linux 4.18"},
 };
 
 _Static_assert(sizeof(reasons) / sizeof(reasons[0]) == REASON_COUNT, "a reason lacks its words");

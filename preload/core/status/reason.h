@@ -48,6 +48,8 @@ enum reason {
 	REASON_WRONG_PROOF, /* somebody answered in the directory who is not the peer */
 	REASON_CUT_OFF,	    /* the TCP connection's own packets get no answer */
 	REASON_RELOADED,    /* a reload gave it a rule that its lane does not fit */
+	REASON_LARGE_PACKETS,	 /* the RDMA path drops packets of the full size */
+	REASON_OLD_KERNEL, /* the kernel is older than any that we know to be safe */
 	REASON_COUNT,
 };
 

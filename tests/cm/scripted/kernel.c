@@ -123,7 +123,7 @@ static void query(struct kernel_id *id, const struct rdma_ucm_query *command, si
 {
 	struct rdma_ucm_query_addr_resp addresses = {
 		.node_guid = id->on_device ? kernel.guid : 0,
-		.port_num = 2,
+		.port_num = id->on_device ? 2 : 0,
 		.pkey = htobe16(0x8001),
 		.ibdev_index = kernel.index,
 	};
@@ -158,7 +158,7 @@ static void query_route(struct kernel_id *id, uint64_t response, size_t room)
 		.node_guid = id->on_device ? kernel.guid : 0,
 		.ib_route = {{.dlid = kernel.paths[0].path.dlid}},
 		.num_paths = kernel.path_count,
-		.port_num = 2,
+		.port_num = id->on_device ? 2 : 0,
 	};
 
 	memcpy(&reply.src_addr, &id->source, sizeof(reply.src_addr));

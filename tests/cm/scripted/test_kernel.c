@@ -199,6 +199,17 @@ START_TEST(a_failure_in_the_library_becomes_an_error_event)
 }
 END_TEST
 
+START_TEST(a_device_may_have_no_guid)
+{
+	verbs.has_no_guid = true;
+	kernel.guid = 0;
+	struct rdma_cm_id *id = new_connecting_id();
+
+	ck_assert_ptr_nonnull(id->verbs);
+	finish(id);
+}
+END_TEST
+
 START_TEST(xrc_gets_a_default_domain_and_only_the_queues_it_has)
 {
 	struct rdma_addrinfo info = {.ai_port_space = RDMA_PS_IB, .ai_dst_addr = PEER};
@@ -391,7 +402,7 @@ SUITE_OF("scripted-kernel", infiniband_paths_are_unpacked,
 	 a_request_holds_nothing_but_what_was_given, iwarp_has_no_paths_and_drains_at_the_end,
 	 the_connecting_end_applies_ece_before_it_receives,
 	 the_accepting_end_agrees_on_ece_and_depths,
-	 a_failure_in_the_library_becomes_an_error_event,
+	 a_failure_in_the_library_becomes_an_error_event, a_device_may_have_no_guid,
 	 xrc_gets_a_default_domain_and_only_the_queues_it_has, a_recent_kernel_queues_our_events,
 	 the_subnet_administrator_names_services, a_kernel_without_af_ib_gets_the_ip_commands,
 	 devices_come_and_go, bad_arguments_are_refused)

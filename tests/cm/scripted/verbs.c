@@ -78,7 +78,7 @@ void ibv_free_device_list(struct ibv_device **list)
 
 __be64 ibv_get_device_guid(struct ibv_device *device)
 {
-	return device ? FIRST_GUID : 0;
+	return device && !verbs.has_no_guid ? FIRST_GUID : 0;
 }
 
 int ibv_get_device_index(struct ibv_device *device)
@@ -170,6 +170,9 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attr, int mask)
 	if (mask >> 21 || attr->qp_state == verbs.refused_state)
 		return EINVAL;
 	qp->state = attr->qp_state;
+	if (verbs.ece_to_take)
+		verbs.ece.options &= verbs.ece_to_take->options;
+	verbs.ece_to_take = NULL;
 	verbs.attrs[attr->qp_state] = *attr;
 	verbs.steps[strlen(verbs.steps)] = (char)('0' + attr->qp_state);
 	return 0;
@@ -183,12 +186,15 @@ int ibv_query_ece(struct ibv_qp *qp, struct ibv_ece *ece)
 	return 0;
 }
 
-/* It keeps the options that both ends have. */
+/* As mlx5 does, it keeps the options that both ends have, from the next transition on. */
 int ibv_set_ece(struct ibv_qp *qp, struct ibv_ece *ece)
 {
+	static struct ibv_ece asked;
+
 	ck_assert_int_lt(qp->state, IBV_QPS_RTR);
 	ck_assert_uint_eq(ece->vendor_id, verbs.ece.vendor_id);
-	verbs.ece.options &= ece->options;
+	asked = *ece;
+	verbs.ece_to_take = &asked;
 	verbs.steps[strlen(verbs.steps)] = 'E';
 	return 0;
 }

@@ -1,0 +1,238 @@
+/* What each end of a probe checks, from the rules to a lane that carries large messages. */
+#include <errno.h>
+#include <poll.h>
+#include <rdma/rdma_cma.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/param.h>
+#include <sys/resource.h>
+
+#include "base/clock.h"
+#include "base/sys.h"
+#include "command/probe.h"
+#include "command/process.h"
+
+/* A lane that has grown both ways, with its queues. */
+#define LANE_BYTES ((size_t)768 * 1024)
+#define LANE_TIME (20 * SECOND)
+/* Once the peer has its verdict, ours cannot be far off. */
+#define GRACE_TIME (2 * SECOND)
+#define LOOK_TIME (10 * MILLISECOND)
+#define LARGE_MILLISECONDS 30000
+
+#define MEMLOCK_REMEDY                                                                             \
+	"set LimitMEMLOCK=infinity in the unit, or memlock in /etc/security/limits.conf"
+#define MTU_REMEDY "give every switch on the path the hosts' MTU, or lower the hosts' own"
+
+static struct probe_verdict rules_error;
+
+static void keep_first_error(struct rules_reader *reader, const struct rule_problem *problem)
+{
+	(void)reader;
+	if (problem->is_error && !rules_error.fault[0])
+		rules_error = probe_fault("bad-rules", problem->hint, "%s:%u: %s", problem->source,
+					  problem->line, problem->cause);
+}
+
+static struct probe_verdict find_rule(struct probe *probe)
+{
+	static const struct rules *rules;
+	struct rules_reader reader = {.program = probe->program,
+				      .settings_dir = SETTINGS_DIR,
+				      .report = keep_first_error};
+	enum rule_role role = probe->listens ? ROLE_LISTEN : ROLE_CONNECT;
+	struct address service = probe->listens ? probe->local : probe->peer;
+	char text[ADDRESS_TEXT_BYTES];
+
+	rules = read_rules(&reader, NULL);
+	if (reader.errors)
+		return rules_error;
+	service.port = probe->service;
+	const struct address *peer = probe->listens ? &probe->peer : &service;
+	const struct rule *rule = probe->rule = rules_find(rules, role, &service, peer);
+	const struct route *route = probe->route = rules_match(rules, role, &service, peer);
+	if (!rule)
+		return probe_fault(reason_name(REASON_NO_RULE),
+				   "name your service's port with --service, or add an auto rule",
+				   "no rule from %s names %s", rules->source,
+				   address_format(&service, text));
+	if (route->action == RULE_AUTO && route->via != VIA_SHM)
+		return probe_pass("%s:%u: %s", rules->source, rule->line, rule->text);
+	return probe_fault(
+		reason_name(route->action == RULE_TCP ? REASON_TCP_RULE : REASON_NO_RULE),
+		"put an auto rule without via=shm above it", "%s:%u pairs nothing over verbs: %s",
+		rules->source, rule->line, rule->text);
+}
+
+static struct probe_verdict find_key(struct probe *probe)
+{
+	if (probe->route->key_kind == KEY_SECRET)
+		return probe_pass("%s", probe->rule->key_path);
+	if (probe->route->key_kind == KEY_NONE)
+		return probe_pass("none: the rule trusts the fabric");
+	return probe_fault(reason_name(REASON_NO_KEY),
+			   "run `rspreload keygen`, copy the key to the other host, and let this "
+			   "user read it",
+			   "there is no key that this user can read");
+}
+
+/* The same limit and privilege hold for mlock() as for a device. Sanitizers hide libc's. */
+static struct probe_verdict lock_memory(struct probe *probe)
+{
+	void *pages = mmap(NULL, LANE_BYTES, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	bool locks = sys_call(SYS_mlock, pages, LANE_BYTES) == 0;
+	struct rlimit limit = {0};
+
+	(void)probe;
+	munmap(pages, LANE_BYTES);
+	getrlimit(RLIMIT_MEMLOCK, &limit);
+	unsigned long long kib = limit.rlim_cur >> 10;
+	if (!locks)
+		return probe_fault(reason_name(REASON_NO_LOCKED_MEMORY), MEMLOCK_REMEDY,
+				   "the limit on locked memory is %llu KiB, and one busy lane "
+				   "needs %zu",
+				   kib, LANE_BYTES >> 10);
+	if (limit.rlim_cur == RLIM_INFINITY || limit.rlim_cur < LANE_BYTES)
+		return probe_pass("unlimited");
+	return probe_pass("%llu KiB, enough for %llu busy lanes", kib, kib / (LANE_BYTES >> 10));
+}
+
+static struct probe_verdict examine_port(struct probe *probe, const struct rdma_cm_id *id)
+{
+	const char *name = ibv_get_device_name(id->verbs->device);
+	bool is_iwarp = id->verbs->device->transport_type == IBV_TRANSPORT_IWARP;
+	struct ibv_port_attr port = {0};
+
+	ibv_query_port(id->verbs, id->port_num, &port);
+	bool is_roce = !is_iwarp && port.link_layer == IBV_LINK_LAYER_ETHERNET;
+	if (port.state != IBV_PORT_ACTIVE)
+		return probe_fault(reason_name(REASON_NO_DEVICE),
+				   "check the cable, and on InfiniBand the subnet manager",
+				   "%s port %u is %s", name, id->port_num,
+				   ibv_port_state_str(port.state));
+	probe->mtu = is_roce ? port.active_mtu : 0;
+	return probe_pass("%s port %u, %s, MTU %u", name, id->port_num,
+			  is_iwarp  ? "iWARP"
+			  : is_roce ? "RoCE"
+				    : "InfiniBand",
+			  fabric_mtu_bytes(port.active_mtu));
+}
+
+static struct probe_verdict find_device(struct probe *probe)
+{
+	struct address local = probe->local;
+	struct rdma_cm_id *id = NULL;
+	union socket_address name;
+	char text[ADDRESS_TEXT_BYTES];
+	struct probe_verdict verdict;
+
+	local.port = 0;
+	address_to_socket(&local, &name);
+	address_format(&local, text);
+	*strrchr(text, ':') = '\0';
+	if (rdma_create_id(NULL, &id, NULL, RDMA_PS_TCP) || rdma_bind_addr(id, &name.any) ||
+	    !id->verbs)
+		verdict = probe_fault(reason_name(REASON_NO_DEVICE),
+				      "use the address of an RDMA interface; `rspreload doctor` "
+				      "shows the devices",
+				      "no RDMA device has the address %s", text);
+	else
+		verdict = examine_port(probe, id);
+	if (id)
+		rdma_destroy_id(id);
+	return verdict;
+}
+
+static const char *remedy_for(enum reason reason)
+{
+	switch (reason) {
+	case REASON_WRONG_KEY:
+		return "copy one key to both hosts";
+	case REASON_OFF_SUBNET:
+		return "if RDMA is routed there, name the peer's network in the rule's peer=";
+	case REASON_LARGE_PACKETS:
+		return MTU_REMEDY;
+	case REASON_NO_LOCKED_MEMORY:
+		return MEMLOCK_REMEDY;
+	case REASON_PEER_VERSION:
+		return "run the same release on both hosts";
+	case REASON_PEER_SILENT:
+		return "let RDMA pass both ways, with no NAT: UDP port 4791 for RoCE, and for "
+		       "iWARP "
+		       "TCP to the client's own ports";
+	default:
+		return "run `rspreload doctor`, and look the fault up in the manual's reasons";
+	}
+}
+
+/* The carrier's connection, or one that is not busy if it has none yet. */
+static struct record read_record(const struct probe *probe)
+{
+	struct record record = {.reason = REASON_NOT_BUSY};
+	struct process process;
+
+	if (!process_read(&process, probe->carrier) && process.ledger.count)
+		memcpy(&record, &process.ledger.slots[0].record, sizeof(record));
+	process_release(&process);
+	return record;
+}
+
+static struct probe_verdict describe(const struct record *record, enum reason reason)
+{
+	char text[FABRIC_TEXT_BYTES];
+
+	if (record->path == PATH_VERBS)
+		return probe_pass("%s", format_fabric(record->fabric, text));
+	return probe_fault(reason_name(reason), remedy_for(reason), "%s", reason_text(reason));
+}
+
+static struct probe_verdict await_lane(struct probe *probe)
+{
+	uint64_t deadline = clock_after(LANE_TIME);
+	enum reason reason = REASON_PEER_SILENT;
+	struct record record;
+
+	if (!carrier_start(probe))
+		return probe_fault("no-preload", "install rspreload again",
+				   "cannot start a process under the preload: %s", strerror(errno));
+	do {
+		clock_sleep(LOOK_TIME);
+		record = read_record(probe);
+		if (record.reason != REASON_NOT_BUSY && record.reason != REASON_PAIRING)
+			reason = record.reason;
+		if (sys_poll_now(probe->control, POLLIN))
+			deadline = MIN(deadline, clock_after(GRACE_TIME));
+	} while (record.path != PATH_VERBS && clock_until(deadline) &&
+		 (reason == REASON_PEER_SILENT || reason == REASON_NONE));
+	return describe(&record, reason ? reason : REASON_PEER_SILENT);
+}
+
+static struct probe_verdict send_large(struct probe *probe)
+{
+	bool are_whole = carrier_send_large(probe, LARGE_MILLISECONDS);
+	struct record record = read_record(probe);
+	struct fabric fabric = record.fabric;
+	unsigned ports_mtu = MIN(probe->mtu, probe->peers_mtu);
+
+	if (record.path != PATH_VERBS)
+		return describe(&record, record.reason);
+	if (!are_whole || record.lane_received < LARGE_MESSAGE_BYTES)
+		return probe_fault(reason_name(REASON_LANE_FAILED),
+				   "look for dropped packets in the ports' and switches' counters",
+				   "large messages did not get through the lane");
+	if (fabric.mtu < ports_mtu)
+		return probe_fault(reason_name(REASON_LARGE_PACKETS), MTU_REMEDY,
+				   "the path drops large packets: both ports take %u bytes, and "
+				   "lanes make do with %u",
+				   fabric_mtu_bytes(ports_mtu), fabric_mtu_bytes(fabric.mtu));
+	return probe_pass("%d messages of %zu KiB each way", LARGE_MESSAGE_COUNT,
+			  LARGE_MESSAGE_BYTES >> 10);
+}
+
+const struct probe_step probe_steps[] = {
+	{"rule", find_rule},	 {"key", find_key},    {"memory", lock_memory},
+	{"device", find_device}, {"lane", await_lane}, {"large", send_large},
+};
+
+const size_t probe_step_count = ARRAY_SIZE(probe_steps);

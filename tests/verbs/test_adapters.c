@@ -1,0 +1,117 @@
+/* What only a real adapter would bring about. It runs behind strict_adapter.c. */
+#include <net/if.h>
+#include <stdlib.h>
+#include <sys/resource.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include "base/own_fd.h"
+#include "cm/acm.h"
+#include "rig.h"
+#include "rsocket/common/name.h"
+#include "transport/verbs/state.h"
+
+#define NOBODY 65534
+
+static struct end a, b;
+
+START_TEST(a_device_that_has_gone_leaves_no_descriptor)
+{
+	size_t descriptors = rig_descriptor_count();
+
+	own_fd_claims_devices = true;
+	rig_pair(&a, &b, &recoverable);
+	setenv("TEST_STRICT", "gone", 1);
+	rig_destroy(&a);
+	rig_destroy(&b);
+	ck_assert(service_stop(clock_after(PATIENCE)));
+	ck_assert_uint_eq(rig_descriptor_count(), descriptors);
+}
+
+START_TEST(our_thread_never_waits_for_ibacm)
+{
+	char folder[] = "/tmp/acm-XXXXXX";
+	struct sockaddr_un name = {.sun_family = AF_UNIX};
+	int mute = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0);
+
+	acm_run_directory = mkdtemp(folder);
+	stpcpy(stpcpy(name.sun_path, folder), "/ibacm.sock");
+	ck_assert(!bind(mute, (struct sockaddr *)&name, sizeof(name)) && !listen(mute, 1));
+	setenv("TEST_STRICT", "infiniband", 1);
+	rig_pair(&a, &b, &recoverable);
+	ck_assert_int_eq(accept(mute, NULL, NULL), -1);
+	unlink(name.sun_path);
+	rmdir(folder);
+}
+
+START_TEST(an_old_kernel_is_guarded_against_fork)
+{
+	rig_pair(&a, &b, &recoverable);
+	ck_assert_int_eq(ibv_is_fork_initialized(), IBV_FORK_ENABLED);
+}
+
+/* The limit falls in the completion queue, in the queue pair, and in the rings. */
+START_TEST(queues_that_cannot_be_locked_are_named)
+{
+	const rlim_t limits[] = {0, 4 * KIB, 36 * KIB, 48 * KIB};
+	struct address nobody = rig_address("TEST_RDMA_ADDRESS");
+
+	nobody.port = 1;
+	ck_assert_int_eq(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){limits[_i], limits[_i]}), 0);
+	ck_assert(geteuid() || !setuid(NOBODY));
+	ck_assert_int_lt(rig_connect(&a, &nobody, &recoverable), 0);
+	ck_assert_int_eq(a.setup.shortage, VERBS_SHORT_OF_LOCKED_MEMORY);
+}
+
+START_TEST(a_dead_path_shows_whatever_the_device_does)
+{
+	rig_pair(&a, &b, &recoverable);
+	struct verbs_lane *lane = verbs_lane_of(a.lane);
+
+	verbs_watch_init(lane, 200 * MILLISECOND);
+	end_send_all(&a, 1);
+	end_recv_all(&b, 1);
+	await(lane->watch.rests);
+	ck_assert_uint_eq(end_news(&a), 0);
+	ibv_modify_qp(verbs_lane_of(b.lane)->qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_RESET},
+		      IBV_QP_STATE);
+	end_send_all(&a, 1);
+	await(end_news(&a) == LANE_BROKEN);
+	ck_assert_str_eq(lane->failure, "its path answers nothing");
+}
+
+/* A datagram's source GID is the one of this interface. Both have the source address. */
+START_TEST(the_route_names_the_interface)
+{
+	struct address source = rig_address(_i ? "TEST_RDMA_ADDRESS6" : "TEST_RDMA_ADDRESS");
+	struct address near = rig_address(_i ? "TEST_PEER_ADDRESS6" : "TEST_PEER_ADDRESS");
+	struct address far = rig_parse_address(_i ? "2001:db8:1::9" : "203.0.113.9");
+
+	/* NOLINTBEGIN(cert-env33-c): the commands are constants. */
+	ck_assert(!system("set -e; ip link add twin up type dummy;"
+			  "ip address add $TEST_RDMA_ADDRESS/32 dev twin;"
+			  "ip address add $TEST_RDMA_ADDRESS6/128 dev twin nodad;"
+			  "ip route add 203.0.113.0/24 dev twin;"
+			  "ip route add 2001:db8:1::/64 dev twin"));
+	unsigned twin = if_nametoindex("twin");
+	uint32_t to_far = address_interface(&source, &far);
+	uint32_t to_near = address_interface(&source, &near);
+	ck_assert(!system("ip link delete twin"));
+	/* NOLINTEND(cert-env33-c) */
+	ck_assert_uint_eq(to_far, twin);
+	ck_assert_uint_eq(to_near, if_nametoindex("eth0"));
+}
+
+Suite *test_suite(void)
+{
+	Suite *suite = suite_create("adapters");
+	TCase *all = rig_add_case(suite, "all");
+
+	tcase_add_test(all, a_device_that_has_gone_leaves_no_descriptor);
+	tcase_add_test(all, our_thread_never_waits_for_ibacm);
+	tcase_add_test(all, an_old_kernel_is_guarded_against_fork);
+	tcase_add_loop_test(all, queues_that_cannot_be_locked_are_named, 0, 4);
+	tcase_add_test(all, a_dead_path_shows_whatever_the_device_does);
+	tcase_add_loop_test(all, the_route_names_the_interface, 0, 2);
+	return suite;
+}
