@@ -32,6 +32,15 @@ static inline uint64_t clock_now(void)
 	return clock_from_timespec(now);
 }
 
+/* The wall clock, on which two hosts roughly agree. */
+static inline uint64_t clock_of_day(void)
+{
+	struct timespec now = {0};
+
+	clock_gettime(CLOCK_REALTIME, &now);
+	return clock_from_timespec(now);
+}
+
 /* The processor time that this thread has used. A system call. */
 static inline uint64_t clock_of_thread(void)
 {

@@ -31,6 +31,7 @@ enum lane_note {
 	LANE_NOTE_FOLLOW,  /* so does this one, having heard LEAVE */
 	LANE_NOTE_RESEND,  /* the position on the lane from which the leg repeats it */
 	LANE_NOTE_RENEW,   /* the last note of an epoch: this end is ready for the next */
+	LANE_NOTE_HELLO,   /* this epoch serves no connection, and its bytes are our own */
 	LANE_NOTE_COUNT,
 };
 
@@ -58,6 +59,15 @@ struct lane_status {
 	uint64_t consumed;     /* of those, bytes that recv has taken */
 	uint64_t unread_since; /* clock_now() when the oldest unread byte came; 0 if not known */
 };
+
+enum lane_event {
+	LANE_EVENT_IO,	 /* bytes or room */
+	LANE_EVENT_NEWS, /* news or delivery, and perhaps bytes or room too */
+	LANE_EVENT_TRIM, /* it holds memory that trim could return once it is idle */
+};
+
+/* Runs on any thread, under the transport's locks and perhaps the owner's: it may only wake. */
+typedef void lane_notify_fn(void *owner, enum lane_event event);
 
 struct lane;
 
@@ -101,20 +111,13 @@ struct lane_ops {
 	void (*keep_alive)(struct lane *lane, uint64_t interval);
 	/* Lanes that use a device: where their packets go. */
 	struct fabric (*fabric)(const struct lane *lane);
+	/* Sends later notifications to another owner. None reaches the old one after it returns. */
+	void (*hand_over)(struct lane *lane, lane_notify_fn *notify, void *owner);
 	/* Breaks the lane on purpose, and lets the peer know if that is possible. */
 	void (*abandon)(struct lane *lane);
 	/* Service thread only. No notification runs after it. */
 	void (*destroy)(struct lane *lane);
 };
-
-enum lane_event {
-	LANE_EVENT_IO,	 /* bytes or room */
-	LANE_EVENT_NEWS, /* news or delivery, and perhaps bytes or room too */
-	LANE_EVENT_TRIM, /* it holds memory that trim could return once it is idle */
-};
-
-/* Runs on any thread, under the transport's locks and perhaps the owner's: it may only wake. */
-typedef void lane_notify_fn(void *owner, enum lane_event event);
 
 /* A lane keeps a hold on the service thread from its creation until destroy. */
 struct lane {

@@ -50,8 +50,7 @@ struct lease *lease_create(const struct lease_terms *terms, struct lane *lane)
 
 void lease_destroy(struct lease *lease)
 {
-	if (!lease->stopped)
-		lease_unwatch_leg(lease);
+	INVARIANT(lease->stopped);
 	lease_timers_stop(lease);
 	pool_give(&lease_pool, lease);
 }

@@ -20,6 +20,11 @@ struct stall_history {
 	uint64_t pause;	 /* how long the connection had better stay on TCP after it */
 };
 
+/* Calls that have moved bytes on a lane. Each is counted under its direction's lock. */
+struct lane_calls {
+	uint64_t sends, receives;
+};
+
 /* What a lease borrows from its connection, which outlives it. */
 struct lease_terms {
 	struct endpoint *endpoint;
@@ -27,6 +32,7 @@ struct lease_terms {
 	const struct wishes *wishes;
 	struct record *record;
 	struct stall_history *stalls;
+	struct lane_calls *calls;
 	/* Posted when the lease has to be advanced, and when it is released, stranded or stopped.
 	 */
 	struct job *job;
@@ -38,7 +44,7 @@ struct lease;
 /* NULL without memory. Nothing is told to the peer before the first lease_advance(). */
 MUST_CHECK struct lease *lease_create(const struct lease_terms *terms, struct lane *lane);
 
-/* Service thread only, once it has stopped or before it has advanced. The lane stays. */
+/* Service thread only, once it has stopped. The lane stays. */
 void lease_destroy(struct lease *lease);
 
 /* For a forked child, which has neither the lane nor the timers. */

@@ -17,6 +17,8 @@
 #define TICK SECOND
 /* Probing goes on for this many ticks after the last send, so that it is not always restarting. */
 #define PROBING_TICKS 1
+/* On a reused lane, the notes of the switch wake nobody, and an idle end finds them at a tick. */
+#define SETTLING_TICKS 4
 #define LEAST_PATIENCE (10 * MILLISECOND)
 #define MOST_PATIENCE (250 * MILLISECOND)
 /* A lossy lane needs several round trips to grow. */
@@ -204,6 +206,7 @@ static bool tick_while_running(struct lease *lease)
 	lease->kept_at_tick = kept;
 	bool is_trimmed = lane->ops->trim(lane);
 	return !is_trimmed || lease->quiet_ticks < PROBING_TICKS || !lease->machine.news ||
+	       (!lease->rx_settled && lease->ticks < SETTLING_TICKS) ||
 	       kept.to - kept.from > SURELY_TAKEN_IN;
 }
 

@@ -2,14 +2,15 @@
 #include "lease/internal.h"
 #include "lease/plain.h"
 
-/* Only the holder of the direction's lock writes its counter. */
-static ssize_t count(struct lease *lease, _Atomic uint64_t *counter, ssize_t size)
+/* Only the holder of the direction's lock writes its counters. */
+static ssize_t count(struct lease *lease, _Atomic uint64_t *counter, uint64_t *calls, ssize_t size)
 {
 	if (size <= 0)
 		return size;
 	atomic_store_explicit(counter,
 			      atomic_load_explicit(counter, memory_order_relaxed) + (size_t)size,
 			      memory_order_relaxed);
+	++*calls;
 	lease_note_traffic(lease);
 	return size;
 }
@@ -23,7 +24,8 @@ static ssize_t send_on_lane(struct lease *lease, struct io *io)
 {
 	struct lane *lane = lease->machine.lane;
 
-	return io->left ? count(lease, &lease->terms.record->lane_sent, lane->ops->send(lane, io))
+	return io->left ? count(lease, &lease->terms.record->lane_sent, &lease->terms.calls->sends,
+				lane->ops->send(lane, io))
 			: 0;
 }
 
@@ -88,7 +90,9 @@ static ssize_t recv_from_lane(struct lease *lease, struct io *io, int flags)
 	if (unlikely(!io->left))
 		return machine_lane_unread(&lease->machine) ? 0 : -EAGAIN;
 	ssize_t size = lane->ops->recv(lane, io, flags);
-	return flags & MSG_PEEK ? size : count(lease, &lease->terms.record->lane_received, size);
+	return flags & MSG_PEEK ? size
+				: count(lease, &lease->terms.record->lane_received,
+					&lease->terms.calls->receives, size);
 }
 
 ssize_t lease_recv_settled(struct lease *lease, struct io *io, int flags)

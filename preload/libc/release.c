@@ -6,6 +6,7 @@
 #include "core/process.h"
 #include "core/status/ledger.h"
 #include "direct/direct.h"
+#include "peer/spare.h"
 #include "stream/stream.h"
 #include "wait/descriptor.h"
 #include "wait/epoll.h"
@@ -87,8 +88,16 @@ static bool is_any(struct stream *stream, int fd)
 	return true;
 }
 
+static void drop_spares(void)
+{
+	guard_enter();
+	spares_drop();
+	guard_leave();
+}
+
 static void stop_service(void)
 {
+	drop_spares();
 	guard_enter();
 	service_stop(clock_after(STOP_LIMIT));
 	guard_leave();
@@ -116,6 +125,7 @@ void release_undo_exec(void)
 void release_lanes(enum reason reason)
 {
 	carry_out(&(struct release){has_lane, stream_drop_lane, stream_await_hand_over, reason, 0});
+	drop_spares();
 }
 
 void release_streams(enum reason reason)
@@ -130,6 +140,7 @@ void release_verbs_lanes(void)
 	carry_out(&(struct release){has_verbs_lane, stream_drop_lane, NULL, REASON_CREDENTIALS, 0});
 	/* A booking that is ending may have let go of its lane, and not yet of the device. */
 	carry_out(&(struct release){has_lane, NULL, stream_await_tcp, REASON_NONE, 0});
+	drop_spares();
 	direct_pause_verbs_listeners();
 	/* If nothing else needs the thread, it takes the devices with it. */
 	guard_enter();

@@ -52,8 +52,10 @@ static int check_owner(struct pairing *pairing)
 	struct shm_attempt *attempt = pairing->state;
 	int is_owner = meeting_is_with_owner(attempt->socket, &pairing->peer, &pairing->local);
 
-	if (is_owner > 0)
+	if (is_owner > 0) {
+		pairing->knows_user = unix_peer_user(attempt->socket, &pairing->user) == 0;
 		return 0;
+	}
 	pairing->setback = !is_owner		 ? REASON_PEER_USER
 			   : is_owner == -ENOENT ? REASON_NOT_LOCAL
 						 : pairing_reason_for(is_owner);

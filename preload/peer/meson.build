@@ -1,4 +1,4 @@
-preload_sources += files('pairing.c', 'peer.c')
+preload_sources += files('habit.c', 'pairing.c', 'partner.c', 'peer.c', 'spare.c')
 
 preload_sources += files('in_directory.c', 'in_namespace.c', 'local_proof.c', 'packet.c',
   'shm_pairing.c', 'witness.c')

@@ -11,7 +11,8 @@
 #include "core/sandbox/sandbox.h"
 #include "transport/shm/socket_owner.h"
 
-/* That of RHEL 8. A switch relies on TCP's byte counts, which older ones lack or may keep otherwise. */
+/* That of RHEL 8. A switch relies on TCP's byte counts, which older ones lack or may keep
+ * otherwise. */
 #define OLDEST_KERNEL "4.18"
 #define DEFAULT_ATTEMPT_LIMIT SECOND
 /* The directory's turn, when the peer may as well be on another host. */
@@ -317,6 +318,8 @@ void pairing_start(struct pairing *pairing)
 		finish(pairing, NULL, obstacle);
 		return;
 	}
+	if (pairing->way == WAY_FABRIC || pairing->fabric_is_next)
+		pairing->socket_class = socket_traffic_class(pairing->leg);
 	list_append(&gate_of(pairing)->waiting, &pairing->link);
 	admit_waiting(gate_of(pairing));
 }

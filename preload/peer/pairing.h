@@ -35,6 +35,11 @@ struct pairing {
 	struct job job; /* runs the method's step: post it, or have it watch a descriptor */
 	struct link link;
 	uint64_t deadline, backoff;
+
+	/* What a success has settled, and another connection must share to take the lane. */
+	bool knows_user;
+	uid_t user;
+	int socket_class;
 };
 
 /* Service thread only, under a hold that lasts until `done`, which may run before these return. */

@@ -3,8 +3,9 @@
  *
  *	pairing --proved--> lease --left--> idle --both ends tell RENEW--> lease ...
  *
- * It ends when the pairing fails, the lane breaks, or the stream has no more use for it. A stream
- * that is still open may then book again, as schedule.c says.
+ * or starts from a spare lane, with a lease. It ends when the pairing fails, the lane breaks, or
+ *the stream has no more use for it. A stream that is still open may then book again, as schedule.c
+ *says.
  */
 #include "base/log.h"
 #include "base/pool.h"
@@ -34,8 +35,10 @@ struct booking {
 	bool is_pairing;
 
 	struct lane *lane;
-	struct bell bell; /* rung by a forked process that needs the socket back on TCP */
-	bool is_watched;  /* every wait that begins now looks at the lease */
+	struct spare *spare;  /* what the lane was taken as, or NULL if it came of the pairing */
+	bool has_closed_lane; /* CLOSED has been told or heard */
+	bool is_watched;      /* every wait that begins now looks at the lease */
+	bool was_put_off; /* the job ran while a thread of the program was beginning the lease */
 	bool told_renew;
 	uint64_t idle_since;
 };
@@ -71,11 +74,6 @@ const struct lane *booking_lane(const struct stream *stream)
 	return stream->booking ? stream->booking->lane : NULL;
 }
 
-const struct bell_address *booking_bell(const struct stream *stream)
-{
-	return &stream->booking->bell.own;
-}
-
 static void notify(void *owner, enum lane_event event)
 {
 	struct booking *booking = owner;
@@ -86,11 +84,6 @@ static void notify(void *owner, enum lane_event event)
 	endpoint_notify(&booking->stream->endpoint);
 	if (event == LANE_EVENT_NEWS)
 		service_post(&booking->job);
-}
-
-static void answer_bell(struct bell *bell)
-{
-	service_post(&container_of(bell, struct booking, bell)->job);
 }
 
 static void log_outcome(const struct pairing *pairing, const struct lane *lane, enum reason reason)
@@ -124,17 +117,39 @@ static bool is_final(enum reason reason)
 	}
 }
 
+/* An end that has said nothing in this epoch may still be in the last. */
+static bool lane_can_be_parked(const struct booking *booking)
+{
+	struct lane *lane = booking->lane;
+	uint32_t news = lane->ops->news(lane);
+
+	if (booking->ending || news & (LANE_BROKEN | LANE_CRAMPED) ||
+	    !(booking->has_closed_lane || news & LANE_HEARD(LANE_NOTE_CLOSED)))
+		return false;
+	if (booking->spare)
+		return news;
+	return spare_can_come_of(&booking->pairing) &&
+	       habit_pays_for_leases(booking->stream->reuse.habit);
+}
+
 /* Call it with both locks, and it releases them. */
 static void end(struct booking *booking, enum reason reason)
 {
 	struct stream *stream = booking->stream;
 	struct lane *lane = booking->lane;
+	bool parks = lane && lane_can_be_parked(booking);
 
+	if (!booking->spare)
+		reuse_note_pairing(stream, parks);
 	if (lane) {
 		booking->lane = NULL;
 		stream_unlock(stream);
-		lane->ops->destroy(lane);
-		bell_close(&booking->bell);
+		if (parks) {
+			spare_park(booking->spare, lane, &booking->pairing);
+		} else {
+			lane->ops->destroy(lane);
+			spare_discard(booking->spare);
+		}
 		stream_lock(stream);
 	}
 	service_cancel(&booking->job);
@@ -211,12 +226,12 @@ static enum reason begin_lease(struct booking *booking)
 	terms.job = &booking->job;
 	terms.has_fixed_buffer = stream->route->buffer != RULE_UNSET;
 	stream_inode(stream);
-	struct lease *lease = lease_create(&terms, booking->lane);
-	if (!lease)
-		return REASON_NO_MEMORY;
-	if (!share_take_for_lease(stream)) {
-		lease_destroy(lease);
+	if (!share_take_for_lease(stream))
 		return REASON_SHARED;
+	struct lease *lease = lease_create(&terms, booking->lane);
+	if (!lease) {
+		share_end_lease(stream);
+		return REASON_NO_MEMORY;
 	}
 	endpoint_load_settings(&stream->endpoint, stream->leg.fd);
 	if (stream->route->spin != RULE_UNSET)
@@ -232,7 +247,7 @@ static enum reason begin_lease(struct booking *booking)
 	stream_lock(stream);
 	booking->is_watched = true;
 	booking_advance(stream);
-	if (lease_has_stopped(lease))
+	if (lease_has_stopped(lease) || booking->was_put_off)
 		service_post(&booking->job);
 	return REASON_NONE;
 }
@@ -245,6 +260,7 @@ static void retire_lease(struct booking *booking)
 	const struct wishes *wishes = &stream->wishes;
 	enum reason reason = machine->reason ? machine->reason : REASON_SHUT_DOWN;
 
+	booking->has_closed_lane = machine->told & LANE_HEARD(LANE_NOTE_CLOSED);
 	stream->stay.setback = reason;
 	stay_show(stream);
 	if (!wishes->closed)
@@ -335,18 +351,18 @@ static enum reason run_idle(struct booking *booking)
 
 static enum reason take_lane(struct booking *booking, struct lane *lane)
 {
-	booking->bell = (struct bell){.rung = answer_bell};
-	int error = bell_open(&booking->bell);
+	int error = share_open_bell();
 
-	if (error) {
-		stream_unlock(booking->stream);
-		lane->ops->destroy(lane);
-		stream_lock(booking->stream);
-		return pairing_reason_for(error);
-	}
 	booking->lane = lane;
+	if (error)
+		return pairing_reason_for(error);
 	closing_keep_spare();
 	enum reason obstacle = find_obstacle(booking->stream);
+	/* It has come too late for this connection, but may serve the next. */
+	if (obstacle == REASON_SHUT_DOWN) {
+		lane->ops->tell(lane, LANE_NOTE_CLOSED, 0);
+		booking->has_closed_lane = true;
+	}
 	return obstacle ? obstacle : begin_lease(booking);
 }
 
@@ -375,7 +391,10 @@ static void run_pairing(struct booking *booking)
 	if (!booking->is_pairing)
 		stay_look_for_heirs(stream);
 	enum reason objection = booking->ending ? booking->ending : stay_reason(stream);
-	if (stream->wishes.closed)
+	/* Between hosts, pairing needs no socket, and may take longer than a connection that pays.
+	 */
+	if (stream->wishes.closed &&
+	    !(booking->is_pairing && booking->pairing.way == WAY_FABRIC && stream->reuse.pays))
 		objection = REASON_NOT_BUSY;
 	if (objection && !booking->is_pairing) {
 		end(booking, objection);
@@ -392,6 +411,17 @@ static void run_pairing(struct booking *booking)
 	}
 }
 
+/* Pairing looks each time, but a process that lives on spare lanes may never pair again. */
+static void look_for_rings_now_and_then(struct stream *stream)
+{
+	static uint64_t next_look;
+
+	if (clock_until(next_look))
+		return;
+	next_look = clock_after(SECOND);
+	io_uring_avoid(stream);
+}
+
 static void run(struct job *job)
 {
 	struct booking *booking = container_of(job, struct booking, job);
@@ -401,7 +431,14 @@ static void run(struct job *job)
 		run_pairing(booking);
 		return;
 	}
+	if (booking->spare)
+		look_for_rings_now_and_then(stream);
 	stream_lock(stream);
+	booking->was_put_off = stream->lease && !booking->is_watched;
+	if (booking->was_put_off) {
+		stream_unlock(stream);
+		return;
+	}
 	closing_check_leg(stream);
 	booking_advance(stream);
 	if (stream->lease && lease_has_stopped(stream->lease))
@@ -422,6 +459,39 @@ static enum reason hold_thread(void)
 	if (!error)
 		return REASON_NONE;
 	return error == -EAGAIN ? REASON_NO_THREAD : pairing_reason_for(error);
+}
+
+/* With a hold on our thread. */
+static void open_booking(struct booking *booking, struct stream *stream, enum stage stage)
+{
+	endpoint_get(&stream->endpoint);
+	booking->stream = stream;
+	booking->job.run = run;
+	stream->booking = booking;
+	stream->stage = stage;
+	control_watch();
+}
+
+void booking_take_spare(struct stream *stream, struct spare *spare)
+{
+	struct booking *booking = pool_take(&booking_pool);
+
+	/* The lane's own hold keeps the thread running, so another cannot fail. */
+	if (!booking || service_hold()) {
+		spare_give_up(spare);
+		return;
+	}
+	open_booking(booking, stream, STAGE_IDLE);
+	booking->spare = spare;
+	booking->lane = spare_lane(spare);
+	booking->lane->ops->hand_over(booking->lane, notify, booking);
+	stream_inode(stream);
+
+	enum reason obstacle = find_obstacle(stream);
+	if (!obstacle)
+		obstacle = begin_lease(booking);
+	if (obstacle)
+		booking_end_soon(stream, obstacle);
 }
 
 static void begin(struct stream *stream)
@@ -446,14 +516,10 @@ static void begin(struct stream *stream)
 		stream->stay.setback = reason;
 		schedule_another_attempt(stream);
 	} else {
-		endpoint_get(&stream->endpoint);
-		booking->stream = stream;
-		booking->job.run = run;
+		reuse_end_search(stream);
 		booking->pairing = pairing;
 		booking->pairing.owner = booking;
-		stream->booking = booking;
-		stream->stage = STAGE_PAIRING;
-		control_watch();
+		open_booking(booking, stream, STAGE_PAIRING);
 		service_post(&booking->job);
 	}
 	stay_show(stream);

@@ -87,6 +87,7 @@ static void begin_closing(struct stream *stream)
 
 	if (wishes->closed)
 		return;
+	reuse_note_close(stream);
 	wishes->closed = true;
 	wishes->shared = share_set_held(stream, false) || wishes->hands_over;
 	if (stream_machine(stream)) {

@@ -10,6 +10,7 @@
  *	route.c     its rule, and `rspreload off`
  *	stay.c      why it is on TCP, and asking a lease to leave
  *	schedule.c  when to seek a lane
+ *	reuse.c     taking a lane that an earlier connection has left
  *	booking.c   pairing, and one lease after another
  *	closing.c   the last descriptor, and exit
  *	share.c     fork;  heirs.c  other processes that may hold the socket
@@ -18,6 +19,8 @@
 
 #include "base/clock.h"
 #include "lease/lease.h"
+#include "peer/habit.h"
+#include "peer/spare.h"
 #include "peer/witness.h"
 #include "stream/heirs.h"
 #include "stream/stream.h"
@@ -51,6 +54,17 @@ struct schedule {
 	_Atomic uint32_t at_calls, calls;
 	uint64_t failing_since; /* 0 unless the last booking ended in a failure */
 	bool had_lane;
+	uint64_t young_until; /* 0 if the rule says when to pair */
+};
+
+/* The search for a spare lane. */
+struct reuse {
+	_Atomic bool is_searching; /* relaxed would do: it only spares the locks */
+	bool pays;
+	unsigned receives;
+	uint32_t ticket; /* of a client's open proposal, or 0 */
+	habit_key habit; /* 0 if it has none */
+	struct address local, peer;
 };
 
 /* Whether the socket has TCP_INQ. */
@@ -99,7 +113,9 @@ struct stream {
 
 	struct stay stay;
 	struct schedule schedule;
+	struct reuse reuse;
 	struct stall_history stalls;
+	struct lane_calls lane_calls;
 	struct sharing sharing;
 
 	/* A futex, on which callers wait for a lease or a booking to end. */
@@ -175,16 +191,32 @@ void schedule_first_attempt(struct stream *stream);
 /* After a failure, at a moment that the peer will choose too. */
 void schedule_another_attempt(struct stream *stream);
 void schedule_at_next_call(struct stream *stream);
+/* Its first attempt need not wait for it to be busy. */
+void schedule_hurry(struct stream *stream);
+bool schedule_is_young(const struct stream *stream);
 void schedule_nothing(struct stream *stream);
 /* FOREVER lasts until the next pause. */
 void schedule_pause(struct stream *stream, uint64_t duration);
 bool schedule_is_paused(const struct stream *stream);
 void schedule_note_lane(struct stream *stream);
 /* These need no lock, and seek a lane if it is time. */
-void schedule_count_call(struct stream *stream);
+void schedule_count_call(struct stream *stream, enum direction direction);
 void schedule_consider(struct stream *stream);
 
+/* reuse.c */
+
+void reuse_begin(struct stream *stream, const struct address *local, const struct address *peer);
+/* Takes the locks. */
+void reuse_search(struct stream *stream, enum direction direction);
+void reuse_end_search(struct stream *stream);
+void reuse_note_close(struct stream *stream);
+/* A booking that began with a pairing has ended. */
+void reuse_note_pairing(struct stream *stream, bool is_parked);
+
 /* booking.c */
+
+/* Begins a booking and its lease at once. Lets go of the locks for a while. */
+void booking_take_spare(struct stream *stream, struct spare *spare);
 
 /* Begins a booking, or has an idle one look whether it can take a lease. */
 void booking_seek(struct stream *stream);
@@ -194,8 +226,6 @@ void booking_end_soon(struct stream *stream, enum reason reason);
 void booking_note_leg(struct stream *stream);
 bool booking_is_ending(const struct stream *stream);
 const struct lane *booking_lane(const struct stream *stream);
-/* Needs one that has its lane. */
-const struct bell_address *booking_bell(const struct stream *stream);
 /* Brings the wishes up to date, before a call on the lease that advances it. */
 void booking_update_wishes(struct stream *stream);
 /* Advances the lease, if there is one, and acts on what that has brought about. */

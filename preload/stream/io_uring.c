@@ -25,8 +25,8 @@ static bool rings_are_for_files, is_watched;
 /* Watched rings. Each is counted for all the time that it is mapped; sequentially consistent. */
 static _Atomic long rings_made, rings_gone;
 
+static _Atomic bool was_found;
 /* Service thread only. */
-static bool was_found;
 static uint64_t next_look;
 
 /* Before the constructor that starts to watch. */
@@ -110,6 +110,11 @@ static void keep_on_tcp(struct endpoint *endpoint, int fd)
 	stream_lock(stream);
 	stay_for_good(stream, REASON_IO_URING);
 	stream_unlock(stream);
+}
+
+bool io_uring_was_found(void)
+{
+	return was_found;
 }
 
 void io_uring_avoid(struct stream *stream)

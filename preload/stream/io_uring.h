@@ -18,6 +18,9 @@ void io_uring_note_watched(void);
 void io_uring_count_made(void);
 void io_uring_count_gone(void);
 
+/* Whether io_uring_avoid() has seen a sign of it. Safe from any thread. */
+bool io_uring_was_found(void);
+
 /*
  * For the service thread, before it pairs `stream`. If the process shows a sign of unwatched rings,
  * that stream stays on TCP, and those with lanes go back.

@@ -12,6 +12,9 @@
 #define BUSY_CALLS 32
 /* A connection that is over this soon could not have used its lane. */
 #define BUSY_AGE (2 * MILLISECOND)
+/* Where pairing that early has been wasted, it waits until this age. */
+#define YOUTH (250 * MILLISECOND)
+#define CALL_COUNT_LIMIT (1U << 16)
 #define FIRST_MARK 256
 #define MARK_FACTOR 4
 /* Long enough for the peer to have learnt that its lane is gone. */
@@ -62,7 +65,23 @@ void schedule_first_attempt(struct stream *stream)
 
 	set(&stream->schedule, by_default ? BUSY_BYTES : stream->route->after,
 	    by_default ? BUSY_CALLS : UINT32_MAX, FOREVER);
-	schedule_pause(stream, by_default ? BUSY_AGE : 0);
+	uint64_t now = by_default ? clock_now() : 0;
+	atomic_store_explicit(&stream->schedule.not_before, by_default ? now + BUSY_AGE : 0,
+			      memory_order_relaxed);
+	stream->schedule.young_until = by_default ? now + YOUTH : 0;
+}
+
+bool schedule_is_young(const struct stream *stream)
+{
+	return clock_until(stream->schedule.young_until);
+}
+
+void schedule_hurry(struct stream *stream)
+{
+	if (!stream->schedule.young_until || stream->stay.heirs_reason)
+		return;
+	schedule_at_next_call(stream);
+	schedule_pause(stream, 0);
 }
 
 void schedule_at_next_call(struct stream *stream)
@@ -87,12 +106,10 @@ static uint64_t time_to_next_period(const struct schedule *schedule, uint64_t no
 		size_min((now - schedule->failing_since) / periods[schedule->had_lane].share,
 			 periods[schedule->had_lane].longest);
 	uint64_t period = SHORTEST_PERIOD;
-	struct timespec wall = {0};
 
 	while (2 * period <= wanted)
 		period *= 2;
-	clock_gettime(CLOCK_REALTIME, &wall);
-	return period - clock_from_timespec(wall) % period;
+	return period - clock_of_day() % period;
 }
 
 void schedule_another_attempt(struct stream *stream)
@@ -124,14 +141,22 @@ static bool is_due(struct stream *stream)
 	       !schedule_is_paused(stream);
 }
 
-void schedule_count_call(struct stream *stream)
+void schedule_count_call(struct stream *stream, enum direction direction)
 {
 	_Atomic uint32_t *calls = &stream->schedule.calls;
 	uint32_t count = atomic_load_explicit(calls, memory_order_relaxed);
 
-	if (count < BUSY_CALLS)
+	if (count < CALL_COUNT_LIMIT)
 		atomic_store_explicit(calls, count + 1, memory_order_relaxed);
+	if (unlikely(stream->reuse.is_searching))
+		reuse_search(stream, direction);
 	schedule_consider(stream);
+}
+
+static bool must_grow_older(const struct stream *stream)
+{
+	return stream->stage == STAGE_TCP && schedule_is_young(stream) &&
+	       !habit_allows_early_pairing(stream->reuse.habit);
 }
 
 void schedule_consider(struct stream *stream)
@@ -142,6 +167,8 @@ void schedule_consider(struct stream *stream)
 	stream_lock(stream);
 	if (stream->stay.suspensions)
 		schedule_pause(stream, FOREVER);
+	else if (must_grow_older(stream))
+		schedule_pause(stream, clock_until(stream->schedule.young_until));
 	else if (!stream->wishes.closed && is_due(stream))
 		booking_seek(stream);
 	stream_unlock(stream);

@@ -48,6 +48,9 @@ struct share_block {
 	struct heirs relatives;
 };
 
+/* Rung by a forked process that needs a socket back on TCP. It is open while there is a lane. */
+static struct bell owners_bell;
+
 static struct pool block_pool = {.size = sizeof(struct share_block)};
 
 /* These are used only between the steps of a fork, which the service's lock keeps apart. */
@@ -188,9 +191,63 @@ void share_claim(struct stream *stream)
 		endpoint_set_managed(&stream->endpoint, false);
 }
 
+static bool is_wanted(const struct stream *stream)
+{
+	return stream->sharing.share && stream->sharing.share->wanted;
+}
+
+static void wake_if_wanted(struct endpoint *endpoint, int fd)
+{
+	struct stream *stream = stream_of(endpoint);
+
+	(void)fd;
+	if (!stream || stream->stage != STAGE_LANE)
+		return;
+	stream_lock(stream);
+	if (is_wanted(stream))
+		booking_wake(stream);
+	stream_unlock(stream);
+}
+
+static void look_for_wanted(struct job *job)
+{
+	(void)job;
+	descriptor_visit(wake_if_wanted);
+}
+
+static void answer_bell(struct bell *bell)
+{
+	static struct job look = {.run = look_for_wanted};
+
+	(void)bell;
+	service_post(&look);
+}
+
+/* The doorbell takes its bells with it when our thread goes. */
+static void forget_bell(struct job *job)
+{
+	(void)job;
+	owners_bell.rung = NULL;
+}
+
+int share_open_bell(void)
+{
+	static struct job cleanup = {.run = forget_bell};
+
+	if (owners_bell.rung)
+		return 0;
+	owners_bell = (struct bell){.rung = answer_bell};
+	int error = bell_open(&owners_bell);
+	if (error)
+		owners_bell.rung = NULL;
+	else
+		service_on_stop(&cleanup);
+	return error;
+}
+
 static void describe_lease(struct stream *stream)
 {
-	stream->sharing.share->owner = *booking_bell(stream);
+	stream->sharing.share->owner = owners_bell.own;
 	stream->sharing.share->inode = stream_inode(stream);
 }
 
@@ -221,11 +278,6 @@ void share_end_lease(struct stream *stream)
 		share_pin(stream);
 	else if (change_state(share, own_state(SHARE_LEASED), own_state(SHARE_USED)))
 		futex_wake_all(&share->state);
-}
-
-static bool is_wanted(const struct stream *stream)
-{
-	return stream->sharing.share && stream->sharing.share->wanted;
 }
 
 void share_heed_relatives(struct stream *stream)
@@ -406,6 +458,8 @@ static void restart_stream(struct endpoint *endpoint, int fd)
 	stream->rx_lock = stream->tx_lock = stream->witness.lock = (struct lock){0};
 	stream->blind_sends = stream->progress_waiters = 0;
 	stream->leg.fd = fd;
+	stream->reuse.ticket = 0;
+	stream->reuse.is_searching = false;
 	stream->leg.options = (struct leg_options){0};
 	stream->claimed =
 		!stream->sharing.share || (stream->stage == STAGE_PINNED && stream->claimed);
@@ -423,6 +477,7 @@ static void restart_stream(struct endpoint *endpoint, int fd)
 static void restart_in_child(void)
 {
 	closing_forget_in_child();
+	owners_bell.rung = NULL;
 	descriptor_visit(restart_stream);
 }
 

@@ -19,6 +19,9 @@
 /* Takes the locks, and may wait for the owner to leave its lane. */
 void share_claim(struct stream *stream);
 
+/* Service thread only, before any lease: lets relatives reach this process. */
+MUST_CHECK int share_open_bell(void);
+
 /* The rest need both locks, and do nothing for a stream that has no share. */
 
 /* No other process holds the socket any more, or the stream is being freed. */

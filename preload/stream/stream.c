@@ -19,7 +19,8 @@ struct lease_terms stream_terms(struct stream *stream)
 				    .leg = &stream->leg,
 				    .wishes = &stream->wishes,
 				    .record = stream->record,
-				    .stalls = &stream->stalls};
+				    .stalls = &stream->stalls,
+				    .calls = &stream->lane_calls};
 }
 
 uint64_t stream_inode(struct stream *stream)
@@ -107,6 +108,7 @@ void stream_set_route(struct stream *stream, const struct route *route, bool con
 		stream->leg.connected_here = connected_here;
 		stream->stage = STAGE_TCP;
 		route_take_first(stream, route);
+		reuse_begin(stream, local, peer);
 	}
 	stay_show(stream);
 	stream_unlock(stream);
@@ -215,7 +217,7 @@ void stream_end_blind_call(struct stream *stream, enum direction direction, size
 		control_heed_knock();
 	enum stage stage = stream->stage;
 	if (bytes && (stage == STAGE_TCP || stage == STAGE_IDLE))
-		schedule_count_call(stream);
+		schedule_count_call(stream, direction);
 	endpoint_put(&stream->endpoint);
 }
 

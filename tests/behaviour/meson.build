@@ -80,6 +80,15 @@ foreach subject : ['sleepers']
   endforeach
 endforeach
 
+reuse = executable('test_reuse', 'test_reuse.c', dependencies: behaviour_support)
+foreach transport, rules : {'tcp': '', 'shm': 'auto any *:*', 'verbs': 'auto any *:* via=verbs key=none'}
+  test('behaviour-reuse-' + transport, reuse,
+    env: common_env + lane_env[transport] + {'RSPRELOAD_RULES': rules},
+    depends: librspreload,
+    suite: {'tcp': ['host'], 'shm': ['host', 'tsan'], 'verbs': ['verbs']}[transport],
+    timeout: 400)
+endforeach
+
 # Emulation is slow, so these two run only a sample of their tables on verbs unless asked.
 foreach subject : ['hand_back', 'mixes']
   test('behaviour-@0@-verbs-all'.format(subject.replace('_', '-')), programs[subject],

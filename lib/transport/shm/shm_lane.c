@@ -3,10 +3,15 @@
 #include <sys/mman.h>
 
 #include "base/check.h"
+#include "base/lock.h"
 #include "transport/budget.h"
 #include "transport/shm/shm_region.h"
 #include "wait/service.h"
 
+/* Two ends that are exchanging requests find these at their next call, without being woken. */
+#define ROUTINE_NOTES                                                                              \
+	(LANE_HEARD(LANE_NOTE_READY) | LANE_HEARD(LANE_NOTE_SWITCH) | LANE_HEARD(LANE_NOTE_REACHED))
+#define BETWEEN_CONNECTIONS (LANE_HEARD(LANE_NOTE_CLOSED) | LANE_HEARD(LANE_NOTE_HELLO))
 #define ALL_NOTES (LANE_HEARD(LANE_NOTE_COUNT) - 1)
 /* A ring that has never gone past this is not worth trimming. */
 #define UNTRIMMED_BYTES (2 * RING_PAGE)
@@ -15,7 +20,8 @@ struct shm_lane {
 	struct lane lane;
 	struct shm_end *own, *peer;
 	enum shm_kind kind;
-	bool is_odd;	       /* the epoch; changed under both of the owner's locks */
+	_Atomic uint32_t quiet_news; /* bits of an end's news for which nobody is woken */
+	bool is_odd;		     /* the epoch; changed under both of the owner's locks */
 	_Atomic uint32_t news; /* all that this epoch has heard, whatever the peer writes later */
 	_Atomic uint32_t told; /* what our end's news must say */
 
@@ -28,7 +34,9 @@ struct shm_lane {
 	uint64_t written_at_last_read;
 
 	alignas(RING_ALIGNMENT) struct bell bell;
-	uint32_t announced; /* the peer's news at the last ring; under the doorbell's lock */
+	uint32_t announced;	 /* the peer's news at the last ring */
+	struct lock notify_lock; /* guards `announced`, and keeps a ring apart from a change of
+				    owner or epoch */
 	void *region;
 };
 
@@ -57,9 +65,14 @@ static uint32_t news(struct lane *lane)
  * Sequentially consistent, like the load in news(): of two ends that each tell a note and then
  * look, at least one hears the other.
  */
-static void announce(struct shm_lane *shm, uint32_t bit)
+static void publish(struct shm_lane *shm, uint32_t bits)
 {
-	shm->own->news |= atomic_fetch_or(&shm->told, bit) | bit;
+	shm->own->news |= atomic_fetch_or(&shm->told, bits) | bits;
+}
+
+static void announce(struct shm_lane *shm, uint32_t bits)
+{
+	publish(shm, bits);
 	if (shm->bell.peer.name)
 		bell_ring_peer(&shm->bell);
 }
@@ -213,6 +226,21 @@ static _Atomic uint64_t *value_of(struct shm_end *end, enum lane_note note, bool
 	return note == LANE_NOTE_SWITCH ? &end->switch_offset[is_odd] : &end->resend_from[is_odd];
 }
 
+/* The notes of this epoch, from either end. */
+static uint32_t said(struct shm_lane *shm)
+{
+	return (shm->told >> notes_shift(shm->is_odd) & ALL_NOTES) | news(&shm->lane);
+}
+
+/* A lane that is put by is looked at when it is next needed, unless the peer waits for it now. */
+static void put_by(struct shm_lane *shm)
+{
+	shm->own->wants = 0;
+	publish(shm, LANE_HEARD(LANE_NOTE_RENEW) << notes_shift(shm->is_odd));
+	if (news(&shm->lane) & LANE_HEARD(LANE_NOTE_RENEW))
+		wake_peer(shm, POLLIN);
+}
+
 static void tell(struct lane *lane, enum lane_note note, uint64_t value)
 {
 	struct shm_lane *shm = shm_of(lane);
@@ -229,7 +257,17 @@ static void tell(struct lane *lane, enum lane_note note, uint64_t value)
 		shm->told &= ~stale;
 		shm->own->news &= ~stale;
 	}
-	announce(shm, bits << notes_shift(shm->is_odd));
+	bits <<= notes_shift(shm->is_odd);
+	if (note == LANE_NOTE_RENEW && said(shm) & BETWEEN_CONNECTIONS) {
+		put_by(shm);
+	} else if (bits & shm->quiet_news) {
+		publish(shm, bits);
+		/* A writer may be waiting for its leg to drain. */
+		if (note == LANE_NOTE_REACHED)
+			wake_peer(shm, POLLOUT);
+	} else {
+		announce(shm, bits);
+	}
 }
 
 static uint64_t heard(struct lane *lane, enum lane_note note)
@@ -266,7 +304,12 @@ static void renew(struct lane *lane)
 	struct shm_lane *shm = shm_of(lane);
 
 	lane_drop_unread(lane);
+	shm->quiet_news =
+		said(shm) & BETWEEN_CONNECTIONS ? ROUTINE_NOTES << notes_shift(!shm->is_odd) : 0;
+	lock_acquire(&shm->notify_lock);
 	shm->is_odd = !shm->is_odd;
+	shm->announced = 0;
+	lock_release(&shm->notify_lock);
 	shm->news &= ~ALL_NOTES;
 }
 
@@ -300,13 +343,24 @@ static bool trim(struct lane *lane)
 	return true;
 }
 
+static void hand_over(struct lane *lane, lane_notify_fn *notify, void *owner)
+{
+	struct shm_lane *shm = shm_of(lane);
+
+	lock_acquire(&shm->notify_lock);
+	lane->notify = notify;
+	lane->owner = owner;
+	lock_release(&shm->notify_lock);
+}
+
 static void destroy(struct lane *lane)
 {
 	struct shm_lane *shm = shm_of(lane);
-	uint32_t said = shm->told >> notes_shift(shm->is_odd) | news(lane);
+	uint32_t last_words =
+		said(shm) & (LANE_HEARD(LANE_NOTE_CLOSED) | LANE_HEARD(LANE_NOTE_RENEW));
 
-	/* After CLOSED, the peer has no more use for the lane either. */
-	if (!(said & LANE_HEARD(LANE_NOTE_CLOSED)) && !(news(lane) & LANE_BROKEN))
+	/* After CLOSED, the peer has no more use for the lane either, unless it was put by. */
+	if (last_words != LANE_HEARD(LANE_NOTE_CLOSED) && !(news(lane) & LANE_BROKEN))
 		announce(shm, SHM_NEWS_BROKEN);
 	bell_close(&shm->bell);
 	budget_refund_memory(shm->charged - UNTRIMMED_BYTES);
@@ -335,6 +389,7 @@ static const struct lane_ops shm_ops = {
 	.is_unattended = is_unattended,
 	.trim = trim,
 	.keep_alive = keep_alive,
+	.hand_over = hand_over,
 	.abandon = abandon,
 	.destroy = destroy,
 };
@@ -342,10 +397,12 @@ static const struct lane_ops shm_ops = {
 static void rung(struct bell *bell)
 {
 	struct shm_lane *shm = container_of(bell, struct shm_lane, bell);
-	uint32_t now = shm->peer->news;
-
-	shm->lane.notify(shm->lane.owner, now == shm->announced ? LANE_EVENT_IO : LANE_EVENT_NEWS);
+	lock_acquire(&shm->notify_lock);
+	uint32_t now = shm->peer->news & (ALL_NOTES << notes_shift(shm->is_odd) | SHM_NEWS_BROKEN);
+	bool has_news = now & ~shm->quiet_news & ~shm->announced;
+	shm->lane.notify(shm->lane.owner, has_news ? LANE_EVENT_NEWS : LANE_EVENT_IO);
 	shm->announced = now;
+	lock_release(&shm->notify_lock);
 }
 
 static void lay_out(struct shm_lane *shm, size_t ring_bytes, int end)

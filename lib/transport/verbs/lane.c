@@ -234,6 +234,7 @@ static const struct lane_ops operations = {
 	.trim = trim,
 	.keep_alive = verbs_lane_keep_alive,
 	.fabric = verbs_lane_fabric,
+	.hand_over = verbs_lane_hand_over,
 	.abandon = verbs_lane_abandon,
 	.destroy = verbs_lane_destroy,
 };

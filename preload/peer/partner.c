@@ -1,0 +1,439 @@
+/*
+ * Keeping spare lanes. A lane that is parked for the first time is a newcomer, and spends one epoch
+ *on introductions, which our thread sees to:
+ *
+ *	both	tell HELLO
+ *	worker	sends its token
+ *	client	sends its own, and a number for the lane: 0, if it has no desk for that worker yet
+ *	both	tell RENEW, unless the lane is now the desk
+ */
+#include "peer/partner.h"
+
+#include <endian.h>
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "base/fork.h"
+
+#define SWEEP_INTERVAL (250 * MILLISECOND)
+/* A spare that is not taken for this long goes, and so does a partner from which none is. */
+#define IDLE_LIMIT (2 * SECOND)
+#define PARTNER_LIMIT 64
+#define SPARE_LIMIT 512
+/* What a worker that accepts nothing may have on its desk. */
+#define DESK_BYTES ((size_t)16 * 1024)
+#define SLIPS_AT_ONCE 64
+#define DESK_NUMBER 0
+
+/* Little-endian. */
+struct introduction {
+	uint64_t token, number;
+};
+
+struct partners partners;
+
+/* Service thread only. */
+static struct keeping {
+	struct list newcomers;
+	struct list doomed; /* spares to destroy once the lock is let go, since that can be slow */
+	uint64_t token, last_id;
+	uint32_t last_number;
+	bool is_sweeping;
+} keeping;
+
+static void introduce_newcomers(struct job *job);
+static void sweep(struct job *job);
+
+static struct job newcomers_job = {.run = introduce_newcomers}, sweep_job = {.run = sweep};
+
+static void ignore(void *owner, enum lane_event event)
+{
+	(void)owner;
+	(void)event;
+}
+
+static void wake_for_newcomers(void *owner, enum lane_event event)
+{
+	(void)owner;
+	if (event != LANE_EVENT_TRIM)
+		service_post(&newcomers_job);
+}
+
+static bool is_spoilt(struct lane *lane)
+{
+	return lane->ops->news(lane) & (LANE_BROKEN | LANE_CRAMPED);
+}
+
+static size_t unread(struct lane *lane, bool arm)
+{
+	struct lane_status status;
+
+	lane->ops->refresh(lane);
+	lane->ops->status(lane, POLLIN, arm, &status);
+	return status.arrived - status.consumed;
+}
+
+static bool send_whole(struct lane *lane, const void *bytes, size_t size)
+{
+	struct iovec part = {(void *)bytes, size};
+	ssize_t sent = lane->ops->send(lane, &(struct io){.part = &part, .parts = 1, .left = size});
+
+	if (sent > 0 && (size_t)sent != size)
+		lane->ops->abandon(lane);
+	return sent > 0 && (size_t)sent == size;
+}
+
+static bool receive_whole(struct lane *lane, void *bytes, size_t size)
+{
+	struct iovec part = {bytes, size};
+
+	return lane->ops->recv(lane, &(struct io){.part = &part, .parts = 1, .left = size}, 0) ==
+	       (ssize_t)size;
+}
+
+bool partner_send(struct partner *partner, struct slip slip)
+{
+	slip = (struct slip){htole32(slip.ticket), htole32(slip.value)};
+	return send_whole(partner->desk->lane, &slip, sizeof(slip));
+}
+
+void spare_spoil(struct spare *spare)
+{
+	spare->parked_at = 0;
+	spare->ticket = UINT32_MAX;
+	service_post(&sweep_job);
+}
+
+/* The worker has begun a lease on it, which only breaking the lane will end. */
+static void take_claim(struct partner *partner, struct slip slip)
+{
+	list_each(spare, &partner->spares, struct spare, link) {
+		if (spare->number != slip.value)
+			continue;
+		spare->ticket = slip.ticket;
+		if (!spare_is_awaited(slip.ticket))
+			spare_spoil(spare);
+		return;
+	}
+}
+
+void partner_read_desk(struct partner *partner)
+{
+	struct slip slips[SLIPS_AT_ONCE];
+	size_t left = size_min(unread(partner->desk->lane, false), DESK_BYTES) / sizeof(*slips);
+
+	for (size_t count; left; left -= count) {
+		count = size_min(left, SLIPS_AT_ONCE);
+		if (!receive_whole(partner->desk->lane, slips, count * sizeof(*slips)))
+			return;
+		for (size_t i = 0; i < count; i++) {
+			struct slip slip = {le32toh(slips[i].ticket), le32toh(slips[i].value)};
+
+			if (partner->kin.is_client)
+				take_claim(partner, slip);
+			else
+				partner->proposals[slip.value % PROPOSAL_COUNT] = slip;
+		}
+	}
+}
+
+bool spare_renew(struct spare *spare)
+{
+	struct lane *lane = spare->lane;
+
+	if (is_spoilt(lane) || !(lane->ops->news(lane) & LANE_HEARD(LANE_NOTE_RENEW)))
+		return false;
+	lane->ops->renew(lane);
+	return true;
+}
+
+void spare_give_up(struct spare *spare)
+{
+	lock_acquire(&partners.lock);
+	list_append(&partners.given_up, &spare->link);
+	spare_spoil(spare);
+	lock_release(&partners.lock);
+}
+
+void spare_discard(struct spare *spare)
+{
+	free(spare);
+}
+
+static void destroy_spare(struct spare *spare)
+{
+	list_remove(&spare->link);
+	list_append(&keeping.doomed, &spare->link);
+}
+
+static void unlock_and_tidy(void)
+{
+	bool has_any = partners.all.first || keeping.newcomers.first || partners.given_up.first;
+
+	lock_release(&partners.lock);
+	if (has_any && !keeping.is_sweeping)
+		service_post_at(&sweep_job, clock_after(SWEEP_INTERVAL));
+	keeping.is_sweeping = has_any;
+	list_each(spare, &keeping.doomed, struct spare, link) {
+		list_remove(&spare->link);
+		spare->lane->ops->destroy(spare->lane);
+		free(spare);
+	}
+	/* With no lane, nothing holds the thread for these. */
+	if (!has_any) {
+		service_cancel(&newcomers_job);
+		service_cancel(&sweep_job);
+	}
+}
+
+static void count_partners(void)
+{
+	atomic_store_explicit(&partners.count, partners.all.count, memory_order_relaxed);
+}
+
+static void destroy_partner(struct partner *partner)
+{
+	list_each(spare, &partner->spares, struct spare, link)
+		destroy_spare(spare);
+	list_remove(&partner->link);
+	count_partners();
+	destroy_spare(partner->desk);
+	free(partner);
+}
+
+static bool same_address(const struct address *a, const struct address *b)
+{
+	return address_same_host(a, b) && a->port == b->port && a->scope == b->scope;
+}
+
+static bool same_kinship(const struct kinship *a, const struct kinship *b)
+{
+	return a->is_client == b->is_client && a->route == b->route && a->way == b->way &&
+	       a->user == b->user && a->traffic_class == b->traffic_class &&
+	       same_address(&a->server, &b->server) && same_address(&a->client, &b->client);
+}
+
+static struct partner *find_partner(const struct kinship *kin, uint64_t token)
+{
+	list_each(partner, &partners.all, struct partner, link)
+		if (partner->token == token && same_kinship(&partner->kin, kin))
+			return partner;
+	return NULL;
+}
+
+static void make_desk(struct spare *spare, uint64_t token)
+{
+	struct partner *old = find_partner(&spare->kin, token);
+	struct lane *lane = spare->lane;
+
+	if (old)
+		destroy_partner(old);
+	struct partner *partner =
+		partners.all.count < PARTNER_LIMIT ? calloc(1, sizeof(*partner)) : NULL;
+	if (!partner) {
+		destroy_spare(spare);
+		return;
+	}
+	partner->id = ++keeping.last_id;
+	partner->token = token;
+	partner->kin = spare->kin;
+	partner->desk = spare;
+	partner->useful_at = clock_now();
+	lane->ops->hand_over(lane, ignore, NULL);
+	lane->ops->limit(lane, DESK_BYTES);
+	list_append(&partners.all, &partner->link);
+	count_partners();
+	list_remove(&spare->link);
+}
+
+static void shelve(struct spare *spare, struct partner *partner)
+{
+	list_remove(&spare->link);
+	if (!partner || partner->spares.count >= SPARE_LIMIT) {
+		destroy_spare(spare);
+		return;
+	}
+	spare->partner_id = partner->id;
+	spare->ticket = 0;
+	spare->parked_at = partner->useful_at = clock_now();
+	spare->lane->ops->hand_over(spare->lane, ignore, NULL);
+	spare->lane->ops->tell(spare->lane, LANE_NOTE_RENEW, 0);
+	list_append(&partner->spares, &spare->link);
+}
+
+static bool speak(struct spare *spare)
+{
+	struct introduction ours = {htole64(keeping.token), htole64(spare->number)};
+
+	spare->introduction = NEWCOMER_HAS_SPOKEN;
+	return send_whole(spare->lane, &ours, sizeof(ours));
+}
+
+static void hear(struct spare *spare, struct introduction theirs)
+{
+	uint64_t token = le64toh(theirs.token);
+	struct partner *partner = find_partner(&spare->kin, token);
+
+	if (!spare->kin.is_client)
+		spare->number = (uint32_t)le64toh(theirs.number);
+	else if (partner)
+		spare->number = ++keeping.last_number | 1U << 31;
+	if (spare->kin.is_client && !speak(spare))
+		destroy_spare(spare);
+	else if (spare->number == DESK_NUMBER)
+		make_desk(spare, token);
+	else
+		shelve(spare, partner);
+}
+
+static void introduce(struct spare *spare)
+{
+	struct lane *lane = spare->lane;
+	struct introduction theirs;
+
+	/* Armed first, so that nothing which comes after the looks below is missed. */
+	unread(lane, true);
+	if (spare->introduction == NEWCOMER_PARKED) {
+		if (!spare_renew(spare))
+			return;
+		lane->ops->tell(lane, LANE_NOTE_HELLO, 0);
+		spare->introduction = NEWCOMER_GREETING;
+	}
+	/* Bytes that came before the peer's renewal would be dropped with the last connection's. */
+	if (!(lane->ops->news(lane) & LANE_HEARD(LANE_NOTE_HELLO)))
+		return;
+	if (!spare->kin.is_client && spare->introduction == NEWCOMER_GREETING && !speak(spare))
+		destroy_spare(spare);
+	else if (unread(lane, true) >= sizeof(theirs) &&
+		 receive_whole(lane, &theirs, sizeof(theirs)))
+		hear(spare, theirs);
+}
+
+static void introduce_newcomers(struct job *job)
+{
+	(void)job;
+	lock_acquire(&partners.lock);
+	list_each(spare, &keeping.newcomers, struct spare, link)
+		introduce(spare);
+	unlock_and_tidy();
+}
+
+static void destroy_old_spares(struct list *spares, uint64_t oldest)
+{
+	list_each(spare, spares, struct spare, link)
+		if (spare->parked_at <= oldest || is_spoilt(spare->lane))
+			destroy_spare(spare);
+}
+
+static void destroy_older_than(uint64_t oldest)
+{
+	lock_acquire(&partners.lock);
+	destroy_old_spares(&partners.given_up, oldest);
+	destroy_old_spares(&keeping.newcomers, oldest);
+	list_each(partner, &partners.all, struct partner, link) {
+		partner_read_desk(partner);
+		if (partner->useful_at <= oldest || is_spoilt(partner->desk->lane))
+			destroy_partner(partner);
+		else
+			destroy_old_spares(&partner->spares, oldest);
+	}
+	keeping.is_sweeping = false;
+	unlock_and_tidy();
+}
+
+static void sweep(struct job *job)
+{
+	uint64_t now = clock_now();
+
+	(void)job;
+	destroy_older_than(now - size_min(now, IDLE_LIMIT));
+}
+
+static int drop_all(void *unused)
+{
+	(void)unused;
+	destroy_older_than(FOREVER);
+	return 0;
+}
+
+void spares_drop(void)
+{
+	/* Only a running thread can have any. */
+	if (service_writable_fd() >= 0)
+		IGNORE_RESULT(service_call(drop_all, NULL));
+}
+
+bool spares_exist(void)
+{
+	return atomic_load_explicit(&partners.count, memory_order_relaxed);
+}
+
+/* Through a NAT, the ends have no address in common by which to propose a connection. */
+bool spare_can_come_of(const struct pairing *pairing)
+{
+	return pairing->way == WAY_FABRIC || (pairing->way == WAY_NAMESPACE && pairing->knows_user);
+}
+
+static struct spare *make_newcomer(struct lane *lane, const struct pairing *pairing)
+{
+	struct spare *spare = calloc(1, sizeof(*spare));
+
+	if (!spare || (!keeping.token &&
+		       sys_call(SYS_getrandom, &keeping.token, sizeof(keeping.token), 0) < 0)) {
+		free(spare);
+		return NULL;
+	}
+	spare->lane = lane;
+	spare->parked_at = clock_now();
+	spare->kin = (struct kinship){
+		.is_client = pairing->offers,
+		.server = pairing->offers ? pairing->peer : pairing->local,
+		.client = pairing->offers ? pairing->local : pairing->peer,
+		.route = pairing->route,
+		.way = pairing->way,
+		.user = pairing->user,
+		.traffic_class = pairing->socket_class,
+	};
+	spare->kin.client.port = 0;
+	return spare;
+}
+
+static struct partner *partner_with_id(uint64_t id)
+{
+	list_each(partner, &partners.all, struct partner, link)
+		if (partner->id == id)
+			return partner;
+	return NULL;
+}
+
+void spare_park(struct spare *spare, struct lane *lane, const struct pairing *pairing)
+{
+	if (!spare && !(spare = make_newcomer(lane, pairing))) {
+		lane->ops->destroy(lane);
+		return;
+	}
+	lock_acquire(&partners.lock);
+	if (spare->partner_id) {
+		shelve(spare, partner_with_id(spare->partner_id));
+	} else {
+		lane->ops->hand_over(lane, wake_for_newcomers, NULL);
+		lane->ops->tell(lane, LANE_NOTE_RENEW, 0);
+		list_append(&keeping.newcomers, &spare->link);
+		introduce(spare);
+	}
+	unlock_and_tidy();
+}
+
+/* The lanes stay with the parent. */
+static void forget_in_child(void)
+{
+	partners = (struct partners){0};
+	keeping = (struct keeping){0};
+}
+
+__attribute__((constructor)) static void register_fork_hooks(void)
+{
+	static const struct fork_hooks hooks = {.child = forget_in_child};
+
+	fork_register(FORK_PARTNERS, &hooks);
+}

@@ -1,0 +1,73 @@
+/* The inside of spare lanes: partner.c keeps them, and spare.c hands them out. */
+#pragma once
+
+#include "base/lock.h"
+#include "peer/spare.h"
+
+#define PROPOSAL_COUNT 256
+
+/* What must be the same for a lane to serve another connection. */
+struct kinship {
+	bool is_client;
+	struct address server, client; /* the client's port is 0 */
+	const struct route *route;
+	enum peer_way way;
+	uid_t user;	   /* the partner's, on one host */
+	int traffic_class; /* between hosts */
+};
+
+/* Little-endian. A proposal has a port, with ticket 0 to withdraw it; a claim, a spare's number. */
+struct slip {
+	uint32_t ticket, value;
+};
+
+/* Another process. */
+struct partner {
+	struct link link;
+	uint64_t id;	/* ours for it, never used again */
+	uint64_t token; /* its own for itself; only tells apart the processes of one kinship */
+	struct kinship kin;
+	struct spare *desk;
+	struct list spares; /* the last was parked last */
+	uint64_t useful_at;
+	struct slip proposals[PROPOSAL_COUNT]; /* at a server, in host order, by port */
+};
+
+struct spare {
+	struct link link;
+	struct lane *lane;
+	struct kinship kin;
+	uint64_t partner_id; /* 0 until the two ends have introduced themselves on it */
+	uint32_t number;     /* the client's name for it */
+	uint32_t ticket;     /* at a client: it has been claimed for this proposal */
+	uint64_t parked_at;
+	enum {
+		NEWCOMER_PARKED,
+		NEWCOMER_GREETING,
+		NEWCOMER_HAS_SPOKEN
+	} introduction;
+};
+
+extern struct partners {
+	/* Guards every partner and parked spare, and serves as the owner's lock of their lanes. */
+	struct lock lock;
+	struct list all, given_up;
+	_Atomic size_t count; /* of `all`; relaxed, since it only spares the lock */
+} partners;
+
+/* The rest need the lock. */
+
+/* A desk that does not take a whole slip is given up. */
+bool partner_send(struct partner *partner, struct slip slip);
+
+/* Takes in the slips on its desk. */
+void partner_read_desk(struct partner *partner);
+
+/* Starts the lane's next epoch, if the partner has let go of the last. */
+MUST_CHECK bool spare_renew(struct spare *spare);
+
+/* Has a parked spare destroyed. */
+void spare_spoil(struct spare *spare);
+
+/* In spare.c: whether a client still waits for a claim with this ticket. */
+bool spare_is_awaited(uint32_t ticket);
