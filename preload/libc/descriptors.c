@@ -116,7 +116,7 @@ WRAPPER int dup(int fd)
 
 static bool vacate(int fd)
 {
-	/* The child of vfork() has copies of ours, and needs them only to ask for hand-backs. */
+	/* The child of vfork() has copies of ours, and needs them only to wake our thread. */
 	if (table_is_borrowed()) {
 		release_lanes(REASON_DISPLACED);
 		return true;

@@ -19,6 +19,10 @@
 #define DIRECTORY_TURN (250 * MILLISECOND)
 #define FIRST_BACKOFF MILLISECOND
 #define LONGEST_BACKOFF (128 * MILLISECOND)
+/* Offers are paced, so that thousands of new connections leave the processor to the program. */
+#define OFFER_INTERVAL (2 * MILLISECOND)
+#define OFFER_BURST 512
+#define OFFERS_AT_ONCE 8
 
 /* Attempts past the limit wait their turn. Both ends keep the order in which they became busy. */
 struct gate {
@@ -92,9 +96,27 @@ static void step(struct job *job)
 	methods[pairing->way]->step(pairing);
 }
 
+static void admit_offers(struct job *job);
+
+static struct job pacing_job = {.run = admit_offers};
+static uint64_t paced_until; /* the offers so far would have lasted until then, one by one */
+
+static bool may_offer(void)
+{
+	uint64_t now = clock_now(), burst = OFFER_BURST * OFFER_INTERVAL;
+
+	if (paced_until > now + burst) {
+		service_post_at(&pacing_job, paced_until - burst + OFFERS_AT_ONCE * OFFER_INTERVAL);
+		return false;
+	}
+	paced_until = (paced_until > now ? paced_until : now) + OFFER_INTERVAL;
+	return true;
+}
+
 static void admit_waiting(struct gate *gate)
 {
-	while (gate->waiting.first && gate->admitted.count < gate->limit) {
+	while (gate->waiting.first && gate->admitted.count < gate->limit &&
+	       (gate != &offers || may_offer())) {
 		struct pairing *pairing = list_first(&gate->waiting, struct pairing, link);
 
 		list_remove(&pairing->link);
@@ -102,6 +124,15 @@ static void admit_waiting(struct gate *gate)
 		pairing->deadline = clock_after(attempt_limit(pairing));
 		service_post(&pairing->job);
 	}
+	/* It is the waiting offers that hold the thread for it. */
+	if (!offers.waiting.first)
+		service_cancel(&pacing_job);
+}
+
+static void admit_offers(struct job *job)
+{
+	(void)job;
+	admit_waiting(&offers);
 }
 
 /*
@@ -146,8 +177,7 @@ static void finish(struct pairing *pairing, struct lane *lane, enum reason reaso
 	own_fd_close(pairing->sign);
 	service_cancel(&pairing->job);
 	list_remove(&pairing->link);
-	if (was_admitted)
-		admit_waiting(gate_of(pairing));
+	admit_waiting(gate_of(pairing));
 	pairing->done(pairing, lane, reason);
 }
 
