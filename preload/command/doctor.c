@@ -81,7 +81,7 @@ static void compare_with_disk(const struct process *process, const struct rules 
 
 	for (size_t i = 0; rules && !differs && i < rules->count; i++)
 		differs = strcmp(rules->list[i].text, in_force->list[i].text) != 0;
-	if (differs || reader.errors)
+	if (differs || (rules && reader.errors))
 		finding(VERDICT_NOTE, "run `rspreload reload` for it, which names any error",
 			"rules: %s now %s", rules->source,
 			reader.errors ? "has an error" : "differs from what is in force");

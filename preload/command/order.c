@@ -160,11 +160,13 @@ static struct ledger_header read_header(int ledger)
 /* The knocker is read after the count has changed, and the process does the opposite. */
 static void knock(struct target *target, int ledger)
 {
-	uint32_t knocks = read_header(ledger).knocks + 1;
+	struct ledger_header header = read_header(ledger);
+	uint32_t knocks = header.knocks + 1;
 
 	IGNORE_RESULT(
 		pwrite(ledger, &knocks, sizeof(knocks), offsetof(struct ledger_header, knocks)));
-	int pipe = process_open_pipe(target->listed.pid, read_header(ledger).knocker);
+	header = read_header(ledger);
+	int pipe = process_open_pipe(target->listed.pid, header.knocker);
 	if (pipe < 0)
 		return;
 	close(pipe);
@@ -294,17 +296,14 @@ static bool add_all(struct campaign *campaign)
 
 static void add_named(struct campaign *campaign, char **words)
 {
-	struct process_list all = process_list_read();
-
 	for (char **word = words; *word; word++)
 		pid_operand(*word);
 	for (; *words; words++) {
-		pid_t pid = pid_operand(*words);
-		const struct listed_process *listed = process_list_find(&all, pid);
+		struct listed_process listed = {.pid = pid_operand(*words)};
 
-		add_target(campaign, listed ? *listed : (struct listed_process){.pid = pid}, true);
+		process_list_one(&listed, listed.pid);
+		add_target(campaign, listed, true);
 	}
-	free(all.items);
 }
 
 static void await_answer(const struct target *target, uint64_t deadline)

@@ -141,10 +141,11 @@ int process_open_ledger(pid_t pid, int flags)
 	int result = descriptors ? -ENODATA : -errno;
 
 	free(path);
+	if (!descriptors)
+		return result;
 	for (struct dirent *entry; result == -ENODATA && (entry = readdir(descriptors));)
 		result = open_if_ledger(dirfd(descriptors), entry->d_name, flags);
-	if (descriptors)
-		closedir(descriptors);
+	closedir(descriptors);
 	return result;
 }
 

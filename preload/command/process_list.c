@@ -22,7 +22,7 @@ enum {
 #define PF_FORKNOEXEC 0x40
 #define PF_KTHREAD 0x200000
 
-static bool read_listed(struct listed_process *process, pid_t pid)
+bool process_list_one(struct listed_process *process, pid_t pid)
 {
 	unsigned long long fields[FIELD_STACK + 1] = {0};
 	char text[LINE_MAX] = "";
@@ -45,13 +45,6 @@ static bool read_listed(struct listed_process *process, pid_t pid)
 	return !(fields[FIELD_FLAGS] & PF_KTHREAD) && !(has_ended && fields[FIELD_THREADS] <= 1);
 }
 
-bool process_is_listed(pid_t pid)
-{
-	struct listed_process process;
-
-	return read_listed(&process, pid);
-}
-
 struct process_list process_list_read(void)
 {
 	struct process_list list = {0};
@@ -66,7 +59,7 @@ struct process_list process_list_read(void)
 		uint64_t pid;
 
 		if (!word_number(entry->d_name, INT_MAX, &pid) || (pid_t)pid == getpid() ||
-		    !read_listed(&process, (pid_t)pid))
+		    !process_list_one(&process, (pid_t)pid))
 			continue;
 		list.items = allocated(reallocarray(list.items, list.count + 1, sizeof(process)));
 		list.items[list.count++] = process;

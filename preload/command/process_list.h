@@ -22,5 +22,5 @@ struct process_list process_list_read(void);
 
 const struct listed_process *process_list_find(const struct process_list *list, pid_t pid);
 
-/* Whether it would be on the list now. */
-bool process_is_listed(pid_t pid);
+/* Reads one entry. False if it would not be on the list. */
+bool process_list_one(struct listed_process *process, pid_t pid);

@@ -102,8 +102,9 @@ static bool show_all(report_fn *report, bool clears)
 
 		if (error == -EPROTO)
 			process_complain(process->pid, error);
-		survey.unseen += error == -EPROTO || ((error == -EACCES || error == -EPERM) &&
-						      process_is_listed(process->pid));
+		survey.unseen +=
+			error == -EPROTO || ((error == -EACCES || error == -EPERM) &&
+					     process_list_one(&all.items[i], process->pid));
 		if (process->has_ledger || (process->library && process->order.off))
 			survey.count++;
 		else

@@ -86,8 +86,10 @@ static void obey(void)
 		bool reloads = order.stamp && order.stamp != stamp_heeded;
 		bool switches = process_set_off(order.off);
 
-		if (reloads && service_call(reload, &order))
-			stamp_heeded = order.stamp;
+		if (reloads && service_call(reload, &order)) {
+			log_error("no thread can start to read new rules; keeping the old");
+			process_replace_rules(NULL, stamp_heeded = order.stamp);
+		}
 		if (reloads || switches)
 			apply_to_connections();
 		control_knocks_heard = knocks;
@@ -110,7 +112,7 @@ void control_heed(void)
 /* The command opens the pipe under /proc and closes it again, which is an edge each time. */
 static void open_knocker(struct job *job)
 {
-	int ends[2];
+	int ends[2] = {-1, -1};
 
 	if (sys_call(SYS_pipe2, ends, O_CLOEXEC | O_NONBLOCK))
 		return;

@@ -18,7 +18,7 @@ const struct rules *process_rules(void);
 /* The same whether or not sockets are followed. */
 const struct rules *process_rules_in_force(void);
 
-/* Takes over `rules`, or with NULL keeps the old. `stamp` names the reload. Our thread only. */
+/* Takes over `rules`, on our thread; or with NULL keeps the old. `stamp` names the reload. */
 void process_replace_rules(struct rules *rules, uint32_t stamp);
 
 /* Whether this socket() is to give a datagram rsocket. */

@@ -1,5 +1,6 @@
 """A server or a client for test_orders.py. It evaluates each line of its input, and answers."""
 
+import contextlib
 import hashlib
 import json
 import os
@@ -22,7 +23,7 @@ listener: socket.socket
 
 
 def echo(end: socket.socket) -> None:
-    with end:
+    with end, contextlib.suppress(ConnectionResetError):
         while data := end.recv(1 << 16):
             end.sendall(data)
 

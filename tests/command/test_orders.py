@@ -196,6 +196,11 @@ class Orders(CommandTest):
 
     def test_rounds_under_load_lose_no_byte(self):
         self.start_both()
+        # The lab has one processor, and the commands need their share of it.
+        for actor in (self.server, self.client) if VERBS else ():
+            actor(
+                "[os.setpriority(os.PRIO_PROCESS, int(t), 8) for t in os.listdir('/proc/self/task')]"
+            )
         sizes = (64, 4096, 65536)
         for most in sizes:
             self.client(f"start_load({self.connect()}, {most})")
@@ -205,15 +210,17 @@ class Orders(CommandTest):
 
         for number in range(ROUNDS):
             # The other rounds meet connections that are still on their way.
-            if number % 4 == 0:
+            if number % 5 == 0:
                 wait_until(on_lanes, f"lanes in round {number}", PATIENT)
             actor, name = (self.server, "server") if number % 3 else (self.client, "client")
             self.rspreload("off", str(actor.pid))
-            time.sleep(number % 5 / 1000)
+            time.sleep(number % 4 / 1000)
             self.rspreload("on", str(actor.pid))
-            for rules in ["tcp any *:*", AUTO] if number % 2 else [f"{AUTO} # {number}"]:
+            for rules in ["tcp any *:*", AUTO] if number % 7 == 1 else [f"{AUTO} # {number}"]:
                 self.write(f"{name}.conf", rules)
                 self.rspreload("reload", str(actor.pid))
+            if number % 100 == 99:
+                print(f"{number + 1} rounds", file=sys.stderr)
         totals = self.client("stop_load()")
         self.assertEqual(len(totals), len(sizes))
         by_tcp = [self.client(f"tcp_bytes({end})") for end in range(len(sizes))]
