@@ -21,8 +21,8 @@ void rsocket_load_options(struct rsocket *rsocket, int fd)
 	sys_getsockopt(fd, SOL_SOCKET, SO_LINGER, &linger, sizeof(linger));
 	rsocket_lock(rsocket);
 	struct lane *lane = rsocket->lane;
-	if (lane && lane->ops->transport == LANE_VERBS && keep_alive != rsocket->keep_alive)
-		verbs_lane_keep_alive(lane, keep_alive);
+	if (lane && keep_alive != rsocket->keep_alive)
+		lane->ops->keep_alive(lane, keep_alive);
 	rsocket->keep_alive = keep_alive;
 	rsocket->traffic_class = traffic_class;
 	rsocket->resets_on_close = linger.l_onoff && !linger.l_linger;

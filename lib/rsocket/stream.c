@@ -235,7 +235,7 @@ void rsocket_say_farewell(struct rsocket *rsocket)
 
 	lane->ops->status(lane, 0, false, &status);
 	if (rsocket->resets_on_close ||
-	    (lane->ops->transport == LANE_SHM && status.arrived != status.consumed))
+	    (lane->ops->is_lossless && status.arrived != status.consumed))
 		lane->ops->abandon(lane);
 	else if (!rsocket->reads_ended || !rsocket->writes_ended)
 		lane->ops->tell(lane, LANE_NOTE_CLOSED, 0);

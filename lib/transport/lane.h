@@ -73,6 +73,7 @@ struct lane;
 
 struct lane_ops {
 	enum lane_transport transport;
+	const char *name;
 	/* What is sent or told has reached the peer at once, and outlives the sender's process. */
 	bool is_lossless;
 	/* Takes what it can deliver unaided: a count, -EAGAIN, or -EPIPE if broken. */

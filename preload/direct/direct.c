@@ -114,8 +114,7 @@ void direct_open_record(struct rsocket *rsocket, const struct lane *lane)
 	direct->record = ledger_open(direct->fd, &local, &peer);
 	if (lane->ops->fabric)
 		direct->record->fabric = lane->ops->fabric(lane);
-	direct->record->path = direct->record->lane_path =
-		lane->ops->transport == LANE_SHM ? PATH_SHM : PATH_VERBS;
+	direct->record->path = direct->record->lane_path = path_of_lane(lane);
 }
 
 void direct_forget_fd(struct endpoint *endpoint, int fd)

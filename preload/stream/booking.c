@@ -95,8 +95,7 @@ static void log_outcome(const struct pairing *pairing, const struct lane *lane, 
 	address_format(&pairing->local, local);
 	address_format(&pairing->peer, peer);
 	if (reason == REASON_NONE)
-		log_line("%s to %s has a lane over %s", local, peer,
-			 lane->ops->transport == LANE_SHM ? "shm" : "verbs");
+		log_line("%s to %s has a lane over %s", local, peer, lane->ops->name);
 	else
 		log_line("%s to %s stays on tcp: %s", local, peer, reason_name(reason));
 }
@@ -210,7 +209,7 @@ static enum reason find_obstacle(struct stream *stream)
 
 static void show_lease(struct stream *stream, const struct lane *lane)
 {
-	stream->record->lane_path = lane->ops->transport == LANE_SHM ? PATH_SHM : PATH_VERBS;
+	stream->record->lane_path = path_of_lane(lane);
 	if (lane->ops->fabric)
 		stream->record->fabric = lane->ops->fabric(lane);
 	stream->record->path = stream->record->lane_path;

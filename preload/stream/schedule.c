@@ -15,6 +15,9 @@
 /* Where pairing that early has been wasted, it waits until this age. */
 #define YOUTH (250 * MILLISECOND)
 #define CALL_COUNT_LIMIT (1U << 16)
+/* Calls this large gain only while the lane's memory stays warm: within a pause this long. */
+#define BURST_BYTES ((uint64_t)128 * 1024)
+#define BURST_PAUSE (250 * MILLISECOND)
 #define FIRST_MARK 256
 #define MARK_FACTOR 4
 /* Long enough for the peer to have learnt that its lane is gone. */
@@ -159,6 +162,16 @@ static bool must_grow_older(const struct stream *stream)
 	       !habit_allows_early_pairing(stream->reuse.habit);
 }
 
+/* One of many connections that take turns at bulk, for which TCP's warm buffers are cheaper. */
+static bool has_only_burst(const struct stream *stream)
+{
+	const struct schedule *schedule = &stream->schedule;
+
+	return stream->stage == STAGE_TCP && schedule->young_until && !schedule->had_lane &&
+	       bytes_moved(stream) > schedule->calls * BURST_BYTES && schedule->not_before &&
+	       clock_now() > schedule->not_before + BURST_PAUSE;
+}
+
 void schedule_consider(struct stream *stream)
 {
 	/* Starting a thread takes locks in libc that the interrupted code may hold. */
@@ -169,6 +182,8 @@ void schedule_consider(struct stream *stream)
 		schedule_pause(stream, FOREVER);
 	else if (must_grow_older(stream))
 		schedule_pause(stream, clock_until(stream->schedule.young_until));
+	else if (has_only_burst(stream))
+		schedule_pause(stream, BUSY_AGE);
 	else if (!stream->wishes.closed && is_due(stream))
 		booking_seek(stream);
 	stream_unlock(stream);

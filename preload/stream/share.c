@@ -1,3 +1,4 @@
+/* The fork protocol: share.h has its terms and states. */
 #include "stream/share.h"
 
 #include <sys/mman.h>

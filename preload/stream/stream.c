@@ -83,7 +83,7 @@ bool stream_has_verbs_lane(struct stream *stream)
 {
 	stream_lock(stream);
 	const struct lane *lane = booking_lane(stream);
-	bool has = lane && lane->ops->transport == LANE_VERBS;
+	bool has = lane && lane->ops->fabric;
 	stream_unlock(stream);
 	return has;
 }

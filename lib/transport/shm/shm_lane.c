@@ -372,6 +372,7 @@ static void destroy(struct lane *lane)
 
 static const struct lane_ops shm_ops = {
 	.transport = LANE_SHM,
+	.name = "shm",
 	.is_lossless = true,
 	.send = send_bytes,
 	.recv = recv_bytes,

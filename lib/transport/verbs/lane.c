@@ -218,6 +218,7 @@ static bool trim(struct lane *base)
 
 static const struct lane_ops operations = {
 	.transport = LANE_VERBS,
+	.name = "verbs",
 	.send = verbs_send,
 	.recv = verbs_recv,
 	.news = get_news,

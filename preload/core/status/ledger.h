@@ -11,6 +11,7 @@
 #include "base/check.h"
 #include "core/status/reason.h"
 #include "transport/fabric.h"
+#include "transport/lane.h"
 
 enum path {
 	PATH_TCP,
@@ -19,14 +20,19 @@ enum path {
 	PATH_COUNT,
 };
 
+static inline enum path path_of_lane(const struct lane *lane)
+{
+	return lane->ops->transport == LANE_SHM ? PATH_SHM : PATH_VERBS;
+}
+
 /* The owner writes these with relaxed atomics: a reader needs no field to agree with another. */
 struct record {
 	_Atomic uint64_t tcp_sent, tcp_received;
 	_Atomic uint64_t lane_sent, lane_received;
-	_Atomic uint8_t path;	   /* enum path: where it is now */
-	_Atomic uint8_t lane_path; /* enum path: where the lane bytes went */
-	_Atomic uint8_t reason;	   /* enum reason */
-	_Atomic uint8_t option;	   /* enum tcp_only_option */
+	_Atomic uint8_t path;	      /* enum path: where it is now */
+	_Atomic uint8_t lane_path;    /* enum path: where the lane bytes went */
+	_Atomic uint8_t reason;	      /* enum reason */
+	_Atomic uint8_t option;	      /* enum tcp_only_option */
 	_Atomic struct fabric fabric; /* while `path` is verbs */
 };
 
