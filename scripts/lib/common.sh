@@ -68,8 +68,13 @@ install_packages() {
 		package=$(first_available $choices) || die "this distribution has no package $choices"
 		chosen+=("$package")
 	done
-	as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300 \
-		install --no-install-recommends "${chosen[@]}" >&2
+	as_root env DEBIAN_FRONTEND=noninteractive ${SYSTEMD_OFFLINE:+SYSTEMD_OFFLINE=1} \
+		apt-get -qq -o DPkg::Lock::Timeout=300 install --no-install-recommends "${chosen[@]}" >&2
+}
+
+# The tests start servers of their own, so systemd is told to start none for the installers.
+install_services() {
+	SYSTEMD_OFFLINE=1 install_packages services
 }
 
 # build FOLDER [MESON OPTION...]: configures if need be, and builds. It is quiet unless it fails.

@@ -56,6 +56,14 @@ class Deployment:
     def env(self, rules: str | None = None) -> dict[str, str]:
         return {} if self.transport == "tcp" else preload_env(rules or self.rules)
 
+    def _copy_for_user(self, path: Path) -> str:
+        """Only once: a server that is running has the library mapped."""
+        copy = self.folder / f"users-{path.name}"
+        if not copy.exists():
+            shutil.copy(path, copy)
+            os.chown(copy, self.user.pw_uid, -1)
+        return str(copy)
+
     def as_user(self, *command: object) -> list[object]:
         """For a server, here, that refuses to start as root: it gets a key and preload to read."""
         env = self.env()
@@ -63,13 +71,14 @@ class Deployment:
             return ["env", *(f"{name}={value}" for name, value in env.items()), *command]
         if env:
             env["LD_PRELOAD"] = " ".join(
-                shutil.copy(path, self.folder)
+                self._copy_for_user(Path(path))
                 if Path(path).is_relative_to(build_path(""))
                 else path
                 for path in env["LD_PRELOAD"].split()
             )
         if self.transport == "verbs":
-            os.chown(self.folder / "key", self.user.pw_uid, -1)
+            key = self.folder / "key"
+            env["RSPRELOAD_RULES"] = self.rules.replace(str(key), self._copy_for_user(key))
         return [
             *("setpriv", f"--reuid={self.user.pw_uid}", f"--regid={self.user.pw_gid}"),
             *("--clear-groups", "env", "--chdir=/"),

@@ -11,18 +11,22 @@ endif
 # so only these few do that in every run.
 in_every_lab_run = ['routing', 'redis', 'iperf3', 'nginx', 'memcached']
 quick = ['redis', 'iperf3', 'memcached']
+others = ['haproxy', 'postgresql', 'sockperf', 'curl', 'runtimes', 'inheritors', 'mariadb', 'grpc']
+# These need the packages of the group `services`, which CI does not install.
+services = ['messaging', 'pgbouncer', 'proxies', 'rsync', 'web_servers']
 
-foreach name : in_every_lab_run + ['haproxy', 'postgresql', 'sockperf', 'curl', 'runtimes', 'inheritors']
+foreach name : in_every_lab_run + others + services
+  extra = name in services ? ['long', 'services'] : []
   script = files('test_@0@.py'.format(name))
-  test('app-@0@-shm'.format(name), python,
+  test('app-@0@-shm'.format(name.replace('_', '-')), python,
     args: script,
     env: test_env + {'TEST_TRANSPORT': 'shm'},
-    suite: name in quick ? ['host', 'quick'] : ['host'],
-    timeout: 180)
-  test('app-@0@-verbs'.format(name), python,
+    suite: name in quick ? ['host', 'quick'] : ['host'] + extra,
+    timeout: name in services ? 600 : 180)
+  test('app-@0@-verbs'.format(name.replace('_', '-')), python,
     args: script,
     env: test_env + {'TEST_TRANSPORT': 'verbs'},
-    suite: name in in_every_lab_run ? ['two-hosts'] : ['two-hosts', 'long'],
+    suite: name in in_every_lab_run ? ['two-hosts'] : ['two-hosts', 'long'] + extra,
     timeout: 1500)
 endforeach
 

@@ -2,17 +2,19 @@
 
 $TEST_TRANSPORT is shm, verbs or tcp. With tcp nothing is preloaded, which checks the scenario
 itself: then every byte that it claims to have moved must show in TCP's counters.
+$TEST_TRAFFIC_REPORT names a file for what the last measurement found.
 """
 
 import contextlib
 import hashlib
+import json
 import os
 import random
 import re
 import sys
 import unittest
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from support import (
@@ -20,11 +22,13 @@ from support import (
     Host,
     Process,
     enter_private_network,
+    free_port,
     loopback_bytes,
     rdma_packets,
 )
 from support.hosts import Command, Environment
 
+from .cpu import descendants_cpu_seconds
 from .deployment import Deployment
 
 TRANSPORT = os.environ.get("TEST_TRANSPORT", "shm")
@@ -80,6 +84,7 @@ class Traffic:
     payload: int = 0  # the scenario sets it: no more than its programs are known to have moved
     tcp_bytes: int = 0
     rdma_packets: int = 0
+    cpu_seconds: float = 0  # of all programs that the scenario has started here
 
 
 class Scenario(unittest.TestCase):
@@ -118,6 +123,21 @@ class Scenario(unittest.TestCase):
     def run_client(self, command: Command, env: Environment = None) -> str:
         return self.start_client(command, env).finish(PATIENCE)
 
+    def run_counting_client(self, program: str, *arguments: object) -> None:
+        """One of PROGRAMS, which checks its work and prints the bytes that it has moved."""
+        with self.on_lanes() as traffic:
+            traffic.payload = int(self.run_client([sys.executable, PROGRAMS / program, *arguments]))
+
+    def serve_configured(self, configuration: str, *command: object, **values: object) -> int:
+        """Starts a server, not as root, with its file as the last argument. Returns the port."""
+        port = free_port()
+        text = configuration.format(
+            address=self.site.address, port=port, folder=self.site.folder, **values
+        )
+        path = self.site.write(f"{port}.conf", text)
+        self.serve(port, self.site.as_user(*command, path), env={})
+        return port
+
     def random_file(self, name: str, size: int) -> tuple[Path, str]:
         """Returns its path and its SHA-256."""
         data = random.Random(name).randbytes(size)
@@ -132,13 +152,16 @@ class Scenario(unittest.TestCase):
     @contextlib.contextmanager
     def _measured(self) -> Iterator[Traffic]:
         traffic = Traffic()
-        before = self._count()
+        before, cpu_before = self._count(), descendants_cpu_seconds()
         yield traffic
+        traffic.cpu_seconds = descendants_cpu_seconds() - cpu_before
         after = self._count()
         traffic.tcp_bytes, traffic.rdma_packets = after[0] - before[0], after[1] - before[1]
         self.assertGreater(traffic.payload, 0)
         share = traffic.tcp_bytes / traffic.payload
         print(f"{self.id()}: {traffic}, {share:.2%} on TCP", file=sys.stderr)
+        if report := os.environ.get("TEST_TRAFFIC_REPORT"):
+            Path(report).write_text(json.dumps(asdict(traffic)))
 
     @contextlib.contextmanager
     def _slow_tcp(self) -> Iterator[None]:

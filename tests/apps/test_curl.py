@@ -3,9 +3,8 @@
 import hashlib
 
 from apps.scenario import MIB, amount, main
-from apps.web import WebScenario
+from apps.web import CURL, WebScenario
 
-CURL = "curl --disable --noproxy '*' --silent --show-error --fail"
 SIZE = 16 * MIB
 # TCP takes a socket buffer of some MiB before there is a lane, so the connection must carry many.
 REPEATS = amount(24, 12)

@@ -40,23 +40,42 @@ class Inheritors(Scenario):
         self.serve(port, sshd, env=env)
         return port
 
-    def test_sshd_with_ssh_and_scp(self):
-        key = self.site.folder / "ssh-key"
+    def prepare_ssh(self, env):
+        """Starts sshd. Returns the options for its clients, and the login."""
+        key = self.site.folder / f"ssh-key-{free_port()}"
         LOCAL.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key])
         self.site.write(key.name, key.read_bytes(), 0o600)
         known = self.site.write("known", "* " + key.with_suffix(".pub").read_text())
+        options = (
+            f"-F none -i {key} -o Port={self.start_sshd(key, env)} -o UserKnownHostsFile={known}"
+            " -o BatchMode=yes -o IdentitiesOnly=yes -o IdentityAgent=none"
+        )
+        return options, f"{pwd.getpwuid(os.geteuid()).pw_name}@{self.site.address}"
+
+    def test_ssh_stays_on_tcp(self):
+        path, digest = self.random_file("file", 4 * SIZE)
+        options, server = self.prepare_ssh(self.site.env())
+        with self.on_tcp() as traffic:
+            self.assertIn(digest, self.run_client(f"ssh {options} {server} sha256sum <{path}"))
+            traffic.payload = 4 * SIZE
+
+    def test_socat_relays_on_a_lane(self):
+        path, _ = self.random_file("file", SIZE)
+        port, address, repeats = free_port(), self.site.address, 12
+        self.serve(port, ["socat", "-t60", f"tcp4-listen:{port},bind={address},fork", "exec:cat"])
+        text = f"for _ in $(seq {repeats}); do cat {path}; done"
+        with self.on_lanes() as traffic:
+            self.run_client(f"{text} | socat -t60 - tcp4:{address}:{port} | cmp - <({text})")
+            traffic.payload = 2 * repeats * SIZE
+
+    def test_sshd_with_ssh_and_scp(self):
         path, digest = self.random_file("file", SIZE)
-        server = f"{pwd.getpwuid(os.geteuid()).pw_name}@{self.site.address}"
-        for env in self.each_start():
+        for turn, env in enumerate(self.each_start()):
             with self.subTest(env.get("RSPRELOAD_RULES")):
-                port = self.start_sshd(key, env)
-                options = (
-                    f"-F none -i {key} -o Port={port} -o UserKnownHostsFile={known}"
-                    " -o BatchMode=yes -o IdentitiesOnly=yes -o IdentityAgent=none"
-                )
+                options, server = self.prepare_ssh(env)
                 ssh = f"ssh {options} {server} cat <{path} | sha256sum"
                 self.assertIn(digest, self.run_client(ssh, env))
-                copy = self.site.folder / f"copy-{port}"
+                copy = self.site.folder / f"copy-{turn}"
                 self.run_client(f"scp {options} {path} {server}:{copy}", env)
                 self.assertIn(digest, LOCAL.run(["sha256sum", copy]))
 

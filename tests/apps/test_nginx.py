@@ -5,7 +5,7 @@ import signal
 
 from apps.scenario import PATIENCE, main
 from apps.web import WebScenario
-from support import LOCAL, wait_until
+from support import wait_until
 
 
 class Nginx(WebScenario):
@@ -28,11 +28,7 @@ class Nginx(WebScenario):
         self.assert_healthy(master)
 
     def test_tls(self):
-        key, certificate = self.site.folder / "tls.key", self.site.folder / "tls.pem"
-        LOCAL.run(
-            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes"
-            f" -subj /CN=test -keyout {key} -out {certificate}"
-        )
+        key, certificate = self.new_certificate()
         master, where = self.start_nginx(
             listen="ssl", server=f"ssl_certificate {certificate}; ssl_certificate_key {key};"
         )

@@ -8,6 +8,8 @@ from support import LOCAL, free_port
 
 from .scenario import KIB, PATIENCE, PROGRAMS, WORK, Scenario, amount, number
 
+CURL = "curl --disable --noproxy '*' --silent --show-error --fail"
+
 NGINX_CONFIGURATION = """
 daemon off;
 {user}
@@ -40,6 +42,14 @@ class WebScenario(Scenario):
 
     def setUp(self):
         self.page, _ = self.random_file("page", 32 * KIB)
+
+    def new_certificate(self):
+        key, certificate = self.site.folder / "tls.key", self.site.folder / "tls.pem"
+        LOCAL.run(
+            "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes"
+            f" -subj /CN=test -keyout {key} -out {certificate}"
+        )
+        return key, certificate
 
     def start_nginx(self, host=LOCAL, listen="", http="", server=""):
         """Returns the master, and its address with the port."""

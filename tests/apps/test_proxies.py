@@ -1,0 +1,87 @@
+"""Caches and tunnels in front of nginx."""
+
+from apps.scenario import MIB, amount, main
+from apps.web import CURL, WebScenario
+from support import free_port
+
+SQUID = """
+http_port {address}:{port} accel no-vhost defaultsite=origin
+cache_peer {host} parent {backend_port} 0 no-query no-digest no-netdb-exchange originserver
+http_access allow all
+never_direct allow all
+visible_hostname test
+dns_nameservers 127.0.0.1
+pinger_enable off
+pid_filename none
+access_log none
+netdb_filename none
+cache_log {folder}/{port}.log
+shutdown_lifetime 0 seconds
+"""
+
+TINYPROXY = """
+Listen {address}
+Port {port}
+MaxClients 10
+Timeout 600
+LogLevel Warning
+"""
+
+STUNNEL = """
+foreground = yes
+pid =
+debug = warning
+[tunnel]
+accept = {address}:{port}
+connect = {backend}
+cert = {certificate}
+key = {key}
+"""
+
+
+class Proxies(WebScenario):
+    def setUp(self):
+        super().setUp()
+        _, self.backend = self.start_nginx(self.site.client, server="expires 1h;")
+
+    def test_squid(self):
+        host, port = self.backend.split(":")
+        command = ["squid", "-N", "-n", f"test{port}", "-f"]
+        port = self.serve_configured(SQUID, *command, host=host, backend_port=port)
+        self.load(f"http://{self.site.address}:{port}")
+
+    def test_varnish(self):
+        port = free_port()
+        where = f"{self.site.address}:{port}"
+        self.serve(
+            port,
+            ["varnishd", "-F", "-j", "none", "-T", "none", "-n", self.site.folder / "varnish"]
+            + ["-a", where, "-b", self.backend, "-s", "malloc,16m", "-p", "thread_pool_min=10"]
+            + ["-p", "timeout_idle=60", "-p", "cli_timeout=300", "-p", "connect_timeout=60"],
+        )
+        self.load(f"http://{where}")
+
+    def test_stunnel(self):
+        key, certificate = self.new_certificate()
+        key.chmod(0o644)
+        port = self.serve_configured(
+            STUNNEL, "stunnel4", backend=self.backend, key=key, certificate=certificate
+        )
+        self.load(f"https://{self.site.address}:{port}", legs=2)
+
+    def test_tinyproxy(self):
+        """It keeps a connection only as a tunnel."""
+        size, repeats = MIB, amount(256, 32)
+        path, _ = self.random_file("large", size)
+        port = self.serve_configured(TINYPROXY, "tinyproxy", "-d", "-c")
+        curl = f"{CURL} --noproxy '' --proxytunnel --proxy {self.site.address}:{port}"
+        expected = f"<(cat {f'{path} ' * repeats})"
+        with self.on_lanes() as traffic:
+            self.run_client(
+                f"{curl} 'http://{self.backend}/large?[1-{repeats}]' | cmp - {expected}"
+            )
+            traffic.payload = 2 * repeats * size
+
+
+if __name__ == "__main__":
+    main()
