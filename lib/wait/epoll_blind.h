@@ -32,6 +32,18 @@ MUST_CHECK static inline bool epoll_set_begin_blind_wait(struct epoll_set *set)
 	return false;
 }
 
+/* The same for a set that is not `is_touched`. If it still is not afterwards, the result stands. */
+MUST_CHECK static inline bool epoll_set_begin_untouched_wait(struct epoll_set *set)
+{
+	if (unlikely(set->is_touched))
+		return false;
+	set->endpoint.unreferenced_waits++;
+	if (likely(!set->is_touched))
+		return true;
+	epoll_set_end_blind_wait(set);
+	return false;
+}
+
 /* Whether the kernel's result, a count or -1, can go to the program as it is. */
 static inline bool epoll_set_is_answered(const struct epoll_set *set,
 					 const struct epoll_event *events, int count)

@@ -338,6 +338,8 @@ static int add(struct epoll_set *set, struct endpoint *endpoint, int fd,
 	struct epoll_item *item = pool_take(&item_pool);
 	if (!item)
 		return -ENOMEM;
+	if (!set->is_touched)
+		set->is_touched = true;
 	item->set = set;
 	item->fd = fd;
 	item->event = *event;
@@ -557,7 +559,7 @@ static void lock_sets(void)
 	lock_acquire(&all_sets_lock);
 	list_each(set, &all_sets, struct epoll_set, in_process) {
 		lock_acquire(&set->lock);
-		set->inherited = set->was_forked = true;
+		set->inherited = set->was_forked = set->is_touched = true;
 		sources_leave(&set->host);
 	}
 }

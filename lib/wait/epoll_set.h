@@ -49,7 +49,8 @@ struct epoll_set {
 	unsigned listening_count;	/* of the items that are listeners in the kernel */
 	_Atomic unsigned managed_count; /* against blind waiters */
 	_Atomic bool inherited;		/* a fork has happened since the members were last used */
-	bool was_forked;		/* ever */
+	_Atomic bool is_touched; /* it has had an item, or a relative may have given it one */
+	bool was_forked;	 /* ever */
 	/* Counts `idle_edit`s, and how many of them the program has had the kernel's events for. */
 	_Atomic uint64_t edits, harvested_edits;
 	_Atomic unsigned sleepers, kernel_sleepers; /* all, and those in epoll_pwait() */

@@ -123,20 +123,26 @@ WRAPPER int epoll_ctl(int epoll_fd, int operation, int fd, struct epoll_event *e
 	return (int)with_errno(epoll_set_control(epoll_fd, operation, fd, event));
 }
 
-APART static int wait_with_care(int epoll_fd, struct epoll_event *events, int capacity,
-				uint64_t duration, const sigset_t *mask)
+struct set_wait {
+	int epoll_fd, capacity, timeout;
+	struct epoll_event *events;
+	const sigset_t *mask;
+};
+
+static int wait_with_care(const struct set_wait *wait, uint64_t duration)
 {
-	return (int)with_errno(epoll_set_wait(epoll_fd, events, capacity, duration, mask));
+	return (int)with_errno(
+		epoll_set_wait(wait->epoll_fd, wait->events, wait->capacity, duration, wait->mask));
 }
 
-/* The kernel's answer had cookies in it, or a socket has got its lane and left the kernel's set. */
-APART static int go_on_waiting(int epoll_fd, struct epoll_event *events, int capacity, int found,
-			       uint64_t deadline, const sigset_t *mask)
+/* The kernel's answer may have cookies in it, or lack a socket that has just got its lane. */
+APART static int check_answer(const struct set_wait *wait, const struct epoll_set *set, int found,
+			      uint64_t deadline)
 {
-	int count = epoll_set_take_cookies(epoll_fd, events, found);
-
-	return count ? count
-		     : wait_with_care(epoll_fd, events, capacity, clock_until(deadline), mask);
+	if (epoll_set_is_answered(set, wait->events, found))
+		return found;
+	int count = epoll_set_take_cookies(wait->epoll_fd, wait->events, found);
+	return count ? count : wait_with_care(wait, clock_until(deadline));
 }
 
 static void abandon_blind_wait(void *set)
@@ -147,37 +153,57 @@ static void abandon_blind_wait(void *set)
 	guard_leave();
 }
 
-static ALWAYS_INLINE int wait_on_set(struct epoll_set *set, int epoll_fd,
-				     struct epoll_event *events, int capacity, int timeout,
-				     const sigset_t *mask)
+static ALWAYS_INLINE int call_kernel(const struct set_wait *wait)
 {
-	uint64_t edits = set->edits, deadline = 0;
+	return wait->mask ? NEXT(epoll_pwait)(wait->epoll_fd, wait->events, wait->capacity,
+					      wait->timeout, wait->mask)
+			  : NEXT(epoll_wait)(wait->epoll_fd, wait->events, wait->capacity,
+					     wait->timeout);
+}
+
+static ALWAYS_INLINE int wait_blindly(struct epoll_set *set, const struct set_wait *wait)
+{
 	abandon_handler abandon;
+
+	on_abandon(&abandon, abandon_blind_wait, set);
+	int found = call_kernel(wait);
+	on_abandon_end(&abandon, false);
+	epoll_set_end_blind_wait(set);
+	return found;
+}
+
+APART static int wait_on_set(struct epoll_set *set, const struct set_wait *wait)
+{
+	uint64_t duration = clock_from_milliseconds(wait->timeout), edits = set->edits;
+
+	if (duration ? !epoll_set_begin_blind_wait(set) : !epoll_set_is_plain(set))
+		return wait_with_care(wait, duration);
+	uint64_t deadline = duration ? clock_after(duration) : 0;
+	int found = duration ? wait_blindly(set, wait) : call_kernel(wait);
+	epoll_set_note_harvest(set, edits, wait->capacity, found);
+	return check_answer(wait, set, found, deadline);
+}
+
+/* The same with less to do, for a set that has never had anything of ours. */
+static ALWAYS_INLINE int wait_on_any_set(struct epoll_set *set, const struct set_wait *wait)
+{
 	int found;
 
-	if (!timeout && epoll_set_is_plain(set)) {
-		found = NEXT(epoll_pwait)(epoll_fd, events, capacity, 0, mask);
-	} else if (timeout && epoll_set_begin_blind_wait(set)) {
-		deadline = timeout < 0 ? FOREVER : clock_now() + (uint64_t)timeout * MILLISECOND;
-		on_abandon(&abandon, abandon_blind_wait, set);
-		found = NEXT(epoll_pwait)(epoll_fd, events, capacity, timeout, mask);
-		on_abandon_end(&abandon, false);
-		epoll_set_end_blind_wait(set);
-	} else {
-		return wait_with_care(epoll_fd, events, capacity, clock_from_milliseconds(timeout),
-				      mask);
-	}
-	epoll_set_note_harvest(set, edits, capacity, found);
-	if (likely(epoll_set_is_answered(set, events, found)))
-		return found;
-	return go_on_waiting(epoll_fd, events, capacity, found, deadline, mask);
+	if (wait->timeout > 0 ||
+	    (wait->timeout ? !epoll_set_begin_untouched_wait(set) : set->is_touched))
+		return wait_on_set(set, wait);
+	found = wait->timeout ? wait_blindly(set, wait) : call_kernel(wait);
+	return likely(!set->is_touched)
+		       ? found
+		       : check_answer(wait, set, found, wait->timeout ? FOREVER : 0);
 }
 
 WRAPPER int epoll_wait(int epoll_fd, struct epoll_event *events, int capacity, int timeout)
 {
 	struct epoll_set *set = epoll_set_peek(epoll_fd);
 
-	return set ? wait_on_set(set, epoll_fd, events, capacity, timeout, NULL)
+	return set ? wait_on_any_set(set,
+				     &(struct set_wait){epoll_fd, capacity, timeout, events, NULL})
 		   : NEXT(epoll_wait)(epoll_fd, events, capacity, timeout);
 }
 
@@ -186,7 +212,8 @@ WRAPPER int epoll_pwait(int epoll_fd, struct epoll_event *events, int capacity, 
 {
 	struct epoll_set *set = epoll_set_peek(epoll_fd);
 
-	return set ? wait_on_set(set, epoll_fd, events, capacity, timeout, mask)
+	return set ? wait_on_any_set(set,
+				     &(struct set_wait){epoll_fd, capacity, timeout, events, mask})
 		   : NEXT(epoll_pwait)(epoll_fd, events, capacity, timeout, mask);
 }
 
