@@ -78,7 +78,7 @@ static inline void undo_pop(void)
 {
 	struct undo *undo = guard.undo;
 
-	INVARIANT(undo && guard.depth);
+	INVARIANT(undo);
 	guard.undo = undo->outer;
 	undo->run(undo);
 }

@@ -175,6 +175,7 @@ static void poll_connected(struct rsocket *rsocket, uint32_t wanted, bool arm,
 		ready->events |= POLLERR;
 
 	uint64_t endings = reset + !!(status.news & HEARD_END) + !!(status.news & HEARD_CLOSED);
+	ready->unread_since = status.unread_since;
 	ready->input_edge += endings + status.arrived;
 	ready->output_edge += endings + rsocket->room_returns;
 }

@@ -77,6 +77,8 @@ static bool examine(struct epoll_item *item, bool arm)
 			item->ready_since = ready.unread_since;
 		return true;
 	}
+	if (item->ready_since < item->set->looked_at)
+		item->ready_since = item->set->looked_at;
 	if (arm) {
 		epoll_item_set_hint(item, ready.kernel_events);
 		list_remove(&item->active);

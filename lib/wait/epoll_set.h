@@ -95,7 +95,7 @@ struct epoll_item {
 	uint64_t idle_since, reported_in; /* a time, and one of the set's `returns` */
 	unsigned idle_passes;
 
-	/* Its place in the order: when its data came, but not before its last report or change. */
+	/* Its place in the order: when its data came, but not before we last saw it otherwise. */
 	uint64_t ready_since;
 	struct {
 		uint64_t look, input_edge, output_edge;

@@ -121,11 +121,15 @@ WRAPPER int connect(int fd, __CONST_SOCKADDR_ARG to, socklen_t length)
 }
 ALIAS(__connect, connect);
 
-static void show_listener(void)
+static void note_listener(int fd)
 {
-	guard_enter();
+	struct endpoint *endpoint = lookup_begin(fd);
+
+	if (!endpoint)
+		return;
+	endpoint->is_listening = true;
 	ledger_note_listener();
-	guard_leave();
+	lookup_end(endpoint);
 }
 
 WRAPPER int listen(int fd, int backlog)
@@ -133,7 +137,7 @@ WRAPPER int listen(int fd, int backlog)
 	int result = NEXT(listen)(fd, backlog);
 
 	if (!result && descriptor_peek(fd) && !table_is_borrowed())
-		show_listener();
+		note_listener(fd);
 	/* A listener never has a lane, so no fork need concern itself with it. */
 	if (!result && descriptor_peek(fd) && !table_is_borrowed() && !direct_listen(fd, backlog)) {
 		pin_descriptor(fd, REASON_NO_RULE);

@@ -64,7 +64,7 @@ foreach subject, details : subjects
 endforeach
 
 # How threads sleep and wake, also at default settings.
-foreach subject : ['sleepers']
+foreach subject : ['order', 'sleepers']
   program = executable('test_' + subject, 'test_@0@.c'.format(subject), dependencies: behaviour_support)
   foreach name, details : {
     'tcp': [lane_env['tcp'], ['host']],

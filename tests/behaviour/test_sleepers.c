@@ -6,15 +6,15 @@
 
 #include "common.h"
 
-/* Well past the few descriptors that sleepers may borrow. */
-#define THREADS 24
+/* Twice the few descriptors that sleepers may borrow. */
+#define THREADS 16
 #define BORROWED_DESCRIPTORS 8
 
 enum kind {
-	POLL,
 	PPOLL,
-	PSELECT,
 	EPOLL_PWAIT,
+	POLL,
+	PSELECT,
 	PPOLL_ON_LANE_ALONE,
 	RECV,
 	KIND_COUNT,
@@ -358,9 +358,11 @@ Suite *test_suite(void)
 	TCase *many = ADD_CASE(suite, "many", WITH_NOTHING, sleepers_leave_the_last_descriptors,
 			       a_burst_wakes_a_thread_for_each_event);
 
+	/* Emulation is slow to pair so many, and the other kinds sleep in the same ways there. */
 	tcase_add_loop_test(many, sleepers_take_nothing_and_wake_for_their_own_cause, 0,
-			    KIND_COUNT);
-	tcase_add_loop_test(many, sleepers_can_be_cancelled_and_others_sleep_on, 0, 2);
+			    verbs_expected() ? POLL : KIND_COUNT);
+	tcase_add_loop_test(many, sleepers_can_be_cancelled_and_others_sleep_on, 0,
+			    verbs_expected() ? 1 : 2);
 	ADD_CASE(suite, "one_set", STAYING_ON_A_LANE, an_event_wakes_one_of_the_threads_on_a_set,
 		 a_socket_that_gets_its_lane_during_a_sleep_is_reported_once);
 	return suite;

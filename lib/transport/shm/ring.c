@@ -64,6 +64,13 @@ static bool rewind_if_empty(struct ring_writer *ring)
 	return true;
 }
 
+/* Relaxed: the position or the note that follows publishes it. */
+void ring_stamp_if_empty(struct ring_writer *ring)
+{
+	if (ring_position(&ring->header->consumed) == ring_position(&ring->written))
+		atomic_store_explicit(&ring->header->filled_at, clock_now(), memory_order_relaxed);
+}
+
 ssize_t ring_write(struct ring_writer *ring, struct io *io)
 {
 	uint64_t written = ring_position(&ring->written);

@@ -24,6 +24,8 @@ struct ring_header {
 	alignas(RING_ALIGNMENT) _Atomic uint64_t written;
 	_Atomic uint64_t base;
 	_Atomic uint64_t window; /* tells the reader when to wake the writer, and nothing more */
+	_Atomic uint64_t
+		filled_at; /* when the writer last found it empty, if it was asked to say */
 	alignas(RING_ALIGNMENT) _Atomic uint64_t consumed;
 };
 
@@ -52,6 +54,9 @@ struct ring_reader {
 /* Each moves one piece, so that the peer can work on it meanwhile. A write may give -EPROTO. */
 ssize_t ring_write(struct ring_writer *ring, struct io *io);
 size_t ring_read(struct ring_reader *ring, struct io *io, bool discard);
+
+/* Before writing, for a reader that orders its rings by `filled_at`. */
+void ring_stamp_if_empty(struct ring_writer *ring);
 
 /* Before reading: takes in the writer's position, unless `wanted` bytes are known to be there. */
 bool ring_look(struct ring_reader *ring, size_t wanted);

@@ -6,7 +6,10 @@
 #include "base/lock.h"
 #include "transport/budget.h"
 #include "transport/shm/shm_region.h"
+#include "wait/epoll.h"
 #include "wait/service.h"
+#include "wait/spin.h"
+#include "wait/waiter.h"
 
 /* Two ends that are exchanging requests find these at their next call, without being woken. */
 #define ROUTINE_NOTES                                                                              \
@@ -24,6 +27,7 @@ struct shm_lane {
 	bool is_odd;		     /* the epoch; changed under both of the owner's locks */
 	_Atomic uint32_t news; /* all that this epoch has heard, whatever the peer writes later */
 	_Atomic uint32_t told; /* what our end's news must say */
+	_Atomic bool wants_times; /* likewise */
 
 	alignas(RING_ALIGNMENT) struct ring_writer writer;
 	bool asked_for_trim;
@@ -38,6 +42,8 @@ struct shm_lane {
 	struct lock notify_lock; /* guards `announced`, and keeps a ring apart from a change of
 				    owner or epoch */
 	void *region;
+	struct wake_word words[SHM_WAKE_WORDS];
+	struct job unmapping;
 };
 
 static struct shm_lane *shm_of(struct lane *lane)
@@ -61,6 +67,33 @@ static uint32_t news(struct lane *lane)
 	return likely(!(said & ~known)) ? known : atomic_fetch_or(&shm->news, said) | said;
 }
 
+static uint32_t in_every_way(uint32_t event)
+{
+	return event | SHM_WORD_WANTS(0, event) | SHM_WORD_WANTS(1, event);
+}
+
+/*
+ * The fence pairs with the one in arm(): we have stored a position and now load `wants`, while a
+ * sleeper stores `wants` and then loads the position. At least one of us sees the other's store.
+ */
+static bool peer_wants(struct shm_lane *shm, uint32_t event)
+{
+	atomic_thread_fence(memory_order_seq_cst);
+	return atomic_load_explicit(&shm->peer->wants, memory_order_relaxed) & in_every_way(event);
+}
+
+static void wake_peer(struct shm_lane *shm, uint32_t event)
+{
+	uint32_t wanted = atomic_fetch_and(&shm->peer->wants, ~in_every_way(event));
+
+	for (int word = 0; word < SHM_WAKE_WORDS; word++)
+		if (wanted & SHM_WORD_WANTS(word, event))
+			wake_word_ring(&shm->peer->wake_words[word]);
+	if (wanted & event)
+		bell_ring_peer(&shm->bell);
+	spin_note_woken_peer();
+}
+
 /*
  * Sequentially consistent, like the load in news(): of two ends that each tell a note and then
  * look, at least one hears the other.
@@ -75,6 +108,9 @@ static void announce(struct shm_lane *shm, uint32_t bits)
 	publish(shm, bits);
 	if (shm->bell.peer.name)
 		bell_ring_peer(&shm->bell);
+	/* A thread that sleeps on a wake word has left nobody to answer the doorbell at once. */
+	if (peer_wants(shm, SHM_WANTS_NEWS))
+		wake_peer(shm, SHM_WANTS_NEWS);
 }
 
 static void abandon(struct lane *lane)
@@ -87,24 +123,13 @@ static void abandon(struct lane *lane)
 	lane->notify(lane->owner, LANE_EVENT_NEWS);
 }
 
-/*
- * The fence pairs with the one in arm(): we have stored a position and now load `wants`, while a
- * sleeper stores `wants` and then loads the position. At least one of us sees the other's store.
- */
-static bool peer_wants(struct shm_lane *shm, uint32_t event)
-{
-	atomic_thread_fence(memory_order_seq_cst);
-	return atomic_load_explicit(&shm->peer->wants, memory_order_relaxed) & event;
-}
-
-static void wake_peer(struct shm_lane *shm, uint32_t event)
-{
-	if (atomic_fetch_and(&shm->peer->wants, ~event) & event)
-		bell_ring_peer(&shm->bell);
-}
-
 static void arm(struct shm_lane *shm, uint32_t events)
 {
+	int word = !(events & POLLIN);
+
+	if (atomic_load_explicit(&shm->peer->rings_words, memory_order_relaxed) &&
+	    wake_word_offer(&shm->words[word]))
+		events = SHM_WORD_WANTS(word, events | SHM_WANTS_NEWS);
 	if ((atomic_load_explicit(&shm->own->wants, memory_order_relaxed) & events) != events)
 		shm->own->wants |= events;
 	atomic_thread_fence(memory_order_seq_cst);
@@ -133,6 +158,8 @@ static ssize_t send_bytes(struct lane *lane, struct io *io)
 
 	if (unlikely(atomic_load_explicit(&shm->news, memory_order_relaxed) & LANE_BROKEN))
 		return -EPIPE;
+	if (atomic_load_explicit(&shm->peer->wants_times, memory_order_relaxed))
+		ring_stamp_if_empty(&shm->writer);
 	while (io->left && (size = ring_write(&shm->writer, io)) > 0) {
 		total += size;
 		if (peer_wants(shm, POLLIN))
@@ -198,8 +225,13 @@ static void status(struct lane *lane, uint32_t wanted, bool arms, struct lane_st
 		arm(shm, wanted & (status->writable ? POLLIN : POLLIN | POLLOUT));
 		status->writable = wanted & POLLOUT && is_writable(&shm->writer);
 	}
+	/* The time costs the writer a look at the clock and at our position, so only epoll asks. */
+	if (atomic_load_explicit(&epoll_wants_arrival_times, memory_order_relaxed) &&
+	    !atomic_load_explicit(&shm->wants_times, memory_order_relaxed))
+		shm->own->wants_times = shm->wants_times = true;
 	status->news = news(lane);
-	status->arrived = ring_position(&shm->reader.header->written);
+	status->arrived = atomic_load_explicit(&shm->reader.header->written, memory_order_acquire);
+	status->unread_since = ring_position(&shm->reader.header->filled_at);
 	status->consumed = ring_position(&shm->reader.consumed);
 	/* A recv beside us has overtaken the first load, or the peer lies, as the next recv will
 	 * find. */
@@ -250,6 +282,8 @@ static void tell(struct lane *lane, enum lane_note note, uint64_t value)
 	if (lane_note_has_value(note))
 		atomic_store_explicit(value_of(shm->own, note, shm->is_odd), value,
 				      memory_order_relaxed);
+	if (note <= LANE_NOTE_CLOSED)
+		ring_stamp_if_empty(&shm->writer);
 	/* The peer is in this epoch, and reads the other half only once it has heard RENEW. */
 	if (note == LANE_NOTE_RENEW) {
 		uint32_t stale = ALL_NOTES << notes_shift(!shm->is_odd);
@@ -353,6 +387,23 @@ static void hand_over(struct lane *lane, lane_notify_fn *notify, void *owner)
 	lock_release(&shm->notify_lock);
 }
 
+/* A thread that was asleep on a wake word may not have left it yet. */
+static void unmap(struct job *job)
+{
+	struct shm_lane *shm = container_of(job, struct shm_lane, unmapping);
+
+	for (int word = 0; word < SHM_WAKE_WORDS; word++)
+		if (shm->words[word].users) {
+			wake_word_ring(shm->words[word].futex);
+			job->run = unmap;
+			service_post_at(job, clock_after(MILLISECOND));
+			return;
+		}
+	munmap(shm->region, shm_region_bytes(shm->writer.size));
+	free(shm);
+	service_release();
+}
+
 static void destroy(struct lane *lane)
 {
 	struct shm_lane *shm = shm_of(lane);
@@ -365,9 +416,7 @@ static void destroy(struct lane *lane)
 	bell_close(&shm->bell);
 	budget_refund_memory(shm->charged - UNTRIMMED_BYTES);
 	budget_refund_lane(shm_region_bytes(shm->writer.size));
-	munmap(shm->region, shm_region_bytes(shm->writer.size));
-	free(shm);
-	service_release();
+	unmap(&shm->unmapping);
 }
 
 static const struct lane_ops shm_ops = {
@@ -417,6 +466,9 @@ static void lay_out(struct shm_lane *shm, size_t ring_bytes, int end)
 	shm->writer.bytes = rings + (end ? ring_bytes : 0);
 	shm->reader.header = &shm->peer->ring;
 	shm->reader.bytes = rings + (end ? 0 : ring_bytes);
+	for (int word = 0; word < SHM_WAKE_WORDS; word++)
+		shm->words[word].futex = &shm->own->wake_words[word];
+	shm->own->rings_words = true;
 	shm->charged = UNTRIMMED_BYTES;
 	shm->writer.size = shm->reader.size = ring_bytes;
 	ring_set_window(&shm->writer, ring_bytes);

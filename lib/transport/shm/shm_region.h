@@ -10,14 +10,25 @@
 #define SHM_ODD_NOTES_SHIFT 17
 #define SHM_NEWS_BROKEN (1U << 16)
 
-/* What one end writes, but for `wants` and `missed`, which both do. */
+/*
+ * `wants` has POLLIN and POLLOUT, to be rung for by the doorbell. Shifted, it has them again for
+ * each wake word, beside SHM_WANTS_NEWS. A reader and a writer sleep on different words.
+ */
+#define SHM_WAKE_WORDS 2
+#define SHM_WANTS_NEWS 2U
+#define SHM_WORD_WANTS(word, events) ((events) << 8 * ((word) + 1))
+
+/* What one end writes, but for `wants`, `missed` and `wake_words`, which both do. */
 struct shm_end {
 	struct ring_header ring;		       /* the one that this end writes into */
 	alignas(RING_ALIGNMENT) _Atomic uint32_t news; /* release, after the value of its note */
 	_Atomic uint64_t switch_offset[2],
-		resend_from[2];				/* the notes' values, by epoch likewise */
-	alignas(RING_ALIGNMENT) _Atomic uint32_t wants; /* POLLIN, POLLOUT: ring me for these */
+		resend_from[2]; /* the notes' values, by epoch likewise */
+	alignas(RING_ALIGNMENT) _Atomic uint32_t wants;
 	_Atomic uint32_t missed;
+	/* An older end leaves these zero. Relaxed: each flag stands alone, and only turns true. */
+	_Atomic uint32_t wake_words[SHM_WAKE_WORDS];
+	_Atomic uint32_t rings_words, wants_times;
 };
 
 /* The region is this header, padded, then the offering end's ring and the accepting end's. */

@@ -136,6 +136,7 @@ static void get_status(struct lane *base, uint32_t wanted, bool arm, struct lane
 	/* Acquire, and in this order, so that `consumed` is never past `arrived`. */
 	status->consumed = atomic_load_explicit(&lane->in.consumed, memory_order_acquire);
 	status->arrived = atomic_load_explicit(&lane->in.arrived, memory_order_acquire);
+	status->unread_since = atomic_load_explicit(&lane->in.filled_at, memory_order_relaxed);
 }
 
 static void refresh(struct lane *base)

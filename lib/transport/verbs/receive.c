@@ -6,7 +6,9 @@
 #include <endian.h>
 #include <sys/socket.h>
 
+#include "base/clock.h"
 #include "transport/verbs/state.h"
+#include "wait/epoll.h"
 
 #define RECEIVES_AT_ONCE 32
 #define QUARTERED_RING_BYTES (256 * 1024U)
@@ -52,6 +54,14 @@ ssize_t verbs_recv(struct lane *base, struct io *io, int flags)
 	return (ssize_t)(end - start);
 }
 
+/* Completions are taken in the order in which they came, so these times are in that order too. */
+static void stamp_if_empty(struct inbound *in)
+{
+	if (atomic_load_explicit(&epoll_wants_arrival_times, memory_order_relaxed) &&
+	    arrived_bytes(in) == atomic_load_explicit(&in->consumed, memory_order_relaxed))
+		atomic_store_explicit(&in->filled_at, clock_now(), memory_order_relaxed);
+}
+
 /* Upstream may send data after its shutdown. We never do. */
 static inline bool take_data(struct verbs_lane *lane, uint32_t size)
 {
@@ -63,6 +73,7 @@ static inline bool take_data(struct verbs_lane *lane, uint32_t size)
 	if (lane->settings.recoverable && unlikely(verbs_news(lane) & LANE_HEARD(LANE_NOTE_END)))
 		return false;
 	in->messages++;
+	stamp_if_empty(in);
 	atomic_store_explicit(&in->arrived, arrived, memory_order_release);
 	if (atomic_exchange(&in->armed, false))
 		verbs_raise(lane, LANE_EVENT_IO);
@@ -77,6 +88,7 @@ static bool take_note(struct verbs_lane *lane, enum lane_note note)
 
 	if (note <= LANE_NOTE_CLOSED) {
 		heard |= LANE_HEARD(LANE_NOTE_END);
+		stamp_if_empty(&lane->in);
 		atomic_store(&lane->in.attend_at, 0);
 	} else if ((is_ahead ? lane->in.next_epochs_news : verbs_news(lane)) & heard) {
 		return false;

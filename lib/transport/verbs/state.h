@@ -84,6 +84,7 @@ struct inbound {
 	struct ring ring;
 	/* Release and acquire, for recv and status, which take no lock. */
 	_Atomic uint64_t arrived;
+	_Atomic uint64_t filled_at; /* relaxed: `arrived` or the news publishes it */
 	/*
 	 * recv stores `consumed` and loads `attend_at`; a holder of the lock does the reverse. Both
 	 * are sequentially consistent, so one of the two sees that something is due to the peer.
