@@ -31,7 +31,8 @@ struct lease {
 	/* For a writer without room. */
 	struct lease_timer stall_timer;
 	_Atomic uint64_t stall_mark; /* how far its reader had got when the timer was set */
-	_Atomic uint64_t patience;
+	_Atomic uint64_t patience;   /* and for how long it was set */
+	uint64_t round_trip;	     /* of the leg, under a lossy lane */
 
 	/* Once a second, while there is traffic or anything else to look after. */
 	struct lease_timer tick_timer;

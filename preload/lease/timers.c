@@ -20,13 +20,21 @@
 /* On a reused lane, the notes of the switch wake nobody, and an idle end finds them at a tick. */
 #define SETTLING_TICKS 4
 #define LEAST_PATIENCE (10 * MILLISECOND)
+/* A lossless lane holds as much as the send buffer, so it can sit out a reader that lacks a core.
+ */
+#define LOSSLESS_PATIENCE (100 * MILLISECOND)
 #define MOST_PATIENCE (250 * MILLISECOND)
 /* A lossy lane needs several round trips to grow. */
 #define PATIENCE_IN_ROUND_TRIPS 500
 #define PATIENCE_DOUBLINGS 3
+#define CROSSED_BYTES ((size_t)8 * 1024)
 #define STALL_MEMORY (10 * SECOND)
-/* After a repeated stall, TCP is kept this many times as long as the writer had waited. */
+/*
+ * A program whose writes outrun its reader by design would wait in each round. So after repeated
+ * stalls, TCP is kept this many times as long as the writer had waited.
+ */
 #define PAUSE_FACTOR 20
+#define STALLS_BY_CHANCE 3
 /* A lane that the rule made larger than this holds more than TCP would. */
 #define MOST_TCP_HOLDS ((size_t)16 * 1024 * 1024)
 /* Less than this, TCP's receiver would have taken in without its program. */
@@ -67,17 +75,20 @@ static unsigned recent_stalls(const struct lease *lease)
 	return clock_now() - stalls->latest < STALL_MEMORY ? stalls->count : 0;
 }
 
-static uint64_t first_patience(const struct lease *lease)
+/* Both ends write before either reads, so waiting will not help. */
+static bool is_crossed(const struct machine *machine)
 {
-	uint64_t patience =
-		lease->machine.lane->ops->is_lossless
-			? 0
-			: PATIENCE_IN_ROUND_TRIPS * leg_round_trip(lease->terms.leg->fd);
+	return machine_lane_unread(machine) >= CROSSED_BYTES;
+}
 
-	if (patience < LEAST_PATIENCE)
-		patience = LEAST_PATIENCE;
-	return size_min(patience << size_min(recent_stalls(lease), PATIENCE_DOUBLINGS),
-			MOST_PATIENCE);
+static uint64_t patience(const struct lease *lease)
+{
+	const struct machine *machine = &lease->machine;
+	uint64_t least = is_crossed(machine) ? LEAST_PATIENCE : LOSSLESS_PATIENCE;
+
+	if (!machine->lane->ops->is_lossless)
+		least = LEAST_PATIENCE + PATIENCE_IN_ROUND_TRIPS * lease->round_trip;
+	return size_min(least << size_min(recent_stalls(lease), PATIENCE_DOUBLINGS), MOST_PATIENCE);
 }
 
 void lease_timers_start(struct lease *lease)
@@ -86,6 +97,8 @@ void lease_timers_start(struct lease *lease)
 		(struct lease_timer){.job.run = run_out, .owner = lease->terms.job};
 	lease->kept_at_tick = machine_kept(&lease->machine);
 	lease->quiet_ticks = PROBING_TICKS;
+	if (!lease->machine.lane->ops->is_lossless)
+		lease->round_trip = leg_round_trip(lease->terms.leg->fd);
 	lease_set_tick(lease);
 }
 
@@ -114,8 +127,7 @@ void lease_mind_stall(struct lease *lease)
 	if (!may_stall(&lease->machine) || lease->stall_timer.is_set ||
 	    atomic_exchange(&lease->stall_timer.is_set, true))
 		return;
-	if (!lease->patience)
-		lease->patience = first_patience(lease);
+	lease->patience = patience(lease);
 	lease->stall_mark = readers_progress(&lease->machine);
 	service_post_at(&lease->stall_timer.job, clock_after(lease->patience));
 }
@@ -129,7 +141,8 @@ static bool leave_for_stall(struct lease *lease, uint64_t waited)
 		return false;
 	stalls->count = recent_stalls(lease) + 1;
 	stalls->latest = clock_now();
-	stalls->pause = stalls->count > 1 ? PAUSE_FACTOR * waited : 0;
+	bool is_by_design = stalls->count > (is_crossed(&lease->machine) ? 1 : STALLS_BY_CHANCE);
+	stalls->pause = is_by_design ? PAUSE_FACTOR * waited : 0;
 	lease->own_reason = REASON_STALLED;
 	return true;
 }
@@ -145,7 +158,12 @@ bool lease_overflows_at_once(struct lease *lease)
 	if (machine->tx != TX_LANE || machine->course != COURSE_RUNNING ||
 	    !machine->lane->ops->is_lossless || lease->stall_timer.is_set || recent_stalls(lease))
 		return false;
-	return machine->lane->ops->is_unattended(machine->lane) && leave_for_stall(lease, 0);
+	if (!machine->lane->ops->is_unattended(machine->lane))
+		return false;
+	/* The reader may only have been waiting for this core. */
+	uint64_t progress = readers_progress(machine);
+	sys_call(SYS_sched_yield);
+	return readers_progress(machine) == progress && leave_for_stall(lease, 0);
 }
 
 static void look_for_stall(struct lease *lease)
