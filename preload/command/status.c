@@ -35,15 +35,15 @@ static void anticipate_order(struct process *process)
 	for (size_t i = 0; rules && i < process->ledger.count; i++) {
 		struct ledger_slot *slot = &process->ledger.slots[i];
 		enum reason old = slot->record.reason;
-		enum reason new = reason_under(reader.errors ? NULL : rules, slot);
+		enum reason next = reason_under(reader.errors ? NULL : rules, slot);
 
-		if (new == REASON_NOT_BUSY && process->order.off)
-			new = REASON_OFF;
+		if (next == REASON_NOT_BUSY && process->order.off)
+			next = REASON_OFF;
 		if (slot->record.path == PATH_TCP &&
 		    (old == REASON_NOT_BUSY || old == REASON_OFF || old == REASON_NO_RULE ||
 		     old == REASON_TCP_RULE ||
-		     (old == REASON_PEER_SILENT && new != REASON_NOT_BUSY)))
-			slot->record.reason = (uint8_t) new;
+		     (old == REASON_PEER_SILENT && next != REASON_NOT_BUSY)))
+			slot->record.reason = (uint8_t)next;
 	}
 	rules_free(rules);
 }

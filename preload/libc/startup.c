@@ -8,6 +8,7 @@
 #include "core/process.h"
 #include "core/sandbox/mark.h"
 #include "libc/exit.h"
+#include "peer/spare.h"
 #include "stream/stream.h"
 #include "wait/descriptor.h"
 
@@ -21,6 +22,7 @@ static void heed_orders(struct endpoint *endpoint, int fd)
 static void apply_orders(void)
 {
 	descriptor_visit(heed_orders);
+	spares_drop();
 }
 
 /* Before our other constructors, which make system calls. */

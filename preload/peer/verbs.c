@@ -117,6 +117,7 @@ enum reason verbs_pairing_reason(int error, enum verbs_shortage shortage)
 	case EADDRINUSE:
 		return REASON_PORT_TAKEN;
 	case EPROTO:
+		return REASON_BAD_PEER;
 	case ENOTSUP:
 		return REASON_PEER_VERSION;
 	case ECONNABORTED:

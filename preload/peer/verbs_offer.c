@@ -120,9 +120,9 @@ static enum reason consider(struct offer *offer, const struct rdma_cm_event *req
 
 	if (reason)
 		return reason;
-	reason = verbs_read_request(request, &transcript.ends, claim)
-			 ? REASON_PEER_VERSION
-			 : proof_check_claim(&transcript, claim);
+	int error = verbs_read_request(request, &transcript.ends, claim);
+	reason = error ? verbs_pairing_reason(error, VERBS_SHORT_OF_NOTHING)
+		       : proof_check_claim(&transcript, claim);
 	if (!reason && is_replayed(offer, &transcript))
 		reason = REASON_WRONG_KEY;
 	if (reason) {
@@ -133,7 +133,7 @@ static enum reason consider(struct offer *offer, const struct rdma_cm_event *req
 	if (asks_for_class(offer, request, &transcript))
 		return REASON_NONE;
 	transcript.others = offer->others;
-	int error = admit(offer, request, &transcript, &shortage);
+	error = admit(offer, request, &transcript, &shortage);
 	if (!error)
 		return REASON_NONE;
 	/* Other errors may be of the claim's making, and must not cost the true peer its turn. */

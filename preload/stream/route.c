@@ -74,18 +74,21 @@ void route_take_first(struct stream *stream, const struct route *route)
 		schedule_first_attempt(stream);
 }
 
-/* Whether a lane that was made under `old`, or with NULL is being made, may serve under `new`. */
-static bool still_fits(const struct lane *lane, const struct route *old, const struct route *new)
+static bool agree_on_verbs(const struct route *old, const struct route *next)
 {
-	bool is_shm = lane && lane->ops->transport == LANE_SHM;
+	return next->names_class == old->names_class && next->traffic_class == old->traffic_class &&
+	       next->names_peers >= old->names_peers && next->key_kind == old->key_kind &&
+	       memcmp(next->key, old->key, KEY_BYTES) == 0;
+}
 
-	if (old->buffer != new->buffer)
+/* Whether a lane that was made under `old`, or with NULL is being made, may serve under `next`. */
+static bool still_fits(const struct lane *lane, const struct route *old, const struct route *next)
+{
+	if (old->buffer != next->buffer)
 		return false;
-	if (is_shm)
-		return new->via != VIA_VERBS;
-	return new->names_class == old->names_class && new->traffic_class == old->traffic_class && (lane ? new->via != VIA_SHM : new->via == old->via) &&
-	       new->names_peers >= old->names_peers &&new->key_kind ==
-		       old->key_kind &&memcmp(new->key, old->key, KEY_BYTES) == 0;
+	if (lane && lane->ops->transport == LANE_SHM)
+		return next->via != VIA_VERBS;
+	return (lane ? next->via != VIA_SHM : next->via == old->via) && agree_on_verbs(old, next);
 }
 
 static void take_another(struct stream *stream, const struct route *route)
