@@ -27,6 +27,7 @@ struct lease {
 	_Atomic bool starved; /* a sender has found no room, and has not been told of any since */
 	_Atomic uint64_t output_edges;
 	uint32_t input_edges;
+	uint64_t next_tuning; /* a count of bytes received; the receiving lock alone guards it */
 
 	/* For a writer without room. */
 	struct lease_timer stall_timer;
@@ -38,7 +39,6 @@ struct lease {
 	struct lease_timer tick_timer;
 	unsigned ticks, quiet_ticks; /* the second since anything was sent */
 	struct kept kept_at_tick;
-	uint64_t received_at_tuning;
 	bool is_slow_to_end; /* a call has waited for its end across a tick */
 	uint64_t closed_at;
 };
@@ -58,6 +58,12 @@ static inline void lease_note_traffic(struct lease *lease)
 	if (unlikely(!atomic_load_explicit(&lease->tick_timer.is_set, memory_order_relaxed)))
 		lease_set_tick(lease);
 }
+
+/*
+ * With the receiving lock. Lets the leg's buffer grow with use, as TCP's does. It cannot wait until
+ * the lease leaves, since the reader may be stopped by then.
+ */
+void lease_tune_receive_buffer(struct lease *lease);
 
 /* With either lock: a writer has found no room. */
 void lease_mind_stall(struct lease *lease);

@@ -6,8 +6,8 @@
  * leaves and the writer goes on over the leg.
  *
  * The tick comes once a second while there is traffic. It has the kernel probe the leg, and leaves
- * if a firewall has cut that off. It also lets the leg's receive buffer grow with use, hands a
- * stuck stream to TCP_USER_TIMEOUT, and returns idle memory.
+ * if a firewall has cut that off. It also hands a stuck stream to TCP_USER_TIMEOUT, and returns
+ * idle memory.
  */
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -99,6 +99,7 @@ void lease_timers_start(struct lease *lease)
 	lease->quiet_ticks = PROBING_TICKS;
 	if (!lease->machine.lane->ops->is_lossless)
 		lease->round_trip = leg_round_trip(lease->terms.leg->fd);
+	lease->next_tuning = lease->terms.record->lane_received + FIRST_TUNING;
 	lease_set_tick(lease);
 }
 
@@ -183,13 +184,11 @@ static void look_for_stall(struct lease *lease)
 		lease_mind_stall(lease);
 }
 
-static void tune_receive_buffer(struct lease *lease)
+void lease_tune_receive_buffer(struct lease *lease)
 {
 	uint64_t received = lease->terms.record->lane_received;
 
-	if (received < FIRST_TUNING || received / 2 < lease->received_at_tuning)
-		return;
-	lease->received_at_tuning = received;
+	lease->next_tuning = 2 * received;
 	leg_tune_receive_buffer(lease->terms.leg->fd, received / TUNING_SHARE);
 }
 
@@ -251,7 +250,6 @@ void lease_timers_run(struct lease *lease)
 	if (!has_run_out(&lease->tick_timer))
 		return;
 	lease->ticks++;
-	tune_receive_buffer(lease);
 	if (lease->machine.course == COURSE_RUNNING ? tick_while_running(lease)
 						    : tick_while_ending(lease))
 		lease_set_tick(lease);
@@ -277,8 +275,6 @@ void lease_review_leg(struct lease *lease)
 	leg_set_keepalive(lease->terms.leg, choose_keepalive(lease));
 	if (machine->course == COURSE_RUNNING)
 		return;
-	if (!lease->wishes.closed)
-		tune_receive_buffer(lease);
 	if (!lease->stopped && (lease->wishes.forsakes || lease->wishes.closed))
 		lease_set_tick(lease);
 }

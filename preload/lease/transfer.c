@@ -90,9 +90,13 @@ static ssize_t recv_from_lane(struct lease *lease, struct io *io, int flags)
 	if (unlikely(!io->left))
 		return machine_lane_unread(&lease->machine) ? 0 : -EAGAIN;
 	ssize_t size = lane->ops->recv(lane, io, flags);
-	return flags & MSG_PEEK ? size
-				: count(lease, &lease->terms.record->lane_received,
-					&lease->terms.calls->receives, size);
+	if (flags & MSG_PEEK || size <= 0)
+		return size;
+	_Atomic uint64_t *received = &lease->terms.record->lane_received;
+	count(lease, received, &lease->terms.calls->receives, size);
+	if (unlikely(atomic_load_explicit(received, memory_order_relaxed) >= lease->next_tuning))
+		lease_tune_receive_buffer(lease);
+	return size;
 }
 
 ssize_t lease_recv_settled(struct lease *lease, struct io *io, int flags)
