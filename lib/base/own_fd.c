@@ -43,12 +43,16 @@ static rlim_t descriptor_limit(void)
 	return limit.rlim_cur;
 }
 
-static int duplicate_high(int fd)
+static int duplicate_near(int fd, rlim_t limit)
 {
-	rlim_t limit = descriptor_limit();
 	long top = limit < CEILING ? (long)limit : CEILING;
 
 	return sys_fcntl(fd, F_DUPFD_CLOEXEC, top > 2L * HEADROOM ? top - HEADROOM : top / 2);
+}
+
+static int duplicate_high(int fd)
+{
+	return duplicate_near(fd, descriptor_limit());
 }
 
 int own_fd(int fd)
@@ -62,16 +66,23 @@ int own_fd(int fd)
 	return mark(moved);
 }
 
+int own_fd_duplicate_if_spare(int fd, size_t limit)
+{
+	int copy = duplicate_near(fd, limit);
+
+	if (copy < 0 || (size_t)copy + HEADROOM / 2 < limit)
+		return mark(copy);
+	sys_close(copy);
+	return -EMFILE;
+}
+
 int own_fd_if_spare(int fd)
 {
 	if (fd < 0)
 		return fd;
-	int moved = duplicate_high(fd);
+	int moved = own_fd_duplicate_if_spare(fd, descriptor_limit());
 	sys_close(fd);
-	if (moved < 0 || (rlim_t)moved + HEADROOM / 2 < descriptor_limit())
-		return mark(moved);
-	sys_close(moved);
-	return -EMFILE;
+	return moved;
 }
 
 int own_fd_duplicate(int fd)

@@ -6,6 +6,7 @@
 
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 #include "base/check.h"
@@ -24,6 +25,8 @@ MUST_CHECK int own_fd_if_spare(int fd);
 
 /* A duplicate of the program's `fd`, or a negative error number. */
 MUST_CHECK int own_fd_duplicate(int fd);
+/* The same, but only if that leaves plenty free under this descriptor limit. */
+MUST_CHECK int own_fd_duplicate_if_spare(int fd, size_t limit);
 
 void own_fd_close(int fd);
 

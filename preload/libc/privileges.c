@@ -9,6 +9,7 @@
 #include "core/sandbox/sandbox.h"
 #include "libc/exit.h"
 #include "libc/release.h"
+#include "stream/stream.h"
 #include "transport/budget.h"
 
 #define AS_ANOTHER_USER(call) (release_verbs_lanes(), call)
@@ -93,6 +94,8 @@ void before_limit(pid_t pid, unsigned resource, const struct rlimit *limit)
 		exit_keep_our_thread();
 	if (resource == RLIMIT_AS && budget_exceeds(limit->rlim_cur) && !fork_memory_is_borrowed())
 		release_lanes(REASON_NO_MEMORY);
+	if (resource == RLIMIT_NOFILE && !fork_memory_is_borrowed())
+		streams_prepare_for_descriptor_limit(limit->rlim_cur);
 	errno = saved_errno;
 }
 

@@ -34,6 +34,17 @@ void closing_keep_spare(void)
 	service_on_stop(&cleanup);
 }
 
+void streams_prepare_for_descriptor_limit(size_t limit)
+{
+	int fd = spare;
+
+	if (fd < 0 || (size_t)fd < limit || !atomic_compare_exchange_strong(&spare, &fd, -1))
+		return;
+	int moved = own_fd_duplicate_if_spare(fd, limit);
+	own_fd_close(fd);
+	own_fd_close(atomic_exchange(&spare, moved < 0 ? -1 : moved));
+}
+
 static int park(int fd)
 {
 	int parked = own_fd_duplicate(fd);

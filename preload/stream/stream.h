@@ -134,3 +134,6 @@ void streams_await_closed(uint64_t deadline);
 
 /* The process is ending: closes every stream, and waits likewise. */
 void streams_finish(uint64_t deadline);
+
+/* Before RLIMIT_NOFILE is set: a number past that limit would be of no use to close(). */
+void streams_prepare_for_descriptor_limit(size_t limit);
