@@ -51,6 +51,16 @@ TCase *add_case(Suite *suite, const char *name, enum start start, const TTest *c
 	return added;
 }
 
+TCase *add_table(Suite *suite, const char *name, const TTest *test, int rows, int stride)
+{
+	TCase *added = ADD_CASE(suite, name, WITH_NOTHING, NULL);
+
+	tcase_set_timeout(added, 2 * CASE_TIMEOUT_SECONDS);
+	for (int row = 0; row < rows; row += getenv("TEST_SAMPLE") ? stride : 1)
+		tcase_add_loop_test(added, test, row, row + 1);
+	return added;
+}
+
 void put(int fd, const char *text)
 {
 	expect(write(fd, text, strlen(text)), strlen(text));
@@ -84,6 +94,18 @@ size_t fill(struct end *end)
 		 ((size = send(end->fd, piece, sizeof(piece), MSG_DONTWAIT)) > 0 &&
 		  (end->out.offset += (size_t)size)));
 	return end->out.offset - start;
+}
+
+int drain(struct end *end)
+{
+	char piece[32 * KIB];
+	ssize_t size;
+
+	while ((size = read(end->fd, piece, sizeof(piece))) > 0) {
+		expect(seeded_match(end->in, piece, (size_t)size), size);
+		end->in.offset += (size_t)size;
+	}
+	return size ? errno : 0;
 }
 
 int events_now(int fd)
@@ -197,6 +219,16 @@ void await_state(pid_t id, char state)
 
 	for (int seen = 0; seen < 3; seen = state_of(id) == state ? seen + 1 : 0)
 		pause_until(deadline, "a thread's state");
+}
+
+size_t address_space(void)
+{
+	char text[64] = "";
+	int fd = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
+
+	expect_true(read(fd, text, sizeof(text) - 1) > 0);
+	close(fd);
+	return strtoul(text, NULL, 10) * (size_t)getpagesize();
 }
 
 int next_high_descriptor(int fd)

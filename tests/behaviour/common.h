@@ -45,6 +45,9 @@ TCase *add_case(Suite *suite, const char *name, enum start start, const TTest *c
 #define ADD_CASE(suite, name, start, ...)                                                          \
 	add_case(suite, name, start, (const TTest *const[]){__VA_ARGS__, NULL})
 
+/* A case that runs `test` for each row. With $TEST_SAMPLE, only for one row in `stride`. */
+TCase *add_table(Suite *suite, const char *name, const TTest *test, int rows, int stride);
+
 /* Where lanes are expected, the socket's leg has carried nothing since it had carried `before`. */
 void expect_lane_carried_all(int fd, uint64_t before);
 
@@ -53,6 +56,9 @@ void get(int fd, const char *text);
 
 /* Writes the stream without blocking until there is no room, and returns how much. */
 size_t fill(struct end *end);
+
+/* Reads the stream to its end. Returns 0 for end of file, or the error that ended it. */
+int drain(struct end *end);
 
 /* Of POLLIN, POLLOUT, POLLRDHUP, POLLPRI and those that are always reported. */
 int events_now(int fd);
@@ -79,6 +85,9 @@ void task_join(struct task *task);
 
 /* Waits until the thread or process has this state in /proc, twice in a row. */
 void await_state(pid_t id, char state);
+
+/* The bytes that this process has mapped. */
+size_t address_space(void);
 
 /* Our own descriptors are the high ones. Returns the first from `fd` on, or -1. */
 int next_high_descriptor(int fd);

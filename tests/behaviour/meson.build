@@ -17,8 +17,12 @@ other_programs = [
 ]
 
 behaviour_support = declare_dependency(
-  link_with: static_library('behaviour', 'common.c', dependencies: pair_support),
+  link_with: static_library('behaviour', 'common.c', 'spawns.c', dependencies: pair_support),
   dependencies: [pair_support, cc.find_library('dl', required: false)])
+
+ways = static_library('ways', 'errand.c', 'ring.c',
+  'ways_of_executing.c', 'ways_of_forking.c', 'ways_within_a_process.c',
+  dependencies: behaviour_support)
 
 subjects = {
   'calls': {'suites': ['quick']},
@@ -26,8 +30,7 @@ subjects = {
   'descriptors': {'suites': ['quick']},
   'ending': {},
   'hand_back': {
-    'sources': files('errand.c', 'ring.c',
-      'ways_of_executing.c', 'ways_of_forking.c', 'ways_within_a_process.c'),
+    'libraries': ways,
     'verbs_env': {'TEST_SAMPLE': '1'},
   },
   'liburing': {'dependencies': dependency('liburing', static: true)},
@@ -42,6 +45,9 @@ subjects = {
 
 # The leak checker cannot follow a fork of a process with threads, nor see into our pools.
 common_env = {'ASAN_OPTIONS': 'detect_leaks=0'}
+
+# Under a sanitizer, what takes long is sampled.
+sampled = get_option('b_sanitize') == 'none' ? {} : {'TEST_SAMPLE': '1'}
 
 # Each runs on the kernel too, which checks what it expects.
 programs = {}
@@ -61,6 +67,52 @@ foreach subject, details : subjects
       suite: suites,
       timeout: 300)
   endforeach
+  test('behaviour-@0@-shm-defaults'.format(subject.replace('_', '-')), program,
+    env: common_env + default_env['shm'] + sampled,
+    depends: [librspreload, other_programs],
+    suite: 'host',
+    timeout: 300)
+  test('behaviour-@0@-verbs-defaults'.format(subject.replace('_', '-')), program,
+    env: common_env + default_env['verbs'],
+    depends: [librspreload, other_programs],
+    suite: subject == 'descriptors' ? ['verbs'] : ['verbs', 'long'],
+    timeout: 1200)
+endforeach
+
+# These run only at default settings, and on verbs only a sample unless asked. Firewall rules and
+# cgroups of a whole host are changed only in the lab, where suite two-hosts always runs.
+foreach subject, lab_suite : {
+  'buffers': 'verbs',
+  'cut_off': 'two-hosts',
+  'limits': 'verbs',
+  'returning': 'verbs',
+  'stopped': 'verbs',
+}
+  program = executable('test_' + subject, 'test_@0@.c'.format(subject),
+    include_directories: lib_includes,
+    link_with: ways,
+    dependencies: behaviour_support)
+  programs += {subject: program}
+  foreach name, details : {
+    'tcp': [default_env['tcp'] + sampled, ['host']],
+    'shm': [default_env['shm'] + sampled, ['host']],
+    'verbs': [default_env['verbs'] + {'TEST_SAMPLE': '1'}, [lab_suite]],
+    'verbs-all': [default_env['verbs'], [lab_suite, 'long']],
+  }
+    test('behaviour-@0@-@1@'.format(subject.replace('_', '-'), name), program,
+      env: common_env + details[0],
+      depends: [librspreload, other_programs],
+      suite: details[1],
+      timeout: name == 'verbs-all' ? 1800 : 400)
+  endforeach
+endforeach
+
+foreach transport, env : default_env
+  test('behaviour-cgroup-' + transport, programs['limits'],
+    env: common_env + env + {'TEST_CGROUP': '1'},
+    depends: librspreload,
+    suite: ['two-hosts', 'long'],
+    timeout: 300)
 endforeach
 
 # How threads sleep and wake, also at default settings.
@@ -69,8 +121,8 @@ foreach subject : ['order', 'sleepers']
   foreach name, details : {
     'tcp': [lane_env['tcp'], ['host']],
     'shm': [lane_env['shm'], ['host', 'tsan']],
-    'shm-defaults': [lane_env['shm'] + {'RSPRELOAD_RULES': 'auto any *:*'}, ['host']],
-    'verbs': [lane_env['verbs'] + {'RSPRELOAD_RULES': 'auto any *:* via=verbs key=none'}, ['verbs']],
+    'shm-defaults': [default_env['shm'], ['host']],
+    'verbs': [default_env['verbs'], ['verbs']],
   }
     test('behaviour-@0@-@1@'.format(subject, name), program,
       env: common_env + details[0],

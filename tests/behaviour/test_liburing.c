@@ -68,7 +68,8 @@ START_TEST(the_next_pairing_hands_back_the_lanes_from_before_a_ring)
 	for (int64_t started = now_ms(); pair_is_on_lane(&earlier); pair_close(&pair)) {
 		expect_true(now_ms() - started < PATIENCE_MS);
 		pair_connect(&pair);
-		usleep(MOMENT_MS * 1000);
+		for (int i = 0; i < MOMENT_MS; i++, usleep(1000))
+			pair_is_on_lane(&pair);
 	}
 	pair = earlier;
 	wait_through_ring();

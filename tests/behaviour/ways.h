@@ -1,6 +1,8 @@
 /* The ways in which a program can do with a socket what a lane cannot follow. */
 #pragma once
 
+#include <stdbool.h>
+
 #include "errand.h"
 
 enum outcome {
@@ -14,11 +16,12 @@ struct way {
 	const char *name;
 	int (*take)(struct errand *errand);
 	enum outcome outcome;
+	bool reads_first; /* it needs unread bytes, and reads some before the errand */
 };
 
 #define WAY(function, outcome)                                                                     \
 	{                                                                                          \
-#function, function, outcome                                                       \
+#function, function, outcome, false                                                \
 	}
 
 /* Each ends with an empty entry. */

@@ -42,3 +42,10 @@ foreach transport, options : {'shm': 'via=shm', 'verbs': 'via=verbs key=none'}
     'RSPRELOAD_RULES': 'auto any *:* after=0 timeout=10s ' + options,
   }}
 endforeach
+
+# The same with default settings, so that a lane comes only once a connection is busy.
+default_env = {
+  'tcp': lane_env['tcp'],
+  'shm': lane_env['shm'] + {'RSPRELOAD_RULES': 'auto any *:*'},
+  'verbs': lane_env['verbs'] + {'RSPRELOAD_RULES': 'auto any *:* via=verbs key=none'},
+}

@@ -4,6 +4,7 @@
 #include <check.h>
 #include <errno.h>
 #include <linux/tcp.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
@@ -13,7 +14,7 @@
 #define CLIENT_SEED 1
 #define SERVER_SEED 2
 #define PROBE_BYTES 3
-#define LANE_PATIENCE_SECONDS 10
+#define LANE_PATIENCE_SECONDS 20
 
 /* Unlike Check's assertions, this costs no system call when it holds. */
 #define MUST(condition)                                                                            \
@@ -294,6 +295,19 @@ void peer_do(const struct peer *peer, end_action *action, size_t argument)
 {
 	peer_begin(peer, action, argument);
 	peer_await(peer);
+}
+
+void peer_stop(const struct peer *peer)
+{
+	int status;
+
+	MUST(kill(peer->pid, SIGSTOP) == 0);
+	MUST(waitpid(peer->pid, &status, WUNTRACED) == peer->pid && WIFSTOPPED(status));
+}
+
+void peer_continue(const struct peer *peer)
+{
+	MUST(kill(peer->pid, SIGCONT) == 0);
 }
 
 void peer_finish(struct peer *peer)

@@ -1,7 +1,8 @@
 /*
  * Connections for Check programs that run under the preload. $TEST_TRANSPORT says what to expect:
  * `shm`, `verbs` (at $TEST_RDMA_ADDRESS), or `tcp` for a run without the preload. Meson's
- * `lane_env` has the environment for each. Whatever goes wrong here fails the test.
+ * `lane_env` and `default_env` have the environment for each. Whatever goes wrong here fails the
+ * test.
  */
 #pragma once
 
@@ -76,6 +77,10 @@ struct end peer_open(struct peer *peer);
 void peer_begin(const struct peer *peer, end_action *action, size_t argument);
 void peer_await(const struct peer *peer);
 void peer_do(const struct peer *peer, end_action *action, size_t argument);
+
+/* As a debugger would. peer_stop() returns once every thread of the peer has stopped. */
+void peer_stop(const struct peer *peer);
+void peer_continue(const struct peer *peer);
 
 /* Has it exit(), with its end open if it still is, and checks its status. */
 void peer_finish(struct peer *peer);
