@@ -4,6 +4,7 @@
 #include <linux/tcp.h>
 #include <netinet/in.h>
 #include <signal.h>
+#include <spawn.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,12 +13,14 @@
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/sendfile.h>
 #include <sys/uio.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "base/sys.h"
+#include "sides.h"
 
 /* A prime, so that no slip by a buffer's size goes unseen. */
 #define PATTERN_PERIOD 65521
@@ -29,6 +32,8 @@ static char *program;
 static int sock = -1, spare = -1, epoll = -1, pattern_file = -1;
 /* As last set, so that settings also have to last through a switch. */
 static int nonblocking = UNKNOWN, timeouts[2] = {UNKNOWN, UNKNOWN};
+static int limited = -1; /* the resource */
+static struct rlimit usual_limit;
 static volatile sig_atomic_t sigpipes;
 static struct reply reply;
 static unsigned char pattern[PATTERN_PERIOD + LARGEST_CALL], received[LARGEST_CALL + 1];
@@ -52,16 +57,21 @@ static int adopt(int fd)
 	return outcome(setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)));
 }
 
-static int call_connect(const struct request *request)
+int actor_connect(int listener, int receive_buffer)
 {
 	struct sockaddr_in address;
 	socklen_t length = sizeof(address);
 	int fd = socket(AF_INET, SOCK_STREAM, 0);
 
-	getsockname(FIRST_LISTENER_FD + request->value, (struct sockaddr *)&address, &length);
-	if (request->size && sys_set_int_option(fd, SOL_SOCKET, SO_RCVBUFFORCE, request->size))
-		sys_set_int_option(fd, SOL_SOCKET, SO_RCVBUF, request->size);
-	return connect(fd, (struct sockaddr *)&address, length) ? -errno : adopt(fd);
+	getsockname(FIRST_LISTENER_FD + listener, (struct sockaddr *)&address, &length);
+	if (receive_buffer && sys_set_int_option(fd, SOL_SOCKET, SO_RCVBUFFORCE, receive_buffer))
+		sys_set_int_option(fd, SOL_SOCKET, SO_RCVBUF, receive_buffer);
+	return connect(fd, (struct sockaddr *)&address, length) ? -1 : fd;
+}
+
+static int call_connect(const struct request *request)
+{
+	return adopt(actor_connect(request->value, request->size));
 }
 
 static int call_accept(const struct request *request)
@@ -384,6 +394,65 @@ static int call_end_heir(const struct request *request)
 	exit(0);
 }
 
+/* NOLINTBEGIN(cert-env33-c,clang-analyzer-security.insecureAPI.vfork,clang-analyzer-unix.Vfork) */
+static int call_spawn(const struct request *request)
+{
+	char *const words[] = {"/bin/true", NULL};
+	pid_t child = -1;
+
+	switch (request->variant % 5) {
+	case 0:
+		return system("");
+	case 1:
+		return outcome(execv("/", words));
+	case 2:
+		return posix_spawn(&child, words[0], NULL, NULL, words, environ) ? -EIO
+										 : reap(child);
+	case 3:
+		child = vfork();
+		break;
+	default:
+		child = fork();
+	}
+	if (!child)
+		_exit(execv(words[0], words));
+	return reap(child);
+}
+/* NOLINTEND(cert-env33-c,clang-analyzer-security.insecureAPI.vfork,clang-analyzer-unix.Vfork) */
+
+static void lift_limit(void)
+{
+	if (limited >= 0)
+		setrlimit(limited, &usual_limit);
+	limited = -1;
+}
+
+static rlim_t address_space(void)
+{
+	char text[64] = "";
+	int fd = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
+	ssize_t size = read(fd, text, sizeof(text) - 1);
+
+	close(fd);
+	return size > 0 ? strtoul(text, NULL, 10) * getpagesize() : 0;
+}
+
+/* Nothing is spare under either limit, but for some stack. */
+static int call_limit(const struct request *request)
+{
+	if (request->value < 0)
+		return 0;
+	limited = request->value;
+	getrlimit(limited, &usual_limit);
+	rlim_t limit = limited == RLIMIT_AS ? address_space() + LARGEST_CALL : CONTROL_FD;
+	return outcome(setrlimit(limited, &(struct rlimit){limit, usual_limit.rlim_max}));
+}
+
+static bool needs_resources(enum call call)
+{
+	return call <= CALL_ACCEPT || (call >= CALL_DUP && call != CALL_END_HEIR);
+}
+
 static int (*const calls[CALL_COUNT])(const struct request *request) = {
 	[CALL_CONNECT] = call_connect,
 	[CALL_ACCEPT] = call_accept,
@@ -406,6 +475,14 @@ static int (*const calls[CALL_COUNT])(const struct request *request) = {
 	[CALL_END_HOLDER] = call_end_holder,
 	[CALL_FORK_HEIR] = call_fork_heir,
 	[CALL_END_HEIR] = call_end_heir,
+	[CALL_SPAWN] = call_spawn,
+	[CALL_LIMIT] = call_limit,
+	[CALL_SIDES_OPEN] = sides_open,
+	[CALL_SIDES_SEND] = sides_send,
+	[CALL_SIDES_AWAIT] = sides_await,
+	[CALL_SIDES_PATHS] = sides_paths,
+	[CALL_SIDES_GATHER] = sides_gather,
+	[CALL_SIDES_CLOSE] = sides_close,
 };
 
 static void on_signal(int number)
@@ -453,6 +530,13 @@ static void answer(int result)
 	sigpipes = 0;
 }
 
+static int make_call(const struct request *request)
+{
+	if (needs_resources(request->call))
+		lift_limit();
+	return calls[request->call](request);
+}
+
 int actor_main(char *own_program, int socket)
 {
 	struct request request;
@@ -464,7 +548,7 @@ int actor_main(char *own_program, int socket)
 	answer(0);
 	while ((size = recv(CONTROL_FD, &request, sizeof(request), 0)))
 		if (size == sizeof(request))
-			answer(calls[request.call](&request));
+			answer(make_call(&request));
 		else if (errno != EINTR)
 			return EXIT_FAILURE;
 	return EXIT_SUCCESS;

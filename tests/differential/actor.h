@@ -3,6 +3,7 @@
 
 #include <stdint.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #define CONTROL_FD 3
 #define FIRST_LISTENER_FD 10
@@ -35,6 +36,14 @@ enum call {
 	CALL_END_HOLDER,  /* `value` is its process id */
 	CALL_FORK_HEIR,	  /* the child becomes the actor; the parent keeps the socket if `value` */
 	CALL_END_HEIR,	  /* by the signal `value`, or by exit(); the parent answers */
+	CALL_SPAWN,	  /* a program that inherits the socket, or an exec that fails */
+	CALL_LIMIT,	  /* of the resource `value`; any call that needs more of one lifts it */
+	CALL_SIDES_OPEN,  /* see sides.h */
+	CALL_SIDES_SEND,
+	CALL_SIDES_AWAIT,
+	CALL_SIDES_PATHS,
+	CALL_SIDES_GATHER,
+	CALL_SIDES_CLOSE,
 	CALL_COUNT,
 };
 
@@ -68,6 +77,19 @@ struct reply {
 	int process;
 	uint64_t tcp_received; /* by the kernel's count */
 };
+
+/* Returns the socket, or -1. A `receive_buffer` of 0 is left to the kernel. */
+int actor_connect(int listener, int receive_buffer);
+
+/* At default settings, it takes this many calls before a lane is even sought. */
+#define CALLS_BEFORE_A_LANE 32
+
+/* Between the exchanges by which a connection gets its lane. */
+static inline void warm_up_pause(int exchanges)
+{
+	if (exchanges > CALLS_BEFORE_A_LANE)
+		usleep((exchanges - CALLS_BEFORE_A_LANE) * 300);
+}
 
 /* `socket` is one that an earlier program left open, or -1. */
 int actor_main(char *program, int socket);

@@ -127,12 +127,19 @@ static void await_kernel(int end)
 		wait_a_little(&patience, "the kernel's own bytes do not arrive");
 }
 
+static void allow_for_debts(int end)
+{
+	if (backlog(end) && (connection.may_hand_back || connection.ends[end].is_congested))
+		stage_continue(!end);
+}
+
 void compare_recv(int end, struct request request)
 {
 	const struct end *self = &connection.ends[end];
 	int target =
 		request.flags & MSG_WAITALL ? request.size : least(self->low_water, request.size);
 
+	allow_for_debts(end);
 	await_kernel(end);
 	request.position = self->received;
 	int expected = stage_ask(KERNEL, end, request).result;
@@ -168,6 +175,7 @@ int compare_state(int end, struct request request)
 	struct patience patience = {0};
 	int open = POLLOUT | open_events(end);
 
+	allow_for_debts(end);
 	for (;; wait_a_little(&patience, "the states differ")) {
 		int expected = stage_ask(KERNEL, end, request).result;
 		int got = stage_ask(LANES, end, request).result;
@@ -254,6 +262,7 @@ static int read_to_end(enum world world, int end)
 
 void compare_last_words(int end)
 {
+	allow_for_debts(end);
 	if (read_to_end(KERNEL, end) != read_to_end(LANES, end))
 		stage_fail("the streams end differently");
 }

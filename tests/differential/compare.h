@@ -5,6 +5,7 @@
  *   timing        an answer that takes nothing from the socket may be late
  *   short counts  a call that need not wait may move less; further calls then make up the rest
  *   buffer sizes  past SURE_BUFFER, bytes may be refused, or wait at the sender
+ *   debts         bytes that left a lane unread, or wait at the sender, need the sender to run
  *   edges         an edge-triggered waiter may be told again of what is true
  */
 #pragma once
@@ -37,6 +38,7 @@ struct end {
 struct connection {
 	struct end ends[2];
 	bool is_ending;	    /* there has been a shutdown or a close */
+	bool is_pinned;	    /* on TCP for good */
 	bool may_hand_back; /* bytes that had arrived may be on their way again */
 };
 

@@ -17,6 +17,7 @@
 static const char usage[] =
 	"usage: differential --preload LIBRARY [OPTION...]\n"
 	"  --verbs        use the device at $TEST_RDMA_ADDRESS, not shared memory\n"
+	"  --defaults     use only default settings, not a mix of rules\n"
 	"  --seed N       of the first round; each later one adds 1 (1)\n"
 	"  --rounds N     connections to try (100)\n"
 	"  --seconds N    stop early after this long\n"
@@ -40,6 +41,7 @@ static void read_options(int count, char **words)
 	static const struct option options[] = {
 		{"preload", required_argument, NULL, 'l'},
 		{"verbs", no_argument, NULL, 'r'},
+		{"defaults", no_argument, NULL, 'd'},
 		{"seed", required_argument, NULL, 's'},
 		{"rounds", required_argument, NULL, 'n'},
 		{"seconds", required_argument, NULL, 't'},
@@ -57,6 +59,9 @@ static void read_options(int count, char **words)
 			stage.verbs_address = getenv("TEST_RDMA_ADDRESS");
 			if (!stage.verbs_address)
 				errx(2, "--verbs needs TEST_RDMA_ADDRESS");
+			break;
+		case 'd':
+			stage.only_defaults = true;
 			break;
 		case 's':
 			seed = number();
@@ -97,9 +102,10 @@ int main(int count, char **words)
 
 	uint64_t percent = totals.bytes ? 100 * totals.bytes_off_tcp / totals.bytes : 0;
 	printf("no difference in %" PRIu64 " rounds, %" PRIu64 " steps and %" PRIu64
-	       " calls, with %" PRIu64 " hand-backs; %" PRIu64 "%% of %" PRIu64 " bytes left TCP\n",
-	       totals.rounds, totals.steps, stage_call_count(), totals.hand_backs, percent,
-	       totals.bytes);
+	       " calls, with %" PRIu64 " hand-backs and %" PRIu64 " returns; %" PRIu64
+	       "%% of %" PRIu64 " bytes left TCP\n",
+	       totals.rounds, totals.steps, stage_call_count(), totals.hand_backs, totals.returns,
+	       percent, totals.bytes);
 	if (totals.rounds >= TELLING_ROUNDS && percent < LEAST_PERCENT_OFF_TCP)
 		errx(EXIT_FAILURE, "too little went by a lane for that to mean anything");
 	return EXIT_SUCCESS;

@@ -5,17 +5,21 @@
 #include <signal.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "base/io.h"
 #include "compare.h"
+#include "sides.h"
 
 #define MOST_STEPS 60
 #define SHORT_TIMEOUT 1
-#define WARM_UP_TRIES 60
+#define WARM_UP_TRIES (CALLS_BEFORE_A_LANE + (stage.verbs_address ? 100 : 40))
+/* What a new connection on loopback takes before anybody reads. */
+#define CROSSING_LIMIT 2000000
 
 static unsigned short random_state[3];
-static int capacity;
+static int capacity, route, returns;
 static bool is_over, has_handed_back;
 
 /* Each step has numbers of its own, so that a short count in one does not change the next. */
@@ -198,6 +202,7 @@ static void check_remainder(int end)
 static void step_pin(int end)
 {
 	expect_hand_back();
+	connection.is_pinned = true;
 	compare_exactly(end, draw(CALL_PIN));
 	check_remainder(end);
 }
@@ -209,6 +214,7 @@ static void step_pin_both(int end)
 	if (has_gone(&connection.ends[CLIENT]) || has_gone(&connection.ends[SERVER]))
 		return;
 	expect_hand_back();
+	connection.is_pinned = true;
 	stage_start(LANES, !end, request);
 	compare_exactly(end, request);
 	if (stage_finish(LANES, !end).result != stage_ask(KERNEL, !end, request).result)
@@ -219,6 +225,7 @@ static void step_exec(int end)
 {
 	forget_registration(end);
 	expect_hand_back();
+	connection.is_pinned = true;
 	compare_exactly(end, draw(CALL_EXEC));
 	check_remainder(end);
 }
@@ -475,6 +482,143 @@ static void step_flood(int end)
 		stage_fail("the results differ");
 }
 
+/* Both ends write megabytes before either reads. */
+static void step_cross(int end)
+{
+	struct end *ends = connection.ends;
+
+	if (connection.is_ending || ends[end].low_water > 1 || ends[!end].low_water > 1)
+		return;
+	drain(end);
+	drain(!end);
+	for (end = CLIENT; end <= SERVER; end++) {
+		struct request send = draw_transfer(CALL_SEND, 1 + below(CROSSING_LIMIT), 0);
+
+		send.timeout = NO_TIMEOUT;
+		send.position = ends[end].sent;
+		ends[end].sent += send.size;
+		ends[!end].is_congested = true;
+		start_in_both(end, send);
+	}
+	for (end = CLIENT; end <= SERVER; end++)
+		if (stage_finish(KERNEL, end).result != stage_finish(LANES, end).result)
+			stage_fail("the results differ");
+	for (end = CLIENT; end <= SERVER; end++) {
+		struct request recv = draw_transfer(CALL_RECV, backlog(end), MSG_WAITALL);
+
+		recv.timeout = NO_TIMEOUT;
+		recv.position = ends[end].received;
+		start_in_both(end, recv);
+		int expected = stage_finish(KERNEL, end).result;
+		reconcile_recv(end, recv, expected, stage_finish(LANES, end).result);
+	}
+}
+
+/* Sends single bytes until one has come by the lane, and returns whether one has. */
+static bool warm_up(int end)
+{
+	const struct end *reader = &connection.ends[!end];
+
+	drain(!end);
+	for (int i = 0; i < WARM_UP_TRIES; i++) {
+		uint64_t before = reader->tcp_received;
+
+		compare_send(end,
+			     (struct request){.call = CALL_SEND, .size = 1, .timeout = PATIENCE});
+		drain(!end);
+		if (reader->tcp_received == before)
+			return true;
+		warm_up_pause(i);
+	}
+	return false;
+}
+
+static void step_return(int end)
+{
+	const struct end *ends = connection.ends;
+
+	if (!connection.is_ending && !connection.is_pinned && !is_held_elsewhere(&ends[end]) &&
+	    !is_held_elsewhere(&ends[!end]) && ends[end].low_water == 1 &&
+	    ends[!end].low_water == 1)
+		returns += warm_up(end) && warm_up(!end) && has_handed_back;
+}
+
+static void step_spawn(int end)
+{
+	expect_hand_back();
+	compare_exactly(end, draw(CALL_SPAWN));
+	check_remainder(end);
+	if (!is_over && !stage_is_stopped(!end) && one_in(2))
+		step_return(end);
+}
+
+/* The steps that follow are this end's, until one of them needs the other. */
+static void step_stop(int end)
+{
+	if (connection.is_ending || stage_is_stopped(!end))
+		stage_continue(!end);
+	else
+		stage_stop(!end);
+}
+
+static void step_limit(int end)
+{
+	int resource = one_in(2) ? RLIMIT_NOFILE : RLIMIT_AS;
+
+#ifdef __SANITIZE_ADDRESS__
+	resource = RLIMIT_NOFILE;
+#endif
+	compare_exactly(end, draw_with(CALL_LIMIT, one_in(4) ? -1 : resource));
+}
+
+static void open_sides(void)
+{
+	struct request request = draw(CALL_SIDES_OPEN);
+
+	request.variant |= one_in(2) ? ~0U : 0;
+	for (enum world world = KERNEL; world <= LANES; world++) {
+		request.value = world == KERNEL ? KERNEL_LISTENER : route;
+		request.size = world == KERNEL ? 0 : WARM_UP_TRIES;
+		for (request.flags = CLIENT; request.flags <= SERVER; request.flags++)
+			stage_start(world, (int)request.flags, request);
+		if (stage_finish(world, CLIENT).result || stage_finish(world, SERVER).result)
+			stage_fail("there are no further connections");
+	}
+}
+
+/* One byte goes on each of a few other connections, some on lanes and some on TCP. */
+static void step_order(int end)
+{
+	open_sides();
+	for (int turn = 0; turn < 4; turn++, end = below(2)) {
+		int order[SIDE_COUNT] = {0};
+
+		for (int i = 0; i < SIDE_COUNT; i++) {
+			int place = below(i + 1);
+
+			order[i] = order[place];
+			order[place] = i;
+		}
+		compare_exactly(!end, draw(CALL_SIDES_GATHER));
+		for (int i = 0; i < SIDE_COUNT; i++) {
+			struct request arrival = draw_with(CALL_SIDES_AWAIT, order[i]);
+
+			arrival.timeout = PATIENCE;
+			compare_exactly(end, draw_with(CALL_SIDES_SEND, order[i]));
+			/* A fabric keeps no order among connections. */
+			if (stage.verbs_address)
+				compare_exactly(!end, arrival);
+		}
+		/* The kernel tells no time of arrival, so a byte that came by TCP has no sure
+		 * place. */
+		struct request gather = draw(CALL_SIDES_GATHER);
+		gather.flags = stage_ask(LANES, !end, draw(CALL_SIDES_PATHS)).result;
+		compare_exactly(!end, gather);
+	}
+	compare_exactly(CLIENT, draw(CALL_SIDES_CLOSE));
+	compare_exactly(SERVER, draw(CALL_SIDES_CLOSE));
+}
+
 static void step_pause(int end)
 {
 	(void)end;
@@ -495,6 +639,9 @@ static const struct step {
 	{"pin both", step_pin_both, 1, 6},  {"exec", step_exec, 0, 3},
 	{"heir", step_heir, 1, 10},	    {"exit", step_exit, 2, 60},
 	{"shutdown", step_shutdown, 3, 70}, {"close", step_close, 1, 50},
+	{"stop", step_stop, 40, 60},	    {"spawn", step_spawn, 15, 15},
+	{"return", step_return, 10, 10},    {"cross", step_cross, 6, 3},
+	{"limit", step_limit, 8, 15},	    {"order", step_order, 3, 0},
 };
 
 static const struct step *draw_step(bool is_late)
@@ -512,23 +659,11 @@ static const struct step *draw_step(bool is_late)
 	return chosen;
 }
 
-/* Sends single bytes until one has come by the lane. */
-static void warm_up(int end)
-{
-	const struct end *reader = &connection.ends[!end];
-
-	for (int i = 0; i < WARM_UP_TRIES && reader->received <= reader->tcp_received; i++) {
-		compare_send(end,
-			     (struct request){.call = CALL_SEND, .size = 1, .timeout = PATIENCE});
-		drain(!end);
-		usleep(i * (stage.verbs_address ? 1000 : 300));
-	}
-}
-
 static void open_connection(void)
 {
-	int route = below(one_in(2) ? ROUTE_COUNT : EAGER_ROUTE_COUNT);
-
+	route = stage.only_defaults ? DEFAULT_ROUTE
+				    : below(one_in(2) ? ROUTE_COUNT : EAGER_ROUTE_COUNT);
+	returns = 0;
 	connection = (struct connection){0};
 	is_over = has_handed_back = false;
 	for (int end = CLIENT; end <= SERVER; end++) {
@@ -545,7 +680,7 @@ static void open_connection(void)
 		connection.ends[end].is_open = true;
 		connection.ends[end].low_water = 1;
 	}
-	if (route < EAGER_ROUTE_COUNT && !one_in(4)) {
+	if ((route < EAGER_ROUTE_COUNT || route == DEFAULT_ROUTE) && !one_in(4)) {
 		warm_up(CLIENT);
 		warm_up(SERVER);
 	}
@@ -567,11 +702,13 @@ static void close_connection(struct totals *totals)
 			if (self->parent_holds[--self->heirs])
 				compare_exactly(end, draw(CALL_CLOSE));
 		}
+		compare_exactly(end, draw_with(CALL_LIMIT, -1));
 		totals->bytes += self->received;
 		if (self->received > self->tcp_received)
 			totals->bytes_off_tcp += self->received - self->tcp_received;
 	}
 	totals->rounds++;
+	totals->returns += returns;
 	totals->hand_backs += has_handed_back;
 }
 
@@ -585,7 +722,7 @@ void play_round(uint64_t seed, int kernel_capacity, struct totals *totals)
 	for (int i = 1; i <= count && !is_over; i++) {
 		seed_step(seed, i);
 		const struct step *step = draw_step(3 * i > 2 * count || connection.is_ending);
-		int end = below(2);
+		int end = stage_is_stopped(CLIENT) || (!stage_is_stopped(SERVER) && below(2));
 
 		if (connection.is_ending)
 			settle_both();

@@ -4,7 +4,7 @@
 #include <stdint.h>
 
 struct totals {
-	uint64_t rounds, steps, hand_backs;
+	uint64_t rounds, steps, hand_backs, returns;
 	uint64_t bytes, bytes_off_tcp;
 };
 

@@ -25,10 +25,12 @@ static const char *const route_options[ROUTE_COUNT] = {
 };
 
 static const char *const call_names[CALL_COUNT] = {
-	"connect",    "accept",	   "send",     "recv",	     "poll",	    "select",
-	"epoll_wait", "epoll_ctl", "FIONREAD", "getsockopt", "SO_RCVLOWAT", "SO_LINGER",
-	"shutdown",   "close",	   "dup",      "pin",	     "exec",	    "fork holder",
-	"end holder", "fork heir", "end heir",
+	"connect",     "accept",	 "send",	 "recv",	"poll",
+	"select",      "epoll_wait",	 "epoll_ctl",	 "FIONREAD",	"getsockopt",
+	"SO_RCVLOWAT", "SO_LINGER",	 "shutdown",	 "close",	"dup",
+	"pin",	       "exec",		 "fork holder",	 "end holder",	"fork heir",
+	"end heir",    "spawn",		 "limit",	 "open sides",	"send aside",
+	"await aside", "paths of sides", "gather sides", "close sides",
 };
 
 static struct actor {
@@ -40,6 +42,7 @@ static struct actor {
 
 struct stage_settings stage;
 static int listeners[ROUTE_COUNT + 1];
+static bool is_stopped[2];
 static char trace[TRACE_LINES][LINE_BYTES];
 static size_t trace_length;
 static uint64_t round_seed, call_count;
@@ -72,8 +75,9 @@ void stage_fail(const char *format, ...)
 	va_start(arguments, format);
 	vfprintf(stderr, format, arguments);
 	va_end(arguments);
-	fprintf(stderr, "\nReplay: %s --preload '%s'%s --seed %" PRIu64 " --rounds 1 --verbose\n",
-		stage.program, stage.preload, stage.verbs_address ? " --verbs" : "", round_seed);
+	fprintf(stderr, "\nReplay: %s --preload '%s'%s%s --seed %" PRIu64 " --rounds 1 --verbose\n",
+		stage.program, stage.preload, stage.verbs_address ? " --verbs" : "",
+		stage.only_defaults ? " --defaults" : "", round_seed);
 	exit(EXIT_FAILURE);
 }
 
@@ -86,6 +90,7 @@ void stage_begin_round(uint64_t seed)
 
 void stage_start(enum world world, int end, struct request request)
 {
+	stage_continue(end);
 	actors[world][end].request = request;
 	call_count += world == LANES;
 	if (send(actors[world][end].control, &request, sizeof(request), MSG_NOSIGNAL) < 0)
@@ -97,14 +102,19 @@ bool stage_has_answered(enum world world, int end, int milliseconds)
 	return poll(&(struct pollfd){actors[world][end].control, POLLIN, 0}, 1, milliseconds) > 0;
 }
 
+static const char *end_name(int end)
+{
+	return end == CLIENT ? "client" : "server";
+}
+
 static void note_call(enum world world, int end, const char *result)
 {
 	const struct request *request = &actors[world][end].request;
 
 	stage_note("  %s %s %s(form %d, size %d, flags %#x, value %d, timeout %d) = %s",
-		   world == KERNEL ? "kernel" : "lanes ", end == CLIENT ? "client" : "server",
-		   call_names[request->call], request->form, request->size, request->flags,
-		   request->value, request->timeout, result);
+		   world == KERNEL ? "kernel" : "lanes ", end_name(end), call_names[request->call],
+		   request->form, request->size, request->flags, request->value, request->timeout,
+		   result);
 }
 
 struct reply stage_finish(enum world world, int end)
@@ -141,6 +151,44 @@ struct reply stage_ask(enum world world, int end, struct request request)
 void stage_signal(enum world world, int end, int signal)
 {
 	kill(actors[world][end].reply.process, signal);
+}
+
+static bool has_stopped(pid_t process)
+{
+	char text[512];
+
+	snprintf(text, sizeof(text), "/proc/%d/stat", process);
+	int fd = open(text, O_RDONLY | O_CLOEXEC);
+	ssize_t size = read(fd, text, sizeof(text));
+	close(fd);
+	if (size <= 0)
+		stage_fail("an actor has died");
+	return memmem(text, size, ") T ", 4);
+}
+
+void stage_stop(int end)
+{
+	stage_note("  the %s is stopped", end_name(end));
+	for (enum world world = KERNEL; world <= LANES; world++)
+		stage_signal(world, end, SIGSTOP);
+	while (!has_stopped(actors[LANES][end].reply.process))
+		usleep(100);
+	is_stopped[end] = true;
+}
+
+void stage_continue(int end)
+{
+	if (!is_stopped[end])
+		return;
+	stage_note("  the %s is continued", end_name(end));
+	for (enum world world = KERNEL; world <= LANES; world++)
+		stage_signal(world, end, SIGCONT);
+	is_stopped[end] = false;
+}
+
+bool stage_is_stopped(int end)
+{
+	return is_stopped[end];
 }
 
 uint64_t stage_tcp_received(int end)
@@ -215,6 +263,9 @@ int stage_open(void)
 		length += snprintf(rules + length, LINE_BYTES, "auto any *:%d %s %s;",
 				   open_listener(i), route_options[i],
 				   stage.verbs_address ? "via=verbs key=none" : "via=shm");
+	if (stage.only_defaults)
+		snprintf(rules, sizeof(rules), "auto any *:*%s",
+			 stage.verbs_address ? " via=verbs key=none" : "");
 	open_listener(KERNEL_LISTENER);
 	for (int i = 0; i < 4; i++)
 		spawn(i / 2, i % 2, rules);

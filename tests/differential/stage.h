@@ -18,6 +18,7 @@ enum {
 /* The listeners under the preload differ in their rules' after= and buffer=. */
 #define ROUTE_COUNT 6
 #define EAGER_ROUTE_COUNT 3 /* the first ones, which pair at once */
+#define DEFAULT_ROUTE (ROUTE_COUNT - 1)
 #define KERNEL_LISTENER ROUTE_COUNT
 #define KERNEL_BUFFER (4 * 1024 * 1024)
 /* Milliseconds after which something that must happen is taken not to. */
@@ -29,6 +30,7 @@ struct stage_settings {
 	const char *verbs_address; /* NULL for shared memory */
 	int patience;
 	bool verbose;
+	bool only_defaults;
 };
 
 extern struct stage_settings stage;
@@ -45,6 +47,11 @@ bool stage_has_answered(enum world world, int end, int milliseconds);
 struct reply stage_finish(enum world world, int end);
 struct reply stage_ask(enum world world, int end, struct request request);
 void stage_signal(enum world world, int end, int signal);
+
+/* Stops that end in both worlds. Asking anything of it continues it too. */
+void stage_stop(int end);
+void stage_continue(int end);
+bool stage_is_stopped(int end);
 
 /* As of the last answer: what TCP has carried to that end of the connection under the preload. */
 uint64_t stage_tcp_received(int end);
