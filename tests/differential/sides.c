@@ -87,8 +87,13 @@ int sides_gather(const struct request *request)
 {
 	struct epoll_event events[SIDE_COUNT];
 	int count = epoll_wait(epoll, events, SIDE_COUNT, 0), order = 0;
+	bool is_late = count < request->value;
 	uint32_t reported = 0;
 
+	for (int waited = 0; count < request->value && waited < request->timeout; waited++) {
+		usleep(1000);
+		count = epoll_wait(epoll, events, SIDE_COUNT, 0);
+	}
 	for (int i = 0; i < count; i++) {
 		uint32_t side = events[i].data.u32;
 
@@ -102,7 +107,9 @@ int sides_gather(const struct request *request)
 		tcp_received_before[side] = tcp_received(sides[side]);
 	}
 	/* The kernel keeps what it has reported in its place, until it finds it not ready. */
-	return epoll_wait(epoll, events, SIDE_COUNT, 0) ? -EIO : order;
+	if (count != request->value || epoll_wait(epoll, events, SIDE_COUNT, 0))
+		return -EIO;
+	return is_late ? -EAGAIN : order;
 }
 
 int sides_close(const struct request *request)
