@@ -1,0 +1,112 @@
+"""A peer that runs a released version works, and what that version reported is still reported."""
+
+import json
+import os
+import re
+import unittest
+from pathlib import Path
+
+from apps.deployment import Deployment
+from faults.workload import Streams, finish
+from support import LOCAL, build_path, free_port, wait_until
+
+RELEASE = os.environ["TEST_RELEASE"]
+SOURCE = Path(__file__).parents[2]
+RELEASED = build_path(f"released-{RELEASE}")
+LIBRARY = "preload/librspreload.so"
+COMMAND = "preload/command/rspreload"
+OLD, NEW = RELEASED / "build", build_path("")
+CONNECTIONS = 2
+
+
+def setUpModule():
+    if (OLD / COMMAND).exists() and (OLD / LIBRARY).exists():
+        return
+    RELEASED.mkdir(exist_ok=True)
+    archive = RELEASED / "source.tar"
+    LOCAL.run(["git", "-C", SOURCE, "archive", "-o", archive, RELEASE])
+    LOCAL.run(["tar", "-xf", archive, "-C", RELEASED])
+    LOCAL.run(["meson", "setup", "-Dtests=false", OLD, RELEASED], timeout=600)
+    LOCAL.run(["ninja", "-C", OLD, LIBRARY, COMMAND], timeout=1200)
+
+
+def members(value, path=""):
+    """Every member's place in a JSON value, with its type. One that is null shows no type."""
+    if isinstance(value, dict):
+        return {each for name in value for each in members(value[name], f"{path}.{name}")}
+    if isinstance(value, list):
+        return {each for item in value for each in members(item, f"{path}[]")}
+    return {path} if value is None else {path, f"{path}: {type(value).__name__}"}
+
+
+def series(metrics):
+    """Each metric's type, and each series without its value."""
+    types = re.findall(r"^# TYPE .*", metrics, re.MULTILINE)
+    return {*types, *re.findall(r"^(\w.*) \S+$", metrics, re.MULTILINE)}
+
+
+class Released(unittest.TestCase):
+    def start(self, server_build, client_build):
+        deployment = Deployment(os.environ["TEST_TRANSPORT"])
+        self.addCleanup(deployment.remove)
+        place = [deployment.address, free_port()]
+        server, client = (
+            self.enterContext(
+                Streams(
+                    [role, *place], deployment.env() | {"LD_PRELOAD": str(build / LIBRARY)}, host
+                )
+            )
+            for role, build, host in (
+                ("listen", server_build, LOCAL),
+                ("connect", client_build, deployment.client),
+            )
+        )
+        for end in (server, client):
+            end.ask("pace", 300)
+        client.ask("open", CONNECTIONS)
+        server.await_open(CONNECTIONS)
+        return server, client
+
+    def status(self, build, end, form):
+        return end.host.run([build / COMMAND, "status", end.pid, form])
+
+    def outcomes(self, end):
+        connections = json.loads(self.status(NEW, end, "--json"))["connections"]
+        return [each["reason"] if each["transport"] == "tcp" else "lane" for each in connections]
+
+    def meet(self, server_build, client_build):
+        ends = self.start(server_build, client_build)
+        for end in ends:
+            wait_until(
+                lambda end=end: (
+                    self.outcomes(end) in (["lane"] * CONNECTIONS, ["peer-version"] * CONNECTIONS)
+                ),
+                "a lane, or the reason peer-version",
+            )
+            end.await_bytes(100_000)
+        finish(*reversed(ends))
+
+    def test_released_server(self):
+        self.meet(OLD, NEW)
+
+    def test_released_client(self):
+        self.meet(NEW, OLD)
+
+    def test_status_fields_and_metrics_stay(self):
+        reports = {}
+        for library in (OLD, NEW):
+            server, client = self.start(library, library)
+            server.await_lanes()
+            for command in {library, NEW}:
+                metrics = self.status(command, server, "--prometheus")
+                reports[library, command] = members(
+                    json.loads(self.status(command, server, "--json"))
+                ) | series(metrics.replace(f'"{server.pid}"', "PID"))
+            finish(client, server)
+        self.assertIn(".connections[].transport: str", reports[OLD, OLD])
+        self.assertEqual(reports[OLD, OLD] - reports[OLD, NEW], set())
+        self.assertEqual(reports[OLD, OLD] - reports[NEW, NEW], set())
+
+
+if __name__ == "__main__":
+    unittest.main()
