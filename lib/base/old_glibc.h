@@ -7,7 +7,9 @@
 #include "base/sys.h"
 
 #define F_SEAL_FUTURE_WRITE 0x0010
+#define TCP_ZEROCOPY_RECEIVE 35
 #define TCP_INQ 36
+#define TCP_CM_INQ TCP_INQ
 
 #define gettid() ((pid_t)sys_call(SYS_gettid))
 #define strerrordesc_np(error) strerror(error)

@@ -32,7 +32,7 @@ rspreload = executable('rspreload',
   'status.c',
   'summary.c',
   '../core/directory.c',
-  get_option('portable') ? files('../core/late_libraries.c', '../core/quiet.c') : [],
+  get_option('portable') ? files('../core/late_libraries.c', '../core/linkage.c', '../core/quiet.c') : [],
   c_args: [
     '-DCOMMAND_DIR="@0@"'.format(get_option('prefix') / get_option('bindir')),
     '-DPRELOAD_DIR="@0@"'.format(get_option('prefix') / private_libdir),

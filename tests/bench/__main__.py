@@ -12,9 +12,11 @@ import socket
 from contextlib import ExitStack
 from pathlib import Path
 
+from containers.namespaces import Site, become_router
 from support import LOCAL, enter_private_network
 
 from . import costs, report
+from .containers import Containers
 from .contest import hold
 from .everyday import Everyday
 from .one_host import OneHost
@@ -38,6 +40,12 @@ def one_host(stack: ExitStack, options: argparse.Namespace):
     }
     groups = {"saturated": work.contests(), **Everyday(work).contests()}
     return "Shared memory against kernel TCP", groups, surveys
+
+
+def containers(stack: ExitStack, options: argparse.Namespace):
+    become_router()
+    work = Containers(stack.enter_context(Site()), options.seconds)
+    return "Between containers, against kernel TCP", {"containers": work.contests()}, {}
 
 
 def two_hosts(stack: ExitStack, options: argparse.Namespace):
@@ -68,13 +76,15 @@ def main() -> None:
     parser.add_argument("--seconds", type=positive, default=2)
     parser.add_argument("--json", type=Path)
     parser.add_argument("--chart", type=Path)
+    parser.add_argument("--containers", action="store_true")
     parser.add_argument("--peer")
     parser.add_argument("--upstream", type=Path)
     parser.add_argument("names", nargs="*")
     options = parser.parse_intermixed_args()
 
     with ExitStack() as stack:
-        title, groups, surveys = (two_hosts if options.peer else one_host)(stack, options)
+        place = two_hosts if options.peer else containers if options.containers else one_host
+        title, groups, surveys = place(stack, options)
         contests = [contest for group in groups.values() for contest in group]
         known = [contest.name for contest in contests] + list(surveys)
         chosen: set[str] = set()

@@ -29,7 +29,7 @@ SHAPES = {
 
 
 def report_of(process: Process) -> dict[str, Any]:
-    report: dict[str, Any] = json.loads(process.finish(60))
+    report: dict[str, Any] = json.loads(process.finish(300))
     return report
 
 

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -84,6 +85,10 @@ class Container(Host):
         elif has_real_users():
             enter = drop + enter
         return self.network.spawn([*enter, "env", "--chdir=/", *settings, *words], None, streams)
+
+    def kill(self, pid: int, number: int) -> None:
+        """The first process of a PID namespace ignores a signal that it has no handler for."""
+        super().kill(pid, signal.SIGKILL if number == signal.SIGTERM else number)
 
     def read(self, *paths: str) -> str:
         return self.network.read(*paths)

@@ -13,7 +13,6 @@ import struct
 import tempfile
 import threading
 import time
-from collections.abc import Callable
 
 BLOCKS, BLOCK_BYTES = 24, 65536
 TRICKLE = bytes(256)
@@ -27,7 +26,12 @@ def payload(tag: str) -> bytes:
 
 def kernel_counts(connection: socket.socket) -> tuple[int, int]:
     info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, TCP_INFO_BYTES.size)
-    return TCP_INFO_BYTES.unpack(info)
+    acknowledged, received = TCP_INFO_BYTES.unpack(info)
+    return acknowledged, received
+
+
+def by_send(connection: socket.socket, data: bytes) -> None:
+    connection.sendall(data)
 
 
 def by_sendfile(connection: socket.socket, data: bytes) -> None:
@@ -38,7 +42,7 @@ def by_sendfile(connection: socket.socket, data: bytes) -> None:
 
 
 def send(connection: socket.socket, options: argparse.Namespace) -> None:
-    write: Callable[..., None] = by_sendfile if options.sendfile else socket.socket.sendall
+    write = by_sendfile if options.sendfile else by_send
     deadline, still, acknowledged = time.monotonic() + options.patience, 0, 0
     while still < 50 and time.monotonic() < deadline:
         write(connection, TRICKLE)

@@ -68,7 +68,9 @@ class Proxies(ContainerTest):
             rule = f"rule add iif {source} table {subnet}"
             configure(LOCAL, rule, f"route add default via {address(subnet, 2)} table {subnet}")
             self.site.callback(configure, LOCAL, rule.replace("add", "delete"))
-            configure(network, "rule add iif eth0 table 9", "route add local default dev lo table 9")
+            configure(
+                network, "rule add iif eth0 table 9", "route add local default dev lo table 9"
+            )
         LOCAL.run("for each in /proc/sys/net/ipv4/conf/*/rp_filter; do echo 0 >$each; done")
         for shape in ("upload", "download"):
             with self.subTest(shape):
@@ -170,6 +172,15 @@ class Directory(ContainerTest):
         self.assert_on_tcp(*ends)
         for end in ends:
             self.assertEqual(set(reasons_of(end)), {"no-directory"})
+
+    def test_a_program_that_ends_during_its_offer_leaves_nothing(self):
+        layout = layouts.bridge(self.site, False)
+        server = self.start(layout.server, self.script("watcher.py", "echo", "0.0.0.0", PORT), {})
+        server.wait_for_port(PORT)
+        client = self.start(layout.client, self.script("watcher.py", "chat", layout.address, PORT))
+        wait_until(self.names, "an offer", 10)
+        client.finish()
+        self.assertEqual(self.names(), [])
 
     def test_killed_containers_leave_nothing_that_grows(self):
         layout = layouts.bridge(self.site, False)

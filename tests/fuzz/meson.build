@@ -5,6 +5,8 @@ fuzz_targets = {
   'shm_greeting': lib_internal_dep,
   'acm': lib_internal_dep,
   'verbs_pairing': preload_internal_dep,
+  'local_proof': preload_internal_dep,
+  'packet': preload_internal_dep,
   'wire': lib_internal_dep,
   'rules': rules_and_status,
 }
