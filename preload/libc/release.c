@@ -90,6 +90,9 @@ static bool is_any(struct stream *stream, int fd)
 
 static void drop_spares(void)
 {
+	/* They stay the parent's, and the child may have replaced what wakes our thread. */
+	if (fork_memory_is_borrowed())
+		return;
 	guard_enter();
 	spares_drop();
 	guard_leave();
