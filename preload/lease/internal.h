@@ -40,7 +40,9 @@ struct lease {
 	unsigned ticks, quiet_ticks; /* the second since anything was sent */
 	struct kept kept_at_tick;
 	bool is_slow_to_end; /* a call has waited for its end across a tick */
-	uint64_t closed_at;
+	unsigned ticks_in_doubt;
+
+	bool probes_lane;
 };
 
 /* timers.c */

@@ -73,6 +73,11 @@ uint64_t machine_tcp_left(const struct machine *machine)
 	return offset > received ? offset - received : 0;
 }
 
+size_t machine_count_leg(const struct machine *machine)
+{
+	return machine->rx <= RX_READY ? leg_unread(machine->leg->fd) : 0;
+}
+
 static bool is_lossless(const struct machine *machine)
 {
 	return machine->lane->ops->is_lossless;
@@ -124,7 +129,7 @@ bool machine_awaits_return(const struct machine *machine)
 /* Before the lane: whatever made the peer touch the leg was told on the lane first. */
 static void look_at_leg(struct machine *machine)
 {
-	uint32_t events = leg_poll(machine->leg, POLLIN | POLLOUT | POLLRDHUP);
+	uint32_t events = leg_poll(machine->leg, POLLIN | POLLOUT | POLLWRNORM | POLLRDHUP);
 
 	machine->changes += ((events ^ machine->leg_events) & HANGUP) != 0;
 	machine->leg_events = events;
@@ -285,10 +290,18 @@ static void mourn_peer(struct machine *machine)
 	lose_peer(machine, waits);
 }
 
+static void take_news(struct machine *machine, uint32_t news)
+{
+	if (news & ~machine->news & LANE_BROKEN)
+		machine->consumed_at_break = lane_status(machine).consumed;
+	machine->changes += (news & ~machine->news) != 0;
+	machine->news |= news;
+}
+
 static void abandon_lane(struct machine *machine)
 {
 	machine->lane->ops->abandon(machine->lane);
-	machine->news |= machine->lane->ops->news(machine->lane) | LANE_BROKEN;
+	take_news(machine, machine->lane->ops->news(machine->lane) | LANE_BROKEN);
 }
 
 /* No FIN, and no byte of a switched direction, is sent on the leg before LEAVE or CLOSED. */
@@ -474,6 +487,11 @@ static bool step_tx_switched(struct machine *machine)
 
 static ssize_t resend_some(struct machine *machine)
 {
+	if (!machine->resync_left && !machine_unsent(machine))
+		return 0;
+	/* A send would use up the kernel's error, which is all that tells an heir of a reset. */
+	if (leg_poll(machine->leg, 0) & POLLERR)
+		return -EPIPE;
 	if (machine->resync_left) {
 		const char *end = (const char *)(&machine->resync + 1);
 		ssize_t size =
@@ -482,8 +500,6 @@ static ssize_t resend_some(struct machine *machine)
 		machine->resync_left -= size > 0 ? (size_t)size : 0;
 		return size;
 	}
-	if (!machine_unsent(machine))
-		return 0;
 	struct iovec run = machine->lane->ops->kept(machine->lane, machine->resend_from);
 	ssize_t size = leg_resend(machine->leg, run.iov_base, run.iov_len);
 	machine->resend_from += size > 0 ? (size_t)size : 0;
@@ -518,13 +534,16 @@ static bool step_tx_resend(struct machine *machine)
 	return true;
 }
 
-/* A closed leg may stay open for the peer's header, and its end of file cannot wait for that. */
+/* A closed leg stays open for what the peer resends, which would otherwise draw a reset. */
+static bool lingers(const struct machine *machine)
+{
+	return is_closed_everywhere(machine) && machine->course == COURSE_LEFT &&
+	       machine->rx != RX_DONE && !must_abort(machine);
+}
+
 static bool step_tx_done(struct machine *machine)
 {
-	bool lingers = is_closed_everywhere(machine) && machine->course == COURSE_LEFT &&
-		       machine->rx != RX_DONE && !must_abort(machine);
-
-	if (machine->sent_fin || !(machine->wishes->shut_write || lingers))
+	if (machine->sent_fin || !(machine->wishes->shut_write || lingers(machine)))
 		return false;
 	send_fin(machine);
 	return true;
@@ -577,11 +596,19 @@ static bool is_owed_the_rest(const struct machine *machine)
 	       !has_died && machine->surely_reported == lane_status(machine).consumed;
 }
 
+/* An heir may read the same bytes from the leg, or has done so while a break kept FOLLOW from us.
+ */
+static bool copy_is_unsafe(const struct machine *machine)
+{
+	return hands_over(machine) &&
+	       (machine_heard(machine, LANE_NOTE_FOLLOW) || !leg_has_received(machine->leg));
+}
+
 /* A peer that is not running may take long to resend, so the unread bytes stay within reach. */
 static bool may_let_lane_go(const struct machine *machine)
 {
 	return is_owed_the_rest(machine) &&
-	       (has_left_lane(machine) || !machine_lane_unread(machine));
+	       (has_left_lane(machine) || !machine_lane_unread(machine) || copy_is_unsafe(machine));
 }
 
 static bool step_rx_tcp(struct machine *machine)
@@ -673,22 +700,34 @@ static void begin_skipping(struct machine *machine, size_t header, uint64_t from
 	machine->rx = RX_SKIP;
 }
 
-/* The lane broke before RESEND came. Bare bytes start where we know that the peer began. */
+/*
+ * A follower resends from the last position that it knew we had reached, by a report or by the
+ * lane's own credit. A leader that had heard no REACHED resends from the start.
+ */
+static bool knows_where_peer_resends(const struct machine *machine)
+{
+	bool was_followed =
+		machine->leads || machine_heard(machine, LANE_NOTE_FOLLOW) ||
+		(machine->reached_is_delivered && !machine_heard(machine, LANE_NOTE_LEAVE));
+
+	return machine->surely_reported == machine->consumed_at_break &&
+	       (was_followed || machine->surely_reported == machine->rx_start);
+}
+
+/* The lane broke before RESEND came. */
 static void skip_bare_bytes(struct machine *machine)
 {
 	bool had_left = has_told(machine, LANE_NOTE_LEAVE);
-	bool was_heard = machine->reached_is_delivered || machine->leads ||
-			 machine_heard(machine, LANE_NOTE_FOLLOW);
 
-	if (!had_left && !machine->reached_is_delivered)
-		begin_skipping(machine, 0, machine->rx_start);
-	else if (!had_left && has_told(machine, LANE_NOTE_CLOSED))
-		machine->rx = RX_DONE; /* the peer heard CLOSED, and our close will answer it */
-	else if (!had_left)
+	if (has_told(machine, LANE_NOTE_CLOSED))
+		machine->rx = RX_DONE; /* nobody reads them */
+	else if (!had_left && machine->reached_is_delivered &&
+		 !machine_heard(machine, LANE_NOTE_LEAVE))
 		machine_reset(machine, REASON_HIDDEN_IO);
-	else if (machine->reported == machine->surely_reported &&
-		 (was_heard || machine->reported == machine->rx_start))
-		begin_skipping(machine, 0, machine->reported);
+	else if (!had_left)
+		begin_skipping(machine, 0, machine->rx_start);
+	else if (knows_where_peer_resends(machine))
+		begin_skipping(machine, 0, machine->surely_reported);
 	else
 		machine_reset(machine, REASON_LANE_FAILED);
 }
@@ -714,10 +753,7 @@ static bool step_rx_resync(struct machine *machine)
 	else if (verdict == RESYNC_ABSENT && is_broken(machine))
 		skip_bare_bytes(machine);
 	else
-		/* With no reader left, a reset could only harm a peer that has heard CLOSED. */
-		lose_peer(machine, !is_lossless(machine) &&
-					   !machine_heard(machine, LANE_NOTE_END) &&
-					   !is_closed_everywhere(machine));
+		lose_peer(machine, false); /* had it owed bytes, its guard would have reset */
 	return true;
 }
 
@@ -823,9 +859,7 @@ static void look_at_lane(struct machine *machine)
 		machine->reached_is_delivered |= has_told(machine, LANE_NOTE_REACHED);
 		lane->ops->refresh(lane);
 	}
-	uint32_t news = lane->ops->news(lane);
-	machine->changes += (news & ~machine->news) != 0;
-	machine->news |= news;
+	take_news(machine, lane->ops->news(lane));
 	if (machine->course == COURSE_RUNNING)
 		machine->saw_end |= machine_heard(machine, LANE_NOTE_END) &&
 				    !machine_heard(machine, LANE_NOTE_CLOSED);
@@ -877,6 +911,12 @@ void machine_drop_remainder(struct machine *machine)
 	machine->saw_end = false;
 }
 
+void machine_stop_lingering(struct machine *machine)
+{
+	if (lingers(machine) && machine->sent_fin && !leg_unacknowledged(machine->leg->fd))
+		machine->rx = RX_DONE;
+}
+
 bool machine_is_released(const struct machine *machine)
 {
 	return machine->tx == TX_DONE &&
@@ -888,11 +928,21 @@ bool machine_is_stranded(const struct machine *machine)
 	return machine->course == COURSE_PEER_GONE && is_hung_up(machine) && machine->rx != RX_DONE;
 }
 
+bool machine_may_wait_in_vain(const struct machine *machine)
+{
+	return hands_over(machine) && !is_closed_everywhere(machine) && is_broken(machine) &&
+	       machine->course == COURSE_LEFT && machine->rx == RX_LANE &&
+	       (has_told(machine, LANE_NOTE_LEAVE) || machine_heard(machine, LANE_NOTE_LEAVE));
+}
+
 bool machine_is_finished(const struct machine *machine)
 {
 	const struct wishes *wishes = machine->wishes;
 
 	if (machine->tx != TX_DONE)
+		return false;
+	/* A lane that goes takes its undelivered notes with it. */
+	if (has_told(machine, LANE_NOTE_RESEND) && !machine->is_delivered && !is_broken(machine))
 		return false;
 	/* Bytes that came after the kernel had been shut down would make it reset. */
 	if (machine->rx == RX_DONE)
@@ -917,6 +967,14 @@ void machine_stop(struct machine *machine)
 	/* Bytes that crossed our CLOSED are lost, so none may follow them on the leg. */
 	if (has_told(machine, LANE_NOTE_CLOSED) && machine_lane_unread(machine))
 		leg_reset(leg->fd);
+}
+
+bool machine_needs_probes(const struct machine *machine)
+{
+	if (machine->course != COURSE_RUNNING)
+		return machine->course != COURSE_PEER_GONE && machine->rx != RX_DONE;
+	return machine->tx != TX_TCP &&
+	       (machine->rx != RX_LANE || !machine_heard(machine, LANE_NOTE_REACHED));
 }
 
 uint32_t machine_leg_interest(const struct machine *machine)

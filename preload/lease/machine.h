@@ -8,9 +8,10 @@
  *	skip       to drop from the leg those resent bytes that were consumed from the lane already
  *	leader     an end whose LEAVE was delivered before it heard one; it needs nothing more
  *	follower   an end that heard LEAVE; it resends from exactly where the leader stopped reading
- *	guard      SO_LINGER 0, so that if we die owing bytes the peer gets a reset, and no end of
- *file released   the leg is all that a new holder of the socket needs, now or when the peer next
- *runs stranded   the peer has gone and left unread bytes on the lane, which nobody can resend
+ *	guard      SO_LINGER 0, so that if we die owing bytes the peer gets a reset
+ *	heir       another holder of the socket, which knows only the leg
+ *	released   the leg is all that an heir needs, now or when the peer next runs
+ *	stranded   the peer has gone, and left unread bytes that nobody can resend
  *
  * Events: notes from the peer, the delivery of ours, a break of the lane, bytes or a hang-up on the
  * leg, and the connection's wishes. There is no timer, and no step waits for the peer to run.
@@ -27,11 +28,11 @@
 
 /* What the connection asks for. The machine only reads them. */
 struct wishes {
-	bool may_switch_tx,
-		may_switch_rx; /* no call of the program's is blocked on the leg alone */
-	enum reason leave;     /* why to go back to the leg, or REASON_NONE */
-	bool hands_over;       /* something that cannot see the lane may use the leg */
-	bool forsakes;	       /* and this process will not read the lane any more */
+	/* No call of the program's is blocked on the leg alone. */
+	bool may_switch_tx, may_switch_rx;
+	enum reason leave; /* why to go back to the leg, or REASON_NONE */
+	bool hands_over;   /* something that cannot see the lane may use the leg */
+	bool forsakes;	   /* and this process will not read the lane any more */
 	bool shut_write, shut_read;
 	bool closed;
 	bool shared; /* closed here, but perhaps not in another process */
@@ -93,10 +94,11 @@ struct machine {
 	uint64_t rx_start;
 	bool reached_is_delivered;
 	bool leads;
-	uint64_t reported;	  /* the consumed position that a follower will resend from */
-	uint64_t surely_reported; /* the last of those that was delivered before any FOLLOW */
-	uint64_t next_on_leg;	  /* RX_SKIP: the position of the leg's next byte */
-	uint64_t return_mark;	  /* the offset once the lane's unread bytes are back on the leg */
+	uint64_t reported;	    /* the consumed position that a follower will resend from */
+	uint64_t surely_reported;   /* the last of those that was delivered before any FOLLOW */
+	uint64_t consumed_at_break; /* the peer can know of no later position */
+	uint64_t next_on_leg;	    /* RX_SKIP: the position of the leg's next byte */
+	uint64_t return_mark; /* the offset once the lane's unread bytes are back on the leg */
 };
 
 /* The three outlive the machine. */
@@ -114,18 +116,30 @@ void machine_reset(struct machine *machine, enum reason reason);
 /* For a stranded machine, whose unread bytes have been copied to where their reader will look. */
 void machine_drop_remainder(struct machine *machine);
 
+/* A closed leg waits no longer for the peer's header, if the peer's kernel has all our bytes. */
+void machine_stop_lingering(struct machine *machine);
+
 bool machine_is_released(const struct machine *machine);
 bool machine_is_stranded(const struct machine *machine);
+
+/* A hand-over needs a header, which a peer that had heard LEAVE before the break never sends. */
+bool machine_may_wait_in_vain(const struct machine *machine);
 
 /* The lane has no more use. machine_stop() then makes the leg a plain socket again. */
 bool machine_is_finished(const struct machine *machine);
 void machine_stop(struct machine *machine);
+
+/* Whether the lane could break with no header on the leg to tell us, while that matters. */
+bool machine_needs_probes(const struct machine *machine);
 
 /* The epoll events of the leg at which it must run again. */
 uint32_t machine_leg_interest(const struct machine *machine);
 
 /* Bytes of the leg that come before the lane's; UINT64_MAX while the peer has not switched. */
 uint64_t machine_tcp_left(const struct machine *machine);
+
+/* The leg's unread bytes, before a run: any later one may lie past a switch not yet heard. */
+size_t machine_count_leg(const struct machine *machine);
 
 /* Whether the stream's next bytes are to be read from the lane. */
 bool machine_reads_lane(const struct machine *machine);

@@ -83,7 +83,9 @@ bool lease_poll_settled(struct lease *lease, uint32_t wanted, bool arm, struct r
 /* The bytes that reads would return now. `on_leg` was taken before the machine ran. */
 static size_t readable_bytes(const struct machine *machine, size_t on_leg)
 {
-	if (machine->rx == RX_DONE || machine->rx == RX_TCP)
+	if (machine->rx == RX_DONE)
+		return leg_unread(machine->leg->fd);
+	if (machine->rx == RX_TCP)
 		return on_leg;
 	if (machine->rx != RX_READY)
 		return machine_reads_lane(machine) ? machine_lane_unread(machine) : 0;
@@ -94,11 +96,10 @@ static size_t readable_bytes(const struct machine *machine, size_t on_leg)
 size_t lease_unread(struct lease *lease)
 {
 	const struct machine *machine = &lease->machine;
-	size_t on_leg = lease->rx_settled ? 0 : leg_unread(machine->leg->fd);
+	size_t on_leg = machine_count_leg(machine);
 
 	lease_advance(lease);
-	return machine->rx == RX_DONE ? leg_unread(machine->leg->fd)
-				      : readable_bytes(machine, on_leg);
+	return readable_bytes(machine, on_leg);
 }
 
 static void poll_input(const struct lease *lease, uint32_t leg_events, size_t readable,
@@ -141,7 +142,7 @@ void lease_poll(struct lease *lease, uint32_t wanted, bool arm, struct readiness
 	const struct machine *machine = &lease->machine;
 	const struct leg *leg = machine->leg;
 	struct lane_status status = {0};
-	size_t on_leg = leg_unread(leg->fd);
+	size_t on_leg = machine_count_leg(machine);
 
 	lease_advance(lease);
 	/* What comes after this look notifies, and news runs the job, which notifies too. */
@@ -151,7 +152,10 @@ void lease_poll(struct lease *lease, uint32_t wanted, bool arm, struct readiness
 		return;
 	}
 
-	uint32_t leg_events = leg_poll(leg, READABLE | WRITABLE | POLLRDHUP | POLLPRI);
+	/* Only the steps that end a lease change the leg, after the machine's own look at it. */
+	uint32_t leg_events = machine->course == COURSE_RUNNING
+				      ? machine->leg_events
+				      : leg_poll(leg, READABLE | WRITABLE | POLLRDHUP | POLLPRI);
 	size_t readable = readable_bytes(machine, on_leg);
 	poll_input(lease, leg_events, readable, ready);
 	poll_output(machine, leg_events, status.writable, ready);

@@ -42,8 +42,9 @@
 /* The receive buffer becomes this part of what has been received, as far as tcp_rmem allows. */
 #define TUNING_SHARE 4
 #define FIRST_TUNING ((uint64_t)512 * 1024)
-/* How long a closed connection waits for a header, only to keep it from drawing a reset. */
-#define DRAIN_LIMIT (60 * SECOND)
+#define LANE_PROBE_INTERVAL (250 * MILLISECOND)
+/* A peer that is running has found a broken lane, and sent its header, long before this. */
+#define HEADER_TICKS 10
 
 static void run_out(struct job *job)
 {
@@ -232,15 +233,15 @@ static bool tick_while_ending(struct lease *lease)
 {
 	struct machine *machine = &lease->machine;
 
-	if (lease->wishes.closed && !lease->closed_at)
-		lease->closed_at = clock_now();
-	bool has_drained = lease->closed_at && clock_now() - lease->closed_at > DRAIN_LIMIT &&
-			   machine->tx == TX_DONE;
+	if (lease->is_slow_to_end)
+		machine_stop_lingering(machine);
 	lease->is_slow_to_end = lease->wishes.forsakes || lease->wishes.closed;
-	if (has_drained || (lease->is_slow_to_end && !machine_is_released(machine) &&
-			    leg_is_cut_off(machine->leg->fd)))
+	if (lease->is_slow_to_end && !machine_is_released(machine) &&
+	    leg_is_cut_off(machine->leg->fd))
 		machine_reset(machine, REASON_PEER_SILENT);
-	return lease->is_slow_to_end;
+	else if (machine_may_wait_in_vain(machine) && ++lease->ticks_in_doubt > HEADER_TICKS)
+		machine_reset(machine, REASON_LANE_FAILED);
+	return lease->is_slow_to_end || machine_may_wait_in_vain(machine);
 }
 
 void lease_timers_run(struct lease *lease)
@@ -268,13 +269,25 @@ static enum keepalive choose_keepalive(const struct lease *lease)
 	return machine->lane->ops->is_lossless ? KEEPALIVE_THEIRS : KEEPALIVE_SLOW;
 }
 
+static void review_probes(struct lease *lease)
+{
+	struct lane *lane = lease->machine.lane;
+	bool probes = !lease->stopped && machine_needs_probes(&lease->machine);
+
+	if (probes != lease->probes_lane)
+		lane->ops->keep_alive(lane, probes ? LANE_PROBE_INTERVAL : 0);
+	lease->probes_lane = probes;
+}
+
 void lease_review_leg(struct lease *lease)
 {
 	const struct machine *machine = &lease->machine;
 
+	review_probes(lease);
 	leg_set_keepalive(lease->terms.leg, choose_keepalive(lease));
 	if (machine->course == COURSE_RUNNING)
 		return;
-	if (!lease->stopped && (lease->wishes.forsakes || lease->wishes.closed))
+	if (!lease->stopped &&
+	    (lease->wishes.forsakes || lease->wishes.closed || machine_may_wait_in_vain(machine)))
 		lease_set_tick(lease);
 }

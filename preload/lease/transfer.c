@@ -108,7 +108,6 @@ ssize_t lease_recv_settled(struct lease *lease, struct io *io, int flags)
 										  : LEASE_UNSETTLED;
 }
 
-/* `unread` was taken before the machine ran: any later byte may lie past a switch not yet heard. */
 static ssize_t recv_before_switch(struct lease *lease, struct io *io, size_t unread, int flags)
 {
 	const struct machine *machine = &lease->machine;
@@ -130,7 +129,7 @@ static ssize_t recv_before_switch(struct lease *lease, struct io *io, size_t unr
 ssize_t lease_recv(struct lease *lease, struct io *io, int flags)
 {
 	const struct machine *machine = &lease->machine;
-	size_t unread = leg_unread(machine->leg->fd);
+	size_t unread = machine_count_leg(machine);
 	ssize_t size = -EAGAIN;
 
 	lease_advance(lease);
