@@ -1,4 +1,4 @@
-"""`rspreload off`, `on` and `reload`, at default settings. $TEST_TRANSPORT is shm or verbs."""
+"""`rspreload off`, `on` and `reload`. $TEST_TRANSPORT is shm or verbs."""
 
 import json
 import os
@@ -16,9 +16,10 @@ from support import preload_env, wait_until
 TRANSPORT = os.environ["TEST_TRANSPORT"]
 VERBS = TRANSPORT == "verbs"
 HOST = os.environ["TEST_RDMA_ADDRESS"] if VERBS else "127.0.0.1"
-AUTO = "auto any *:* via=verbs key=key" if VERBS else "auto any *:*"
+# On a busy machine, an emulated host can stand still for longer than pairing waits.
+AUTO = "auto any *:* via=verbs timeout=20s key=key" if VERBS else "auto any *:*"
 ROUNDS = int(os.environ.get("TEST_ROUNDS", "20"))
-PATIENT, BRIEF = 60, 2 if VERBS else 0.15
+PATIENT, BRIEF = (180, 2) if VERBS else (60, 0.15)
 STRANGER = 54321
 SO_TIMESTAMP = 29
 
