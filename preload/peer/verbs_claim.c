@@ -19,8 +19,9 @@
 #define SILENCE (500 * MILLISECOND)
 /* Where there are other paths, one gets this long at first, and longer each time round. */
 #define PATH_TIME (250 * MILLISECOND)
-/* Enough for a device to send a lost packet again. */
-#define TRIAL_TIME (400 * MILLISECOND)
+/* A trial gets this part of the lane's patience: 400 ms as a rule, in which a lost packet is
+ * resent. */
+#define TRIAL_SHARE 5
 #define LONG_PAUSE (256 * MILLISECOND)
 /* The only claim to a host that seems plain waits this long, for an offer to be there. */
 #define LONE_CLAIM_DELAY (100 * MILLISECOND)
@@ -133,7 +134,7 @@ static void judge_trial(struct claim *claim)
 		return;
 	}
 	if (trial == VERBS_TRIAL_SMALL_PASSED && claim->due == FOREVER)
-		claim->due = clock_after(TRIAL_TIME);
+		claim->due = clock_after(claim->setup.patience / TRIAL_SHARE);
 	if (!clock_until(claim->due)) {
 		verbs_host_dropped(host_of(claim), verbs_lane_fabric(lane).mtu);
 		claim->pairing->setback = REASON_LARGE_PACKETS;
@@ -360,7 +361,8 @@ static void release(struct pairing *pairing, enum reason outcome)
 	if (outcome == REASON_PEER_SILENT && !claim->met_an_offer) {
 		if (claim->was_rejected)
 			verbs_host_only_rejected(host_of(claim));
-		else if (claim->unanswered_since && clock_now() - claim->unanswered_since >= SILENCE)
+		else if (claim->unanswered_since &&
+			 clock_now() - claim->unanswered_since >= SILENCE)
 			verbs_host_was_silent(host_of(claim));
 	}
 	end_try(claim);

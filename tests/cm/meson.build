@@ -2,7 +2,7 @@ cm_test_deps = [lib_internal_dep, test_support]
 
 foreach name, suites : {
   'connections': ['verbs'],
-  'datagrams': ['verbs'],
+  'datagrams': ['verbs', 'roce'],
   'events': ['verbs'],
   'like_system': ['host', 'quick', 'verbs'],
   'devices': ['two-hosts'],
@@ -11,8 +11,10 @@ foreach name, suites : {
   test('cm-' + name.replace('_', '-'), program, suite: suites, timeout: 300, is_parallel: name != 'devices')
 endforeach
 
-test('cm-programs', python, args: files('test_programs.py'), env: test_env, depends: librdmacm,
-  suite: 'two-hosts', timeout: 600)
+foreach name, how : {'programs': ['Connections', []], 'datagram-programs': ['Datagrams', ['roce']]}
+  test('cm-' + name, python, args: [files('test_programs.py'), how[0]], env: test_env,
+    depends: librdmacm, suite: ['two-hosts'] + how[1], timeout: 600)
+endforeach
 
 # The stand-ins come first on the link line, so the real node and libibverbs are left out.
 foreach name : ['kernel', 'acm']

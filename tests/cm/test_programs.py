@@ -29,6 +29,8 @@ class Programs(unittest.TestCase):
                 for text in expected:
                     self.assertIn(text, "".join(outputs))
 
+
+class Connections(Programs):
     def test_rping(self) -> None:
         options = "-p 7101 -C 3 -v -V"
         self.check(f"rping -s {options}", f"rping -c -a {THERE} {options}", 7101, "rdma-ping-2")
@@ -42,11 +44,6 @@ class Programs(unittest.TestCase):
         options = "-p 7103 -c 3 -C 4 -t 32 -a 14 -m"
         server, client = f"ucmatose {options}", f"ucmatose -s {THERE} {options}"
         self.check(server, client, 7103, "data transfers complete", "migrating")
-
-    def test_udaddy(self) -> None:
-        options = "-p 0x111 -C 4"
-        server, client = f"udaddy {options}", f"udaddy -s {THERE} {options}"
-        self.check(server, client, 7174, "data transfers complete")
 
     def test_rdma_server_and_client(self) -> None:
         server, client = "rdma_server -p 7104", f"rdma_client -s {THERE} -p 7104"
@@ -71,6 +68,13 @@ class Programs(unittest.TestCase):
                 self.assertRegex(output, r"disconnect +: +\d")
                 self.assertNotIn("error", output)
                 self.assertEqual(loaded_library(server), server_library)
+
+
+class Datagrams(Programs):
+    def test_udaddy(self) -> None:
+        options = "-p 0x111 -C 4"
+        server, client = f"udaddy {options}", f"udaddy -s {THERE} {options}"
+        self.check(server, client, 7174, "data transfers complete")
 
     def test_mckey(self) -> None:
         """Each end sleeps for three seconds after joining, so the pairings run side by side."""

@@ -13,11 +13,36 @@ bool on_verbs(void)
 	return via && strcmp(via, "verbs") == 0;
 }
 
+bool on_iwarp(void)
+{
+	const char *kind = getenv("TEST_RDMA_KIND");
+
+	return on_verbs() && kind && strcmp(kind, "siw") == 0;
+}
+
+/* siw counts nothing, but these tests send nothing else by TCP. */
+static long tcp_segments_sent(void)
+{
+	FILE *file = fopen("/proc/net/snmp", "r");
+	char line[512];
+	long sent = 0;
+
+	ck_assert_ptr_nonnull(file);
+	while (fgets(line, sizeof(line), file))
+		/* NOLINTNEXTLINE(cert-err34-c): the kernel wrote the numbers. */
+		(void)sscanf(line, "Tcp: %*d %*d %*d %*d %*d %*d %*d %*d %*d %*d %ld", &sent);
+	(void)fclose(file);
+	return sent;
+}
+
 long device_packets(void)
 {
 	glob_t files;
 	long total = 0;
 
+	/* A segment to this host holds as much as 16 RoCE packets. */
+	if (on_iwarp())
+		return 16 * tcp_segments_sent();
 	assert_ok(glob("/sys/class/infiniband/*/ports/*/{hw_counters/sent_pkts,"
 		       "counters/port_xmit_packets}",
 		       GLOB_BRACE, NULL, &files));

@@ -49,6 +49,7 @@ struct pair {
 };
 
 bool on_verbs(void);
+bool on_iwarp(void);
 
 /* Packets that the devices have sent. */
 long device_packets(void);

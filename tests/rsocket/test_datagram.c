@@ -50,7 +50,9 @@ START_TEST(datagrams_come_back_whole)
 
 	service.v4.sin_port = name_of(server).v4.sin_port;
 	assert_ok(pthread_create(&thread, NULL, echo, &server));
-	for (int i = 0; on_verbs() && i < 500 && device_packets() - packets < 10; i++) {
+	/* iWARP has no datagrams. */
+	bool by_device = on_verbs() && !on_iwarp();
+	for (int i = 0; by_device && i < 500 && device_packets() - packets < 10; i++) {
 		exchange(client, service, 1, i);
 		usleep(10000);
 	}
@@ -58,7 +60,7 @@ START_TEST(datagrams_come_back_whole)
 		exchange(client, service, 1 + round * 20, round);
 	exchange(client, service, 0, 0);
 	pthread_join(thread, NULL);
-	if (on_verbs())
+	if (by_device)
 		assert_device_sends(packets, ROUNDS);
 	assert_ok(rclose(client));
 	assert_ok(rclose(server));

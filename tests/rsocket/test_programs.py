@@ -174,7 +174,8 @@ class Verbs(Programs):
     def test_udpong(self):
         before = rdma_packets()
         self.play_udpong(PEER, self.address, free_port(), "async")
-        self.assertGreater(rdma_packets() - before, 100)
+        # iWARP has no datagrams, so there they stay on UDP.
+        self.assertEqual(rdma_packets() - before > 100, os.environ.get("TEST_RDMA_KIND") != "siw")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@
 
 #define MESSAGE(type, value) ((uint32_t)(type) << 29 | (value))
 #define CREDITS 32
-#define RECEIVES 256
+#define RECEIVES 128
 #define BUFFER_BYTES 1000
 
 static struct end ours;
@@ -68,6 +68,7 @@ static void prepare_peer(const struct verbs_settings *settings)
 	ck_assert_int_eq(rdma_resolve_addr(peer.id, NULL, &name.any, 5000), 0);
 	ck_assert_int_eq(rdma_resolve_route(peer.id, 5000), 0);
 	ck_assert_int_eq(rdma_create_qp(peer.id, NULL, &attributes), 0);
+	peer.iwarp |= verbs_is_iwarp(peer.id);
 	peer.registration = ibv_reg_mr(peer.id->pd, &peer.memory, sizeof(peer.memory),
 				       IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
 	ck_assert_ptr_nonnull(peer.registration);
@@ -255,11 +256,13 @@ START_TEST(the_last_credit_is_used_and_no_more)
 	uint32_t bytes = 0;
 
 	connect_peer(&plain);
-	for (int i = 0; i < CREDITS; i++) {
+	/* On iWARP some stay unused, since the peer keeps no receive spare. */
+	uint32_t usable = peer.iwarp ? CREDITS - CREDITS / 4 : CREDITS;
+	for (uint32_t i = 0; i < usable; i++) {
 		end_send_all(&ours, 1);
 		bytes += next_message();
 	}
-	ck_assert_uint_eq(bytes, CREDITS);
+	ck_assert_uint_eq(bytes, usable);
 	ck_assert_int_eq(end_send(&ours, 1), -EAGAIN);
 	ck_assert_int_eq(ibv_poll_cq(peer.id->recv_cq, 1, &completion), 0);
 	say(MESSAGE(4, CREDITS + 1));
@@ -353,7 +356,10 @@ START_TEST(no_other_memory_can_be_reached)
 	ck_assert_int_eq(wire_decode_hello(&other, b.setup.ends.passive.hello, WIRE_HELLO_BYTES),
 			 0);
 	uint32_t key = _i ? peer.first.key : other.first.key;
-	ck_assert_int_ne(post(IBV_WR_RDMA_WRITE, other.first.address, key, "scribble", 8, 0), 0);
+	enum ibv_wc_status status =
+		post(IBV_WR_RDMA_WRITE, other.first.address, key, "scribble", 8, 0);
+	/* On iWARP a write completes before it arrives. */
+	ck_assert(status || peer.iwarp);
 	await(end_news(&ours) == LANE_BROKEN);
 	end_recv_all(&b, 10);
 	rig_exchange(&a, &b, KIB);

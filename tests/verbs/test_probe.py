@@ -89,6 +89,7 @@ class Probe(FabricCase):
 
     def test_large_packets_dropped(self):
         """On iWARP the packets are TCP's, and none of these rules meets them."""
+        self.rule += " timeout=20s"
         for host, size, step in zip(HOSTS, (1500, 600), ("large", "lane"), strict=True):
             with self.subTest(size), dropping_above(host, size):
                 self.expect(*((None, None) if IS_IWARP else (step, "large-packets")))

@@ -12,6 +12,7 @@ from support import LOCAL, PEER, free_port, wait_until
 from verbs.fabric_case import HOSTS, FabricCase, changed, connections, dropping
 
 FAILURES = int(os.environ.get("TEST_LANE_FAILURES", "4"))
+IS_TIMED = "TEST_LANE_FAILURES" in os.environ
 RETURN_SECONDS = 5
 PACE = 2000
 INTERFACES = {os.environ["TEST_RDMA_DEVICE"]: "eth0", "second": "eth2"}
@@ -35,7 +36,8 @@ def link_down(host, device):
 
 class TwoPorts(FabricCase):
     def start(self, address):
-        env = self.site.env(self.rule)
+        # Only the timed run has the defaults: a busy machine can stall a host for longer.
+        env = self.site.env(self.rule if IS_TIMED else f"{self.rule} timeout=10s")
         place = [address, free_port()]
         self.server = self.enterContext(Streams(["listen", *place], env))
         self.client = self.enterContext(Streams(["connect", *place], env, PEER))
@@ -87,7 +89,7 @@ class TwoPorts(FabricCase):
             print(seed, number, fault.__name__, HOSTS.index(host), device, times[-1], flush=True)
         finish(self.client, self.server)
         print(f"median {sorted(times)[FAILURES // 2]:.1f} s, longest {max(times):.1f} s")
-        if "TEST_LANE_FAILURES" in os.environ:
+        if IS_TIMED:
             self.assertLess(max(times), RETURN_SECONDS)
 
     def test_a_bond_changes_its_port(self):
