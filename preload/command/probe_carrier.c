@@ -127,7 +127,7 @@ static char *carriers_rule(const struct probe *probe)
 static int spawn_carrier(struct probe *probe, int line)
 {
 	char host[NI_MAXHOST], port[NI_MAXSERV];
-	char *words[] = {"rspreload", "probe", "--" CARRIER_OPTION, host, port, NULL};
+	char *words[] = {"rspreload", "probe", ("--" CARRIER_OPTION), host, port, NULL};
 	posix_spawn_file_actions_t files;
 	union socket_address peer;
 	socklen_t length = address_to_socket(&probe->peer, &peer);

@@ -131,7 +131,8 @@ static bool load(void)
 	void *netlink = verbs ? dlopen("libnl-3.so.200", RTLD_NOW | RTLD_LOCAL) : NULL;
 
 #define FIND(type, name, parameters, arguments)                                                    \
-	&&(real.name = (__typeof__(name) *)dlsym(*#name == 'n' ? netlink : verbs, #name))
+	&&(real.name = (__typeof__(name) *)dlsym(*#name == 'n' ? netlink : verbs, #name),          \
+	   atomic_load(&real.name))
 	if (netlink LOADERS(FIND) FOLLOWERS(FIND)) {
 		quiet_verbs();
 		loaded = true;
@@ -146,7 +147,7 @@ static bool load(void)
 #define LOADER(type, name, parameters, arguments)                                                  \
 	type name parameters                                                                       \
 	{                                                                                          \
-		type result = loaded || load() ? real.name arguments : NULL;                       \
+		type result = loaded || load() ? atomic_load(&real.name) arguments : NULL;         \
 		quiet_verbs();                                                                     \
 		return result;                                                                     \
 	}
@@ -154,7 +155,7 @@ static bool load(void)
 #define FOLLOWER(type, name, parameters, arguments)                                                \
 	type name parameters                                                                       \
 	{                                                                                          \
-		return real.name arguments;                                                        \
+		return atomic_load(&real.name) arguments;                                          \
 	}
 
 LOADERS(LOADER)

@@ -61,9 +61,7 @@ if TRANSPORT == "verbs":
             self.assertGreater(traffic.rdma_packets, 0, "they never tried to pair")
 
         def test_peer_without_a_device(self):
-            self.addCleanup(
-                PEER.run, "$TEST_ADD_DEVICE $TEST_RDMA_DEVICE eth0"
-            )
+            self.addCleanup(PEER.run, "$TEST_ADD_DEVICE $TEST_RDMA_DEVICE eth0")
             PEER.run("rdma link delete $TEST_RDMA_DEVICE")
             self.echo(self.on_tcp, self.site.env(), self.site.env())
 

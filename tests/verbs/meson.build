@@ -42,14 +42,15 @@ test('verbs-lanes-strict', lanes,
 foreach name, how : {
   'paths': [['roce'], ['Classes.test_either_rule_marks_both_directions', 'Paths.test_unequal_mtus']],
   'probe': [[], ['Probe.test_a_good_path', 'Probe.test_a_wrong_key', 'Probe.test_no_rule']],
-  'two_ports': [[], ['TwoPorts.test_failures_in_mid_stream']],
 }
   script = files('test_@0@.py'.format(name))
-  test('verbs-' + name.replace('_', '-'), python, args: [script, how[1]], env: test_env,
+  test('verbs-' + name, python, args: [script, how[1]], env: test_env,
     suite: ['two-hosts'] + how[0], timeout: 400)
-  test('verbs-@0@-all'.format(name.replace('_', '-')), python, args: script, env: test_env,
+  test('verbs-@0@-all'.format(name), python, args: script, env: test_env,
     suite: ['two-hosts', 'long'] + how[0], timeout: 900)
 endforeach
+test('verbs-two-ports', python, args: files('test_two_ports.py'), env: test_env,
+  suite: ['two-hosts', 'long'], timeout: 900)
 test('verbs-two-ports-100', python,
   args: [files('test_two_ports.py'), '-k', 'mid_stream'],
   env: test_env + {'TEST_LANE_FAILURES': '100'},
