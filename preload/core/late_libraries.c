@@ -121,6 +121,15 @@ static void quiet_verbs(void)
 	errno = saved_errno;
 }
 
+/* It stops at the first that is missing, so that dlerror() names that one. */
+static void *find(void *library, const char *name, bool *found)
+{
+	void *function = *found ? dlsym(library, name) : NULL;
+
+	*found = function;
+	return function;
+}
+
 static bool load(void)
 {
 	static _Atomic bool has_tried;
@@ -129,11 +138,13 @@ static bool load(void)
 		verbs_is_programs = dlopen("libibverbs.so.1", RTLD_LAZY | RTLD_NOLOAD);
 	void *verbs = dlopen("libibverbs.so.1", RTLD_NOW | RTLD_LOCAL);
 	void *netlink = verbs ? dlopen("libnl-3.so.200", RTLD_NOW | RTLD_LOCAL) : NULL;
+	bool found = netlink;
 
 #define FIND(type, name, parameters, arguments)                                                    \
-	&&(real.name = (__typeof__(name) *)dlsym(*#name == 'n' ? netlink : verbs, #name),          \
-	   atomic_load(&real.name))
-	if (netlink LOADERS(FIND) FOLLOWERS(FIND)) {
+	real.name = (__typeof__(name) *)find(*#name == 'n' ? netlink : verbs, #name, &found);
+	LOADERS(FIND)
+	FOLLOWERS(FIND)
+	if (found) {
 		quiet_verbs();
 		loaded = true;
 		return true;
