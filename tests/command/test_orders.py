@@ -74,7 +74,9 @@ class Orders(CommandTest):
 
     def diagnosis(self, pid):
         doctor = [RSPRELOAD, "doctor", str(pid)]
-        return subprocess.run(doctor, capture_output=True, text=True, check=False).stdout
+        return subprocess.run(
+            doctor, env=environment(), capture_output=True, text=True, check=False
+        ).stdout
 
     def paths(self, pid):
         return [row["reason"] or row["transport"] for row in self.status(pid)["connections"]]
@@ -302,7 +304,11 @@ class Orders(CommandTest):
             ["status", "--prometheus"],
         ):
             done = subprocess.run(
-                [command, *map(str, words)], user=STRANGER, capture_output=True, check=False
+                [command, *map(str, words)],
+                user=STRANGER,
+                env={"ASAN_OPTIONS": "detect_leaks=0"},
+                capture_output=True,
+                check=False,
             )
             self.assertEqual((done.returncode, done.stdout), (1, b""))
             self.assertIn(b"only root", done.stderr)

@@ -9,7 +9,7 @@ import subprocess
 import unittest
 from pathlib import Path
 
-from command.harness import BLOCK, RSPRELOAD, CommandTest
+from command.harness import BLOCK, RSPRELOAD, CommandTest, environment
 from support import LOCAL, build_path, free_port, preload_env, wait_until
 
 AT_ONCE = ("--rule", "auto any *:* via=shm after=0")
@@ -116,7 +116,9 @@ class Status(CommandTest):
         [process] = json.loads(self.rspreload("status", "--json", pid)[0])["processes"]
         self.assertEqual(process["rules"], ["tcp any *:1 program=redis-*,a\\b", "auto any *:*"])
         self.assertEqual(process["rules_source"], f"{self.folder}/r\u00e9\t\ufffd")
-        report = subprocess.run([RSPRELOAD, "doctor", pid], capture_output=True, check=False).stdout
+        report = subprocess.run(
+            [RSPRELOAD, "doctor", pid], env=environment(), capture_output=True, check=False
+        ).stdout
         self.assertIn(b"rules: 2 from", report)
 
     def test_a_replaced_library_is_named(self):
