@@ -7,7 +7,7 @@ import unittest
 from pathlib import Path
 from xml.etree import ElementTree
 
-from support import LOCAL, enter_private_network, preload_env
+from support import LOCAL, enter_private_network, loopback_bytes, preload_env
 
 OUTCOMES = {"failure", "error", "skipped"}
 
@@ -28,25 +28,32 @@ class CPython(unittest.TestCase):
             # The VSOCK test leaves loopback, and hangs.
             options = ["-W", "-i", "*VSOCK*", "--timeout=400", f"--junit-xml={report}"]
             command = [sys.executable, "-m", "test", *options, f"--tempdir={folder}", module]
+            before = loopback_bytes()
             with LOCAL.start(command, env) as run:
                 run.wait(500)
             self.assertTrue(report.exists(), run.describe())
-            return results(report), run
+            return results(report), loopback_bytes() - before, run
 
-    def compare(self, module):
-        expected, _ = self.run_module(module, {})
+    def compare(self, module, least_off_tcp=0):
+        expected, on_tcp, _ = self.run_module(module, {})
         self.assertIn({"passed"}, expected.values())
-        found, run = self.run_module(module, preload_env("auto any *:* after=0"))
+        found, left_on_tcp, run = self.run_module(module, preload_env("auto any *:* after=0"))
         differences = {
             name: (expected.get(name), found.get(name))
             for name in expected | found
             if expected.get(name) != found.get(name)
         }
         self.assertEqual(differences, {}, run.describe())
-        print(f"{module}: {len(found)} results are the same", file=sys.stderr)
+        print(
+            f"{module}: {len(found)} results are the same;",
+            f"loopback carried {left_on_tcp} bytes, and {on_tcp} without the preload",
+            file=sys.stderr,
+        )
+        if least_off_tcp:
+            self.assertGreater(on_tcp - left_on_tcp, least_off_tcp, "too little went by lanes")
 
     def test_socket(self):
-        self.compare("test_socket")
+        self.compare("test_socket", least_off_tcp=10_000_000)
 
     def test_selectors(self):
         self.compare("test_selectors")
