@@ -3,7 +3,7 @@
 #include <limits.h>
 #include <time.h>
 
-#define CASE_TIMEOUT_SECONDS 30
+#define CASE_TIMEOUT_SECONDS (verbs_expected() ? 120 : 60)
 #define HIGH_DESCRIPTORS_FROM 256
 #define HIGH_DESCRIPTORS_TO 4200
 
@@ -55,7 +55,6 @@ TCase *add_table(Suite *suite, const char *name, const TTest *test, int rows, in
 {
 	TCase *added = ADD_CASE(suite, name, WITH_NOTHING, NULL);
 
-	tcase_set_timeout(added, 2 * CASE_TIMEOUT_SECONDS);
 	for (int row = 0; row < rows; row += getenv("TEST_SAMPLE") ? stride : 1)
 		tcase_add_loop_test(added, test, row, row + 1);
 	return added;

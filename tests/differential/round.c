@@ -200,9 +200,17 @@ static void check_remainder(int end)
 	is_over = true;
 }
 
+/* A shutdown for reading cannot be handed on while unread bytes are on their way back to TCP. */
+static void prepare_to_forsake(int end)
+{
+	if (connection.ends[end].shut_read && backlog(end))
+		compare_recv(end, draw_transfer(CALL_RECV, backlog(end), 0));
+	expect_hand_back();
+}
+
 static void step_pin(int end)
 {
-	expect_hand_back();
+	prepare_to_forsake(end);
 	connection.is_pinned = true;
 	compare_exactly(end, draw(CALL_PIN));
 	check_remainder(end);
@@ -214,7 +222,8 @@ static void step_pin_both(int end)
 
 	if (has_gone(&connection.ends[CLIENT]) || has_gone(&connection.ends[SERVER]))
 		return;
-	expect_hand_back();
+	prepare_to_forsake(end);
+	prepare_to_forsake(!end);
 	connection.is_pinned = true;
 	stage_start(LANES, !end, request);
 	compare_exactly(end, request);
@@ -225,7 +234,7 @@ static void step_pin_both(int end)
 static void step_exec(int end)
 {
 	forget_registration(end);
-	expect_hand_back();
+	prepare_to_forsake(end);
 	connection.is_pinned = true;
 	compare_exactly(end, draw(CALL_EXEC));
 	check_remainder(end);
@@ -546,7 +555,7 @@ static void step_return(int end)
 
 static void step_spawn(int end)
 {
-	expect_hand_back();
+	prepare_to_forsake(end);
 	compare_exactly(end, draw(CALL_SPAWN));
 	check_remainder(end);
 	if (!is_over && !stage_is_stopped(!end) && one_in(2))
@@ -569,7 +578,12 @@ static void step_limit(int end)
 #ifdef __SANITIZE_ADDRESS__
 	resource = RLIMIT_NOFILE;
 #endif
+	/* Lanes that no longer fit are given up. */
+	if (resource == RLIMIT_AS)
+		prepare_to_forsake(end);
 	compare_exactly(end, draw_with(CALL_LIMIT, one_in(4) ? -1 : resource));
+	if (resource == RLIMIT_AS)
+		check_remainder(end);
 }
 
 static void open_sides(void)

@@ -14,7 +14,8 @@
 #define CLIENT_SEED 1
 #define SERVER_SEED 2
 #define PROBE_BYTES 3
-#define LANE_PATIENCE_SECONDS 20
+/* An emulated host can be too slow for two pairings in a row, and is then shunned for 30 s. */
+#define LANE_PATIENCE_SECONDS (verbs_expected() ? 70 : 20)
 
 /* Unlike Check's assertions, this costs no system call when it holds. */
 #define MUST(condition)                                                                            \
