@@ -5,16 +5,16 @@
 #include "base/fork.h"
 #include "base/io.h"
 #include "base/lock.h"
-#include "wait/parking.h"
+#include "wait/lookout.h"
 #include "wait/service.h"
 #include "wait/waiter.h"
 
 /* Each rest costs two wake-ups of the service thread, so they get longer while they recur. */
 #define FIRST_REST (5 * MILLISECOND)
 #define LONGEST_REST (SOURCE_NEGLECT / 2)
-/* A watcher that sleeps again this soon lets the service thread rest, and spares passing the watch.
+/* A watcher that sleeps this often lets the service thread rest, and spares passing the watch.
  */
-#define BUSY_WATCHER (500 * MICROSECOND)
+#define BUSY_WATCHER (2 * MILLISECOND)
 /* A change of host takes several system calls, so a vacancy is not filled at once. */
 #define HOST_PAUSE (10 * MILLISECOND)
 /* A set replaces the host by waiting this often, while the host waits a quarter as often. */
@@ -44,7 +44,7 @@ static struct sources {
 	_Atomic bool service_watches;
 	_Atomic int sleepers; /* an epoll set counts as one */
 	bool resting;
-	uint64_t rest, rested_at, watcher_left_at;
+	uint64_t rest, rested_at, watched_at;
 
 	/* Relaxed: a missed update only moves the watch sooner or later. */
 	_Atomic bool attended;
@@ -245,8 +245,13 @@ bool sources_begin_sleep(struct waiter *waiter)
 	bool watches = sources.sleepers++ == 0;
 	if (watches) {
 		sources.watcher = waiter;
-		if (sources.service_watches && clock_now() - sources.watcher_left_at < BUSY_WATCHER)
-			rest();
+		if (!sources.resting) {
+			uint64_t now = clock_now();
+
+			if (sources.service_watches && now - sources.watched_at < BUSY_WATCHER)
+				rest();
+			sources.watched_at = now;
+		}
 		unwatch();
 	}
 	settle_and_unlock(watches);
@@ -260,10 +265,8 @@ void sources_end_sleep(struct waiter *waiter, const struct pollfd *fds, size_t c
 	sources_attend();
 	lock_acquire(&sources.watch_lock);
 	sources.sleepers--;
-	if (sources.watcher == waiter) {
+	if (sources.watcher == waiter)
 		sources.watcher = NULL;
-		sources.watcher_left_at = clock_now();
-	}
 	settle_and_unlock(false);
 }
 
@@ -407,7 +410,7 @@ int source_add(struct source *source)
 	INVARIANT(service_is_current());
 	if (count == SOURCE_LIMIT)
 		return -ENOSPC;
-	parking_prepare();
+	lookout_prepare();
 	begin_change();
 	sources.all[count] = source;
 	end_change(count + 1);

@@ -7,7 +7,7 @@
 #include "base/guard.h"
 #include "base/io.h"
 #include "base/own_fd.h"
-#include "wait/parking.h"
+#include "wait/lookout.h"
 
 #define WAKE_FD_LIMIT 8
 /* Even a try takes a number for a moment, which may be the one that the program needs. */
@@ -38,7 +38,7 @@ struct sleep {
 	bool needs_sources;
 	struct pollfd *sources;
 	size_t source_count;
-	struct parking parking;
+	struct lookout lookout;
 };
 
 static void give_wake_fd(int fd)
@@ -235,7 +235,7 @@ static int sleep_on_fds(struct waiter *waiter, struct pollfd *fds, size_t count,
 	return result < 0 ? result : 0;
 }
 
-/* The last resort, when the system refuses what parking needs. */
+/* The last resort, when the system refuses what a lookout needs. */
 static int doze(struct waiter *waiter, struct pollfd *fds, size_t count, uint64_t deadline,
 		const sigset_t *mask)
 {
@@ -257,11 +257,11 @@ static int sleep_somehow(struct sleep *sleep, struct pollfd *fds, size_t count, 
 		return sleep_on_fds(waiter, fds, count, clock_until(deadline), mask);
 	if (!count)
 		return sleep_on_futex_masked(waiter, clock_until(deadline), mask);
-	if (parking_begin(&sleep->parking, waiter, fds, count))
+	if (lookout_begin(&sleep->lookout, waiter, fds, count))
 		return doze(waiter, fds, count, deadline, mask);
 
 	int result = sleep_on_futex_masked(waiter, clock_until(deadline), mask);
-	if (parking_end(&sleep->parking))
+	if (lookout_end(&sleep->lookout))
 		sys_call(SYS_ppoll, fds, count, &(struct timespec){0});
 	return result;
 }
@@ -271,7 +271,7 @@ static void end_sleep(struct undo *undo)
 	struct sleep *sleep = container_of(undo, struct sleep, undo);
 	struct waiter *waiter = sleep->waiter;
 
-	parking_end(&sleep->parking);
+	lookout_end(&sleep->lookout);
 	lock_acquire(&waiter->lock);
 	waiter->state = WAITER_WOKEN;
 	lock_release(&waiter->lock);

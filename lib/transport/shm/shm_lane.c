@@ -91,7 +91,8 @@ static void wake_peer(struct shm_lane *shm, uint32_t event)
 			wake_word_ring(&shm->peer->wake_words[word]);
 	if (wanted & event)
 		bell_ring_peer(&shm->bell);
-	spin_note_woken_peer();
+	if (wanted & in_every_way(event))
+		spin_note_woken_peer();
 }
 
 /*
