@@ -349,8 +349,11 @@ static void gather_once(struct epoll_set *set, struct epoll_batch *batch, struct
 			       (findings.latest > wait->now && set->hot.first);
 	while (scans && may_have_missed) {
 		bool is_last = set->queue.first;
+		/* Nothing from before the look began may be left out. */
+		uint64_t limit =
+			findings.latest > set->looked_at ? findings.latest : set->looked_at;
 
-		scan(set, arm, is_last && !kernel_is_later ? findings.latest : FOREVER, &findings);
+		scan(set, arm, is_last && !kernel_is_later ? limit : FOREVER, &findings);
 		may_have_missed = !is_last && findings.latest > wait->now && set->hot.first;
 	}
 	if (findings.needs_sorting)

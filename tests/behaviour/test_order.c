@@ -138,6 +138,20 @@ START_TEST(a_busy_socket_does_not_overtake_a_quiet_one)
 }
 END_TEST
 
+START_TEST(one_wait_reports_a_busy_socket_and_a_later_quiet_one)
+{
+	struct epoll_event events[2];
+
+	open_pairs(2, 0);
+	expect_nothing(1);
+	send_and_expect((int[]){0}, 1, 2);
+	send_on(0);
+	send_on(1);
+	expect(epoll_wait(set, events, 2, 0), 2);
+	expect(events[1].data.u32, 1);
+}
+END_TEST
+
 static _Atomic int rounds_served;
 
 static int racing_rounds(void)
@@ -207,6 +221,7 @@ Suite *test_suite(void)
 	TCase *lanes = ADD_CASE(suite, "lanes", WITH_NOTHING, the_first_unread_byte_counts,
 				a_shutdown_keeps_its_place, unread_sockets_take_turns,
 				a_busy_socket_does_not_overtake_a_quiet_one,
+				one_wait_reports_a_busy_socket_and_a_later_quiet_one,
 				a_waiter_that_is_looking_sees_the_first_write_first);
 	TCase *mixed = ADD_CASE(suite, "mixed", WITH_NOTHING, NULL);
 

@@ -158,6 +158,10 @@ static void expect_outcome(struct sleeper *sleeper, enum outcome outcome)
 static void wake(struct sleeper *sleeper, enum outcome how)
 {
 	expect(sleeper->outcome, ASLEEP);
+#ifdef __SANITIZE_THREAD__
+	/* It holds a signal back until the thread next calls libc. */
+	how = how == BY_SIGNAL ? BY_LANE : how;
+#endif
 	if (how == BY_LANE)
 		put(sleeper->pair.client.fd, "x");
 	else if (how == BY_OWN_EVENT)

@@ -95,6 +95,9 @@ void bell_ring_peer(struct bell *bell)
 	if (likely(send_ring(doorbell.source.fd, &bell->peer, bell->line)))
 		return;
 	*bell->peer_missed = true;
+	/* The peer may have emptied its queue, and searched, before that mark was there. */
+	if (send_ring(doorbell.source.fd, &bell->peer, bell->line))
+		return;
 	lock_acquire(&doorbell.retry_lock);
 	if (!doorbell.retries.first || doorbell.retry_interval > MILLISECOND)
 		service_post_at(&retry_job, clock_after(MILLISECOND));
