@@ -732,6 +732,14 @@ static void skip_bare_bytes(struct machine *machine)
 		machine_reset(machine, REASON_LANE_FAILED);
 }
 
+/* The leg can overtake a lossy lane. If the peer has died instead, a probe will show it. */
+static bool resend_note_may_come(const struct machine *machine)
+{
+	return !is_lossless(machine) && !is_broken(machine) &&
+	       (machine_heard(machine, LANE_NOTE_LEAVE) ||
+		machine_heard(machine, LANE_NOTE_FOLLOW));
+}
+
 static bool step_rx_resync(struct machine *machine)
 {
 	struct leg *leg = machine->leg;
@@ -746,7 +754,8 @@ static bool step_rx_resync(struct machine *machine)
 
 	if (verdict == RESYNC_FOUND)
 		begin_skipping(machine, sizeof(bytes), from);
-	else if (!is_hung_up(machine) && (verdict == RESYNC_INCOMPLETE || !is_broken(machine)))
+	else if (resend_note_may_come(machine) ||
+		 (!is_hung_up(machine) && (verdict == RESYNC_INCOMPLETE || !is_broken(machine))))
 		return false;
 	else if (!is_broken(machine) && !is_lossless(machine))
 		abandon_lane(machine);
