@@ -93,6 +93,7 @@ enum move {
 	PROGRAM_SENDS,
 	PROGRAM_RECEIVES,
 	PROGRAM_ASKS,
+	TIME_PASSES,
 	MOVE_COUNT,
 };
 
@@ -185,6 +186,11 @@ static void make_move(struct machine *machine, int peer, enum move move, struct 
 		break;
 	case PROGRAM_RECEIVES:
 		program_receives(machine, script_number(script, 1));
+		break;
+	case TIME_PASSES:
+		machine_stop_lingering(machine);
+		if (machine_may_wait_in_vain(machine))
+			machine_reset(machine, REASON_LANE_FAILED);
 		break;
 	default:
 		*all[script_number(script, 1) % ARRAY_SIZE(all)] = true;

@@ -1,4 +1,4 @@
-model = files('test_stream.py')
+model = files('test_lease.py')
 
 test('model', python, args: model, env: test_env, suite: 'host', timeout: 400)
 test('model-long', python,

@@ -1,73 +1,70 @@
 /*
  * Two programs that may make any call at any time, and what they are promised:
  *
- *   - Bytes come once and in order.
+ *   - Bytes come once and in order, to the program and to an heir.
  *   - End of file comes only after the last byte, or after an error has been reported.
  *   - An error needs a cause: a death, bytes sent to an end that will never read them, or a lane
  *     that broke at a moment of doubt.
- *   - When nothing more can happen, no hand-back is waiting, and no reader lacks anything.
+ *   - A close or a hand-over ends though the peer's process never runs again: see needs_peer.
+ *   - When nothing more can happen, no call is waiting, no reader lacks anything, and a connection
+ *     with no cause to be on TCP is on its lane.
  */
 
+typedef Program {
+	unsigned sent : 3;
+	unsigned received : 3;
+	unsigned due : 3; /* bytes that had arrived when reading was shut down */
+	bit is_sending;	  /* the last byte is on the lane, and its send has not returned */
+	bit is_heirs_turn;
+	bit saw_eof;
+	bit saw_error;
+	bit is_dead;
+}
+
+Program programs[2];
 #define ME programs[me]
 #define PEER programs[1 - me]
 
-/* What a scenario allows, beside sending and receiving. */
-#define MAY_PIN 1
-#define MAY_SHUT_WRITE 2
-#define MAY_SHUT_READ 4
-#define MAY_CLOSE 8
-#define MAY_CLOSE_SHARED 16
-#define MAY_BREAK 32
-#define MAY_DIE 64
-#define MAY_BE_BLIND 128
-
 mtype = {
-	STEP, SEND, RECV, PIN, SHUT_WRITE, SHUT_READ, CLOSE, CLOSE_SHARED, DIE,
-	CARRY, CREDIT, BREAK, DISCONNECT, LOSE
+	LOOK, LOOK_AT_LANE, STEP, REST, JUDGE, SEND, RECV, STALL, SPAWN, EXEC, SHUT_WRITE, SHUT_READ,
+	CLOSE, CLOSE_SHARED, PASS_TURN, HEIR_EXITS, TICK, DIE, CARRY, CREDIT, BREAK, DISCONNECT, LOSE
 };
 mtype action;
-byte due[2];	  /* bytes that had arrived when reading was shut down */
+byte calls;
 bit sent_to_deaf; /* bytes were on their way to an end that had shut down both ways */
+bit has_left_for_good;
+bit has_begun; /* calls may be made; unless they may begin early, once all is on the lane */
 
-#define is_abandoned(end)                                                                          \
-	(machines[end].closed && !machines[end].shared &&                                          \
-	 programs[end].received < programs[1 - end].sent)
+#define is_gone(end) (wishes[end].closed && !bookings[end].has_heir)
+#define is_abandoned(end) (is_gone(end) && programs[end].received < programs[1 - end].sent)
 #define has_cause (has_died || in_doubt || sent_to_deaf || is_abandoned(0) || is_abandoned(1))
-#define has_ended(end)                                                                             \
-	(machines[end].shut_write || (machines[end].closed && !machines[end].shared) ||            \
-	 programs[end].is_dead)
+#define has_ended(end) (wishes[end].shut_write || is_gone(end))
 
-/* A call that needs TCP waits for the hand-back, and so does a relative that holds the socket. */
-#define is_handed_back (M.stopped || machine_is_stranded)
-#define is_waiting (!ME.is_dead && (M.wants_leave && !M.closed || M.shared) && !is_handed_back)
-#define can_call (!ME.is_dead && (!M.closed || (M.shared && is_handed_back)))
-#define is_open (!ME.is_dead && !M.closed)
-
-/* For a trail: `pan -r -S`. */
-inline trace_step()
-{
-	if
-	:: moved ->
-		printm(action);
-		printf(" at %d: course %d, tx %d, rx %d, news %d, sent %d, received %d, on the leg %d\n", me,
-		       M.course, M.tx, M.rx, LANE.news, ME.sent, ME.received, LEG.length)
-	:: else
-	fi
-}
+/* The program and its heir take turns. The heir's may begin once the call that made it returns. */
+#define is_open (!W.closed && !W.forsakes)
+#define can_call (ME.is_heirs_turn || is_open)
+#define is_handed_over                                                                             \
+	(!has_lease || machine_is_stranded || (!has_left_lane && machine_is_released))
+#define is_waiting                                                                                 \
+	(has_lease && (is_closed_everywhere -> !may_stop_lingering                                 \
+					     : (W.hand_over || W.closed) && !is_handed_over))
+#define uses_leg_alone (ME.is_heirs_turn || !has_lease)
 
 inline report_error()
 {
 	assert(has_cause);
+	moved = !ME.saw_error || LEG.error || (LEG.own_error && !ME.is_heirs_turn);
 	ME.saw_error = true;
-	M.error = false;
+	LEG.own_error = LEG.own_error && ME.is_heirs_turn;
 	LEG.error = false
 }
 
 inline report_eof()
 {
-	assert(M.shut_read || (has_ended(1 - me) && ME.received == PEER.sent) || ME.saw_error);
+	assert(W.shut_read || ME.saw_error ||
+	       (has_ended(1 - me) && ME.received >= PEER.sent - PEER.is_sending));
 	/* After a shutdown, it still has what had arrived. */
-	assert(ME.received >= due[me] || ME.saw_error || has_broken);
+	assert(ME.received >= ME.due || ME.saw_error || has_broken || ME.is_heirs_turn);
 	moved = !ME.saw_eof;
 	ME.saw_eof = true
 }
@@ -76,190 +73,271 @@ inline take(value)
 {
 	assert(value == ME.received);
 	ME.received++;
-	ME.is_blind = false
+	W.is_blind = false
 }
+
+inline take_from_leg()
+{
+	take(FAR_LEG.bytes[0]);
+	leg_drop();
+	if
+	:: ME.is_heirs_turn -> LEG.heirs_received++
+	:: else -> LEG.received++
+	fi
+}
+
+inline take_from_lane()
+{
+	take(FAR_LANE.bytes[LANE.consumed]);
+	LANE.consumed++
+}
+
+#define has_own_error (LEG.own_error && !ME.is_heirs_turn)
+#define sends_on_leg (uses_leg_alone || M.tx == TX_TCP || M.tx == TX_DONE)
 
 /* As stream_send(). */
 inline call_send()
 {
 	if
-	:: M.error || (LEG.error && (M.tx == TX_TCP || M.tx == TX_DONE)) -> report_error()
-	:: (M.tx == TX_TCP || M.tx == TX_DONE) && !leg_is_reset && !leg_is_full ->
-		leg_send(ME.sent);
-		M.tcp_sent++;
-		ME.sent++
-	:: M.tx == TX_LANE && M.course == COURSE_RUNNING -> post(BYTE); LANE.sent++; ME.sent++
+	:: has_own_error || (LEG.error && sends_on_leg) -> report_error()
+	:: sends_on_leg && !leg_is_reset && !leg_is_full -> leg_send(ME.sent); ME.sent++
+	:: !sends_on_leg && M.tx == TX_LANE && M.course == COURSE_RUNNING ->
+		LANE.bytes[LANE.sent] = ME.sent;
+		post(BYTE);
+		LANE.sent++;
+		ME.sent++;
+		if
+		:: fault == NO_LOOK_AFTER_SEND || (machines_news == M.news && !LANE.broken)
+		:: else -> ME.is_sending = true; look_at_leg(); look_at_lane()
+		fi
 	:: else
 	fi;
-	sent_to_deaf = sent_to_deaf || (machines[1 - me].shut_read && machines[1 - me].shut_write)
+	sent_to_deaf = sent_to_deaf || (wishes[1 - me].shut_read && wishes[1 - me].shut_write)
 }
 
 #define is_at_end                                                                                  \
-	(M.shut_read -> M.stopped || !machine_awaits_return                                        \
-		     : M.saw_end && (M.rx == RX_DONE || (M.rx == RX_LANE && !lane_unread)))
+	(W.shut_read -> !machine_awaits_return                                                     \
+		     : M.saw_end && (M.rx == RX_DONE || (M.rx >= RX_LANE && !lane_unread)))
+#define reads_leg_alone (uses_leg_alone || M.rx == RX_DONE)
 
-/* As stream_recv(); a stranded stream's remainder gives the same. Sets `moved`. */
+/* As stream_recv(). Sets `moved`. */
 inline call_recv()
 {
 	moved = true;
 	if
-	:: leg_unread && (M.rx == RX_DONE || M.rx == RX_TCP || (M.rx == RX_READY && machine_tcp_left)) ->
-		take(FAR_LEG.bytes[0]);
-		leg_drop();
-		M.tcp_received++
-	:: M.rx == RX_DONE && (M.error || LEG.error) -> report_error()
-	:: M.rx == RX_DONE && is_hung_up -> report_eof()
-	:: M.rx == RX_LANE && M.course != COURSE_LEAVING && lane_unread ->
-		take(machines[1 - me].tx_switch_offset + LANE.consumed);
-		LANE.consumed++
-	:: M.stopped && M.rx == RX_READY && !machine_tcp_left -> M.rx = RX_LANE
-	:: M.stopped && M.rx != RX_DONE && (M.cut || (leg_is_reset && !M.saw_end)) ->
-		moved = !ME.saw_error;
-		report_error()
-	:: is_at_end || (M.stopped && M.rx != RX_DONE) -> report_eof()
+	:: leg_unread && (reads_leg_alone || (M.rx <= RX_READY && machine_tcp_left)) ->
+		take_from_leg()
+	:: reads_leg_alone && (has_own_error || LEG.error) -> report_error()
+	:: reads_leg_alone && (leg_has_hung_up || LEG.shut_read) -> report_eof()
+	:: !uses_leg_alone && machine_reads_lane && lane_unread -> take_from_lane()
+	:: !uses_leg_alone && is_at_end -> report_eof()
 	:: else -> moved = false
 	fi
 }
 
-/* What can no longer matter, so that states which differ only in it are one. */
-inline forget()
+/* As lease_copy_remainder(): the heir gets a local socket in the leg's place, and reads it all. */
+inline read_remainder()
 {
-	M.course = 0;
-	M.tx = 0;
-	M.rx = 0;
-	M.tcp_sent = 0;
-	M.tcp_received = 0;
-	M.resend_from = 0;
-	M.return_mark = 0;
-	M.wants_leave = 0;
-	M.saw_end = 0;
-	ME.saw_eof = 0
+	do
+	:: M.rx == RX_READY && machine_tcp_left && leg_unread -> take(FAR_LEG.bytes[0]); leg_skip()
+	:: else -> break
+	od;
+	waits = M.rx == RX_READY && machine_tcp_left;
+	do
+	:: !waits && lane_unread -> take_from_lane()
+	:: else -> break
+	od;
+	if
+	:: waits || M.cut || (M.pollerr && !M.saw_end) -> report_error()
+	:: else -> report_eof()
+	fi;
+	M.rx = RX_DONE;
+	M.saw_end = false;
+	W.closed = true;
+	B.has_heir = false
 }
 
-inline die()
+inline pass_turn()
 {
-	has_died = true;
-	ME.is_dead = true;
-	M.stopped = true;
-	leg_close();
-	lane_destroy();
-	forget()
+	if
+	:: has_lease && machine_is_stranded -> read_remainder()
+	:: else -> ME.is_heirs_turn = true
+	fi
+}
+
+inline heir_exits()
+{
+	B.has_heir = false;
+	ME.is_heirs_turn = false;
+	close_leg_if_unheld()
+}
+
+inline make_heir(forsaking)
+{
+	B.has_heir = true;
+	B.for_good = B.for_good || (forsaking && B.stage != STAGE_PINNED);
+	W.leave = has_lease;
+	W.hand_over = has_lease;
+	W.forsakes = forsaking && has_lease
 }
 
 inline shut_down(reading)
 {
 	if
 	:: reading ->
-		M.shut_read = true;
-		M.wants_leave = M.wants_leave || ME.is_blind;
-		ME.is_blind = false;
-		LEG.shut_read = M.stopped;
-		due[me] = ME.received + (M.course == COURSE_RUNNING && M.rx == RX_LANE && lane_unread)
+		W.shut_read = true;
+		W.leave = W.leave || (W.is_blind && has_lease);
+		W.hand_over = W.hand_over || (W.is_blind && has_lease);
+		W.is_blind = false;
+		LEG.shut_read = !has_lease;
+		ME.due = ME.received + (M.course == COURSE_RUNNING && M.rx == RX_LANE && lane_unread)
 	:: else ->
-		M.shut_write = true;
-		ME.has_shut_write = true;
-		LEG.fin = LEG.fin || (M.tx == TX_DONE && !leg_is_reset)
+		W.shut_write = true;
+		LEG.fin = LEG.fin || (!has_lease && !leg_is_reset)
 	fi;
-	sent_to_deaf = sent_to_deaf || (M.shut_read && M.shut_write && PEER.sent > due[me])
+	B.for_good = B.for_good || B.stage == STAGE_IDLE;
+	sent_to_deaf = sent_to_deaf || (W.shut_read && W.shut_write && PEER.sent > ME.due)
 }
 
 inline close(is_shared)
 {
-	M.closed = true;
-	M.shared = is_shared;
-	ME.is_blind = false;
-	if
-	:: M.stopped && !M.shared -> leg_close()
-	:: else
-	fi
+	B.has_heir = B.has_heir || is_shared;
+	W.closed = true;
+	W.shared = has_lease && (B.has_heir || W.hand_over);
+	W.is_blind = false;
+	close_leg_if_unheld()
 }
 
-/* Only the peer's next byte shows whether a header comes. */
-#define broke_leaving(end) (machines[end].course == COURSE_FAILED && lanes[end].told & LEAVE)
-
-/*
- * A hand-back's time limit resets the connection if a dead peer's FIN, or the header after a break,
- * is behind bytes that nobody reads; if no header is coming; or if nothing alerts an idle peer.
- */
-#define is_stuck(end)                                                                              \
-	(machines[end].course == COURSE_LEAVING && programs[1 - end].is_dead &&                    \
-		 legs[1 - end].length > RECEIVE_BUFFER ||                                          \
-	 machines[end].course == COURSE_FAILED &&                                                  \
-	 (machines[end].shared && machines[end].rx == RX_READY ||                                  \
-	  (machines[end].shared || machines[end].wants_leave) && machines[end].rx == RX_LANE &&    \
-		  (in_doubt || broke_leaving(end) || !lanes[1 - end].broken && !legs[end].length)))
-
-hidden byte is_busy, is_read;
-
-/*
- * Tries all that is bound to happen, and then the reads; a state in which none of it can is judged.
- * After a break, a resend and its header can be stuck behind bytes that a program has not read.
- */
-inline check_progress()
+inline die()
 {
-	is_busy = false;
-	for (me : 0 .. 1) {
-		machine_step();
-		action = STEP;
-		trace_step();
-		is_busy = is_busy || moved;
-		transport_step();
-		action = CARRY;
-		trace_step();
-		is_busy = is_busy || moved
-	}
-	is_read = false;
-	for (me : 0 .. 1) {
-		assert(is_busy || !is_waiting || has_broken || has_died || broke_leaving(me))
-	}
+	has_died = true;
+	ME.is_dead = true;
+	ME.saw_eof = false;
+	W.closed = true;
+	lease_destroy();
+	end_booking(true);
+	close_leg_if_unheld()
+}
+
+/*
+ * The only waits that need the peer's process. It has told LEAVE or FOLLOW and not yet put its kept
+ * bytes on the leg; or it has told CLOSED and not yet closed the leg; or the lane has broken.
+ * A close needs it even then only while the peer's kernel has no room for our bytes.
+ */
+#define FAR machines[1 - me]
+#define is_halfway                                                                                 \
+	(bookings[1 - me].stage == STAGE_LANE &&                                                   \
+	 (((has(FAR.told, LEAVE) || has(FAR.told, FOLLOW)) && FAR.tx != TX_DONE) ||                \
+	  has(FAR.told, CLOSED)))
+#define needs_peer                                                                                 \
+	((is_halfway || has_broken) && (!is_closed_everywhere || LEG.length > window(LEG)))
+
+/* Neither end can step. If no read and no timer changes that, this is how things stay. */
+inline judge_both()
+{
 	for (me : 0 .. 1) {
 		if
-		:: !is_busy && !is_read && (can_call || is_waiting && !M.closed) ->
-			call_recv();
-			action = RECV;
-			trace_step();
-			is_read = moved
+		:: !moved && can_call -> call_recv()
+		:: may_stop_lingering -> moved = true
+		:: !moved && B.has_heir && !ME.is_heirs_turn && is_handed_over -> moved = true
 		:: else
 		fi
 	}
 	for (me : 0 .. 1) {
 		if
-		:: is_busy || is_read || is_stuck(0) || is_stuck(1)
-		:: can_call ->
-			assert(!is_waiting);
-			assert(ME.received == PEER.sent || ME.saw_error || M.shut_read);
-			assert(!has_ended(1 - me) || ME.saw_eof || ME.saw_error);
-			assert(M.tx == TX_TCP || M.tx == TX_LANE || M.tx == TX_DONE)
-		:: else -> assert(M.stopped || M.course == COURSE_FAILED && !M.shared && !has_ended(1 - me))
+		:: !moved && machine_may_wait_in_vain ->
+			in_doubt = has_broken;
+			machine_reset();
+			moved = true
+		:: else
 		fi
 	}
-	skip
+	for (me : 0 .. 1) {
+		assert(moved || !is_waiting);
+		assert(moved || !can_call || ME.received == PEER.sent || ME.saw_error ||
+		       W.shut_read || (PEER.is_sending && ME.saw_eof));
+		assert(moved || !can_call || !has_ended(1 - me) || ME.saw_eof || ME.saw_error);
+		assert(moved || !can_call || sends_on_leg || (M.tx == TX_LANE && is_staying));
+		assert(moved || !(allowed & MAY_RENEW) || has_left_for_good || has_broken || has_died ||
+		       bookings[0].has_heir || bookings[1].has_heir ||
+		       (has_lease && M.tx == TX_LANE && M.rx == RX_LANE))
+	}
+	me = 0
 }
 
-#define count_at(end)                                                                              \
-	(programs[end].has_shut_write + machines[end].shut_read + machines[end].closed +               \
-	 programs[end].has_pinned)
-#define may(what) ((allowed & what) && count_at(0) + count_at(1) < most_calls)
+/* Once the lane has gone it is the kernel's affair, and only the reads are followed. */
+#define has_lane (bookings[0].stage != STAGE_PINNED || bookings[1].stage != STAGE_PINNED)
 
-inline act()
+/* What can no longer matter, so that states which differ only in it are one. */
+inline forget()
 {
-	/* A call runs the machine first, unless it finds the lane settled. */
-	moved = false;
 	if
-	:: action == STEP || action == RECV || action == SHUT_READ || action == SHUT_WRITE ||
-	   (action == SEND && !(M.tx == TX_LANE && is_staying && !LANE.broken)) ->
-		machine_step()
+	:: B.stage == STAGE_PINNED ->
+		LEG.sent = 0;
+		LEG.received = 0;
+		LEG.heirs_received = 0;
+		LANE.news = 0;
+		LANE.next_epochs_news = 0;
+		LANE.credited = 0;
+		LANE.arrived = LANE.consumed;
+		FAR_LANE.switch_value = 0;
+		FAR_LANE.resend_value = 0
+	:: M.rx == RX_DONE ->
+		M.reported = 0;
+		M.surely_reported = 0;
+		M.consumed_at_break = 0;
+		M.next_on_leg = 0;
+		M.reached_is_delivered = false;
+		M.leads = false
 	:: else
 	fi;
 	if
-	:: moved -> action = STEP
+	:: !has_lane ->
+		LANE.sent = 0;
+		LANE.consumed = 0;
+		LANE.arrived = 0;
+		for (slot : 0 .. 2) {
+			LANE.bytes[slot] = 0
+		}
+		calls = 0
+	:: else
+	fi
+}
+
+/* For a trail: `pan -r -S`. */
+inline trace_step()
+{
+	printm(action);
+	printf(" at %d: stage %d, course %d, tx %d, rx %d, told %x, news %x, broken %d, hung up %d, ",
+	       me, B.stage, M.course, M.tx, M.rx, M.told, M.news, M.is_broken, M.is_hung_up);
+	printf("sent %d, received %d, on the leg %d, guard %d, reset %d\n", ME.sent, ME.received,
+	       LEG.length, LEG.aborts, leg_is_reset)
+}
+
+/* An mtype's names count downward. */
+#define is_counted (action <= STALL && action >= CLOSE_SHARED)
+#define begins_run                                                                                 \
+	(is_counted || action == LOOK || action == HEIR_EXITS || action == TICK ||                                \
+	 (action == RECV && !ME.is_heirs_turn && (M.course != COURSE_RUNNING || M.rx != RX_LANE)))
+
+/* It ends with the soonest look that the code could take. LOOK stands for any later one. */
+inline act()
+{
+	calls = calls + is_counted;
+	has_left_for_good = has_left_for_good || (is_counted && action != STALL && action != SPAWN);
+	if
 	:: action == SEND -> call_send()
 	:: action == RECV -> call_recv()
-	:: action == PIN -> M.wants_leave = true; ME.has_pinned = true
+	:: action == STALL -> W.leave = true
+	:: action == SPAWN -> make_heir(false)
+	:: action == EXEC -> make_heir(true)
 	:: action == SHUT_WRITE -> shut_down(false)
 	:: action == SHUT_READ -> shut_down(true)
 	:: action == CLOSE -> close(false)
 	:: action == CLOSE_SHARED -> close(true)
+	:: action == PASS_TURN -> pass_turn()
+	:: action == HEIR_EXITS -> heir_exits()
+	:: action == TICK -> machine_stop_lingering()
 	:: action == DIE -> die()
 	:: action == CARRY -> transport_step()
 	:: action == CREDIT -> LANE.credited = FAR_LANE.consumed
@@ -268,12 +346,100 @@ inline act()
 	:: action == LOSE -> lose_wire()
 	:: else
 	fi;
-	moved = true;
-	trace_step()
+	if
+	:: has_lease && begins_run -> look_at_leg(); look_at_lane()
+	:: has_lease && (action == STEP || action == LOOK_AT_LANE) -> look_at_lane()
+	:: else
+	fi;
+	check_invariants();
+	trace_step();
+	for (me : 0 .. 1) {
+		forget()
+	}
+	action = 0;
+	me = 0
 }
 
-/* Once both machines have stopped it is the kernel's affair, and only the reads are followed. */
-#define has_lane (!machines[0].stopped || !machines[1].stopped)
+/* One turn of machine_run()'s loop, or else what follows the run. Sets `moved`. */
+inline machine_step()
+{
+	moved = has_lease;
+	if :: moved -> step_course() :: else fi;
+	if :: !moved && has_lease -> moved = true; step_rx() :: else fi;
+	if :: !moved && has_lease -> moved = true; step_tx() :: else fi;
+	if
+	:: !moved && has_lease && machine_is_finished ->
+		if
+		:: machine_is_stranded && B.has_heir && !ME.is_heirs_turn -> read_remainder()
+		:: else
+		fi;
+		machine_stop();
+		retire_lease();
+		moved = true
+	:: B.stage == STAGE_IDLE -> moved = true; run_idle()
+	:: else
+	fi
+}
+
+#define lane_has_changed                                                                           \
+	(M.news != machines_news || M.is_broken != LANE.broken ||                                  \
+	 (!M.is_delivered && !LANE.awaits_delivery))
+#define leg_has_changed                                                                            \
+	(M.pollin != leg_pollin || M.is_hung_up != leg_has_hung_up || M.pollhup != leg_pollhup ||  \
+	 M.pollerr != LEG.error)
+#define has_looked (!has_lease || (!lane_has_changed && !leg_has_changed))
+#define is_still (has_looked && !transport_is_busy(0) && !transport_is_busy(1))
+
+#define is_on_lane(end)                                                                            \
+	(machines[end].tx == TX_LANE && machines[end].rx == RX_LANE &&                             \
+	 has(machines[end].news, REACHED) && machines[end].is_delivered &&                         \
+	 legs[end].aborts == lossy)
+#define may(what) ((allowed & what) && calls < most_calls)
+#define is_own_turn (is_open && !ME.is_heirs_turn)
+#define may_send (has_lane && !W.shut_write && ME.sent < most_bytes[me])
+#define may_recv (leg_unread || lane_unread || W.shut_read || M.saw_end || leg_has_hung_up)
+
+/* These need the connection's locks, so they come between two runs of the machine. */
+inline choose_call()
+{
+	if
+	:: is_own_turn && may_send -> action = SEND
+	/* A read before the switch counts the leg's bytes first, and then looks. */
+	:: is_own_turn && may_recv && (M.rx != RX_READY || heard(SWITCH) || has_looked) ->
+		action = RECV
+	:: has_lease && is_own_turn && !W.leave && may(MAY_STALL) -> action = STALL
+	:: has_lane && is_own_turn && !B.has_heir && may(MAY_SPAWN) -> action = SPAWN
+	:: has_lane && is_own_turn && !B.has_heir && may(MAY_EXEC) -> action = EXEC
+	:: has_lane && is_own_turn && !W.shut_write && may(MAY_SHUT_WRITE) -> action = SHUT_WRITE
+	:: has_lane && is_own_turn && !W.shut_read && may(MAY_SHUT_READ) -> action = SHUT_READ
+	:: has_lane && is_open && may(MAY_CLOSE) -> action = CLOSE
+	:: has_lease && is_own_turn && !B.has_heir && may(MAY_CLOSE_SHARED) -> action = CLOSE_SHARED
+	:: B.has_heir && !ME.is_heirs_turn && is_handed_over -> action = PASS_TURN
+	:: has_lane && B.has_heir && is_handed_over -> action = HEIR_EXITS
+	:: may_stop_lingering -> action = TICK
+	:: true
+	fi
+}
+
+/* These come at any moment. */
+inline choose_event()
+{
+	if
+	:: !has_looked -> action = LOOK
+	:: has_lease && lane_has_changed && leg_has_changed -> action = LOOK_AT_LANE
+	:: ME.is_heirs_turn && may_send -> action = SEND
+	:: ME.is_heirs_turn && may_recv -> action = RECV
+	:: has_begun && B.stage != STAGE_PINNED && !has_died && (allowed & MAY_DIE) &&
+	   (!B.has_heir || ME.is_heirs_turn) -> action = DIE
+	:: transport_is_busy(me) -> action = CARRY
+	:: lossy && !LANE.broken && !FAR_LANE.broken && !len(wires[1 - me]) &&
+	   LANE.credited != FAR_LANE.consumed -> action = CREDIT
+	:: has_begun && !LANE.broken && (allowed & MAY_BREAK) && !has_broken -> action = BREAK
+	:: !LANE.broken && has_broken -> action = DISCONNECT
+	:: LANE.broken && len(wires[me]) -> action = LOSE
+	:: true -> action = STEP
+	fi
+}
 
 init {
 	c_code {
@@ -284,36 +450,37 @@ init {
 		most_bytes[0] = atoi(getenv("BYTES_OUT"));
 		most_bytes[1] = atoi(getenv("BYTES_BACK"));
 	};
+	has_begun = (allowed & MAY_BEGIN_EARLY) != 0;
 	if
-	:: may(MAY_BE_BLIND) -> programs[0].is_blind = true
-	:: may(MAY_BE_BLIND) -> programs[1].is_blind = true
+	:: allowed & MAY_BE_BLIND -> wishes[0].is_blind = true
+	:: allowed & MAY_BE_BLIND -> wishes[1].is_blind = true
 	:: true
 	fi;
 	do
-	:: d_step { !has_lane || !len(wires[0]) && !len(wires[1]) -> check_progress(); action = 0; me = 0 }
 	:: atomic {
-		has_lane;
 		if :: me = 0 :: me = 1 fi;
+		choose_event();
 		if
-		:: !M.stopped -> action = STEP
-		:: can_call && !M.shut_write && ME.sent < most_bytes[me] -> action = SEND
-		:: can_call && (leg_unread || lane_unread || M.shut_read || M.saw_end || is_hung_up) ->
-			action = RECV
-		:: is_open && !M.stopped && !M.wants_leave && may(MAY_PIN) -> action = PIN
-		:: is_open && !M.shut_write && may(MAY_SHUT_WRITE) -> action = SHUT_WRITE
-		:: is_open && !M.shut_read && may(MAY_SHUT_READ) -> action = SHUT_READ
-		:: is_open && may(MAY_CLOSE) -> action = CLOSE
-		:: is_open && may(MAY_CLOSE_SHARED) -> action = CLOSE_SHARED
-		:: !has_died && !LEG.is_closed && !M.shared && (allowed & MAY_DIE) -> action = DIE
-		:: len(wires[me]) || LANE.awaits_delivery -> action = CARRY
-		:: lossy && !LANE.broken && !FAR_LANE.broken && LANE.credited != FAR_LANE.consumed ->
-			action = CREDIT
-		:: !LANE.broken && (allowed & MAY_BREAK) -> action = BREAK
-		:: !LANE.broken && FAR_LANE.broken -> action = DISCONNECT
-		:: LANE.broken && len(wires[me]) -> action = LOSE
+		:: action != STEP -> goto done
 		:: else
 		fi;
-		d_step { act(); action = 0; me = 0 }
+step:		skip;
+		d_step {
+			machine_step();
+			/* The peer does not run here, so nothing can come of waiting for it. */
+			assert(moved || !is_still || !is_waiting || needs_peer);
+			ME.is_sending = ME.is_sending && (moved || ME.is_dead);
+			has_begun = has_begun || (is_on_lane(0) && is_on_lane(1));
+			action = (moved -> STEP : (action == JUDGE && is_still -> JUDGE : REST))
+		};
+		if
+		:: action == JUDGE -> d_step { judge_both(); action = REST }
+		:: action == REST && me == 0 && is_still -> me = 1; action = JUDGE; goto step
+		:: action == REST && has_begun -> choose_call()
+		:: else
+		fi;
+done:		skip;
+		d_step { act() }
 	}
 	od
 }
