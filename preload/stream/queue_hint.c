@@ -37,19 +37,18 @@ static int count_left(struct stream *stream, int fd)
 
 void stream_add_hint(struct stream *stream, int fd, struct msghdr *message, size_t room)
 {
-	struct {
-		struct cmsghdr header;
-		int left;
-	} hint = {{CMSG_LEN(sizeof(int)), IPPROTO_TCP, TCP_CM_INQ}, 0};
+	const struct cmsghdr header = {size_min(CMSG_LEN(sizeof(int)), room), IPPROTO_TCP,
+				       TCP_CM_INQ};
+	char *control = message->msg_control;
 
 	if (!wants_hint(stream, fd))
 		return;
-	if (!message->msg_control || room < hint.header.cmsg_len)
+	if (!control || room < CMSG_LEN(sizeof(int)))
 		message->msg_flags |= MSG_CTRUNC;
-	if (!message->msg_control || room < sizeof(hint.header))
+	if (!control || room < CMSG_LEN(0))
 		return;
-	hint.left = count_left(stream, fd);
-	hint.header.cmsg_len = size_min(hint.header.cmsg_len, room);
-	memcpy(message->msg_control, &hint, hint.header.cmsg_len);
+	int left = count_left(stream, fd);
+	memcpy(control, &header, sizeof(header));
+	memcpy(control + CMSG_LEN(0), &left, header.cmsg_len - CMSG_LEN(0));
 	message->msg_controllen = size_min(CMSG_SPACE(sizeof(int)), room);
 }
