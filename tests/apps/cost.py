@@ -59,7 +59,7 @@ SERVICES = [
     Service("curl", "curl", "test_download", MIB),
     Service("iperf3", "iperf3", "test_one_stream", MIB),
     Service("sockperf", "sockperf", "test_blocking", 2 * KIB),
-    Service("socat", "inheritors", "test_socat_relays", 2 * MIB),
+    Service("socat", "proxies", "test_socat", 2 * MIB),
     Service("rsync", "rsync", "test_pull", MIB),
     Service("OpenSSH", "inheritors", "test_ssh_stays", MIB),
 ]

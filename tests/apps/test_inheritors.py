@@ -59,15 +59,6 @@ class Inheritors(Scenario):
             self.assertIn(digest, self.run_client(f"ssh {options} {server} sha256sum <{path}"))
             traffic.payload = 4 * SIZE
 
-    def test_socat_relays_on_a_lane(self):
-        path, _ = self.random_file("file", SIZE)
-        port, address, repeats = free_port(), self.site.address, 12
-        self.serve(port, ["socat", "-t60", f"tcp4-listen:{port},bind={address},fork", "exec:cat"])
-        text = f"for _ in $(seq {repeats}); do cat {path}; done"
-        with self.on_lanes() as traffic:
-            self.run_client(f"{text} | socat -t60 - tcp4:{address}:{port} | cmp - <({text})")
-            traffic.payload = 2 * repeats * SIZE
-
     def test_sshd_with_ssh_and_scp(self):
         path, digest = self.random_file("file", SIZE)
         for turn, env in enumerate(self.each_start()):

@@ -1,4 +1,4 @@
-"""Caches and tunnels in front of nginx."""
+"""Caches and tunnels in front of nginx, and a relay."""
 
 from apps.scenario import MIB, amount, main
 from apps.web import CURL, WebScenario
@@ -68,6 +68,16 @@ class Proxies(WebScenario):
             STUNNEL, "stunnel4", backend=self.backend, key=key, certificate=certificate
         )
         self.load(f"https://{self.site.address}:{port}", legs=2)
+
+    def test_socat(self):
+        size = amount(16, 2) * MIB
+        path, _ = self.random_file("file", size)
+        port, address, repeats = free_port(), self.site.address, 12
+        self.serve(port, ["socat", "-t60", f"tcp4-listen:{port},bind={address},fork", "exec:cat"])
+        text = f"for _ in $(seq {repeats}); do cat {path}; done"
+        with self.on_lanes() as traffic:
+            self.run_client(f"{text} | socat -t60 - tcp4:{address}:{port} | cmp - <({text})")
+            traffic.payload = 2 * repeats * size
 
     def test_tinyproxy(self):
         """It keeps a connection only as a tunnel."""
