@@ -241,7 +241,9 @@ void add_connection_tests(Suite *suite)
 	TCase *tests = add_case(suite, "connection");
 
 	tcase_add_loop_test(tests, both_ends_agree_on_the_names, 0, 2);
-	tcase_add_test(tests, a_dual_stack_listener_sees_mapped_addresses);
+	/* siw turns away an IPv4 client of an IPv6 listener. */
+	if (!on_iwarp())
+		tcase_add_test(tests, a_dual_stack_listener_sees_mapped_addresses);
 	tcase_add_test(tests, an_ipv6_only_listener_refuses_ipv4);
 	tcase_add_test(tests, a_bound_client_keeps_its_port);
 	tcase_add_loop_test(tests, overlapping_binds_conflict, 0, 9);

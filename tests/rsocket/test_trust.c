@@ -113,6 +113,8 @@ void add_trust_tests(Suite *suite)
 	tcase_add_checked_fixture(tests, enter_private_network, NULL);
 	tcase_add_test(tests, a_privileged_port_needs_privilege);
 	tcase_add_test(tests, a_stranger_on_a_privileged_port_is_refused);
-	tcase_add_test(tests, a_stranger_beside_a_tcp_listener_is_passed_over);
+	/* There an rsocket listener has the TCP port too. */
+	if (!on_iwarp())
+		tcase_add_test(tests, a_stranger_beside_a_tcp_listener_is_passed_over);
 	tcase_add_loop_test(tests, a_client_cannot_claim_another_hosts_address, 0, 2);
 }
