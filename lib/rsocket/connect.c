@@ -188,6 +188,7 @@ static int dial(struct rsocket *rsocket)
 
 void rsocket_dial(struct rsocket *rsocket)
 {
+	rsocket_close_unix(rsocket);
 	rsocket->prelude = NULL;
 	rsocket->deadline = clock_after(rsocket->settings.timeout);
 

@@ -3,6 +3,7 @@
 
 #include "base/fork.h"
 #include "base/guard.h"
+#include "base/own_fd.h"
 #include "base/pool.h"
 #include "rsocket/internal.h"
 #include "transport/shm/meeting.h"
@@ -127,6 +128,12 @@ void rsocket_establish(struct rsocket *rsocket, struct lane *lane, const union n
 
 void rsocket_close_unix(struct rsocket *rsocket)
 {
+	/* A prelude keeps the program's own TCP socket there, which must not be shut down. */
+	if (rsocket->prelude && rsocket->unix_fd >= 0) {
+		service_unwatch(rsocket->unix_fd);
+		own_fd_close(rsocket->unix_fd);
+		rsocket->unix_fd = -1;
+	}
 	meeting_close(&rsocket->unix_fd);
 }
 

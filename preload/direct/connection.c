@@ -19,8 +19,11 @@ static ssize_t count(struct endpoint *endpoint, ssize_t result, bool sent)
 {
 	struct direct *direct = direct_of(endpoint);
 
+	/* Until the stream has taken its place, it would miss the count of what the call moves. */
 	if (result <= 0)
-		return unlikely(direct->fell_back) ? -ERESTART : result;
+		return likely(!direct->fell_back) ? result
+		       : direct->is_replaced	  ? -ERESTART
+						  : -EAGAIN;
 	atomic_fetch_add_explicit(sent ? &direct->record->lane_sent
 				       : &direct->record->lane_received,
 				  result, memory_order_relaxed);
@@ -92,11 +95,13 @@ void direct_fall_back(struct rsocket *rsocket, int fd, int error)
 	direct->tcp_fd = fd;
 	direct->fell_back = true;
 	endpoint_set_managed(&rsocket->endpoint, false);
-	if (!stream)
-		return;
-	stream_set_route(stream_of(stream), direct->route, !direct->was_accepted, NULL, &peer);
-	descriptor_replace(&rsocket->endpoint, stream);
-	endpoint_put(stream);
+	if (stream) {
+		stream_set_route(stream_of(stream), direct->route, !direct->was_accepted, NULL,
+				 &peer);
+		descriptor_replace(&rsocket->endpoint, stream);
+		endpoint_put(stream);
+	}
+	direct->is_replaced = true;
 }
 
 static int settle(struct rsocket *rsocket, const struct lane *lane, int error)

@@ -13,7 +13,7 @@ struct direct {
 
 	struct record *record; /* set before the connection can be used */
 	int tcp_fd;	       /* for calls that were waiting when it fell back; set first */
-	_Atomic bool fell_back;
+	_Atomic bool fell_back, is_replaced;
 
 	/* For a connection that began on TCP (prelude.c). */
 	void (*_Atomic prelude)(struct rsocket *rsocket); /* until it is first used */
