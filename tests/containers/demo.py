@@ -7,7 +7,7 @@ from . import layouts, services
 from .layouts import PORT, Layout
 from .namespaces import Site, become_router
 
-REQUESTS = 100_000
+REQUESTS = 50_000
 
 
 def measure(site: Site, layout: Layout, env: dict[str, str]) -> float:

@@ -19,6 +19,7 @@ FIRST_USER = 61000
 # It has a name everywhere, as PostgreSQL wants, and is not root, so exec drops all capabilities.
 USER_INSIDE = 1
 NAMESPACES = ["--pid", "--fork", "--kill-child", "--ipc", "--mount", "--mount-proc"]
+RECEIVED, SENT = 0, 8
 TOOLS = "/usr/sbin:/sbin"
 
 
@@ -77,14 +78,15 @@ class Container(Host):
         self.keeps_privileges = False  # for a proxy that needs them over its network
 
     def spawn(self, words: list[str], env: Environment, streams: list[int]) -> subprocess.Popen:
-        drop = ["setpriv", f"--reuid={self.user}", f"--regid={self.user}", "--clear-groups"]
-        enter = ["unshare", f"--map-user={USER_INSIDE}", f"--map-group={USER_INSIDE}", *NAMESPACES]
+        # A test that is killed takes its containers along.
+        user, enter = ["setpriv", "--pdeathsig=KILL"], ["unshare", *NAMESPACES]
+        if not self.keeps_privileges:
+            enter += [f"--map-user={USER_INSIDE}", f"--map-group={USER_INSIDE}"]
+            if has_real_users():
+                user += [f"--reuid={self.user}", f"--regid={self.user}", "--clear-groups"]
         settings = [f"{name}={value}" for name, value in (env or {}).items()]
-        if self.keeps_privileges:
-            enter = ["unshare", *NAMESPACES]
-        elif has_real_users():
-            enter = drop + enter
-        return self.network.spawn([*enter, "env", "--chdir=/", *settings, *words], None, streams)
+        command = [*user, *enter, "env", "--chdir=/", *settings, *words]
+        return self.network.spawn(command, None, streams)
 
     def kill(self, pid: int, number: int) -> None:
         """The first process of a PID namespace ignores a signal that it has no handler for."""
@@ -162,8 +164,10 @@ class Site(contextlib.ExitStack):
         return network
 
     def tcp_bytes(self) -> int:
-        """What the networks have received, with headers, on all their interfaces."""
-        return sum(_received(network) for network in self.networks)
+        """What the networks have received or else sent, with headers, on all their interfaces."""
+        tables = (network.read("/proc/net/dev") for network in self.networks)
+        rows = [row.partition(":")[2].split() for text in tables for row in text.splitlines()[2:]]
+        return max(sum(int(row[column]) for row in rows) for column in (RECEIVED, SENT))
 
 
 def address(subnet: int, host: int, v6: bool = False) -> str:
@@ -175,8 +179,3 @@ def _addresses(link: str, subnet: int, host: int) -> list[str]:
         f"address add {address(subnet, host)}/24 dev {link}",
         f"address add {address(subnet, host, True)}/64 dev {link} nodad",
     ]
-
-
-def _received(network: Network) -> int:
-    rows = network.read("/proc/net/dev").splitlines()[2:]
-    return sum(int(row.partition(":")[2].split()[0]) for row in rows)

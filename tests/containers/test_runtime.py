@@ -70,7 +70,7 @@ class Runtime(ContainerTest):
         }
         (bundle / "config.json").write_text(json.dumps(configuration))
         crun = ["crun", "--root", self.site.folder / "state", "--cgroup-manager=disabled"]
-        self.site.callback(lambda n=bundle.name: LOCAL.start([*crun, "delete", "-f", n]).wait())
+        self.site.callback(LOCAL.run, [*crun, "delete", "--force", bundle.name])
         # It needs no cgroup, and refuses a host that has both versions of them mounted.
         hide = ["unshare", "--mount", "sh", "-c", 'mount -t tmpfs none /sys/fs/cgroup; exec "$@"']
         run = [*crun, "run", "--no-new-keyring", "--bundle", bundle, bundle.name]
