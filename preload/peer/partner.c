@@ -1,6 +1,6 @@
 /*
- * Keeping spare lanes. A lane that is parked for the first time is a newcomer, and spends one epoch
- *on introductions, which our thread sees to:
+ * Keeping spare lanes. A lane that is parked for the first time is a newcomer, and spends one
+ * epoch on introductions, which our thread sees to:
  *
  *	both	tell HELLO
  *	worker	sends its token

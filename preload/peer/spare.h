@@ -1,18 +1,16 @@
 /*
- * Lanes outlive connections. A lane whose connection has closed is kept for a while as a spare, and
- *a later connection between the same two processes takes it with no pairing and no thread switch.
+ * Lanes outlive connections. A lane whose connection has closed is kept for a while as a spare. A
+ * later connection between the same two processes takes it, with no pairing and no thread switch.
  *
  * A client cannot know which of a server's workers will accept, nor a worker which process has
- * connected. So each pair of processes, partners, keeps one lane as a desk for slips of eight
- *bytes:
+ * connected. So two such processes, partners, keep one lane as a desk for slips of eight bytes:
  *
  *	client	proposes its new connection, by port, on the desk of each worker that it knows
- *	worker	finds the proposal for what it has accepted, picks a spare, and claims that on the
- *desk client	collects the claim at one of its next calls
+ *	worker	finds the proposal for what it has accepted, and claims a spare on that desk
+ *	client	collects the claim at one of its next calls
  *
  * Nobody is woken for a slip. On one host, each end then checks that its partner's user owns the
- *other TCP socket, as pairing does. Between hosts, the lane has proved the key and both hosts'
- *addresses.
+ * other TCP socket, as pairing does. Between hosts, the lane has proved the key and both hosts.
  *
  * Call these inside a guard, and outside signal handlers.
  */

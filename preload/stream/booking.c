@@ -3,9 +3,8 @@
  *
  *	pairing --proved--> lease --left--> idle --both ends tell RENEW--> lease ...
  *
- * or starts from a spare lane, with a lease. It ends when the pairing fails, the lane breaks, or
- *the stream has no more use for it. A stream that is still open may then book again, as schedule.c
- *says.
+ * One that takes a spare lane begins with a lease. It ends when the pairing fails, the lane breaks,
+ * or the stream has no more use for it. An open stream may then book again, as schedule.c says.
  */
 #include "base/log.h"
 #include "base/pool.h"

@@ -3,14 +3,12 @@
  * only on TCP. But most children never touch it, and must not cost their parent its lane.
  *
  * So each process has its own copy of the stream, and all have one share: a word of shared memory
- * that says who uses the socket. Those processes are relatives, and the one with a lease is the
- *owner.
+ * that says who uses the socket. The processes are relatives, and one with a lease is the owner.
  *
  *	free	nobody has used it since the fork; the first who does may give it a lane
  *	used	by one process, on TCP
  *	leased	by the owner. A relative that needs it rings the owner's bell, and waits until it is
- *	pinned	on TCP for all. Each then treats the others as heirs, until it holds the socket
- *alone.
+ *	pinned	on TCP for all. Each treats the others as heirs, until it holds the socket alone.
  */
 #pragma once
 
