@@ -23,6 +23,8 @@
 /* A lossless lane holds as much as the send buffer, so it can sit out a reader that lacks a core.
  */
 #define LOSSLESS_PATIENCE (100 * MILLISECOND)
+/* A relay whose other side lacks a core looks crossed too, for a few time slices. */
+#define CROSSED_PATIENCE (30 * MILLISECOND)
 #define MOST_PATIENCE (250 * MILLISECOND)
 /* A lossy lane needs several round trips to grow. */
 #define PATIENCE_IN_ROUND_TRIPS 500
@@ -85,7 +87,7 @@ static bool is_crossed(const struct machine *machine)
 static uint64_t patience(const struct lease *lease)
 {
 	const struct machine *machine = &lease->machine;
-	uint64_t least = is_crossed(machine) ? LEAST_PATIENCE : LOSSLESS_PATIENCE;
+	uint64_t least = is_crossed(machine) ? CROSSED_PATIENCE : LOSSLESS_PATIENCE;
 
 	if (!machine->lane->ops->is_lossless)
 		least = LEAST_PATIENCE + PATIENCE_IN_ROUND_TRIPS * lease->round_trip;
