@@ -559,7 +559,8 @@ static void lock_sets(void)
 	lock_acquire(&all_sets_lock);
 	list_each(set, &all_sets, struct epoll_set, in_process) {
 		lock_acquire(&set->lock);
-		set->inherited = set->was_forked = set->is_touched = true;
+		set->inherited = set->was_forked = true;
+		set->is_touched = true;
 		sources_leave(&set->host);
 	}
 }
@@ -577,7 +578,9 @@ static void restart_in_child(void)
 	list_each(set, &all_sets, struct epoll_set, in_process) {
 		set->woken_lock = (struct lock){0};
 		set->woken = (struct list){0};
-		set->kicked_at = set->sleepers = set->kernel_sleepers = 0;
+		set->kicked_at = 0;
+		set->sleepers = 0;
+		set->kernel_sleepers = 0;
 		set->endpoint.unreferenced_waits = 0;
 		set->host = (struct source_host){0};
 		set->counted_as_sleeper = false;

@@ -228,8 +228,10 @@ static void status(struct lane *lane, uint32_t wanted, bool arms, struct lane_st
 	}
 	/* The time costs the writer a look at the clock and at our position, so only epoll asks. */
 	if (atomic_load_explicit(&epoll_wants_arrival_times, memory_order_relaxed) &&
-	    !atomic_load_explicit(&shm->wants_times, memory_order_relaxed))
-		shm->own->wants_times = shm->wants_times = true;
+	    !atomic_load_explicit(&shm->wants_times, memory_order_relaxed)) {
+		shm->own->wants_times = true;
+		shm->wants_times = true;
+	}
 	status->news = news(lane);
 	status->arrived = atomic_load_explicit(&shm->reader.header->written, memory_order_acquire);
 	status->unread_since = ring_position(&shm->reader.header->filled_at);
