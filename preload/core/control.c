@@ -88,7 +88,8 @@ static void obey(void)
 
 		if (reloads && service_call(reload, &order)) {
 			log_error("no thread can start to read new rules; keeping the old");
-			process_replace_rules(NULL, stamp_heeded = order.stamp);
+			stamp_heeded = order.stamp;
+			process_replace_rules(NULL, order.stamp);
 		}
 		if (reloads || switches)
 			apply_to_connections();

@@ -201,9 +201,7 @@ class Orders(CommandTest):
         self.start_both()
         # The lab has one processor, and the commands need their share of it.
         for actor in (self.server, self.client) if VERBS else ():
-            actor(
-                "[os.setpriority(os.PRIO_PROCESS, int(t), 8) for t in os.listdir('/proc/self/task')]"
-            )
+            actor("[os.setpriority(0, int(task), 8) for task in os.listdir('/proc/self/task')]")
         sizes = (64, 4096, 65536)
         for most in sizes:
             self.client(f"start_load({self.connect()}, {most})")

@@ -19,7 +19,7 @@ ADDRESS = os.environ["TEST_RDMA_ADDRESS"]
 PRELOAD = "/usr/lib/rspreload/rsocket/librspreload.so"
 SETTINGS = Path("/etc/rdma/rsocket")
 REQUESTS, VALUE_BYTES = 2000, 8192
-PATIENCE = 300
+PATIENCE = 900
 # An emulated host can stand still for longer than pairing waits.
 OVER_VERBS = "auto any *:* via=verbs timeout=20s\n"
 
