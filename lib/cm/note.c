@@ -25,7 +25,10 @@ static int write_to_kernel(struct cm_id *id, struct cm_note note)
 			 offsetof(struct ucma_abi_write_cm_event, param.ud.reserved2), 0);
 }
 
-/* The wildcard resolves to any device. With none left, loopback still gives an error event. */
+/*
+ * The wildcard resolves to any device, but the kernel refuses that for iWARP. A multicast address
+ * needs no neighbour, so it too sends nothing. With no device left, loopback gives an error event.
+ */
 static int provoke_event(struct cm_id *carrier)
 {
 	struct ucma_abi_resolve_ip command = {.id = carrier->handle, .timeout_ms = 1};
@@ -33,9 +36,10 @@ static int provoke_event(struct cm_id *carrier)
 
 	memcpy(&command.dst_addr, &destination, sizeof(destination));
 	int error = cm_tell(carrier->public.channel, UCMA_CMD_RESOLVE_IP, &command);
-	if (error != -ENODEV)
+	if (error != -ENODEV && error != -EINVAL)
 		return error;
-	destination.sin_addr.s_addr = htobe32(INADDR_LOOPBACK);
+	destination.sin_addr.s_addr =
+		htobe32(error == -EINVAL ? INADDR_ALLHOSTS_GROUP : INADDR_LOOPBACK);
 	memcpy(&command.dst_addr, &destination, sizeof(destination));
 	return cm_tell(carrier->public.channel, UCMA_CMD_RESOLVE_IP, &command);
 }

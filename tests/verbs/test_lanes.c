@@ -570,7 +570,10 @@ Suite *test_suite(void)
 	tcase_add_loop_test(breakage, a_closed_peer_leaves_its_bytes, 0, 2);
 	tcase_add_test(breakage, an_abandoned_lane_keeps_its_memory);
 	tcase_add_test(breakage, a_queue_pair_error_breaks_both_ends);
-	tcase_add_loop_test(breakage, a_black_hole_is_noticed, 0, 2);
+	/* A reset makes no black hole of siw, whose packets are TCP's. */
+	const char *kind = getenv("TEST_RDMA_KIND");
+	if (!kind || strcmp(kind, "siw") != 0)
+		tcase_add_loop_test(breakage, a_black_hole_is_noticed, 0, 2);
 	tcase_add_test(resources, everything_is_given_back);
 	tcase_add_test(resources, a_forked_child_starts_afresh);
 	tcase_add_loop_test(iomap, mapped_writes_land_in_the_program, 0, 3);
