@@ -605,7 +605,7 @@ static void open_sides(void)
 static void step_order(int end)
 {
 	open_sides();
-	for (int turn = 0, late_looks = 0; turn < ORDER_TURNS; turn++, end = below(2)) {
+	for (int turn = 0; turn < ORDER_TURNS; turn++, end = below(2)) {
 		int order[SIDE_COUNT] = {0};
 
 		for (int i = 0; i < SIDE_COUNT; i++) {
@@ -626,14 +626,9 @@ static void step_order(int end)
 		}
 		/* The kernel tells no time of arrival, so a byte that came by TCP has no sure
 		 * place. */
-		struct request gather = draw_with(CALL_SIDES_GATHER, SIDE_COUNT);
-		gather.timeout = PATIENCE;
+		struct request gather = draw(CALL_SIDES_GATHER);
 		gather.flags = stage_ask(LANES, !end, draw(CALL_SIDES_PATHS)).result;
-		int expected = stage_ask(KERNEL, !end, gather).result;
-		int got = stage_ask(LANES, !end, gather).result;
-		if (got != expected && expected != -EAGAIN &&
-		    (got != -EAGAIN || ++late_looks == ORDER_TURNS))
-			stage_fail("the order differs");
+		compare_exactly(!end, gather);
 	}
 	compare_exactly(CLIENT, draw(CALL_SIDES_CLOSE));
 	compare_exactly(SERVER, draw(CALL_SIDES_CLOSE));

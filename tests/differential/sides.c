@@ -87,13 +87,8 @@ int sides_gather(const struct request *request)
 {
 	struct epoll_event events[SIDE_COUNT];
 	int count = epoll_wait(epoll, events, SIDE_COUNT, 0), order = 0;
-	bool is_late = count < request->value;
 	uint32_t reported = 0;
 
-	for (int waited = 0; count < request->value && waited < request->timeout; waited++) {
-		usleep(1000);
-		count = epoll_wait(epoll, events, SIDE_COUNT, 0);
-	}
 	for (int i = 0; i < count; i++) {
 		uint32_t side = events[i].data.u32;
 
@@ -107,9 +102,7 @@ int sides_gather(const struct request *request)
 		tcp_received_before[side] = tcp_received(sides[side]);
 	}
 	/* The kernel keeps what it has reported in its place, until it finds it not ready. */
-	if (count != request->value || epoll_wait(epoll, events, SIDE_COUNT, 0))
-		return -EIO;
-	return is_late ? -EAGAIN : order;
+	return epoll_wait(epoll, events, SIDE_COUNT, 0) ? -EIO : order;
 }
 
 int sides_close(const struct request *request)

@@ -18,8 +18,7 @@ int sides_await(const struct request *request);
 int sides_paths(const struct request *request);
 /*
  * Reads what epoll reports, and answers with a decimal digit for each: its number, plus one. Those
- * that are bits of `flags` come last, in the order of their numbers. `value` is how many are due,
- * and the answer is -EAGAIN if the first look did not show them all.
+ * that are bits of `flags` come last, in the order of their numbers.
  */
 int sides_gather(const struct request *request);
 int sides_close(const struct request *request);
