@@ -35,6 +35,10 @@ foreach transport, place : {'tcp': 'host', 'shm': 'host', 'verbs': 'verbs'}
     suite: place,
     timeout: 200)
   if transport != 'tcp'
+    test('faults-deaths-@0@-defaults'.format(transport), deaths,
+      env: default_env[transport] + {'TEST_KILLS': '10'},
+      suite: transport == 'shm' ? place : [place, 'long'],
+      timeout: 400)
     test('faults-kills-1000-' + transport, deaths,
       env: lane_env[transport] + {'TEST_KILLS': '1000', 'CK_RUN_CASE': 'random'},
       suite: [place, 'long'],
