@@ -85,7 +85,7 @@ bool directory_entry_is_stale(int directory, const char *name)
 void directory_sweep(int directory)
 {
 	static off_t position;
-	alignas(struct dirent64) char entries[SWEEP_BYTES];
+	alignas(struct dirent64) char entries[SWEEP_BYTES] = {0};
 	int fd = own_fd((int)sys_call(SYS_openat, directory, ".", O_RDONLY | O_CLOEXEC));
 
 	if (fd < 0)

@@ -247,6 +247,18 @@ static int turn_away(struct pairing *pairing, enum reason reason)
 	return -ECONNREFUSED;
 }
 
+/* The peer may just be slow, so a caller is dropped only for another's sake. */
+static int wait_for_caller(struct pairing *pairing)
+{
+	struct attempt *attempt = pairing->state;
+
+	if (!clock_until(attempt->spoke_at + CALLER_PATIENCE) &&
+	    sys_poll_now(attempt->shm.listener, POLLIN) & POLLIN)
+		return -ECONNREFUSED;
+	service_post_at(&pairing->job, size_min(clock_after(CALLER_PATIENCE), pairing->deadline));
+	return -EAGAIN;
+}
+
 static int check_claim(struct pairing *pairing)
 {
 	struct attempt *attempt = pairing->state;
@@ -266,12 +278,8 @@ static int check_claim(struct pairing *pairing)
 	}
 	if (!error)
 		error = receive_with_handle(attempt, &reply, sizeof(reply));
-	if (error == -EAGAIN) {
-		uint64_t due = attempt->spoke_at + CALLER_PATIENCE;
-
-		service_post_at(&pairing->job, size_min(due, pairing->deadline));
-		return clock_until(due) ? -EAGAIN : -ECONNREFUSED;
-	}
+	if (error == -EAGAIN)
+		return wait_for_caller(pairing);
 	if (error)
 		return error;
 	enum reason objection = local_proof_finish(proof, &reply);

@@ -10,8 +10,6 @@
 
 #define MAGIC "rsdp"
 #define VERSION 1
-/* The hello shows these bits of the offer's clock, so that the claim can round its own to it. */
-#define CLOCK_MASK 31
 #define PORT_NAME_MASK 0xfff
 
 enum label {
@@ -45,7 +43,8 @@ static void derive_generator(const struct local_proof *proof,
 		kind,
 		proof->device,
 		proof->inode,
-		secret->clock - ((secret->clock - proof->hello.clock_bits) & CLOCK_MASK),
+		secret->clock -
+			((secret->clock - proof->hello.clock_bits) & local_clock_tolerance(kind)),
 		kind == SECRET_SEQUENCE ? secret->sequence : secret->client.port,
 		kind == SECRET_SEQUENCE ? secret->label : 0,
 	};
@@ -95,9 +94,10 @@ static void sign(const struct local_proof *proof, const uint8_t key[LOCAL_PROOF_
 
 void local_proof_begin(struct local_proof *proof)
 {
-	proof->hello = (struct local_hello){.version = VERSION,
-					    .kind = (uint8_t)proof->secret.kind,
-					    .clock_bits = proof->secret.clock & CLOCK_MASK};
+	proof->hello = (struct local_hello){
+		.version = VERSION,
+		.kind = (uint8_t)proof->secret.kind,
+		.clock_bits = proof->secret.clock & local_clock_tolerance(proof->secret.kind)};
 	memcpy(proof->hello.magic, MAGIC, sizeof(proof->hello.magic));
 	make_point(proof, proof->hello.point);
 }

@@ -26,11 +26,21 @@ enum secret_kind {
 	SECRET_ADDRESS,	     /* its address and port; a claim for SECRET_PORT takes this too */
 };
 
+/*
+ * By how many ticks, since a thread can be held up on its way into connect(). It is also the mask
+ * of the bits that the hello shows, to which the claim rounds its own. A lesser secret spares
+ * fewer.
+ */
+static inline uint32_t local_clock_tolerance(enum secret_kind kind)
+{
+	return kind == SECRET_SEQUENCE ? 255 : 31;
+}
+
 /* What the client's SYN held. */
 struct local_secret {
 	enum secret_kind kind;
 	uint32_t sequence, label;
-	uint32_t clock; /* its timestamp; the offer's may be up to 31 too low */
+	uint32_t clock; /* its timestamp; the offer's may be too low */
 	struct address client;
 };
 

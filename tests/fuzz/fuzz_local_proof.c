@@ -7,8 +7,6 @@
 #include "peer/local_proof.h"
 #include "script.h"
 
-#define CLOCK_TOLERANCE 31
-
 /* Returns whether it changed anything. */
 static bool spoil(struct script *script, void *message, size_t size)
 {
@@ -21,7 +19,7 @@ static bool spoil(struct script *script, void *message, size_t size)
 
 static bool is_same_connection(const struct local_secret *offer, const struct local_secret *claim)
 {
-	if (claim->clock - offer->clock > CLOCK_TOLERANCE ||
+	if (claim->clock - offer->clock > local_clock_tolerance(offer->kind) ||
 	    (offer->kind == SECRET_SEQUENCE) != (claim->kind == SECRET_SEQUENCE))
 		return false;
 	if (offer->kind == SECRET_SEQUENCE)
