@@ -17,8 +17,9 @@
 
 /* A host with RDMA rejects a request at once. One that lets it wait this long has none. */
 #define SILENCE (500 * MILLISECOND)
-/* Where there are other paths, one gets this long at first, and longer each time round. */
-#define PATH_TIME (250 * MILLISECOND)
+/* Among several paths, one gets this part of the lane's patience, 250 ms, and more each time round.
+ */
+#define PATH_SHARE 8
 /* A trial gets this part of the lane's patience: 400 ms as a rule, in which a lost packet is
  * resent. */
 #define TRIAL_SHARE 5
@@ -312,7 +313,8 @@ static void begin_try(struct claim *claim)
 	}
 	claim->due = claim->path_count == 1
 			     ? FOREVER
-			     : clock_after(PATH_TIME * (1 + claim->paths_left / claim->path_count));
+			     : clock_after(claim->setup.patience / PATH_SHARE *
+					   (1 + claim->paths_left / claim->path_count));
 	int error = needs_knock(claim->id.cm) ? knock(claim) : send_request(claim);
 	if (error)
 		take_error(claim, error);

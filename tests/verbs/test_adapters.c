@@ -85,19 +85,20 @@ START_TEST(the_route_names_the_interface)
 {
 	struct address source = rig_address(_i ? "TEST_RDMA_ADDRESS6" : "TEST_RDMA_ADDRESS");
 	struct address near = rig_address(_i ? "TEST_PEER_ADDRESS6" : "TEST_PEER_ADDRESS");
-	struct address far = rig_parse_address(_i ? "2001:db8:1::9" : "203.0.113.9");
+	struct address far = rig_parse_address(_i ? "2001:db8:1::9" : "198.18.0.9");
 
 	/* NOLINTBEGIN(cert-env33-c): the commands are constants. */
-	ck_assert(!system("set -e; ip link add twin up type dummy;"
-			  "ip address add $TEST_RDMA_ADDRESS/32 dev twin;"
-			  "ip address add $TEST_RDMA_ADDRESS6/128 dev twin nodad;"
-			  "ip route add 203.0.113.0/24 dev twin;"
-			  "ip route add 2001:db8:1::/64 dev twin"));
+	int failed = system("set -e; ip link add twin up type dummy;"
+			    "ip address add $TEST_RDMA_ADDRESS/32 dev twin;"
+			    "ip address add $TEST_RDMA_ADDRESS6/128 dev twin nodad;"
+			    "ip route add 198.18.0.0/24 dev twin;"
+			    "ip route add 2001:db8:1::/64 dev twin");
 	unsigned twin = if_nametoindex("twin");
 	uint32_t to_far = address_interface(&source, &far);
 	uint32_t to_near = address_interface(&source, &near);
 	ck_assert(!system("ip link delete twin"));
 	/* NOLINTEND(cert-env33-c) */
+	ck_assert(!failed);
 	ck_assert_uint_eq(to_far, twin);
 	ck_assert_uint_eq(to_near, if_nametoindex("eth0"));
 }
