@@ -2,6 +2,7 @@
 direct_echo = executable('echo', 'echo.c', override_options: ['b_sanitize=none'])
 
 foreach name, how : {'shm': ['SharedMemory', 'host'], 'verbs': ['Verbs', 'two-hosts'],
+    'usual': ['Usual', ['two-hosts', 'long']],
     'fork': ['Fork', ['two-hosts', 'roce', 'long']]}
   test('direct-' + name, python,
     args: [files('test_direct.py'), how[0]],

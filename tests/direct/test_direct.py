@@ -224,17 +224,19 @@ class Verbs(TwoHosts):
     def test_a_listener_takes_tcp_clients(self):
         self.exchange(self.usual, PLAIN, "tcp")
 
-    def test_two_direct_ends_leave_tcp_with_no_option(self):
-        for style in ("blocking", "epoll"):
-            with self.subTest(style):
-                self.assertTrue(self.carried_by_verbs(self.usual, self.usual, style, 8 * BYTES))
-
     def test_an_rsocket_client_is_served_or_reset(self):
         """iWARP brings it to the TCP listener, whose program must not read its request."""
         server = self.serve(self.usual)
         with LOCAL.start(self.command("call", "blocking", BYTES), self.upstream):
             self.assertEqual(server.wait(), int(IS_IWARP))
         self.assertEqual("Connection reset" in server.errors, IS_IWARP)
+
+
+class Usual(TwoHosts):
+    def test_two_direct_ends_leave_tcp_with_no_option(self):
+        for style in ("blocking", "epoll"):
+            with self.subTest(style):
+                self.assertTrue(self.carried_by_verbs(self.usual, self.usual, style, 8 * BYTES))
 
 
 class Fork(TwoHosts):
