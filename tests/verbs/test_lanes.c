@@ -202,7 +202,8 @@ START_TEST(notes_follow_the_bytes_before_them)
 {
 	rig_pair(&a, &b, &recoverable);
 	ck_assert(delivered(&a));
-	for (enum lane_note note = LANE_NOTE_READY; note < LANE_NOTE_COUNT; note++) {
+	/* A note after RENEW belongs to the next epoch. */
+	for (enum lane_note note = LANE_NOTE_READY; note <= LANE_NOTE_RENEW; note++) {
 		for (int i = 0; i < 60; i++)
 			end_send_all(&a, 10);
 		unsigned events = a.news_events;

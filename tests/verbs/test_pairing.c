@@ -6,6 +6,7 @@
 
 #include "base/own_fd.h"
 #include "peer/verbs.h"
+#include "peer/verbs_hosts.h"
 #include "rig.h"
 #include "shortage.h"
 
@@ -416,10 +417,19 @@ START_TEST(claims_that_never_prove_themselves_are_bounded)
 	await(end_news(&idlers[ARRAY_SIZE(idlers) - 1]) & LANE_BROKEN);
 }
 
+/* An offer that keeps failing would soon make its host seem plain. */
+static int forget_host(void *unused)
+{
+	(void)unused;
+	verbs_host_paired(verbs_host(&claim.pairing.peer), NULL);
+	return 0;
+}
+
 /* Returns the reason of the end that failed first. */
 static enum reason try_to_pair(void)
 {
 	prepare_both();
+	service_call(forget_host, NULL);
 	start(&offer);
 	start(&claim);
 	await((offer.end.done && (offer.reason || claim.end.done)) ||
