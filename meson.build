@@ -21,11 +21,12 @@ add_project_arguments(
 # their path from the build folder.
 path_to_sources = run_command('realpath', '--relative-to', meson.project_build_root(),
   meson.project_source_root(), check: true).stdout().strip()
-add_project_arguments(
+prefix_maps = [
   '-ffile-prefix-map=@0@=.'.format(meson.project_source_root()),
   '-ffile-prefix-map=@0@=.'.format(meson.project_build_root()),
   '-ffile-prefix-map=@0@/='.format(path_to_sources),
-  language: 'c')
+]
+add_project_arguments(prefix_maps, language: 'c')
 
 threads = dependency('threads')
 ibverbs = dependency('libibverbs')

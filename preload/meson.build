@@ -21,16 +21,32 @@ preload_internal_dep = declare_dependency(
   include_directories: preload_includes,
   dependencies: [lib_internal_dep, sodium])
 
+# A call passes through a dozen small files, so what is shipped is optimised as one. It has its own
+# copy of the code, since the tests, which link the archives, would each take as long to link.
+whole_program_args = []
+preload_code = preload_internal
+if (cc.get_id() == 'gcc' and not get_option('invariants') and get_option('b_sanitize') == 'none'
+    and not get_option('b_lto'))
+  whole_program_args = ['-flto=auto']
+  preload_code = static_library('whole', lib_sources, preload_sources, rules_sources, status_sources,
+    include_directories: preload_includes,
+    c_args: whole_program_args,
+    dependencies: [threads, ibverbs, libnl, sodium],
+    gnu_symbol_visibility: 'hidden',
+    pic: true)
+endif
+
 librspreload = shared_library('rspreload', wrapper_sources,
   include_directories: preload_includes,
   # libc's headers must not rename the functions that we define, nor promise that a program passes
   # no NULL: the kernel answers that with EFAULT.
-  c_args: ['-U_FILE_OFFSET_BITS', '-U_FORTIFY_SOURCE', '-fno-delete-null-pointer-checks',
+  c_args: [whole_program_args, '-U_FILE_OFFSET_BITS', '-U_FORTIFY_SOURCE', '-fno-delete-null-pointer-checks',
     cc.get_supported_arguments('-Wno-missing-attributes', '-Wno-maybe-uninitialized', '-Wno-nonnull-compare',
       '-Wno-pointer-bool-conversion')],
-  link_with: preload_internal,
+  link_with: preload_code,
   dependencies: [lib_internal_dep, sodium, cc.find_library('dl', required: false)],
-  link_args: ['-Wl,--exclude-libs,ALL', '-Wl,-Bsymbolic-functions', '-Wl,-z,now', '-Wl,-z,nodelete'],
+  link_args: [whole_program_args, prefix_maps,
+    '-Wl,--exclude-libs,ALL', '-Wl,-Bsymbolic-functions', '-Wl,-z,now', '-Wl,-z,nodelete'],
   gnu_symbol_visibility: 'hidden',
   install: true,
   install_dir: private_libdir)
