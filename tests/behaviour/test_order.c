@@ -11,6 +11,12 @@
 static struct pair pairs[MANY];
 static int set;
 
+/* Emulation is slow to pair, and has no doorbell to overflow. */
+static int many(void)
+{
+	return verbs_expected() ? 4 : MANY;
+}
+
 static void join(int index, uint32_t mode)
 {
 	struct epoll_event event = {EPOLLIN | mode, {.u32 = (uint32_t)index}};
@@ -71,12 +77,12 @@ START_TEST(sockets_come_in_the_order_of_their_data)
 	static const int strides[] = {7, 15, 5, 11};
 	int timeout = _i & 1, capacity = _i & 2 ? 1 : MANY, order[MANY];
 
-	open_pairs(MANY, _i & 4 ? EPOLLET : 0);
+	open_pairs(many(), _i & 4 ? EPOLLET : 0);
 	uint64_t before = leg_bytes(pairs[0].server.fd);
 	for (int round = 0; round < (verbs_expected() ? 2 : COUNT(strides)); round++) {
-		for (int i = 0; i < MANY; i++)
-			order[i] = (i * strides[round] + round) % MANY;
-		send_and_expect(order, MANY, capacity);
+		for (int i = 0; i < many(); i++)
+			order[i] = (i * strides[round] + round) % many();
+		send_and_expect(order, many(), capacity);
 		expect_nothing(timeout);
 	}
 	expect_lane_carried_all(pairs[0].server.fd, before);
@@ -161,7 +167,7 @@ static int racing_rounds(void)
 
 static const int *order_of_round(int round)
 {
-	static const int orders[][2] = {{0, MANY - 1}, {MANY - 1, 0}};
+	static const int orders[][2] = {{0, 3}, {3, 0}};
 
 	return orders[round / 3 % 2];
 }
@@ -181,7 +187,7 @@ START_TEST(a_waiter_that_is_looking_sees_the_first_write_first)
 {
 	struct task sender;
 
-	open_pairs(MANY, EPOLLET);
+	open_pairs(many(), EPOLLET);
 	task_start(&sender, send_rounds);
 	for (; rounds_served < racing_rounds(); rounds_served++)
 		expect_order(order_of_round(rounds_served), 2, MANY);
