@@ -941,7 +941,8 @@ bool machine_may_wait_in_vain(const struct machine *machine)
 {
 	return hands_over(machine) && !is_closed_everywhere(machine) && is_broken(machine) &&
 	       machine->course == COURSE_LEFT && machine->rx == RX_LANE &&
-	       (has_told(machine, LANE_NOTE_LEAVE) || machine_heard(machine, LANE_NOTE_LEAVE));
+	       (has_told(machine, LANE_NOTE_LEAVE) || machine_heard(machine, LANE_NOTE_LEAVE) ||
+		!machine->reached_is_delivered);
 }
 
 bool machine_is_finished(const struct machine *machine)

@@ -122,7 +122,7 @@ void machine_stop_lingering(struct machine *machine);
 bool machine_is_released(const struct machine *machine);
 bool machine_is_stranded(const struct machine *machine);
 
-/* A hand-over needs a header, which a peer that had heard LEAVE before the break never sends. */
+/* A hand-over needs a header, which a peer that heard LEAVE, or missed REACHED, never sends. */
 bool machine_may_wait_in_vain(const struct machine *machine);
 
 /* The lane has no more use. machine_stop() then makes the leg a plain socket again. */

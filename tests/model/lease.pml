@@ -620,7 +620,7 @@ inline machine_stop_lingering()
 #define machine_is_stranded (M.course == COURSE_PEER_GONE && M.is_hung_up && M.rx != RX_DONE)
 #define machine_may_wait_in_vain                                                                   \
 	(hands_over && !is_closed_everywhere && M.is_broken && M.course == COURSE_LEFT &&          \
-	 M.rx == RX_LANE && (has_told(LEAVE) || heard(LEAVE)))
+	 M.rx == RX_LANE && (has_told(LEAVE) || heard(LEAVE) || !M.reached_is_delivered))
 #define owes_resend_note                                                                           \
 	(has_told(RESEND) && !M.is_delivered && !M.is_broken && fault != RESEND_DROPPED)
 #define machine_is_finished                                                                        \

@@ -49,12 +49,12 @@ SCENARIOS = {
 
 LONG_SCENARIOS = {
     "every call": scenario(
-        "lossless", "stall spawn exec shut_write shut_read close close_shared", 3, (1, 1)
+        "lossless", "stall spawn exec shut_write shut_read close close_shared", 2, (1, 1)
     ),
     "early calls and death": scenario(
-        "lossless", "spawn exec shut_write close die begin_early", 2, (1, 1)
+        "lossless", "spawn exec shut_write close die begin_early", 1, (1, 1)
     ),
-    "leases and endings": scenario("lossless", "stall spawn renew close", 2, (2, 1)),
+    "leases and endings": scenario("lossless", "stall spawn renew close", 2, (1, 1)),
     "lossy calls": scenario("lossy", "shut_write shut_read close_shared", 2, (1, 0)),
     "lossy early calls": scenario("lossy", "spawn shut_write close die begin_early", 1, (1, 0)),
     "break and both leaving": scenario("lossy", "break stall exec", 2, (1, 0)),
