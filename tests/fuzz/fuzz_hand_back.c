@@ -261,10 +261,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 		;
 	wishes.closed = true;
 	wishes.shared = false;
-	/* A real lane delivers a note in the end, or breaks. */
+	/* A real lane delivers a note in the end, or breaks, and a probe finds a dead peer. */
 	for (int look = 0; look < 4 && !machine_is_finished(&machine); look++) {
 		if (scripted.is_undelivered)
 			make_move(&machine, peer, size % 2 ? LANE_DELIVERS : LANE_FAILS, &script);
+		else if (!scripted.ops.is_lossless && machine_needs_probes(&machine))
+			abandon(&scripted.lane);
 		machine_run(&machine);
 	}
 	REQUIRE(machine_is_finished(&machine));
