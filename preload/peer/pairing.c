@@ -15,6 +15,8 @@
  * otherwise. */
 #define OLDEST_KERNEL "4.18"
 #define DEFAULT_ATTEMPT_LIMIT SECOND
+/* Each end tries again every 2 s by its own clock. This spans a try, however the clocks differ. */
+#define RETURNING_OFFER_LIMIT (3 * SECOND)
 /* The directory's turn, when the peer may as well be on another host. */
 #define DIRECTORY_TURN (250 * MILLISECOND)
 #define FIRST_BACKOFF MILLISECOND
@@ -52,7 +54,9 @@ static struct gate *gate_of(const struct pairing *pairing)
 static uint64_t attempt_limit(const struct pairing *pairing)
 {
 	uint64_t asked = pairing->route->timeout;
-	uint64_t limit = asked == RULE_UNSET ? DEFAULT_ATTEMPT_LIMIT : asked;
+	bool is_returning = pairing->offers && pairing->had_lane && pairing->way == WAY_FABRIC;
+	uint64_t usual = is_returning ? RETURNING_OFFER_LIMIT : DEFAULT_ATTEMPT_LIMIT;
+	uint64_t limit = asked == RULE_UNSET ? usual : asked;
 
 	return pairing->fabric_is_next ? size_min(limit, DIRECTORY_TURN) : limit;
 }

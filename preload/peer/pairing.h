@@ -17,6 +17,7 @@ struct witness;
 /* One attempt. The owner zeroes it, fills in the first group, and keeps it until `done`. */
 struct pairing {
 	bool offers;
+	bool had_lane; /* the connection has lost one, so its peer will be trying too */
 	struct address local, peer; /* of the TCP connection */
 	_Atomic int leg;	    /* the TCP socket; -1 from just before the program closes it */
 	struct witness *witness;    /* the connection's; without one, the directory is not tried */

@@ -495,6 +495,7 @@ void booking_take_spare(struct stream *stream, struct spare *spare)
 static void begin(struct stream *stream)
 {
 	struct pairing pairing = {.offers = stream->leg.connected_here,
+				  .had_lane = stream->schedule.had_lane,
 				  .leg = stream->leg.fd,
 				  .witness = &stream->witness,
 				  .route = stream->route,

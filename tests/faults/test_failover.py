@@ -1,4 +1,4 @@
-"""Connections between two hosts outlive their verbs lanes."""
+"""Connections between two hosts outlive their verbs lanes, and get new ones."""
 
 import os
 import random
@@ -21,8 +21,8 @@ class FailOver(unittest.TestCase):
         self.deployment = Deployment("verbs")
         self.addCleanup(self.deployment.remove)
 
-    def start(self):
-        env = self.deployment.env(self.deployment.rules + " after=0")
+    def start(self, rules=None):
+        env = self.deployment.env(rules or self.deployment.rules + " after=0")
         place = [self.deployment.address, free_port()]
         self.server = self.enterContext(Streams(["listen", *place], env))
         self.client = self.enterContext(Streams(["connect", *place], env, PEER))
@@ -33,10 +33,10 @@ class FailOver(unittest.TestCase):
         for end in self.ends:
             end.ask(command, number)
 
-    def try_for_lanes(self):
+    def try_for_lanes(self, count=CONNECTIONS):
         self.tell_both("pace", GENTLE)
         start = len(self.client.log)
-        ports = self.client.ask("open", CONNECTIONS)["open"]
+        ports = self.client.ask("open", count)["open"]
         wait_until(
             lambda: all(f":{port} to" in self.client.log[start:] for port in ports), "pairing"
         )
@@ -51,6 +51,10 @@ class FailOver(unittest.TestCase):
         self.server.await_open(CONNECTIONS)
         for end in self.ends:
             end.await_lanes(paired)
+
+    def await_only_lanes(self):
+        for end in self.ends:
+            end.await_only_lanes()
 
     def go_on_over_tcp(self):
         self.tell_both("deaf", 0)
@@ -79,6 +83,25 @@ class FailOver(unittest.TestCase):
 
     def test_queue_pair_errors(self):
         self.survive(fabric.queue_pair_errors)
+
+    def test_lanes_return_at_default_settings(self):
+        self.start(self.deployment.rules.replace(" timeout=20s", ""))
+        # An emulated host may be too slow for the first pairings, which load the libraries.
+        wait_until(lambda: self.try_for_lanes(1), "a lane", 120)
+        self.server.await_open(1)
+        # Each end times its tries by its own clock.
+        PEER.run(["date", "--set=+1 second"])
+        self.addCleanup(PEER.run, ["date", "--set=-1 second"])
+        for fault, end in (
+            (fabric.packets_dropped, self.server),
+            (fabric.device_deleted, self.client),
+        ):
+            self.await_only_lanes()
+            with fault(end):
+                for each in self.ends:
+                    each.await_tcp()
+        self.await_only_lanes()
+        finish(*self.ends)
 
     def test_device_that_first_appears_is_used(self):
         with fabric.no_device(LOCAL), fabric.no_device(PEER):

@@ -96,6 +96,20 @@ class Streams:
             "bytes on lanes",
         )
 
+    def await_only_lanes(self) -> None:
+        """Until each has received more between two looks, and the kernel's TCP has not."""
+        last = self.ask()["open"]
+        waiting = set(last)
+
+        def have_all(now: dict) -> bool:
+            waiting.difference_update(
+                p for p in now if now[p][0] > last[p][0] and now[p][1] == last[p][1]
+            )
+            last.update(now)
+            return not waiting
+
+        self._await(have_all, "lanes that carry everything")
+
     def await_tcp(self) -> None:
         """Until each has received more, and the kernel's TCP has too."""
         start = self.ask()["open"]
