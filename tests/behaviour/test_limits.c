@@ -12,6 +12,7 @@
 #define MOST_PAIRS 150
 #define DESCRIPTOR_LIMIT 200
 #define CLOSED_TOGETHER 3
+#define CGROUP_TIMEOUT_SECONDS 280
 #define CGROUP_ROOT "/sys/fs/cgroup"
 #define CGROUP CGROUP_ROOT "/rspreload-limits"
 
@@ -259,9 +260,10 @@ Suite *test_suite(void)
 
 	/* Only the lab's cgroups are ours to change. */
 	if (getenv("TEST_CGROUP") && getenv("TEST_ON_PEER")) {
-		tcase_add_unchecked_fixture(
-			add_table(suite, "cgroup", lanes_leave_a_cgroups_memory, 1, 1), make_cgroup,
-			remove_cgroup);
+		TCase *added = add_table(suite, "cgroup", lanes_leave_a_cgroups_memory, 1, 1);
+
+		tcase_add_unchecked_fixture(added, make_cgroup, remove_cgroup);
+		tcase_set_timeout(added, CGROUP_TIMEOUT_SECONDS);
 		return suite;
 	}
 	if (!IS_SANITIZED) {

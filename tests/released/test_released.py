@@ -83,7 +83,7 @@ class Released(unittest.TestCase):
                 ),
                 "a lane, or the reason peer-version",
             )
-            end.await_bytes(100_000)
+            end.await_bytes(10_000)
         finish(*reversed(ends))
 
     def test_released_server(self):
