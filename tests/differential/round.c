@@ -15,12 +15,16 @@
 #define MOST_STEPS 60
 #define ORDER_TURNS 4
 #define SHORT_TIMEOUT 1
-#define WARM_UP_TRIES (CALLS_BEFORE_A_LANE + (stage.verbs_address ? 100 : 40))
+#define WARM_UP_TRIES (CALLS_BEFORE_A_LANE + (stage.verbs_address ? 220 : 40))
 /* What a new connection on loopback takes before anybody reads. */
 #define CROSSING_LIMIT 2000000
 
 static unsigned short random_state[3];
 static int capacity, route, returns;
+/* For each reader. Crossings are meant to overflow a lane, and are left out of the totals. */
+static struct crossed {
+	uint64_t bytes, on_tcp;
+} crossed[2];
 static bool is_over, has_handed_back;
 
 /* Each step has numbers of its own, so that a short count in one does not change the next. */
@@ -508,6 +512,8 @@ static void step_cross(int end)
 		send.position = ends[end].sent;
 		ends[end].sent += send.size;
 		ends[!end].is_congested = true;
+		crossed[!end].bytes += send.size;
+		crossed[!end].on_tcp -= ends[!end].tcp_received;
 		start_in_both(end, send);
 	}
 	for (end = CLIENT; end <= SERVER; end++)
@@ -521,6 +527,7 @@ static void step_cross(int end)
 		start_in_both(end, recv);
 		int expected = stage_finish(KERNEL, end).result;
 		reconcile_recv(end, recv, expected, stage_finish(LANES, end).result);
+		crossed[end].on_tcp += ends[end].tcp_received;
 	}
 }
 
@@ -718,9 +725,11 @@ static void close_connection(struct totals *totals)
 				compare_exactly(end, draw(CALL_CLOSE));
 		}
 		compare_exactly(end, draw_with(CALL_LIMIT, -1));
-		totals->bytes += self->received;
-		if (self->received > self->tcp_received)
-			totals->bytes_off_tcp += self->received - self->tcp_received;
+		uint64_t bytes = self->received - crossed[end].bytes;
+		totals->bytes += bytes;
+		totals->bytes_off_tcp +=
+			bytes - size_min(bytes, self->tcp_received - crossed[end].on_tcp);
+		crossed[end] = (struct crossed){0};
 	}
 	totals->rounds++;
 	totals->returns += returns;
