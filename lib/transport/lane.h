@@ -95,7 +95,10 @@ struct lane_ops {
 	bool (*delivered)(struct lane *lane);
 	/* Bytes sent since the start, and how many of them the peer is known to have consumed. */
 	void (*sent)(struct lane *lane, uint64_t *sent, uint64_t *released);
-	/* Recoverable lanes, broken or not: the next run of sent bytes from `from` >= released. */
+	/*
+	 * Recoverable lanes, broken or not: the next run of sent bytes from `from`. Before the
+	 * released position it may hold later bytes of this lane instead, but never other memory.
+	 */
 	struct iovec (*kept)(struct lane *lane, uint64_t from);
 	/* Makes all that recv has consumed count as released at the peer, once it is delivered. */
 	void (*report)(struct lane *lane);

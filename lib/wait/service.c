@@ -47,10 +47,9 @@ bool service_is_current(void)
 
 static void unlock_and_wake(void)
 {
-	if (service.asleep) {
-		service.asleep = false;
+	/* Only the thread clears `asleep`: a vfork child's write may have missed the descriptor. */
+	if (service.asleep)
 		sys_write(service.wake_fd, &(uint64_t){1}, sizeof(uint64_t));
-	}
 	lock_release(&service.lock);
 }
 
@@ -316,9 +315,9 @@ int service_watch(int fd, uint32_t events, struct job *job)
 	return (int)error;
 }
 
-void service_unwatch(int fd)
+bool service_unwatch(int fd)
 {
-	sys_call(SYS_epoll_ctl, service.epoll_fd, EPOLL_CTL_DEL, fd, NULL);
+	return sys_call(SYS_epoll_ctl, service.epoll_fd, EPOLL_CTL_DEL, fd, NULL) == 0;
 }
 
 void service_cancel(struct job *job)

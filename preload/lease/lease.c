@@ -81,8 +81,8 @@ void lease_watch_leg(struct lease *lease)
 
 void lease_unwatch_leg(struct lease *lease)
 {
-	if (lease->terms.leg->fd >= 0 && !lease->stopped)
-		service_unwatch(lease->terms.leg->fd);
+	if (lease->watched_events && !lease->stopped && !service_unwatch(lease->terms.leg->fd))
+		lease->terms.leg->has_stray_watch = true;
 	lease->watched_events = 0;
 }
 

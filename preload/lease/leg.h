@@ -34,6 +34,8 @@ struct leg {
 	_Atomic uint64_t others_sent, others_received;
 	/* Another process may have moved bytes, so the kernel's offset is to be believed once. */
 	bool sent_is_stale, received_is_stale;
+	/* It was closed unseen, so the service thread could not stop watching it. */
+	bool has_stray_watch;
 	int error; /* one of our making, which the program is to get once */
 	struct leg_options options;
 	struct witness *witness; /* may be NULL */

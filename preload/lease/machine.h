@@ -16,8 +16,8 @@
  * Events: notes from the peer, the delivery of ours, a break of the lane, bytes or a hang-up on the
  * leg, and the connection's wishes. There is no timer, and no step waits for the peer to run.
  *
- * It knows nothing of threads or descriptors. Only machine.c changes a machine, with both of the
- * connection's locks held.
+ * It knows nothing of threads or descriptors. Only machine.c and its steps (steps.h) change a
+ * machine, with both of the connection's locks held.
  */
 #pragma once
 

@@ -1,1 +1,12 @@
-preload_sources += files('lease.c', 'leg.c', 'machine.c', 'plain.c', 'readiness.c', 'timers.c', 'transfer.c')
+preload_sources += files(
+  'course.c',
+  'lease.c',
+  'leg.c',
+  'machine.c',
+  'plain.c',
+  'readiness.c',
+  'receiving.c',
+  'sending.c',
+  'timers.c',
+  'transfer.c',
+)

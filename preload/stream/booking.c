@@ -130,6 +130,11 @@ static bool lane_can_be_parked(const struct booking *booking)
 	       habit_pays_for_leases(booking->stream->reuse.habit);
 }
 
+static void ignore_stray_event(struct job *job)
+{
+	(void)job;
+}
+
 /* Call it with both locks, and it releases them. */
 static void end(struct booking *booking, enum reason reason)
 {
@@ -162,9 +167,13 @@ static void end(struct booking *booking, enum reason reason)
 	else if (lane || !stay_reason(stream))
 		schedule_another_attempt(stream);
 	stay_show(stream);
+	bool may_run_again = stream->leg.has_stray_watch;
 	stream_unlock(stream);
 	stay_announce_progress(stream);
-	pool_give(&booking_pool, booking);
+	if (may_run_again)
+		booking->job.run = ignore_stray_event;
+	else
+		pool_give(&booking_pool, booking);
 	endpoint_put(&stream->endpoint);
 	service_release();
 }

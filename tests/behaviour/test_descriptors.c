@@ -189,6 +189,23 @@ START_TEST(an_unseen_close_does_not_misdirect_the_next_socket)
 }
 END_TEST
 
+START_TEST(a_socket_that_outlives_an_unseen_close_disturbs_no_other)
+{
+	struct pair next;
+	long copy = unseen_call(SYS_dup, CLIENT, NULL, 0);
+
+	expect_true(copy >= 0);
+	expect(unseen_call(SYS_close, CLIENT, NULL, 0), 0);
+	pair_open(&next);
+	put(next.client.fd, "before");
+	get(next.server.fd, "before");
+	/* An event for whoever still watches the first socket. */
+	unseen_call(SYS_shutdown, copy, (void *)SHUT_RDWR, 0);
+	put(next.server.fd, "after");
+	get(next.client.fd, "after");
+}
+END_TEST
+
 Suite *test_suite(void)
 {
 	Suite *suite = suite_create("descriptors");
@@ -196,7 +213,8 @@ Suite *test_suite(void)
 	ADD_CASE(suite, "copies", STAYING_ON_A_LANE, a_copy_is_the_same_socket,
 		 a_copy_that_fails_changes_nothing);
 	TCase *closing = ADD_CASE(suite, "closing", WITH_A_LANE, a_socket_can_replace_another,
-				  an_unseen_close_does_not_misdirect_the_next_socket);
+				  an_unseen_close_does_not_misdirect_the_next_socket,
+				  a_socket_that_outlives_an_unseen_close_disturbs_no_other);
 	tcase_add_loop_test(closing, the_next_owner_of_a_number_is_a_stranger, 0, 7);
 	if (lanes_expected())
 		tcase_add_test(closing, unseen_bytes_beside_a_lane_reset_it);

@@ -19,6 +19,7 @@ static struct scripted_lane {
 	uint64_t sent, released, notes[LANE_NOTE_COUNT];
 	uint32_t told;
 	bool is_undelivered;
+	bool consumed_before_reached; /* such a peer is resent what the ring holds by then */
 } scripted;
 
 static struct wishes wishes;
@@ -66,8 +67,9 @@ static void sent(struct lane *lane, uint64_t *total, uint64_t *released)
 
 static struct iovec kept(struct lane *lane, uint64_t from)
 {
-	REQUIRE(from < scripted.sent && scripted.sent - from <= LANE_BYTES);
-	return (struct iovec){bytes, scripted.sent - from};
+	REQUIRE(from < scripted.sent);
+	REQUIRE(scripted.sent - from <= LANE_BYTES || scripted.consumed_before_reached);
+	return (struct iovec){bytes, size_min(scripted.sent - from, LANE_BYTES)};
 }
 
 static void report(struct lane *lane)
@@ -160,6 +162,8 @@ static void make_move(struct machine *machine, int peer, enum move move, struct 
 		scripted.status.arrived += script_number(script, 1);
 		break;
 	case PEER_CONSUMES:
+		scripted.consumed_before_reached |=
+			!(scripted.status.news & LANE_HEARD(LANE_NOTE_REACHED));
 		scripted.released =
 			size_min(scripted.released + script_number(script, 1), scripted.sent);
 		break;

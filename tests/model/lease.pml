@@ -1,5 +1,5 @@
 /*
- * The switch machine: preload/lease/machine.c, with the same names and in the same order. world.pml
+ * The switch machine: preload/lease/machine.h, with the same names and in the same order. world.pml
  * has the lane and the TCP leg, booking.pml one lease after another, and program.pml the calls and
  * the claims.
  *
