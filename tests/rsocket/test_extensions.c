@@ -50,7 +50,8 @@ START_TEST(a_write_that_does_not_wait_leaves_the_buffer_free)
 {
 	struct pair pair = pair_with_iomap();
 
-	ck_assert_int_eq(riomap(pair.client, source, WINDOW_BYTES, PROT_NONE, 0, -1), (off_t)source);
+	ck_assert_int_eq(riomap(pair.client, source, WINDOW_BYTES, PROT_NONE, 0, -1),
+			 (off_t)source);
 	memset(source, 1, WINDOW_BYTES);
 	size_t size = riowrite(pair.client, source, WINDOW_BYTES, WINDOW_OFFSET, MSG_DONTWAIT);
 	ck_assert(size && size <= WINDOW_BYTES);
@@ -60,20 +61,31 @@ START_TEST(a_write_that_does_not_wait_leaves_the_buffer_free)
 	ck_assert(window[size - 1] == 1 && !memchr(window, 2, size));
 }
 
-START_TEST(a_connect_without_descriptors_says_so)
+static bool connects_or_says_why(struct place service, int spare_count)
 {
-	struct place service = name_of(listener_at(here(AF_INET)));
 	int client = rsocket(AF_INET, SOCK_STREAM, 0), spare[4];
 
 	assert_ok(setrlimit(RLIMIT_NOFILE, &(struct rlimit){256, 256}));
-	for (int i = 0; i < _i; i++)
+	for (int i = 0; i < spare_count; i++)
 		spare[i] = dup(0);
 	while (dup(0) >= 0)
 		;
-	for (int i = 0; i < _i; i++)
+	for (int i = 0; i < spare_count; i++)
 		close(spare[i]);
-	if (rconnect(client, &service.any, service.length))
-		ck_assert_int_eq(errno, EMFILE);
+	return rconnect(client, &service.any, service.length) == 0 || errno == EMFILE;
+}
+
+/* The client has a process of its own: a listener that lacks descriptors lets its callers wait. */
+START_TEST(a_connect_without_descriptors_says_so)
+{
+	struct place service = name_of(listener_at(here(AF_INET)));
+	pid_t child = fork();
+
+	if (!child) {
+		send_text(client_of(service), "all is loaded");
+		_exit(!connects_or_says_why(service, _i));
+	}
+	expect_exit(child, 0);
 }
 
 START_TEST(a_mapped_write_needs_no_call_from_the_reader)
