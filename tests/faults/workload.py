@@ -90,6 +90,7 @@ class Streams:
 
     def await_lanes(self, ports: Iterable[str] | None = None) -> None:
         """Until each has received more than the kernel's TCP has, and has received since now."""
+        self._await(lambda now: set(ports or ()) <= set(now), "connections to be accepted")
         start = self.ask()["open"]
         self._await(
             lambda now: all(now[p][0] > max(now[p][1], start[p][0]) for p in ports or start),
