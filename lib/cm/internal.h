@@ -27,7 +27,8 @@ MUST_CHECK int cm_resolve_route_in_kernel(struct rdma_cm_id *id, int timeout_ms)
 struct cm_path_changes {
 	enum ibv_mtu mtu;      /* both ends must choose the same */
 	uint8_t traffic_class; /* of the packets that this end sends */
-	/* A connecting id: may fill in the rest from the peer's reply, before the QP is connected.
+	/*
+	 * A connecting id: may fill in the rest from the peer's reply, before the QP is connected.
 	 */
 	void (*read_reply)(struct cm_path_changes *changes, const struct rdma_cm_event *reply);
 };

@@ -106,7 +106,8 @@ struct lane_ops {
 	void (*renew)(struct lane *lane);
 	/* Limits what it keeps unconsumed to `bytes`, as far as the transport can. */
 	void (*limit)(struct lane *lane, size_t bytes);
-	/* Lossless lanes: whether the peer has consumed nothing while most of the limit was sent.
+	/*
+	 * Lossless lanes: whether the peer has consumed nothing while most of the limit was sent.
 	 */
 	bool (*is_unattended)(struct lane *lane);
 	/* Returns idle memory to the system. False if it should be asked again later. */

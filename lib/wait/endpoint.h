@@ -93,7 +93,8 @@ struct listener {
 /* The first member of an object from a pool (base/pool.h), since lookups race with frees. */
 struct endpoint {
 	_Atomic uint32_t references;
-	/* An epoll set's threads in the kernel alone. They hold no reference, so the pool keeps it.
+	/*
+	 * An epoll set's threads in the kernel alone. They hold no reference, so the pool keeps it.
 	 */
 	_Atomic uint32_t unreferenced_waits;
 	const struct endpoint_ops *ops;

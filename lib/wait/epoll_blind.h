@@ -56,6 +56,7 @@ static inline bool epoll_set_is_answered(const struct epoll_set *set,
 	return true;
 }
 
-/* Otherwise: acts on our own events, and returns how many others there are. Enters its own guard.
+/*
+ * Otherwise: acts on our own events, and returns how many others there are. Enters its own guard.
  */
 int epoll_set_take_cookies(int epoll_fd, struct epoll_event *events, int count);

@@ -122,7 +122,8 @@ static void wake_up(struct epoll_call *call)
 		return;
 	epoll_set_note_harvest(set, call->edits, call->batch.capacity, call->harvested);
 	epoll_set_take_harvest(set, &call->batch, call->harvested);
-	/* A socket that the kernel has just reported may be an item by now. It must not show twice.
+	/*
+	 * A socket that the kernel has just reported may be an item by now. It must not show twice.
 	 */
 	if (call->batch.count && call->takeovers != set->takeovers)
 		call->batch.capacity = call->batch.count;

@@ -33,7 +33,8 @@ void service_post_at(struct job *job, uint64_t due);
 /* Runs the job when `fd` has the epoll `events`. A second call changes them, unless exclusive. */
 int service_watch(int fd, uint32_t events, struct job *job);
 
-/* False if `fd` is not the watched file any more. While that file is open, its job may still run.
+/*
+ * False if `fd` is not the watched file any more. While that file is open, its job may still run.
  */
 bool service_unwatch(int fd);
 

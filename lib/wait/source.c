@@ -12,7 +12,8 @@
 /* Each rest costs two wake-ups of the service thread, so they get longer while they recur. */
 #define FIRST_REST (5 * MILLISECOND)
 #define LONGEST_REST (SOURCE_NEGLECT / 2)
-/* A watcher that sleeps this often lets the service thread rest, and spares passing the watch.
+/*
+ * A watcher that sleeps this often lets the service thread rest, and spares passing the watch.
  */
 #define BUSY_WATCHER (2 * MILLISECOND)
 /* A change of host takes several system calls, so a vacancy is not filled at once. */
@@ -159,7 +160,8 @@ static void serve_sources(struct job *job)
 		rest();
 	}
 	lock_release(&sources.watch_lock);
-	/* The host's next wait will drain them, and learn where they stand among its other events.
+	/*
+	 * The host's next wait will drain them, and learn where they stand among its other events.
 	 */
 	if (!rests || !sources.host)
 		drain_all();

@@ -80,7 +80,8 @@ void waiter_keep_spares(bool keep)
 		own_fd_close(wake_fds.spares[--wake_fds.spare_count]);
 	lock_release(&wake_fds.lock);
 
-	/* The first is made now, so that a program with one thread never sees their number change.
+	/*
+	 * The first is made now, so that a program with one thread never sees their number change.
 	 */
 	int fd = keep ? take_wake_fd() : -1;
 	if (fd >= 0)

@@ -94,7 +94,8 @@ static bool read_rules_for(struct campaign *campaign, struct target *target,
 		target->has_bad_rules = master->has_bad_rules;
 		return !target->has_bad_rules;
 	}
-	/* A process with no socket yet will read for itself, so a guess need not stand in its way.
+	/*
+	 * A process with no socket yet will read for itself, so a guess need not stand in its way.
 	 */
 	if (!process->rules.bundle.size && !process_environment_is_intact(process->pid))
 		return true;

@@ -257,7 +257,8 @@ bool process_takes_orders(const struct process *process)
 		return process->ledger.takes_orders;
 	if (!process->library)
 		return false;
-	/* A file that is gone cannot be searched, but such a library has a ledger once it listens.
+	/*
+	 * A file that is gone cannot be searched, but such a library has a ledger once it listens.
 	 */
 	return process->library_is_replaced ? !process_listens(process->pid) : !lacks_sign(process);
 }

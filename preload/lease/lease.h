@@ -33,7 +33,8 @@ struct lease_terms {
 	struct record *record;
 	struct stall_history *stalls;
 	struct lane_calls *calls;
-	/* Posted when the lease has to be advanced, and when it is released, stranded or stopped.
+	/*
+	 * Posted when the lease has to be advanced, and when it is released, stranded or stopped.
 	 */
 	struct job *job;
 	bool has_fixed_buffer; /* the rule sizes the lane, and SO_SNDBUF does not */

@@ -35,7 +35,8 @@ bool is_owed_the_rest(const struct machine *machine)
 	       !has_died && machine->surely_reported == lane_status(machine).consumed;
 }
 
-/* An heir may read the same bytes from the leg, or has done so while a break kept FOLLOW from us.
+/*
+ * An heir may read the same bytes from the leg, or has done so while a break kept FOLLOW from us.
  */
 static bool copy_is_unsafe(const struct machine *machine)
 {

@@ -20,7 +20,8 @@
 /* On a reused lane, the notes of the switch wake nobody, and an idle end finds them at a tick. */
 #define SETTLING_TICKS 4
 #define LEAST_PATIENCE (10 * MILLISECOND)
-/* A lossless lane holds as much as the send buffer, so it can sit out a reader that lacks a core.
+/*
+ * A lossless lane holds as much as the send buffer, so it can sit out a reader that lacks a core.
  */
 #define LOSSLESS_PATIENCE (100 * MILLISECOND)
 /* A relay whose other side lacks a core looks crossed too, for a few time slices. */

@@ -17,7 +17,8 @@
 #define KNOWN_SETUP_FLAGS 0x13bffU
 #define NEWEST_KNOWN_VERSION 12
 
-/* The start of liburing's `struct io_uring`, which its inline functions have made part of its ABI.
+/*
+ * The start of liburing's `struct io_uring`, which its inline functions have made part of its ABI.
  */
 struct ring {
 	unsigned *kernel_head, *kernel_tail, *mask, *entries, *flags, *dropped, *array;
@@ -28,9 +29,14 @@ struct ring {
 /* These take a ring and up to five more words, which we pass on unread. */
 #define SUBMITTING_CALLS(X)                                                                        \
 	X(submit)                                                                                  \
-	X(submit_and_wait) X(submit_and_wait_timeout) X(submit_and_get_events)                     \
-		X(submit_and_wait_min_timeout) X(submit_and_wait_reg) X(wait_cqes)                 \
-			X(wait_cqe_timeout) X(wait_cqes_min_timeout)
+	X(submit_and_wait)                                                                         \
+	X(submit_and_wait_timeout)                                                                 \
+	X(submit_and_get_events)                                                                   \
+	X(submit_and_wait_min_timeout)                                                             \
+	X(submit_and_wait_reg)                                                                     \
+	X(wait_cqes)                                                                               \
+	X(wait_cqe_timeout)                                                                        \
+	X(wait_cqes_min_timeout)
 #define OPAQUE_CALLS(X) X(setup) X(enter) X(enter2) X(register) X(queue_init_mem)
 
 typedef int any_call(void *first, long a, long b, long c, long d, long e);
@@ -200,7 +206,8 @@ static void *find(const char *symbol)
 	return address;
 }
 
-/* A copy inside another object calls itself directly, and a newer one may have new ways to submit.
+/*
+ * A copy inside another object calls itself directly, and a newer one may have new ways to submit.
  */
 static bool can_be_watched(const void *linked)
 {

@@ -30,6 +30,7 @@ bool habit_repays_pairing(struct usage usage);
 
 void habit_note_pairing(habit_key key, bool was_wasted);
 
-/* False if pairing for young connections has lately been wasted, and this is not a moment to try.
+/*
+ * False if pairing for young connections has lately been wasted, and this is not a moment to try.
  */
 bool habit_allows_early_pairing(habit_key key);

@@ -49,7 +49,8 @@ static int blame_directory(struct pairing *pairing, int error)
 	return is_shortage ? error : give_up(pairing, REASON_BAD_DIRECTORY);
 }
 
-/* -ECONNREFUSED while this end does not know enough. The secret changes at the client's first send.
+/*
+ * -ECONNREFUSED while this end does not know enough. The secret changes at the client's first send.
  */
 static int learn_secret(struct pairing *pairing)
 {

@@ -22,7 +22,8 @@ _Static_assert(LOCAL_PROOF_WORD_BYTES == crypto_core_ristretto255_BYTES, "");
 _Static_assert(LOCAL_PROOF_WORD_BYTES == crypto_auth_hmacsha256_BYTES, "");
 _Static_assert(LOCAL_PROOF_WORD_BYTES == crypto_auth_hmacsha256_KEYBYTES, "");
 
-/* The sequence number's low bits are the finest clock, and the hardest to guess: they stay hidden.
+/*
+ * The sequence number's low bits are the finest clock, and the hardest to guess: they stay hidden.
  */
 void local_proof_name(const struct local_secret *secret, char name[LOCAL_NAME_BYTES])
 {

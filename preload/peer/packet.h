@@ -1,4 +1,5 @@
-/* The headers of a TCP packet that the kernel has shown us. Pure functions, which take any input.
+/*
+ * The headers of a TCP packet that the kernel has shown us. Pure functions, which take any input.
  */
 #pragma once
 

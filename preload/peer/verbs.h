@@ -10,8 +10,8 @@ extern const struct pairing_method verbs_offer, verbs_claim;
  * Opens an id on one of this host's addresses, or the wildcard, if the connection's two ends may
  * be paired. Otherwise the id stays closed.
  */
-enum reason verbs_pairing_bind(struct pairing *pairing, struct verbs_id *id, const struct address *address,
-			       verbs_event_fn *handle);
+enum reason verbs_pairing_bind(struct pairing *pairing, struct verbs_id *id,
+			       const struct address *address, verbs_event_fn *handle);
 
 /* Starts a transcript with a fresh nonce of this end's. */
 enum reason verbs_pairing_begin(const struct pairing *pairing, struct transcript *transcript);

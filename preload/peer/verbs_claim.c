@@ -17,7 +17,8 @@
 
 /* A host with RDMA rejects a request at once. One that lets it wait this long has none. */
 #define SILENCE (500 * MILLISECOND)
-/* Among several paths, one gets this part of the lane's patience, 250 ms, and more each time round.
+/*
+ * Among several paths, one gets this part of the lane's patience, 250 ms, and more each time round.
  */
 #define PATH_SHARE 8
 /* A trial gets this part of the lane's patience: 400 ms as a rule, in which a lost packet is

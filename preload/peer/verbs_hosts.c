@@ -6,7 +6,9 @@
 /* One silence may be a lost packet. */
 #define SILENCES_TO_SHUN 2
 #define SILENCE_MEMORY (30 * SECOND)
-/* A host may run some programs with rspreload and some without, so it is never given up for good. */
+/*
+ * A host may run some programs with rspreload and some without, so it is never given up for good.
+ */
 #define REJECTIONS_TO_DOUBT 2
 #define REJECTIONS_TO_DOUBT_A_PEER 16
 #define FIRST_PAUSE (250 * MILLISECOND)

@@ -59,7 +59,8 @@ static void add_queue_pair(crypto_auth_hmacsha256_state *state, const struct ver
 	add(state, end->hello, sizeof(end->hello));
 }
 
-static void sign_with(const struct transcript *transcript, enum label label, const void *more, size_t size, uint8_t mac[PROOF_BYTES])
+static void sign_with(const struct transcript *transcript, enum label label, const void *more,
+		      size_t size, uint8_t mac[PROOF_BYTES])
 {
 	static const char context[] = "rspreload verbs pairing";
 	const struct verbs_ends *ends = &transcript->ends;

@@ -23,11 +23,13 @@
 /* Long enough for the peer to have learnt that its lane is gone. */
 #define PAUSE_AFTER_LANE (100 * MILLISECOND)
 
-/* A period is a power of two, so one end's moments include all those of an end with a longer one.
+/*
+ * A period is a power of two, so one end's moments include all those of an end with a longer one.
  */
 #define SHORTEST_PERIOD (2 * SECOND)
 
-/* The period is a part of the time since the failures began. A peer that once paired is worth more.
+/*
+ * The period is a part of the time since the failures began. A peer that once paired is worth more.
  */
 static const struct {
 	unsigned share;

@@ -46,7 +46,8 @@ void stream_set_route(struct stream *stream, const struct route *route, bool con
 /* Fits it to the rules that are in force now, and to `rspreload off`. It waits for nothing. */
 void stream_heed_orders(struct stream *stream);
 
-/* These bracket connect(AF_UNSPEC). The second puts a new stream behind the socket's descriptors.
+/*
+ * These bracket connect(AF_UNSPEC). The second puts a new stream behind the socket's descriptors.
  */
 void stream_prepare_dissolving(struct stream *stream);
 void stream_start_over(struct stream *stream, int fd);
@@ -109,7 +110,8 @@ size_t stream_unread(struct stream *stream, int fd);
 size_t stream_unsent(struct stream *stream);
 MUST_CHECK int stream_take_error(struct stream *stream);
 
-/* After a recvmsg() that we carried: adds TCP_INQ's control message, in `room` bytes, if it is on.
+/*
+ * After a recvmsg() that we carried: adds TCP_INQ's control message, in `room` bytes, if it is on.
  */
 void stream_add_hint(struct stream *stream, int fd, struct msghdr *message, size_t room);
 void stream_load_hint_wish(struct stream *stream, int fd);

@@ -148,7 +148,8 @@ START_TEST(a_round_trip_costs_one_request_each_way)
 		await(end_recv(&a, 16, 0) == 16);
 	}
 	const struct verbs_lane *lane = verbs_lane_of(a.lane);
-	/* A plain lane returns credits in messages of their own. On iWARP a message is a request.
+	/*
+	 * A plain lane returns credits in messages of their own. On iWARP a message is a request.
 	 */
 	uint64_t returns = lane->settings.recoverable ? 1 : trips / (lane->in.credits / 2);
 	ck_assert_uint_le(lane->queue.requests, (trips << lane->iwarp) + returns);

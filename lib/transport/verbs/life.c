@@ -350,7 +350,8 @@ static int create_queue_pair(struct verbs_lane *lane)
 	return 0;
 }
 
-/* An adapter's queues lock memory too, and it gives the same error when it has run out of either.
+/*
+ * An adapter's queues lock memory too, and it gives the same error when it has run out of either.
  */
 static enum verbs_shortage why_no_queue(struct verbs_lane *lane)
 {

@@ -108,7 +108,7 @@ static struct fabric describe_fabric(const struct verbs_setup *setup)
 					 : cm->route.path_rec->traffic_class,
 		.port = cm->port_num,
 		.mtu = verbs_is_iwarp(cm) ? largest_mtu(setup)
-				    : limit_mtu(path_mtu(cm), cm_path_changes(cm)->mtu),
+					  : limit_mtu(path_mtu(cm), cm_path_changes(cm)->mtu),
 	};
 }
 

@@ -403,7 +403,8 @@ static void before_fork(void)
 					       from->path,
 					       from->lane_path,
 					       from->reason,
-from->option, from->fabric};
+					       from->option,
+					       from->fabric};
 		copy->local = slot->local;
 		copy->peer = slot->peer;
 		copy->fd = slot->fd;

@@ -1,4 +1,5 @@
-/* What keeps a connection on TCP under REASON_SOCKET_OPTION. Other versions read it: only append.
+/*
+ * What keeps a connection on TCP under REASON_SOCKET_OPTION. Other versions read it: only append.
  */
 #pragma once
 

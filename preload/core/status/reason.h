@@ -44,12 +44,12 @@ enum reason {
 	REASON_BAD_PEER,	 /* the peer broke the protocol */
 	REASON_NO_DIRECTORY,	 /* the peer is outside our namespace: no directory, and no key */
 	REASON_BAD_DIRECTORY,	 /* the shared directory cannot be used */
-	REASON_UNPROVED,    /* the kernel has not shown the numbers that name it through a NAT */
-	REASON_WRONG_PROOF, /* somebody answered in the directory who is not the peer */
-	REASON_CUT_OFF,	    /* the TCP connection's own packets get no answer */
-	REASON_RELOADED,    /* a reload gave it a rule that its lane does not fit */
-	REASON_LARGE_PACKETS,	 /* the RDMA path drops packets of the full size */
-	REASON_OLD_KERNEL, /* the kernel is older than any that we know to be safe */
+	REASON_UNPROVED,      /* the kernel has not shown the numbers that name it through a NAT */
+	REASON_WRONG_PROOF,   /* somebody answered in the directory who is not the peer */
+	REASON_CUT_OFF,	      /* the TCP connection's own packets get no answer */
+	REASON_RELOADED,      /* a reload gave it a rule that its lane does not fit */
+	REASON_LARGE_PACKETS, /* the RDMA path drops packets of the full size */
+	REASON_OLD_KERNEL,    /* the kernel is older than any that we know to be safe */
 	REASON_COUNT,
 };
 
