@@ -13,6 +13,7 @@
 #define LOSS 2
 #define TOP_SCORE 8
 #define LONGEST_REST 128
+#define BUSY_REST 7
 /* Reading the thread's CPU clock is a system call. */
 #define SLEEPS_PER_SAMPLE 32
 
@@ -35,7 +36,7 @@ void spin_note_woken_peer(void)
 	habit.woke_peer = true;
 }
 
-uint64_t spin_budget(uint64_t limit)
+uint64_t spin_budget(uint64_t limit, bool is_busy)
 {
 	/* Across a fabric, a sender cannot tell whether it has woken anybody. */
 	bool peer_slept = habit.woke_peer || sources_reach_other_hosts();
@@ -48,6 +49,8 @@ uint64_t spin_budget(uint64_t limit)
 	}
 	if (limit != DEFAULT_SPIN)
 		return limit;
+	if (peer_slept && is_busy)
+		return LONGEST_BUDGET;
 	/* The waker pays about half as much again. */
 	uint64_t cost = atomic_load_explicit(&sleep_cost, memory_order_relaxed) * 3 / 2;
 	return size_min((cost > SHORTEST_BUDGET ? cost : SHORTEST_BUDGET) << peer_slept,
@@ -66,6 +69,16 @@ void spin_record(bool paid)
 		record->rest_left = record->rest =
 			(unsigned)size_min(2 * record->rest + 1, LONGEST_REST);
 	}
+}
+
+/* Two ends that answer each other this soon must try often, or they never both spin at once. */
+void spin_note_busy_wait(uint64_t duration)
+{
+	struct record *record = habit.current;
+	unsigned longest = record == &habit.records[true] ? 0 : BUSY_REST;
+
+	if (duration <= LONGEST_BUDGET && record->rest_left > longest)
+		record->rest_left = record->rest = longest;
 }
 
 static uint64_t thread_cpu_time(void)

@@ -7,8 +7,9 @@
  * again.
  *
  * A thread that has just woken its peer has a score of its own and twice the budget, because the
- * answer cannot come before the peer is up. That is also how two ends that both sleep get back to
- * both spinning.
+ * answer cannot come before the peer is up. If it is also *busy*, with hardly a pause between its
+ * waits, it gets the longest budget: two ends that both sleep get back to both spinning only if one
+ * of them sits out a whole wake-up, however slow.
  */
 #pragma once
 
@@ -19,8 +20,11 @@
 void spin_note_woken_peer(void);
 
 /* How long this wait may spin under the endpoints' `limit`. Unless 0, spin_record() follows. */
-uint64_t spin_budget(uint64_t limit);
+uint64_t spin_budget(uint64_t limit, bool is_busy);
 void spin_record(bool paid);
+
+/* After spin_budget() and a sleep: how long a busy thread's wait took. */
+void spin_note_busy_wait(uint64_t duration);
 
 /* Around a sleep that may be measured: pass the first one's result to the second. */
 uint64_t spin_begin_sleep(void);

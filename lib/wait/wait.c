@@ -13,6 +13,8 @@
 #define LOST_YIELD_PENALTY_LIMIT SECOND
 /* On a shared core, how often to try whether silent spinning works again. */
 #define CROWDED_WAITS 64
+/* A thread is busy if it waits again this soon. */
+#define BUSY_PAUSE (40 * MICROSECOND)
 
 /* A thread in a tight loop over lanes asks the kernel only this often, once it has been quiet. */
 #define KERNEL_INTERVAL (50 * MICROSECOND)
@@ -23,7 +25,7 @@ static _Thread_local struct {
 	unsigned crowded; /* waits left in which to yield at once */
 	uint64_t no_yield_until;
 	unsigned quiet_waits; /* in a row, close together, with nothing from the kernel */
-	uint64_t last_wait, kernel_asked;
+	uint64_t last_wait, kernel_asked, last_ended;
 } habit __attribute__((tls_model("initial-exec")));
 
 static void wake_wait(struct listener *listener)
@@ -212,14 +214,23 @@ int wait_run(struct wait *wait)
 	INVARIANT(guard.depth);
 	sources_attend();
 	int ready = look_first(wait);
-	if (ready || !wait->timeout)
+	if (ready || !wait->timeout) {
+		habit.last_ended = start;
 		return ready;
+	}
 
 	uint64_t deadline = clock_add(start, wait->timeout);
-	uint64_t budget = wait->spin ? spin_budget(wait->spin) : 0;
+	bool is_busy = start - habit.last_ended < BUSY_PAUSE;
+	uint64_t budget = wait->spin ? spin_budget(wait->spin, is_busy) : 0;
 	if (budget) {
 		ready = spin(wait, size_min(deadline, clock_add(start, budget)));
 		spin_record(ready);
 	}
-	return ready ? ready : sleep_until_ready(wait, deadline);
+	if (!ready) {
+		ready = sleep_until_ready(wait, deadline);
+		if (ready > 0 && is_busy && wait->spin)
+			spin_note_busy_wait(wait->now - start);
+	}
+	habit.last_ended = wait->now;
+	return ready;
 }
