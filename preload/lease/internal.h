@@ -22,6 +22,7 @@ struct lease {
 	struct lease_terms terms;
 	struct wishes wishes;	/* the connection's, with the lease's own reason to leave */
 	enum reason own_reason; /* REASON_NONE while it has none */
+	bool watches_leg;
 	uint32_t watched_events;
 
 	_Atomic bool starved; /* a sender has found no room, and has not been told of any since */

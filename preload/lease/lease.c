@@ -43,6 +43,7 @@ struct lease *lease_create(const struct lease_terms *terms, struct lane *lane)
 		pool_give(&lease_pool, lease);
 		return NULL;
 	}
+	lease->watches_leg = true;
 	lease_finish_resize(lease);
 	lease_timers_start(lease);
 	return lease;
@@ -75,14 +76,16 @@ void lease_watch_leg(struct lease *lease)
 	uint32_t events = machine_leg_interest(&lease->machine) | EPOLLET;
 
 	if (events != lease->watched_events && !lease->stopped)
-		service_watch(lease->terms.leg->fd, events, lease->terms.job);
+		lease->watches_leg |=
+			!service_watch(lease->terms.leg->fd, events, lease->terms.job);
 	lease->watched_events = events;
 }
 
 void lease_unwatch_leg(struct lease *lease)
 {
-	if (lease->watched_events && !lease->stopped && !service_unwatch(lease->terms.leg->fd))
+	if (lease->watches_leg && !service_unwatch(lease->terms.leg->fd))
 		lease->terms.leg->has_stray_watch = true;
+	lease->watches_leg = false;
 	lease->watched_events = 0;
 }
 
