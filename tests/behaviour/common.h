@@ -24,6 +24,13 @@
 #define PATIENCE_MS 10000
 #define MOMENT_MS 20
 
+/* It has a thread of its own, and lets no child of a threaded process start one. */
+#ifdef __SANITIZE_THREAD__
+#define HAS_THREAD_SANITIZER true
+#else
+#define HAS_THREAD_SANITIZER false
+#endif
+
 /* Check's own assertions write to a file each time, which changes errno and takes a descriptor. */
 #define expect(call, value) check_result(__FILE__, __LINE__, #call, (long)(call), (long)(value), 0)
 #define expect_error(call, error) check_result(__FILE__, __LINE__, #call, (long)(call), -1, error)

@@ -137,7 +137,7 @@ foreach transport, rules : {'tcp': '', 'shm': 'auto any *:*', 'verbs': 'auto any
   test('behaviour-reuse-' + transport, reuse,
     env: common_env + lane_env[transport] + {'RSPRELOAD_RULES': rules},
     depends: librspreload,
-    suite: {'tcp': ['host'], 'shm': ['host', 'tsan'], 'verbs': ['verbs']}[transport],
+    suite: {'tcp': ['host'], 'shm': ['host', 'tsan'], 'verbs': ['verbs', 'long']}[transport],
     timeout: 400)
 endforeach
 

@@ -216,11 +216,13 @@ Suite *test_suite(void)
 	TCase *all = ADD_CASE(suite, "reuse", WITH_NOTHING, every_worker_reuses_lanes,
 			      a_reused_lane_shows_nothing_of_its_last_connection,
 			      a_connection_that_ends_before_its_lease_harms_no_other,
-			      a_killed_worker_costs_only_its_own_lanes,
-			      a_child_takes_none_of_its_parents_spares, a_reused_lane_can_be_left,
-			      spares_do_not_keep_a_namespace_from_being_made);
+			      a_killed_worker_costs_only_its_own_lanes, a_reused_lane_can_be_left);
 
 	tcase_set_timeout(all, 120);
+	if (!HAS_THREAD_SANITIZER) {
+		tcase_add_test(all, a_child_takes_none_of_its_parents_spares);
+		tcase_add_test(all, spares_do_not_keep_a_namespace_from_being_made);
+	}
 	/* It takes a second user, which a user namespace may lack. Verbs proves the key instead. */
 	uid_t user = (uid_t)setfsuid(NOBODY);
 	if (setfsuid(user) == NOBODY && !verbs_expected())

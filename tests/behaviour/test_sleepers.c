@@ -158,10 +158,9 @@ static void expect_outcome(struct sleeper *sleeper, enum outcome outcome)
 static void wake(struct sleeper *sleeper, enum outcome how)
 {
 	expect(sleeper->outcome, ASLEEP);
-#ifdef __SANITIZE_THREAD__
 	/* It holds a signal back until the thread next calls libc. */
-	how = how == BY_SIGNAL ? BY_LANE : how;
-#endif
+	if (HAS_THREAD_SANITIZER && how == BY_SIGNAL)
+		how = BY_LANE;
 	if (how == BY_LANE)
 		put(sleeper->pair.client.fd, "x");
 	else if (how == BY_OWN_EVENT)

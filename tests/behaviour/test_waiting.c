@@ -485,8 +485,10 @@ Suite *test_suite(void)
 	tcase_add_loop_test(switching,
 			    a_registration_lasts_from_before_the_connect_to_after_the_lane, 0, 3);
 	ADD_CASE(suite, "leaving", WITH_A_LANE, room_after_a_lack_is_an_edge,
-		 a_registration_follows_the_open_file, an_inherited_set_works,
-		 a_set_that_is_passed_on_works, a_closed_lane_burns_nothing,
-		 a_thread_that_never_sleeps_still_hands_back);
+		 a_registration_follows_the_open_file, a_set_that_is_passed_on_works,
+		 a_closed_lane_burns_nothing);
+	if (!HAS_THREAD_SANITIZER)
+		ADD_CASE(suite, "forking", WITH_A_LANE, an_inherited_set_works,
+			 a_thread_that_never_sleeps_still_hands_back);
 	return suite;
 }

@@ -70,7 +70,8 @@ class Shortages(unittest.TestCase):
                     if injected and not expected.issuperset(reasons[:1]):
                         misnamed.append((role, step, injected, reasons[0]))
         self.assertEqual(misnamed, [])
-        self.assertIn("no-descriptors", found)
+        # Which shortages a sample of the steps meets is a matter of chance.
+        self.assertTrue(found & ({"no-descriptors"} if STRIDE == 1 else SHORTAGES), found)
         return found
 
     def test_each_step_fails_once(self):
