@@ -93,7 +93,7 @@ static void log_outcome(const struct pairing *pairing, const struct lane *lane, 
 		return;
 	address_format(&pairing->local, local);
 	address_format(&pairing->peer, peer);
-	if (reason == REASON_NONE)
+	if (lane && reason == REASON_NONE)
 		log_line("%s to %s has a lane over %s", local, peer, lane->ops->name);
 	else
 		log_line("%s to %s stays on tcp: %s", local, peer, reason_name(reason));
