@@ -9,9 +9,12 @@ endif
 
 # Each scenario runs over shared memory here, and over verbs between two hosts. Emulation is slow,
 # so only these few do that in every run.
-in_every_lab_run = ['routing', 'redis', 'iperf3', 'nginx', 'memcached']
+in_every_lab_run = ['redis', 'iperf3']
 quick = ['redis', 'iperf3', 'memcached']
-others = ['haproxy', 'postgresql', 'sockperf', 'curl', 'runtimes', 'inheritors', 'mariadb', 'grpc']
+others = [
+  'routing', 'nginx', 'memcached', 'haproxy', 'postgresql', 'sockperf', 'curl', 'runtimes',
+  'inheritors', 'mariadb', 'grpc',
+]
 # These need the packages of the group `services`, which CI does not install.
 services = ['messaging', 'pgbouncer', 'proxies', 'rsync', 'web_servers']
 

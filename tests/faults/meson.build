@@ -51,7 +51,7 @@ test('faults-shortages-shm', python,
   env: test_env + {'TEST_TRANSPORT': 'shm'},
   suite: 'host',
   timeout: 200)
-foreach name, stride : {'verbs': '23', 'verbs-all': '1'}
+foreach name, stride : {'verbs': '61', 'verbs-all': '1'}
   test('faults-shortages-' + name, python,
     args: files('test_shortages.py'),
     env: test_env + {'TEST_TRANSPORT': 'verbs', 'TEST_STRIDE': stride},

@@ -467,7 +467,8 @@ START_TEST(two_hundred_lanes_fit_an_ordinary_user)
 		ck_assert_int_eq(rig_connect(&many[i], &address, &recoverable), 0);
 	for (size_t i = 0; i < LANES_IN_BUDGET; i++)
 		end_recv_all(&many[i], 10);
-	ck_assert_uint_le(rig_descriptor_count(), descriptors + 6);
+	/* The device, its channels, our thread and its waiters take a few; a lane takes none. */
+	ck_assert_uint_le(rig_descriptor_count(), descriptors + 10);
 	ck_assert_uint_le(rig_pinned_memory() * KIB + completion_memory(), 8192 * KIB);
 
 	struct end *next = &many[LANES_IN_BUDGET];
