@@ -4,8 +4,12 @@
  * hidden id on the same channel that resolves a local address, which sends nothing and soon gives
  * an event. Whoever fetches that event gets the note instead, and destroys the carrier.
  */
+#include <ifaddrs.h>
+#include <net/if.h>
+
 #include "base/clock.h"
 #include "cm/id.h"
+#include "cm/verb.h"
 
 /* A kernel thread queues the carrier's event. This bounds the wait for it. */
 #define ARRIVAL_LIMIT (100 * MILLISECOND)
@@ -25,23 +29,46 @@ static int write_to_kernel(struct cm_id *id, struct cm_note note)
 			 offsetof(struct ucma_abi_write_cm_event, param.ud.reserved2), 0);
 }
 
+static int resolve(struct cm_id *carrier, const struct sockaddr *destination)
+{
+	struct ucma_abi_resolve_ip command = {.id = carrier->handle, .timeout_ms = 1};
+
+	memcpy(&command.dst_addr, destination,
+	       destination->sa_family == AF_INET ? sizeof(struct sockaddr_in)
+						 : sizeof(struct sockaddr_in6));
+	return cm_tell(carrier->public.channel, UCMA_CMD_RESOLVE_IP, &command);
+}
+
+/* An address of this host needs no route and no neighbour, so resolving it sends nothing. */
+static int resolve_own_address(struct cm_id *carrier)
+{
+	struct ifaddrs *all;
+	int error = -ENODEV;
+
+	if (getifaddrs(&all))
+		return cm_last_error();
+	for (const struct ifaddrs *entry = all; entry && error; entry = entry->ifa_next)
+		if (entry->ifa_addr && !(entry->ifa_flags & IFF_LOOPBACK) &&
+		    (entry->ifa_addr->sa_family == AF_INET ||
+		     entry->ifa_addr->sa_family == AF_INET6))
+			error = resolve(carrier, entry->ifa_addr);
+	freeifaddrs(all);
+	return error;
+}
+
 /*
- * The wildcard resolves to any device, but the kernel refuses that for iWARP. A multicast address
- * needs no neighbour, so it too sends nothing. With no device left, loopback gives an error event.
+ * The wildcard resolves to any device, but the kernel refuses that for iWARP. With no device left,
+ * loopback gives an error event.
  */
 static int provoke_event(struct cm_id *carrier)
 {
-	struct ucma_abi_resolve_ip command = {.id = carrier->handle, .timeout_ms = 1};
 	struct sockaddr_in destination = {.sin_family = AF_INET};
+	int error = resolve(carrier, (struct sockaddr *)&destination);
 
-	memcpy(&command.dst_addr, &destination, sizeof(destination));
-	int error = cm_tell(carrier->public.channel, UCMA_CMD_RESOLVE_IP, &command);
-	if (error != -ENODEV && error != -EINVAL)
-		return error;
-	destination.sin_addr.s_addr =
-		htobe32(error == -EINVAL ? INADDR_ALLHOSTS_GROUP : INADDR_LOOPBACK);
-	memcpy(&command.dst_addr, &destination, sizeof(destination));
-	return cm_tell(carrier->public.channel, UCMA_CMD_RESOLVE_IP, &command);
+	if (error == -EINVAL)
+		return resolve_own_address(carrier);
+	destination.sin_addr.s_addr = htobe32(INADDR_LOOPBACK);
+	return error == -ENODEV ? resolve(carrier, (struct sockaddr *)&destination) : error;
 }
 
 /* Counts the notes that were fetched, to tell a writer that its own may have been. */
