@@ -31,9 +31,9 @@ static const struct verbs_settings plain_defaults = {
 	.recv_buffer = 128 * 1024,
 };
 
-/* Small queues, since an adapter locks memory for them. */
+/* An adapter locks memory for queues. With 75 completion entries each, 200 lanes fit in 8 MiB. */
 static const struct verbs_settings recoverable_defaults = {
-	.send_queue = 24,
+	.send_queue = 19,
 	.recv_queue = 56,
 	.inline_bytes = 64,
 	.send_buffer = 256 * 1024,
