@@ -19,7 +19,7 @@
 
 /* An item goes cold when it has been idle for both. Waking it costs its peer a system call. */
 #define HOT_PASSES 16
-#define HOT_TIME (500 * MICROSECOND)
+#define HOT_TIME (4 * MILLISECOND)
 /* Or when this many waits have ended without it: looking that often costs as much as the call. */
 #define HOT_RETURNS 128
 /* A time further ahead is from a peer with another clock, or one that lies. */

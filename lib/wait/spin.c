@@ -8,22 +8,20 @@
 /* The bounds of a default budget, whatever is measured. */
 #define SHORTEST_BUDGET (12 * MICROSECOND)
 #define LONGEST_BUDGET (100 * MICROSECOND)
-/* A spin in vain loses its whole budget, and one that pays saves about half. */
-#define GAIN 1
-#define LOSS 2
-#define TOP_SCORE 8
+/* Enough for a few tries at getting two ends that sleep back to spinning. */
+#define TOP_BALANCE (350 * MICROSECOND)
 #define LONGEST_REST 128
-#define BUSY_REST 7
 /* Reading the thread's CPU clock is a system call. */
 #define SLEEPS_PER_SAMPLE 32
 
-struct record {
-	int score;
-	unsigned rest, rest_left; /* in waits */
+/* In waits. */
+struct rest {
+	unsigned length, left;
 };
 
 static _Thread_local struct {
-	struct record records[2], *current;
+	struct rest rests[2], *current; /* by whether the peer slept */
+	uint64_t balance;
 	bool woke_peer;
 	unsigned sleeps;
 } habit __attribute__((tls_model("initial-exec")));
@@ -36,49 +34,46 @@ void spin_note_woken_peer(void)
 	habit.woke_peer = true;
 }
 
+/* The waker pays about as much as the sleeper. */
+static uint64_t worth_of_spin(void)
+{
+	uint64_t cost = atomic_load_explicit(&sleep_cost, memory_order_relaxed) * 2;
+
+	return cost > SHORTEST_BUDGET ? cost : SHORTEST_BUDGET;
+}
+
 uint64_t spin_budget(uint64_t limit, bool is_busy)
 {
 	/* Across a fabric, a sender cannot tell whether it has woken anybody. */
 	bool peer_slept = habit.woke_peer || sources_reach_other_hosts();
-	struct record *record = habit.current = &habit.records[peer_slept];
+	struct rest *rest = habit.current = &habit.rests[peer_slept];
 
 	habit.woke_peer = false;
-	if (record->rest_left) {
-		record->rest_left--;
+	if (rest->left) {
+		rest->left--;
 		return 0;
 	}
 	if (limit != DEFAULT_SPIN)
 		return limit;
 	if (peer_slept && is_busy)
 		return LONGEST_BUDGET;
-	/* The waker pays about half as much again. */
-	uint64_t cost = atomic_load_explicit(&sleep_cost, memory_order_relaxed) * 3 / 2;
-	return size_min((cost > SHORTEST_BUDGET ? cost : SHORTEST_BUDGET) << peer_slept,
-			LONGEST_BUDGET);
+	return size_min(worth_of_spin() << peer_slept, LONGEST_BUDGET);
 }
 
-void spin_record(bool paid)
+void spin_record(uint64_t limit, uint64_t spent, bool has_found)
 {
-	struct record *record = habit.current;
+	struct rest *rest = habit.current;
+	uint64_t worth = limit == DEFAULT_SPIN ? worth_of_spin() : limit;
+	uint64_t means = habit.balance + (has_found ? worth : 0);
 
-	if (paid) {
-		record->score += record->score < TOP_SCORE ? GAIN : 0;
-		record->rest /= 2;
-	} else if ((record->score -= LOSS) < 0) {
-		record->score = 0;
-		record->rest_left = record->rest =
-			(unsigned)size_min(2 * record->rest + 1, LONGEST_REST);
+	if (spent > means) {
+		habit.balance = 0;
+		rest->left = rest->length = (unsigned)size_min(2 * rest->length + 1, LONGEST_REST);
+		return;
 	}
-}
-
-/* Two ends that answer each other this soon must try often, or they never both spin at once. */
-void spin_note_busy_wait(uint64_t duration)
-{
-	struct record *record = habit.current;
-	unsigned longest = record == &habit.records[true] ? 0 : BUSY_REST;
-
-	if (duration <= LONGEST_BUDGET && record->rest_left > longest)
-		record->rest_left = record->rest = longest;
+	habit.balance = size_min(means - spent, TOP_BALANCE + worth);
+	if (has_found && spent <= worth)
+		rest->length /= 2;
 }
 
 static uint64_t thread_cpu_time(void)

@@ -24,6 +24,7 @@
 static _Thread_local struct {
 	unsigned crowded; /* waits left in which to yield at once */
 	uint64_t no_yield_until;
+	uint64_t lent;	      /* the part of this spin in which other threads had the core */
 	unsigned quiet_waits; /* in a row, close together, with nothing from the kernel */
 	uint64_t last_wait, kernel_asked, last_ended;
 } habit __attribute__((tls_model("initial-exec")));
@@ -101,6 +102,7 @@ static bool yield(struct wait *wait)
 	if (took > LOST_YIELD)
 		habit.no_yield_until =
 			wait->now + size_min(took * LOST_YIELD_PENALTY, LOST_YIELD_PENALTY_LIMIT);
+	habit.lent += took > SHARED_CORE_YIELD ? took - SHARED_CORE_YIELD : 0;
 	return took > SHARED_CORE_YIELD;
 }
 
@@ -223,14 +225,12 @@ int wait_run(struct wait *wait)
 	bool is_busy = start - habit.last_ended < BUSY_PAUSE;
 	uint64_t budget = wait->spin ? spin_budget(wait->spin, is_busy) : 0;
 	if (budget) {
+		habit.lent = 0;
 		ready = spin(wait, size_min(deadline, clock_add(start, budget)));
-		spin_record(ready);
+		spin_record(wait->spin, wait->now - start - habit.lent, ready);
 	}
-	if (!ready) {
+	if (!ready)
 		ready = sleep_until_ready(wait, deadline);
-		if (ready > 0 && is_busy && wait->spin)
-			spin_note_busy_wait(wait->now - start);
-	}
 	habit.last_ended = wait->now;
 	return ready;
 }
