@@ -18,15 +18,30 @@ lib_internal_dep = declare_dependency(
   include_directories: lib_includes,
   dependencies: [threads, ibverbs, libnl])
 
+# A call passes through a dozen small files, so what is shipped is optimised as one. It has its own
+# copy of the code, since the tests, which link the archives, would each take as long to link.
+whole_program_args = []
+lib_shipped = lib_internal
+if (cc.get_id() == 'gcc' and not get_option('invariants') and get_option('b_sanitize') == 'none'
+    and not get_option('b_lto'))
+  whole_program_args = ['-flto=auto']
+  lib_shipped = static_library('shipped', lib_sources,
+    include_directories: lib_includes,
+    c_args: [whole_program_args, '-fno-semantic-interposition'],
+    dependencies: [threads, ibverbs, libnl],
+    pic: true)
+endif
+
 rdmacm_version = '1.5.0'
 rdmacm_libdir = get_option('replace_system') ? get_option('libdir') : private_libdir
 rdmacm_map = meson.current_source_dir() / 'librdmacm.map'
 
 # It cannot be unloaded, since its thread may still be running.
 librdmacm = shared_library('rdmacm',
-  link_whole: lib_internal,
+  link_whole: lib_shipped,
   dependencies: [threads, ibverbs, libnl],
-  link_args: ['-Wl,--version-script=' + rdmacm_map, '-Wl,-Bsymbolic-functions', '-Wl,-z,nodelete'],
+  link_args: [whole_program_args, prefix_maps,
+    '-Wl,--version-script=' + rdmacm_map, '-Wl,-Bsymbolic-functions', '-Wl,-z,nodelete'],
   link_depends: rdmacm_map,
   version: rdmacm_version,
   install: true,

@@ -21,13 +21,8 @@ preload_internal_dep = declare_dependency(
   include_directories: preload_includes,
   dependencies: [lib_internal_dep, sodium])
 
-# A call passes through a dozen small files, so what is shipped is optimised as one. It has its own
-# copy of the code, since the tests, which link the archives, would each take as long to link.
-whole_program_args = []
 preload_code = preload_internal
-if (cc.get_id() == 'gcc' and not get_option('invariants') and get_option('b_sanitize') == 'none'
-    and not get_option('b_lto'))
-  whole_program_args = ['-flto=auto']
+if whole_program_args.length() > 0
   preload_code = static_library('whole', lib_sources, preload_sources, rules_sources, status_sources,
     include_directories: preload_includes,
     c_args: whole_program_args,

@@ -2,9 +2,6 @@
 
 #include <limits.h>
 
-/* The kernel moves no more in one call. */
-#define TRANSFER_LIMIT ((size_t)0x7ffff000)
-
 int io_init(struct io *io, const struct iovec *vector, size_t count)
 {
 	size_t total = 0;
@@ -18,7 +15,7 @@ int io_init(struct io *io, const struct iovec *vector, size_t count)
 			return -EINVAL;
 		if (vector[i].iov_len && !vector[i].iov_base)
 			return -EFAULT;
-		total = size_min(total + vector[i].iov_len, TRANSFER_LIMIT);
+		total = size_min(total + vector[i].iov_len, IO_LIMIT);
 	}
 	*io = (struct io){.part = vector, .parts = count, .left = total};
 	return 0;

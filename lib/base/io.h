@@ -1,11 +1,15 @@
 /* A position in the caller's buffers, which moves on as bytes are copied. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <string.h>
 #include <sys/uio.h>
 
 #include "base/sys.h"
+
+/* The kernel moves no more in one call. */
+#define IO_LIMIT ((size_t)0x7ffff000)
 
 struct io {
 	const struct iovec *part; /* the current buffer */
@@ -16,6 +20,17 @@ struct io {
 
 /* Checks the vector as the kernel does: 0, -EINVAL or -EFAULT. */
 int io_init(struct io *io, const struct iovec *vector, size_t count);
+
+/* Whether one buffer has bytes and needs no check, so that io_of() may stand for io_init(). */
+static inline bool io_is_simple(const void *buffer, size_t size)
+{
+	return buffer && size - 1 < IO_LIMIT;
+}
+
+static inline struct io io_of(const struct iovec *part)
+{
+	return (struct io){.part = part, .parts = 1, .left = part->iov_len};
+}
 
 /* These move `size` bytes, which is at most io->left. */
 void io_take_scattered(struct io *io, void *to, size_t size);

@@ -1,10 +1,7 @@
 #include "wait/blocking.h"
 
-#include <pthread.h>
 #include <unistd.h>
 
-#include "base/guard.h"
-#include "wait/descriptor.h"
 #include "wait/wait.h"
 
 #define ALWAYS_REPORTED (POLLERR | POLLHUP)
@@ -143,16 +140,14 @@ static bool may_wait(const struct endpoint *endpoint, int flags)
 	       !atomic_load_explicit(&endpoint->nonblocking, memory_order_relaxed);
 }
 
-ssize_t blocking_send(struct endpoint *endpoint, int fd, struct io *io, int flags)
+ssize_t blocking_send_rest(struct endpoint *endpoint, int fd, struct io *io, int flags,
+			   ssize_t result)
 {
 	struct block block;
 	size_t moved = 0;
-	ssize_t result;
 
 	block.endpoint = NULL;
-	flags &= ~IO_KEEP_ERROR;
 	for (;;) {
-		result = endpoint->ops->send(endpoint, io, flags | (moved ? IO_KEEP_ERROR : 0));
 		if (result >= 0) {
 			moved += (size_t)result;
 			if (!io->left || !result)
@@ -161,6 +156,7 @@ ssize_t blocking_send(struct endpoint *endpoint, int fd, struct io *io, int flag
 			   (result = wait_for(&block, endpoint, fd, POLLOUT, false))) {
 			break;
 		}
+		result = endpoint->ops->send(endpoint, io, flags | (moved ? IO_KEEP_ERROR : 0));
 	}
 	/* An epoll item that was armed while there was room has to be armed again. */
 	if (result == -EAGAIN)
@@ -203,25 +199,36 @@ static ssize_t recv_nothing(struct endpoint *endpoint, int fd, struct io *io, in
 	return end(&block, 0, 0);
 }
 
-ssize_t blocking_recv(struct endpoint *endpoint, int fd, struct io *io, int flags)
+/* How many of `size` bytes a recv has to wait for. */
+static size_t target_of(const struct endpoint *endpoint, size_t size, int flags)
 {
 	size_t low_water = atomic_load_explicit(&endpoint->low_water, memory_order_relaxed);
-	size_t target = flags & MSG_WAITALL ? io->left : size_min(low_water, io->left);
+
+	if (endpoint->ops->kind == ENDPOINT_DATAGRAM)
+		return 0;
+	return flags & MSG_WAITALL ? size : size_min(low_water, size);
+}
+
+ssize_t blocking_look(struct endpoint *endpoint, int fd, struct io *io, int flags)
+{
+	size_t target = target_of(endpoint, io->left, flags);
+
+	flags &= ~MSG_WAITALL;
+	if (!io->left && endpoint->ops->kind != ENDPOINT_DATAGRAM)
+		return recv_nothing(endpoint, fd, io, flags);
+	return peek(endpoint, fd, io, flags, target);
+}
+
+ssize_t blocking_recv_rest(struct endpoint *endpoint, int fd, struct io *io, int flags,
+			   ssize_t result)
+{
+	size_t target = target_of(endpoint, io->left + (result > 0 ? (size_t)result : 0), flags);
 	struct block block;
 	size_t moved = 0;
-	ssize_t result;
 
-	flags &= ~(IO_KEEP_ERROR | MSG_WAITALL);
-	if (endpoint->ops->kind == ENDPOINT_DATAGRAM)
-		target = 0;
-	else if (unlikely(!io->left))
-		return recv_nothing(endpoint, fd, io, flags);
-	if (unlikely(flags & MSG_PEEK))
-		return peek(endpoint, fd, io, flags, target);
-
+	flags &= ~MSG_WAITALL;
 	block.endpoint = NULL;
 	for (;;) {
-		result = endpoint->ops->recv(endpoint, io, flags | (moved ? IO_KEEP_ERROR : 0));
 		if (result >= 0) {
 			moved += (size_t)result;
 			if (moved >= target || !result)
@@ -230,6 +237,7 @@ ssize_t blocking_recv(struct endpoint *endpoint, int fd, struct io *io, int flag
 			   (result = wait_for(&block, endpoint, fd, POLLIN, false))) {
 			break;
 		}
+		result = endpoint->ops->recv(endpoint, io, flags | (moved ? IO_KEEP_ERROR : 0));
 	}
 	return end(&block, moved, result);
 }
@@ -243,37 +251,7 @@ int blocking_wait(struct endpoint *endpoint, int fd, uint32_t events, uint64_t d
 	return (int)end(&block, 0, wait_once(&block));
 }
 
-struct reference {
-	struct undo undo;
-	struct endpoint *endpoint;
-};
-
-static void drop_reference(struct undo *undo)
+void blocking_drop_reference(struct undo *undo)
 {
-	endpoint_put(container_of(undo, struct reference, undo)->endpoint);
-}
-
-ssize_t blocking_call(int fd, ssize_t (*body)(struct endpoint *endpoint, int fd, void *argument),
-		      void *argument)
-{
-	for (;;) {
-		ssize_t result = -EBADF;
-
-		/* A call that never has to sleep is a cancellation point all the same. */
-		if (!guard.depth)
-			pthread_testcancel();
-		guard_enter();
-		struct reference reference = {.endpoint = descriptor_get(fd)};
-		if (likely(reference.endpoint)) {
-			undo_push(&reference.undo, drop_reference);
-			result = body(reference.endpoint, fd, argument);
-			guard.undo = reference.undo.outer;
-			endpoint_put(reference.endpoint);
-		}
-		bool restarts = guard_leave();
-		if (likely(result != -ERESTART))
-			return result;
-		if (!restarts || guard.depth)
-			return -EINTR;
-	}
+	endpoint_put(container_of(undo, struct blocking_reference, undo)->endpoint);
 }

@@ -9,22 +9,6 @@ _Atomic uint64_t descriptor_low_bits;
 /* No entry above it has ever been used. */
 static _Atomic int highest = -1;
 
-struct endpoint *descriptor_get(int fd)
-{
-	struct endpoint *endpoint;
-
-	while ((endpoint = descriptor_peek(fd))) {
-		if (!endpoint_try_get(endpoint))
-			continue;
-		/* It may have been freed and reused in between. Acquire pairs with the install. */
-		if (likely(atomic_load_explicit(&descriptor_table[fd], memory_order_acquire) ==
-			   endpoint))
-			break;
-		endpoint_put(endpoint);
-	}
-	return endpoint;
-}
-
 int descriptor_install(int fd, struct endpoint *endpoint)
 {
 	if ((unsigned)fd >= DESCRIPTOR_LIMIT)

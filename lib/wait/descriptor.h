@@ -21,7 +21,29 @@ static inline struct endpoint *descriptor_peek(int fd)
 }
 
 /* The endpoint with a reference for the caller, or NULL. */
-MUST_CHECK struct endpoint *descriptor_get(int fd);
+MUST_CHECK static inline struct endpoint *descriptor_get(int fd)
+{
+	struct endpoint *endpoint;
+
+	while (likely(endpoint = descriptor_peek(fd))) {
+		if (unlikely(!endpoint_try_get(endpoint)))
+			continue;
+		/* It may have been freed and reused in between. Acquire pairs with the install. */
+		if (likely(atomic_load_explicit(&descriptor_table[fd], memory_order_acquire) ==
+			   endpoint))
+			break;
+		endpoint_put(endpoint);
+	}
+	return endpoint;
+}
+
+/* A hint, without a reference: whether `fd` is ours and managed. */
+static inline bool descriptor_seems_managed(int fd)
+{
+	const struct endpoint *endpoint = descriptor_peek(fd);
+
+	return endpoint && atomic_load_explicit(&endpoint->managed, memory_order_relaxed);
+}
 
 /* Makes the open `fd` name the endpoint, taking a reference of its own. 0 or -EMFILE. */
 MUST_CHECK int descriptor_install(int fd, struct endpoint *endpoint);

@@ -100,7 +100,7 @@ struct endpoint {
 	const struct endpoint_ops *ops;
 	_Atomic uint32_t opens;	      /* descriptors, and calls that are blocked on it */
 	_Atomic uint32_t blind_waits; /* threads waiting for input in the kernel alone */
-	_Atomic bool managed;
+	_Atomic bool managed;	      /* the last member that is read through a stale pointer */
 
 	/* What the program has set. Relaxed suffices: each stands alone. */
 	_Atomic bool nonblocking;

@@ -14,6 +14,8 @@
 
 /* Spares a program that opens one connection after another a new thread for each. */
 #define LINGER SECOND
+/* While unhurried jobs keep coming, the thread looks for them this often and is not woken. */
+#define ROUND (2 * MILLISECOND)
 #define EVENTS_AT_ONCE 64
 /* Between looks at a thread that is starting or ending. */
 #define LOOK_INTERVAL (200 * MICROSECOND)
@@ -36,6 +38,8 @@ static struct {
 	struct list queue, timers, cleanups;
 	uint64_t earliest; /* no timer is due before it */
 	uint64_t idle_since;
+	uint64_t last_unhurried;       /* when such a job was posted */
+	bool wants_round, is_on_round; /* for its next sleep, and for this one */
 } service;
 
 static _Thread_local bool is_service_thread __attribute__((tls_model("initial-exec")));
@@ -104,6 +108,10 @@ static int milliseconds_to_sleep(void)
 	uint64_t stop = stop_time();
 	uint64_t left = clock_until(service.earliest < stop ? service.earliest : stop);
 
+	service.is_on_round = service.wants_round;
+	service.wants_round = false;
+	if (service.is_on_round && left > ROUND)
+		left = ROUND;
 	return service.queue.first ? 0 : clock_to_milliseconds(left);
 }
 
@@ -287,6 +295,20 @@ void service_post(struct job *job)
 	unlock_and_wake();
 }
 
+void service_post_unhurried(struct job *job)
+{
+	uint64_t now = clock_now();
+
+	lock_acquire(&service.lock);
+	enqueue(job);
+	service.wants_round |= now < service.last_unhurried + ROUND;
+	service.last_unhurried = now;
+	if (service.is_on_round)
+		lock_release(&service.lock);
+	else
+		unlock_and_wake();
+}
+
 void service_post_at(struct job *job, uint64_t due)
 {
 	lock_acquire(&service.lock);
@@ -303,16 +325,25 @@ void service_post_at(struct job *job, uint64_t due)
 }
 
 /* The caller's hold keeps epoll_fd as it is. */
-int service_watch(int fd, uint32_t events, struct job *job)
+static int edit_watch(int operation, int fd, uint32_t events, struct job *job)
 {
 	struct epoll_event event = {.events = events, .data.ptr = job};
-	long error = -ENOENT;
 
-	if (!(events & EPOLLEXCLUSIVE))
-		error = sys_call(SYS_epoll_ctl, service.epoll_fd, EPOLL_CTL_MOD, fd, &event);
-	if (error == -ENOENT)
-		error = sys_call(SYS_epoll_ctl, service.epoll_fd, EPOLL_CTL_ADD, fd, &event);
-	return (int)error;
+	return (int)sys_call(SYS_epoll_ctl, service.epoll_fd, operation, fd, &event);
+}
+
+int service_watch(int fd, uint32_t events, struct job *job)
+{
+	int error = events & EPOLLEXCLUSIVE ? -ENOENT : edit_watch(EPOLL_CTL_MOD, fd, events, job);
+
+	return error == -ENOENT ? edit_watch(EPOLL_CTL_ADD, fd, events, job) : error;
+}
+
+int service_watch_new(int fd, uint32_t events, struct job *job)
+{
+	int error = edit_watch(EPOLL_CTL_ADD, fd, events, job);
+
+	return error == -EEXIST ? edit_watch(EPOLL_CTL_MOD, fd, events, job) : error;
 }
 
 bool service_unwatch(int fd)

@@ -27,11 +27,16 @@ void service_set_staying(bool stays);
 /* Runs the job soon; posting a waiting job again changes nothing. Safe under any lock. */
 void service_post(struct job *job);
 
+/* The same, within some milliseconds. A stream of these costs the thread few wake-ups. */
+void service_post_unhurried(struct job *job);
+
 /* Runs the job at `due`, which replaces its earlier time; FOREVER clears it. Safe likewise. */
 void service_post_at(struct job *job, uint64_t due);
 
 /* Runs the job when `fd` has the epoll `events`. A second call changes them, unless exclusive. */
 int service_watch(int fd, uint32_t events, struct job *job);
+/* The same, and quicker if `fd` is not watched yet. */
+int service_watch_new(int fd, uint32_t events, struct job *job);
 
 /*
  * False if `fd` is not the watched file any more. While that file is open, its job may still run.

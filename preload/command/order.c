@@ -307,6 +307,40 @@ static void add_named(struct campaign *campaign, char **words)
 	}
 }
 
+static bool has_silent_peer(int ledger)
+{
+	struct ledger_view view = {0};
+	bool has = false;
+
+	if (!ledger_view_read(&view, ledger) && view.takes_orders)
+		for (size_t i = 0; i < view.count; i++)
+			has |= view.slots[i].record.reason == REASON_PEER_SILENT;
+	free(view.slots);
+	return has;
+}
+
+/* A process whose peer did not answer tries ever more rarely. That peer may be a target. */
+static void rouse_peers(const struct campaign *campaign)
+{
+	struct process_list all = process_list_read();
+
+	for (size_t i = 0; i < all.count; i++) {
+		struct target peer = {.listed = all.items[i]};
+		bool may_be_peer = !find_target(campaign, peer.listed.pid) &&
+				   process_has_preload(peer.listed.pid);
+		int ledger = may_be_peer ? process_open_ledger(peer.listed.pid, O_RDWR) : -1;
+
+		if (ledger < 0)
+			continue;
+		if (has_silent_peer(ledger)) {
+			lock_ledger(ledger);
+			knock(&peer, ledger);
+		}
+		close(ledger);
+	}
+	free(all.items);
+}
+
 static void await_answer(const struct target *target, uint64_t deadline)
 {
 	int ledger = target->knock ? process_open_ledger(target->listed.pid, O_RDONLY) : -1;
@@ -351,6 +385,8 @@ static int order(enum verb verb, int argc, char **argv)
 	for (int sweep = 0;
 	     sweep < MOST_SWEEPS && (all ? add_all(&campaign) : add_descendants(&campaign));)
 		sweep++;
+	if (verb != VERB_OFF && !all && campaign.obeyed)
+		rouse_peers(&campaign);
 
 	uint64_t deadline = clock_after(ANSWER_LIMIT);
 	for (size_t i = 0; i < campaign.count; i++) {

@@ -23,7 +23,7 @@ __attribute__((used)) static const char sign[] = ORDERS_SIGN;
 
 _Atomic uint32_t control_knocks_heard;
 
-static void (*apply_to_connections)(void);
+static void (*apply_to_connections)(bool have_changed);
 
 /* The stamp in the standing order, when rules were last read for it. It carries no other data. */
 static _Atomic uint32_t stamp_heeded;
@@ -91,8 +91,8 @@ static void obey(void)
 			stamp_heeded = order.stamp;
 			process_replace_rules(NULL, order.stamp);
 		}
-		if (reloads || switches)
-			apply_to_connections();
+		if (reloads || switches || knocks != control_knocks_heard)
+			apply_to_connections(reloads || switches);
 		control_knocks_heard = knocks;
 	} while (knocks != *ledger_knocks);
 	ledger_note_heard(knocks);
@@ -171,7 +171,7 @@ void control_watch(void)
 	service_post(&starting);
 }
 
-void control_start(void (*apply)(void))
+void control_start(void (*apply)(bool have_changed))
 {
 	apply_to_connections = apply;
 }

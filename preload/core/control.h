@@ -10,8 +10,11 @@
 #include "base/sys.h"
 #include "core/status/ledger.h"
 
-/* `apply` fits the open connections to the rules and the order. It takes no hold of the thread. */
-void control_start(void (*apply)(void));
+/*
+ * `apply` fits the open connections to the rules and the order. It takes no hold of the thread. A
+ * knock that changes neither says that a silent peer may now answer.
+ */
+void control_start(void (*apply)(bool have_changed));
 
 /* For a new socket or connection: this also finds an order that came without a knock. */
 void control_heed(void);

@@ -17,6 +17,7 @@ struct lease {
 	uint64_t kept_by_pool;
 	/* The lane carries the direction, and the machine has nothing to do until there is news. */
 	bool rx_settled, tx_settled;
+	bool rx_is_last; /* the peer has gone, and nothing comes before what the lane still has */
 	bool stopped;
 	struct machine machine;
 	struct lease_terms terms;
@@ -24,6 +25,9 @@ struct lease {
 	enum reason own_reason; /* REASON_NONE while it has none */
 	bool watches_leg;
 	uint32_t watched_events;
+	/* A brief lease leaves its leg to the program's own calls, until this runs out. */
+	struct lease_timer watch_timer;
+	bool puts_off_watch;
 
 	_Atomic bool starved; /* a sender has found no room, and has not been told of any since */
 	_Atomic uint64_t output_edges;

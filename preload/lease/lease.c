@@ -39,11 +39,12 @@ struct lease *lease_create(const struct lease_terms *terms, struct lane *lane)
 		return NULL;
 	lease->terms = *terms;
 	machine_start(&lease->machine, lane, terms->leg, &lease->wishes);
-	if (service_watch(terms->leg->fd, 0, terms->job)) {
+	lease->puts_off_watch = terms->is_brief && lane->ops->is_lossless;
+	lease_watch_leg(lease);
+	if (!lease->watches_leg && !lease->puts_off_watch) {
 		pool_give(&lease_pool, lease);
 		return NULL;
 	}
-	lease->watches_leg = true;
 	lease_finish_resize(lease);
 	lease_timers_start(lease);
 	return lease;
@@ -71,14 +72,27 @@ bool lease_has_stopped(const struct lease *lease)
 	return lease->stopped;
 }
 
+/* Any other course, and any wish, may have to wait for the leg. */
+static bool can_put_off_watch(const struct lease *lease)
+{
+	const struct wishes *wishes = lease->terms.wishes;
+
+	return (lease->machine.course == COURSE_RUNNING || lease->rx_is_last) && !wishes->closed &&
+	       !wishes->leave && !wishes->shut_read && !wishes->shut_write;
+}
+
 void lease_watch_leg(struct lease *lease)
 {
 	uint32_t events = machine_leg_interest(&lease->machine) | EPOLLET;
 
-	if (events != lease->watched_events && !lease->stopped)
-		lease->watches_leg |=
-			!service_watch(lease->terms.leg->fd, events, lease->terms.job);
+	lease->puts_off_watch &= can_put_off_watch(lease);
+	if (events == lease->watched_events || lease->stopped || lease->puts_off_watch)
+		return;
+	lease->watches_leg |= !(lease->watches_leg ? service_watch : service_watch_new)(
+		lease->terms.leg->fd, events, lease->terms.job);
 	lease->watched_events = events;
+	if (!lease->watches_leg && !lease->own_reason)
+		lease->own_reason = REASON_NO_MEMORY;
 }
 
 void lease_unwatch_leg(struct lease *lease)
@@ -117,6 +131,8 @@ void lease_advance(struct lease *lease)
 	machine_run(machine);
 	if (machine_is_finished(machine))
 		stop(lease);
+	lease->rx_is_last = machine->course == COURSE_PEER_GONE && machine->rx == RX_LANE &&
+			    !lease->wishes.closed;
 	lease_watch_leg(lease);
 	lease_review_leg(lease);
 
@@ -128,13 +144,18 @@ void lease_advance(struct lease *lease)
 	log_debug("descriptor %d: course %d, tx %d, rx %d, news %#x, leg %#x", machine->leg->fd,
 		  machine->course, machine->tx, machine->rx, machine->news, machine->leg_events);
 	endpoint_notify(lease->terms.endpoint);
-	if (machine->course >= COURSE_LEFT && !service_is_current())
+	if (machine->course < COURSE_LEFT || service_is_current())
+		return;
+	/* After CLOSED, all that the job has to do is to put the lane by. */
+	if ((machine->told | machine->news) & LANE_HEARD(LANE_NOTE_CLOSED))
+		service_post_unhurried(lease->terms.job);
+	else
 		service_post(lease->terms.job);
 }
 
 void lease_unsettle(struct lease *lease)
 {
-	lease->rx_settled = lease->tx_settled = false;
+	lease->rx_settled = lease->tx_settled = lease->rx_is_last = false;
 }
 
 void lease_reset(struct lease *lease, enum reason reason)

@@ -38,6 +38,7 @@ struct lease_terms {
 	 */
 	struct job *job;
 	bool has_fixed_buffer; /* the rule sizes the lane, and SO_SNDBUF does not */
+	bool is_brief;	       /* likely to be over before our thread need watch its leg */
 };
 
 struct lease;
@@ -67,6 +68,7 @@ void lease_reset(struct lease *lease, enum reason reason);
 #define LEASE_UNSETTLED (-EINPROGRESS)
 ssize_t lease_send_settled(struct lease *lease, struct io *io);
 ssize_t lease_recv_settled(struct lease *lease, struct io *io, int flags);
+ssize_t lease_unread_settled(struct lease *lease);
 /* The receive lock if input is wanted, and else either. False if the call needs both. */
 bool lease_poll_settled(struct lease *lease, uint32_t wanted, bool arm, struct readiness *ready);
 

@@ -93,6 +93,17 @@ static size_t readable_bytes(const struct machine *machine, size_t on_leg)
 	return on_leg < left ? on_leg : left + machine_lane_unread(machine);
 }
 
+ssize_t lease_unread_settled(struct lease *lease)
+{
+	const struct machine *machine = &lease->machine;
+
+	if (!lease->rx_settled && !lease->rx_is_last)
+		return LEASE_UNSETTLED;
+	machine->lane->ops->refresh(machine->lane);
+	size_t unread = machine_lane_unread(machine);
+	return lease_has_news(lease) ? LEASE_UNSETTLED : (ssize_t)unread;
+}
+
 size_t lease_unread(struct lease *lease)
 {
 	const struct machine *machine = &lease->machine;
@@ -159,6 +170,11 @@ void lease_poll(struct lease *lease, uint32_t wanted, bool arm, struct readiness
 	size_t readable = readable_bytes(machine, on_leg);
 	poll_input(lease, leg_events, readable, ready);
 	poll_output(machine, leg_events, status.writable, ready);
+	/* Only our thread can wake this waiter for the FIN. */
+	if (arm && lease->rx_is_last && !(leg_events & POLLRDHUP)) {
+		lease->puts_off_watch = false;
+		lease_watch_leg(lease);
+	}
 	if (leg->error && machine->rx == RX_DONE)
 		ready->events |= POLLERR;
 	/* A hang-up is always reported by the kernel, but it has to be asked for something. */

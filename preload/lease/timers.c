@@ -15,6 +15,8 @@
 #include "lease/internal.h"
 
 #define TICK SECOND
+/* At most twice this, a sleeper on a brief lease may learn late that its peer has been killed. */
+#define WATCH_DELAY (16 * MILLISECOND)
 /* Probing goes on for this many ticks after the last send, so that it is not always restarting. */
 #define PROBING_TICKS 1
 /* On a reused lane, the notes of the switch wake nobody, and an idle end finds them at a tick. */
@@ -97,7 +99,7 @@ static uint64_t patience(const struct lease *lease)
 
 void lease_timers_start(struct lease *lease)
 {
-	lease->stall_timer = lease->tick_timer =
+	lease->stall_timer = lease->tick_timer = lease->watch_timer =
 		(struct lease_timer){.job.run = run_out, .owner = lease->terms.job};
 	lease->kept_at_tick = machine_kept(&lease->machine);
 	lease->quiet_ticks = PROBING_TICKS;
@@ -105,10 +107,14 @@ void lease_timers_start(struct lease *lease)
 		lease->round_trip = leg_round_trip(lease->terms.leg->fd);
 	lease->next_tuning = lease->terms.record->lane_received + FIRST_TUNING;
 	lease_set_tick(lease);
+	if (lease->puts_off_watch)
+		service_post_at(&lease->watch_timer.job,
+				(clock_now() / WATCH_DELAY + 2) * WATCH_DELAY);
 }
 
 void lease_timers_stop(struct lease *lease)
 {
+	service_cancel(&lease->watch_timer.job);
 	service_cancel(&lease->stall_timer.job);
 	service_cancel(&lease->tick_timer.job);
 }
@@ -249,6 +255,8 @@ static bool tick_while_ending(struct lease *lease)
 
 void lease_timers_run(struct lease *lease)
 {
+	if (has_run_out(&lease->watch_timer))
+		lease->puts_off_watch = false;
 	if (has_run_out(&lease->stall_timer))
 		look_for_stall(lease);
 	if (!has_run_out(&lease->tick_timer))

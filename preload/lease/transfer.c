@@ -101,7 +101,9 @@ static ssize_t recv_from_lane(struct lease *lease, struct io *io, int flags)
 
 ssize_t lease_recv_settled(struct lease *lease, struct io *io, int flags)
 {
-	if (unlikely(!lease->rx_settled))
+	/* The read that empties the lane is the machine's business. */
+	if (unlikely(!lease->rx_settled) &&
+	    !(lease->rx_is_last && machine_lane_unread(&lease->machine) > io->left))
 		return LEASE_UNSETTLED;
 	ssize_t size = recv_from_lane(lease, io, flags);
 	return likely(size >= 0) || (!lease_has_news(lease) && !is_at_end(lease)) ? size
@@ -126,13 +128,24 @@ static ssize_t recv_before_switch(struct lease *lease, struct io *io, size_t unr
 	return more > 0 ? size + more : size;
 }
 
+/* With no news on a lane that loses none, the bytes on the leg are the program's. */
+static bool awaits_switch_quietly(const struct lease *lease)
+{
+	const struct machine *machine = &lease->machine;
+
+	return machine->rx == RX_READY && machine->course == COURSE_RUNNING &&
+	       machine->lane->ops->is_lossless && !lease->terms.wishes->leave &&
+	       !lease_has_news(lease);
+}
+
 ssize_t lease_recv(struct lease *lease, struct io *io, int flags)
 {
 	const struct machine *machine = &lease->machine;
 	size_t unread = machine_count_leg(machine);
 	ssize_t size = -EAGAIN;
 
-	lease_advance(lease);
+	if (!unread || !awaits_switch_quietly(lease))
+		lease_advance(lease);
 	if (lease->wishes.closed)
 		return plain_recv(&lease->terms, io, flags);
 	if (machine->rx == RX_DONE)

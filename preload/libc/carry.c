@@ -10,8 +10,6 @@
 #include "stream/lookup.h"
 #include "wait/blocking.h"
 
-/* Not an error number, and not a count. */
-#define NOT_CARRIED (-SSIZE_MAX)
 /* These read what only the kernel has, and take nothing from the stream. */
 #define BESIDE_THE_STREAM (MSG_OOB | MSG_ERRQUEUE)
 
@@ -34,7 +32,7 @@ static bool leaves_it_to_kernel(struct endpoint *endpoint, struct carry *carry)
 	return true;
 }
 
-static ssize_t move(struct endpoint *endpoint, int fd, void *argument)
+static ALWAYS_INLINE ssize_t move(struct endpoint *endpoint, int fd, void *argument)
 {
 	struct carry *carry = argument;
 	struct msghdr *message = carry->message;
@@ -46,7 +44,7 @@ static ssize_t move(struct endpoint *endpoint, int fd, void *argument)
 	if (unlikely(carry->flags & MSG_ZEROCOPY) && carry->direction == SENDING)
 		options_before_zero_copy(endpoint, fd);
 	if (leaves_it_to_kernel(endpoint, carry))
-		return NOT_CARRIED;
+		return carry->blind ? BLOCKING_KEEPS_REFERENCE : NOT_CARRIED;
 	if (!message)
 		return 0;
 	if (unlikely(endpoint->ops->kind == ENDPOINT_DATAGRAM))
@@ -93,10 +91,10 @@ bool carry_begin(int fd, struct carry *carry)
 	if (lookup_is_for_kernel(fd))
 		return false;
 	ssize_t result = blocking_call(fd, move, carry);
-	if (carry->blind)
+	if (carry->blind) {
 		on_abandon(&carry->abandon, abandon_blind_call, carry);
-	if (carry->blind && carry->direction == SENDING && send_with_witness(fd, carry))
-		return true;
+		return carry->direction == SENDING && send_with_witness(fd, carry);
+	}
 	/* Closed by another thread since the wrapper looked; the kernel knows what it is now. */
 	if (result == NOT_CARRIED || (result == -EBADF && !descriptor_peek(fd)))
 		return false;

@@ -7,7 +7,11 @@
 #include <sys/socket.h>
 
 #include "libc/abandon.h"
-#include "stream/stream.h"
+#include "stream/lookup.h"
+#include "wait/blocking.h"
+
+/* Not an error number, and not a count. */
+#define NOT_CARRIED (-SSIZE_MAX)
 
 struct carry {
 	enum direction direction;
@@ -28,6 +32,45 @@ ssize_t carry_end(struct carry *carry, ssize_t result);
 
 #define CARRY(fd, carry, own_call)                                                                 \
 	(carry_begin(fd, carry) ? (carry)->result : carry_end(carry, own_call))
+
+struct short_carry {
+	enum direction direction;
+	struct iovec part;
+	int flags;
+};
+
+static ALWAYS_INLINE ssize_t carry_part(struct endpoint *endpoint, int fd, void *argument)
+{
+	const struct short_carry *call = argument;
+	struct io io = io_of(&call->part);
+
+	if (unlikely(endpoint->ops->kind != ENDPOINT_STREAM))
+		return NOT_CARRIED;
+	stream_use(stream_of(endpoint));
+	if (unlikely(!endpoint->managed))
+		return NOT_CARRIED;
+	return call->direction == SENDING ? blocking_send(endpoint, fd, &io, call->flags)
+					  : blocking_recv(endpoint, fd, &io, call->flags);
+}
+
+/*
+ * The short way, for the usual call on a lane: one buffer, and no flag that concerns the kernel. It
+ * gives the wrapper's result, or NOT_CARRIED if the call has to go through carry_begin().
+ */
+static ALWAYS_INLINE ssize_t carry_shortly(int fd, enum direction direction, const void *buffer,
+					   size_t size, int flags)
+{
+	if (!descriptor_seems_managed(fd) ||
+	    flags & ~(MSG_DONTWAIT | MSG_NOSIGNAL | MSG_MORE | MSG_WAITALL) ||
+	    unlikely(!io_is_simple(buffer, size) || table_was_borrowed()))
+		return NOT_CARRIED;
+	ssize_t result = blocking_call(
+		fd, carry_part, &(struct short_carry){direction, {(void *)buffer, size}, flags});
+	/* Another thread has closed it, and the kernel knows what the number is now. */
+	return unlikely(result == NOT_CARRIED || (result == -EBADF && !descriptor_peek(fd)))
+		       ? NOT_CARRIED
+		       : with_errno(result);
+}
 
 /* send() and recv() for a wrapper that works in pieces. */
 ssize_t carry_send(int fd, const void *buffer, size_t size, int flags);

@@ -78,6 +78,12 @@ static bool is_obeyed_by_lanes(int level, int name)
 		name == SO_RCVTIMEO_NEW || name == SO_SNDTIMEO_NEW);
 }
 
+static bool sets_class(int level, int name)
+{
+	return (level == IPPROTO_IP && name == IP_TOS) ||
+	       (level == IPPROTO_IPV6 && name == IPV6_TCLASS);
+}
+
 /* We change these on the leg for a while, under the stream's locks. */
 static bool is_hidden(int level, int name)
 {
@@ -127,7 +133,8 @@ APART static int setsockopt_ours(int fd, int level, int name, const void *value,
 	struct option_call call = {.resizes = sizes_send_buffer(level, name)};
 	bool is_bracketed = call.resizes || is_hidden(level, name);
 	bool asks_for_hints = level == IPPROTO_TCP && name == TCP_INQ;
-	bool concerns_lanes = is_bracketed || asks_for_hints || is_obeyed_by_lanes(level, name);
+	bool concerns_lanes = is_bracketed || asks_for_hints || is_obeyed_by_lanes(level, name) ||
+			      sets_class(level, name);
 	struct endpoint *endpoint = concerns_lanes ? lookup_begin(fd) : NULL;
 	struct stream *hiding = is_bracketed ? stream_of(endpoint) : NULL;
 	if (hiding)
@@ -139,6 +146,8 @@ APART static int setsockopt_ours(int fd, int level, int name, const void *value,
 		stream_note_low_water(stream_of(endpoint));
 	if (!result && asks_for_hints && stream_of(endpoint))
 		stream_load_hint_wish(stream_of(endpoint), fd);
+	if (!result && sets_class(level, name) && stream_of(endpoint))
+		stream_note_class(stream_of(endpoint));
 	if (!result && endpoint && is_obeyed_by_lanes(level, name))
 		options_changed(endpoint, fd);
 	if (endpoint)
@@ -194,20 +203,35 @@ WRAPPER int getsockopt(int fd, int level, int name, void *value, socklen_t *leng
 				   : NEXT(getsockopt)(fd, level, name, value, length);
 }
 
-static void correct_count(struct stream *stream, int fd, unsigned request, int *count)
+/* Some programs ask after every read, so on a lane the kernel is left out of it. */
+static bool count_unread(int fd, int *count)
 {
-	if (request == FIONREAD) {
+	struct endpoint *endpoint = count && descriptor_seems_managed(fd) ? lookup_begin(fd) : NULL;
+	struct stream *stream = stream_of(endpoint);
+
+	if (stream) {
 		stream_use(stream);
 		*count = (int)stream_unread(stream, fd);
-	} else if (request == SIOCOUTQ || request == SIOCOUTQNSD) {
-		*count += (int)stream_unsent(stream);
 	}
+	if (endpoint)
+		lookup_end(endpoint);
+	return stream;
+}
+
+static void correct_count(struct stream *stream, int fd, unsigned request, int *count)
+{
+	if (request == FIONREAD)
+		count_unread(fd, count);
+	else if (request == SIOCOUTQ || request == SIOCOUTQNSD)
+		*count += (int)stream_unsent(stream);
 }
 
 APART static int ioctl_ours(int fd, unsigned long request, void *argument)
 {
 	if ((unsigned)request == FIOASYNC && argument && *(int *)argument)
 		pin_for_option(fd, OPTION_O_ASYNC);
+	if ((unsigned)request == FIONREAD && count_unread(fd, argument))
+		return 0;
 
 	int result = NEXT(ioctl)(fd, request, argument);
 	struct endpoint *endpoint = result ? NULL : lookup_begin(fd);

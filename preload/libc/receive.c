@@ -13,13 +13,20 @@
 				 .msg_iovlen = (size_t)(count)};                                   \
 	struct carry carry = {.direction = RECEIVING, .message = &message, .flags = (with_flags)}
 
-APART static ssize_t read_ours(int fd, void *buffer, size_t size)
+APART static ssize_t read_in_full(int fd, void *buffer, size_t size)
 {
 	struct iovec part = {buffer, size};
 	RECEIVE_INTO(&part, 1, 0);
 
 	/* Unlike recv(), a read of nothing returns at once. */
 	return size ? CARRY(fd, &carry, NEXT(read)(fd, buffer, size)) : NEXT(read)(fd, buffer, 0);
+}
+
+APART static ssize_t read_ours(int fd, void *buffer, size_t size)
+{
+	ssize_t result = carry_shortly(fd, RECEIVING, buffer, size, 0);
+
+	return likely(result != NOT_CARRIED) ? result : read_in_full(fd, buffer, size);
 }
 
 WRAPPER ssize_t read(int fd, void *buffer, size_t size)
@@ -52,8 +59,8 @@ WRAPPER ssize_t preadv2(int fd, const struct iovec *vector, int count, off_t off
 }
 ALIAS(preadv64v2, preadv2);
 
-APART static ssize_t recvfrom_ours(int fd, void *buffer, size_t size, int flags,
-				   struct sockaddr *from, socklen_t *from_length)
+APART static ssize_t recvfrom_in_full(int fd, void *buffer, size_t size, int flags,
+				      struct sockaddr *from, socklen_t *from_length)
 {
 	/* With MSG_TRUNC nothing is copied, and the buffer may be NULL. */
 	struct iovec part = {!buffer && flags & MSG_TRUNC ? &size : buffer,
@@ -68,6 +75,18 @@ APART static ssize_t recvfrom_ours(int fd, void *buffer, size_t size, int flags,
 	if (carry.result >= 0 && from && from_length)
 		*from_length = message.msg_namelen;
 	return carry.result;
+}
+
+APART static ssize_t recvfrom_ours(int fd, void *buffer, size_t size, int flags,
+				   struct sockaddr *from, socklen_t *from_length)
+{
+	ssize_t result = carry_shortly(fd, RECEIVING, buffer, size, flags);
+
+	if (unlikely(result == NOT_CARRIED))
+		return recvfrom_in_full(fd, buffer, size, flags, from, from_length);
+	if (from && from_length && result >= 0)
+		*from_length = 0;
+	return result;
 }
 
 ssize_t carry_recv(int fd, void *buffer, size_t size, int flags)

@@ -12,12 +12,19 @@
 				 .msg_iovlen = (size_t)(count)};                                   \
 	struct carry carry = {.direction = SENDING, .message = &message, .flags = (with_flags)}
 
-APART static ssize_t write_ours(int fd, const void *buffer, size_t size)
+APART static ssize_t write_in_full(int fd, const void *buffer, size_t size)
 {
 	struct iovec part = {(void *)buffer, size};
 	SEND_FROM(&part, 1, 0);
 
 	return CARRY(fd, &carry, NEXT(write)(fd, buffer, size));
+}
+
+APART static ssize_t write_ours(int fd, const void *buffer, size_t size)
+{
+	ssize_t result = carry_shortly(fd, SENDING, buffer, size, 0);
+
+	return likely(result != NOT_CARRIED) ? result : write_in_full(fd, buffer, size);
 }
 
 WRAPPER ssize_t write(int fd, const void *buffer, size_t size)
@@ -51,8 +58,8 @@ WRAPPER ssize_t pwritev2(int fd, const struct iovec *vector, int count, off_t of
 }
 ALIAS(pwritev64v2, pwritev2);
 
-APART static ssize_t sendto_ours(int fd, const void *buffer, size_t size, int flags,
-				 const struct sockaddr *to, socklen_t to_length)
+APART static ssize_t sendto_in_full(int fd, const void *buffer, size_t size, int flags,
+				    const struct sockaddr *to, socklen_t to_length)
 {
 	struct iovec part = {(void *)buffer, size_min(size, INT_MAX)};
 	SEND_FROM(&part, 1, flags);
@@ -60,6 +67,16 @@ APART static ssize_t sendto_ours(int fd, const void *buffer, size_t size, int fl
 	message.msg_name = (void *)to;
 	message.msg_namelen = to_length;
 	return CARRY(fd, &carry, NEXT(sendto)(fd, buffer, size, flags, to, to_length));
+}
+
+APART static ssize_t sendto_ours(int fd, const void *buffer, size_t size, int flags,
+				 const struct sockaddr *to, socklen_t to_length)
+{
+	ssize_t result = carry_shortly(fd, SENDING, buffer, size, flags);
+
+	return likely(result != NOT_CARRIED)
+		       ? result
+		       : sendto_in_full(fd, buffer, size, flags, to, to_length);
 }
 
 ssize_t carry_send(int fd, const void *buffer, size_t size, int flags)

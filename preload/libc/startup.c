@@ -19,10 +19,11 @@ static void heed_orders(struct endpoint *endpoint, int fd)
 		stream_heed_orders(stream_of(endpoint));
 }
 
-static void apply_orders(void)
+static void apply_orders(bool have_changed)
 {
 	descriptor_visit(heed_orders);
-	spares_drop();
+	if (have_changed)
+		spares_drop();
 }
 
 /* Before our other constructors, which make system calls. */

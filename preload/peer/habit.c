@@ -31,7 +31,7 @@
 /* Relaxed throughout: a lost update costs one sample. */
 static struct habit {
 	_Atomic habit_key key;
-	_Atomic uint64_t gain, last_close;
+	_Atomic uint64_t gain, last_close, last_waste;
 	_Atomic unsigned streak, wastes;
 } habits[1 << HABIT_BITS];
 
@@ -112,6 +112,14 @@ void habit_note_pairing(habit_key key, bool was_wasted)
 {
 	struct habit *habit = find_or_make(key);
 
+	/*
+	 * On busy cores most connections end before they have paired, yet the few that do bring
+	 * lanes for all the rest. So where those would pay, a whole window counts as one waste.
+	 */
+	if (was_wasted && habit_pays_for_leases(key) &&
+	    clock_now() - GET(habit->last_waste) < WINDOW)
+		return;
+	SET(habit->last_waste, was_wasted ? clock_now() : 0);
 	SET(habit->wastes,
 	    was_wasted ? (unsigned)size_min(GET(habit->wastes) + 1, MOST_WASTES) : 0);
 }

@@ -14,6 +14,8 @@
 
 #include "base/clock.h"
 #include "base/fork.h"
+#include "base/own_fd.h"
+#include "transport/shm/socket_owner.h"
 
 #define SWEEP_INTERVAL (250 * MILLISECOND)
 /* A spare that is not taken for this long goes, and so does a partner from which none is. */
@@ -97,6 +99,17 @@ bool partner_send(struct partner *partner, struct slip slip)
 	return send_whole(partner->desk->lane, &slip, sizeof(slip));
 }
 
+int partners_find_owner(const struct ends *ends, uid_t *owner)
+{
+	if (!partners.has_owner_socket) {
+		partners.owner_socket = own_fd_if_spare(socket_owner_open());
+		partners.has_owner_socket = partners.owner_socket >= 0;
+	}
+	return partners.has_owner_socket
+		       ? socket_owner_ask(partners.owner_socket, &ends->peer, &ends->local, owner)
+		       : tcp_socket_owner(&ends->peer, &ends->local, owner);
+}
+
 void spare_spoil(struct spare *spare)
 {
 	spare->parked_at = 0;
@@ -170,6 +183,10 @@ static void unlock_and_tidy(void)
 {
 	bool has_any = partners.all.first || keeping.newcomers.first || partners.given_up.first;
 
+	if (!partners.all.first && partners.has_owner_socket) {
+		own_fd_close(partners.owner_socket);
+		partners.has_owner_socket = false;
+	}
 	lock_release(&partners.lock);
 	if (has_any && !keeping.is_sweeping)
 		service_post_at(&sweep_job, clock_after(SWEEP_INTERVAL));

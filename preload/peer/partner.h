@@ -52,6 +52,8 @@ extern struct partners {
 	/* Guards every partner and parked spare, and serves as the owner's lock of their lanes. */
 	struct lock lock;
 	struct list all, given_up;
+	bool has_owner_socket;
+	int owner_socket;     /* for sock_diag, since making one costs more than the question */
 	_Atomic size_t count; /* of `all`; relaxed, since it only spares the lock */
 } partners;
 
@@ -59,6 +61,9 @@ extern struct partners {
 
 /* A desk that does not take a whole slip is given up. */
 bool partner_send(struct partner *partner, struct slip slip);
+
+/* The user who has the connection's other socket. 0 or a negative error number. */
+int partners_find_owner(const struct ends *ends, uid_t *owner);
 
 /* Takes in the slips on its desk. */
 void partner_read_desk(struct partner *partner);

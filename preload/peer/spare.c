@@ -1,7 +1,6 @@
 /* Handing spare lanes out: proposing, claiming and collecting. */
 #include "base/clock.h"
 #include "peer/partner.h"
-#include "transport/shm/socket_owner.h"
 
 #define AWAITED_COUNT 1024
 /* Tickets stay below the mark of a spoilt spare. */
@@ -13,6 +12,11 @@ static uint32_t awaited[AWAITED_COUNT], last_ticket;
 bool spare_is_awaited(uint32_t ticket)
 {
 	return ticket && awaited[ticket % AWAITED_COUNT] == ticket;
+}
+
+int spare_class(const struct spare *spare)
+{
+	return spare->kin.traffic_class;
 }
 
 struct lane *spare_lane(const struct spare *spare)
@@ -38,7 +42,7 @@ static bool is_proved(const struct kinship *kin, const struct ends *ends)
 
 	if (kin->way == WAY_FABRIC)
 		return socket_traffic_class(ends->leg) == kin->traffic_class;
-	return tcp_socket_owner(&ends->peer, &ends->local, &owner) == 0 && owner == kin->user;
+	return partners_find_owner(ends, &owner) == 0 && owner == kin->user;
 }
 
 static struct spare *take(struct partner *partner, struct spare *spare)

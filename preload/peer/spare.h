@@ -54,6 +54,8 @@ MUST_CHECK struct spare *spare_claim(const struct ends *ends);
 
 /* A spare that has been taken has this lane, at the start of an epoch. */
 struct lane *spare_lane(const struct spare *spare);
+/* The traffic class of the socket for which a verbs lane was made. */
+int spare_class(const struct spare *spare);
 
 /* Has one that was taken, and cannot be used after all, destroyed. */
 void spare_give_up(struct spare *spare);

@@ -39,6 +39,7 @@ struct booking {
 	bool is_watched;      /* every wait that begins now looks at the lease */
 	bool was_put_off; /* the job ran while a thread of the program was beginning the lease */
 	bool told_renew;
+	bool is_kept_while_off;
 	uint64_t idle_since;
 };
 
@@ -71,6 +72,16 @@ bool booking_is_ending(const struct stream *stream)
 const struct lane *booking_lane(const struct stream *stream)
 {
 	return stream->booking ? stream->booking->lane : NULL;
+}
+
+bool booking_has_stale_class(const struct stream *stream)
+{
+	const struct booking *booking = stream->booking;
+
+	if (!booking || !booking->lane || !booking->lane->ops->fabric || stream->route->names_class)
+		return false;
+	return socket_traffic_class(stream->leg.fd) !=
+	       (booking->spare ? spare_class(booking->spare) : booking->pairing.socket_class);
 }
 
 static void notify(void *owner, enum lane_event event)
@@ -232,6 +243,7 @@ static enum reason begin_lease(struct booking *booking)
 
 	terms.job = &booking->job;
 	terms.has_fixed_buffer = stream->route->buffer != RULE_UNSET;
+	terms.is_brief = booking->spare;
 	stream_inode(stream);
 	if (!share_take_for_lease(stream))
 		return REASON_SHARED;
@@ -288,7 +300,7 @@ static void retire_lease(struct booking *booking)
 	stream->stage = STAGE_IDLE;
 	/* Not sooner: a relative puts the socket back into epoll sets that we may share with it. */
 	share_end_lease(stream);
-	booking->is_watched = booking->told_renew = false;
+	booking->is_watched = booking->told_renew = booking->is_kept_while_off = false;
 	booking->idle_since = clock_now();
 	service_post_at(&booking->job, booking->idle_since + IDLE_LIMIT);
 	if (reason == REASON_STALLED)
@@ -313,14 +325,34 @@ static bool is_willing(struct booking *booking)
 	return !stay_reason(stream);
 }
 
-static enum reason reason_to_end(const struct booking *booking, uint32_t news)
+/*
+ * The limit is for the end that keeps the lane waiting. It does not run while that end is turned
+ * off, because the lane is then its only way to tell the peer of `rspreload on`.
+ */
+static bool has_waited_too_long(struct booking *booking)
+{
+	enum reason reason = stay_reason(booking->stream);
+	bool is_off = reason == REASON_OFF;
+
+	if (is_off || booking->is_kept_while_off) {
+		bool needs_no_timer = is_off && booking->lane->ops->trim(booking->lane);
+
+		booking->is_kept_while_off = is_off;
+		booking->idle_since = clock_now();
+		service_post_at(&booking->job,
+				needs_no_timer ? FOREVER : booking->idle_since + IDLE_LIMIT);
+	}
+	return (reason || !booking->told_renew) && clock_now() - booking->idle_since >= IDLE_LIMIT;
+}
+
+static enum reason reason_to_end(struct booking *booking, uint32_t news)
 {
 	const struct stream *stream = booking->stream;
 
 	if (booking->ending)
 		return booking->ending;
 	if (stream->wishes.closed || stream->stay.for_good || news & SPENT ||
-	    clock_now() - booking->idle_since >= IDLE_LIMIT)
+	    has_waited_too_long(booking))
 		return stream->stay.setback;
 	return REASON_NONE;
 }
@@ -365,6 +397,8 @@ static enum reason take_lane(struct booking *booking, struct lane *lane)
 		return pairing_reason_for(error);
 	closing_keep_spare();
 	enum reason obstacle = find_obstacle(booking->stream);
+	if (!obstacle && booking_has_stale_class(booking->stream))
+		obstacle = REASON_NEW_CLASS;
 	/* It has come too late for this connection, but may serve the next. */
 	if (obstacle == REASON_SHUT_DOWN) {
 		lane->ops->tell(lane, LANE_NOTE_CLOSED, 0);
@@ -477,7 +511,6 @@ static void open_booking(struct booking *booking, struct stream *stream, enum st
 	booking->job.run = run;
 	stream->booking = booking;
 	stream->stage = stage;
-	control_watch();
 }
 
 void booking_take_spare(struct stream *stream, struct spare *spare)
@@ -529,6 +562,8 @@ static void begin(struct stream *stream)
 		booking->pairing = pairing;
 		booking->pairing.owner = booking;
 		open_booking(booking, stream, STAGE_PAIRING);
+		/* The lane holds the thread from here on, also while it is a spare. */
+		control_watch();
 		service_post(&booking->job);
 	}
 	stay_show(stream);

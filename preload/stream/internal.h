@@ -226,6 +226,8 @@ void booking_end_soon(struct stream *stream, enum reason reason);
 void booking_note_leg(struct stream *stream);
 bool booking_is_ending(const struct stream *stream);
 const struct lane *booking_lane(const struct stream *stream);
+/* Whether its lane was marked for a traffic class that the socket no longer has. */
+bool booking_has_stale_class(const struct stream *stream);
 /* Brings the wishes up to date, before a call on the lease that advances it. */
 void booking_update_wishes(struct stream *stream);
 /* Advances the lease, if there is one, and acts on what that has brought about. */

@@ -131,5 +131,8 @@ void stream_heed_orders(struct stream *stream)
 		take_another(stream, route);
 		set_suspensions(stream, AGAINST_ANY_LANE, suspension_for(route));
 	}
+	/* The order may have been to its peer, which is about to try too. */
+	if (stream->stage == STAGE_TCP && stream->schedule.failing_since)
+		schedule_at_next_call(stream);
 	stream_unlock(stream);
 }

@@ -196,7 +196,6 @@ bool stream_begin_blind_call(struct stream *stream, enum direction direction)
 		return false;
 	/* Another thread may have forked before we were counted. */
 	stream_use(stream);
-	endpoint_get(&stream->endpoint);
 	return true;
 }
 
@@ -282,6 +281,14 @@ void stream_note_low_water(struct stream *stream)
 	stream_lock(stream);
 	if (stream->lease)
 		lease_note_input_edge(stream->lease);
+	stream_unlock(stream);
+}
+
+void stream_note_class(struct stream *stream)
+{
+	stream_lock(stream);
+	if (booking_has_stale_class(stream))
+		stay_drop_lane(stream, REASON_NEW_CLASS);
 	stream_unlock(stream);
 }
 

@@ -57,7 +57,7 @@ void stream_use(struct stream *stream);
 
 /*
  * A blind call goes straight to the kernel, outside any guard, and no switch happens under it.
- * begin is false if the stream is managed; otherwise it takes a reference, which end drops.
+ * begin is false if the stream is managed; otherwise end drops the caller's reference.
  */
 MUST_CHECK bool stream_begin_blind_call(struct stream *stream, enum direction direction);
 void stream_end_blind_call(struct stream *stream, enum direction direction, size_t bytes);
@@ -118,6 +118,7 @@ void stream_load_hint_wish(struct stream *stream, int fd);
 
 /* As in the kernel, setting SO_RCVLOWAT is an edge: the bytes that are there may now be enough. */
 void stream_note_low_water(struct stream *stream);
+void stream_note_class(struct stream *stream);
 
 /* endpoint_load_settings(), in step with the start of a lease. */
 void stream_load_settings(struct stream *stream, int fd);

@@ -90,6 +90,12 @@ void stream_poll(struct endpoint *endpoint, uint32_t wanted, bool arm, struct re
 
 size_t stream_unread(struct stream *stream, int fd)
 {
+	lock_acquire(&stream->rx_lock);
+	ssize_t settled = stream->lease ? lease_unread_settled(stream->lease) : LEASE_UNSETTLED;
+	lock_release(&stream->rx_lock);
+	if (likely(settled != LEASE_UNSETTLED))
+		return (size_t)settled;
+
 	stream_lock(stream);
 	booking_update_wishes(stream);
 	size_t unread = stream_machine(stream) ? lease_unread(stream->lease) : leg_unread(fd);

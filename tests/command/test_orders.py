@@ -1,5 +1,6 @@
 """`rspreload off`, `on` and `reload`. $TEST_TRANSPORT is shm or verbs."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -20,8 +21,20 @@ HOST = os.environ["TEST_RDMA_ADDRESS"] if VERBS else "127.0.0.1"
 AUTO = "auto any *:* via=verbs timeout=20s key=key" if VERBS else "auto any *:*"
 ROUNDS = int(os.environ.get("TEST_ROUNDS", "20"))
 PATIENT, BRIEF = (180, 2) if VERBS else (60, 0.15)
+IDLE_LIMIT = 30
+KNOCKS_IN_LEDGER = 868
 STRANGER = 54321
 SO_TIMESTAMP = 29
+
+
+def knocks(pid):
+    for fd in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if "rspreload-ledger" in str(fd.readlink()):
+                with fd.open("rb") as ledger:
+                    word = os.pread(ledger.fileno(), 4, KNOCKS_IN_LEDGER)
+                return int.from_bytes(word, sys.byteorder)
+    raise AssertionError("no ledger")
 
 
 class Actor(subprocess.Popen):
@@ -111,6 +124,34 @@ class Orders(CommandTest):
         end = self.connect()
         self.expect_tcp(end)
         self.order("on", self.server)
+        self.expect_lane(end)
+
+    def test_a_lane_outlasts_a_long_time_off(self):
+        self.start_both()
+        end = self.connect()
+        self.expect_lane(end)
+        self.order("off", self.server)
+        self.expect_tcp(end)
+        time.sleep(IDLE_LIMIT)
+        # A client whose lane had gone would try to pair, and find its peer silent.
+        self.assertFalse(self.client(f"leaves_tcp({end}, 2)"))
+        self.assertEqual(self.paths(self.client.pid), ["peer-left"])
+        self.order("on", self.server)
+        self.expect_lane(end)
+
+    def test_on_makes_a_peer_try_again(self):
+        self.start_both()
+        self.order("off", self.server)
+        end = self.connect()
+
+        def reasons():
+            self.client(f"tcp_share({end})")
+            return self.paths(self.client.pid)
+
+        wait_until(lambda: reasons() == ["peer-silent"], "a failed attempt", PATIENT)
+        before = knocks(self.client.pid)
+        self.order("on", self.server)
+        self.assertGreater(knocks(self.client.pid), before)
         self.expect_lane(end)
 
     def test_workers_and_later_children_are_covered(self):

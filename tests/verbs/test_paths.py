@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import signal
 import socket
 import struct
 import time
@@ -24,11 +25,13 @@ PACE = 6000
 Packet = collections.namedtuple("Packet", "outgoing traffic_class size queue is_request")
 
 ECHO = """
-import socket, sys, time
+import signal, socket, sys, time
 role, host, port, tos = sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4])
 v6 = ":" in host
 s = socket.socket(socket.AF_INET6 if v6 else socket.AF_INET)
-s.setsockopt(*((socket.IPPROTO_IPV6, socket.IPV6_TCLASS) if v6 else (0, socket.IP_TOS)), tos)
+option = (socket.IPPROTO_IPV6, socket.IPV6_TCLASS) if v6 else (0, socket.IP_TOS)
+s.setsockopt(*option, tos)
+signal.signal(signal.SIGUSR1, lambda *_: s.setsockopt(*option, tos + 8))
 if role == "serve":
     s.bind((host, port))
     s.listen()
@@ -77,8 +80,8 @@ def on_verbs(host, process):
 
 
 class Classes(FabricCase):
-    def expect(self, expected, server=("", 0), client=("", 0), address=None):
-        """Each end has its rule's options, and its socket's class."""
+    def expect(self, expected, server=("", 0), client=("", 0), address=None, raises=False):
+        """Each end has its rule's options, and its socket's class, which the server may raise."""
         command = ["/usr/bin/python3", "-IS", "-c", ECHO]
         place = [address or self.site.address, free_port()]
         with contextlib.ExitStack() as stack:
@@ -87,6 +90,13 @@ class Classes(FabricCase):
                 env = self.site.env(f"{self.rule} {options}")
                 ends.append(stack.enter_context(host.start([*command, role, *place, tos], env)))
                 ends[0].wait_for_port(place[1])
+            if raises:
+                wait_until(lambda: on_verbs(LOCAL, ends[0]), "the first lane")
+                os.kill(ends[0].pid, signal.SIGUSR1)
+                wait_until(
+                    lambda: expected in [r["traffic_class"] for r in on_verbs(LOCAL, ends[0])],
+                    "the second lane",
+                )
             for host, end in zip(HOSTS, ends, strict=True):
                 [row] = wait_until(lambda host=host, end=end: on_verbs(host, end), "a lane")
                 self.assertEqual(
@@ -108,6 +118,9 @@ class Classes(FabricCase):
     def test_either_socket_marks_both_directions(self):
         self.expect(96, server=("", 96))
         self.expect(72, client=("", 72), address=os.environ["TEST_RDMA_ADDRESS6"])
+
+    def test_a_class_that_is_set_on_a_lane(self):
+        self.expect(104, server=("", 96), raises=True)
 
     def test_a_rule_beats_a_socket_and_a_server_beats_a_client(self):
         self.expect(104, server=("", 96), client=("dscp=26", 72))

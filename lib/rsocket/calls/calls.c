@@ -19,6 +19,12 @@ struct arguments {
 	socklen_t *out_length;
 };
 
+ssize_t public_call(int fd, ssize_t (*body)(struct endpoint *endpoint, int fd, void *argument),
+		    void *argument)
+{
+	return with_errno(blocking_call(fd, body, argument));
+}
+
 static int open_stream(int family, int flags)
 {
 	int fd = rsocket_open_placeholder(family, flags);

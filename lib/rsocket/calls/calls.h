@@ -19,9 +19,6 @@ static inline int refusal_of_non_stream(const struct endpoint *endpoint)
 	return is_datagram(endpoint) ? -EOPNOTSUPP : -ENOTSOCK;
 }
 
-static inline ssize_t
-public_call(int fd, ssize_t (*body)(struct endpoint *endpoint, int fd, void *argument),
-	    void *argument)
-{
-	return with_errno(blocking_call(fd, body, argument));
-}
+/* blocking_call(), with errno. */
+ssize_t public_call(int fd, ssize_t (*body)(struct endpoint *endpoint, int fd, void *argument),
+		    void *argument);

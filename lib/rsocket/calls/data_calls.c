@@ -10,6 +10,11 @@ struct transfer {
 	int flags;
 };
 
+struct buffer_call {
+	struct iovec part;
+	int flags;
+};
+
 struct mapped_range {
 	void *buffer;
 	size_t size;
@@ -73,9 +78,24 @@ ssize_t rsendto(int fd, const void *buffer, size_t size, int flags, const struct
 	return transfer(fd, run_send, &message, flags);
 }
 
+static ALWAYS_INLINE ssize_t send_buffer(struct endpoint *endpoint, int fd, void *argument)
+{
+	const struct buffer_call *call = argument;
+	struct io io = io_of(&call->part);
+
+	return likely(is_stream(endpoint)) ? blocking_send(endpoint, fd, &io, call->flags)
+					   : -ENOTSOCK;
+}
+
+/* The usual call needs no message, and no look at its vector. */
 ssize_t rsend(int fd, const void *buffer, size_t size, int flags)
 {
-	return rsendto(fd, buffer, size, flags, NULL, 0);
+	struct buffer_call call = {{(void *)buffer, size}, flags};
+	ssize_t result = likely(io_is_simple(buffer, size)) ? blocking_call(fd, send_buffer, &call)
+							    : -ENOTSOCK;
+
+	return likely(result != -ENOTSOCK) ? with_errno(result)
+					   : rsendto(fd, buffer, size, flags, NULL, 0);
 }
 
 ssize_t rwrite(int fd, const void *buffer, size_t size)

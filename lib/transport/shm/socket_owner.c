@@ -67,7 +67,12 @@ static void copy_host(uint32_t to[4], const struct address *address)
 		memcpy(to, &address->host, sizeof(address->host));
 }
 
-static int ask_kernel(const struct inet_diag_req_v2 *question, struct inet_diag_msg *answer)
+int socket_owner_open(void)
+{
+	return sys_socket(AF_NETLINK, SOCK_DGRAM, NETLINK_SOCK_DIAG);
+}
+
+static int ask_kernel(int fd, const struct inet_diag_req_v2 *question, struct inet_diag_msg *answer)
 {
 	struct {
 		struct nlmsghdr header;
@@ -83,15 +88,11 @@ static int ask_kernel(const struct inet_diag_req_v2 *question, struct inet_diag_
 			struct nlmsgerr failure;
 		};
 	} reply = {0};
-	int fd = sys_socket(AF_NETLINK, SOCK_DGRAM, NETLINK_SOCK_DIAG);
 
-	if (fd < 0)
-		return fd;
 	/* The kernel answers within the send. */
 	ssize_t length = sys_send(fd, &request, sizeof(request), 0);
 	if (length >= 0)
 		length = sys_recv(fd, &reply, sizeof(reply), MSG_DONTWAIT);
-	sys_close(fd);
 	if (length < 0)
 		return length == -EAGAIN ? -EPROTO : (int)length;
 	if (reply.header.nlmsg_type == NLMSG_ERROR)
@@ -100,7 +101,8 @@ static int ask_kernel(const struct inet_diag_req_v2 *question, struct inet_diag_
 	return length == sizeof(reply) ? 0 : -EPROTO;
 }
 
-int tcp_socket_owner(const struct address *local, const struct address *remote, uid_t *owner)
+int socket_owner_ask(int fd, const struct address *local, const struct address *remote,
+		     uid_t *owner)
 {
 	struct inet_diag_req_v2 question = {
 		.sdiag_family = address_is_v4(local) ? AF_INET : AF_INET6,
@@ -117,7 +119,7 @@ int tcp_socket_owner(const struct address *local, const struct address *remote, 
 		copy_host(question.id.idiag_dst, remote);
 		question.id.idiag_dport = htons(remote->port);
 	}
-	int error = ask_kernel(&question, &answer);
+	int error = ask_kernel(fd, &question, &answer);
 	if (error)
 		return error;
 	/* The kernel finds what a packet would reach, which may be the listener. */
@@ -126,4 +128,15 @@ int tcp_socket_owner(const struct address *local, const struct address *remote, 
 	/* One that nobody holds, not yet accepted or closed already, belongs to nobody. */
 	*owner = answer.idiag_inode ? answer.idiag_uid : (uid_t)-1;
 	return 0;
+}
+
+int tcp_socket_owner(const struct address *local, const struct address *remote, uid_t *owner)
+{
+	int fd = socket_owner_open();
+
+	if (fd < 0)
+		return fd;
+	int error = socket_owner_ask(fd, local, remote, owner);
+	sys_close(fd);
+	return error;
 }

@@ -12,6 +12,11 @@
  */
 int tcp_socket_owner(const struct address *local, const struct address *remote, uid_t *owner);
 
+/* The same in two steps, for many lookups. The socket serves one at a time. */
+int socket_owner_open(void);
+int socket_owner_ask(int fd, const struct address *local, const struct address *remote,
+		     uid_t *owner);
+
 /* Whether this is what every user looks like whom our user namespace cannot name. */
 bool user_is_ambiguous(uid_t user);
 

@@ -60,6 +60,7 @@ static const struct {
 	[REASON_RELOADED] = {"reloaded", "a reload gave it a rule that it cannot follow as it is"},
 	[REASON_LARGE_PACKETS] = {"large-packets", "the RDMA path to the peer drops large packets"},
 	[REASON_OLD_KERNEL] = {"old-kernel", "the kernel is older than Linux 4.18"},
+	[REASON_NEW_CLASS] = {"new-class", "its traffic class changed, which takes a new lane"},
 };
 
 _Static_assert(sizeof(reasons) / sizeof(reasons[0]) == REASON_COUNT, "a reason lacks its words");

@@ -50,6 +50,7 @@ enum reason {
 	REASON_RELOADED,      /* a reload gave it a rule that its lane does not fit */
 	REASON_LARGE_PACKETS, /* the RDMA path drops packets of the full size */
 	REASON_OLD_KERNEL,    /* the kernel is older than any that we know to be safe */
+	REASON_NEW_CLASS,     /* the program changed the traffic class of a verbs lane */
 	REASON_COUNT,
 };
 
