@@ -1,5 +1,7 @@
 """Caches and tunnels in front of nginx, and a relay."""
 
+import os
+
 from apps.scenario import MIB, amount, main
 from apps.web import CURL, WebScenario
 from support import free_port
@@ -67,6 +69,23 @@ class Proxies(WebScenario):
         port = self.serve_configured(
             STUNNEL, "stunnel4", backend=self.backend, key=key, certificate=certificate
         )
+        self.load(f"https://{self.site.address}:{port}", legs=2)
+
+    def test_chrooted_stunnel(self):
+        """It has no /proc then, and as nobody it is the user that stands for strangers."""
+        key, certificate = self.new_certificate()
+        port, jail = free_port(), self.site.folder / "jail"
+        jail.mkdir()
+        text = f"chroot = {jail}\n" + ("" if os.geteuid() else "setuid = nobody\n")
+        text += STUNNEL.format(
+            address=self.site.address,
+            port=port,
+            backend=self.backend,
+            key=key,
+            certificate=certificate,
+        )
+        as_root = ["unshare", "--map-root-user"] if os.geteuid() else []
+        self.serve(port, [*as_root, "stunnel4", self.site.write("jailed.conf", text)])
         self.load(f"https://{self.site.address}:{port}", legs=2)
 
     def test_socat(self):

@@ -202,7 +202,8 @@ static struct stranger {
 	struct transcript transcript;
 	bool knows_ticket;
 	uint8_t recorded[VERBS_REPLY_EXTRA_BYTES];
-	struct verbs_id listener;
+	struct verbs_id listener, caller;
+	bool talks_nonsense;
 	_Atomic unsigned requests;
 } stranger;
 
@@ -254,6 +255,25 @@ static void expect_refusal(enum reason reason)
 	ck_assert_int_eq(proof_read_refusal(stranger.end.setup.extra), reason);
 }
 
+static void ignore_event(struct verbs_id *id, const struct rdma_cm_event *event)
+{
+	(void)id;
+	(void)event;
+}
+
+/* The version is right, and there are no credits and no buffers. */
+static void accept_with_nonsense(const struct rdma_cm_event *request)
+{
+	static const uint8_t reply[WIRE_HELLO_BYTES + VERBS_REPLY_EXTRA_BYTES] = {1};
+	struct ibv_qp_init_attr queues = {.qp_type = IBV_QPT_RC, .cap = {1, 1, 1, 1}};
+	struct rdma_conn_param parameters = {
+		.private_data = reply, .private_data_len = sizeof(reply), .responder_resources = 1};
+
+	verbs_id_adopt(&stranger.caller, request, ignore_event);
+	ck_assert_int_eq(rdma_create_qp(stranger.caller.cm, NULL, &queues), 0);
+	ck_assert_int_eq(rdma_accept(stranger.caller.cm, &parameters), 0);
+}
+
 static void stranger_answers(struct verbs_id *id, const struct rdma_cm_event *event)
 {
 	struct verbs_ends ends;
@@ -261,7 +281,9 @@ static void stranger_answers(struct verbs_id *id, const struct rdma_cm_event *ev
 	(void)id;
 	if (stranger.requests)
 		return;
-	if (stranger.recorded[0])
+	if (stranger.talks_nonsense)
+		accept_with_nonsense(event);
+	else if (stranger.recorded[0])
 		verbs_accept(stranger_setup(), event);
 	else
 		verbs_read_request(event, &ends, stranger.recorded);
@@ -279,6 +301,9 @@ static int stranger_listen(void *unused)
 static int stranger_leave(void *unused)
 {
 	(void)unused;
+	if (stranger.caller.cm)
+		rdma_destroy_qp(stranger.caller.cm);
+	verbs_id_close(&stranger.caller);
 	verbs_id_close(&stranger.listener);
 	return 0;
 }
@@ -300,6 +325,15 @@ START_TEST(a_relayed_claim_gets_nothing)
 	start(&offer);
 	expect_refusal(REASON_WRONG_KEY);
 	let_the_true_peer_claim();
+}
+
+START_TEST(nonsense_is_not_taken_for_another_version)
+{
+	stranger.talks_nonsense = true;
+	ck_assert_int_eq(service_call(stranger_listen, NULL), 0);
+	start(&claim);
+	ck_assert_int_eq(outcome_of(&claim), REASON_BAD_PEER);
+	service_call(stranger_leave, NULL);
 }
 
 /* As if it could forge the addresses of a claim that it had seen. */
@@ -567,6 +601,7 @@ Suite *test_suite(void)
 	tcase_add_loop_test(peers, only_a_rule_opens_another_subnet, 0, 2);
 	tcase_add_test(peers, an_offer_waits_for_its_port);
 	tcase_add_test(strangers, a_relayed_claim_gets_nothing);
+	tcase_add_test(strangers, nonsense_is_not_taken_for_another_version);
 	tcase_add_test(strangers, a_ticket_works_once_and_is_no_proof);
 	tcase_add_loop_test(strangers, a_replayed_reply_gets_nothing, 0, 2);
 	tcase_add_test(strangers, a_withdrawn_claim_does_not_end_the_offer);
