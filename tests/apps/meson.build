@@ -39,6 +39,12 @@ test('app-cpython', python,
   suite: ['host', 'long'],
   timeout: 1500)
 
+test('app-cpython-verbs', python,
+  args: [files('test_cpython.py'), '-k', 'socket', '-k', 'selectors', '-k', 'poll'],
+  env: test_env + {'TEST_TRANSPORT': 'verbs'},
+  suite: ['verbs', 'long'],
+  timeout: 3000)
+
 test('app-unnoticed', python,
   args: files('test_unnoticed.py'),
   env: test_env + {

@@ -7,9 +7,20 @@ import unittest
 from pathlib import Path
 from xml.etree import ElementTree
 
-from support import LOCAL, enter_private_network, loopback_bytes, preload_env
+from support import LOCAL, enter_private_network, loopback_bytes, preload_env, rdma_packets
 
 OUTCOMES = {"failure", "error", "skipped"}
+ON_VERBS = os.environ.get("TEST_TRANSPORT") == "verbs"
+RULES = "auto any *:* after=0" + " via=verbs key=none" * ON_VERBS
+
+# No device carries loopback addresses, so the tests are given the device's for their own.
+AT_THE_DEVICE = """
+import os, runpy
+from test.support import socket_helper
+socket_helper.HOST = socket_helper.HOSTv4 = os.environ["TEST_RDMA_ADDRESS"]
+socket_helper.bind_port.__defaults__ = (socket_helper.HOST,)
+runpy.run_module("test", run_name="__main__")
+"""
 
 
 def results(report):
@@ -27,7 +38,8 @@ class CPython(unittest.TestCase):
             report = Path(folder, "report.xml")
             # The VSOCK test leaves loopback, and hangs.
             options = ["-W", "-i", "*VSOCK*", "--timeout=400", f"--junit-xml={report}"]
-            command = [sys.executable, "-m", "test", *options, f"--tempdir={folder}", module]
+            program = ["-c", AT_THE_DEVICE] if ON_VERBS else ["-m", "test"]
+            command = [sys.executable, *program, *options, f"--tempdir={folder}", module]
             before = loopback_bytes()
             with LOCAL.start(command, env) as run:
                 run.wait(500)
@@ -37,7 +49,8 @@ class CPython(unittest.TestCase):
     def compare(self, module, least_off_tcp=0):
         expected, on_tcp, _ = self.run_module(module, {})
         self.assertIn({"passed"}, expected.values())
-        found, left_on_tcp, run = self.run_module(module, preload_env("auto any *:* after=0"))
+        packets = rdma_packets() if ON_VERBS else 0
+        found, left_on_tcp, run = self.run_module(module, preload_env(RULES))
         differences = {
             name: (expected.get(name), found.get(name))
             for name in expected | found
@@ -49,7 +62,9 @@ class CPython(unittest.TestCase):
             f"loopback carried {left_on_tcp} bytes, and {on_tcp} without the preload",
             file=sys.stderr,
         )
-        if least_off_tcp:
+        if least_off_tcp and ON_VERBS:
+            self.assertGreater(rdma_packets() - packets, least_off_tcp // 4096)
+        elif least_off_tcp:
             self.assertGreater(on_tcp - left_on_tcp, least_off_tcp, "too little went by lanes")
 
     def test_socket(self):
@@ -69,7 +84,7 @@ class CPython(unittest.TestCase):
 
 
 if __name__ == "__main__":
-    if not enter_private_network():
+    if not ON_VERBS and not enter_private_network():
         sys.exit("these tests run only in a private network namespace, and none is allowed here")
     os.environ.pop("PYTHONPATH")
     unittest.main(verbosity=2)
