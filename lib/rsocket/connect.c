@@ -26,6 +26,7 @@ static void succeed(struct rsocket *rsocket, struct lane *lane, const union name
 	if (rsocket->settled)
 		rsocket->settled(rsocket, lane, 0);
 	rsocket_establish(rsocket, lane, local, &rsocket->peer);
+	rsocket_fold(rsocket);
 	endpoint_notify(&rsocket->endpoint);
 }
 

@@ -19,8 +19,6 @@ void rsocket_poll(struct endpoint *endpoint, uint32_t wanted, bool arm, struct r
 /* Tells the peer that we have closed. Hold both locks. */
 void rsocket_say_farewell(struct rsocket *rsocket);
 
-void rsocket_inherit_options(int listener_fd, int fd);
-
 /* Takes in the peer's mappings and writes. False once the peer has gone, or talks nonsense. */
 bool local_iomap_receive(struct rsocket *rsocket);
 int64_t local_iomap_map(struct rsocket *rsocket, void *buffer, size_t size, bool remote,

@@ -262,7 +262,10 @@ int rsocket_take_connection(struct rsocket *listener, int fd, int flags, struct 
 		sys_close(client_fd);
 		return -EAGAIN;
 	}
-	rsocket_inherit_options(fd, client_fd);
+
+	struct usual_options options;
+	usual_options_read(&options, fd);
+	usual_options_write(&options, client_fd);
 	rsocket_load_options(*accepted, client_fd);
 	return client_fd;
 }

@@ -1,7 +1,6 @@
 /* Socket options. The kernel's socket checks and keeps all but those that are answered here. */
 #include <netinet/tcp.h>
 #include <rdma/rsocket.h>
-#include <sys/time.h>
 
 #include "base/pool.h"
 #include "rsocket/common/sizes.h"
@@ -31,28 +30,6 @@ void rsocket_load_options(struct rsocket *rsocket, int fd)
 	endpoint_notify(&rsocket->endpoint);
 }
 
-void rsocket_inherit_options(int listener_fd, int fd)
-{
-	static const struct {
-		int level, name;
-	} inherited[] = {
-		{SOL_SOCKET, SO_KEEPALIVE}, {SOL_SOCKET, SO_LINGER},
-		{SOL_SOCKET, SO_RCVLOWAT},  {SOL_SOCKET, SO_RCVTIMEO},
-		{SOL_SOCKET, SO_SNDTIMEO},  {SOL_SOCKET, SO_REUSEADDR},
-		{IPPROTO_TCP, TCP_NODELAY}, {IPPROTO_TCP, TCP_KEEPIDLE},
-		{IPPROTO_IP, IP_TOS},	    {IPPROTO_IPV6, IPV6_TCLASS},
-	};
-
-	for (size_t i = 0; i < ARRAY_SIZE(inherited); i++) {
-		int level = inherited[i].level, name = inherited[i].name;
-		struct timeval value;
-		socklen_t length = sizeof(value);
-
-		if (sys_call(SYS_getsockopt, listener_fd, level, name, &value, &length) == 0)
-			sys_setsockopt(fd, level, name, &value, length);
-	}
-}
-
 static int set_route(struct rsocket *rsocket, bool fixed, const void *value, socklen_t length)
 {
 	if (fixed || !length || length > ROUTE_BYTES_LIMIT || length % sizeof(struct ibv_path_data))
@@ -69,17 +46,28 @@ static int set_route(struct rsocket *rsocket, bool fixed, const void *value, soc
 	return 0;
 }
 
+static int set_in_kernel(struct rsocket *rsocket, int fd, int level, int name, const void *value,
+			 socklen_t length)
+{
+	int error = option_is_usual(level, name) ? 0 : rsocket_unfold(rsocket);
+	int placeholder = error ? error : fold_borrow_placeholder(rsocket, fd);
+
+	if (placeholder < 0)
+		return placeholder;
+	error = sys_setsockopt(placeholder, level, name, value, length);
+	if (!error)
+		rsocket_load_options(rsocket, placeholder);
+	fold_return_placeholder(rsocket, placeholder);
+	return error;
+}
+
 int rsocket_set_option(struct rsocket *rsocket, int fd, int level, int name, const void *value,
 		       socklen_t length)
 {
 	int error;
 
-	if (!option_is_size(level, name)) {
-		error = sys_setsockopt(fd, level, name, value, length);
-		if (!error)
-			rsocket_load_options(rsocket, fd);
-		return error;
-	}
+	if (!option_is_size(level, name))
+		return set_in_kernel(rsocket, fd, level, name, value, length);
 	rsocket_lock(rsocket);
 	bool fixed = rsocket->state != RSOCKET_IDLE && rsocket->state != RSOCKET_LISTENING;
 	if (level == SOL_RDMA && name == RDMA_ROUTE)
@@ -117,7 +105,12 @@ int rsocket_get_option(struct rsocket *rsocket, int fd, int level, int name, voi
 		lock_release(&rsocket->recv_lock);
 		return error;
 	}
-	error = (int)sys_call(SYS_getsockopt, fd, level, name, value, length);
+
+	int placeholder = fold_borrow_placeholder(rsocket, fd);
+	if (placeholder < 0)
+		return placeholder;
+	error = (int)sys_call(SYS_getsockopt, placeholder, level, name, value, length);
+	fold_return_placeholder(rsocket, placeholder);
 	if (!error && level == IPPROTO_TCP && name == TCP_INFO && *length &&
 	    rsocket->state == RSOCKET_CONNECTED)
 		*((uint8_t *)value + offsetof(struct tcp_info, tcpi_state)) = TCP_ESTABLISHED;

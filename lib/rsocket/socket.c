@@ -212,7 +212,7 @@ static void run(struct job *job)
 		rsocket_continue_arrival(rsocket);
 		break;
 	case RSOCKET_CONNECTED:
-		if (rsocket->unix_fd >= 0)
+		if (rsocket->lane->ops->transport != LANE_VERBS)
 			attend_to_local_peer(rsocket);
 		break;
 	case RSOCKET_CLOSED:
@@ -225,17 +225,32 @@ static void run(struct job *job)
 	}
 }
 
+static void forget_fd(struct endpoint *endpoint, int fd)
+{
+	struct rsocket *rsocket = rsocket_of(endpoint);
+
+	(void)fd;
+	lock_acquire(&rsocket->fold.lock);
+	rsocket_lock(rsocket);
+	fold_let_go(rsocket, true);
+	rsocket_unlock(rsocket);
+	lock_release(&rsocket->fold.lock);
+}
+
 static void close_rsocket(struct endpoint *endpoint)
 {
 	struct rsocket *rsocket = rsocket_of(endpoint);
 
+	lock_acquire(&rsocket->fold.lock);
 	rsocket_lock(rsocket);
 	if (rsocket->state == RSOCKET_CONNECTED)
 		rsocket_say_farewell(rsocket);
 	rsocket->state = RSOCKET_CLOSED;
+	fold_let_go(rsocket, false);
 	if (rsocket->tended)
 		service_post(&rsocket->job);
 	rsocket_unlock(rsocket);
+	lock_release(&rsocket->fold.lock);
 }
 
 static void free_rsocket(struct endpoint *endpoint)
@@ -255,6 +270,7 @@ const struct endpoint_ops rsocket_ops = {
 	.poll = rsocket_poll,
 	.send = rsocket_send,
 	.recv = rsocket_recv,
+	.forget_fd = forget_fd,
 	.close = close_rsocket,
 	.free = free_rsocket,
 };
@@ -267,7 +283,7 @@ struct rsocket *rsocket_create(int family, const struct rsocket_settings *settin
 		return NULL;
 	rsocket->family = rsocket->local.any.sa_family = family;
 	rsocket->settings = *settings;
-	rsocket->unix_fd = -1;
+	rsocket->unix_fd = rsocket->fold.fd = -1;
 	rsocket->job.run = run;
 	rsocket->trimmer.run = trim;
 	endpoint_init(&rsocket->endpoint, &rsocket_ops, true);
@@ -361,6 +377,7 @@ static void unlock_registry(void)
 static void disown_in_child(void)
 {
 	list_each(rsocket, &registry.all, struct rsocket, registered) {
+		fold_disown_in_child(rsocket);
 		rsocket->send_lock = rsocket->recv_lock = (struct lock){0};
 		rsocket->iomap = (struct local_iomap){0};
 		rsocket->accepted = rsocket->arriving = (struct list){0};

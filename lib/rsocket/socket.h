@@ -9,6 +9,7 @@
 #pragma once
 
 #include "rsocket/common/settings.h"
+#include "rsocket/fold.h"
 #include "rsocket/local.h"
 #include "wait/endpoint.h"
 
@@ -63,12 +64,15 @@ struct rsocket {
 	_Atomic uint64_t room_returns;
 
 	struct local_iomap iomap;
+	struct fold fold;
 
 	/* The service thread's. */
 	struct job job, trimmer;
 	struct local_port port;
 	bool bound;
-	int unix_fd;	    /* holds the name, then shows that the peer lives; or -1 */
+	/* Holds the name, then shows that the peer lives; or -1. A fold changes it under all locks.
+	 */
+	int unix_fd;
 	struct verbs_id id; /* holds the port */
 	struct verbs_setup setup;
 	struct lane *offered_lane;

@@ -233,6 +233,74 @@ START_TEST(closing_leaves_no_descriptor)
 	ck_assert_int_le(count_descriptors(), before);
 }
 
+START_TEST(a_connection_takes_one_descriptor)
+{
+	int listener = listener_at(here(AF_INET));
+	struct place service = name_of(listener);
+	int wanted = 0;
+
+	for (int i = 0; i <= 20; i++) {
+		int client = client_of(service), server = raccept(listener, NULL, NULL);
+
+		set_number(client, IPPROTO_TCP, TCP_NODELAY, 1);
+		assert_ok(rfcntl(server, F_SETFL, O_NONBLOCK));
+		send_text(client, "counted");
+		expect_text(server, "counted");
+		wanted = i ? wanted + 2 : count_descriptors();
+	}
+	for (int i = 0; i < PATIENCE && count_descriptors() > wanted; i++)
+		usleep(1000);
+	ck_assert_int_le(count_descriptors(), wanted);
+}
+
+/* A duplicate, or a rare option, gives the connection its second descriptor back. */
+START_TEST(settings_outlast_a_change_of_descriptors)
+{
+	struct pair pair = connected_pair();
+	int fd = pair.server;
+
+	set_number(fd, IPPROTO_TCP, TCP_KEEPIDLE, 77);
+	assert_ok(rfcntl(fd, F_SETFL, O_NONBLOCK));
+	assert_ok(rfcntl(fd, F_SETFD, _i ? FD_CLOEXEC : 0));
+	for (int round = 0; round < 2; round++) {
+		ck_assert_int_eq(get_number(fd, IPPROTO_TCP, TCP_KEEPIDLE), 77);
+		ck_assert_int_eq(get_number(fd, SOL_SOCKET, SO_TYPE), SOCK_STREAM);
+		ck_assert_int_eq(rfcntl(fd, F_GETFL), O_RDWR | O_NONBLOCK);
+		ck_assert_int_eq(rfcntl(fd, F_GETFD), _i ? FD_CLOEXEC : 0);
+		if (_i) {
+			set_number(fd, IPPROTO_IP, IP_TTL, 9);
+			ck_assert_int_eq(get_number(fd, IPPROTO_IP, IP_TTL), 9);
+		} else {
+			fd = rfcntl(pair.server, F_DUPFD, 0);
+		}
+		send_text(pair.client, "still here");
+		expect_text(fd, "still here");
+	}
+}
+
+START_TEST(a_killed_peer_is_noticed_though_its_child_lives)
+{
+	int listener = listener_at(here(AF_INET)), lifeline[2];
+	struct place service = name_of(listener);
+	char byte;
+
+	assert_ok(pipe(lifeline));
+	pid_t peer = fork();
+	if (!peer) {
+		int client = client_of(service);
+
+		close(lifeline[1]);
+		expect_text(client, "fork");
+		if (fork())
+			(void)raise(SIGKILL);
+		_exit((int)read(lifeline[0], &byte, 1));
+	}
+	int server = raccept(listener, NULL, NULL);
+	send_text(server, "fork");
+	await(server, POLLIN);
+	assert_fails(rrecv(server, &byte, 1, 0), ECONNRESET);
+}
+
 START_TEST(keepalive_probes_an_idle_peer)
 {
 	struct pair pair = connected_pair();
@@ -308,11 +376,14 @@ void add_extension_tests(Suite *suite)
 	tcase_add_test(tests, a_killed_peer_resets_after_what_arrived);
 	tcase_add_test(tests, a_child_cannot_use_or_harm_what_it_inherits);
 	tcase_add_test(tests, closing_leaves_no_descriptor);
+	tcase_add_test(tests, a_connection_takes_one_descriptor);
+	tcase_add_loop_test(tests, settings_outlast_a_change_of_descriptors, 0, 2);
 	if (on_verbs()) {
 		tcase_add_test(tests, keepalive_probes_an_idle_peer);
 	} else {
 		tcase_add_test(tests, closing_with_unread_bytes_resets);
 		tcase_add_test(tests, clients_past_the_backlog_wait);
+		tcase_add_test(tests, a_killed_peer_is_noticed_though_its_child_lives);
 	}
 	if (getenv("TEST_SHARE"))
 		tcase_add_test(tests, descriptors_above_65535_work);

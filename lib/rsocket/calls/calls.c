@@ -38,6 +38,7 @@ static int open_stream(int family, int flags)
 		return -ENOMEM;
 	}
 	rsocket->endpoint.nonblocking = flags & SOCK_NONBLOCK;
+	rsocket->fold.fd = fd;
 	return rsocket_install(rsocket, fd);
 }
 
@@ -122,6 +123,8 @@ static int take_connection(struct rsocket *listener, int fd, void *argument)
 		return result;
 	if (call->out)
 		name_give(&accepted->peer, call->out, call->out_length);
+	accepted->fold.fd = result;
+	rsocket_fold(accepted);
 	return rsocket_install(accepted, result);
 }
 
@@ -231,25 +234,34 @@ int rgetsockopt(int fd, int level, int name, void *value, socklen_t *length)
 	return (int)public_call(fd, run_get_option, &call);
 }
 
+static int duplicate(struct endpoint *endpoint, int fd, int command, int lowest)
+{
+	int error = is_stream(endpoint) ? rsocket_unfold(rsocket_of(endpoint)) : 0;
+	int copy = error ? error : sys_fcntl(fd, command, lowest);
+
+	if (copy < 0)
+		return copy;
+	error = descriptor_install(copy, endpoint);
+	if (error)
+		sys_close(copy);
+	return error ? error : copy;
+}
+
 static ssize_t run_control(struct endpoint *endpoint, int fd, void *argument)
 {
 	const int *words = argument;
 	int command = words[0], value = words[1];
 
-	if (command != F_GETFL && command != F_SETFL && command != F_GETFD && command != F_SETFD &&
-	    command != F_DUPFD && command != F_DUPFD_CLOEXEC)
+	if (command == F_DUPFD || command == F_DUPFD_CLOEXEC)
+		return duplicate(endpoint, fd, command, value);
+	if (command != F_GETFL && command != F_SETFL && command != F_GETFD && command != F_SETFD)
 		return -EINVAL;
 
-	int result = sys_fcntl(fd, command, value);
+	int result = is_stream(endpoint) ? fold_control(rsocket_of(endpoint), fd, command, value)
+					 : sys_fcntl(fd, command, value);
 	if (result >= 0 && command == F_SETFL)
 		endpoint->nonblocking = value & O_NONBLOCK;
-	if (result < 0 || (command != F_DUPFD && command != F_DUPFD_CLOEXEC))
-		return result;
-
-	int error = descriptor_install(result, endpoint);
-	if (error)
-		sys_close(result);
-	return error ? error : result;
+	return result;
 }
 
 int rfcntl(int fd, int command, ...)
