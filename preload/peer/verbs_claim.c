@@ -7,6 +7,7 @@
  *
  * Silence or an error on one path to the peer moves on to the next, if there is one.
  */
+#include <netinet/tcp.h>
 #include <stdlib.h>
 #include <sys/epoll.h>
 
@@ -256,7 +257,11 @@ static int knock(struct claim *claim)
 		return fd;
 	claim->knock = fd;
 	await_answer(claim);
-	/* A reset leaves no socket in TIME_WAIT. */
+	/*
+	 * The handshake's last packet is held back, and a reset goes in its place. siw frees its
+	 * listener twice if a connection ends while it waits to be accepted.
+	 */
+	sys_set_int_option(fd, IPPROTO_TCP, TCP_DEFER_ACCEPT, 1);
 	sys_setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger));
 	address_to_socket(&claim->path.from, &from);
 	long error = sys_call(SYS_bind, fd, &from, length);

@@ -384,6 +384,8 @@ START_TEST(a_replayed_reply_gets_nothing)
 static void withdraw(struct job *job)
 {
 	(void)job;
+	/* siw does not survive a withdrawal that overtakes its accept. */
+	rig_pause(50 * MILLISECOND);
 	verbs_cancel(&stranger.end.setup);
 	rig_pause(50 * MILLISECOND);
 	stranger.end.done = true;
