@@ -2,6 +2,7 @@
 #include <arpa/inet.h>
 #include <dirent.h>
 #include <glob.h>
+#include <libgen.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -162,6 +163,33 @@ static bool has_address(pid_t pid, const struct in6_addr *gid)
 	return has;
 }
 
+/* On iWARP, the GID begins with the hardware address of the device's interface. */
+static bool has_interface(pid_t pid, const struct in6_addr *gid)
+{
+	const uint8_t *bytes = gid->s6_addr;
+	char *pattern = formatted("/proc/%d/root/sys/class/net/*/address", pid);
+	char *wanted = formatted("%02x:%02x:%02x:%02x:%02x:%02x\n", bytes[0], bytes[1], bytes[2],
+				 bytes[3], bytes[4], bytes[5]);
+	glob_t files = {0};
+	bool has = false;
+
+	glob(pattern, GLOB_NOSORT, NULL, &files);
+	for (size_t i = 0; !has && i < files.gl_pathc; i++) {
+		char text[INET6_ADDRSTRLEN];
+
+		if (strcmp(text_file_read(files.gl_pathv[i], text, sizeof(text)), wanted) != 0)
+			continue;
+		/* That /sys may have been mounted for another network namespace. */
+		char *line = formatted("%6s:", basename(dirname(files.gl_pathv[i])));
+		has = process_file_has(pid, "net/dev", line);
+		free(line);
+	}
+	globfree(&files);
+	free(wanted);
+	free(pattern);
+	return has;
+}
+
 /* InfiniBand's GIDs say nothing of addresses, and there an IPoIB interface is the sign. */
 static bool reaches_device(pid_t pid)
 {
@@ -175,7 +203,7 @@ static bool reaches_device(pid_t pid)
 
 		text[strcspn(text_file_read(files.gl_pathv[i], text, sizeof(text)), "\n")] = '\0';
 		reaches = inet_pton(AF_INET6, text, &gid) == 1 && !IN6_IS_ADDR_UNSPECIFIED(&gid) &&
-			  has_address(pid, &gid);
+			  (has_address(pid, &gid) || has_interface(pid, &gid));
 	}
 	globfree(&files);
 	return reaches;
