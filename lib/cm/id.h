@@ -47,6 +47,7 @@ struct cm_id {
 	struct cm_path_changes path_changes;
 	struct ibv_ece local_ece, remote_ece;
 	uint8_t requested_resources, requested_depth; /* as the request's event gave them */
+	uint32_t shared_receives;		      /* the size of public.srq */
 
 	/* From rdma_create_ep(). */
 	struct ibv_qp_init_attr *request_qp; /* what to make for each request */

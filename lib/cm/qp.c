@@ -235,14 +235,16 @@ static int provide_cq(struct rdma_cm_id *id, struct ibv_cq **wanted, struct ibv_
 	return 0;
 }
 
-static uint32_t receives_of(const struct ibv_qp_init_attr_ex *attr)
+/* siw cannot be asked for a shared queue's size, so that of the id's own is remembered. */
+static uint32_t receives_of(const struct cm_id *id, const struct ibv_qp_init_attr_ex *attr)
 {
-	struct ibv_srq_attr shared;
+	struct ibv_srq_attr shared = {0};
 
-	if (attr->srq && !ibv_query_srq(attr->srq, &shared) &&
-	    shared.max_wr > attr->cap.max_recv_wr)
-		return shared.max_wr;
-	return attr->cap.max_recv_wr;
+	if (attr->srq && attr->srq == id->public.srq)
+		shared.max_wr = id->shared_receives;
+	else if (attr->srq)
+		ibv_query_srq(attr->srq, &shared);
+	return shared.max_wr > attr->cap.max_recv_wr ? shared.max_wr : attr->cap.max_recv_wr;
 }
 
 /* An XRC receiver has no queues at all, and an XRC sender no receive queue. */
@@ -268,7 +270,7 @@ static int complete_qp_attr(struct cm_id *self, struct ibv_qp_init_attr_ex *attr
 	if (!attr->srq)
 		attr->srq = id->srq;
 	return provide_cq(id, &attr->recv_cq, &id->recv_cq, &id->recv_cq_channel,
-			  attr->recv_cq ? 0 : receives_of(attr));
+			  attr->recv_cq ? 0 : receives_of(self, attr));
 }
 
 /* `attr` changes only on success, so that the caller can try again with it. */
@@ -377,6 +379,7 @@ int rdma_create_srq_ex(struct rdma_cm_id *id, struct ibv_srq_init_attr_ex *attr)
 	}
 	if (!error) {
 		id->pd = attr->pd;
+		cm_id_of(id)->shared_receives = attr->attr.max_wr;
 	} else if (!had_cq && id->recv_cq) {
 		destroy_cq(&id->recv_cq, &id->recv_cq_channel);
 		attr->cq = NULL;
