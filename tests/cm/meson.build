@@ -3,6 +3,7 @@ cm_test_deps = [lib_internal_dep, test_support]
 foreach name, suites : {
   'connections': ['verbs'],
   'datagrams': ['verbs', 'roce'],
+  'external_qp': ['verbs', 'roce'],
   'events': ['verbs'],
   'like_system': ['host', 'quick', 'verbs'],
   'devices': ['two-hosts'],

@@ -13,6 +13,12 @@ struct pair {
 	struct rdma_cm_id *listener, *client, *server;
 };
 
+/* iWARP has no paths, no ECE, and other reasons for a rejection. */
+static inline bool is_iwarp(const struct rdma_cm_id *id)
+{
+	return id->verbs->device->transport_type == IBV_TRANSPORT_IWARP;
+}
+
 /* A listener, and a client that has its route to it. */
 static inline struct pair approach(enum rdma_port_space space, const char *address)
 {

@@ -8,13 +8,24 @@
 #define REJECTED_VENDOR_OPTION 35
 #define REJECTED_NO_LISTENER 8
 
+static void expect_path(struct rdma_cm_id *id)
+{
+	const struct rdma_route *route = &id->route;
+
+	ck_assert_int_eq(route->num_paths, !is_iwarp(id));
+	if (!route->num_paths)
+		return;
+	ck_assert_uint_ne(route->addr.addr.ibaddr.dgid.global.interface_id, 0);
+	ck_assert_mem_eq(&route->path_rec->dgid, &route->addr.addr.ibaddr.dgid, 16);
+	ck_assert_int_eq(route->path_rec->mtu, qp_attributes(id->qp).path_mtu);
+}
+
 START_TEST(a_connection_lives_and_ends)
 {
 	const char *addresses[] = {HERE, HERE6};
 
 	for (int at = 0; at < 2; at++) {
 		struct pair pair = connect_pair(addresses[at]);
-		struct rdma_route *route = &pair.client->route;
 		__be16 port = rdma_get_src_port(pair.listener);
 
 		ck_assert_uint_ne(port, 0);
@@ -24,17 +35,16 @@ START_TEST(a_connection_lives_and_ends)
 			       ip(addresses[at], rdma_get_src_port(pair.client)));
 		ck_assert_ptr_eq(pair.client->verbs, pair.server->verbs);
 		ck_assert_ptr_eq(pair.client->pd, pair.server->pd);
-		ck_assert_int_eq(route->num_paths, 1);
-		ck_assert_uint_ne(route->addr.addr.ibaddr.dgid.global.interface_id, 0);
-		ck_assert_mem_eq(&route->path_rec->dgid, &route->addr.addr.ibaddr.dgid, 16);
-		ck_assert_int_eq(route->path_rec->mtu, qp_attributes(pair.client->qp).path_mtu);
+		expect_path(pair.client);
 		expect_message_passes(pair.client, pair.server);
 		expect_message_passes(pair.server, pair.client);
 
 		expect_ok(rdma_disconnect(pair.client));
-		ck_assert_int_eq(qp_attributes(pair.client->qp).qp_state, IBV_QPS_ERR);
+		if (!is_iwarp(pair.client))
+			ck_assert_int_eq(qp_attributes(pair.client->qp).qp_state, IBV_QPS_ERR);
 		expect_event(pair.server, RDMA_CM_EVENT_DISCONNECTED);
-		ck_assert_int_eq(qp_attributes(pair.server->qp).qp_state, IBV_QPS_RTS);
+		if (!is_iwarp(pair.server))
+			ck_assert_int_eq(qp_attributes(pair.server->qp).qp_state, IBV_QPS_RTS);
 		expect_ok(rdma_disconnect(pair.server));
 		expect_event(pair.client, RDMA_CM_EVENT_DISCONNECTED);
 		destroy_pair(&pair);
@@ -54,13 +64,15 @@ START_TEST(parameters_reach_the_peer)
 	struct rdma_cm_event *event = take_request(&pair);
 	struct rdma_conn_param *seen = &event->param.conn;
 	ck_assert_ptr_eq(pair.server->context, &pair);
-	ck_assert_uint_eq(seen->private_data_len, sizeof(request));
-	ck_assert_mem_eq(seen->private_data, request, sizeof(request));
+	bool iwarp = is_iwarp(pair.server);
+	/* InfiniBand's messages are padded. */
+	ck_assert_uint_eq(seen->private_data_len, iwarp ? param.private_data_len : sizeof(request));
+	ck_assert_mem_eq(seen->private_data, request, seen->private_data_len);
 	ck_assert_uint_eq(seen->initiator_depth, 3);
 	ck_assert_uint_eq(seen->responder_resources, 2);
-	ck_assert_uint_eq(seen->retry_count, 5);
-	ck_assert_uint_eq(seen->rnr_retry_count, 6);
-	ck_assert_uint_eq(seen->qp_num, pair.client->qp->qp_num);
+	ck_assert_uint_eq(seen->retry_count, iwarp ? 0 : 5);
+	ck_assert_uint_eq(seen->rnr_retry_count, iwarp ? 0 : 6);
+	ck_assert_uint_eq(seen->qp_num, iwarp ? 0 : pair.client->qp->qp_num);
 	rdma_ack_cm_event(event);
 
 	add_qp(pair.server);
@@ -68,9 +80,10 @@ START_TEST(parameters_reach_the_peer)
 	param.responder_resources = param.initiator_depth = RDMA_MAX_RESP_RES;
 	expect_ok(rdma_accept(pair.server, &param));
 	event = take_event(pair.client->channel, RDMA_CM_EVENT_ESTABLISHED);
-	ck_assert_mem_eq(event->param.conn.private_data, reply, sizeof(reply));
-	ck_assert_uint_eq(event->param.conn.responder_resources, 3);
-	ck_assert_uint_eq(event->param.conn.initiator_depth, 2);
+	ck_assert_mem_eq(event->param.conn.private_data, reply,
+			 iwarp ? param.private_data_len : sizeof(reply));
+	ck_assert_uint_eq(event->param.conn.responder_resources, iwarp ? 2 : 3);
+	ck_assert_uint_eq(event->param.conn.initiator_depth, iwarp ? 3 : 2);
 	rdma_ack_cm_event(event);
 
 	/* Accepting twice is refused, and does the connection no harm. */
@@ -91,91 +104,14 @@ START_TEST(a_rejection_carries_its_reason)
 		expect_ok((for_ece ? rdma_reject_ece : rdma_reject)(pair.server, "no", 3));
 		struct rdma_cm_event *event =
 			take_event(pair.client->channel, RDMA_CM_EVENT_REJECTED);
-		ck_assert_int_eq(event->status,
-				 for_ece ? REJECTED_VENDOR_OPTION : REJECTED_BY_CONSUMER);
+		int status = for_ece ? REJECTED_VENDOR_OPTION : REJECTED_BY_CONSUMER;
+		ck_assert_int_eq(event->status, is_iwarp(pair.client) ? -ECONNRESET : status);
 		ck_assert_str_eq(event->param.conn.private_data, "no");
-		ck_assert_int_eq(qp_attributes(pair.client->qp).qp_state, IBV_QPS_ERR);
+		if (!is_iwarp(pair.client))
+			ck_assert_int_eq(qp_attributes(pair.client->qp).qp_state, IBV_QPS_ERR);
 		rdma_ack_cm_event(event);
 		destroy_pair(&pair);
 	}
-}
-END_TEST
-
-static void move_qp(struct rdma_cm_id *id, struct ibv_qp *qp, enum ibv_qp_state last)
-{
-	for (enum ibv_qp_state state = IBV_QPS_INIT; state <= last; state++) {
-		struct ibv_qp_attr attr = {.qp_state = state};
-		int mask = 0;
-
-		expect_ok(rdma_init_qp_attr(id, &attr, &mask));
-		expect_ok(ibv_modify_qp(qp, &attr, mask));
-	}
-}
-
-/* The client's QP is the program's own. */
-static struct ibv_qp *connect_external(struct pair *pair)
-{
-	struct ibv_qp_init_attr attr = small_qp(IBV_QPT_RC);
-
-	attr.send_cq = attr.recv_cq = ibv_create_cq(pair->client->verbs, 16, NULL, NULL, 0);
-	struct ibv_qp *qp = ibv_create_qp(pair->client->pd, &attr);
-	ck_assert_ptr_nonnull(qp);
-	expect_errno(rdma_connect(pair->client, NULL), EINVAL);
-	expect_ok(rdma_connect(pair->client, &(struct rdma_conn_param){.qp_num = qp->qp_num}));
-	rdma_ack_cm_event(take_request(pair));
-	return qp;
-}
-
-static void destroy_external(struct ibv_qp *qp)
-{
-	struct ibv_cq *cq = qp->send_cq;
-
-	expect_ok(ibv_destroy_qp(qp));
-	expect_ok(ibv_destroy_cq(cq));
-}
-
-START_TEST(an_external_qp_is_established_by_the_caller)
-{
-	struct pair pair = approach(RDMA_PS_TCP, HERE);
-	struct ibv_ece ece = {.vendor_id = 0x123456, .options = 0xABCD}, seen = {0};
-
-	expect_ok(rdma_set_local_ece(pair.client, &ece));
-	struct ibv_qp *qp = connect_external(&pair);
-	expect_ok(rdma_get_remote_ece(pair.server, &seen));
-	ck_assert_mem_eq(&seen, &ece, sizeof(ece));
-	add_qp(pair.server);
-	expect_errno(rdma_get_remote_ece(pair.server, &seen), EINVAL);
-	expect_errno(rdma_set_local_ece(pair.server, &ece), EINVAL);
-	expect_errno(rdma_establish(pair.server), EINVAL);
-	expect_ok(rdma_accept(pair.server, NULL));
-
-	expect_event(pair.client, RDMA_CM_EVENT_CONNECT_RESPONSE);
-	expect_ok(rdma_get_remote_ece(pair.client, &seen));
-	ck_assert_uint_eq(seen.vendor_id, ece.vendor_id);
-	ck_assert_uint_eq(seen.options, 0);
-	move_qp(pair.client, qp, IBV_QPS_RTS);
-	ck_assert_uint_eq(qp_attributes(qp).dest_qp_num, pair.server->qp->qp_num);
-	ck_assert(!has_event(pair.server->channel, 0));
-	expect_ok(rdma_establish(pair.client));
-	expect_event(pair.server, RDMA_CM_EVENT_ESTABLISHED);
-	destroy_external(qp);
-	destroy_pair(&pair);
-}
-END_TEST
-
-START_TEST(notifying_establishes_without_the_last_message)
-{
-	struct pair pair = approach(RDMA_PS_TCP, HERE);
-	struct ibv_qp *qp = connect_external(&pair);
-
-	add_qp(pair.server);
-	expect_ok(rdma_accept(pair.server, NULL));
-	expect_event(pair.client, RDMA_CM_EVENT_CONNECT_RESPONSE);
-	expect_ok(rdma_notify(pair.server, IBV_EVENT_COMM_EST));
-	expect_event(pair.server, RDMA_CM_EVENT_ESTABLISHED);
-	expect_errno(rdma_notify(pair.server, IBV_EVENT_COMM_EST), EISCONN);
-	destroy_external(qp);
-	destroy_pair(&pair);
 }
 END_TEST
 
@@ -207,8 +143,10 @@ START_TEST(options_take_effect)
 	rdma_ack_cm_event(take_request(&pair));
 	add_qp(pair.server);
 	accept_pair(&pair);
-	ck_assert_uint_eq(qp_attributes(pair.client->qp).timeout, timeout);
-	ck_assert_uint_eq(pair.client->route.path_rec->traffic_class, tos);
+	if (!is_iwarp(pair.client)) {
+		ck_assert_uint_eq(qp_attributes(pair.client->qp).timeout, timeout);
+		ck_assert_uint_eq(pair.client->route.path_rec->traffic_class, tos);
+	}
 	destroy_pair(&pair);
 	destroy_with_channel(ids[0]);
 	destroy_with_channel(ids[1]);
@@ -235,7 +173,7 @@ START_TEST(queues_can_be_shared_or_the_callers)
 	expect_ok(rdma_connect(pair.client, NULL));
 
 	struct rdma_cm_event *event = take_request(&pair);
-	ck_assert(event->param.conn.srq);
+	ck_assert(event->param.conn.srq || is_iwarp(pair.server));
 	rdma_ack_cm_event(event);
 	expect_ok(rdma_create_srq(pair.server, NULL, &plain));
 	ck_assert_ptr_eq(pair.server->srq->srq_context, &pair);
@@ -348,7 +286,8 @@ START_TEST(endpoints_wait_for_their_events)
 
 	expect_ok(create_endpoint(&client, 0, port));
 	expect_errno(rdma_connect(client, NULL), ECONNREFUSED);
-	ck_assert_int_eq(client->event->status, REJECTED_NO_LISTENER);
+	if (!is_iwarp(client))
+		ck_assert_int_eq(client->event->status, REJECTED_NO_LISTENER);
 	rdma_destroy_ep(client);
 }
 END_TEST
@@ -372,7 +311,6 @@ START_TEST(a_native_address_binds)
 END_TEST
 
 SUITE_OF("connections", a_connection_lives_and_ends, parameters_reach_the_peer,
-	 a_rejection_carries_its_reason, an_external_qp_is_established_by_the_caller,
-	 notifying_establishes_without_the_last_message, options_take_effect,
-	 queues_can_be_shared_or_the_callers, a_refused_qp_leaves_nothing,
-	 the_helpers_read_and_write, endpoints_wait_for_their_events, a_native_address_binds)
+	 a_rejection_carries_its_reason, options_take_effect, queues_can_be_shared_or_the_callers,
+	 a_refused_qp_leaves_nothing, the_helpers_read_and_write, endpoints_wait_for_their_events,
+	 a_native_address_binds)

@@ -18,6 +18,8 @@ THERE = os.environ["TEST_PEER_ADDRESS"]
 
 # Delays each command to the connection manager, for programs that race with their peer.
 SLOWLY = "strace -qq -o /dev/null -e trace=write -e inject=write:delay_enter=30000"
+# For programs that insist on inline data, or leave out ECE on a queue pair of their own.
+LENIENTLY = "env TEST_STRICT=lenient"
 
 
 class Programs(unittest.TestCase):
@@ -38,7 +40,8 @@ class Connections(Programs):
     def test_rping_with_its_own_qp_over_ipv6(self) -> None:
         there = os.environ["TEST_PEER_ADDRESS6"]
         options = f"-a {there} -p 7102 -C 3 -v -V -q"
-        self.check(f"rping -s {options}", f"rping -c {options}", 7102, "rdma-ping-2")
+        server, client = f"{LENIENTLY} rping -s {options}", f"{LENIENTLY} rping -c {options}"
+        self.check(server, client, 7102, "rdma-ping-2")
 
     def test_ucmatose_with_migration(self) -> None:
         options = "-p 7103 -c 3 -C 4 -t 32 -a 14 -m"
@@ -46,7 +49,8 @@ class Connections(Programs):
         self.check(server, client, 7103, "data transfers complete", "migrating")
 
     def test_rdma_server_and_client(self) -> None:
-        server, client = "rdma_server -p 7104", f"rdma_client -s {THERE} -p 7104"
+        server = f"{LENIENTLY} rdma_server -p 7104"
+        client = f"{LENIENTLY} rdma_client -s {THERE} -p 7104"
         self.check(server, client, 7104, "rdma_server: end 0", "rdma_client: end 0")
 
     def test_ib_write_bw(self) -> None:

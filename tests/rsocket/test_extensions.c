@@ -245,6 +245,7 @@ START_TEST(a_connection_takes_one_descriptor)
 		set_number(client, IPPROTO_TCP, TCP_NODELAY, 1);
 		assert_ok(rfcntl(server, F_SETFL, O_NONBLOCK));
 		send_text(client, "counted");
+		await(server, POLLIN);
 		expect_text(server, "counted");
 		wanted = i ? wanted + 2 : count_descriptors();
 	}
@@ -274,6 +275,7 @@ START_TEST(settings_outlast_a_change_of_descriptors)
 			fd = rfcntl(pair.server, F_DUPFD, 0);
 		}
 		send_text(pair.client, "still here");
+		await(fd, POLLIN);
 		expect_text(fd, "still here");
 	}
 }

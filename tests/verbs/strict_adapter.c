@@ -14,6 +14,7 @@
  * Words in $TEST_STRICT add what would defeat other tests:
  *
  *	gone        destroying gives EIO, as after a device has been removed by force
+ *	lenient     plain Soft-RoCE, for a program that cannot run on such an adapter
  *	infiniband  ports are InfiniBand's, so that ibacm is asked
  *
  * The distribution's librdmacm is a peer and not under test, so its programs get plain Soft-RoCE.
@@ -48,25 +49,21 @@ static void *real_dlopen(const char *file, int mode)
 	({                                                                                         \
 		static void *_Atomic real;                                                         \
 		if (!real)                                                                         \
-			real = dlsym(real_dlopen("libibverbs.so.1", RTLD_NOW), #name);             \
+			real = dlsym(real_dlopen("libibverbs.so.1", RTLD_NOW | RTLD_NOLOAD),       \
+				     #name);                                                       \
 		(__typeof__(&(name)))atomic_load(&real);                                           \
 	})
 
-/* The preload looks for libibverbs' functions in the handle that it gets here. */
+/*
+ * The preload looks for libibverbs' functions in the handle that it gets here. With RTLD_NOLOAD the
+ * handle is the true one, so a second copy of this layer stays out of the first one's way.
+ */
 void *dlopen(const char *file, int mode)
 {
-	if (file && strcmp(file, "libibverbs.so.1") == 0 &&
+	if (file && !(mode & RTLD_NOLOAD) && strcmp(file, "libibverbs.so.1") == 0 &&
 	    real_dlopen(file, RTLD_NOW | RTLD_GLOBAL))
 		file = NULL;
 	return real_dlopen(file, mode);
-}
-
-static bool is_lenient;
-
-__attribute__((constructor)) static void look_for_upstream(void)
-{
-	for (const struct link_map *map = _r_debug.r_map; map; map = map->l_next)
-		is_lenient |= strstr(map->l_name, "-linux-gnu/librdmacm.so") != NULL;
 }
 
 static bool plays(const char *word)
@@ -74,6 +71,15 @@ static bool plays(const char *word)
 	const char *words = getenv("TEST_STRICT");
 
 	return words && strstr(words, word);
+}
+
+static bool is_lenient;
+
+__attribute__((constructor)) static void look_for_upstream(void)
+{
+	is_lenient = plays("lenient");
+	for (const struct link_map *map = _r_debug.r_map; map; map = map->l_next)
+		is_lenient |= strstr(map->l_name, "-linux-gnu/librdmacm.so") != NULL;
 }
 
 static void *refuse(int error, int stale)
