@@ -31,7 +31,9 @@ def link_down(host, device):
     """TCP would go down with eth0."""
     if INTERFACES[device] == "eth0":
         return packets_dropped(host, device)
-    return changed(host, "ip link set eth2 down", "ip link set eth2 up")
+    # Soft-RoCE never connects again once its connection manager has sent on a link that is down.
+    mend = f"ip link set eth2 up && rdma link delete {device} && $TEST_ADD_DEVICE {device} eth2"
+    return changed(host, "ip link set eth2 down", mend)
 
 
 class TwoPorts(FabricCase):
