@@ -357,6 +357,14 @@ static enum reason reason_to_end(struct booking *booking, uint32_t news)
 	return REASON_NONE;
 }
 
+/* A path that has died looks like a reader that has stopped, until the lane breaks. */
+static void forgive_stalls(struct stream *stream)
+{
+	stream->stalls = (struct stall_history){0};
+	stream->stay.setback = REASON_LANE_FAILED;
+	schedule_pause(stream, 0);
+}
+
 /* Returns why the booking must end, if it must. */
 static enum reason run_idle(struct booking *booking)
 {
@@ -365,6 +373,8 @@ static enum reason run_idle(struct booking *booking)
 
 	lane->ops->refresh(lane);
 	uint32_t news = lane->ops->news(lane);
+	if (news & LANE_BROKEN && lane->ops->fabric && stream->stay.setback == REASON_STALLED)
+		forgive_stalls(stream);
 	enum reason reason = reason_to_end(booking, news);
 	if (reason || !is_willing(booking))
 		return reason;
