@@ -22,9 +22,10 @@
  * Among several paths, one gets this part of the lane's patience, 250 ms, and more each time round.
  */
 #define PATH_SHARE 8
-/* A trial gets this part of the lane's patience: 400 ms as a rule, in which a lost packet is
- * resent. */
+/* A trial gets this part of the patience: 400 ms as a rule, in which a lost packet is resent. */
 #define TRIAL_SHARE 5
+/* After 1.9 s the device gives up first, and that says nothing about the size of packets. */
+#define LONGEST_TRIAL (1200 * MILLISECOND)
 #define LONG_PAUSE (256 * MILLISECOND)
 /* The only claim to a host that seems plain waits this long, for an offer to be there. */
 #define LONE_CLAIM_DELAY (100 * MILLISECOND)
@@ -137,7 +138,8 @@ static void judge_trial(struct claim *claim)
 		return;
 	}
 	if (trial == VERBS_TRIAL_SMALL_PASSED && claim->due == FOREVER)
-		claim->due = clock_after(claim->setup.patience / TRIAL_SHARE);
+		claim->due =
+			clock_after(size_min(claim->setup.patience / TRIAL_SHARE, LONGEST_TRIAL));
 	if (!clock_until(claim->due)) {
 		verbs_host_dropped(host_of(claim), verbs_lane_fabric(lane).mtu);
 		claim->pairing->setback = REASON_LARGE_PACKETS;
