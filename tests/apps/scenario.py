@@ -42,7 +42,7 @@ COUNTING_TABLE = """
 table inet tcp_bytes {{
     counter total {{}}
     chain measure {{
-        counter name total
+        meta mark 0 counter name total
         tcp flags syn tcp option maxseg size set 536
     }}
     chain input {{
@@ -59,7 +59,7 @@ table inet tcp_bytes {{
 SLOW_TCP = """
 qdisc add dev eth0 root handle 1: htb
 class add dev eth0 parent 1: classid 1:1 htb rate 4mbit
-filter add dev eth0 parent 1: protocol ip u32 match ip protocol 6 0xff flowid 1:1
+filter add dev eth0 parent 1: protocol ip u32 match ip protocol 6 0xff match mark 0 0xff flowid 1:1
 """
 
 

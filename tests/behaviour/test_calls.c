@@ -91,7 +91,9 @@ START_TEST(every_call_that_writes)
 	SENDS(pwritev2(CLIENT, parts, COUNT(parts), -1, 0));
 	SENDS(pwritev64v2(CLIENT, parts, COUNT(parts), -1, RWF_NOWAIT));
 	SENDS(send(CLIENT, bytes, SIZE, MSG_EOR));
+#ifdef __x86_64__ /* younger ports of glibc keep it private */
 	SENDS(__send(CLIENT, bytes, SIZE, 0));
+#endif
 	SENDS(sendto(CLIENT, bytes, SIZE, 0, (struct sockaddr *)&ignored, length));
 	SENDS(sendmsg(CLIENT, &message, 0));
 	SENDS(total_of(sendmmsg(CLIENT, messages, COUNT(messages), 0)));

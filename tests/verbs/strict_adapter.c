@@ -45,25 +45,31 @@ static void *real_dlopen(const char *file, int mode)
 	return ((__typeof__(dlopen) *)dlsym(RTLD_NEXT, "dlopen"))(file, mode);
 }
 
+/* With RTLD_NOLOAD the handle is the true one, even if a second copy of this layer is loaded. */
+static void *libibverbs(void)
+{
+	static void *_Atomic handle;
+
+	if (!handle)
+		handle = real_dlopen("libibverbs.so.1", RTLD_NOW | RTLD_NOLOAD);
+	return handle;
+}
+
 #define REAL(name)                                                                                 \
 	({                                                                                         \
 		static void *_Atomic real;                                                         \
 		if (!real)                                                                         \
-			real = dlsym(real_dlopen("libibverbs.so.1", RTLD_NOW | RTLD_NOLOAD),       \
-				     #name);                                                       \
+			real = dlsym(libibverbs(), #name);                                         \
 		(__typeof__(&(name)))atomic_load(&real);                                           \
 	})
 
-/*
- * The preload looks for libibverbs' functions in the handle that it gets here. With RTLD_NOLOAD the
- * handle is the true one, so a second copy of this layer stays out of the first one's way.
- */
+/* The preload looks for libibverbs' functions in the handle that it gets here. */
 void *dlopen(const char *file, int mode)
 {
-	if (file && !(mode & RTLD_NOLOAD) && strcmp(file, "libibverbs.so.1") == 0 &&
-	    real_dlopen(file, RTLD_NOW | RTLD_GLOBAL))
-		file = NULL;
-	return real_dlopen(file, mode);
+	if (!file || mode & RTLD_NOLOAD || strcmp(file, "libibverbs.so.1") != 0)
+		return real_dlopen(file, mode);
+	return real_dlopen(file, RTLD_NOW | RTLD_GLOBAL) && libibverbs() ? real_dlopen(NULL, mode)
+									 : NULL;
 }
 
 static bool plays(const char *word)

@@ -95,21 +95,22 @@ class TwoPorts(FabricCase):
             self.assertLess(max(times), RETURN_SECONDS)
 
     def test_a_bond_changes_its_port(self):
-        """Each host's bond has two VLANs of the spare link as its ports."""
+        """Each host's bond has two tunnels over the spare link as its ports."""
         for number, host in enumerate(HOSTS, 1):
             ports = "".join(
-                f"ip link add port{n} link eth2 type vlan id {n}; ip link set port{n} master bond; "
+                f"ip link add port{n} type vxlan id {n} remote 10.9.0.{3 - number} dstport 4789; "
+                f"ip link set port{n} master bond; "
                 for n in (1, 2)
             )
             self.enterContext(
                 changed(
                     host,
-                    "set -e; ip link set eth2 up; "
+                    f"set -e; ip link set eth2 up; ip address add 10.9.0.{number}/24 dev eth2; "
                     f"ip link add bond type bond mode active-backup miimon 50; {ports}"
                     f"ip address add 203.0.113.{number}/24 dev bond; ip link set bond up; "
                     "$TEST_ADD_DEVICE bonded bond",
                     "rdma link delete bonded; for link in bond port1 port2; do "
-                    "ip link delete $link; done; ip link set eth2 down",
+                    "ip link delete $link; done; ip address flush eth2; ip link set eth2 down",
                 )
             )
         self.assertEqual(self.start("203.0.113.1"), "bonded")
