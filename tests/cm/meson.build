@@ -12,7 +12,7 @@ foreach name, suites : {
   test('cm-' + name.replace('_', '-'), program, suite: suites, timeout: 300, is_parallel: name != 'devices')
 endforeach
 
-foreach name, how : {'programs': ['Connections', []], 'datagram-programs': ['Datagrams', ['roce']]}
+foreach name, how : {'programs': ['Connections', []], 'roce-programs': ['BeyondIwarp', ['roce']]}
   test('cm-' + name, python, args: [files('test_programs.py'), how[0]], env: test_env,
     depends: librdmacm, suite: ['two-hosts'] + how[1], timeout: 600)
 endforeach

@@ -37,12 +37,6 @@ class Connections(Programs):
         options = "-p 7101 -C 3 -v -V"
         self.check(f"rping -s {options}", f"rping -c -a {THERE} {options}", 7101, "rdma-ping-2")
 
-    def test_rping_with_its_own_qp_over_ipv6(self) -> None:
-        there = os.environ["TEST_PEER_ADDRESS6"]
-        options = f"-a {there} -p 7102 -C 3 -v -V -q"
-        server, client = f"{LENIENTLY} rping -s {options}", f"{LENIENTLY} rping -c {options}"
-        self.check(server, client, 7102, "rdma-ping-2")
-
     def test_ucmatose_with_migration(self) -> None:
         options = "-p 7103 -c 3 -C 4 -t 32 -a 14 -m"
         server, client = f"ucmatose {options}", f"ucmatose -s {THERE} {options}"
@@ -74,7 +68,15 @@ class Connections(Programs):
                 self.assertEqual(loaded_library(server), server_library)
 
 
-class Datagrams(Programs):
+class BeyondIwarp(Programs):
+    """iWARP has no datagrams, and its queue pairs cannot be connected by hand."""
+
+    def test_rping_with_its_own_qp_over_ipv6(self) -> None:
+        there = os.environ["TEST_PEER_ADDRESS6"]
+        options = f"-a {there} -p 7102 -C 3 -v -V -q"
+        server, client = f"{LENIENTLY} rping -s {options}", f"{LENIENTLY} rping -c {options}"
+        self.check(server, client, 7102, "rdma-ping-2")
+
     def test_udaddy(self) -> None:
         options = "-p 0x111 -C 4"
         server, client = f"udaddy {options}", f"udaddy -s {THERE} {options}"

@@ -46,6 +46,13 @@ struct address rig_address(const char *variable)
 	return rig_parse_address(text);
 }
 
+bool rig_device_is(const char *kind)
+{
+	const char *found = getenv("TEST_RDMA_KIND");
+
+	return found && strcmp(found, kind) == 0;
+}
+
 size_t rig_pinned_memory(void)
 {
 	FILE *status = fopen("/proc/self/status", "re");

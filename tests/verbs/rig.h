@@ -43,6 +43,9 @@ struct address rig_address(const char *variable);
 struct address rig_parse_address(const char *text);
 /* In KiB, as the kernel counts it against the limit on locked memory. */
 size_t rig_pinned_memory(void);
+
+/* Whether the lab's device is of this kind: rxe, siw or strict. */
+bool rig_device_is(const char *kind);
 size_t rig_descriptor_count(void);
 TCase *rig_add_case(Suite *suite, const char *name);
 

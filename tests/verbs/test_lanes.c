@@ -159,9 +159,7 @@ START_TEST(a_round_trip_costs_one_request_each_way)
 /* As the strict adapter's do. */
 static bool queues_lock_memory(void)
 {
-	const char *kind = getenv("TEST_RDMA_KIND");
-
-	return kind && strcmp(kind, "strict") == 0;
+	return rig_device_is("strict");
 }
 
 START_TEST(rings_grow_for_a_reader_that_does_nothing)
@@ -428,10 +426,12 @@ START_TEST(lanes_can_be_made_after_a_change_of_user)
 
 static struct end many[2 * LANES_IN_BUDGET];
 
-/* The usual limit, and what the device's own queues take of it. */
+/* The usual limit, and what the device's own queues or iWARP's receives take of it. */
 static size_t locked_budget(void)
 {
-	return 8192 * KIB + (queues_lock_memory() ? 16 * KIB * LANES_IN_BUDGET : 0);
+	size_t extra = queues_lock_memory() ? 16 * KIB : rig_device_is("siw") ? 4 * KIB : 0;
+
+	return 8192 * KIB + extra * LANES_IN_BUDGET;
 }
 
 /* Soft-RoCE does not pin its completion queues, as hardware does. */

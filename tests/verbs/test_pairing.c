@@ -553,7 +553,8 @@ static void drop_rdma_at_the_peer(void)
 {
 	on_peer("nft \"add table inet silent; "
 		"add chain inet silent in { type filter hook input priority 0; }; "
-		"add rule inet silent in udp dport 4791 drop\"");
+		"add rule inet silent in udp dport 4791 drop; "
+		"add rule inet silent in iif eth0 tcp flags syn drop\"");
 }
 
 static void restore_the_peer(void)
@@ -568,7 +569,7 @@ START_TEST(a_silent_host_is_remembered)
 	for (int attempt = 0; attempt < 2; attempt++) {
 		prepare(&claim, rig_address("TEST_PEER_ADDRESS"), here);
 		start(&claim);
-		await(rig_pinned_memory() > 0);
+		await(rig_pinned_memory() > 0 || rig_device_is("siw"));
 		rig_pause(700 * MILLISECOND);
 		ck_assert(!claim.end.done);
 		ck_assert_int_eq(expire(&claim), REASON_PEER_SILENT);
