@@ -56,11 +56,15 @@ class FailOver(unittest.TestCase):
         for end in self.ends:
             end.await_only_lanes()
 
-    def go_on_over_tcp(self):
+    def counts(self):
+        """Taken before a fault, since a lane may be back before anyone has looked."""
+        return [end.ask()["open"] for end in self.ends]
+
+    def go_on_over_tcp(self, counts=(None, None)):
         self.tell_both("deaf", 0)
         self.tell_both("pace", GENTLE)
-        for end in self.ends:
-            end.await_tcp()
+        for end, since in zip(self.ends, counts, strict=True):
+            end.await_tcp(since)
         finish(*self.ends)
 
     def survive(self, fault):
@@ -71,8 +75,9 @@ class FailOver(unittest.TestCase):
             self.assertGreater(rdma_packets(), before)
             self.tell_both("pace", pace)
             time.sleep(0.3)
+            counts = self.counts()
             with fault(end):
-                self.go_on_over_tcp()
+                self.go_on_over_tcp(counts)
             self.assertIn("lane-failed", end.reasons())
 
     def test_device_deleted(self):
@@ -134,10 +139,11 @@ class FailOver(unittest.TestCase):
                 time.sleep(dice.uniform(0, 0.1))
             elif moment == "ending":
                 dice.choice(self.ends).ask("finish")
+            counts = self.counts()
             with fault(end):
                 self.tell_both("deaf", 0)
                 if moment in ("running", "unread"):
-                    self.go_on_over_tcp()
+                    self.go_on_over_tcp(counts)
                 finish(*self.ends)
         print(self.client.reasons().count("lane-failed"), "lanes failed;", self.client.ask())
 

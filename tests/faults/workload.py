@@ -111,9 +111,9 @@ class Streams:
 
         self._await(have_all, "lanes that carry everything")
 
-    def await_tcp(self) -> None:
-        """Until each has received more, and the kernel's TCP has too."""
-        start = self.ask()["open"]
+    def await_tcp(self, since: dict | None = None) -> None:
+        """Until each has received more, and the kernel's TCP has too, than now or `since`."""
+        start = since or self.ask()["open"]
         self._await(
             lambda now: all(p in now and min(map(sub, now[p], start[p])) > 0 for p in start),
             "bytes on TCP",

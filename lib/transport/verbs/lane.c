@@ -53,6 +53,10 @@ static void run_errand(struct verbs_lane *lane, struct batch *batch, enum errand
 	case ERRAND_REPORT:
 		post_report(lane, batch);
 		break;
+	case ERRAND_CONFIRM:
+		verbs_post_probe(lane, batch);
+		lane->out.last_note_request = lane->out.confirming_request = lane->queue.requests;
+		break;
 	}
 }
 

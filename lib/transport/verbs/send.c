@@ -241,6 +241,20 @@ struct iovec verbs_kept(struct lane *base, uint64_t from)
 	return (struct iovec){run.bytes, size_min(run.size, out->accepted - from)};
 }
 
+/* On iWARP they have only reached our own TCP. A read behind them is answered after they arrive. */
+static void take_completed_notes(struct verbs_lane *lane)
+{
+	struct outbound *out = &lane->out;
+
+	if (lane->iwarp && lane->settings.recoverable &&
+	    out->confirming_request != out->last_note_request) {
+		lane->errands |= ERRAND_CONFIRM;
+		return;
+	}
+	out->awaits_delivery = false;
+	verbs_raise(lane, LANE_EVENT_NEWS);
+}
+
 void verbs_take_send_completion(struct verbs_lane *lane)
 {
 	struct send_queue *queue = &lane->queue;
@@ -250,10 +264,9 @@ void verbs_take_send_completion(struct verbs_lane *lane)
 	if (!lane->settings.recoverable)
 		out->released = queue->done.stream;
 	if (out->awaits_delivery && out->notes_posted == out->notes_told &&
-	    !(lane->errands & ERRAND_REPORT) && queue->done.requests >= out->last_note_request) {
-		out->awaits_delivery = false;
-		verbs_raise(lane, LANE_EVENT_NEWS);
-	}
+	    !(lane->errands & (ERRAND_REPORT | ERRAND_CONFIRM)) &&
+	    queue->done.requests >= out->last_note_request)
+		take_completed_notes(lane);
 	if (lane->iomap.in_place_request && queue->done.requests >= lane->iomap.in_place_request) {
 		lane->iomap.in_place_request = 0;
 		verbs_raise(lane, LANE_EVENT_IO);

@@ -75,6 +75,7 @@ struct outbound {
 	uint8_t note_order[NOTE_QUEUE_LENGTH], notes_told, notes_posted;
 	uint64_t note_values[LANE_NOTE_COUNT];
 	uint64_t last_note_request;
+	uint64_t confirming_request; /* on iWARP, the latest read that was to show delivery */
 	bool awaits_delivery;
 	uint8_t greeting[WIRE_GREETING_BYTES];
 };
@@ -136,6 +137,7 @@ enum errand {
 	ERRAND_SAY_CRAMPED = 4,
 	ERRAND_PROBE = 8,
 	ERRAND_REPORT = 16,
+	ERRAND_CONFIRM = 32,
 };
 
 struct verbs_lane {
