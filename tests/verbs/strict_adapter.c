@@ -83,6 +83,8 @@ static bool is_lenient;
 
 __attribute__((constructor)) static void look_for_upstream(void)
 {
+	/* Later, a test of shortages may make this fail. */
+	libibverbs();
 	is_lenient = plays("lenient");
 	for (const struct link_map *map = _r_debug.r_map; map; map = map->l_next)
 		is_lenient |= strstr(map->l_name, "-linux-gnu/librdmacm.so") != NULL;

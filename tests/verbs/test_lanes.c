@@ -479,7 +479,8 @@ START_TEST(two_hundred_lanes_fit_an_ordinary_user)
 
 	size_t descriptors = rig_descriptor_count();
 	for (size_t i = 0; i < LANES_IN_BUDGET; i++)
-		ck_assert_int_eq(rig_connect(&many[i], &address, &recoverable), 0);
+		ck_assert_msg(!rig_connect(&many[i], &address, &recoverable),
+			      "lane %zu, with %zu KiB locked", i, rig_pinned_memory());
 	for (size_t i = 0; i < LANES_IN_BUDGET; i++)
 		end_recv_all(&many[i], 10);
 	/* The device, its channels, our thread and its waiters take a few; a lane takes none. */

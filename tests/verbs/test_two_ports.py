@@ -64,7 +64,12 @@ class TwoPorts(FabricCase):
             return wait_until(device, "a lane", 40)
         except AssertionError as error:
             logs = f"{self.server.log[-1500:]}\n{self.client.log[-1500:]}"
-            raise AssertionError(f"{error}\n{logs}") from None
+            rows = connections(LOCAL, self.server.pid) + connections(PEER, self.client.pid)
+            stacks = [
+                end.host.run(f"cat /proc/{end.pid}/task/*/stack; dmesg | tail -5")
+                for end in (self.server, self.client)
+            ]
+            raise AssertionError("\n".join(map(str, (error, rows, *stacks, logs)))) from None
 
     def test_failures_in_mid_stream(self):
         for number, host in enumerate(HOSTS, 1):
