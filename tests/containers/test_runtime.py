@@ -4,7 +4,6 @@ import json
 import os
 import re
 import shutil
-import sys
 from pathlib import Path
 
 from containers import layouts, services
@@ -21,11 +20,6 @@ def add_file(image, source, name):
     target = image / str(name).lstrip("/")
     target.parent.mkdir(parents=True, exist_ok=True)
     shutil.copy(source, target)
-
-
-def build_portable():
-    script = HERE.parents[1] / "scripts/portable"
-    return LOCAL.run([script, "--build", build_path("portable")], timeout=1200).strip()
 
 
 class Runtime(ContainerTest):
@@ -103,8 +97,10 @@ class Runtime(ContainerTest):
         self.run_pair(services.redis_server(self.layout), client, 128 * MIB)
 
     def test_an_image_with_only_glibc_2_28(self):
-        shutil.copytree(build_portable(), self.library, dirs_exist_ok=True)
-        options = (build_path("portable") / "meson-private/cmd_line.txt").read_text()
+        script, folder = HERE.parents[1] / "scripts/portable", build_path("portable")
+        built = LOCAL.run([script, "--build", folder], timeout=1200).strip()
+        shutil.copytree(built, self.library, dirs_exist_ok=True)
+        options = (folder / "meson-private/cmd_line.txt").read_text()
         sysroot = Path(re.search(r"--sysroot=(\S+)", options)[1])
         for name in ("ld-linux*.so.*", "libc.so.6", "libdl.so.2", "libpthread.so.0"):
             for library in (sysroot / "lib64").glob(name):
@@ -124,7 +120,4 @@ class Runtime(ContainerTest):
 
 
 if __name__ == "__main__":
-    # The first build downloads, which the tests' private network cannot.
-    if "glibc" in sys.argv:
-        build_portable()
     main()
