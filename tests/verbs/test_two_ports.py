@@ -61,7 +61,8 @@ class TwoPorts(FabricCase):
             return row["lane_received"] > received and row["device"]
 
         try:
-            return wait_until(device, "a lane", 40)
+            # Now and then, Soft-RoCE takes 50 s to destroy a queue pair whose link went down.
+            return wait_until(device, "a lane", 70)
         except AssertionError as error:
             logs = f"{self.server.log[-1500:]}\n{self.client.log[-1500:]}"
             rows = connections(LOCAL, self.server.pid) + connections(PEER, self.client.pid)
