@@ -163,7 +163,7 @@ static bool has_address(pid_t pid, const struct in6_addr *gid)
 	return has;
 }
 
-/* On iWARP, the GID begins with the hardware address of the device's interface. */
+/* On iWARP, the GID is the hardware address of the device's interface, and then zeros. */
 static bool has_interface(pid_t pid, const struct in6_addr *gid)
 {
 	const uint8_t *bytes = gid->s6_addr;
@@ -203,7 +203,8 @@ static bool reaches_device(pid_t pid)
 
 		text[strcspn(text_file_read(files.gl_pathv[i], text, sizeof(text)), "\n")] = '\0';
 		reaches = inet_pton(AF_INET6, text, &gid) == 1 && !IN6_IS_ADDR_UNSPECIFIED(&gid) &&
-			  (has_address(pid, &gid) || has_interface(pid, &gid));
+			  (gid.s6_addr32[2] || gid.s6_addr32[3] ? has_address(pid, &gid)
+								: has_interface(pid, &gid));
 	}
 	globfree(&files);
 	return reaches;
