@@ -236,7 +236,19 @@ static int sleep_on_fds(struct waiter *waiter, struct pollfd *fds, size_t count,
 	return result < 0 ? result : 0;
 }
 
-/* The last resort, when the system refuses what a lookout needs. */
+/* poll() refuses more descriptors than RLIMIT_NOFILE, which ours may take it past. */
+static int poll_singly(struct pollfd *fds, size_t count, uint64_t pause, const sigset_t *mask)
+{
+	int ready = 0;
+
+	for (size_t i = 0; i < count; i++) {
+		fds[i].revents = (short)sys_poll_now(fds[i].fd, (unsigned short)fds[i].events);
+		ready += fds[i].revents != 0;
+	}
+	return ready ? ready : guarded_ppoll(NULL, 0, pause, mask);
+}
+
+/* The last resort, when the system refuses what a sound sleep needs. */
 static int doze(struct waiter *waiter, struct pollfd *fds, size_t count, uint64_t deadline,
 		const sigset_t *mask)
 {
@@ -244,8 +256,11 @@ static int doze(struct waiter *waiter, struct pollfd *fds, size_t count, uint64_
 
 	for (uint64_t pause = FIRST_DOZE, left;
 	     !result && waiter->state == WAITER_ASLEEP && (left = clock_until(deadline));
-	     pause = size_min(2 * pause, LONGEST_DOZE))
+	     pause = size_min(2 * pause, LONGEST_DOZE)) {
 		result = guarded_ppoll(fds, count, size_min(pause, left), mask);
+		if (result == -EINVAL)
+			result = poll_singly(fds, count, size_min(pause, left), mask);
+	}
 	return result < 0 ? result : 0;
 }
 
@@ -254,8 +269,11 @@ static int sleep_somehow(struct sleep *sleep, struct pollfd *fds, size_t count, 
 {
 	struct waiter *waiter = sleep->waiter;
 
-	if (waiter->wake_fd >= 0)
-		return sleep_on_fds(waiter, fds, count, clock_until(deadline), mask);
+	if (waiter->wake_fd >= 0) {
+		int error = sleep_on_fds(waiter, fds, count, clock_until(deadline), mask);
+
+		return error == -EINVAL ? doze(waiter, fds, count, deadline, mask) : error;
+	}
 	if (!count)
 		return sleep_on_futex_masked(waiter, clock_until(deadline), mask);
 	if (lookout_begin(&sleep->lookout, waiter, fds, count))

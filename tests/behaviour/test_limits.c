@@ -254,6 +254,34 @@ START_TEST(close_at_the_limit_under_a_blocked_thread)
 }
 END_TEST
 
+static void speak_late_and_close(struct end *end, size_t unused)
+{
+	(void)unused;
+	usleep(MOMENT_MS * 1000);
+	expect(write(end->fd, "late", 4), 4);
+	usleep(MOMENT_MS * 1000);
+	end_close(end, 0);
+}
+
+/* Sandboxes set such limits, under which poll() takes few descriptors or none. */
+START_TEST(a_read_waits_under_the_lowest_limits)
+{
+	struct peer peer;
+	struct end end = peer_open(&peer);
+	struct rlimit usual;
+	char word[8];
+
+	expect(getrlimit(RLIMIT_NOFILE, &usual), 0);
+	peer_begin(&peer, speak_late_and_close, 0);
+	expect(setrlimit(RLIMIT_NOFILE, &(struct rlimit){(rlim_t)_i, usual.rlim_max}), 0);
+	ssize_t first = read(end.fd, word, sizeof(word)), second = read(end.fd, word, sizeof(word));
+	expect(setrlimit(RLIMIT_NOFILE, &usual), 0);
+	expect(first, 4);
+	expect(second, 0);
+	peer_await(&peer);
+}
+END_TEST
+
 Suite *test_suite(void)
 {
 	Suite *suite = suite_create("limits");
@@ -273,5 +301,6 @@ Suite *test_suite(void)
 	}
 	add_table(suite, "close", close_frees_a_number_at_the_limit, CLOSING_ROWS, 7);
 	add_table(suite, "blocked", close_at_the_limit_under_a_blocked_thread, 2, 2);
+	add_table(suite, "lowest", a_read_waits_under_the_lowest_limits, 4, 4);
 	return suite;
 }
