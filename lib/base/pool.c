@@ -15,6 +15,14 @@
 #define ASAN_UNPOISON_MEMORY_REGION(start, size) ((void)(start), (void)(size))
 #endif
 
+/* The leak checker does not look for pointers in memory that we map ourselves. */
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/lsan_interface.h>
+#define SHOW_TO_LEAK_CHECKER(start, size) __lsan_register_root_region(start, size)
+#else
+#define SHOW_TO_LEAK_CHECKER(start, size) ((void)(start), (void)(size))
+#endif
+
 #define SLAB_BYTES ((size_t)128 * 1024)
 #define CACHE_LINE 64
 
@@ -59,6 +67,7 @@ static void *carve(struct pool *pool)
 		if (!slab)
 			return NULL;
 		ASAN_POISON_MEMORY_REGION(slab, SLAB_BYTES);
+		SHOW_TO_LEAK_CHECKER(slab, SLAB_BYTES);
 		pool->fresh = slab;
 		pool->fresh_end = slab + SLAB_BYTES;
 	}

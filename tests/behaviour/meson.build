@@ -43,7 +43,7 @@ subjects = {
   'waiting': {'suites': ['quick', 'tsan']},
 }
 
-# The leak checker cannot follow a fork of a process with threads, nor see into our pools.
+# The leak checker cannot follow a fork of a process with threads.
 common_env = {'ASAN_OPTIONS': 'detect_leaks=0'}
 
 # Under a sanitizer, what takes long is sampled.
@@ -59,7 +59,7 @@ foreach subject, details : subjects
   foreach transport, suites : {
     'tcp': ['host'],
     'shm': ['host'] + details.get('suites', []),
-    'verbs': ['verbs'],
+    'verbs': ['verbs'] + ('tsan' in details.get('suites', []) ? ['tsan'] : []),
   }
     test('behaviour-@0@-@1@'.format(subject.replace('_', '-'), transport), program,
       env: common_env + lane_env[transport] + details.get(transport + '_env', {}),
@@ -122,7 +122,7 @@ foreach subject : ['order', 'sleepers']
     'tcp': [lane_env['tcp'], ['host']],
     'shm': [lane_env['shm'], ['host', 'tsan']],
     'shm-defaults': [default_env['shm'], ['host']],
-    'verbs': [default_env['verbs'], ['verbs']],
+    'verbs': [default_env['verbs'], ['verbs', 'tsan']],
   }
     test('behaviour-@0@-@1@'.format(subject, name), program,
       env: common_env + details[0],

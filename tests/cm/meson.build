@@ -1,8 +1,8 @@
 cm_test_deps = [lib_internal_dep, test_support]
 
 foreach name, suites : {
-  'connections': ['verbs'],
-  'datagrams': ['verbs', 'roce'],
+  'connections': ['verbs', 'tsan'],
+  'datagrams': ['verbs', 'roce', 'tsan'],
   'external_qp': ['verbs', 'roce'],
   'events': ['verbs'],
   'like_system': ['host', 'quick', 'verbs'],

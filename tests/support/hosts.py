@@ -50,6 +50,10 @@ class Host:
 
     def start(self, command: Command, env: Environment = None, stdin: bytes = b"") -> "Process":
         """Use the result in a `with`, or give its `stop` to `addCleanup`."""
+        if "TEST_SANITIZER_RUNTIME" in os.environ:
+            # A sanitized program may run under a preload that comes ahead of the runtime.
+            options = {**os.environ, **(env or {})}.get("ASAN_OPTIONS", "")
+            env = {**(env or {}), "ASAN_OPTIONS": f"{options}:verify_asan_link_order=0"}
         return Process(self, _words(command), env, stdin)
 
     def run(

@@ -4,12 +4,12 @@ verbs_rig = declare_dependency(
 
 # The cases tagged `lab` change the host, so they run only where there are two: in the lab.
 lanes = executable('test_lanes', 'test_lanes.c', dependencies: verbs_rig)
-test('verbs-lanes', lanes, env: {'CK_EXCLUDE_TAGS': 'lab'}, suite: 'verbs', timeout: 300)
+test('verbs-lanes', lanes, env: {'CK_EXCLUDE_TAGS': 'lab'}, suite: ['verbs', 'tsan'], timeout: 300)
 test('verbs-resources', lanes, env: {'CK_INCLUDE_TAGS': 'lab'}, suite: 'two-hosts', timeout: 300)
 
 test('verbs-foreign-peer',
   executable('test_foreign_peer', 'test_foreign_peer.c', dependencies: verbs_rig),
-  suite: 'verbs', timeout: 300)
+  suite: ['verbs', 'tsan'], timeout: 300)
 
 test('verbs-proof',
   executable('test_proof', 'test_proof.c', dependencies: [test_support, preload_internal_dep]),
@@ -23,7 +23,7 @@ endforeach
 pairing = executable('test_pairing', 'test_pairing.c', 'shortage.c',
   dependencies: [verbs_rig, preload_internal_dep],
   link_args: wrapped)
-test('verbs-pairing', pairing, env: {'CK_EXCLUDE_TAGS': 'lab'}, suite: 'verbs', timeout: 300)
+test('verbs-pairing', pairing, env: {'CK_EXCLUDE_TAGS': 'lab'}, suite: ['verbs', 'tsan'], timeout: 300)
 test('verbs-silent-host', pairing, env: {'CK_INCLUDE_TAGS': 'lab'}, suite: 'two-hosts', timeout: 120)
 
 strict_adapter = shared_module('strict_adapter', 'strict_adapter.c',
@@ -33,7 +33,9 @@ strict_env = {
   'LD_PRELOAD': ' '.join([test_env.get('TEST_SANITIZER_RUNTIME', ''), strict_adapter.full_path()]),
 }
 test('verbs-adapters', executable('test_adapters', 'test_adapters.c', dependencies: verbs_rig),
-  env: strict_env, depends: strict_adapter, suite: ['two-hosts', 'roce'], timeout: 120)
+  # A device that has gone keeps libibverbs' memory, and `ip` leaks its own.
+  env: strict_env + {'ASAN_OPTIONS': 'detect_leaks=0'},
+  depends: strict_adapter, suite: ['two-hosts', 'roce'], timeout: 120)
 test('verbs-lanes-strict', lanes,
   env: strict_env + {'CK_RUN_CASE': 'streams'}, depends: strict_adapter,
   suite: ['two-hosts', 'roce'], timeout: 300)

@@ -2,6 +2,7 @@
 
 #include <arpa/inet.h>
 #include <dirent.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -214,16 +215,21 @@ void rig_destroy(struct end *end)
 	end->lane = NULL;
 }
 
+static uint8_t pattern[PATTERN_PERIOD + LARGEST_CALL];
+
+static void make_pattern(void)
+{
+	for (size_t i = 0; i < PATTERN_PERIOD; i++)
+		pattern[i] = (uint8_t)(i * i * 2654435761U >> 13);
+	for (size_t i = PATTERN_PERIOD; i < sizeof(pattern); i += PATTERN_PERIOD)
+		memcpy(pattern + i, pattern, size_min(PATTERN_PERIOD, sizeof(pattern) - i));
+}
+
 static const uint8_t *pattern_at(uint64_t position)
 {
-	static uint8_t pattern[PATTERN_PERIOD + LARGEST_CALL];
-	static bool made;
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
 
-	for (size_t i = 0; !made && i < PATTERN_PERIOD; i++)
-		pattern[i] = (uint8_t)(i * i * 2654435761U >> 13);
-	for (size_t i = PATTERN_PERIOD; !made && i < sizeof(pattern); i += PATTERN_PERIOD)
-		memcpy(pattern + i, pattern, size_min(PATTERN_PERIOD, sizeof(pattern) - i));
-	made = true;
+	pthread_once(&once, make_pattern);
 	return pattern + position % PATTERN_PERIOD;
 }
 

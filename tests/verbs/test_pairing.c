@@ -437,7 +437,7 @@ START_TEST(a_flood_of_claims_costs_no_memory)
 
 START_TEST(claims_that_never_prove_themselves_are_bounded)
 {
-	struct end idlers[12];
+	static struct end idlers[12];
 	size_t alive = 0;
 
 	start(&offer);
