@@ -40,6 +40,12 @@ struct lease {
 	_Atomic uint64_t patience;   /* and for how long it was set */
 	uint64_t round_trip;	     /* of the leg, under a lossy lane */
 
+	/* For a sender whose bytes have gone back to the leg; see lease_owes_tries(). */
+	bool was_refused; /* the last send lacked room; the sending lock alone guards it */
+	bool owes_tries;
+	uint64_t tries_until;
+	struct lease_timer try_timer;
+
 	/* Once a second, while there is traffic or anything else to look after. */
 	struct lease_timer tick_timer;
 	unsigned ticks, quiet_ticks; /* the second since anything was sent */
@@ -55,6 +61,8 @@ struct lease {
 void lease_timers_start(struct lease *lease);
 void lease_timers_stop(struct lease *lease);
 /* Does what the timers that have run out ask for. The machine must run afterwards. */
+/* Whether the lease must go on for a sender, which the kernel would not tell of room. */
+bool lease_owes_tries(struct lease *lease);
 void lease_timers_run(struct lease *lease);
 /* After the machine has run. */
 void lease_review_leg(struct lease *lease);

@@ -129,7 +129,8 @@ void lease_advance(struct lease *lease)
 	lease_timers_run(lease);
 	take_wishes(lease);
 	machine_run(machine);
-	if (machine_is_finished(machine))
+	lease->owes_tries = lease_owes_tries(lease);
+	if (machine_is_finished(machine) && !lease->owes_tries)
 		stop(lease);
 	lease->rx_is_last = machine->course == COURSE_PEER_GONE && machine->rx == RX_LANE &&
 			    !lease->wishes.closed;

@@ -1,6 +1,7 @@
 #include "lease/leg.h"
 
 #include <limits.h>
+#include <linux/sock_diag.h>
 #include <linux/sockios.h>
 #include <linux/tcp.h>
 #include <netinet/in.h>
@@ -160,6 +161,14 @@ bool leg_has_answered(int fd, uint64_t period)
 uint64_t leg_round_trip(int fd)
 {
 	return info_of(fd).tcpi_rtt * MICROSECOND;
+}
+
+bool leg_has_room(int fd)
+{
+	uint32_t memory[SK_MEMINFO_VARS] = {0};
+
+	sys_getsockopt(fd, SOL_SOCKET, SO_MEMINFO, memory, sizeof(memory));
+	return memory[SK_MEMINFO_WMEM_QUEUED] < memory[SK_MEMINFO_SNDBUF];
 }
 
 size_t leg_sure_room(int fd)

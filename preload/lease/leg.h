@@ -78,6 +78,9 @@ bool leg_has_answered(int fd, uint64_t period);
 /* In nanoseconds. */
 uint64_t leg_round_trip(int fd);
 
+/* Whether a send would be taken now, though poll() may not say so. */
+bool leg_has_room(int fd);
+
 /* How many bytes an empty leg is sure to take from a writer whose reader is not reading. */
 size_t leg_sure_room(int fd);
 

@@ -170,6 +170,9 @@ void lease_poll(struct lease *lease, uint32_t wanted, bool arm, struct readiness
 	size_t readable = readable_bytes(machine, on_leg);
 	poll_input(lease, leg_events, readable, ready);
 	poll_output(machine, leg_events, status.writable, ready);
+	/* The leg may have room that the kernel does not report. */
+	if (lease->owes_tries && lease->was_refused && leg_has_room(leg->fd))
+		ready->events |= WRITABLE;
 	/* Only our thread can wake this waiter for the FIN. */
 	if (arm && lease->rx_is_last && !(leg_events & POLLRDHUP)) {
 		lease->puts_off_watch = false;

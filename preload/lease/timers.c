@@ -50,6 +50,9 @@
 #define LANE_PROBE_INTERVAL (250 * MILLISECOND)
 /* A peer that is running has found a broken lane, and sent its header, long before this. */
 #define HEADER_TICKS 10
+/* A resend is a burst, so its last bytes may be acknowledged only after a retransmission. */
+#define TRIES_TIME SECOND
+#define TRY_INTERVAL (20 * MILLISECOND)
 
 static void run_out(struct job *job)
 {
@@ -99,7 +102,7 @@ static uint64_t patience(const struct lease *lease)
 
 void lease_timers_start(struct lease *lease)
 {
-	lease->stall_timer = lease->tick_timer = lease->watch_timer =
+	lease->stall_timer = lease->tick_timer = lease->watch_timer = lease->try_timer =
 		(struct lease_timer){.job.run = run_out, .owner = lease->terms.job};
 	lease->kept_at_tick = machine_kept(&lease->machine);
 	lease->quiet_ticks = PROBING_TICKS;
@@ -115,6 +118,7 @@ void lease_timers_start(struct lease *lease)
 void lease_timers_stop(struct lease *lease)
 {
 	service_cancel(&lease->watch_timer.job);
+	service_cancel(&lease->try_timer.job);
 	service_cancel(&lease->stall_timer.job);
 	service_cancel(&lease->tick_timer.job);
 }
@@ -253,8 +257,32 @@ static bool tick_while_ending(struct lease *lease)
 	return lease->is_slow_to_end || machine_may_wait_in_vain(machine);
 }
 
+/*
+ * TCP takes bytes until its buffer is full, but reports room only while a third is free. A sender
+ * that TCP alone would never have refused could wait for that for ever, so for a while we report
+ * it.
+ */
+bool lease_owes_tries(struct lease *lease)
+{
+	const struct wishes *wishes = lease->terms.wishes;
+
+	if (lease->machine.course != COURSE_LEFT || lease->machine.tx != TX_DONE || wishes->leave ||
+	    wishes->closed || wishes->shut_write)
+		return false;
+	if (!lease->tries_until && lease->was_refused)
+		lease->tries_until = clock_after(TRIES_TIME);
+	if (!clock_until(lease->tries_until) || sys_poll_now(lease->terms.leg->fd, POLLOUT))
+		return false;
+	if (!atomic_exchange(&lease->try_timer.is_set, true))
+		service_post_at(&lease->try_timer.job, clock_after(TRY_INTERVAL));
+	return true;
+}
+
 void lease_timers_run(struct lease *lease)
 {
+	if (has_run_out(&lease->try_timer) && lease->was_refused &&
+	    leg_has_room(lease->terms.leg->fd))
+		machine_note_change(&lease->machine);
 	if (has_run_out(&lease->watch_timer))
 		lease->puts_off_watch = false;
 	if (has_run_out(&lease->stall_timer))

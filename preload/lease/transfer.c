@@ -34,6 +34,7 @@ ssize_t lease_send_settled(struct lease *lease, struct io *io)
 	if (unlikely(!lease->tx_settled || lease_has_news(lease)))
 		return LEASE_UNSETTLED;
 	ssize_t size = send_on_lane(lease, io);
+	lease->was_refused = false;
 	return likely(size >= 0) ? size : LEASE_UNSETTLED;
 }
 
@@ -70,6 +71,7 @@ ssize_t lease_send(struct lease *lease, struct io *io, int flags)
 		lease->starved = true;
 		lease_mind_stall(lease);
 	}
+	lease->was_refused = size == -EAGAIN;
 	return size;
 }
 

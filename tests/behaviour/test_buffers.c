@@ -29,6 +29,8 @@ static const struct setting {
 	{64 * KIB, 0, ON_THE_LANE, false},
 	{0, 0, BEFORE_THE_LANE, true},
 	{0, 2 * MIB, ON_THE_LANE, true},
+	/* The resend fills more of the leg than the kernel reports room in. */
+	{208 * KIB, 0, WITH_UNREAD_BYTES, false},
 };
 
 static const struct setting *setting;
