@@ -185,10 +185,10 @@ class TwoHosts:
                 rate,
                 against_upstream,
                 self.memcached,
-                1.5,
+                1.2,
             ),
             Contest("redis", "Redis GET, 50 connections", rate, [SMC, OURS, TCP], self.redis, 1),
-            Contest("short", "Redis, a connection per request", rate, [TCP, OURS], self.short, 0.9),
+            Contest("short", "Redis, a connection per request", rate, [TCP, OURS], self.short, 0.95),
         ]
 
     def counts(self) -> list[Fact]:
