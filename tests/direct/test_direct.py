@@ -181,7 +181,9 @@ class TwoHosts(Direct):
         self.address = os.environ["TEST_PEER_ADDRESS"]
         self.usual = direct("timeout=30s")
         self.ours = direct("timeout=30s handshake=mpa") if IS_IWARP else self.usual
-        self.upstream = {"LD_PRELOAD": glob.glob("/usr/lib/*-gnu/rsocket/librspreload.so.1")[0]}
+        library = glob.glob("/usr/lib/*-gnu/rsocket/librspreload.so.1")[0]
+        runtime = os.environ.get("TEST_SANITIZER_RUNTIME", "")
+        self.upstream = {"LD_PRELOAD": f"{runtime} {library}".strip()}
 
     def carried_by_verbs(self, server_env, client_env, style, total=BYTES):
         """For a connection that is on TCP at first."""

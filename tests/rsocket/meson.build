@@ -7,7 +7,11 @@ rsocket_tests = executable('test_rsocket', socket_tests, 'test_extensions.c', 't
   dependencies: test_support)
 
 test('rsocket-shm', rsocket_tests, suite: ['host', 'quick'], timeout: 120)
-test('rsocket-verbs', rsocket_tests, env: {'RSPRELOAD_VIA': 'verbs'}, suite: 'verbs', timeout: 300)
+# A forked child drops its parent's ids, which the leak checker would report.
+test('rsocket-verbs', rsocket_tests,
+  env: {'RSPRELOAD_VIA': 'verbs', 'ASAN_OPTIONS': 'detect_leaks=0'},
+  suite: 'verbs',
+  timeout: 300)
 
 test('rsocket-expectations',
   executable('test_rsocket_on_kernel', socket_tests,

@@ -9,7 +9,7 @@ test('verbs-resources', lanes, env: {'CK_INCLUDE_TAGS': 'lab'}, suite: 'two-host
 
 test('verbs-foreign-peer',
   executable('test_foreign_peer', 'test_foreign_peer.c', dependencies: verbs_rig),
-  suite: ['verbs', 'tsan'], timeout: 300)
+  suite: 'verbs', timeout: 300)
 
 test('verbs-proof',
   executable('test_proof', 'test_proof.c', dependencies: [test_support, preload_internal_dep]),

@@ -11,6 +11,12 @@
 
 #define NOBODY 65534
 #define LANES_IN_BUDGET 200
+
+#ifdef __SANITIZE_THREAD__
+#define IS_UNDER_TSAN true
+#else
+#define IS_UNDER_TSAN false
+#endif
 #define COMPLETION_BYTES 64
 
 static struct end a, b;
@@ -313,9 +319,12 @@ static void check_what_survives(void)
 
 static void set_state(struct end *end, enum ibv_qp_state state)
 {
-	ck_assert_int_eq(ibv_modify_qp(verbs_lane_of(end->lane)->qp,
-				       &(struct ibv_qp_attr){.qp_state = state}, IBV_QP_STATE),
-			 0);
+	struct verbs_lane *lane = verbs_lane_of(end->lane);
+
+	lock_acquire(&lane->resources_lock);
+	int error = ibv_modify_qp(lane->qp, &(struct ibv_qp_attr){.qp_state = state}, IBV_QP_STATE);
+	lock_release(&lane->resources_lock);
+	ck_assert_int_eq(error, 0);
 }
 
 START_TEST(an_abandoned_lane_keeps_its_memory)
@@ -594,7 +603,9 @@ Suite *test_suite(void)
 	if (!kind || strcmp(kind, "siw") != 0)
 		tcase_add_loop_test(breakage, a_black_hole_is_noticed, 0, 2);
 	tcase_add_test(resources, everything_is_given_back);
-	tcase_add_test(resources, a_forked_child_starts_afresh);
+	/* TSan refuses a thread in the child of a process with threads. */
+	if (!IS_UNDER_TSAN)
+		tcase_add_test(resources, a_forked_child_starts_afresh);
 	tcase_add_loop_test(iomap, mapped_writes_land_in_the_program, 0, 3);
 	tcase_add_test(iomap, mappings_do_not_use_up_credits);
 

@@ -303,8 +303,11 @@ int device_reserve(struct device_share *share, struct ibv_context *context, uint
 	}
 	queue->reserved += entries;
 	queue->users++;
+	/* Whichever thread polls the share's first completion then sees it whole. */
+	lock_acquire(&queue->lock);
 	share->queue = queue;
 	share->cq = queue->cq;
+	lock_release(&queue->lock);
 	share->entries = entries;
 	list_append(&device->shares, &share->link);
 	return 0;
