@@ -222,7 +222,8 @@ START_TEST(netlink_is_not_needed)
 	own_fd_claims_devices = true;
 	expect_ok(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter));
 	/* libibverbs knows siw's provider by a number that only netlink tells. */
-	if (strcmp(getenv("TEST_RDMA_KIND"), "siw") == 0) {
+	const char *kind = getenv("TEST_RDMA_KIND");
+	if (kind && strcmp(kind, "siw") == 0) {
 		expect_errno(rdma_create_event_channel() ? 0 : -1, ENODEV);
 		return;
 	}

@@ -265,7 +265,7 @@ static void ignore_event(struct verbs_id *id, const struct rdma_cm_event *event)
 static void accept_with_nonsense(const struct rdma_cm_event *request)
 {
 	static const uint8_t reply[WIRE_HELLO_BYTES + VERBS_REPLY_EXTRA_BYTES] = {1};
-	struct ibv_qp_init_attr queues = {.qp_type = IBV_QPT_RC, .cap = {1, 1, 1, 1}};
+	struct ibv_qp_init_attr queues = {.qp_type = IBV_QPT_RC, .cap = {1, 1, 1, 1, 0}};
 	struct rdma_conn_param parameters = {
 		.private_data = reply, .private_data_len = sizeof(reply), .responder_resources = 1};
 
