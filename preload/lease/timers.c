@@ -271,7 +271,8 @@ bool lease_owes_tries(struct lease *lease)
 		return false;
 	if (!lease->tries_until && lease->was_refused)
 		lease->tries_until = clock_after(TRIES_TIME);
-	if (!clock_until(lease->tries_until) || sys_poll_now(lease->terms.leg->fd, POLLOUT))
+	if (!clock_until(lease->tries_until) || lease->machine.leg_events & (POLLERR | POLLHUP) ||
+	    leg_unacknowledged(lease->terms.leg->fd) < SURELY_TAKEN_IN)
 		return false;
 	if (!atomic_exchange(&lease->try_timer.is_set, true))
 		service_post_at(&lease->try_timer.job, clock_after(TRY_INTERVAL));
