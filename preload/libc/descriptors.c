@@ -175,18 +175,15 @@ APART static int fcntl_ours(int fd, int command, void *argument)
 	return result;
 }
 
-WRAPPER int fcntl(int fd, int command, ...)
+/* The optional argument comes in a register like any other, and va_arg() would cost far more. */
+__attribute__((used)) static int any_fcntl(int fd, int command, void *argument)
 {
-	va_list arguments;
-
-	va_start(arguments, command);
-	void *argument = va_arg(arguments, void *);
-	va_end(arguments);
 	return descriptor_peek(fd) ? fcntl_ours(fd, command, argument)
 				   : NEXT(fcntl)(fd, command, argument);
 }
-ALIAS(fcntl64, fcntl);
-ALIAS(__fcntl, fcntl);
+ALIAS(fcntl, any_fcntl);
+ALIAS(fcntl64, any_fcntl);
+ALIAS(__fcntl, any_fcntl);
 
 /* stdio reads, writes and closes through entry points that no preload sees. */
 WRAPPER FILE *fdopen(int fd, const char *mode)

@@ -247,13 +247,10 @@ APART static int ioctl_ours(int fd, unsigned long request, void *argument)
 	return result;
 }
 
-WRAPPER int ioctl(int fd, unsigned long request, ...)
+/* The optional argument comes in a register like any other, and va_arg() would cost far more. */
+__attribute__((used)) static int any_ioctl(int fd, unsigned long request, void *argument)
 {
-	va_list arguments;
-
-	va_start(arguments, request);
-	void *argument = va_arg(arguments, void *);
-	va_end(arguments);
 	return descriptor_peek(fd) ? ioctl_ours(fd, request, argument)
 				   : NEXT(ioctl)(fd, request, argument);
 }
+ALIAS(ioctl, any_ioctl);

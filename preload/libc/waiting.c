@@ -112,15 +112,20 @@ WRAPPER int epoll_create(int size)
 	return size > 0 ? epoll_create1(0) : (int)with_errno(-EINVAL);
 }
 
-WRAPPER int epoll_ctl(int epoll_fd, int operation, int fd, struct epoll_event *event)
+APART static int epoll_ctl_ours(int epoll_fd, int operation, int fd, struct epoll_event *event)
 {
-	if (!descriptor_peek(fd))
-		return (int)with_errno(sys_call(SYS_epoll_ctl, epoll_fd, operation, fd, event));
 	/* A set that we did not see made is waited on without us. */
 	if (!descriptor_peek(epoll_fd) && operation == EPOLL_CTL_ADD &&
 	    sys_fcntl(epoll_fd, F_GETFD, 0) >= 0)
 		pin_descriptor(fd, REASON_FOREIGN_EPOLL);
 	return (int)with_errno(epoll_set_control(epoll_fd, operation, fd, event));
+}
+
+WRAPPER int epoll_ctl(int epoll_fd, int operation, int fd, struct epoll_event *event)
+{
+	if (descriptor_peek(fd))
+		return epoll_ctl_ours(epoll_fd, operation, fd, event);
+	return (int)with_errno(sys_call(SYS_epoll_ctl, epoll_fd, operation, fd, event));
 }
 
 struct set_wait {
