@@ -20,6 +20,8 @@ class Containers:
     def __init__(self, site: Site, seconds: int) -> None:
         self.site, self.seconds = site, seconds
         self.layout = layouts.published(site, False)
+        # A connection for each request would use up the ports.
+        self.layout.client.network.run("echo 0 >/proc/sys/net/ipv4/tcp_max_tw_buckets")
         cores = sorted(os.sched_getaffinity(0))
         self.cores = {"server": cores[0], "client": cores[-1]}
 
