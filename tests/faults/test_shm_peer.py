@@ -110,8 +110,7 @@ class WithBystander(unittest.TestCase):
                 self.expect_service()
 
     def test_fresh_rings_show_nothing_of_other_streams(self):
-        self.client.ask("finish")
-        self.server.await_open(0)
+        finish(self.client, self.server)
         self.honest = list(self.client.ask("open", 1)["open"])
         with shm.ShmPeer(self.port) as peer:
             peer.pair()
