@@ -24,7 +24,6 @@
 #endif
 
 #define SLAB_BYTES ((size_t)128 * 1024)
-#define CACHE_LINE 64
 
 /* Guards every pool. Nothing is locked under it. */
 static struct lock pools_lock;
@@ -58,7 +57,7 @@ static void poison(const struct pool *pool, void *object)
 
 static void *carve(struct pool *pool)
 {
-	size_t stride = (pool->size + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
+	size_t stride = (pool->size + POOL_ALIGNMENT - 1) / POOL_ALIGNMENT * POOL_ALIGNMENT;
 
 	INVARIANT(pool->size >= POOL_READABLE_BYTES && stride <= SLAB_BYTES);
 	if ((size_t)(pool->fresh_end - pool->fresh) < stride) {

@@ -22,6 +22,8 @@ struct pool {
 /* The first POOL_KEPT_BYTES keep their last value, zero at first; the rest is zeroed. */
 #define POOL_KEPT_BYTES 8
 #define POOL_READABLE_BYTES 32
+/* Every object starts on a cache line. */
+#define POOL_ALIGNMENT 64
 
 MUST_CHECK void *pool_take(struct pool *pool);
 void pool_give(struct pool *pool, void *object);

@@ -1,5 +1,6 @@
 /* sendfile() and splice(). On a managed socket the bytes pass through a buffer of ours. */
 #include <limits.h>
+#include <stdalign.h>
 
 #include "base/clock.h"
 #include "base/guard.h"
@@ -10,11 +11,12 @@
 #include "wait/waiter.h"
 
 #define SPLICE_FLAGS (SPLICE_F_MOVE | SPLICE_F_NONBLOCK | SPLICE_F_MORE | SPLICE_F_GIFT)
-#define BUFFER_BYTES ((size_t)64 * 1024 - 64)
+#define BUFFER_BYTES ((size_t)64 * 1024 - POOL_ALIGNMENT)
 
 struct buffer {
 	char kept_by_pool[POOL_KEPT_BYTES];
-	char bytes[BUFFER_BYTES];
+	/* Some processors copy five times slower from the page cache to a few bytes past a line. */
+	alignas(POOL_ALIGNMENT) char bytes[BUFFER_BYTES];
 };
 
 struct copy {
