@@ -155,9 +155,11 @@ void lease_poll(struct lease *lease, uint32_t wanted, bool arm, struct readiness
 	struct lane_status status = {0};
 	size_t on_leg = machine_count_leg(machine);
 
-	lease_advance(lease);
-	/* What comes after this look notifies, and news runs the job, which notifies too. */
-	machine->lane->ops->status(machine->lane, lane_wants(wanted), arm, &status);
+	/* Only what comes after the lane is armed is sure to notify. */
+	do {
+		lease_advance(lease);
+		machine->lane->ops->status(machine->lane, lane_wants(wanted), arm, &status);
+	} while (status.news & ~machine->news && !lease->stopped);
 	if (lease->wishes.closed) {
 		plain_poll(&lease->terms, wanted, ready);
 		return;

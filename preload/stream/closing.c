@@ -11,8 +11,12 @@
 /* With no descriptor to park on, a close waits this long for a lease that cannot end by itself. */
 #define CLOSE_LIMIT (3 * SECOND)
 
-/* Closed streams whose leases have not stopped. A futex, for exit. */
+/*
+ * Closed streams whose leases have not stopped: a futex, for exit and exec. Both are sequentially
+ * consistent, so a waiter that the last stream misses finds the count at zero.
+ */
 static _Atomic uint32_t draining_count;
+static _Atomic bool has_been_awaited;
 
 /* A number to park on when the program has used up the rest, or -1. Only ever exchanged. */
 static _Atomic int spare = -1;
@@ -77,7 +81,7 @@ void closing_finish(struct stream *stream)
 		if (stream->leg_is_parked)
 			set_leg(stream, -1);
 	}
-	if (stream->is_draining && --draining_count == 0)
+	if (stream->is_draining && --draining_count == 0 && has_been_awaited)
 		futex_wake_all(&draining_count);
 	stream->is_draining = false;
 }
@@ -183,6 +187,7 @@ void streams_await_closed(uint64_t deadline)
 {
 	uint32_t count;
 
+	has_been_awaited = true;
 	while ((count = draining_count) && clock_until(deadline))
 		futex_wait_until(&draining_count, count, deadline);
 }

@@ -132,6 +132,24 @@ START_TEST(a_reused_lane_shows_nothing_of_its_last_connection)
 }
 END_TEST
 
+static struct visit await_the_hang_up(void)
+{
+	struct visit visit = begin_visit();
+
+	ask(&visit.end, ROUNDS);
+	expect(shutdown(visit.end.fd, SHUT_WR), 0);
+	expect(poll(&(struct pollfd){visit.end.fd, POLLRDHUP, 0}, 1, PATIENCE_MS), 1);
+	end_close(&visit.end, 0);
+	return visit;
+}
+
+START_TEST(the_end_of_a_reused_lane_wakes_those_who_wait)
+{
+	start_workers(1);
+	await_reuse(1, await_the_hang_up);
+}
+END_TEST
+
 START_TEST(a_connection_that_ends_before_its_lease_harms_no_other)
 {
 	start_workers(1);
@@ -215,6 +233,7 @@ Suite *test_suite(void)
 	Suite *suite = suite_create("reuse");
 	TCase *all = ADD_CASE(suite, "reuse", WITH_NOTHING, every_worker_reuses_lanes,
 			      a_reused_lane_shows_nothing_of_its_last_connection,
+			      the_end_of_a_reused_lane_wakes_those_who_wait,
 			      a_connection_that_ends_before_its_lease_harms_no_other,
 			      a_killed_worker_costs_only_its_own_lanes, a_reused_lane_can_be_left);
 

@@ -11,9 +11,13 @@
 #include "wait/spin.h"
 #include "wait/waiter.h"
 
-/* Two ends that are exchanging requests find these at their next call, without being woken. */
-#define ROUTINE_NOTES                                                                              \
+/*
+ * On a lane that serves one short connection after another, these are left to the program's own
+ * calls. The first three wake nobody, and the last two only a thread that waits for the lane.
+ */
+#define SWITCHING_NOTES                                                                            \
 	(LANE_HEARD(LANE_NOTE_READY) | LANE_HEARD(LANE_NOTE_SWITCH) | LANE_HEARD(LANE_NOTE_REACHED))
+#define ROUTINE_NOTES (SWITCHING_NOTES | LANE_HEARD(LANE_NOTE_END) | LANE_HEARD(LANE_NOTE_CLOSED))
 #define BETWEEN_CONNECTIONS (LANE_HEARD(LANE_NOTE_CLOSED) | LANE_HEARD(LANE_NOTE_HELLO))
 #define ALL_NOTES (LANE_HEARD(LANE_NOTE_COUNT) - 1)
 /* A ring that has never gone past this is not worth trimming. */
@@ -23,7 +27,7 @@ struct shm_lane {
 	struct lane lane;
 	struct shm_end *own, *peer;
 	enum shm_kind kind;
-	_Atomic uint32_t quiet_news; /* bits of an end's news for which nobody is woken */
+	_Atomic uint32_t quiet_news; /* bits of an end's news that are routine */
 	bool is_odd;		     /* the epoch; changed under both of the owner's locks */
 	_Atomic uint32_t news; /* all that this epoch has heard, whatever the peer writes later */
 	_Atomic uint32_t told; /* what our end's news must say */
@@ -82,17 +86,23 @@ static bool peer_wants(struct shm_lane *shm, uint32_t event)
 	return atomic_load_explicit(&shm->peer->wants, memory_order_relaxed) & in_every_way(event);
 }
 
-static void wake_peer(struct shm_lane *shm, uint32_t event)
+/* Returns whether it took the doorbell. */
+static bool wake_peer(struct shm_lane *shm, uint32_t event)
 {
 	uint32_t wanted = atomic_fetch_and(&shm->peer->wants, ~in_every_way(event));
 
 	for (int word = 0; word < SHM_WAKE_WORDS; word++)
 		if (wanted & SHM_WORD_WANTS(word, event))
 			wake_word_ring(&shm->peer->wake_words[word]);
-	if (wanted & event)
-		bell_ring_peer(&shm->bell);
 	if (wanted & in_every_way(event))
 		spin_note_woken_peer();
+	if (!(wanted & event))
+		return false;
+	/* A ring has every waiter look again, and arm again if it goes back to sleep. */
+	if (wanted & ~event & SHM_WANTS_NEWS)
+		shm->peer->wants &= ~SHM_WANTS_NEWS;
+	bell_ring_peer(&shm->bell);
+	return true;
 }
 
 /*
@@ -104,14 +114,17 @@ static void publish(struct shm_lane *shm, uint32_t bits)
 	shm->own->news |= atomic_fetch_or(&shm->told, bits) | bits;
 }
 
+static bool wake_peer_for_news(struct shm_lane *shm)
+{
+	return peer_wants(shm, SHM_WANTS_NEWS) && wake_peer(shm, SHM_WANTS_NEWS);
+}
+
+/* For news that the peer's process must act on, even if none of its threads is waiting. */
 static void announce(struct shm_lane *shm, uint32_t bits)
 {
 	publish(shm, bits);
-	if (shm->bell.peer.name)
+	if (!wake_peer_for_news(shm) && shm->bell.peer.name)
 		bell_ring_peer(&shm->bell);
-	/* A thread that sleeps on a wake word has left nobody to answer the doorbell at once. */
-	if (peer_wants(shm, SHM_WANTS_NEWS))
-		wake_peer(shm, SHM_WANTS_NEWS);
 }
 
 static void abandon(struct lane *lane)
@@ -128,9 +141,10 @@ static void arm(struct shm_lane *shm, uint32_t events)
 {
 	int word = !(events & POLLIN);
 
+	events |= SHM_WANTS_NEWS;
 	if (atomic_load_explicit(&shm->peer->rings_words, memory_order_relaxed) &&
 	    wake_word_offer(&shm->words[word]))
-		events = SHM_WORD_WANTS(word, events | SHM_WANTS_NEWS);
+		events = SHM_WORD_WANTS(word, events);
 	if ((atomic_load_explicit(&shm->own->wants, memory_order_relaxed) & events) != events)
 		shm->own->wants |= events;
 	atomic_thread_fence(memory_order_seq_cst);
@@ -302,6 +316,8 @@ static void tell(struct lane *lane, enum lane_note note, uint64_t value)
 		/* A writer may be waiting for its leg to drain. */
 		if (note == LANE_NOTE_REACHED)
 			wake_peer(shm, POLLOUT);
+		else if (!(LANE_HEARD(note) & SWITCHING_NOTES))
+			wake_peer_for_news(shm);
 	} else {
 		announce(shm, bits);
 	}

@@ -11,8 +11,8 @@
 #define SHM_NEWS_BROKEN (1U << 16)
 
 /*
- * `wants` has POLLIN and POLLOUT, to be rung for by the doorbell. Shifted, it has them again for
- * each wake word, beside SHM_WANTS_NEWS. A reader and a writer sleep on different words.
+ * `wants` has POLLIN, POLLOUT and SHM_WANTS_NEWS, to be rung for by the doorbell. Shifted, it has
+ * them again for each wake word. A reader and a writer sleep on different words.
  */
 #define SHM_WAKE_WORDS 2
 #define SHM_WANTS_NEWS 2U
