@@ -8,6 +8,7 @@
 #include <sys/un.h>
 
 #include "base/fork.h"
+#include "base/io.h"
 #include "base/lock.h"
 #include "base/own_fd.h"
 #include "base/text.h"
@@ -22,8 +23,10 @@
 /* The kernel's default for net.unix.max_dgram_qlen. */
 #define DEFAULT_QUEUE_LENGTH 10
 #define RETRY_LIMIT (64 * MILLISECOND)
-/* Searching every bell takes at most one part in this many of the time. */
-#define SEARCH_SHARE 4
+/* Searching every bell takes one part in so many of the time, by whether that has found any. */
+#define FRUITFUL_SEARCH_SHARE 4
+#define FRUITLESS_SEARCH_SHARE 256
+#define RECENT_COUNT 128
 
 struct ring_message {
 	uint32_t secret, number;
@@ -41,11 +44,13 @@ static struct doorbell {
 	struct source outer;
 	int outer_handle;
 
-	/* Guards the table and next_search. Only the service thread changes the table. */
+	/* Guards the fields down to retry_lock. Only the service thread changes the table. */
 	struct lock lock;
 	struct bell **bells;
 	uint32_t capacity, first_free;
-	uint64_t next_search;
+	uint32_t recent[RECENT_COUNT]; /* the numbers of the bells that have been rung lately */
+	uint64_t recent_total;
+	uint64_t next_search, search_share;
 
 	/* Guards the rest. Only the service's lock is taken under it. */
 	struct lock retry_lock;
@@ -136,21 +141,51 @@ static void retry_rings(struct job *job)
 	own_fd_close(spare);
 }
 
-/* After a full queue: quicker than waiting for the peers to ring again. */
+static struct bell *bell_numbered(uint32_t number)
+{
+	return number < doorbell.capacity ? doorbell.bells[number] : NULL;
+}
+
+static void answer(struct bell *bell)
+{
+	if (doorbell.recent_total >= bell->recent_until) {
+		doorbell.recent[doorbell.recent_total++ % RECENT_COUNT] = bell->own.number;
+		bell->recent_until = doorbell.recent_total + RECENT_COUNT;
+	}
+	bell->rung(bell);
+}
+
+static bool answer_if_missed(struct bell *bell)
+{
+	bool was_missed = bell && bell->own_missed && *bell->own_missed &&
+			  atomic_exchange(bell->own_missed, false);
+
+	if (was_missed)
+		answer(bell);
+	return was_missed;
+}
+
+/*
+ * After a full queue: quicker than waiting for the peers to ring again. A few busy lanes can fill
+ * the queue, and must not pay for thousands of quiet ones, so the recent bells come first.
+ */
 static void search_for_missed_rings(void)
 {
-	uint64_t start = clock_now();
+	bool is_fruitful = false;
 
+	for (size_t i = 0; i < size_min(doorbell.recent_total, RECENT_COUNT); i++)
+		answer_if_missed(bell_numbered(doorbell.recent[i]));
+
+	uint64_t start = clock_now();
 	if (start < doorbell.next_search)
 		return;
-	for (uint32_t number = 0; number < doorbell.capacity; number++) {
-		struct bell *bell = doorbell.bells[number];
-
-		if (bell && bell->own_missed && *bell->own_missed &&
-		    atomic_exchange(bell->own_missed, false))
-			bell->rung(bell);
-	}
-	doorbell.next_search = start + (clock_now() - start) * SEARCH_SHARE;
+	for (uint32_t number = 0; number < doorbell.capacity; number++)
+		is_fruitful |= answer_if_missed(doorbell.bells[number]);
+	doorbell.search_share =
+		is_fruitful || !doorbell.search_share
+			? FRUITFUL_SEARCH_SHARE
+			: size_min(2 * doorbell.search_share, FRUITLESS_SEARCH_SHARE);
+	doorbell.next_search = start + (clock_now() - start) * doorbell.search_share;
 }
 
 static long answer_rings(int fd, size_t limit)
@@ -166,11 +201,10 @@ static long answer_rings(int fd, size_t limit)
 	long count = sys_call(SYS_recvmmsg, fd, messages, limit, MSG_DONTWAIT);
 	for (long i = 0; i < count; i++) {
 		bool is_whole = messages[i].msg_len == sizeof(rings[i]);
-		struct bell *bell = is_whole && rings[i].number < doorbell.capacity
-					    ? doorbell.bells[rings[i].number]
-					    : NULL;
+		struct bell *bell = is_whole ? bell_numbered(rings[i].number) : NULL;
+
 		if (bell)
-			bell->rung(bell);
+			answer(bell);
 	}
 	return count;
 }
@@ -185,7 +219,8 @@ static void drain(struct source *source)
 		count = answer_rings(source->fd, RINGS_AT_ONCE);
 		total += count;
 	} while (count == RINGS_AT_ONCE && total <= doorbell.queue_length);
-	if (total >= doorbell.queue_length)
+	/* The kernel queues one more than its limit. */
+	if (total > doorbell.queue_length)
 		search_for_missed_rings();
 	lock_release(&doorbell.lock);
 }

@@ -26,6 +26,7 @@ struct bell {
 	struct bell_address own, peer;
 	struct bell_line *line; /* to a peer in another network namespace; closed with the bell */
 	struct link retry;
+	uint64_t recent_until; /* the doorbell's count of recent bells at which it drops out */
 };
 
 /* Service thread only. bell_open() needs the first three members, and fills in `own`. */
