@@ -47,13 +47,29 @@ static int call_offer(struct pairing *pairing)
 	return meeting_call(attempt->socket, &place) ? -ECONNREFUSED : 0;
 }
 
+/* A closed connection has no owner. Each later one that takes the lane is checked against this. */
+static int check_familiar_user(struct pairing *pairing, const struct peer *peer)
+{
+	struct shm_attempt *attempt = pairing->state;
+
+	pairing->knows_user = unix_peer_user(attempt->socket, &pairing->user) == 0 &&
+			      (pairing->user == (uid_t)sys_call(SYS_geteuid) ||
+			       peer_had_user(peer, pairing->user));
+	return pairing->knows_user ? 0 : -ECONNREFUSED;
+}
+
 static int check_owner(struct pairing *pairing)
 {
 	struct shm_attempt *attempt = pairing->state;
-	int is_owner = meeting_is_with_owner(attempt->socket, &pairing->peer, &pairing->local);
+	struct peer *peer = peer_at(&pairing->peer, pairing->offers);
 
+	if (pairing->is_for_spare)
+		return check_familiar_user(pairing, peer);
+	int is_owner = meeting_is_with_owner(attempt->socket, &pairing->peer, &pairing->local);
 	if (is_owner > 0) {
 		pairing->knows_user = unix_peer_user(attempt->socket, &pairing->user) == 0;
+		if (pairing->knows_user)
+			peer_learn_user(peer, pairing->user);
 		return 0;
 	}
 	pairing->setback = !is_owner		 ? REASON_PEER_USER
@@ -105,7 +121,8 @@ static void step(struct pairing *pairing)
 {
 	const struct shm_attempt *attempt = pairing->state;
 
-	if (pairing_has_directory(pairing) && (!attempt || attempt->socket < 0)) {
+	if (pairing_has_directory(pairing) && !pairing->is_for_spare &&
+	    (!attempt || attempt->socket < 0)) {
 		bool doubts_owner = !attempt || pairing->setback == REASON_PEER_USER;
 
 		if ((doubts_owner && puts_up_sign(pairing)) || sees_sign(pairing)) {

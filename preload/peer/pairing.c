@@ -17,6 +17,8 @@
 #define DEFAULT_ATTEMPT_LIMIT SECOND
 /* Each end tries again every 2 s by its own clock. This spans a try, however the clocks differ. */
 #define RETURNING_OFFER_LIMIT (3 * SECOND)
+/* On one host, a peer that is pairing too has answered by then. */
+#define SPARE_ATTEMPT_LIMIT (20 * MILLISECOND)
 /* The directory's turn, when the peer may as well be on another host. */
 #define DIRECTORY_TURN (250 * MILLISECOND)
 #define FIRST_BACKOFF MILLISECOND
@@ -58,6 +60,8 @@ static uint64_t attempt_limit(const struct pairing *pairing)
 	uint64_t usual = is_returning ? RETURNING_OFFER_LIMIT : DEFAULT_ATTEMPT_LIMIT;
 	uint64_t limit = asked == RULE_UNSET ? usual : asked;
 
+	if (pairing->is_for_spare)
+		return SPARE_ATTEMPT_LIMIT;
 	return pairing->fabric_is_next ? size_min(limit, DIRECTORY_TURN) : limit;
 }
 
@@ -92,12 +96,14 @@ static void step(struct job *job)
 {
 	struct pairing *pairing = container_of(job, struct pairing, job);
 
-	if (!clock_until(pairing->deadline)) {
+	if (clock_until(pairing->deadline)) {
+		service_post_at(job, pairing->deadline);
+		methods[pairing->way]->step(pairing);
+	} else if (pairing->is_for_spare) {
+		pairing_cancel(pairing, REASON_NOT_BUSY);
+	} else {
 		pairing_fail(pairing, pairing->setback);
-		return;
 	}
-	service_post_at(job, pairing->deadline);
-	methods[pairing->way]->step(pairing);
 }
 
 static void admit_offers(struct job *job);
@@ -250,6 +256,18 @@ void pairing_fail(struct pairing *pairing, enum reason reason)
 void pairing_cancel(struct pairing *pairing, enum reason reason)
 {
 	finish(pairing, NULL, reason);
+}
+
+bool pairing_go_on_for_spare(struct pairing *pairing)
+{
+	if (pairing->way == WAY_FABRIC || pairing->is_for_spare)
+		return true;
+	if (pairing->way != WAY_NAMESPACE || pairing->link.list != &gate_of(pairing)->admitted)
+		return false;
+	pairing->is_for_spare = true;
+	pairing->deadline = clock_after(attempt_limit(pairing));
+	service_post(&pairing->job);
+	return true;
 }
 
 void pairing_retry(struct pairing *pairing)

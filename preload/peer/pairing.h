@@ -5,6 +5,7 @@
  */
 #pragma once
 
+#include "base/check.h"
 #include "core/rules/rules.h"
 #include "core/status/reason.h"
 #include "peer/peer.h"
@@ -29,6 +30,7 @@ struct pairing {
 
 	enum peer_way way;
 	int sign; /* held while this end has turned from the namespace to the directory; or -1 */
+	bool is_for_spare;	    /* on one host: the connection has closed meanwhile */
 	bool fabric_is_next;	    /* the directory gets a short turn first */
 	enum reason from_directory; /* how that turn ended */
 	void *state;		    /* the method's own */
@@ -46,6 +48,12 @@ struct pairing {
 /* Service thread only, under a hold that lasts until `done`, which may run before these return. */
 void pairing_start(struct pairing *pairing);
 void pairing_cancel(struct pairing *pairing, enum reason reason);
+
+/*
+ * The connection has closed. Pairing can take longer than one that pays, so its lane may still be
+ * made, for later connections alone. False if that cannot be, and the attempt is to be cancelled.
+ */
+MUST_CHECK bool pairing_go_on_for_spare(struct pairing *pairing);
 
 /* The rest is for the methods. */
 

@@ -22,6 +22,8 @@ struct peer {
 		unsigned silences; /* in a row */
 	} ways[WAY_COUNT];
 	bool has_other_version;
+	bool has_user;
+	uid_t user;
 	bool link_is_known, link_is_virtual;
 };
 
@@ -76,6 +78,17 @@ bool peer_is_silent(const struct peer *peer, enum peer_way way)
 {
 	return peer->ways[way].silences >= TELLING_SILENCES &&
 	       is_recent(peer->ways[way].silent_at, MEMORY);
+}
+
+void peer_learn_user(struct peer *peer, uid_t user)
+{
+	peer->has_user = true;
+	peer->user = user;
+}
+
+bool peer_had_user(const struct peer *peer, uid_t user)
+{
+	return peer->has_user && peer->user == user;
 }
 
 bool peer_has_other_version(const struct peer *peer)

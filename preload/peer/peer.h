@@ -1,7 +1,7 @@
 /*
  * A peer is what this process has learnt of another end from earlier pairings: of a server, known
  * by its address and port, or of the clients at one address. Behind a NAT that may be many
- * processes, so what is learnt only steers pairing, and never stands in for a proof.
+ * processes, so what is learnt only steers pairing, and never stands in for a connection's proof.
  *
  * Service thread only. A forked child keeps what its parent knew.
  */
@@ -31,6 +31,10 @@ bool peer_has_paired(const struct peer *peer, enum peer_way way, uint64_t durati
 
 /* Whether it has lately been silent that way, often enough to rule out a lost packet. */
 bool peer_is_silent(const struct peer *peer, enum peer_way way);
+
+/* The user who last proved to have its end of a connection, on this host. */
+void peer_learn_user(struct peer *peer, uid_t user);
+bool peer_had_user(const struct peer *peer, uid_t user);
 
 /* Whether its last answer was in another version of the protocol. */
 bool peer_has_other_version(const struct peer *peer);

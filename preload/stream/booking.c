@@ -442,11 +442,8 @@ static void run_pairing(struct booking *booking)
 	if (!booking->is_pairing)
 		stay_look_for_heirs(stream);
 	enum reason objection = booking->ending ? booking->ending : stay_reason(stream);
-	/*
-	 * Between hosts, pairing needs no socket, and may take longer than a connection that pays.
-	 */
-	if (stream->wishes.closed &&
-	    !(booking->is_pairing && booking->pairing.way == WAY_FABRIC && stream->reuse.pays))
+	if (stream->wishes.closed && !(booking->is_pairing && stream->reuse.pays &&
+				       pairing_go_on_for_spare(&booking->pairing)))
 		objection = REASON_NOT_BUSY;
 	if (objection && !booking->is_pairing) {
 		end(booking, objection);

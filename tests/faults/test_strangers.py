@@ -3,9 +3,11 @@
 import contextlib
 import ctypes
 import errno
+import itertools
 import os
 import socket
 import struct
+import sys
 import tempfile
 import unittest
 from concurrent.futures import ThreadPoolExecutor
@@ -13,11 +15,12 @@ from pathlib import Path
 
 from faults import shm_peer as shm
 from faults.workload import Streams, finish
-from support import build_path, free_port, preload_env, wait_until
+from support import LOCAL, build_path, free_port, preload_env, wait_until
 
 STRANGER = 54321
 PRIVILEGED_PORT = 713
 GENTLE = 3000
+MOST_CONNECTIONS = 20000
 
 
 @contextlib.contextmanager
@@ -120,6 +123,46 @@ class Pairing(unittest.TestCase):
                 self.assertEqual(wait_until(end.reasons, "a reason")[0], "peer-user")
                 end.await_tcp()
         finish(self.client, self.server)
+
+
+SHORT_CONNECTIONS = """
+import socket, sys
+for _ in range(int(sys.argv[2])):
+    with socket.create_connection(("127.0.0.1", int(sys.argv[1]))) as connection:
+        for _ in range(14):
+            connection.send(b"x")
+            connection.recv(1)
+"""
+
+
+class AfterTheClose(unittest.TestCase):
+    """A client whose connections would gain from a spare lane goes on offering one."""
+
+    def late_claims(self, as_user):
+        """For each offer that outlives its connection, the descriptors that a claim gets."""
+        listener = self.enterContext(socket.create_server(("127.0.0.1", 0)))
+        port = listener.getsockname()[1]
+        command = [sys.executable, "-c", SHORT_CONNECTIONS, port, MOST_CONNECTIONS]
+        self.enterContext(LOCAL.start(command, preload_env("auto any *:*")))
+        for _ in range(MOST_CONNECTIONS):
+            connection, (_, client_port) = listener.accept()
+            with connection:
+                while connection.recv(1):
+                    connection.send(b"y")
+            with shm.unix_socket() as claim:
+                with as_user():
+                    error = claim.connect_ex(shm.offer_name(client_port, port))
+                if not error:
+                    fds = received_by(claim)[1]
+                    for fd in fds:
+                        os.close(fd)
+                    yield len(fds)
+
+    def test_own_user_gets_the_rings(self):
+        self.assertIn(1, self.late_claims(contextlib.nullcontext))
+
+    def test_stranger_gets_nothing(self):
+        self.assertEqual(list(itertools.islice(self.late_claims(stranger), 3)), [0, 0, 0])
 
 
 class PrivilegedPort(unittest.TestCase):
