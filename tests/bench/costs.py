@@ -13,6 +13,8 @@ from .contest import Fact, number, progress
 # Long enough for every lane to have been found idle and trimmed.
 SETTLING_SECONDS = 3.5
 PAIR_AT_ONCE = "auto any *:* after=0"
+# It fits a hard limit of 20,000 descriptors.
+MOST_CONNECTIONS = 19800
 
 
 def program(name: str) -> Path:
@@ -52,8 +54,8 @@ def overheads(rounds: int) -> list[Fact]:
 class Crowd:
     """An epoll server, on a core of its own."""
 
-    def __init__(self, stack: ExitStack) -> None:
-        self.stack, self.port, self.lanes = stack, free_port(), 0
+    def __init__(self, stack: ExitStack, env: dict[str, str]) -> None:
+        self.stack, self.env, self.port, self.lanes = stack, env, free_port(), 0
         self.cores = sorted(os.sched_getaffinity(0))
         self.server = self.start(self.cores[0], "serve")
         self.server.wait_for_port(self.port)
@@ -61,7 +63,7 @@ class Crowd:
 
     def start(self, core: int, mode: str, *more: int):
         command = ["taskset", "-c", core, program("crowd"), mode, self.port, *more]
-        return self.stack.enter_context(LOCAL.start(command, preload_env(PAIR_AT_ONCE)))
+        return self.stack.enter_context(LOCAL.start(command, self.env))
 
     def gather(self, lanes: int) -> float:
         """Adds quiet lanes, and returns the seconds that it took."""
@@ -73,6 +75,12 @@ class Crowd:
 
     def busy_rate(self, seconds: int) -> float:
         return float(self.start(self.cores[-1], "busy", 10, seconds).finish())
+
+    def take_turns(self, connections: int, seconds: int) -> tuple[list[int], int]:
+        """Each second's round trips, and the lanes at the end."""
+        client = self.start(self.cores[-1], "turn", connections, seconds)
+        figures = [*map(int, client.finish(timeout=2 * seconds + 60).split())]
+        return figures[::2], figures[-1]
 
     def resident_kib(self) -> float:
         return number(r"Rss: *(\d+)", LOCAL.read(f"/proc/{self.server.pid}/smaps_rollup"))
@@ -95,9 +103,9 @@ class Crowd:
 
 
 @contextmanager
-def crowd():
+def crowd(env: dict[str, str] | None = None):
     with ExitStack() as stack:
-        yield Crowd(stack)
+        yield Crowd(stack, preload_env(PAIR_AT_ONCE) if env is None else env)
 
 
 def growth(turn: int) -> float:
@@ -108,6 +116,22 @@ def growth(turn: int) -> float:
         with crowd() as fresh:
             seconds.append(fresh.gather(lanes))
     return seconds[1] / seconds[0]
+
+
+def rate_while_pairing() -> list[Fact]:
+    progress("scale: the rate while connections pair")
+    with crowd({}) as plain:
+        on_tcp = statistics.median(plain.take_turns(MOST_CONNECTIONS, 10)[0])
+    with crowd(preload_env()) as ours:
+        rates, lanes = ours.take_turns(MOST_CONNECTIONS, 90)
+    title = f"{MOST_CONNECTIONS:,} connections in turn"
+    return [
+        Fact(
+            f"{title}: slowest second, against TCP's median", min(rates) / on_tcp, "x", at_least=0.9
+        ),
+        Fact(f"{title}: mean while they pair, against it", statistics.mean(rates) / on_tcp, "x"),
+        Fact(f"{title}: lanes after {len(rates)} s", lanes, ""),
+    ]
 
 
 def scale(rounds: int, seconds: int) -> list[Fact]:
@@ -130,4 +154,5 @@ def scale(rounds: int, seconds: int) -> list[Fact]:
         Fact("10 busy lanes among 10,000, against 10 alone", share, "x", at_least=0.9),
         Fact("time to pair 10,000, against 1,000", time_growth, "x", at_most=10),
         Fact("memory for 10,000, against 1,000", 10 * large_kib / small_kib, "x", at_most=10),
+        *rate_while_pairing(),
     ]

@@ -4,6 +4,8 @@
  * crowd serve PORT               echoes, until it is ended
  * crowd hold PORT COUNT          gets that many onto lanes, uses each once, and leaves them quiet
  * crowd busy PORT COUNT SECONDS  keeps that many busy, and prints the round trips a second
+ * crowd turn PORT COUNT SECONDS  uses that many in turn, at most until all have lanes, and prints
+ *                                each second's round trips and lanes
  */
 #include <errno.h>
 #include <netinet/in.h>
@@ -101,15 +103,22 @@ static int count_lanes(void)
 	return count;
 }
 
-static void hold(int port, int count)
+static int *connect_many(int port, int count)
 {
 	int *fds = calloc((size_t)count, sizeof(*fds));
-	double start = seconds_now();
 
 	if (!fds)
 		err(EXIT_FAILURE, "calloc");
 	for (int i = 0; i < count; i++)
 		fds[i] = connect_to(port);
+	return fds;
+}
+
+static void hold(int port, int count)
+{
+	double start = seconds_now();
+	int *fds = connect_many(port, count);
+
 	do {
 		if (seconds_now() - start > HOLD_LIMIT_SECONDS)
 			errx(EXIT_FAILURE, "only %d got lanes", count_lanes());
@@ -142,6 +151,23 @@ static void keep_busy(int port, int count, int seconds)
 	printf("%f\n", (double)trips / (seconds_now() - start));
 }
 
+static void take_turns(int port, int count, int seconds)
+{
+	int *fds = connect_many(port, count);
+
+	for (int next = 0, lanes = 0; seconds-- && lanes < count;) {
+		long trips = 0;
+
+		for (double end = seconds_now() + 1; seconds_now() < end; trips++) {
+			exchange(fds[next], SMALL_MESSAGE);
+			next = (next + 1) % count;
+		}
+		lanes = count_lanes();
+		printf("%ld %d\n", trips, lanes);
+	}
+	free(fds);
+}
+
 int main(int argc, char **argv)
 {
 	struct rlimit limit;
@@ -155,7 +181,9 @@ int main(int argc, char **argv)
 		hold(number_from(argv[2]), number_from(argv[3]));
 	else if (argc == 5 && strcmp(argv[1], "busy") == 0)
 		keep_busy(number_from(argv[2]), number_from(argv[3]), number_from(argv[4]));
+	else if (argc == 5 && strcmp(argv[1], "turn") == 0)
+		take_turns(number_from(argv[2]), number_from(argv[3]), number_from(argv[4]));
 	else
-		errx(2, "usage: crowd serve PORT | hold PORT COUNT | busy PORT COUNT SECONDS");
+		errx(2, "usage: crowd serve PORT | hold PORT COUNT | busy|turn PORT COUNT SECONDS");
 	return EXIT_SUCCESS;
 }

@@ -188,7 +188,9 @@ class TwoHosts:
                 1.2,
             ),
             Contest("redis", "Redis GET, 50 connections", rate, [SMC, OURS, TCP], self.redis, 1),
-            Contest("short", "Redis, a connection per request", rate, [TCP, OURS], self.short, 0.95),
+            Contest(
+                "short", "Redis, a connection per request", rate, [TCP, OURS], self.short, 0.95
+            ),
         ]
 
     def counts(self) -> list[Fact]:
