@@ -54,7 +54,8 @@ struct schedule {
 	_Atomic uint32_t at_calls, calls;
 	uint64_t failing_since; /* 0 unless the last booking ended in a failure */
 	bool had_lane;
-	uint64_t young_until; /* 0 if the rule says when to pair */
+	uint64_t young_until;	/* 0 if the rule says when to pair */
+	uint64_t counted_since; /* when the count towards the first attempt began */
 };
 
 /* The search for a spare lane. */

@@ -10,11 +10,13 @@
 
 #define BUSY_BYTES ((uint64_t)64 * 1024)
 #define BUSY_CALLS 32
+/* If that takes longer, the count starts again: minding the lane would cost more than it saves. */
+#define BUSY_SPAN (32 * SECOND)
 /* A connection that is over this soon could not have used its lane. */
 #define BUSY_AGE (2 * MILLISECOND)
 /* Where pairing that early has been wasted, it waits until this age. */
 #define YOUTH (250 * MILLISECOND)
-#define CALL_COUNT_LIMIT (1U << 16)
+#define CALL_COUNT_LIMIT (1U << 31)
 /* Calls this large gain only while the lane's memory stays warm: within a pause this long. */
 #define BURST_BYTES ((uint64_t)128 * 1024)
 #define BURST_PAUSE (250 * MILLISECOND)
@@ -74,6 +76,7 @@ void schedule_first_attempt(struct stream *stream)
 	atomic_store_explicit(&stream->schedule.not_before, by_default ? now + BUSY_AGE : 0,
 			      memory_order_relaxed);
 	stream->schedule.young_until = by_default ? now + YOUTH : 0;
+	stream->schedule.counted_since = now;
 }
 
 bool schedule_is_young(const struct stream *stream)
@@ -174,6 +177,22 @@ static bool has_only_burst(const struct stream *stream)
 	       clock_now() > schedule->not_before + BURST_PAUSE;
 }
 
+static bool is_sparse(const struct stream *stream)
+{
+	const struct schedule *schedule = &stream->schedule;
+
+	return stream->stage == STAGE_TCP && schedule->at_calls != UINT32_MAX &&
+	       !clock_until(schedule->counted_since + BUSY_SPAN);
+}
+
+static void count_again(struct stream *stream)
+{
+	struct schedule *schedule = &stream->schedule;
+
+	set(schedule, bytes_moved(stream) + BUSY_BYTES, schedule->calls + BUSY_CALLS, FOREVER);
+	schedule->counted_since = clock_now();
+}
+
 void schedule_consider(struct stream *stream)
 {
 	/* Starting a thread takes locks in libc that the interrupted code may hold. */
@@ -184,6 +203,8 @@ void schedule_consider(struct stream *stream)
 		schedule_pause(stream, FOREVER);
 	else if (must_grow_older(stream))
 		schedule_pause(stream, clock_until(stream->schedule.young_until));
+	else if (is_sparse(stream))
+		count_again(stream);
 	else if (has_only_burst(stream))
 		schedule_pause(stream, BUSY_AGE);
 	else if (!stream->wishes.closed && is_due(stream))

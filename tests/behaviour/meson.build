@@ -141,6 +141,15 @@ foreach transport, rules : {'tcp': '', 'shm': 'auto any *:*', 'verbs': 'auto any
     timeout: 400)
 endforeach
 
+sparse = executable('test_sparse', 'test_sparse.c', dependencies: behaviour_support)
+foreach transport, suites : {'shm': ['host'], 'verbs': ['verbs', 'long']}
+  test('behaviour-sparse-' + transport, sparse,
+    env: common_env + default_env[transport],
+    depends: librspreload,
+    suite: suites,
+    timeout: 180)
+endforeach
+
 # Emulation is slow, so these two run only a sample of their tables on verbs unless asked.
 foreach subject : ['hand_back', 'mixes']
   test('behaviour-@0@-verbs-all'.format(subject.replace('_', '-')), programs[subject],

@@ -1,0 +1,43 @@
+/* A connection that is seldom used would pay more for minding a lane than the lane saves. */
+#include "common.h"
+
+/* Two calls at each end. One run is too few to be busy, and two are enough. */
+#define EXCHANGES 14
+#define SECONDS_TO_BE_BUSY 32
+
+static void exchange_on_tcp(struct pair *pair)
+{
+	for (int i = 0; i < EXCHANGES; i++) {
+		uint64_t before = leg_bytes(pair->server.fd);
+
+		put(pair->client.fd, "ping");
+		get(pair->server.fd, "ping");
+		put(pair->server.fd, "pong");
+		get(pair->client.fd, "pong");
+		expect(leg_bytes(pair->server.fd) - before, 8);
+		/* Time to pair, if it were going to. */
+		usleep(50 * 1000);
+	}
+}
+
+START_TEST(it_stays_on_tcp_until_it_is_busy)
+{
+	struct pair pair;
+
+	pair_connect(&pair);
+	exchange_on_tcp(&pair);
+	sleep(SECONDS_TO_BE_BUSY);
+	exchange_on_tcp(&pair);
+	pair_reach_lane(&pair);
+	pair_close(&pair);
+}
+END_TEST
+
+Suite *test_suite(void)
+{
+	Suite *suite = suite_create("sparse");
+
+	tcase_set_timeout(ADD_CASE(suite, "sparse", WITH_NOTHING, it_stays_on_tcp_until_it_is_busy),
+			  120);
+	return suite;
+}
