@@ -2,7 +2,7 @@
 
 import os
 
-from apps.scenario import MIB, amount, main
+from apps.scenario import MIB, TRANSPORT, amount, main
 from apps.web import CURL, WebScenario
 from support import free_port
 
@@ -40,6 +40,16 @@ cert = {certificate}
 key = {key}
 """
 
+# Puts what verbs needs into the folder $1, and runs the rest.
+FURNISH = """
+ln -s usr/lib "$1/lib"
+for folder in /dev/infiniband /sys /etc/libibverbs.d /usr/lib; do
+    mount --mkdir --bind --read-only "$folder" "$1$folder"
+done
+shift
+exec "$@"
+"""
+
 
 class Proxies(WebScenario):
     def setUp(self):
@@ -71,10 +81,10 @@ class Proxies(WebScenario):
         )
         self.load(f"https://{self.site.address}:{port}", legs=2)
 
-    def test_chrooted_stunnel(self):
+    def serve_chrooted_stunnel(self, name, furnished):
         """It has no /proc then, and as nobody it is the user that stands for strangers."""
         key, certificate = self.new_certificate()
-        port, jail = free_port(), self.site.folder / "jail"
+        port, jail = free_port(), self.site.folder / name
         jail.mkdir()
         text = f"chroot = {jail}\n" + ("" if os.geteuid() else "setuid = nobody\n")
         text += STUNNEL.format(
@@ -84,9 +94,18 @@ class Proxies(WebScenario):
             key=key,
             certificate=certificate,
         )
-        as_root = ["unshare", "--map-root-user"] if os.geteuid() else []
-        self.serve(port, [*as_root, "stunnel4", self.site.write("jailed.conf", text)])
-        self.load(f"https://{self.site.address}:{port}", legs=2)
+        prefix = ["unshare", "--map-root-user"] if os.geteuid() else []
+        if furnished:
+            prefix += ["unshare", "--mount", "sh", "-ec", FURNISH, "sh", jail]
+        self.serve(port, [*prefix, "stunnel4", self.site.write(f"{name}.conf", text)])
+        return f"https://{self.site.address}:{port}"
+
+    def test_chrooted_stunnel(self):
+        if TRANSPORT == "verbs":
+            origin = self.serve_chrooted_stunnel("bare", furnished=False)
+            with self.on_tcp() as traffic:
+                traffic.payload = 2 * self.finish_wrk(self.start_wrk(origin))
+        self.load(self.serve_chrooted_stunnel("jail", furnished=TRANSPORT == "verbs"), legs=2)
 
     def test_socat(self):
         size = amount(16, 2) * MIB
