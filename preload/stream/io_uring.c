@@ -11,6 +11,9 @@
 
 /* A process with many mappings is looked at less often, so that it takes this share of the time. */
 #define LOOK_SHARE 20
+/* A look this long means thousands of mappings, as when lanes are made without a pause. */
+#define LONG_LOOK (MILLISECOND / 2)
+#define LONG_LOOK_SHARE 100
 #define RING_SIGN ":[io_uring]"
 #define RING_SIGN_BYTES (sizeof(RING_SIGN) - 1)
 /* The two queues, and the requests. */
@@ -96,7 +99,8 @@ static bool shows_a_sign(void)
 		return false;
 	uint64_t before = clock_of_thread();
 	bool found = is_mapped();
-	next_look = clock_after((clock_of_thread() - before) * LOOK_SHARE);
+	uint64_t took = clock_of_thread() - before;
+	next_look = clock_after(took * (took < LONG_LOOK ? LOOK_SHARE : LONG_LOOK_SHARE));
 	return found;
 }
 
