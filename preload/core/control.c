@@ -168,7 +168,7 @@ void control_watch(void)
 	static struct job starting = {.run = start_listening};
 
 	/* Always posted: the thread may just be running its cleanups. */
-	service_post(&starting);
+	service_post_unhurried(&starting);
 }
 
 void control_start(void (*apply)(bool have_changed))

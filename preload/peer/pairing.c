@@ -32,6 +32,7 @@
 struct gate {
 	size_t limit;
 	struct list admitted, waiting;
+	_Atomic bool has_queue; /* for other threads; relaxed, since it is only a hint */
 };
 
 /* An offer holds a descriptor or an RDMA port throughout; a claim, only while it is answered. */
@@ -134,6 +135,7 @@ static void admit_waiting(struct gate *gate)
 		pairing->deadline = clock_after(attempt_limit(pairing));
 		service_post(&pairing->job);
 	}
+	atomic_store_explicit(&gate->has_queue, gate->waiting.first, memory_order_relaxed);
 	/* It is the waiting offers that hold the thread for it. */
 	if (!offers.waiting.first)
 		service_cancel(&pacing_job);
@@ -157,8 +159,10 @@ static void encourage_those_behind(const struct pairing *pairing)
 		struct pairing *behind = container_of(link, struct pairing, link);
 
 		behind->deadline = now + attempt_limit(behind);
-		if (link == pairing->link.next)
+		if (link == pairing->link.next) {
+			behind->backoff = FIRST_BACKOFF;
 			service_post(&behind->job);
+		}
 	}
 }
 
@@ -358,6 +362,11 @@ static enum reason choose_way(struct pairing *pairing)
 	return obstacle;
 }
 
+bool pairing_would_wait(const struct pairing *pairing)
+{
+	return atomic_load_explicit(&gate_of(pairing)->has_queue, memory_order_relaxed);
+}
+
 void pairing_start(struct pairing *pairing)
 {
 	pairing->job.run = step;
@@ -374,6 +383,9 @@ void pairing_start(struct pairing *pairing)
 		pairing->socket_class = socket_traffic_class(pairing->leg);
 	list_append(&gate_of(pairing)->waiting, &pairing->link);
 	admit_waiting(gate_of(pairing));
+	/* With so many ahead of it, the peer will not offer this one soon. */
+	if (pairing->link.list == &claims.waiting)
+		pairing->backoff = LONGEST_BACKOFF;
 }
 
 static void forget_in_child(void)

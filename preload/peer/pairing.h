@@ -47,6 +47,9 @@ struct pairing {
 
 /* Service thread only, under a hold that lasts until `done`, which may run before these return. */
 void pairing_start(struct pairing *pairing);
+
+/* Whether others are waiting for their turn already. Any thread may ask. */
+bool pairing_would_wait(const struct pairing *pairing);
 void pairing_cancel(struct pairing *pairing, enum reason reason);
 
 /*

@@ -571,7 +571,10 @@ static void begin(struct stream *stream)
 		open_booking(booking, stream, STAGE_PAIRING);
 		/* The lane holds the thread from here on, also while it is a spare. */
 		control_watch();
-		service_post(&booking->job);
+		if (pairing_would_wait(&pairing))
+			service_post_unhurried(&booking->job);
+		else
+			service_post(&booking->job);
 	}
 	stay_show(stream);
 }
