@@ -76,11 +76,11 @@ class Crowd:
     def busy_rate(self, seconds: int) -> float:
         return float(self.start(self.cores[-1], "busy", 10, seconds).finish())
 
-    def take_turns(self, connections: int, seconds: int) -> tuple[list[int], int]:
-        """Each second's round trips, and the lanes at the end."""
+    def take_turns(self, connections: int, seconds: int) -> tuple[list[int], list[int]]:
+        """Each second's round trips, and its lanes."""
         client = self.start(self.cores[-1], "turn", connections, seconds)
         figures = [*map(int, client.finish(timeout=2 * seconds + 60).split())]
-        return figures[::2], figures[-1]
+        return figures[::2], figures[1::2]
 
     def resident_kib(self) -> float:
         return number(r"Rss: *(\d+)", LOCAL.read(f"/proc/{self.server.pid}/smaps_rollup"))
@@ -124,13 +124,14 @@ def rate_while_pairing() -> list[Fact]:
         on_tcp = statistics.median(plain.take_turns(MOST_CONNECTIONS, 10)[0])
     with crowd(preload_env()) as ours:
         rates, lanes = ours.take_turns(MOST_CONNECTIONS, 90)
+    rates = rates[lanes.count(0) :] or rates
     title = f"{MOST_CONNECTIONS:,} connections in turn"
     return [
         Fact(
             f"{title}: slowest second, against TCP's median", min(rates) / on_tcp, "x", at_least=0.9
         ),
         Fact(f"{title}: mean while they pair, against it", statistics.mean(rates) / on_tcp, "x"),
-        Fact(f"{title}: lanes after {len(rates)} s", lanes, ""),
+        Fact(f"{title}: lanes after {len(rates)} s of that", lanes[-1], ""),
     ]
 
 
