@@ -5,16 +5,16 @@
 #define EXCHANGES 14
 #define SECONDS_TO_BE_BUSY 32
 
-static void exchange_on_tcp(struct pair *pair)
+static void exchange_on_tcp(void)
 {
 	for (int i = 0; i < EXCHANGES; i++) {
-		uint64_t before = leg_bytes(pair->server.fd);
+		uint64_t before = leg_bytes(SERVER);
 
-		put(pair->client.fd, "ping");
-		get(pair->server.fd, "ping");
-		put(pair->server.fd, "pong");
-		get(pair->client.fd, "pong");
-		expect(leg_bytes(pair->server.fd) - before, 8);
+		put(CLIENT, "ping");
+		get(SERVER, "ping");
+		put(SERVER, "pong");
+		get(CLIENT, "pong");
+		expect(leg_bytes(SERVER) - before, 8);
 		/* Time to pair, if it were going to. */
 		usleep(50 * 1000);
 	}
@@ -22,12 +22,10 @@ static void exchange_on_tcp(struct pair *pair)
 
 START_TEST(it_stays_on_tcp_until_it_is_busy)
 {
-	struct pair pair;
-
 	pair_connect(&pair);
-	exchange_on_tcp(&pair);
+	exchange_on_tcp();
 	sleep(SECONDS_TO_BE_BUSY);
-	exchange_on_tcp(&pair);
+	exchange_on_tcp();
 	pair_reach_lane(&pair);
 	pair_close(&pair);
 }
