@@ -131,7 +131,9 @@ def rate_while_pairing() -> list[Fact]:
             f"{title}: slowest second, against TCP's median", min(rates) / on_tcp, "x", at_least=0.9
         ),
         Fact(f"{title}: mean while they pair, against it", statistics.mean(rates) / on_tcp, "x"),
-        Fact(f"{title}: lanes after {len(rates)} s of that", lanes[-1], ""),
+        Fact(
+            f"{title}: lanes after {len(rates)} s of that", lanes[-1], "", at_least=MOST_CONNECTIONS
+        ),
     ]
 
 
