@@ -20,6 +20,8 @@
 /* Calls this large gain only while the lane's memory stays warm: within a pause this long. */
 #define BURST_BYTES ((uint64_t)128 * 1024)
 #define BURST_PAUSE (250 * MILLISECOND)
+/* A request and its reply are still one burst, however long a busy host takes over them. */
+#define CALLS_OF_BURST 2
 #define FIRST_MARK 256
 #define MARK_FACTOR 4
 /* Long enough for the peer to have learnt that its lane is gone. */
@@ -167,14 +169,30 @@ static bool must_grow_older(const struct stream *stream)
 	       !habit_allows_early_pairing(stream->reuse.habit);
 }
 
-/* One of many connections that take turns at bulk, for which TCP's warm buffers are cheaper. */
-static bool has_only_burst(const struct stream *stream)
+static bool has_only_large_calls(const struct stream *stream)
 {
 	const struct schedule *schedule = &stream->schedule;
 
 	return stream->stage == STAGE_TCP && schedule->young_until && !schedule->had_lane &&
-	       bytes_moved(stream) > schedule->calls * BURST_BYTES && schedule->not_before &&
-	       clock_now() > schedule->not_before + BURST_PAUSE;
+	       bytes_moved(stream) > schedule->calls * BURST_BYTES && schedule->not_before;
+}
+
+/* One of many connections that take turns at bulk, for which TCP's warm buffers are cheaper. */
+static bool has_only_burst(const struct stream *stream)
+{
+	return has_only_large_calls(stream) &&
+	       clock_now() > stream->schedule.not_before + BURST_PAUSE;
+}
+
+static bool ends_first_burst(const struct stream *stream)
+{
+	return stream->schedule.calls == CALLS_OF_BURST && has_only_large_calls(stream);
+}
+
+static void see_if_burst_lasts(struct stream *stream)
+{
+	set(&stream->schedule, UINT64_MAX, stream->schedule.calls + CALLS_OF_BURST, FOREVER);
+	schedule_pause(stream, BUSY_AGE);
 }
 
 static bool is_sparse(const struct stream *stream)
@@ -206,8 +224,8 @@ void schedule_consider(struct stream *stream)
 	else if (is_sparse(stream))
 		count_again(stream);
 	else if (has_only_burst(stream))
-		schedule_pause(stream, BUSY_AGE);
-	else if (!stream->wishes.closed && is_due(stream))
+		see_if_burst_lasts(stream);
+	else if (!stream->wishes.closed && is_due(stream) && !ends_first_burst(stream))
 		booking_seek(stream);
 	stream_unlock(stream);
 }
