@@ -169,6 +169,9 @@ static inline void fill(struct verbs_lane *lane, struct io *io)
 	struct outbound *out = &lane->out;
 	struct batch batch;
 
+	/* A young ring is smaller than TCP's buffer, which would keep a small write whole. */
+	if (unlikely(io->left > buffer_room(out)) && io->left <= useful_room(lane))
+		return;
 	while (io->left && can_accept(lane)) {
 		struct area run = ring_run(&out->ring, out->posted);
 		size_t size = size_min(io->left, piece_room(out, &run));
