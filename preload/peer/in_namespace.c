@@ -61,7 +61,7 @@ static int check_familiar_user(struct pairing *pairing, const struct peer *peer)
 static int check_owner(struct pairing *pairing)
 {
 	struct shm_attempt *attempt = pairing->state;
-	struct peer *peer = peer_at(&pairing->peer, pairing->offers);
+	struct peer *peer = pairing_peer(pairing);
 
 	if (pairing->is_for_spare)
 		return check_familiar_user(pairing, peer);

@@ -44,7 +44,7 @@ static const struct pairing_method *const methods[WAY_COUNT] = {
 	[WAY_FABRIC] = &verbs_pairing,
 };
 
-static struct peer *pairing_peer(const struct pairing *pairing)
+struct peer *pairing_peer(const struct pairing *pairing)
 {
 	return peer_at(&pairing->peer, pairing->offers);
 }

@@ -47,10 +47,10 @@ struct pairing {
 
 /* Service thread only, under a hold that lasts until `done`, which may run before these return. */
 void pairing_start(struct pairing *pairing);
+void pairing_cancel(struct pairing *pairing, enum reason reason);
 
 /* Whether others are waiting for their turn already. Any thread may ask. */
 bool pairing_would_wait(const struct pairing *pairing);
-void pairing_cancel(struct pairing *pairing, enum reason reason);
 
 /*
  * The connection has closed. Pairing can take longer than one that pays, so its lane may still be
@@ -69,6 +69,8 @@ struct pairing_method {
 };
 
 extern const struct pairing_method namespace_pairing, directory_pairing, verbs_pairing;
+
+struct peer *pairing_peer(const struct pairing *pairing);
 
 void pairing_succeed(struct pairing *pairing, struct lane *lane);
 void pairing_fail(struct pairing *pairing, enum reason reason);

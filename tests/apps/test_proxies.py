@@ -81,10 +81,11 @@ class Proxies(WebScenario):
         )
         self.load(f"https://{self.site.address}:{port}", legs=2)
 
-    def serve_chrooted_stunnel(self, name, furnished):
+    def serve_chrooted_stunnel(self, furnished):
         """It has no /proc then, and as nobody it is the user that stands for strangers."""
         key, certificate = self.new_certificate()
-        port, jail = free_port(), self.site.folder / name
+        port = free_port()
+        jail = self.site.folder / f"jail-{port}"
         jail.mkdir()
         text = f"chroot = {jail}\n" + ("" if os.geteuid() else "setuid = nobody\n")
         text += STUNNEL.format(
@@ -97,15 +98,15 @@ class Proxies(WebScenario):
         prefix = ["unshare", "--map-root-user"] if os.geteuid() else []
         if furnished:
             prefix += ["unshare", "--mount", "sh", "-ec", FURNISH, "sh", jail]
-        self.serve(port, [*prefix, "stunnel4", self.site.write(f"{name}.conf", text)])
+        self.serve(port, [*prefix, "stunnel4", self.site.write(f"{port}.conf", text)])
         return f"https://{self.site.address}:{port}"
 
     def test_chrooted_stunnel(self):
         if TRANSPORT == "verbs":
-            origin = self.serve_chrooted_stunnel("bare", furnished=False)
+            origin = self.serve_chrooted_stunnel(furnished=False)
             with self.on_tcp() as traffic:
                 traffic.payload = 2 * self.finish_wrk(self.start_wrk(origin))
-        self.load(self.serve_chrooted_stunnel("jail", furnished=TRANSPORT == "verbs"), legs=2)
+        self.load(self.serve_chrooted_stunnel(furnished=TRANSPORT == "verbs"), legs=2)
 
     def test_socat(self):
         size = amount(16, 2) * MIB
