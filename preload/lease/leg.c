@@ -146,6 +146,15 @@ bool leg_is_established(int fd)
 	return info_of(fd).tcpi_state == STATE_ESTABLISHED;
 }
 
+bool leg_was_ended_before(const struct leg *leg, uint64_t offset)
+{
+	struct tcp_info info = info_of(leg->fd);
+
+	/* The kernel counts a FIN as a byte, and the SYN of the end that connected. */
+	return info.tcpi_bytes_received == leg->received + leg_unread(leg->fd) + 1 &&
+	       info.tcpi_bytes_acked - leg->connected_here <= offset;
+}
+
 bool leg_is_cut_off(int fd)
 {
 	struct tcp_info info = info_of(fd);

@@ -69,6 +69,9 @@ bool leg_has_received(struct leg *leg);
 
 bool leg_is_established(int fd);
 
+/* Whether the peer has sent a FIN, and acknowledged no byte from `offset` on. */
+bool leg_was_ended_before(const struct leg *leg, uint64_t offset);
+
 /* Whether keepalive probes go unanswered, as behind a firewall rule that drops them. */
 bool leg_is_cut_off(int fd);
 

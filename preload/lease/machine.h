@@ -90,6 +90,7 @@ struct machine {
 	struct resync resync;
 	size_t resync_left;
 	bool sent_fin;
+	bool resend_came_late; /* the peer died before it, and the program has been given a reset */
 
 	uint64_t rx_start;
 	bool reached_is_delivered;

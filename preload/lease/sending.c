@@ -124,8 +124,27 @@ static bool step_tx_done(struct machine *machine)
 	return true;
 }
 
+/*
+ * A peer that dies just before our resend has nothing unread in its kernel, which sends a FIN where
+ * TCP would have reset. Only one that has left the lane can send a FIN and live on.
+ */
+static bool has_died_before_resend(const struct machine *machine)
+{
+	if (!machine->leads || !is_hung_up(machine) || !is_lossless(machine) ||
+	    machine_heard(machine, LANE_NOTE_END) || machine_heard(machine, LANE_NOTE_CLOSED))
+		return false;
+	return keeps_bytes(machine) &&
+	       (!machine_heard(machine, LANE_NOTE_FOLLOW) || machine->leg_events & POLLERR) &&
+	       leg_was_ended_before(machine->leg, machine->tx_switch_offset);
+}
+
 bool step_tx(struct machine *machine)
 {
+	if (!machine->resend_came_late && has_died_before_resend(machine)) {
+		machine->resend_came_late = true;
+		machine->leg->error = ECONNRESET;
+		return true;
+	}
 	if (machine->tx == TX_RESEND)
 		return step_tx_resend(machine);
 	if (machine->tx == TX_DONE)

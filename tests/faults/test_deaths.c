@@ -9,6 +9,7 @@
 #include <stdlib.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
+#include <sys/ptrace.h>
 #include <sys/sendfile.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -22,6 +23,8 @@
 #define PIECE 32768
 #define FLOOD ((size_t)64 * 1024 * 1024)
 #define FEW_BYTES 5000
+/* With this many unread, setting SO_SNDBUF leaves the lane, and on the calling thread. */
+#define UNFITTING_BYTES 300000
 #define KILLS_IN_A_CASE 10
 
 struct killer {
@@ -296,6 +299,75 @@ START_TEST(a_stopped_peer_holds_up_no_exit)
 	read_to_the_end(&end, false);
 }
 
+enum {
+	VICTIM_IS_STOPPED = 1,
+	SURVIVOR_SENDS = 2,
+	LEAVE_VARIANTS = 4
+};
+
+/* The tracer kills the peer somewhere between the two stops. */
+static _Noreturn void leave_under_trace(_Atomic pid_t *victim, int variant)
+{
+	struct peer peer;
+	struct end end = peer_open(&peer);
+
+	*victim = peer.pid;
+	if (variant & VICTIM_IS_STOPPED)
+		stop(peer.pid);
+	end_send(&end, UNFITTING_BYTES);
+	ck_assert_int_eq(ptrace(PTRACE_TRACEME, 0, NULL, NULL), 0);
+	(void)raise(SIGSTOP);
+	setsockopt(end.fd, SOL_SOCKET, SO_SNDBUF, &(int){UNFITTING_BYTES}, sizeof(int));
+	(void)raise(SIGURG);
+	ck_assert_int_eq(poll(&(struct pollfd){end.fd, POLLRDHUP, 0}, 1, -1), 1);
+	if (variant & SURVIVOR_SENDS)
+		block_in_send(end.fd);
+	else
+		end_expect(&end, ECONNRESET);
+	_exit(0);
+}
+
+static int await_stop(pid_t traced)
+{
+	int status;
+
+	ck_assert_int_eq(waitpid(traced, &status, 0), traced);
+	ck_assert(WIFSTOPPED(status));
+	return WSTOPSIG(status);
+}
+
+/* Returns false if the leave was over before it had made that many system calls. */
+static bool kill_in_leave(_Atomic pid_t *victim, int variant, int calls)
+{
+	pid_t survivor = fork();
+
+	if (!survivor)
+		leave_under_trace(victim, variant);
+	int stopped_by = await_stop(survivor);
+	/* It stops as it enters a call, and as it returns. */
+	for (int i = 0; i < 2 * calls && stopped_by != SIGURG; i++) {
+		ck_assert_int_eq(ptrace(PTRACE_SYSCALL, survivor, NULL, NULL), 0);
+		stopped_by = await_stop(survivor);
+	}
+	int exited = (int)sys_call(SYS_pidfd_open, *victim, 0);
+	kill(*victim, SIGKILL);
+	ck_assert_int_eq(poll(&(struct pollfd){exited, POLLIN, 0}, 1, -1), 1);
+	close(exited);
+	ck_assert_int_eq(ptrace(PTRACE_DETACH, survivor, NULL, NULL), 0);
+	child_await(survivor);
+	return stopped_by != SIGURG;
+}
+
+START_TEST(a_death_with_unread_bytes_is_a_reset_at_each_step_of_a_leave)
+{
+	_Atomic pid_t *victim = mmap(NULL, sizeof(*victim), PROT_READ | PROT_WRITE,
+				     MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+
+	ck_assert_ptr_ne(victim, MAP_FAILED);
+	for (int calls = 0; kill_in_leave(victim, _i, calls); calls++)
+		;
+}
+
 enum last_act {
 	GO_ON,
 	SHUT_DOWN,
@@ -364,16 +436,18 @@ Suite *test_suite(void)
 	const char *kills = getenv("TEST_KILLS");
 	Suite *suite = suite_create("deaths");
 	TCase *killed = tcase_create("killed"), *stopped = tcase_create("stopped"),
-	      *random = tcase_create("random");
+	      *leaving = tcase_create("leaving"), *random = tcase_create("random");
 
 	tcase_add_loop_test(killed, a_blocked_call_learns_of_a_death, 0,
 			    ARRAY_SIZE(blocking_calls));
 	tcase_add_test(killed, bytes_that_arrived_outlive_their_sender);
 	tcase_add_loop_test(stopped, a_stopped_peer_holds_up_no_close, 0, 2);
 	tcase_add_loop_test(stopped, a_stopped_peer_holds_up_no_exit, 0, 2);
+	tcase_add_loop_test(leaving, a_death_with_unread_bytes_is_a_reset_at_each_step_of_a_leave,
+			    0, LEAVE_VARIANTS);
 	tcase_add_loop_test(random, a_kill_never_cuts_a_stream_in_silence, 0,
 			    kills ? (int)strtol(kills, NULL, 10) / KILLS_IN_A_CASE : 1);
-	TCase *cases[] = {killed, stopped, random};
+	TCase *cases[] = {killed, stopped, leaving, random};
 	for (size_t i = 0; i < ARRAY_SIZE(cases); i++) {
 		tcase_set_timeout(cases[i], 60);
 		suite_add_tcase(suite, cases[i]);
