@@ -142,6 +142,24 @@ START_TEST(tiny_unread_sends_do_not_stall)
 	end_recv_all(&b, 5000);
 }
 
+START_TEST(a_small_send_is_whole_or_refused)
+{
+	/* No ring's size is a multiple of it, so each wrap falls inside a send. */
+	const ssize_t size = 1021;
+	struct verbs_settings settings = {.recoverable = true, .send_queue = _i, .recv_queue = _i};
+
+	rig_pair(&a, &b, &settings);
+	while (a.sent < 2048 * KIB) {
+		ssize_t sent = end_send(&a, size);
+
+		if (sent == size)
+			continue;
+		ck_assert_int_eq(sent, -EAGAIN);
+		end_recv_all(&b, a.sent - b.received);
+		await(end_status(&a, POLLOUT, true).writable);
+	}
+}
+
 START_TEST(a_round_trip_costs_one_request_each_way)
 {
 	const uint64_t trips = 300;
@@ -590,6 +608,7 @@ Suite *test_suite(void)
 	tcase_add_test(streams, connections_are_refused);
 	tcase_add_test(streams, peeking_and_discarding);
 	tcase_add_loop_test(streams, tiny_unread_sends_do_not_stall, 0, 2);
+	tcase_add_loop_test(streams, a_small_send_is_whole_or_refused, 0, 2);
 	tcase_add_loop_test(streams, a_round_trip_costs_one_request_each_way, 0, 2);
 	tcase_add_test(streams, notes_follow_the_bytes_before_them);
 	tcase_add_test(streams, a_new_epoch_forgets_notes_and_unread_bytes);

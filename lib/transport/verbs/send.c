@@ -60,13 +60,22 @@ static uint64_t useful_room(const struct verbs_lane *lane)
 	return lane->settings.recoverable ? USEFUL_ROOM : 1;
 }
 
+/* To go past the piece's end, a send has to post it and have a credit left for the next. */
+static uint64_t room_at_once(const struct verbs_lane *lane, const struct area *run)
+{
+	const struct outbound *out = &lane->out;
+
+	return credits_left(out) > 1 && verbs_can_post(lane) ? buffer_room(out)
+							     : piece_room(out, run);
+}
+
 bool verbs_is_writable(const struct verbs_lane *lane)
 {
 	const struct outbound *out = &lane->out;
 	struct area run = ring_run(&out->ring, out->posted);
 
-	return can_accept(lane) && buffer_room(out) >= useful_room(lane) && piece_room(out, &run) &&
-	       !lane->iomap.blocked;
+	return can_accept(lane) && room_at_once(lane, &run) >= useful_room(lane) &&
+	       piece_room(out, &run) && !lane->iomap.blocked;
 }
 
 void verbs_await_room(struct verbs_lane *lane)
@@ -169,15 +178,16 @@ static inline void fill(struct verbs_lane *lane, struct io *io)
 	struct outbound *out = &lane->out;
 	struct batch batch;
 
-	/* A young ring is smaller than TCP's buffer, which would keep a small write whole. */
-	if (unlikely(io->left > buffer_room(out)) && io->left <= useful_room(lane))
-		return;
 	while (io->left && can_accept(lane)) {
 		struct area run = ring_run(&out->ring, out->posted);
 		size_t size = size_min(io->left, piece_room(out, &run));
 		char *to = run.bytes + (out->accepted - out->posted);
 
 		if (!size)
+			return;
+		/* TCP's buffer is larger and has no seams, so it would keep a small write whole. */
+		if (unlikely(size < io->left) && io->left <= useful_room(lane) &&
+		    io->left > room_at_once(lane, &run))
 			return;
 		if (size > LOCKED_COPY_BYTES) {
 			copy_without_lock(lane, io, to, size);
