@@ -84,7 +84,8 @@ static struct end open_with_history(struct peer *peer, bool is_twin)
 	if (setting->moment != BEFORE_THE_LANE)
 		size_both(peer, &end);
 	read_both(peer, &end, unread);
-	if (setting->has_been_busy) {
+	/* Plain TCP may grow the twin's buffers and not the next one's. A lane must always grow. */
+	if (setting->has_been_busy && (lanes_expected() || !is_twin)) {
 		peer_begin(peer, move_bursts, false);
 		move_bursts(&end, true);
 		peer_await(peer);
