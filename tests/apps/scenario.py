@@ -70,6 +70,9 @@ def amount(native: int, emulated: int) -> int:
 
 # Work is counted in bytes rather than seconds, so that a busy machine changes no share.
 WORK = amount(256, 32) * MIB
+# For a writer that outruns its reader on one host. TCP takes its buffers' worth before there is a
+# lane, and again if the reader lacks a core while the lane is full. They grow to tens of MiB.
+ONE_WAY_WORK = 1536 * MIB
 PATIENCE = amount(120, 600)
 
 

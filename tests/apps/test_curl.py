@@ -2,22 +2,23 @@
 
 import hashlib
 
-from apps.scenario import MIB, amount, main
+from apps.scenario import MIB, ONE_WAY_WORK, amount, main
 from apps.web import CURL, WebScenario
+from support import LOCAL
 
 SIZE = 16 * MIB
-# TCP takes a socket buffer of some MiB before there is a lane, so the connection must carry many.
-REPEATS = amount(24, 12)
+REPEATS = amount(ONE_WAY_WORK // SIZE, 12)
 
 
 class Curl(WebScenario):
     def test_download(self):
         path, _ = self.random_file("large", SIZE)
         _, where = self.start_nginx()
-        expected = f"<(for _ in $(seq {REPEATS}); do cat {path}; done)"
+        expected = LOCAL.run(f"for _ in $(seq {REPEATS}); do cat {path}; done | cksum", timeout=400)
         with self.on_lanes() as traffic:
-            self.run_client(f"{CURL} 'http://{where}/large?[1-{REPEATS}]' | cmp - {expected}")
+            received = self.run_client(f"{CURL} 'http://{where}/large?[1-{REPEATS}]' | cksum")
             traffic.payload = REPEATS * SIZE
+        self.assertEqual(received, expected)
 
     def test_upload(self):
         path, digest = self.random_file("large", SIZE)

@@ -1,7 +1,12 @@
 """PostgreSQL: a process forked for each connection, woken by signals, under pgbench."""
 
+import shlex
+
 from apps.postgres import PostgresScenario, tool
-from apps.scenario import amount, main
+from apps.scenario import ONE_WAY_WORK, WORK, amount, main
+from support import LOCAL
+
+ROW_BYTES = 8193
 
 
 class Postgresql(PostgresScenario):
@@ -9,13 +14,19 @@ class Postgresql(PostgresScenario):
         self.pgbench(self.port, clients=2, each=amount(3000, 1500))
 
     def test_copy_out(self):
-        rows = amount(100_000, 10_000)
-        copy = f"copy (select repeat(md5(i::text), 99) from generate_series(1, {rows}) i) to stdout"
-        expected = self.query(copy)
+        rows = amount(ONE_WAY_WORK, WORK) // ROW_BYTES
+        row = "rpad(i::text, 8) || repeat('12345678', 1023)"
+        copy = f"copy (select {row} from generate_series(1, {rows}) i) to stdout"
+
+        def checksum(where):
+            return shlex.join(map(str, [tool("psql"), "-Xc", copy, *where])) + " | cksum"
+
+        expected = LOCAL.run(checksum(self.by_unix_socket), timeout=400)
         with self.on_lanes() as traffic:
-            received = self.run_client([tool("psql"), "-Xc", copy, *self.by_tcp])
-            traffic.payload = len(expected)
-        self.assertTrue(received == expected, "the rows differ")
+            received = self.run_client(checksum(self.by_tcp))
+            traffic.payload = rows * ROW_BYTES
+        self.assertEqual(received, expected)
+        self.assertEqual(int(received.split()[1]), traffic.payload)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import socket
 
-from apps.scenario import KIB, PATIENCE, WORK, Scenario, amount, main, number
+from apps.scenario import KIB, ONE_WAY_WORK, PATIENCE, WORK, Scenario, amount, main, number
 from support import LOCAL, free_port, wait_until
 
 VALUE = "v" * (16 * KIB)
@@ -74,8 +74,9 @@ class Redis(Scenario):
         self.assertIn("1002 keys read", saved)
 
     def test_replica(self):
-        requests = WORK // len(VALUE) // 2
+        requests = amount(ONE_WAY_WORK, WORK) // len(VALUE) // 2
         self.ask("debug populate 1000")
+        self.ask("config set client-output-buffer-limit 'replica 0 0 0'")
         with self.on_lanes() as traffic:
             address = self.site.client_address
             port = self.start_redis(
