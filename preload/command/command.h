@@ -35,7 +35,10 @@ const char *setting(const char *name, const char *usual);
 
 _Noreturn void usage_error(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
-/* Prints a line with control characters escaped, since much of what we show is other people's. */
+/* Returns the length of the UTF-8 character at `text`, or 0 if there is none. */
+int read_character(const char *text, wchar_t *character);
+
+/* Prints a line. Much of it is other people's, so controls and what is not UTF-8 are escaped. */
 void say(FILE *to, const char *format, ...) __attribute__((format(printf, 2, 3)));
 #define complain(...) say(stderr, "rspreload: " __VA_ARGS__)
 

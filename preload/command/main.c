@@ -1,5 +1,6 @@
 /* Chooses the subcommand, and parses what is common to their arguments. */
 #include <limits.h>
+#include <locale.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
@@ -107,6 +108,7 @@ const char *setting(const char *name, const char *usual)
 
 int main(int argc, char **argv)
 {
+	setlocale(LC_CTYPE, "C.UTF-8");
 	if (argc < 2)
 		usage_error("a command is missing");
 	if (asks_for_help(argv[1]) || strcmp(argv[1], "help") == 0) {

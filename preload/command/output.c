@@ -1,8 +1,13 @@
-#include <ctype.h>
+#include <limits.h>
 #include <stdarg.h>
 #include <stdlib.h>
+#include <string.h>
+#include <wchar.h>
+#include <wctype.h>
 
 #include "command/command.h"
+
+#define UNICODE_LAST 0x10ffff
 
 void *allocated(void *memory)
 {
@@ -30,6 +35,13 @@ char *formatted(const char *format, ...)
 	return text;
 }
 
+int read_character(const char *text, wchar_t *character)
+{
+	size_t length = mbrtowc(character, text, strnlen(text, MB_LEN_MAX), &(mbstate_t){0});
+
+	return length <= MB_LEN_MAX && *character <= UNICODE_LAST ? (int)length : 0;
+}
+
 void say(FILE *to, const char *format, ...)
 {
 	va_list arguments;
@@ -38,14 +50,15 @@ void say(FILE *to, const char *format, ...)
 	char *text = format_list(format, arguments);
 	va_end(arguments);
 	for (const char *at = text; *at;) {
-		int plain = 0;
+		wchar_t character = 0;
+		int plain = 0, length;
 
-		while (!iscntrl((unsigned char)at[plain]))
-			plain++;
+		while ((length = read_character(at + plain, &character)) && !iswcntrl(character))
+			plain += length;
 		at += plain;
 		fprintf(to, "%.*s", plain, at - plain);
 		if (*at)
-			fprintf(to, "\\x%02x", *at++);
+			fprintf(to, "\\x%02x", (unsigned char)*at++);
 	}
 	fputc('\n', to);
 	free(text);

@@ -2,7 +2,6 @@
 #include "command/probe.h"
 
 #include <errno.h>
-#include <locale.h>
 #include <netdb.h>
 #include <stdarg.h>
 #include <stdlib.h>
@@ -237,7 +236,6 @@ static int run_probe(int argc, char **argv)
 	expect_operands(argc, argv, !probe.listens, 1);
 	uint16_t own_port = port_operand(port);
 
-	setlocale(LC_CTYPE, "C.UTF-8");
 	compare(&probe, "tcp", meet(&probe, argv[optind], port));
 	if (!probe.service)
 		probe.service = own_port;

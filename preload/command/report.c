@@ -1,7 +1,6 @@
 #include "command/report.h"
 
 #include <inttypes.h>
-#include <locale.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -11,8 +10,6 @@
 #include "core/status/option.h"
 
 #define RULE_INDENT 41
-#define UTF8_MOST_BYTES 4
-#define UNICODE_LAST 0x10ffff
 #define TABLE_ROW "%-7s %-15s %-*s %-*s %-9s %9s %9s %9s %9s%s%s\n"
 
 static const char *known_address(const struct address *address, char text[ADDRESS_TEXT_BYTES])
@@ -134,8 +131,8 @@ static void print_quoted(const char *text)
 	for (int length; *text; text += MAX(length, 1)) {
 		wchar_t character = 0;
 
-		length = mbtowc(&character, text, strnlen(text, UTF8_MOST_BYTES));
-		if (length < 0 || character > UNICODE_LAST)
+		length = read_character(text, &character);
+		if (!length)
 			fputs("\\ufffd", stdout);
 		else if (character < ' ')
 			printf("\\u%04x", (unsigned)character);
@@ -224,7 +221,6 @@ void report_json(const struct survey *survey)
 	size_t count = survey->count;
 	const char *separator = "";
 
-	setlocale(LC_CTYPE, "C.UTF-8");
 	fputs("{\"connections\":[", stdout);
 	for (size_t i = 0; i < count; i++) {
 		for (size_t j = 0; j < processes[i].ledger.count; j++) {

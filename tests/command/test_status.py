@@ -109,13 +109,16 @@ class Status(CommandTest):
         return server
 
     def test_rules_are_known_after_the_environment_is_overwritten(self):
-        rules = self.write("r\u00e9\t\udcff", 'tcp any *:1 program=redis-*,"a\\b"\nauto any *:*')
+        name = "r\u00e9\t\x9b\udcff\udcc3"
+        rules = self.write(name, 'tcp any *:1 program=redis-*,"a\\b"\nauto any *:*')
         pid = str(self.start_redis(**preload_env(RSPRELOAD_CONFIG=rules)).pid)
         self.assertNotIn(b"RSPRELOAD_CONFIG", Path(f"/proc/{pid}/environ").read_bytes())
         os.remove(rules)
         [process] = json.loads(self.rspreload("status", "--json", pid)[0])["processes"]
         self.assertEqual(process["rules"], ["tcp any *:1 program=redis-*,a\\b", "auto any *:*"])
-        self.assertEqual(process["rules_source"], f"{self.folder}/r\u00e9\t\ufffd")
+        self.assertEqual(process["rules_source"], f"{self.folder}/r\u00e9\t\x9b\ufffd\ufffd")
+        shown = f"2 from {self.folder}/r\u00e9\\x09\\xc2\\x9b\\xff\\xc3\n"
+        self.assertIn(shown, self.rspreload("status", pid)[0])
         report = subprocess.run(
             [RSPRELOAD, "doctor", pid], env=environment(), capture_output=True, check=False
         ).stdout
