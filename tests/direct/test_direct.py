@@ -10,7 +10,7 @@ import unittest
 from pathlib import Path
 
 from support import LOCAL, PEER, build_path, free_port, preload_env, rdma_packets, wait_until
-from support.interop import OURS, finish_on, library_env
+from support.interop import OURS, finish_on, library_env, listens_on_shared_memory
 
 BYTES = 60_000
 # No RoCE packet carries more.
@@ -151,8 +151,7 @@ class SharedMemory(Direct):
     def test_an_rsocket_program_is_a_peer(self):
         command = ["rstream", "-T", "verify", "-S", 5000, "-C", 10, "-p", self.port]
         with LOCAL.start([*command, "-T", "sockets", "-b", self.address], direct()) as server:
-            wait_until(lambda: f"@rsocket/{self.port}/" in LOCAL.read("/proc/net/unix"), "a name")
-            server.wait_for_port(self.port)
+            wait_until(lambda: listens_on_shared_memory(self.port), "a listener")
             with LOCAL.start([*command, "-s", self.address], library_env(OURS)) as client:
                 self.assertIn("custom", finish_on(OURS, client))
             server.finish()

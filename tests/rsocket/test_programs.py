@@ -13,6 +13,7 @@ from support.interop import (
     SYSTEM,
     finish_on,
     library_env,
+    listens_on_shared_memory,
     loaded_library,
     run_pair,
     wait_for_listener,
@@ -60,13 +61,10 @@ class Programs(unittest.TestCase):
 class SharedMemory(Programs):
     def start_server(self, command, port):
         server = self.enterContext(LOCAL.start([*command, "-p", port], library_env(OURS)))
-        wait_until(lambda: self.listens(port) or server.status is not None, "a listener")
+        wait_until(
+            lambda: listens_on_shared_memory(port) or server.status is not None, "a listener"
+        )
         return server
-
-    @staticmethod
-    def listens(port):
-        lines = LOCAL.read("/proc/net/unix").splitlines()
-        return any(" 00010000 " in line and f" @rsocket/{port}/" in line for line in lines)
 
     def run_stream(self, command):
         port = free_port()

@@ -33,6 +33,12 @@ def loaded_library(process: Process) -> str:
     return OURS if Path(paths.pop()).parent == build_path("lib") else SYSTEM
 
 
+def listens_on_shared_memory(port: int) -> bool:
+    """An rsocket has its name from the moment it is bound, so the flag is what counts."""
+    lines = LOCAL.read("/proc/net/unix").splitlines()
+    return any(" 00010000 " in line and f" @rsocket/{port}/" in line for line in lines)
+
+
 def finish_on(library: str, process: Process, timeout: float = 60) -> str:
     """Returns the output. Fails the test unless the process succeeded, on that library."""
     output = process.finish(timeout)
