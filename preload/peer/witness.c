@@ -174,7 +174,9 @@ static ssize_t send_stamped(struct witness *witness, int fd, struct io *io, int 
 	witness->bytes_before = (uint32_t)info.tcpi_bytes_acked;
 	witness->segments_before = info.tcpi_segs_out;
 	witness->awaits_stamp = true;
-	witness->stamp_tries = 0;
+	/* An acknowledgement that went first spoils the count, so then another send is stamped. */
+	if (read_info(fd, &info) && info.tcpi_segs_out == witness->segments_before + 1)
+		witness->stamp_tries = 0;
 	collect_stamps(witness, fd);
 	io_skip(io, (size_t)size);
 	return size;

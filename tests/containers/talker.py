@@ -16,6 +16,7 @@ import time
 
 BLOCKS, BLOCK_BYTES = 24, 65536
 TRICKLE = bytes(256)
+GREETING_DELAY = 0.05
 SO_ORIGINAL_DST = 80
 TCP_INFO_BYTES = struct.Struct("=120xQQ")  # acknowledged, received
 
@@ -66,6 +67,9 @@ def talk(connection: socket.socket, options: argparse.Namespace) -> dict[str, ob
         connection.sendall(b"?")
     elif options.request:
         assert connection.recv(1) == b"?"
+    if options.greeting and options.role == "listen":
+        time.sleep(GREETING_DELAY)
+        connection.sendall(b"!")
     sender = threading.Thread(target=send, args=(connection, options), daemon=True)
     if options.sends:
         sender.start()
@@ -73,6 +77,8 @@ def talk(connection: socket.socket, options: argparse.Namespace) -> dict[str, ob
         receive(connection, options.expects)
     if options.sends:
         sender.join()
+    if options.greeting and options.role == "connect":
+        assert connection.recv(1) == b"!"
     if not options.expects:
         assert not connection.recv(1)
     return {"on_tcp": max(kernel_counts(connection)) / (BLOCKS * BLOCK_BYTES)}
@@ -139,6 +145,7 @@ def main() -> None:
     parser.add_argument("--expects", help="the tag of the peer's")
     parser.add_argument("--request", action="store_true", help="the client first sends one byte")
     parser.add_argument("--sendfile", action="store_true")
+    parser.add_argument("--greeting", action="store_true", help="the server says one late byte")
     parser.add_argument("--patience", type=float, default=10)
     parser.add_argument("--source-port", type=int)
     parser.add_argument("--at", type=float, default=0, help="when to connect")

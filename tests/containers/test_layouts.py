@@ -4,12 +4,13 @@ import contextlib
 import socket
 
 from containers import layouts
-from containers.harness import BRIEFLY, SHAPES, ContainerTest, main, report_of
+from containers.harness import BRIEFLY, SHAPES, ContainerTest, main, reasons_of, report_of
 from containers.talker import BLOCK_BYTES, BLOCKS
 from support import wait_until
 
 TCP_TIMESTAMP = 24
 MASQUERADING = [layouts.published, layouts.hairpin]
+HOLD_FIRST_SENDMSG = "strace -fqq -o /dev/null -e inject=sendmsg:delay_enter=200000:when=1"
 
 
 def each_connection_has_own_clock():
@@ -40,6 +41,17 @@ class Layouts(ContainerTest):
     def test_random_source_ports(self):
         layout = layouts.published(self.site, False, "masquerade fully-random")
         self.check(layout, ["upload", "request"])
+
+    def test_an_acknowledgement_overtakes_the_stamped_send(self):
+        layout = layouts.published(self.site, False)
+        near, far = ([*options, "--greeting"] for options in SHAPES["upload"])
+        server = self.listen(layout.server, layout.wildcard, layouts.PORT, *far)
+        talker = self.script("talker.py", "connect", layout.address, layout.port, *near)
+        client = self.start(layout.client, [*HOLD_FIRST_SENDMSG.split(), *talker])
+        # Pairing is held up too, so more trickles by than usual.
+        for end in (client, server):
+            self.assertLess(report_of(end)["on_tcp"], 0.5, end.errors)
+            self.assertNotIn("wrong-proof", reasons_of(end))
 
 
 def add_test(maker, v6):
