@@ -44,7 +44,7 @@ struct lease {
 	bool was_refused; /* the last send lacked room; the sending lock alone guards it */
 	bool owes_tries;
 	uint64_t tries_until;
-	struct lease_timer try_timer;
+	struct lease_timer try_timer; /* serves lease_mind_last_bytes() too */
 
 	/* Once a second, while there is traffic or anything else to look after. */
 	struct lease_timer tick_timer;
@@ -60,9 +60,11 @@ struct lease {
 
 void lease_timers_start(struct lease *lease);
 void lease_timers_stop(struct lease *lease);
-/* Does what the timers that have run out ask for. The machine must run afterwards. */
 /* Whether the lease must go on for a sender, which the kernel would not tell of room. */
 bool lease_owes_tries(struct lease *lease);
+/* For a reader about to sleep: has it look again soon, if the kernel may not wake it. */
+void lease_mind_last_bytes(struct lease *lease, size_t on_leg);
+/* Does what the timers that have run out ask for. The machine must run afterwards. */
 void lease_timers_run(struct lease *lease);
 /* After the machine has run. */
 void lease_review_leg(struct lease *lease);

@@ -23,11 +23,11 @@ static uint64_t visible_steps(const struct lease *lease)
 }
 
 /* The peer's END can overtake its bytes. Until they are here a read would only give EAGAIN. */
-static bool end_is_within_reach(const struct machine *machine, uint32_t events)
+static bool end_is_within_reach(const struct machine *machine, bool has_bytes)
 {
 	if (!machine->saw_end)
 		return false;
-	return events & READABLE || machine->rx == RX_DONE || machine_reads_lane(machine) ||
+	return has_bytes || machine->rx == RX_DONE || machine_reads_lane(machine) ||
 	       (machine->rx == RX_SKIP && !machine_lane_unread(machine));
 }
 
@@ -38,12 +38,13 @@ static bool reads_end(const struct lease *lease, uint32_t events)
 }
 
 /* Adds what shutdowns imply, and the edges. Bytes have `arrived` once a read could reach them. */
-static void conclude(struct lease *lease, uint32_t wanted, uint64_t arrived,
+static void conclude(struct lease *lease, uint32_t wanted, uint64_t arrived, size_t readable,
 		     struct readiness *ready)
 {
 	const struct machine *machine = &lease->machine;
+	bool has_bytes = readable || ready->events & READABLE;
 
-	if (reads_end(lease, ready->events) || end_is_within_reach(machine, ready->events))
+	if (reads_end(lease, ready->events) || end_is_within_reach(machine, has_bytes))
 		ready->events |= READABLE | POLLRDHUP;
 	if (lease->wishes.shut_write)
 		ready->events |= WRITABLE | (ready->events & POLLRDHUP ? POLLHUP : 0);
@@ -72,11 +73,11 @@ bool lease_poll_settled(struct lease *lease, uint32_t wanted, bool arm, struct r
 	machine->lane->ops->status(machine->lane, lane_wants(wanted), arm, &status);
 	if (unlikely(status.news != machine->news))
 		return false;
-	bool is_readable =
-		endpoint_has_enough(lease->terms.endpoint, status.arrived - status.consumed);
+	size_t readable = status.arrived - status.consumed;
+	bool is_readable = endpoint_has_enough(lease->terms.endpoint, readable);
 	ready->events = (is_readable ? READABLE : 0) | (status.writable ? WRITABLE : 0);
 	ready->unread_since = status.unread_since;
-	conclude(lease, wanted, status.arrived, ready);
+	conclude(lease, wanted, status.arrived, readable, ready);
 	return true;
 }
 
@@ -175,6 +176,8 @@ void lease_poll(struct lease *lease, uint32_t wanted, bool arm, struct readiness
 	/* The leg may have room that the kernel does not report. */
 	if (lease->owes_tries && lease->was_refused && leg_has_room(leg->fd))
 		ready->events |= WRITABLE;
+	if (arm && wanted & (READABLE | POLLRDHUP) && !(ready->events & READABLE))
+		lease_mind_last_bytes(lease, on_leg);
 	/* Only our thread can wake this waiter for the FIN. */
 	if (arm && lease->rx_is_last && !(leg_events & POLLRDHUP)) {
 		lease->puts_off_watch = false;
@@ -190,7 +193,7 @@ void lease_poll(struct lease *lease, uint32_t wanted, bool arm, struct readiness
 	ready->kernel_fd = leg->fd;
 	if (machine->rx == RX_LANE)
 		ready->unread_since = status.unread_since;
-	conclude(lease, wanted, status.consumed + readable, ready);
+	conclude(lease, wanted, status.consumed + readable, readable, ready);
 	if (machine->rx == RX_DONE)
 		ready->input_edge += (uint64_t)(leg_events & (POLLRDHUP | POLLHUP))
 				     << (STEP_SHIFT + 6);

@@ -257,6 +257,27 @@ static bool tick_while_ending(struct lease *lease)
 	return lease->is_slow_to_end || machine_may_wait_in_vain(machine);
 }
 
+static void set_try_timer(struct lease *lease)
+{
+	if (!atomic_exchange(&lease->try_timer.is_set, true))
+		service_post_at(&lease->try_timer.job, clock_after(TRY_INTERVAL));
+}
+
+/* The kernel wakes nobody for fewer bytes than SO_RCVLOWAT, whatever waits behind them on the lane.
+ */
+static bool leg_may_end_unnoticed(const struct lease *lease)
+{
+	return lease->terms.endpoint->low_water && lease->machine.rx == RX_READY &&
+	       machine_heard(&lease->machine, LANE_NOTE_SWITCH);
+}
+
+void lease_mind_last_bytes(struct lease *lease, size_t on_leg)
+{
+	if (!lease->stopped && leg_may_end_unnoticed(lease) &&
+	    on_leg < machine_tcp_left(&lease->machine))
+		set_try_timer(lease);
+}
+
 /*
  * TCP takes bytes until its buffer is full, but reports room only while a third is free. A sender
  * that TCP alone would never have refused could wait for that for ever, so for a while we report
@@ -274,15 +295,15 @@ bool lease_owes_tries(struct lease *lease)
 	if (!clock_until(lease->tries_until) || lease->machine.leg_events & (POLLERR | POLLHUP) ||
 	    leg_unacknowledged(lease->terms.leg->fd) < SURELY_TAKEN_IN)
 		return false;
-	if (!atomic_exchange(&lease->try_timer.is_set, true))
-		service_post_at(&lease->try_timer.job, clock_after(TRY_INTERVAL));
+	set_try_timer(lease);
 	return true;
 }
 
 void lease_timers_run(struct lease *lease)
 {
-	if (has_run_out(&lease->try_timer) && lease->was_refused &&
-	    leg_has_room(lease->terms.leg->fd))
+	if (has_run_out(&lease->try_timer) &&
+	    (leg_may_end_unnoticed(lease) ||
+	     (lease->was_refused && leg_has_room(lease->terms.leg->fd))))
 		machine_note_change(&lease->machine);
 	if (has_run_out(&lease->watch_timer))
 		lease->puts_off_watch = false;

@@ -53,6 +53,7 @@ sampled = get_option('b_sanitize') == 'none' ? {} : {'TEST_SAMPLE': '1'}
 programs = {}
 foreach subject, details : subjects
   program = executable('test_' + subject, 'test_@0@.c'.format(subject), details.get('sources', []),
+    include_directories: lib_includes,
     link_with: details.get('libraries', []),
     dependencies: [behaviour_support, details.get('dependencies', [])])
   programs += {subject: program}

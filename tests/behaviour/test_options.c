@@ -1,9 +1,11 @@
 /* The flags of a call, and the state of a socket. */
+#include <linux/filter.h>
 #include <linux/sockios.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/stat.h>
 
+#include "base/sys.h"
 #include "common.h"
 
 static char bytes[100];
@@ -177,6 +179,58 @@ START_TEST(the_low_water_mark_holds_back_waits_and_reads)
 }
 END_TEST
 
+/* Behind the preload's back, as a network would. A segment with `bytes` in it is too long. */
+static void lose_data_segments(int fd, bool loses)
+{
+	struct sock_filter steps[] = {
+		BPF_STMT(BPF_LD | BPF_W | BPF_LEN, 0),
+		BPF_JUMP(BPF_JMP | BPF_JGT | BPF_K, sizeof(bytes), 0, 1),
+		BPF_STMT(BPF_RET | BPF_K, loses ? 0 : UINT32_MAX),
+		BPF_STMT(BPF_RET | BPF_K, UINT32_MAX),
+	};
+	struct sock_fprog program = {COUNT(steps), steps};
+
+	expect(sys_setsockopt(fd, SOL_SOCKET, SO_ATTACH_FILTER, &program, sizeof(program)), 0);
+}
+
+static void wait_for_the_end(void)
+{
+	struct pollfd end = {SERVER, POLLIN | POLLRDHUP, 0};
+
+	expect(poll(&end, 1, -1), 1);
+	expect(end.revents, POLLIN | POLLRDHUP);
+}
+
+static bool server_sends_on_lane(void)
+{
+	uint64_t before = leg_bytes(CLIENT);
+
+	put(SERVER, "a");
+	get(CLIENT, "a");
+	usleep(1000);
+	return leg_bytes(CLIENT) == before;
+}
+
+/* The bytes were sent before there was a lane. In the second round, the end overtakes them. */
+START_TEST(the_end_is_readable_below_the_low_water_mark)
+{
+	pair_connect(&pair);
+	set_option(SERVER, SOL_SOCKET, SO_RCVLOWAT, 2 * sizeof(bytes));
+	lose_data_segments(SERVER, _i);
+	expect(send(CLIENT, bytes, sizeof(bytes), 0), sizeof(bytes));
+	while (server_sends_on_lane() != lanes_expected())
+		expect(events_now(SERVER), POLLOUT);
+	usleep(MOMENT_MS * 1000);
+	task_start_blocked(&task, wait_for_the_end);
+	expect(shutdown(CLIENT, SHUT_WR), 0);
+	usleep(MOMENT_MS * 1000);
+	lose_data_segments(SERVER, false);
+	task_join(&task);
+	expect(recv(SERVER, bytes, sizeof(bytes), 0), sizeof(bytes));
+	end_expect(&pair.server, 0);
+}
+END_TEST
+
 START_TEST(names_and_options_are_the_programs)
 {
 	struct sockaddr_in peer = {0};
@@ -314,8 +368,10 @@ Suite *test_suite(void)
 	ADD_CASE(suite, "state", STAYING_ON_A_LANE, nonblocking_belongs_to_the_open_file,
 		 the_queues_are_counted, the_low_water_mark_holds_back_waits_and_reads,
 		 names_and_options_are_the_programs, an_option_that_is_switched_off_costs_no_lane);
-	ADD_CASE(suite, "earlier", WITH_NOTHING, settings_from_before_the_lane_hold,
-		 such_an_option_is_inherited_from_the_listener);
+	tcase_add_loop_test(ADD_CASE(suite, "earlier", WITH_NOTHING,
+				     settings_from_before_the_lane_hold,
+				     such_an_option_is_inherited_from_the_listener),
+			    the_end_is_readable_below_the_low_water_mark, 0, 2);
 	tcase_add_loop_test(ADD_CASE(suite, "beyond", WITH_A_LANE, a_send_times_out,
 				     an_option_that_needs_tcp_gets_it,
 				     such_an_option_can_be_set_after_the_peer_has_gone, sigio_comes,
