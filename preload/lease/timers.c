@@ -263,8 +263,7 @@ static void set_try_timer(struct lease *lease)
 		service_post_at(&lease->try_timer.job, clock_after(TRY_INTERVAL));
 }
 
-/* The kernel wakes nobody for fewer bytes than SO_RCVLOWAT, whatever waits behind them on the lane.
- */
+/* The kernel wakes nobody for fewer bytes than SO_RCVLOWAT, though the lane may hold more. */
 static bool leg_may_end_unnoticed(const struct lease *lease)
 {
 	return lease->terms.endpoint->low_water && lease->machine.rx == RX_READY &&
