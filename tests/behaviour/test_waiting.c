@@ -313,10 +313,15 @@ static int outer;
 
 static void wait_for_set(void)
 {
-	if (outer)
-		expect(epoll_wait(outer, &(struct epoll_event){0}, 1, PATIENCE_MS), 1);
-	else
-		expect(poll(&(struct pollfd){.fd = set, .events = POLLIN}, 1, PATIENCE_MS), 1);
+	struct pollfd entry = {.fd = set, .events = POLLIN};
+
+	/* Over verbs, a lane's own traffic can come at any time, and end a wait early. */
+	do {
+		if (outer)
+			expect(epoll_wait(outer, &(struct epoll_event){0}, 1, PATIENCE_MS), 1);
+		else
+			expect(poll(&entry, 1, PATIENCE_MS), 1);
+	} while (verbs_expected() && !next_events(SERVER, 0));
 }
 
 START_TEST(a_set_can_be_polled_or_nested)
