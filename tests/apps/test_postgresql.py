@@ -6,7 +6,7 @@ from apps.postgres import PostgresScenario, tool
 from apps.scenario import ONE_WAY_WORK, WORK, amount, main
 from support import LOCAL
 
-ROW_BYTES = 8193
+ROW_BYTES = 256 * 32 + 1
 
 
 class Postgresql(PostgresScenario):
@@ -15,7 +15,7 @@ class Postgresql(PostgresScenario):
 
     def test_copy_out(self):
         rows = amount(ONE_WAY_WORK, WORK) // ROW_BYTES
-        row = "rpad(i::text, 8) || repeat('12345678', 1023)"
+        row = "repeat(md5(i::text), 256)"
         copy = f"copy (select {row} from generate_series(1, {rows}) i) to stdout"
 
         def checksum(where):
