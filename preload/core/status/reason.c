@@ -61,6 +61,10 @@ static const struct {
 	[REASON_LARGE_PACKETS] = {"large-packets", "the RDMA path to the peer drops large packets"},
 	[REASON_OLD_KERNEL] = {"old-kernel", "the kernel is older than Linux 4.18"},
 	[REASON_NEW_CLASS] = {"new-class", "its traffic class changed, which takes a new lane"},
+	[REASON_ENCRYPTED] = {"encrypted",
+			      "IPsec or a tunnel protects it, and verbs would bypass that"},
+	[REASON_WEAK_PROOF] = {"weak-proof",
+			       "its SYN hides too few bits to prove a peer in another container"},
 };
 
 _Static_assert(sizeof(reasons) / sizeof(reasons[0]) == REASON_COUNT, "a reason lacks its words");

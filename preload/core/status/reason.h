@@ -51,6 +51,8 @@ enum reason {
 	REASON_LARGE_PACKETS, /* the RDMA path drops packets of the full size */
 	REASON_OLD_KERNEL,    /* the kernel is older than any that we know to be safe */
 	REASON_NEW_CLASS,     /* the program changed the traffic class of a verbs lane */
+	REASON_ENCRYPTED,     /* IPsec or a tunnel protects it, and a verbs lane would not */
+	REASON_WEAK_PROOF,    /* its SYN hides too few bits to prove a peer in a container */
 	REASON_COUNT,
 };
 
