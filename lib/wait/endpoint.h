@@ -109,6 +109,10 @@ struct endpoint {
 	_Atomic uint64_t send_timeout, recv_timeout; /* 0 means none */
 	_Atomic uint64_t spin;			     /* the longest spin before a sleep */
 
+	/* Evidence about the program's waits. Relaxed: acting on an old value only costs speed. */
+	_Atomic bool is_awaited;
+	_Atomic uint32_t unseen_sets;
+
 	struct lock listeners_lock; /* guards both lists */
 	struct list listeners;
 	struct list epoll_items; /* a change also needs the lock of the item's set */
@@ -131,6 +135,23 @@ static inline void endpoint_put(struct endpoint *endpoint)
 	INVARIANT(held);
 	if (held == 1)
 		endpoint->ops->free(endpoint);
+}
+
+/* A poll() of ours has covered it for input, or it has been in an epoll set that we wait on. */
+static inline bool endpoint_is_awaited(struct endpoint *endpoint)
+{
+	return atomic_load_explicit(&endpoint->is_awaited, memory_order_relaxed);
+}
+
+static inline void endpoint_note_awaited(struct endpoint *endpoint)
+{
+	atomic_store_explicit(&endpoint->is_awaited, true, memory_order_relaxed);
+}
+
+/* It is in an epoll set on which no wait has come through us. That set watches only the leg. */
+static inline bool endpoint_is_in_unseen_set(struct endpoint *endpoint)
+{
+	return atomic_load_explicit(&endpoint->unseen_sets, memory_order_relaxed);
 }
 
 /* Whether that many unread bytes make it readable. */

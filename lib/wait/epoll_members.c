@@ -173,10 +173,17 @@ static int move_into_kernel(struct epoll_item *item)
 				: error;
 }
 
+/* A program that waits by the `syscall` instruction would be given our cookies. */
+static bool belongs_in_kernel(const struct epoll_item *item)
+{
+	return !item->endpoint->managed ||
+	       (!item->set->is_seen && item->endpoint->ops->kind == ENDPOINT_STREAM);
+}
+
 /* Whether a one-shot has fired is known only where it is, so it moves when it is next changed. */
 static bool is_misplaced(const struct epoll_item *item)
 {
-	if (item->endpoint->managed)
+	if (!belongs_in_kernel(item))
 		return !item->managed && !item->blind;
 	return item->managed && !item->disabled;
 }
@@ -201,6 +208,10 @@ static void join_endpoint(struct epoll_item *item, struct endpoint *endpoint)
 	item->endpoint = endpoint;
 	item->is_listening = endpoint->is_listening && !endpoint->managed;
 	item->set->listening_count += item->is_listening;
+	if (item->set->is_seen)
+		endpoint_note_awaited(endpoint);
+	else
+		endpoint->unseen_sets++;
 	lock_acquire(&endpoint->listeners_lock);
 	list_append(&endpoint->epoll_items, &item->in_endpoint);
 	lock_release(&endpoint->listeners_lock);
@@ -211,6 +222,8 @@ static void leave_endpoint(struct epoll_item *item)
 	stop_managing(item);
 	end_blindness(item);
 	item->set->listening_count -= item->is_listening;
+	if (!item->set->is_seen)
+		item->endpoint->unseen_sets--;
 	lock_acquire(&item->endpoint->listeners_lock);
 	list_remove(&item->in_endpoint);
 	lock_release(&item->endpoint->listeners_lock);
@@ -297,7 +310,7 @@ static void give_item(struct epoll_item *item, struct endpoint *heir)
 	epoll_item_set_hint(item, 0);
 	leave_endpoint(item);
 	join_endpoint(item, heir);
-	if (heir->managed)
+	if (!belongs_in_kernel(item))
 		move_out_of_kernel(item);
 	else if (was_managed)
 		move_into_kernel(item);
@@ -351,7 +364,7 @@ static int add(struct epoll_set *set, struct endpoint *endpoint, int fd,
 		drop_item(item);
 		return -EBADF;
 	}
-	if (endpoint->managed) {
+	if (!belongs_in_kernel(item)) {
 		start_managing(item);
 		return 0;
 	}
@@ -366,7 +379,7 @@ static int modify(struct epoll_item *item, const struct epoll_event *event)
 	if ((event->events | item->event.events) & EPOLLEXCLUSIVE)
 		return -EINVAL;
 	item->event = *event;
-	if (!item->endpoint->managed)
+	if (belongs_in_kernel(item))
 		return item->managed ? move_into_kernel(item)
 				     : register_in_kernel(item, EPOLL_CTL_MOD);
 	if (item->managed)
@@ -419,6 +432,21 @@ int epoll_set_control(int epoll_fd, int operation, int fd, struct epoll_event *e
 	return result;
 }
 
+void epoll_set_note_seen(struct epoll_set *set)
+{
+	if (likely(set->is_seen))
+		return;
+	lock_acquire(&set->lock);
+	if (!atomic_exchange(&set->is_seen, true))
+		list_each(item, &set->items, struct epoll_item, in_set) {
+			endpoint_note_awaited(item->endpoint);
+			item->endpoint->unseen_sets--;
+			if (!item->managed && !belongs_in_kernel(item))
+				move_out_of_kernel(item);
+		}
+	lock_release(&set->lock);
+}
+
 void epoll_set_use_members(struct epoll_set *set)
 {
 	if (likely(!set->inherited) || !atomic_exchange(&set->inherited, false))
@@ -451,6 +479,7 @@ static void expose(struct endpoint *endpoint)
 	struct pollfd sources[SOURCE_LIMIT];
 
 	epoll_set_use_members(set);
+	epoll_set_note_seen(set);
 	lock_acquire(&set->lock);
 	set->exposed = true;
 	sources_leave(&set->host);

@@ -51,6 +51,7 @@ struct epoll_set {
 	_Atomic bool inherited;		/* a fork has happened since the members were last used */
 	_Atomic bool is_touched; /* it has had an item, or a relative may have given it one */
 	bool was_forked;	 /* ever */
+	_Atomic bool is_seen;	 /* the program has waited on it, or polled it, through us */
 	/* Counts `idle_edit`s, and how many of them the program has had the kernel's events for. */
 	_Atomic uint64_t edits, harvested_edits;
 	_Atomic unsigned sleepers, kernel_sleepers; /* all, and those in epoll_pwait() */
@@ -144,6 +145,9 @@ static inline struct epoll_set *epoll_set_peek(int fd)
 
 /* Tells each member, after a fork, that this process uses it. Call it without the lock. */
 void epoll_set_use_members(struct epoll_set *set);
+
+/* The program waits on it through us, so its sockets may leave the kernel's set. */
+void epoll_set_note_seen(struct epoll_set *set);
 
 /* These need the set's lock. */
 struct epoll_item *epoll_item_find(struct epoll_set *set, struct endpoint *endpoint, int fd);

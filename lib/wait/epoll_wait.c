@@ -218,6 +218,7 @@ static int wait_on_set(struct epoll_set *set, struct epoll_event *events, int ca
 	call.harvested = 0;
 	undo_push(&call.undo, release);
 	epoll_set_use_members(set);
+	epoll_set_note_seen(set);
 	bid_for_sources(set);
 	/* Beside sleepers every item is armed, so a spin would save nobody a wake-up. */
 	call.wait.spin = set->managed_count && !set->sleepers ? set->endpoint.spin : 0;

@@ -97,6 +97,8 @@ static bool sort_descriptors(struct poll_call *call)
 
 		if (endpoint && endpoint->ops->use)
 			endpoint->ops->use(endpoint);
+		if (endpoint && asked->events & (POLLIN | POLLRDNORM))
+			endpoint_note_awaited(endpoint);
 		entry->endpoint = endpoint;
 		entry->managed = endpoint && !endpoint_begin_blind_wait(endpoint);
 		entry->listener.wait = NULL;

@@ -51,6 +51,11 @@ static enum tcp_only_option tcp_only_option_of(int level, int name, const void *
 	if (!value || attaches_tls(level, name, value, length) ||
 	    lifts_pacing(level, name, value, length))
 		return OPTION_NONE;
+	if (level == SOL_SOCKET && length >= sizeof(struct timeval) &&
+	    (name == SO_RCVTIMEO || name == SO_SNDTIMEO || name == SO_RCVTIMEO_NEW ||
+	     name == SO_SNDTIMEO_NEW) &&
+	    ((const struct timeval *)value)->tv_sec < 0)
+		return OPTION_NEGATIVE_TIMEOUT;
 	if (level == SOL_TLS)
 		return OPTION_TCP_ULP;
 	for (size_t i = 0; i < ARRAY_SIZE(tcp_only); i++)

@@ -177,6 +177,17 @@ static ALWAYS_INLINE int wait_blindly(struct epoll_set *set, const struct set_wa
 	return found;
 }
 
+APART static void note_first_wait(int epoll_fd)
+{
+	guard_enter();
+	struct epoll_set *set = epoll_set_get(epoll_fd);
+	if (set) {
+		epoll_set_note_seen(set);
+		endpoint_put(&set->endpoint);
+	}
+	guard_leave();
+}
+
 APART static int wait_on_set(struct epoll_set *set, const struct set_wait *wait)
 {
 	uint64_t duration = clock_from_milliseconds(wait->timeout), edits = set->edits;
@@ -194,6 +205,8 @@ static ALWAYS_INLINE int wait_on_any_set(struct epoll_set *set, const struct set
 {
 	int found;
 
+	if (unlikely(!set->is_seen))
+		note_first_wait(wait->epoll_fd);
 	if (wait->timeout > 0 ||
 	    (wait->timeout ? !epoll_set_begin_untouched_wait(set) : set->is_touched))
 		return wait_on_set(set, wait);

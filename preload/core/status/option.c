@@ -9,5 +9,7 @@ const char *tcp_only_option_name(unsigned option)
 
 	if (option == OPTION_RWF_FLAGS)
 		return "a flag of preadv2 or pwritev2";
+	if (option == OPTION_NEGATIVE_TIMEOUT)
+		return "a negative timeout";
 	return option < OPTION_COUNT ? names[option] : NULL;
 }
