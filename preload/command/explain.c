@@ -58,6 +58,9 @@ static void describe(const struct rule *rule)
 	else
 		puts("  peer on another host: TCP, because there is no key that this user can "
 		     "read");
+	if (route->key_kind != KEY_MISSING)
+		say(stdout, "  under IPsec or in a tunnel: %s",
+		    route->cleartext ? "verbs, in clear, because of cleartext=yes" : "TCP");
 }
 
 static int explain(int argc, char **argv)

@@ -174,6 +174,15 @@ START_TEST(only_a_named_network_names_peers)
 }
 END_TEST
 
+START_TEST(cleartext_is_only_for_those_who_ask)
+{
+	load("auto any *:1\nauto any *:2 cleartext=YES\nauto any *:3 cleartext=no");
+	ck_assert(!connecting("10.1.0.1", 1)->cleartext);
+	ck_assert(connecting("10.1.0.1", 2)->cleartext);
+	ck_assert(!connecting("10.1.0.1", 3)->cleartext);
+}
+END_TEST
+
 static const char *const spellings[] = {
 	"auto any *:80 via=shm after=2048 buffer=1048576 spin=50000ns timeout=2s\n",
 	"\xef\xbb\xbf#\r\nauto any *:80 via=shm after=2k buffer=1M spin=50us timeout=2s\r\n",
@@ -251,6 +260,8 @@ static const char *const faults[][2] = {
 	{"auto any *:* dscp=0x40", "0 to 63"},
 	{"auto any *:* dscp=-1", "0 to 63"},
 	{"auto any *:* tos=104 dscp=26", "the same thing"},
+	{"auto any *:* cleartext=true", "takes yes or no"},
+	{"direct any *:* cleartext=no", "always bypasses"},
 	{"auto any *:* handshake=fork", "only direct"},
 	{"direct any *:* handshake=spoon", "unknown handshake"},
 	{"auto any *:* timeout=0", "1ms to"},
@@ -475,6 +486,7 @@ Suite *test_suite(void)
 	tcase_add_test(all, the_first_match_wins);
 	tcase_add_test(all, a_wildcard_listener_meets_rules_for_its_addresses);
 	tcase_add_test(all, only_a_named_network_names_peers);
+	tcase_add_test(all, cleartext_is_only_for_those_who_ask);
 	tcase_add_loop_test(all, spelling_changes_nothing, 0, ARRAY_SIZE(spellings));
 	tcase_add_loop_test(all, a_fault_is_named, 0, ARRAY_SIZE(faults));
 	tcase_add_test(all, limits_hold_exactly);

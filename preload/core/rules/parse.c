@@ -144,6 +144,21 @@ static bool parse_key(struct rules_reader *reader, struct rule *rule, char *valu
 	return have_memory(reader, rule->key_path);
 }
 
+static bool parse_cleartext(struct rules_reader *reader, struct rule *rule, char *value)
+{
+	static const char *const names[] = {"no", "yes"};
+	int answer = word_index(value, names, ARRAY_SIZE(names));
+
+	if (answer < 0)
+		return reader_fail(reader, "write cleartext=yes, or leave it out",
+				   "bad value " WORD ": cleartext= takes yes or no", value);
+	if (!answer && rule->route.action == RULE_DIRECT)
+		return reader_fail(reader, "use auto, which leaves encrypted connections on TCP",
+				   "direct always bypasses IPsec and tunnels");
+	rule->route.cleartext = answer;
+	return true;
+}
+
 static bool parse_handshake(struct rules_reader *reader, struct rule *rule, char *value)
 {
 	static const char *const names[] = {[HANDSHAKE_FORK] = "fork", [HANDSHAKE_MPA] = "mpa"};
@@ -218,6 +233,7 @@ static const struct rule_option options[] = {
 	{"peer", .parse = parse_peer},
 	{"via", .parse = parse_via},
 	{"key", .parse = parse_key},
+	{"cleartext", .parse = parse_cleartext},
 	{"tos", .parse = parse_tos},
 	{"dscp", .parse = parse_dscp},
 	{"handshake", .parse = parse_handshake},
@@ -273,9 +289,8 @@ static bool parse_option(struct rules_reader *reader, struct rule *rule, char *w
 				     : parse_quantity(reader, rule, option, value);
 	}
 	return reader_fail(reader,
-			   "the options are program=, peer=, via=, key=, tos=, dscp=, handshake=, "
-			   "after=, buffer=, spin= and "
-			   "timeout=",
+			   "the options are program=, peer=, via=, key=, cleartext=, tos=, dscp=, "
+			   "handshake=, after=, buffer=, spin= and timeout=",
 			   "unknown option " WORD, name);
 }
 

@@ -46,6 +46,7 @@ struct route {
 	enum rule_action action;
 	enum rule_via via;
 	bool names_peers; /* the rule names the peer's network, so it may be off our subnet */
+	bool cleartext;	  /* verbs may carry what IPsec or a tunnel would have encrypted */
 	enum rule_handshake handshake;
 	bool names_class;
 	uint8_t traffic_class;
