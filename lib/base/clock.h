@@ -2,6 +2,7 @@
 #pragma once
 
 #include <limits.h>
+#include <stdatomic.h>
 #include <stdint.h>
 #include <time.h>
 
@@ -24,30 +25,34 @@ static inline struct timespec clock_to_timespec(uint64_t time)
 	return (struct timespec){(time_t)(time / SECOND), (long)(time % SECOND)};
 }
 
+typedef int clock_reader(clockid_t clock, struct timespec *time);
+
+/* The kernel's own, since the program may fake libc's. Relaxed: every thread finds the same. */
+extern clock_reader *_Atomic clock_source;
+
+static inline uint64_t clock_read(clockid_t clock)
+{
+	struct timespec now = {0};
+
+	atomic_load_explicit(&clock_source, memory_order_relaxed)(clock, &now);
+	return clock_from_timespec(now);
+}
+
 static inline uint64_t clock_now(void)
 {
-	struct timespec now;
-
-	clock_gettime(CLOCK_MONOTONIC, &now);
-	return clock_from_timespec(now);
+	return clock_read(CLOCK_MONOTONIC);
 }
 
 /* The wall clock, on which two hosts roughly agree. */
 static inline uint64_t clock_of_day(void)
 {
-	struct timespec now = {0};
-
-	clock_gettime(CLOCK_REALTIME, &now);
-	return clock_from_timespec(now);
+	return clock_read(CLOCK_REALTIME);
 }
 
 /* The processor time that this thread has used. A system call. */
 static inline uint64_t clock_of_thread(void)
 {
-	struct timespec used = {0};
-
-	clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
-	return clock_from_timespec(used);
+	return clock_read(CLOCK_THREAD_CPUTIME_ID);
 }
 
 static inline uint64_t clock_add(uint64_t time, uint64_t duration)

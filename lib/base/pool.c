@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 
 #include "base/fork.h"
+#include "base/io.h"
 #include "base/lock.h"
 
 /* Without ASan its macros do nothing. Clang has the header only with its sanitizers installed. */
@@ -23,7 +24,9 @@
 #define SHOW_TO_LEAK_CHECKER(start, size) ((void)(start), (void)(size))
 #endif
 
-#define SLAB_BYTES ((size_t)128 * 1024)
+/* Small, since mlockall() pins a slab whole. */
+#define OBJECTS_IN_SLAB 64
+#define LARGEST_SLAB ((size_t)128 * 1024)
 
 /* Guards every pool. Nothing is locked under it. */
 static struct lock pools_lock;
@@ -59,16 +62,17 @@ static void *carve(struct pool *pool)
 {
 	size_t stride = (pool->size + POOL_ALIGNMENT - 1) / POOL_ALIGNMENT * POOL_ALIGNMENT;
 
-	INVARIANT(pool->size >= POOL_READABLE_BYTES && stride <= SLAB_BYTES);
+	INVARIANT(pool->size >= POOL_READABLE_BYTES && stride <= LARGEST_SLAB);
 	if ((size_t)(pool->fresh_end - pool->fresh) < stride) {
-		char *slab = pages_take(SLAB_BYTES);
+		size_t bytes = size_min(OBJECTS_IN_SLAB * stride, LARGEST_SLAB);
+		char *slab = pages_take(bytes);
 
 		if (!slab)
 			return NULL;
-		ASAN_POISON_MEMORY_REGION(slab, SLAB_BYTES);
-		SHOW_TO_LEAK_CHECKER(slab, SLAB_BYTES);
+		ASAN_POISON_MEMORY_REGION(slab, bytes);
+		SHOW_TO_LEAK_CHECKER(slab, bytes);
 		pool->fresh = slab;
-		pool->fresh_end = slab + SLAB_BYTES;
+		pool->fresh_end = slab + bytes;
 	}
 	pool->fresh += stride;
 	return pool->fresh - stride;

@@ -1,4 +1,7 @@
-/* The small text files in which the kernel shows its settings. */
+/*
+ * The small files and the folders in which the kernel shows its state. None of this allocates, and
+ * our thread opens them in its private table.
+ */
 #pragma once
 
 #include <stddef.h>
@@ -8,3 +11,12 @@ char *text_file_read(const char *path, char *text, size_t size);
 
 /* The number with which the file starts, or `otherwise`. */
 long text_file_number(const char *path, long otherwise);
+
+/* `folder` is a descriptor for calls such as readlinkat(). Other than 0 ends the listing. */
+typedef int folder_visitor(int folder, const char *name, void *context);
+
+/*
+ * Visits each name that does not start with a dot. Returns the visitor's last result, or a negative
+ * error number. The visitor must not use the program's descriptors: see private_table.h.
+ */
+int folder_list(const char *path, folder_visitor *visit, void *context);

@@ -1,4 +1,4 @@
-differential = executable('differential', 'actor.c', 'compare.c', 'main.c', 'round.c', 'sides.c', 'stage.c',
+differential = executable('differential', clock_source, 'actor.c', 'compare.c', 'main.c', 'round.c', 'sides.c', 'stage.c',
   include_directories: lib_includes)
 
 foreach name, run : {

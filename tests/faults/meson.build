@@ -3,7 +3,7 @@ pattern = declare_dependency(
   include_directories: '..')
 
 workload = declare_dependency(
-  link_whole: static_library('workload', 'streams.c', 'connection.c', 'inject.c',
+  link_whole: static_library('workload', 'streams.c', 'connection.c', 'inject.c', clock_source,
     include_directories: lib_includes,
     dependencies: [pattern, ibverbs]),
   dependencies: [pattern, threads, cc.find_library('dl', required: false)],
@@ -26,7 +26,7 @@ test('faults-failover-100', python,
   suite: ['two-hosts', 'long'],
   timeout: 3000)
 
-deaths = executable('test_deaths', 'test_deaths.c',
+deaths = executable('test_deaths', 'test_deaths.c', clock_source,
   include_directories: lib_includes,
   dependencies: [pattern, pair_support])
 foreach transport, place : {'tcp': 'host', 'shm': 'host', 'verbs': 'verbs'}
