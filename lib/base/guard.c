@@ -1,11 +1,12 @@
 #include "base/guard.h"
 
-#include <pthread.h>
+#include <string.h>
 #include <ucontext.h>
 #include <unistd.h>
 
 _Thread_local struct guard guard __attribute__((tls_model("initial-exec")));
 bool guard_sees_signals;
+_Atomic bool guard_expects_cancellation;
 
 /* The preload's wrapper passes this straight on while guard.depth is above zero. */
 static void set_cancel_type(int type, int *previous)
@@ -18,6 +19,22 @@ static void set_cancel_type(int type, int *previous)
 void guard_defer_cancellation(void)
 {
 	set_cancel_type(PTHREAD_CANCEL_DEFERRED, NULL);
+}
+
+/* As the kernel would have, but on this stack. */
+__attribute__((noinline)) static void deliver_held_signal(uint64_t blocked)
+{
+	struct held_signal held = guard.held;
+	ucontext_t context = {0};
+
+	guard.held.handler = NULL;
+	getcontext(&context);
+	uint64_t mask = change_signal_mask(SIG_SETMASK, held.mask) & ~blocked;
+	memcpy(&context.uc_sigmask, &mask, sizeof(mask));
+	/* A forked child inherits no pending signal. */
+	if (held.thread == gettid())
+		held.handler(held.info.si_signo, &held.info, &context);
+	sys_call(SYS_rt_sigprocmask, SIG_SETMASK, &context.uc_sigmask, NULL, KERNEL_SIGSET_BYTES);
 }
 
 bool guard_leave_slowly(void)
@@ -36,8 +53,10 @@ bool guard_leave_slowly(void)
 	guard.blocked = 0;
 	guard.sleep_mask = NULL;
 	guard.needs_eintr = guard.interrupted = false;
-	if (blocked)
-		sys_call(SYS_rt_sigprocmask, SIG_UNBLOCK, &blocked, NULL, KERNEL_SIGSET_BYTES);
+	if (guard.held.handler)
+		deliver_held_signal(blocked);
+	else if (blocked)
+		change_signal_mask(SIG_UNBLOCK, blocked);
 	if (sleep_mask)
 		sys_call(SYS_ppoll, NULL, 0, &(struct timespec){0}, sleep_mask,
 			 KERNEL_SIGSET_BYTES);
@@ -97,49 +116,93 @@ static long call_unless_interrupted(struct guard *own, long number, long a, long
 }
 #endif
 
-static void repeat_last_check(ucontext_t *context)
+void guard_resume_at(void *context, uintptr_t address)
 {
-	if ((uintptr_t)PROGRAM_COUNTER(context) - guard.last_check < CHECK_BYTES)
-		PROGRAM_COUNTER(context) = (__typeof__(PROGRAM_COUNTER(context)))guard.last_check;
+	ucontext_t *state = context;
+
+	PROGRAM_COUNTER(state) = (__typeof__(PROGRAM_COUNTER(state)))address;
 }
 
-void guard_postpone(int signal, siginfo_t *info, void *context, bool restarts)
+bool guard_postpone(signal_fn *handler, siginfo_t *info, void *context, bool restarts)
 {
-	sigset_t *mask_on_return = &((ucontext_t *)context)->uc_sigmask;
-	uint64_t everything = UINT64_MAX;
+	/* Until we return, so that another signal does not interleave here. */
+	uint64_t mask = change_signal_mask(SIG_BLOCK, UINT64_MAX);
+	ucontext_t *state = context;
+	bool holds = info->si_signo >= SIGRTMIN && !guard.held.handler;
 
-	/* Until we return: the signal is queued again, and another must not interleave here. */
-	sys_call(SYS_rt_sigprocmask, SIG_BLOCK, &everything, NULL, KERNEL_SIGSET_BYTES);
-	sys_call(SYS_rt_tgsigqueueinfo, getpid(), gettid(), signal, info);
-	if (!sigismember(mask_on_return, signal)) {
-		sigaddset(mask_on_return, signal);
-		guard.blocked |= UINT64_C(1) << (signal - 1);
-	}
+	if (holds)
+		guard.held = (struct held_signal){handler, gettid(), mask, *info};
+	else
+		sys_call(SYS_rt_tgsigqueueinfo, getpid(), gettid(), info->si_signo, info);
+	/* There is room to hold only one, so all real-time signals wait in the kernel meanwhile. */
+	uint64_t waiting = holds ? -SIGNAL_BIT(SIGRTMIN) : SIGNAL_BIT(info->si_signo);
+	memcpy(&mask, &state->uc_sigmask, sizeof(mask));
+	guard.blocked |= waiting & ~mask;
+	mask |= waiting;
+	memcpy(&state->uc_sigmask, &mask, sizeof(mask));
+
 	guard.needs_eintr |= !restarts;
 	guard.interrupted = true;
 	guard.sleep = (struct timespec){0};
-	repeat_last_check(context);
+	if ((uintptr_t)PROGRAM_COUNTER(state) - guard.last_check < CHECK_BYTES)
+		guard_resume_at(context, guard.last_check);
+	return !holds;
 }
 
 /* A handler that left by longjmp() never cleared the mark, but its signal is unblocked again. */
 bool guard_is_in_handler(void)
 {
-	uint64_t blocked = 0;
-
-	if (!guard.handling)
-		return false;
-	sys_call(SYS_rt_sigprocmask, SIG_BLOCK, NULL, &blocked, KERNEL_SIGSET_BYTES);
-	if (!(blocked >> (guard.handling - 1) & 1))
+	if (guard.handling && !(change_signal_mask(SIG_BLOCK, 0) & SIGNAL_BIT(guard.handling)))
 		guard.handling = 0;
 	return guard.handling;
+}
+
+static void undo_all(void *innermost)
+{
+	guard_enter();
+	for (guard.undo = innermost; guard.undo;)
+		undo_pop();
+	guard_leave();
+}
+
+int guard_step_out(struct plain_call *call)
+{
+	struct undo *undo = guard.undo;
+	unsigned depth = guard.depth;
+	abandon_handler abandon;
+
+	on_abandon(&abandon, undo_all, undo);
+	guard.undo = NULL;
+	guard.depth = 1;
+	guard_leave();
+	int result = call->run(call);
+	if (result < 0)
+		result = -errno;
+	guard_enter();
+	guard.depth = depth;
+	guard.undo = undo;
+	on_abandon_end(&abandon, false);
+	call->was_made = true;
+	return result;
 }
 
 static void unwind(void *unused)
 {
 	(void)unused;
-	while (guard.undo)
-		undo_pop();
+	undo_all(guard.undo);
 	guard.depth = 0;
+}
+
+/*
+ * pthread_cancel() may have sent its signal just as the sleep ended, and that would strike later,
+ * even with cancellation disabled. Any of libc's own cancellation points waits for it.
+ */
+static void await_cancellation_signal(void)
+{
+	int saved_errno = errno;
+
+	if (guard_expects_cancellation && pread(-1, &(char){0}, 0, 0) < 0)
+		errno = saved_errno;
 }
 
 static long call_cancellably(bool checks, long number, long a, long b, long c, long d, long e)
@@ -152,6 +215,7 @@ static long call_cancellably(bool checks, long number, long a, long b, long c, l
 	result = checks ? call_unless_interrupted(&guard, number, a, b, c, d, e)
 			: sys_call(number, a, b, c, d, e);
 	set_cancel_type(type, NULL);
+	await_cancellation_signal();
 	pthread_cleanup_pop(false);
 	return result;
 }

@@ -6,6 +6,7 @@
  */
 #pragma once
 
+#include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -21,6 +22,16 @@ struct undo {
 	struct undo *outer;
 };
 
+typedef void signal_fn(int signal, siginfo_t *info, void *context);
+
+/* A real-time signal that has been postponed. Queued again, it would go behind later ones. */
+struct held_signal {
+	signal_fn *handler; /* NULL if there is none */
+	pid_t thread;
+	uint64_t mask; /* that the kernel set for its handler */
+	siginfo_t info;
+};
+
 /* Shared only with this thread's signal handlers, so compiler fences order it. */
 struct guard {
 	volatile unsigned depth;
@@ -32,13 +43,31 @@ struct guard {
 	struct timespec sleep;	    /* the timeout of a sleep; postponing zeroes it */
 	uintptr_t last_check;	    /* code address, for guard_interruptible_call() */
 	struct undo *undo;
-	volatile int handling; /* the signal whose handler was entered and has not returned */
+	volatile int handling;	 /* the signal whose handler was entered and has not returned */
+	void *copy;		 /* where io_copy() goes on after a fault; NULL outside it */
+	bool takes_faults;	 /* SIGSEGV and SIGBUS are known not to be blocked */
+	uint64_t blocked_faults; /* those of them that the program believes it has blocked */
+	struct held_signal held;
 };
 
 extern _Thread_local struct guard guard __attribute__((tls_model("initial-exec")));
 
 /* True once the preload wraps signal handlers. */
 extern bool guard_sees_signals;
+
+/* Set before the program's first pthread_cancel(). */
+extern _Atomic bool guard_expects_cancellation;
+
+#define SIGNAL_BIT(signal) (UINT64_C(1) << ((signal)-1))
+
+/* Changes the thread's signal mask, and returns the old one. */
+static inline uint64_t change_signal_mask(int how, uint64_t mask)
+{
+	uint64_t before = 0;
+
+	sys_call(SYS_rt_sigprocmask, how, &mask, &before, KERNEL_SIGSET_BYTES);
+	return before;
+}
 
 void guard_defer_cancellation(void);
 bool guard_leave_slowly(void);
@@ -61,8 +90,14 @@ static inline bool guard_leave(void)
 	return true;
 }
 
-/* For a handler wrapper that finds guard.depth above zero. */
-void guard_postpone(int signal, siginfo_t *info, void *context, bool restarts);
+/*
+ * For a handler that finds guard.depth above zero. True if the kernel will deliver the signal
+ * again; otherwise guard_leave() calls `handler`.
+ */
+bool guard_postpone(signal_fn *handler, siginfo_t *info, void *context, bool restarts);
+
+/* For a handler: the thread goes on at that address when it returns. */
+void guard_resume_at(void *context, uintptr_t address);
 
 /* Whether this thread is inside one of the program's signal handlers. */
 bool guard_is_in_handler(void);
@@ -82,6 +117,24 @@ static inline void undo_pop(void)
 	guard.undo = undo->outer;
 	undo->run(undo);
 }
+
+/*
+ * A call that blocks outside any guard may never return: the thread is cancelled, or a signal
+ * handler jumps away. libc runs this older kind of cleanup handler in both cases.
+ */
+typedef struct _pthread_cleanup_buffer abandon_handler;
+void on_abandon(abandon_handler *handler, void (*run)(void *argument),
+		void *argument) __asm__("_pthread_cleanup_push");
+void on_abandon_end(abandon_handler *handler, int runs) __asm__("_pthread_cleanup_pop");
+
+/* A call of the program's that is to be made as if we were not there. */
+struct plain_call {
+	int (*run)(const struct plain_call *call);
+	bool was_made;
+};
+
+/* Makes it outside all guards, and gives a negative error number for -1. Hold no lock. */
+MUST_CHECK int guard_step_out(struct plain_call *call);
 
 /* A system call at which the thread may be cancelled; the undo entries then run. */
 MUST_CHECK long guard_cancellable_call(long number, long a, long b, long c, long d, long e);

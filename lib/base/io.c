@@ -1,6 +1,66 @@
 #include "base/io.h"
 
 #include <limits.h>
+#include <setjmp.h>
+
+#include "base/guard.h"
+
+#define SMALLEST_PAGE 4096
+
+/* The compiler's own form saves three registers, and libc's all of them. */
+#if defined(__clang__) && defined(__aarch64__)
+#define MARK_PLACE(place) _setjmp(*(jmp_buf *)(place))
+#define RETURN_TO(place) _longjmp(*(jmp_buf *)(place), 1)
+#else
+#define MARK_PLACE(place) __builtin_setjmp((void **)(place))
+#define RETURN_TO(place) __builtin_longjmp((void **)(place), 1)
+#endif
+
+_Atomic bool io_catches_faults;
+
+bool io_copy_catching(void *to, const void *from, size_t size)
+{
+	jmp_buf place;
+
+	if (MARK_PLACE(place)) {
+		guard.copy = NULL;
+		return false;
+	}
+	guard.copy = place;
+	atomic_signal_fence(memory_order_seq_cst);
+	memcpy(to, from, size);
+	atomic_signal_fence(memory_order_seq_cst);
+	guard.copy = NULL;
+	return true;
+}
+
+static void leave_copy(void)
+{
+	RETURN_TO(guard.copy);
+}
+
+/* The handler returns first, so that the kernel puts back the mask and the signal stack. */
+bool io_fail_copy(void *context)
+{
+	if (guard.copy)
+		guard_resume_at(context, (uintptr_t)leave_copy);
+	return guard.copy;
+}
+
+bool io_can_access(const void *start, size_t size, bool writes)
+{
+	char byte;
+
+	for (char *at = (char *)start; (size_t)(at - (char *)start) < size;
+	     at += SMALLEST_PAGE - (uintptr_t)at % SMALLEST_PAGE) {
+		bool is_beside_us = ((uintptr_t)at ^ (uintptr_t)&byte) < SMALLEST_PAGE;
+
+		if (!is_beside_us &&
+		    (!at || !io_copy(&byte, at, 1) || (writes && !io_copy(at, &byte, 1))))
+			return false;
+	}
+	return true;
+}
 
 int io_init(struct io *io, const struct iovec *vector, size_t count)
 {
@@ -8,7 +68,7 @@ int io_init(struct io *io, const struct iovec *vector, size_t count)
 
 	if (count > IOV_MAX)
 		return -EINVAL;
-	if (count && !vector)
+	if (!io_can_access(vector, count * sizeof(*vector), false))
 		return -EFAULT;
 	for (size_t i = 0; i < count; i++) {
 		if (vector[i].iov_len > SSIZE_MAX)
@@ -36,24 +96,30 @@ static struct iovec next_run(struct io *io, size_t limit)
 	return run;
 }
 
-void io_take_scattered(struct io *io, void *to, size_t size)
+static bool copy_scattered(struct io *io, char *ours, size_t size, bool takes)
 {
-	for (size_t done = 0; done < size;) {
-		struct iovec run = next_run(io, size - done);
+	struct io rest = *io;
 
-		memcpy((char *)to + done, run.iov_base, run.iov_len);
+	for (size_t done = 0; done < size;) {
+		struct iovec run = next_run(&rest, size - done);
+
+		if (!io_copy(takes ? ours + done : run.iov_base, takes ? run.iov_base : ours + done,
+			     run.iov_len))
+			return io_end_copy(io, 0, false);
 		done += run.iov_len;
 	}
+	*io = rest;
+	return true;
 }
 
-void io_give_scattered(struct io *io, const void *from, size_t size)
+bool io_take_scattered(struct io *io, void *to, size_t size)
 {
-	for (size_t done = 0; done < size;) {
-		struct iovec run = next_run(io, size - done);
+	return copy_scattered(io, to, size, true);
+}
 
-		memcpy(run.iov_base, (const char *)from + done, run.iov_len);
-		done += run.iov_len;
-	}
+bool io_give_scattered(struct io *io, const void *from, size_t size)
+{
+	return copy_scattered(io, (char *)from, size, false);
 }
 
 void io_skip(struct io *io, size_t size)

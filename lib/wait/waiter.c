@@ -30,6 +30,8 @@ static struct {
 	int spares[WAKE_FD_LIMIT];
 } wake_fds;
 
+static _Atomic bool has_signalfd;
+
 static _Thread_local struct waiter *inviting __attribute__((tls_model("initial-exec")));
 
 struct sleep {
@@ -45,10 +47,9 @@ static void give_wake_fd(int fd)
 {
 	lock_acquire(&wake_fds.lock);
 	wake_fds.lent--;
-	INVARIANT(wake_fds.lent + wake_fds.spare_count < WAKE_FD_LIMIT);
 	if (fd < 0)
 		wake_fds.scarce_until = clock_after(SCARCITY_PAUSE);
-	else if (wake_fds.kept)
+	else if (wake_fds.kept && wake_fds.lent + wake_fds.spare_count < WAKE_FD_LIMIT)
 		wake_fds.spares[wake_fds.spare_count++] = fd;
 	else
 		own_fd_close(fd);
@@ -59,8 +60,8 @@ static void give_wake_fd(int fd)
 static int take_wake_fd(void)
 {
 	lock_acquire(&wake_fds.lock);
-	bool may_take = wake_fds.spare_count ||
-			(wake_fds.lent < WAKE_FD_LIMIT && !clock_until(wake_fds.scarce_until));
+	bool may_take = wake_fds.spare_count || ((wake_fds.lent < WAKE_FD_LIMIT || has_signalfd) &&
+						 !clock_until(wake_fds.scarce_until));
 	int fd = wake_fds.spare_count ? wake_fds.spares[--wake_fds.spare_count] : -1;
 	wake_fds.lent += may_take;
 	lock_release(&wake_fds.lock);
@@ -70,6 +71,11 @@ static int take_wake_fd(void)
 	if (fd < 0)
 		give_wake_fd(fd);
 	return fd;
+}
+
+void waiter_note_signalfd(void)
+{
+	has_signalfd = true;
 }
 
 void waiter_keep_spares(bool keep)
@@ -112,10 +118,10 @@ void waiter_drop_word(struct waiter *waiter)
 	waiter->word = NULL;
 }
 
-void wake_word_ring(_Atomic uint32_t *futex)
+bool wake_word_ring(_Atomic uint32_t *futex)
 {
 	++*futex;
-	futex_wake_all(futex);
+	return sys_call(SYS_futex, futex, FUTEX_WAKE, INT32_MAX) > 0;
 }
 
 /* `state` is sequentially consistent: a reset and the look after it must not trade places. */
@@ -276,7 +282,7 @@ static int sleep_somehow(struct sleep *sleep, struct pollfd *fds, size_t count, 
 	}
 	if (!count)
 		return sleep_on_futex_masked(waiter, clock_until(deadline), mask);
-	if (lookout_begin(&sleep->lookout, waiter, fds, count))
+	if (has_signalfd || lookout_begin(&sleep->lookout, waiter, fds, count))
 		return doze(waiter, fds, count, deadline, mask);
 
 	int result = sleep_on_futex_masked(waiter, clock_until(deadline), mask);

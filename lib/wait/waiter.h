@@ -62,7 +62,8 @@ void waiter_drop_word(struct waiter *waiter);
  * call wake_word_ring() on it, and need not notify in any other way.
  */
 MUST_CHECK bool wake_word_offer(struct wake_word *word);
-void wake_word_ring(_Atomic uint32_t *futex);
+/* Whether a thread was asleep on it. */
+bool wake_word_ring(_Atomic uint32_t *futex);
 
 /* ppoll() that a postponed signal cannot miss. A cancellation point. */
 MUST_CHECK int guarded_ppoll(struct pollfd *fds, size_t count, uint64_t timeout,
@@ -72,6 +73,9 @@ MUST_CHECK int guarded_ppoll(struct pollfd *fds, size_t count, uint64_t timeout,
 struct epoll_event;
 MUST_CHECK int guarded_epoll_wait(int fd, struct epoll_event *events, int capacity,
 				  uint64_t timeout, bool precise, const sigset_t *mask);
+
+/* A signalfd shows only the signals of the thread that polls it, so ours cannot watch it. */
+void waiter_note_signalfd(void);
 
 /* Whether to keep wake descriptors between sleeps. */
 void waiter_keep_spares(bool keep);

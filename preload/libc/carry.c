@@ -47,6 +47,7 @@ static ALWAYS_INLINE ssize_t move(struct endpoint *endpoint, int fd, void *argum
 		return carry->blind ? BLOCKING_KEEPS_REFERENCE : NOT_CARRIED;
 	if (!message)
 		return 0;
+	faults_catch_in_thread();
 	if (unlikely(endpoint->ops->kind == ENDPOINT_DATAGRAM))
 		return carry->direction == SENDING
 			       ? datagram_send(endpoint, fd, message, carry->flags)

@@ -6,7 +6,7 @@
 
 #include <sys/socket.h>
 
-#include "libc/abandon.h"
+#include "libc/signals.h"
 #include "stream/lookup.h"
 #include "wait/blocking.h"
 
@@ -49,6 +49,7 @@ static ALWAYS_INLINE ssize_t carry_part(struct endpoint *endpoint, int fd, void 
 	stream_use(stream_of(endpoint));
 	if (unlikely(!endpoint->managed))
 		return NOT_CARRIED;
+	faults_catch_in_thread();
 	return call->direction == SENDING ? blocking_send(endpoint, fd, &io, call->flags)
 					  : blocking_recv(endpoint, fd, &io, call->flags);
 }

@@ -1,22 +1,67 @@
 /*
  * The program's handlers run through one of ours, which postpones a signal that arrives inside a
- * guard (base/guard.h). The program only ever sees its own.
+ * guard (base/guard.h), and turns a fault in a copy into EFAULT (base/io.h). The program only ever
+ * sees its own.
  */
+#include "libc/signals.h"
+
 #include "base/fork.h"
-#include "base/guard.h"
 #include "core/next.h"
 #include "core/process.h"
 #include "libc/fortify.h"
+#include "wait/waiter.h"
 
-typedef void handler_fn(int signal, siginfo_t *info, void *context);
+#define FAULTS (SIGNAL_BIT(SIGSEGV) | SIGNAL_BIT(SIGBUS))
+#define FLAGS_FOR_DEFAULT (SA_ONSTACK | SA_RESTART)
 
 /* Every handler can be called with three arguments, so a stale pairing of the two does no harm. */
 static struct {
-	handler_fn *_Atomic handler;
+	signal_fn *_Atomic handler;
 	_Atomic int flags;
 } programs[NSIG];
 
+static _Atomic bool wraps_faults;
+
 static void dispatch(int signal, siginfo_t *info, void *context);
+
+static bool is_a_function(signal_fn *handler)
+{
+	return handler && (uintptr_t)handler != (uintptr_t)SIG_IGN;
+}
+
+static bool is_fault(int signal)
+{
+	return signal == SIGSEGV || signal == SIGBUS;
+}
+
+static void handle_fault(int signal, siginfo_t *info, void *context)
+{
+	signal_fn *handler = programs[signal].handler;
+	bool was_sent = info->si_code <= 0, is_blocked = guard.blocked_faults & SIGNAL_BIT(signal);
+
+	if (!was_sent && io_fail_copy(context))
+		return;
+	if (is_a_function(handler) && !is_blocked) {
+		if (programs[signal].flags & SA_RESETHAND)
+			programs[signal].handler = NULL;
+		handler(signal, info, context);
+		return;
+	}
+	change_signal_mask(SIG_BLOCK, UINT64_MAX);
+	if (was_sent && is_blocked) {
+		sigaddset(&((ucontext_t *)context)->uc_sigmask, signal);
+		guard.takes_faults = false;
+	} else if (!was_sent || !handler) {
+		/* The instruction runs again, and the kernel then does all that it would have. */
+		NEXT(sigaction)(signal, &(struct sigaction){.sa_handler = SIG_DFL}, NULL);
+	} else {
+		return;
+	}
+	if (was_sent && is_blocked && info->si_code != SI_TKILL)
+		sys_call(SYS_kill, getpid(), signal);
+	else if (was_sent)
+		sys_call(SYS_rt_tgsigqueueinfo, getpid(), gettid(), signal, info);
+}
 
 /* The kernel has just reset a one-shot handler that has yet to run. */
 static void install_again(int signal)
@@ -34,36 +79,31 @@ static void dispatch(int signal, siginfo_t *info, void *context)
 {
 	int flags = programs[signal].flags;
 
+	if (is_fault(signal)) {
+		handle_fault(signal, info, context);
+		return;
+	}
 	if (guard.depth) {
-		if (flags & SA_RESETHAND)
+		if (guard_postpone(dispatch, info, context, flags & SA_RESTART) &&
+		    flags & SA_RESETHAND)
 			install_again(signal);
-		guard_postpone(signal, info, context, flags & SA_RESTART);
 		return;
 	}
 	/* A guard that has just ended may still have signals to let in, once this one returns. */
 	struct guard outer = guard;
-	guard.handling = signal;
-	guard.blocked = 0;
-	guard.interrupted = false;
-	guard.needs_eintr = false;
-	guard.sleep_mask = NULL;
+	guard = (struct guard){.handling = signal, .cancels_at_once = outer.cancels_at_once};
 	programs[signal].handler(signal, info, context);
 	outer.cancels_at_once = guard.cancels_at_once;
 	guard = outer;
 }
 
-/* A fault cannot wait, since the instruction would only run again. */
-static bool can_wait(int signal)
+/* The others come from an instruction, and so cannot wait. */
+static bool is_wrapped(int signal)
 {
-	return signal > 0 && signal < NSIG && signal != SIGSEGV && signal != SIGBUS &&
-	       signal != SIGFPE && signal != SIGILL && signal != SIGTRAP && signal != SIGSYS &&
-	       signal != SIGABRT;
-}
-
-static bool is_a_function(const struct sigaction *action)
-{
-	return action->sa_handler != SIG_DFL && action->sa_handler != SIG_IGN &&
-	       action->sa_sigaction != dispatch;
+	if (is_fault(signal))
+		return wraps_faults;
+	return signal > 0 && signal < NSIG && signal != SIGFPE && signal != SIGILL &&
+	       signal != SIGTRAP && signal != SIGSYS && signal != SIGABRT;
 }
 
 /* The child of vfork() has handlers of its own, but its parent's table. */
@@ -72,51 +112,123 @@ static bool may_wrap(void)
 	return !process_is_released() && !fork_memory_is_borrowed();
 }
 
+static bool needs_wrapping(int signal, const struct sigaction *action)
+{
+	return action->sa_sigaction != dispatch &&
+	       (is_fault(signal) || is_a_function(action->sa_sigaction)) && may_wrap();
+}
+
 WRAPPER int sigaction(int signal, const struct sigaction *action, struct sigaction *previous)
 {
 	struct sigaction ours;
 
-	if (!can_wait(signal))
+	if (!is_wrapped(signal))
 		return NEXT(sigaction)(signal, action, previous);
 
-	handler_fn *old_handler = programs[signal].handler;
+	signal_fn *old_handler = programs[signal].handler;
 	int old_flags = programs[signal].flags;
-	if (action && is_a_function(action) && may_wrap()) {
+	if (action && needs_wrapping(signal, action)) {
 		programs[signal].handler = action->sa_sigaction;
 		programs[signal].flags = action->sa_flags;
 		ours = *action;
 		ours.sa_sigaction = dispatch;
 		ours.sa_flags |= SA_SIGINFO;
+		ours.sa_flags |= is_a_function(action->sa_sigaction) ? 0 : FLAGS_FOR_DEFAULT;
+		if (is_fault(signal))
+			ours.sa_flags &= (int)~SA_RESETHAND;
 		action = &ours;
 	}
 	int result = NEXT(sigaction)(signal, action, previous);
 	if (result || !previous)
 		return result;
-	/* The kernel keeps the flags of a one-shot handler that has run. */
-	bool was_ours = previous->sa_sigaction == dispatch;
-	if (was_ours || (old_flags & previous->sa_flags & SA_RESETHAND && !is_a_function(previous)))
-		previous->sa_flags &= old_flags | ~SA_SIGINFO;
-	if (was_ours)
+	if (previous->sa_sigaction == dispatch) {
+		const int changed = (int)(SA_SIGINFO | SA_RESETHAND | FLAGS_FOR_DEFAULT);
+
 		previous->sa_sigaction = old_handler;
+		previous->sa_flags = (previous->sa_flags & ~changed) | (old_flags & changed);
+	} else if (old_flags & previous->sa_flags & SA_RESETHAND &&
+		   !is_a_function(previous->sa_sigaction)) {
+		/* The kernel keeps the flags of a one-shot handler that has run. */
+		previous->sa_flags &= old_flags | ~SA_SIGINFO;
+	}
 	return result;
 }
 ALIAS(__sigaction, sigaction);
 
+static void wrap_installed(int signal)
+{
+	struct sigaction installed, replaced;
+
+	if (NEXT(sigaction)(signal, NULL, &installed) != 0 || !needs_wrapping(signal, &installed))
+		return;
+	/* Another thread may have installed its own in between. */
+	if (sigaction(signal, &installed, &replaced) == 0 &&
+	    replaced.sa_sigaction != installed.sa_sigaction)
+		sigaction(signal, &replaced, NULL);
+}
+
+void faults_install_handler(void)
+{
+	if (!may_wrap())
+		return;
+	wraps_faults = true;
+	wrap_installed(SIGSEGV);
+	wrap_installed(SIGBUS);
+	io_catches_faults = true;
+}
+
+void faults_unblock(void)
+{
+	faults_catch();
+	if (!io_catches_faults)
+		return;
+	/* A pending one arrives before the mask could be returned, so that is read first. */
+	guard.blocked_faults |= change_signal_mask(SIG_BLOCK, 0) & FAULTS;
+	guard.takes_faults = true;
+	if (guard.blocked_faults)
+		change_signal_mask(SIG_UNBLOCK, FAULTS);
+}
+
+/* The program's call meets the mask that the program believes in. */
+static void before_mask_call(const sigset_t *set)
+{
+	if (guard.blocked_faults)
+		change_signal_mask(SIG_BLOCK, guard.blocked_faults);
+	if (guard.blocked_faults || (set && set->__val[0] & FAULTS))
+		guard.takes_faults = false;
+	guard.blocked_faults = 0;
+}
+
+WRAPPER int sigprocmask(int how, const sigset_t *set, sigset_t *previous)
+{
+	before_mask_call(set);
+	return NEXT(sigprocmask)(how, set, previous);
+}
+
+WRAPPER int pthread_sigmask(int how, const sigset_t *set, sigset_t *previous)
+{
+	before_mask_call(set);
+	return NEXT(pthread_sigmask)(how, set, previous);
+}
+
+WRAPPER int signalfd(int fd, const sigset_t *signals, int flags)
+{
+	waiter_note_signalfd();
+	return NEXT(signalfd)(fd, signals, flags);
+}
+
 /* libc's other ways in call its own sigaction(), so their handler is wrapped afterwards. */
 static sighandler_t adopt(int signal, sighandler_t previous)
 {
-	struct sigaction installed = {.sa_handler = previous};
+	struct sigaction seen = {.sa_handler = previous};
 
-	if (previous == SIG_ERR || !can_wait(signal))
+	if (previous == SIG_ERR || !is_wrapped(signal))
 		return previous;
-	if (installed.sa_sigaction == dispatch) {
-		installed.sa_sigaction = programs[signal].handler;
-		previous = installed.sa_handler;
-	}
-	if (may_wrap() && NEXT(sigaction)(signal, NULL, &installed) == 0 &&
-	    is_a_function(&installed))
-		sigaction(signal, &installed, NULL);
-	return previous;
+	if (seen.sa_sigaction == dispatch)
+		seen.sa_sigaction = programs[signal].handler;
+	if (!process_is_released())
+		wrap_installed(signal);
+	return seen.sa_handler;
 }
 
 WRAPPER sighandler_t signal(int number, sighandler_t handler)
@@ -143,10 +255,16 @@ int exported_siginterrupt(int signal, int interrupts)
 {
 	int result = NEXT(siginterrupt)(signal, interrupts);
 
-	if (!result && can_wait(signal))
+	if (!result && is_wrapped(signal))
 		programs[signal].flags =
 			(programs[signal].flags & ~SA_RESTART) | (interrupts ? 0 : SA_RESTART);
 	return result;
+}
+
+WRAPPER int pthread_cancel(pthread_t thread)
+{
+	guard_expects_cancellation = true;
+	return NEXT(pthread_cancel)(thread);
 }
 
 /* Asynchronous cancellation comes as a signal of libc's own, so a guard turns it off instead. */

@@ -14,7 +14,8 @@ PRELOAD, *ARCHIVES = sys.argv[1:]
 # libc has had these only since 2.34 or 2.35.
 NEWER = {"_Fork", "close_range", "closefrom", "epoll_pwait2", "execveat"}
 # The guard switches asynchronous cancellation off through the wrapper, which lets it pass.
-MEANT = {"pthread_setcanceltype"}
+# The mask is changed around the start of a thread.
+MEANT = {"pthread_setcanceltype", "pthread_sigmask"}
 
 
 def symbols(*arguments):
