@@ -1,6 +1,7 @@
 #include "core/next.h"
 
 #include <dlfcn.h>
+#include <stdbool.h>
 
 /* Allocators call these while they start, when a dlsym() that allocates would deadlock. */
 
@@ -38,18 +39,28 @@ struct next_functions next_functions = {
 	.next_syscall = early_syscall,
 };
 
-void next_resolve(void)
+void *next_definition(const char *name)
 {
 	int saved_errno = errno;
+	void *definition = dlsym(RTLD_NEXT, name);
 
-#define RESOLVE(name) next_functions.next_##name = dlsym(RTLD_NEXT, #name);
-	NEXT_FUNCTIONS(RESOLVE)
-	RESOLVE(sigset)
-	RESOLVE(siginterrupt)
-	RESOLVE(__vdprintf_chk)
-	RESOLVE(_Fork)
-#undef RESOLVE
 	/* A name that this libc lacks must not become the program's dlerror(). */
-	dlerror();
+	if (!definition)
+		dlerror();
 	errno = saved_errno;
+	return definition;
+}
+
+void next_resolve(void)
+{
+	/* Later, libc's table may lead back to us. Threads that race here store the same values. */
+	static _Atomic bool is_done;
+
+	if (is_done)
+		return;
+#define RESOLVE(name) next_functions.next_##name = next_definition(#name);
+	NEXT_FUNCTIONS(RESOLVE)
+	UNDECLARED_FUNCTIONS(RESOLVE)
+#undef RESOLVE
+	is_done = true;
 }

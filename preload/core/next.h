@@ -58,20 +58,29 @@
 	X(getpeername) X(getsockname) X(aio_read) X(aio_read64) X(aio_write) X(aio_write64) \
 	X(lio_listio) X(lio_listio64) X(clone) X(thrd_exit) X(wordexp) X(setrlimit) X(prlimit) \
 	X(pthread_cancel) X(pthread_sigmask) X(sigprocmask) X(signalfd)
+#define UNDECLARED_FUNCTIONS(X) \
+	X(sigset) X(siginterrupt) X(_Fork) X(__vdprintf_chk) X(epoll_pwait2) X(pidfd_spawn) \
+	X(pidfd_spawnp)
 /* clang-format on */
 
 struct next_functions {
 #define MEMBER(name) __typeof__(name) *next_##name;
 	NEXT_FUNCTIONS(MEMBER)
 #undef MEMBER
-	/* Not in all of libc's headers, or deprecated there. An old libc has no _Fork(). */
+	/* Not in all of libc's headers, or deprecated there. The newer ones may be NULL. */
 	sighandler_t (*next_sigset)(int signal, sighandler_t handler);
 	int (*next_siginterrupt)(int signal, int interrupts);
 	pid_t (*next__Fork)(void);
 	int (*next___vdprintf_chk)(int fd, int level, const char *format, va_list arguments);
+	int (*next_epoll_pwait2)(int fd, struct epoll_event *events, int capacity,
+				 const struct timespec *timeout, const sigset_t *mask);
+	__typeof__(posix_spawn) *next_pidfd_spawn, *next_pidfd_spawnp;
 };
 
 extern struct next_functions next_functions __attribute__((visibility("hidden")));
+
+/* NULL if there is none. */
+void *next_definition(const char *name);
 
 /* Looks them all up, since dlsym() may not be called in a signal handler. */
 void next_resolve(void);
