@@ -8,10 +8,10 @@
  * Silence or an error on one path to the peer moves on to the next, if there is one.
  */
 #include <netinet/tcp.h>
-#include <stdlib.h>
 #include <sys/epoll.h>
 
 #include "base/clock.h"
+#include "base/heap.h"
 #include "base/own_fd.h"
 #include "peer/verbs.h"
 #include "peer/verbs_paths.h"
@@ -332,7 +332,7 @@ static void begin_try(struct claim *claim)
 
 static struct claim *begin(struct pairing *pairing)
 {
-	struct claim *claim = pairing->state = calloc(1, sizeof(*claim));
+	struct claim *claim = pairing->state = heap_take(sizeof(*claim));
 	const struct verbs_host *host = verbs_host(&pairing->peer);
 
 	if (!claim)
@@ -378,7 +378,7 @@ static void release(struct pairing *pairing, enum reason outcome)
 	end_try(claim);
 	/* The lane may have posted it up to the moment that it was destroyed. */
 	service_cancel(&pairing->job);
-	free(claim);
+	heap_give(claim);
 }
 
 const struct pairing_method verbs_claim = {step, release};

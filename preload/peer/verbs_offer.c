@@ -2,8 +2,7 @@
  * The offering end. A claim gets a queue pair only for a ticket that is right and new, so a flood
  * from strangers costs a MAC each and no memory. It gets the stream only for its proof.
  */
-#include <stdlib.h>
-
+#include "base/heap.h"
 #include "peer/verbs.h"
 #include "peer/verbs_paths.h"
 
@@ -247,7 +246,7 @@ static struct lane *judge(struct candidate *candidate)
 static void step(struct pairing *pairing)
 {
 	if (!pairing->state)
-		pairing->state = calloc(1, sizeof(struct offer));
+		pairing->state = heap_take(sizeof(struct offer));
 	struct offer *offer = pairing->state;
 	if (!offer) {
 		pairing_fail(pairing, REASON_NO_MEMORY);
@@ -279,7 +278,7 @@ static void release(struct pairing *pairing, enum reason outcome)
 	verbs_id_close(&offer->listener);
 	/* A candidate may have posted it up to the moment that it was dismissed. */
 	service_cancel(&pairing->job);
-	free(offer);
+	heap_give(offer);
 }
 
 const struct pairing_method verbs_offer = {step, release};

@@ -74,6 +74,11 @@ void device_leave(struct device_share *share)
 	(void)share;
 }
 
+size_t device_count_shares(void)
+{
+	return 0;
+}
+
 void device_poll(const struct device_share *share)
 {
 	(void)share;
@@ -166,7 +171,8 @@ static bool carry_packet(struct side *from)
 			packet->size);
 	else
 		assert(!script.honest);
-	arrive(to, request.imm_data, packet->size);
+	if (request.opcode == IBV_WR_RDMA_WRITE_WITH_IMM)
+		arrive(to, request.imm_data, packet->size);
 	if (request.send_flags & IBV_SEND_SIGNALED)
 		complete(from, (struct ibv_wc){0}, DEVICE_SEND_TAG);
 	return true;
@@ -192,6 +198,7 @@ static void send_some(struct side *side, size_t size)
 	io_init(&io, &part, 1);
 	ssize_t result = side->ended ? 0 : verbs_send(&side->lane.base, &io);
 	side->sent += result > 0 ? result : 0;
+	assert(side->lane.out.sent == side->sent);
 }
 
 static bool receive_some(struct side *side, size_t size)
@@ -269,7 +276,7 @@ static void step(struct side *side, unsigned action, unsigned count)
 			carry_packet(side);
 		break;
 	case 5:
-		run_job(side, count % 2 ? &side->lane.chores : &side->lane.flush);
+		run_job(side, &side->lane.chores);
 		break;
 	case 6:
 		tell(side, count % LANE_NOTE_COUNT);
@@ -282,7 +289,7 @@ static void step(struct side *side, unsigned action, unsigned count)
 static bool make_progress(struct side *side)
 {
 	return carry_packet(side) || receive_some(side, LARGEST_CALL) ||
-	       run_job(side, &side->lane.chores) || run_job(side, &side->lane.flush);
+	       run_job(side, &side->lane.chores);
 }
 
 static void check_liveness(struct side *side)
@@ -301,10 +308,11 @@ static void open_side(struct side *side, bool recoverable, uint32_t choices)
 	static struct ibv_context context = {
 		.ops = {.post_send = post_send, .post_recv = post_recv}};
 	struct verbs_lane *lane = &side->lane;
-	uint32_t ring = choices & 1 ? GROWN_BYTES : SMALL_RING_BYTES;
+	uint32_t ring = choices & 1 ? GROWN_BYTES : 2 * LEAST_RING_BYTES;
 
 	*side = (struct side){.qp.context = &context};
 	lane->qp = &side->qp;
+	lane->first_ring = choices & 1 ? 8 * LEAST_RING_BYTES : LEAST_RING_BYTES;
 	lane->chores.run = verbs_do_chores;
 	lane->settings = (struct verbs_settings){.send_queue = QUEUE_ENTRIES,
 						 .recv_queue = QUEUE_ENTRIES,
@@ -337,7 +345,6 @@ static void close_side(struct side *side)
 	struct verbs_lane *lane = &side->lane;
 
 	service_cancel(&lane->chores);
-	service_cancel(&lane->flush);
 	pages_give(lane->memory.area.bytes, lane->memory.area.size);
 	pages_give(lane->grown_send.area.bytes, lane->grown_send.area.size);
 	pages_give(lane->grown_recv.area.bytes, lane->grown_recv.area.size);

@@ -16,7 +16,7 @@ test('verbs-proof',
   suite: ['host', 'quick'])
 
 wrapped = []
-foreach name : ['calloc', 'mmap64', 'ibv_create_comp_channel', 'ibv_create_cq', 'ibv_alloc_pd',
+foreach name : ['calloc', 'heap_take', 'mmap64', 'ibv_create_comp_channel', 'ibv_create_cq', 'ibv_alloc_pd',
     'ibv_create_qp', 'ibv_reg_mr', 'ibv_reg_mr_iova2']
   wrapped += '-Wl,--wrap=' + name
 endforeach

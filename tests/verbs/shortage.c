@@ -40,6 +40,7 @@ static bool refuses(enum resource resource)
 	}
 
 WRAP(calloc, RESOURCE_HEAP, NULL, (size_t count, size_t size), (count, size))
+WRAP(heap_take, RESOURCE_HEAP, NULL, (size_t size), (size))
 WRAP(mmap64, RESOURCE_PAGES, MAP_FAILED,
      (void *at, size_t size, int access, int flags, int fd, off_t offset),
      (at, size, access, flags, fd, offset))

@@ -304,7 +304,7 @@ static const struct {
 	{false, MESSAGE(1, 1), 0},
 	{false, MESSAGE(3, 1), 0},
 	{false, MESSAGE(5, 1), 0},
-	{true, MESSAGE(1, 16 * KIB), 0},
+	{true, MESSAGE(1, 8 * KIB), 0},
 	{true, MESSAGE(2, LANE_NOTE_COUNT), 0},
 	{true, MESSAGE(2, LANE_NOTE_LEAVE), MESSAGE(2, LANE_NOTE_LEAVE)},
 	{true, MESSAGE(2, 0x100 + 63), 0},

@@ -1,5 +1,6 @@
 /* Two of our own lanes, end to end. */
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/resource.h>
 #include <sys/wait.h>
@@ -142,11 +143,12 @@ START_TEST(tiny_unread_sends_do_not_stall)
 	end_recv_all(&b, 5000);
 }
 
-START_TEST(a_small_send_is_whole_or_refused)
+START_TEST(a_record_is_sent_whole_or_refused)
 {
-	/* No ring's size is a multiple of it, so each wrap falls inside a send. */
-	const ssize_t size = 1021;
-	struct verbs_settings settings = {.recoverable = true, .send_queue = _i, .recv_queue = _i};
+	/* No ring's size is a multiple of these, so each wrap falls inside a send. */
+	const ssize_t size = _i & 2 ? 24001 : 1021;
+	struct verbs_settings settings = {
+		.recoverable = true, .send_queue = _i & 1, .recv_queue = _i & 1};
 
 	rig_pair(&a, &b, &settings);
 	while (a.sent < 2048 * KIB) {
@@ -158,6 +160,93 @@ START_TEST(a_small_send_is_whole_or_refused)
 		end_recv_all(&b, a.sent - b.received);
 		await(end_status(&a, POLLOUT, true).writable);
 	}
+}
+
+START_TEST(an_empty_lane_takes_what_tcp_would)
+{
+	const size_t size = 32 * KIB;
+
+	rig_pair(&a, &b, &recoverable);
+	for (size_t used = 1; used < 100 * KIB; used += used / 2 + 1) {
+		ck_assert_int_eq(end_send(&a, size), size);
+		end_send_all(&a, used % size);
+		end_recv_all(&b, a.sent - b.received);
+		await(a.sent - end_released(&a) < 4 * KIB);
+	}
+}
+
+__attribute__((no_sanitize("thread"))) static bool device_has_written(const volatile char *at,
+								      uint8_t expected)
+{
+	return (uint8_t)*at == expected;
+}
+
+/* With its lock held the writer's lane can do nothing, as if its process were stopped. */
+START_TEST(accepted_bytes_need_no_more_of_the_writer)
+{
+	rig_pair(&a, &b, &kinds[_i]);
+	struct verbs_lane *writer = verbs_lane_of(a.lane), *reader = verbs_lane_of(b.lane);
+
+	for (int i = 0; i < 1000 && end_send(&a, 40) > 0; i++)
+		continue;
+	lock_acquire(&writer->lock);
+	const struct ring *ring = &reader->in.ring;
+	for (uint64_t position = 0; position < a.sent; position++) {
+		uint8_t expected;
+
+		pattern_fill(&expected, 1, position);
+		await(device_has_written(ring_run(ring, position).bytes, expected));
+	}
+	lock_release(&writer->lock);
+	end_recv_all(&b, a.sent);
+}
+
+START_TEST(a_reader_that_keeps_up_leaves_little_kept)
+{
+	rig_pair(&a, &b, &recoverable);
+	for (size_t size = 1; size < 200 * KIB; size += size / 2 + 1) {
+		end_send_all(&a, size);
+		end_recv_all(&b, size);
+		await(a.sent - end_released(&a) < 4 * KIB);
+	}
+}
+
+START_TEST(a_roomy_end_and_a_lean_one_agree)
+{
+	struct verbs_settings lean = {.recoverable = true, .send_buffer = 1, .recv_buffer = 1};
+
+	rig_pair_at(rig_address("TEST_RDMA_ADDRESS"), &a, &b, &lean, &recoverable);
+	ck_assert_uint_eq(verbs_lane_of(b.lane)->in.ring.capacity, 16 * KIB);
+	rig_exchange(&a, &b, 200 * KIB);
+}
+
+static bool is_left_out_of_core_files(const void *address)
+{
+	FILE *maps = fopen("/proc/self/smaps", "re");
+	bool is_inside = false, is_left_out = false;
+	char line[512], *rest;
+
+	ck_assert_ptr_nonnull(maps);
+	while (fgets(line, sizeof(line), maps)) {
+		uintptr_t from = strtoul(line, &rest, 16);
+
+		if (*rest == '-')
+			is_inside = (uintptr_t)address - from < strtoul(rest + 1, NULL, 16) - from;
+		else if (is_inside && strstr(line, "VmFlags:"))
+			is_left_out = strstr(line, " dd");
+	}
+	fclose(maps);
+	return is_left_out;
+}
+
+START_TEST(rings_stay_out_of_core_files)
+{
+	rig_pair(&a, &b, &kinds[_i]);
+	end_send_all(&a, 100 * KIB);
+	ck_assert(is_left_out_of_core_files(verbs_lane_of(a.lane)->memory.area.bytes));
+	ck_assert(
+		is_left_out_of_core_files(ring_run(&verbs_lane_of(b.lane)->in.ring, a.sent).bytes));
+	ck_assert(!is_left_out_of_core_files(&a));
 }
 
 START_TEST(a_round_trip_costs_one_request_each_way)
@@ -177,7 +266,7 @@ START_TEST(a_round_trip_costs_one_request_each_way)
 	 */
 	uint64_t returns = lane->settings.recoverable ? 1 : trips / (lane->in.credits / 2);
 	ck_assert_uint_le(lane->queue.requests, (trips << lane->iwarp) + returns);
-	ck_assert_uint_le(lane->queue.marks_made, (trips << lane->iwarp) / 9);
+	ck_assert_uint_le(lane->queue.marks_made, trips / 20);
 }
 
 /* As the strict adapter's do. */
@@ -188,18 +277,20 @@ static bool queues_lock_memory(void)
 
 START_TEST(rings_grow_for_a_reader_that_does_nothing)
 {
-	const size_t limit = _i ? 64 * KIB : 256 * KIB;
+	const size_t limit = _i ? 128 * KIB : 256 * KIB;
 	struct verbs_settings settings = recoverable;
 
-	settings.send_buffer = settings.recv_buffer = _i ? 100000 : 0;
+	settings.send_buffer = settings.recv_buffer = _i ? 200000 : 0;
 	rig_pair(&a, &b, &settings);
-	size_t queues = queues_lock_memory() ? rig_pinned_memory() - (size_t)2 * 36 : 0;
-	ck_assert_uint_eq(rig_pinned_memory() - queues, 2 * 36);
+	size_t first = verbs_memory_size(verbs_lane_of(a.lane)) / KIB;
+	ck_assert_uint_le(first, 136);
+	size_t queues = queues_lock_memory() ? rig_pinned_memory() - 2 * first : 0;
+	ck_assert_uint_eq(rig_pinned_memory() - queues, 2 * first);
 	end_send_all(&a, limit);
 	await(end_status(&b, 0, false).arrived == limit);
 	ck_assert_int_eq(end_send(&a, 1), -EAGAIN);
 	ck_assert(!end_status(&a, POLLOUT, true).writable);
-	ck_assert_uint_eq(rig_pinned_memory() - queues, 2 * (36 + limit / KIB));
+	ck_assert_uint_eq(rig_pinned_memory() - queues, 2 * (first + limit / KIB));
 	ck_assert_uint_eq(end_released(&a), 0);
 	check_kept(&a);
 
@@ -224,7 +315,7 @@ START_TEST(a_lane_that_cannot_grow_is_cramped)
 {
 	become_an_ordinary_user(_i ? 500 * KIB : 250 * KIB);
 	rig_pair(&a, &b, &recoverable);
-	ck_assert_int_eq(end_send(&a, 100 * KIB), 16 * KIB);
+	ck_assert_int_eq(end_send(&a, 100 * KIB), LEAST_RING_BYTES);
 	await(end_news(&a) == LANE_CRAMPED);
 	end_recv_all(&b, a.sent);
 	rig_exchange(&a, &b, 200 * KIB);
@@ -608,7 +699,12 @@ Suite *test_suite(void)
 	tcase_add_test(streams, connections_are_refused);
 	tcase_add_test(streams, peeking_and_discarding);
 	tcase_add_loop_test(streams, tiny_unread_sends_do_not_stall, 0, 2);
-	tcase_add_loop_test(streams, a_small_send_is_whole_or_refused, 0, 2);
+	tcase_add_loop_test(streams, a_record_is_sent_whole_or_refused, 0, 4);
+	tcase_add_test(streams, an_empty_lane_takes_what_tcp_would);
+	tcase_add_loop_test(streams, accepted_bytes_need_no_more_of_the_writer, 0, 4);
+	tcase_add_test(streams, a_reader_that_keeps_up_leaves_little_kept);
+	tcase_add_test(streams, a_roomy_end_and_a_lean_one_agree);
+	tcase_add_loop_test(resources, rings_stay_out_of_core_files, 0, 2);
 	tcase_add_loop_test(streams, a_round_trip_costs_one_request_each_way, 0, 2);
 	tcase_add_test(streams, notes_follow_the_bytes_before_them);
 	tcase_add_test(streams, a_new_epoch_forgets_notes_and_unread_bytes);

@@ -1,11 +1,11 @@
 /* Only the service thread touches any of this, so nothing is locked. */
 #include "transport/verbs/channel.h"
 
-#include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
 
 #include "base/clock.h"
+#include "base/heap.h"
 #include "base/own_fd.h"
 #include "cm/internal.h"
 #include "wait/service.h"
@@ -41,7 +41,7 @@ static void close_channel(struct channel *channel)
 	list_remove(&channel->link);
 	if (channels.current == channel)
 		channels.current = NULL;
-	free(channel);
+	heap_give(channel);
 }
 
 static void close_what_is_idle(struct job *job)
@@ -162,7 +162,7 @@ static int guard_against_fork(void)
 
 static int open_channel(void)
 {
-	struct channel *channel = calloc(1, sizeof(*channel));
+	struct channel *channel = heap_take(sizeof(*channel));
 
 	if (!channel)
 		return -ENOMEM;
@@ -173,7 +173,7 @@ static int open_channel(void)
 	if (!channel->events) {
 		int error = cm_last_error();
 
-		free(channel);
+		heap_give(channel);
 		return error;
 	}
 	if (!own_fd_is(channel->events->fd))

@@ -1,9 +1,9 @@
 #include "transport/verbs/device.h"
 
-#include <stdlib.h>
 #include <sys/epoll.h>
 
 #include "base/fork.h"
+#include "base/heap.h"
 #include "base/lock.h"
 #include "base/log.h"
 #include "base/own_fd.h"
@@ -184,7 +184,7 @@ static int watch_async_events(struct device *device)
 static void put_queue(struct device_queue *queue)
 {
 	if (!--queue->users)
-		free(queue);
+		heap_give(queue);
 }
 
 static void close_queue(struct device_queue *queue)
@@ -213,7 +213,7 @@ static void close_device(struct device *device)
 	}
 	if (device->channel)
 		cm_destroy_comp_channel(device->channel);
-	free(device);
+	heap_give(device);
 }
 
 static int open_channel(struct device *device)
@@ -238,7 +238,7 @@ static int find_device(struct ibv_context *context, struct device **found)
 		if (device->context == context)
 			return 0;
 	}
-	struct device *device = *found = calloc(1, sizeof(*device));
+	struct device *device = *found = heap_take(sizeof(*device));
 	if (!device)
 		return -ENOMEM;
 	device->context = context;
@@ -257,7 +257,7 @@ static int find_device(struct ibv_context *context, struct device **found)
 static struct device_queue *add_queue(struct device *device, uint32_t needed)
 {
 	struct device_queue *older = newest_queue(device);
-	struct device_queue *queue = calloc(1, sizeof(*queue));
+	struct device_queue *queue = heap_take(sizeof(*queue));
 	uint32_t entries = older ? 2 * older->entries + 1 : FIRST_QUEUE_ENTRIES;
 
 	if (!queue)
@@ -272,7 +272,7 @@ static struct device_queue *add_queue(struct device *device, uint32_t needed)
 			break;
 	}
 	if (!queue->cq) {
-		free(queue);
+		heap_give(queue);
 		errno = ENOBUFS;
 		return NULL;
 	}
@@ -331,6 +331,15 @@ void device_leave(struct device_share *share)
 {
 	if (share->queue)
 		put_queue(share->queue);
+}
+
+size_t device_count_shares(void)
+{
+	size_t count = 0;
+
+	list_each(device, &devices, struct device, link)
+		count += device->shares.count;
+	return count;
 }
 
 static void forget_in_child(void)

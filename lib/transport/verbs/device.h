@@ -27,12 +27,14 @@ struct device_share {
 
 #define DEVICE_SEND_TAG 1
 
-/* These three are for the service thread. -ENOBUFS means that the device refused a queue. */
+/* These four are for the service thread. -ENOBUFS means that the device refused a queue. */
 int device_reserve(struct device_share *share, struct ibv_context *context, uint32_t entries);
 /* Destroy the queue pair first. No callback runs after it. Does nothing without a reservation. */
 void device_unreserve(struct device_share *share);
 /* Ends the right to call device_poll(), which outlasts the reservation. */
 void device_leave(struct device_share *share);
+/* The reservations on all devices. */
+size_t device_count_shares(void);
 
 /* Takes in all that the share's queue holds. Any thread; hold no lock that `complete` takes. */
 void device_poll(const struct device_share *share);

@@ -1,7 +1,7 @@
 /* riomap() and riowrite(): writes that land in the program's own memory, beside the stream. */
 #include <byteswap.h>
-#include <stdlib.h>
 
+#include "base/heap.h"
 #include "transport/verbs/state.h"
 
 /* Below this, a copy costs less than waiting for the device to finish with the buffer. */
@@ -104,7 +104,7 @@ int64_t verbs_lane_map(struct lane *base, void *buffer, size_t size, bool remote
 		return -EINVAL;
 	if (index == lane->peer.mappings)
 		return -ENOMEM;
-	struct mapping *mapping = malloc(sizeof(*mapping));
+	struct mapping *mapping = heap_take(sizeof(*mapping));
 	if (!mapping)
 		return -ENOMEM;
 	if (offset == -1)
@@ -120,8 +120,8 @@ int64_t verbs_lane_map(struct lane *base, void *buffer, size_t size, bool remote
 	int error = add_mapping(lane, mapping);
 	unlock_resources(lane, cancel_state);
 	if (error)
-		free(mapping);
-	return error ? error : offset; /* NOLINT(clang-analyzer-unix.Malloc): it is on a list */
+		heap_give(mapping);
+	return error ? error : offset;
 }
 
 int verbs_lane_unmap(struct lane *base, void *buffer, size_t size)
@@ -139,7 +139,7 @@ int verbs_lane_unmap(struct lane *base, void *buffer, size_t size)
 		lock_release(&lane->lock);
 		verbs_region_deregister(&mapping->region);
 		unlock_resources(lane, cancel_state);
-		free(mapping);
+		heap_give(mapping);
 		return 0;
 	}
 	return -EINVAL;
@@ -155,7 +155,7 @@ void verbs_iomap_deregister(struct verbs_lane *lane)
 void verbs_iomap_free(struct verbs_lane *lane)
 {
 	list_each(mapping, &lane->iomap.mappings, struct mapping, link)
-		free(mapping);
+		heap_give(mapping);
 }
 
 /* Aims the work at the first of the peer's mappings that covers the offset. */
@@ -224,23 +224,16 @@ static bool bounce(struct verbs_lane *lane, struct work *work)
 	return true;
 }
 
-/* Earlier bytes of the stream go first. Returns the count, or 0 if it must wait. */
+/* Returns the count, or 0 if it must wait. */
 static uint32_t try_write(struct verbs_lane *lane, struct work work, bool in_place)
 {
 	struct outbound *out = &lane->out;
 	bool copies = !in_place && work.size > lane->settings.inline_bytes;
-	struct batch batch;
 
 	lock_acquire(&lane->lock);
-	if (out->posted != out->accepted) {
-		out->flush_due = true;
-		verbs_settle(lane);
-	}
 	if (verbs_can_post(lane) && (!copies || bounce(lane, &work))) {
-		batch.count = 0;
 		work.signalled |= in_place;
-		verbs_post(lane, &batch, &work);
-		verbs_submit(lane, &batch);
+		verbs_post_now(lane, &work);
 		if (in_place)
 			lane->iomap.in_place_request = lane->queue.requests;
 	} else {

@@ -11,23 +11,12 @@
 #define SPARE_RECEIVES 12
 #define RECOVERABLE_SPARE_RECEIVES 24
 #define REPOST_BATCH 32
-#define SCARCE_CREDITS 16
 #define PAGE_BYTES 4096
 
 static void post_signal(struct verbs_lane *lane, struct batch *batch, enum wire_signal signal,
 			uint8_t argument)
 {
 	verbs_post_control(lane, batch, wire_encode_signal(signal, argument), NULL, 0, 0, false);
-}
-
-static void post_report(struct verbs_lane *lane, struct batch *batch)
-{
-	uint64_t consumed = htole64(lane->in.consumed);
-
-	verbs_post_control(lane, batch, 0, &consumed, sizeof(consumed),
-			   verbs_peer_table_offset(lane) + offsetof(struct wire_mailbox, consumed),
-			   true);
-	lane->out.last_note_request = lane->queue.requests;
 }
 
 static void run_errand(struct verbs_lane *lane, struct batch *batch, enum errand errand)
@@ -51,7 +40,8 @@ static void run_errand(struct verbs_lane *lane, struct batch *batch, enum errand
 		verbs_post_probe(lane, batch);
 		break;
 	case ERRAND_REPORT:
-		post_report(lane, batch);
+		verbs_post_consumed(lane, batch, true);
+		lane->out.last_note_request = lane->queue.requests;
 		break;
 	case ERRAND_CONFIRM:
 		verbs_post_probe(lane, batch);
@@ -72,7 +62,7 @@ static void post_what_is_due(struct verbs_lane *lane)
 		run_errand(lane, &batch, errand);
 	}
 	verbs_post_grants(lane, &batch);
-	verbs_post_stream(lane, &batch);
+	verbs_post_notes(lane, &batch);
 	verbs_submit(lane, &batch);
 }
 
@@ -169,7 +159,7 @@ static void get_sent(struct lane *base, uint64_t *sent, uint64_t *released)
 	struct verbs_lane *lane = verbs_lane_of(base);
 
 	lock_acquire(&lane->lock);
-	*sent = lane->out.accepted;
+	*sent = lane->out.sent;
 	*released = lane->out.released;
 	lock_release(&lane->lock);
 	if (!lane->settings.recoverable)
@@ -305,24 +295,14 @@ static void probe(struct job *job)
 	lock_release(&lane->lock);
 }
 
-static void flush(struct job *job)
-{
-	struct verbs_lane *lane = container_of(job, struct verbs_lane, flush);
-
-	lock_acquire(&lane->lock);
-	lane->out.flush_timed = false;
-	lane->out.flush_due = lane->out.posted != lane->out.accepted;
-	verbs_settle(lane);
-	lock_release(&lane->lock);
-}
-
 /* Offsets into the lane's memory, which starts with the slots. */
 struct layout {
 	size_t table, staging, messages, recv_ring, send_ring, end;
 };
 
-static struct layout plan_layout(const struct verbs_settings *settings)
+static struct layout plan_layout(const struct verbs_lane *lane)
 {
+	const struct verbs_settings *settings = &lane->settings;
 	struct layout layout = {.table = SLOT_COUNT * sizeof(struct wire_buffer)};
 
 	layout.staging =
@@ -335,15 +315,15 @@ static struct layout plan_layout(const struct verbs_settings *settings)
 	layout.recv_ring = layout.messages + settings->recv_queue * sizeof(uint32_t) + 1;
 	layout.recv_ring = (layout.recv_ring + PAGE_BYTES - 1) / PAGE_BYTES * PAGE_BYTES;
 	layout.send_ring = layout.recv_ring +
-			   (settings->recoverable ? SMALL_RING_BYTES : settings->recv_buffer);
+			   (settings->recoverable ? lane->first_ring : settings->recv_buffer);
 	layout.end = layout.send_ring +
-		     (settings->recoverable ? SMALL_RING_BYTES : settings->send_buffer);
+		     (settings->recoverable ? lane->first_ring : settings->send_buffer);
 	return layout;
 }
 
 size_t verbs_memory_size(const struct verbs_lane *lane)
 {
-	return plan_layout(&lane->settings).end;
+	return plan_layout(lane).end;
 }
 
 static struct area part_of_memory(const struct verbs_lane *lane, size_t from, size_t to)
@@ -357,12 +337,11 @@ static struct area part_of_memory(const struct verbs_lane *lane, size_t from, si
 
 void verbs_lay_out(struct verbs_lane *lane)
 {
-	struct layout layout = plan_layout(&lane->settings);
+	struct layout layout = plan_layout(lane);
 	char *memory = lane->memory.area.bytes;
 	struct inbound *in = &lane->in;
 
 	lane->base.ops = &operations;
-	lane->flush.run = flush;
 	lane->probe.run = probe;
 	lane->slots = (void *)memory;
 	lane->table = memory + layout.table;
@@ -396,6 +375,19 @@ void verbs_describe(const struct verbs_lane *lane, struct wire_hello *hello)
 	};
 }
 
+/* Both ends use the smaller one's size, or its ring would fill before the other granted more. */
+static void match_rings(struct verbs_lane *lane)
+{
+	uint32_t size = lane->first_ring;
+
+	while (size > lane->peer.first.length && size > LEAST_RING_BYTES)
+		size /= 2;
+	lane->peer.first.length = (uint32_t)size_min(lane->peer.first.length, size);
+	lane->in.ring.capacity = lane->in.ring.first.size = size;
+	lane->out.ring.capacity = lane->out.ring.first.size = size;
+	lane->in.granted = lane->in.grant_ends[0] = size;
+}
+
 void verbs_start(struct verbs_lane *lane, const struct wire_hello *peer)
 {
 	lock_acquire(&lane->lock);
@@ -404,8 +396,9 @@ void verbs_start(struct verbs_lane *lane, const struct wire_hello *peer)
 	/* Another implementation may keep no receive spare, and iWARP does not wait for one. */
 	if (lane->iwarp && !peer->ours)
 		lane->out.spared = (uint16_t)size_min(peer->credits / 4, SPARE_RECEIVES);
-	lane->out.scarce = (uint16_t)size_min(peer->credits / 4, SCARCE_CREDITS);
-	verbs_take_target(lane, peer->first);
+	if (lane->settings.recoverable)
+		match_rings(lane);
+	verbs_take_target(lane, lane->peer.first);
 	lane->started = true;
 	verbs_take_early_messages(lane);
 	verbs_settle(lane);

@@ -3,10 +3,11 @@
  * breaks gives everything back to the device at once, and keeps just its plain memory.
  */
 #include <sched.h>
-#include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 
 #include "base/clock.h"
+#include "base/heap.h"
 #include "base/log.h"
 #include "base/pool.h"
 #include "transport/verbs/state.h"
@@ -22,23 +23,51 @@
 #define QUEUES_BYTES ((size_t)64 * 1024)
 /* How long a stopped queue pair gets to flush its receives. */
 #define FLUSH_TIME (20 * MILLISECOND)
+/* The most that fits a 256-byte request on ConnectX. A larger message costs a read over PCIe. */
+#define INLINE_BYTES 220
+#define INLINE_STEP 32
 
 static const struct verbs_settings plain_defaults = {
 	.send_queue = 384,
 	.recv_queue = 384,
-	.inline_bytes = 64,
+	.inline_bytes = INLINE_BYTES,
 	.send_buffer = 128 * 1024,
 	.recv_buffer = 128 * 1024,
 };
 
-/* An adapter locks memory for queues. With 75 completion entries each, 200 lanes fit in 8 MiB. */
-static const struct verbs_settings recoverable_defaults = {
-	.send_queue = 19,
-	.recv_queue = 56,
-	.inline_bytes = 64,
+/*
+ * A process's first recoverable lanes are roomy: they take what TCP would, at once. The rest lock
+ * little, so that 200 fit in 8 MiB, and take less, as TCP does when memory is short.
+ */
+#define ROOMY_RING_BYTES (64 * 1024U)
+#define ROOMY_LANE_BYTES (2 * ROOMY_RING_BYTES + QUEUES_BYTES)
+#define ROOMY_SHARE 4 /* of the limit on locked memory */
+#define MOST_ROOMY_LANES 1024
+
+static const struct verbs_settings roomy_defaults = {
+	.send_queue = 128,
+	.recv_queue = 256,
+	.inline_bytes = INLINE_BYTES,
 	.send_buffer = 256 * 1024,
 	.recv_buffer = 256 * 1024,
 };
+
+static const struct verbs_settings lean_defaults = {
+	.send_queue = 32,
+	.recv_queue = 56,
+	.inline_bytes = INLINE_BYTES,
+	.send_buffer = 256 * 1024,
+	.recv_buffer = 256 * 1024,
+};
+
+static bool may_be_roomy(void)
+{
+	struct rlimit limit = {0};
+
+	sys_call(SYS_prlimit64, 0, RLIMIT_MEMLOCK, NULL, &limit);
+	return device_count_shares() <
+	       size_min(limit.rlim_cur / ROOMY_SHARE / ROOMY_LANE_BYTES, MOST_ROOMY_LANES);
+}
 
 static uint32_t choose(uint32_t asked, uint32_t usual, uint32_t least, uint32_t most)
 {
@@ -47,18 +76,22 @@ static uint32_t choose(uint32_t asked, uint32_t usual, uint32_t least, uint32_t 
 	return value < least ? least : (uint32_t)size_min(value, most);
 }
 
-/* A recoverable lane's size is a limit, so it rounds down; a plain one's is a wish. */
+/* A recoverable lane's size is a limit, so it rounds down; a plain one's rounds up. */
 static uint32_t choose_ring(uint32_t asked, uint32_t usual, bool recoverable)
 {
-	uint32_t size = choose(asked, usual, recoverable ? SMALL_RING_BYTES : RING_MIN, RING_MAX);
+	uint32_t size =
+		choose(asked, usual, recoverable ? 2 * LEAST_RING_BYTES : RING_MIN, RING_MAX);
 
 	return UINT32_C(1) << (31 - __builtin_clz(recoverable ? size : 2 * size - 1));
 }
 
-static int fit_settings(struct verbs_settings *settings, struct ibv_context *context)
+static int fit_settings(struct verbs_lane *lane, struct ibv_context *context)
 {
-	bool recoverable = settings->recoverable;
-	const struct verbs_settings *usual = recoverable ? &recoverable_defaults : &plain_defaults;
+	struct verbs_settings *settings = &lane->settings;
+	bool recoverable = settings->recoverable, roomy = recoverable && may_be_roomy();
+	const struct verbs_settings *usual = roomy	   ? &roomy_defaults
+					     : recoverable ? &lean_defaults
+							   : &plain_defaults;
 	struct ibv_device_attr device;
 	int error = verb_error(ibv_query_device(context, &device));
 
@@ -72,6 +105,9 @@ static int fit_settings(struct verbs_settings *settings, struct ibv_context *con
 	settings->send_buffer = choose_ring(settings->send_buffer, usual->send_buffer, recoverable);
 	settings->recv_buffer = choose_ring(settings->recv_buffer, usual->recv_buffer, recoverable);
 	settings->iomap_entries = recoverable ? 0 : wire_round_mappings(settings->iomap_entries);
+	lane->first_ring =
+		(uint32_t)size_min(roomy ? ROOMY_RING_BYTES : LEAST_RING_BYTES,
+				   size_min(settings->send_buffer, settings->recv_buffer));
 	return 0;
 }
 
@@ -81,6 +117,7 @@ static int map_region(struct region *region, size_t size)
 	region->area = (struct area){.bytes = pages_take(size), .size = (uint32_t)size};
 	if (!region->area.bytes)
 		return -ENOMEM;
+	sys_call(SYS_madvise, region->area.bytes, size, MADV_DONTDUMP);
 	return (int)sys_call(SYS_madvise, region->area.bytes, size, MADV_DONTFORK);
 }
 
@@ -236,7 +273,7 @@ static void grow_send_ring(struct verbs_lane *lane)
 	struct outbound *out = &lane->out;
 
 	lane->send_growth_tried = true;
-	if (lane->settings.send_buffer <= SMALL_RING_BYTES)
+	if (lane->settings.send_buffer <= out->ring.capacity)
 		return;
 	int error = verbs_region_open(lane, &lane->grown_send, lane->settings.send_buffer, 0);
 
@@ -256,7 +293,7 @@ static void grow_recv_ring(struct verbs_lane *lane, uint32_t asked)
 	size_t size = size_min(asked, lane->settings.recv_buffer);
 
 	lane->recv_growth_tried = true;
-	if (size <= SMALL_RING_BYTES)
+	if (size <= lane->in.ring.capacity)
 		return;
 	int error = verbs_region_open(lane, &lane->grown_recv, size, IBV_ACCESS_REMOTE_WRITE);
 
@@ -312,7 +349,6 @@ void verbs_lane_destroy(struct lane *base)
 	lock_release(&lane->resources_lock);
 	device_leave(&lane->share);
 	service_cancel(&lane->chores);
-	service_cancel(&lane->flush);
 	service_cancel(&lane->probe);
 	service_cancel(&lane->watch.job);
 	verbs_iomap_free(lane);
@@ -320,34 +356,40 @@ void verbs_lane_destroy(struct lane *base)
 	unmap_region(&lane->memory);
 	unmap_region(&lane->grown_send);
 	unmap_region(&lane->grown_recv);
-	free(lane);
+	heap_give(lane);
 	service_release();
 }
 
 /*
- * No call tells how much a device takes inline, and no one error says that it was too much. So this
- * asks for less until it is accepted.
+ * No call tells how much a device takes inline. Some refuse too much, with no one error for that,
+ * and others grant less in silence.
  */
 static int create_queue_pair(struct verbs_lane *lane)
 {
 	struct verbs_settings *settings = &lane->settings;
 
-	for (;; settings->inline_bytes /= 2) {
+	for (uint32_t size = settings->inline_bytes;; size = (size - 1) & -INLINE_STEP) {
 		struct ibv_qp_init_attr attributes = {
 			.send_cq = lane->share.cq,
 			.recv_cq = lane->share.cq,
-			.cap = {settings->send_queue, settings->recv_queue, 1, 1,
-				settings->inline_bytes},
+			.cap = {settings->send_queue, settings->recv_queue, 1, 1, size},
 			.qp_type = IBV_QPT_RC,
 		};
 
-		if (!rdma_create_qp(lane->cm, lane->domain, &attributes))
-			break;
-		if (!settings->inline_bytes)
+		if (!rdma_create_qp(lane->cm, lane->domain, &attributes)) {
+			const struct ibv_qp_cap *granted = &attributes.cap;
+
+			settings->inline_bytes = (uint32_t)size_min(size, granted->max_inline_data);
+			settings->send_queue =
+				(uint32_t)size_min(settings->send_queue, granted->max_send_wr);
+			settings->recv_queue =
+				(uint32_t)size_min(settings->recv_queue, granted->max_recv_wr);
+			lane->qp = lane->cm->qp;
+			return 0;
+		}
+		if (!size)
 			return cm_last_error();
 	}
-	lane->qp = lane->cm->qp;
-	return 0;
 }
 
 /*
@@ -370,7 +412,7 @@ static enum verbs_shortage why_no_queue(struct verbs_lane *lane)
 static int create_queues(struct verbs_lane *lane, enum verbs_shortage *shortage)
 {
 	struct ibv_context *context = lane->cm->verbs;
-	int error = fit_settings(&lane->settings, context);
+	int error = fit_settings(lane, context);
 
 	if (error)
 		return error;
@@ -420,7 +462,7 @@ int verbs_lane_create(struct verbs_setup *setup, bool passive)
 
 	if (!cm->verbs)
 		return -ENODEV;
-	struct verbs_lane *lane = calloc(1, sizeof(*lane));
+	struct verbs_lane *lane = heap_take(sizeof(*lane));
 	if (!lane)
 		return -ENOMEM;
 	/* A hold cannot fail on the thread itself. */

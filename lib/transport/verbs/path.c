@@ -13,6 +13,14 @@
 /* The watch looks this many times within its patience. */
 #define LOOKS 2
 
+/* It names a real key, since 0 is special on some iWARP adapters. */
+static struct work empty_write(const struct verbs_lane *lane)
+{
+	return (struct work){.address = lane->peer.slots.address,
+			     .remote_key = lane->peer.slots.key,
+			     .signalled = true};
+}
+
 void verbs_lane_begin_trial(struct lane *base)
 {
 	struct verbs_lane *lane = verbs_lane_of(base);
@@ -30,9 +38,11 @@ void verbs_lane_begin_trial(struct lane *base)
 		.address = lane->peer.first.address,
 		.remote_key = lane->peer.first.key,
 	};
+	struct work empty = empty_write(lane);
+
 	lock_acquire(&lane->lock);
 	batch.count = 0;
-	verbs_post(lane, &batch, &(struct work){.signalled = true});
+	verbs_post(lane, &batch, &empty);
 	lane->trial.small = lane->queue.requests;
 	verbs_post(lane, &batch, &full);
 	full.reads = full.signalled = true;
@@ -62,16 +72,14 @@ struct fabric verbs_lane_fabric(const struct lane *base)
 /* On iWARP a write completes once TCP has it, so only a read shows that the peer is there. */
 void verbs_post_probe(struct verbs_lane *lane, struct batch *batch)
 {
-	struct work probe = {.signalled = true};
+	struct work probe = empty_write(lane);
 
-	if (lane->iwarp && lane->settings.recoverable)
-		probe = (struct work){.bytes = lane->probed_byte,
-				      .size = 1,
-				      .local_key = lane->memory.area.local_key,
-				      .address = lane->peer.slots.address,
-				      .remote_key = lane->peer.slots.key,
-				      .reads = true,
-				      .signalled = true};
+	if (lane->iwarp && lane->settings.recoverable) {
+		probe.bytes = lane->probed_byte;
+		probe.size = 1;
+		probe.local_key = lane->memory.area.local_key;
+		probe.reads = true;
+	}
 	verbs_post(lane, batch, &probe);
 }
 

@@ -78,7 +78,7 @@ static inline void signal_if_due(struct verbs_lane *lane, struct ibv_send_wr *re
 	if (!due && queue->requests - queue->signalled.requests < lane->settings.send_queue / 2)
 		return;
 	request->send_flags |= IBV_SEND_SIGNALED;
-	queue->signalled = (struct mark){queue->requests, lane->out.posted, lane->iomap.bounced};
+	queue->signalled = (struct mark){queue->requests, lane->out.sent, lane->iomap.bounced};
 	queue->marks[queue->marks_made++ % MARK_COUNT] = queue->signalled;
 }
 
@@ -96,6 +96,15 @@ void verbs_post(struct verbs_lane *lane, struct batch *batch, const struct work 
 	signal_if_due(lane, last, work->signalled);
 	if (batch->count + 2 > BATCH_REQUESTS)
 		verbs_submit(lane, batch);
+}
+
+__attribute__((flatten)) void verbs_post_now(struct verbs_lane *lane, const struct work *work)
+{
+	struct batch batch;
+
+	batch.count = 0;
+	verbs_post(lane, &batch, work);
+	verbs_submit(lane, &batch);
 }
 
 void verbs_post_control(struct verbs_lane *lane, struct batch *batch, uint32_t message,

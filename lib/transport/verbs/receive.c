@@ -12,6 +12,8 @@
 
 #define RECEIVES_AT_ONCE 32
 #define QUARTERED_RING_BYTES (256 * 1024U)
+/* A writer that leaves the lane resends all that it does not know to be consumed. */
+#define UNREPORTED_BYTES 4096
 
 static uint64_t arrived_bytes(struct inbound *in)
 {
@@ -39,8 +41,10 @@ ssize_t verbs_recv(struct lane *base, struct io *io, int flags)
 			struct area run = ring_run(&in->ring, position);
 			size_t size = size_min(run.size, end - position);
 
-			io_give(io, run.bytes, size);
-			position += size;
+			if (likely(io_give(io, run.bytes, size)))
+				position += size;
+			else if ((end = position) == start)
+				return -EFAULT;
 		}
 	}
 	if (likely(!(flags & MSG_PEEK))) {
@@ -248,9 +252,9 @@ int verbs_post_receives(struct verbs_lane *lane)
 static uint32_t grant_step(const struct verbs_lane *lane)
 {
 	uint32_t capacity = lane->in.ring.capacity;
+	bool quarters = lane->settings.recoverable || capacity >= QUARTERED_RING_BYTES;
 
-	return capacity /
-	       (capacity >= QUARTERED_RING_BYTES && lane->peer.slots.length >= 4 ? 4 : 2);
+	return capacity / (quarters && lane->peer.slots.length >= 4 ? 4 : 2);
 }
 
 /* The position up to which the ring is free. A grown area is free from its start. */
@@ -314,6 +318,27 @@ static uint64_t grant_buffers(struct verbs_lane *lane, struct batch *batch, uint
 	return room >= step ? consumed : in->granted + step - in->ring.capacity;
 }
 
+void verbs_post_consumed(struct verbs_lane *lane, struct batch *batch, bool signalled)
+{
+	lane->in.mailed = lane->in.consumed;
+	verbs_post_control(lane, batch, 0, &(uint64_t){htole64(lane->in.mailed)}, sizeof(uint64_t),
+			   verbs_peer_table_offset(lane) + offsetof(struct wire_mailbox, consumed),
+			   signalled);
+}
+
+/* Likewise. A reader that has caught up says so between grants, which wakes nobody. */
+static uint64_t report_quietly(struct verbs_lane *lane, struct batch *batch, uint64_t consumed)
+{
+	struct inbound *in = &lane->in;
+	uint64_t due =
+		size_max(size_max(in->reported, in->mailed) + UNREPORTED_BYTES, arrived_bytes(in));
+
+	if (consumed < due || !verbs_can_post(lane))
+		return due;
+	verbs_post_consumed(lane, batch, false);
+	return consumed + UNREPORTED_BYTES;
+}
+
 /* Likewise, after the peer's last byte: it learns when that has been consumed. */
 static uint64_t report_the_end(struct verbs_lane *lane, struct batch *batch, uint64_t consumed)
 {
@@ -340,6 +365,8 @@ static void attend_to_consumption(struct verbs_lane *lane, struct batch *batch)
 			due = UINT64_MAX;
 		else
 			due = grant_buffers(lane, batch, consumed);
+		if (lane->settings.recoverable && !(news & LANE_HEARD(LANE_NOTE_END)))
+			due = size_min(due, report_quietly(lane, batch, consumed));
 		atomic_store(&in->attend_at, due);
 	} while (consumed < due && atomic_load(&in->consumed) >= due);
 }

@@ -1,8 +1,6 @@
 /*
- * Accepted bytes are copied to the ring, and posted from there. Those that are not yet posted form
- * one piece, for which a credit and the peer's buffer are in hand, so they need no help from the
- * peer. The piece waits, and later sends join it, while the send queue is full or credits are
- * scarce: a burst of small sends then costs few messages, and stalls only for lack of buffer.
+ * A send copies its bytes to the ring and posts them before it returns. It takes none that it
+ * cannot post, so they arrive even if this process never runs again.
  */
 #include <endian.h>
 
@@ -11,10 +9,15 @@
 #include "wait/source.h"
 
 #define PIECE_BYTES (64 * 1024U)
+/* A large send starts with a short piece, so that the device works while the rest is copied. */
+#define FIRST_PIECE_BYTES (8 * 1024U)
+/* The short piece, the ends of two rings and their growth split a send into at most this many. */
+#define MOST_PIECES 4
 /* A longer copy is made without the lock, since the reader of completions may need it. */
 #define LOCKED_COPY_BYTES 4096
 #define USEFUL_ROOM 4096
-#define HOLD_TIME (10 * MILLISECOND)
+/* A full send queue drains in one round trip, with no help from the peer's process. */
+#define QUEUE_PATIENCE MILLISECOND
 
 static uint16_t credits_left(const struct outbound *out)
 {
@@ -23,114 +26,49 @@ static uint16_t credits_left(const struct outbound *out)
 
 static uint64_t buffer_room(const struct outbound *out)
 {
-	return size_min(out->granted, out->released + out->ring.capacity) - out->accepted;
+	return size_min(out->granted, out->released + out->ring.capacity) - out->sent;
 }
 
-static const struct target *current_target(const struct outbound *out)
+/*
+ * The room that a send needs before it starts. TCP's buffer is larger and has no seams, so it would
+ * keep a record whole. A plain lane's peer may grant nothing until its buffer's last byte is used.
+ */
+static size_t room_to_start(const struct verbs_lane *lane, size_t size)
 {
-	return &out->targets[out->targets_filled % SLOT_COUNT];
+	if (!lane->settings.recoverable)
+		return 1;
+	return size <= size_min(lane->out.window / 2, PIECE_BYTES) ? size : USEFUL_ROOM;
 }
 
-/* How many more bytes the piece can take. */
-static inline size_t piece_room(const struct outbound *out, const struct area *run)
+static unsigned pieces_to_start(const struct verbs_lane *lane)
 {
-	uint64_t room = buffer_room(out);
-
-	if (!room)
-		return 0;
-	uint64_t most =
-		size_min(size_min(run->size, PIECE_BYTES), current_target(out)->end - out->posted);
-	return size_min(room, most - (out->accepted - out->posted));
+	return lane->settings.recoverable ? MOST_PIECES : 1;
 }
 
-/* Whether something that later bytes must not overtake is waiting to be posted. */
-static bool has_barrier(const struct verbs_lane *lane)
+static inline bool peer_has_room(const struct verbs_lane *lane, size_t bytes, unsigned pieces)
 {
-	return lane->out.notes_posted != lane->out.notes_told || lane->iomap.unpublished;
+	return buffer_room(&lane->out) >= bytes && credits_left(&lane->out) >= pieces;
 }
 
-static bool can_accept(const struct verbs_lane *lane)
+static size_t useful_room(const struct verbs_lane *lane)
 {
-	return credits_left(&lane->out) && !lane->failing && !has_barrier(lane);
-}
-
-/* Another implementation may grant nothing until its buffer's last byte is used. */
-static uint64_t useful_room(const struct verbs_lane *lane)
-{
-	return lane->settings.recoverable ? USEFUL_ROOM : 1;
-}
-
-/* To go past the piece's end, a send has to post it and have a credit left for the next. */
-static uint64_t room_at_once(const struct verbs_lane *lane, const struct area *run)
-{
-	const struct outbound *out = &lane->out;
-
-	return credits_left(out) > 1 && verbs_can_post(lane) ? buffer_room(out)
-							     : piece_room(out, run);
+	return room_to_start(lane, size_max(lane->out.refused, USEFUL_ROOM));
 }
 
 bool verbs_is_writable(const struct verbs_lane *lane)
 {
-	const struct outbound *out = &lane->out;
-	struct area run = ring_run(&out->ring, out->posted);
-
-	return can_accept(lane) && room_at_once(lane, &run) >= useful_room(lane) &&
-	       piece_room(out, &run) && !lane->iomap.blocked;
+	return peer_has_room(lane, useful_room(lane), pieces_to_start(lane)) &&
+	       verbs_can_post_many(lane, pieces_to_start(lane)) && !lane->iomap.blocked;
 }
 
 void verbs_await_room(struct verbs_lane *lane)
 {
 	lane->out.lacked = true;
 	if (!lane->settings.recoverable || lane->send_growth_asked ||
-	    buffer_room(&lane->out) >= USEFUL_ROOM)
+	    buffer_room(&lane->out) >= useful_room(lane))
 		return;
 	lane->send_growth_asked = true;
 	service_post(&lane->chores);
-}
-
-static inline void post_piece(struct verbs_lane *lane, struct batch *batch, const struct area *run)
-{
-	struct outbound *out = &lane->out;
-	const struct target *target = current_target(out);
-	uint32_t size = (uint32_t)(out->accepted - out->posted);
-	struct work work = {
-		.bytes = run->bytes,
-		.size = size,
-		.local_key = run->local_key,
-		.address = target->origin + out->posted,
-		.remote_key = target->key,
-		.message = wire_encode(WIRE_TYPE_DATA, size),
-	};
-
-	if (lane->settings.recoverable) {
-		work.message = wire_encode_data_and_credit(size, lane->in.limit);
-		lane->in.announced = lane->in.limit;
-	} else {
-		work.signalled =
-			out->accepted - lane->queue.signalled.stream >= out->ring.capacity / 2;
-	}
-	out->posted = out->accepted;
-	out->messages++;
-	out->flush_due = false;
-	if (out->posted == target->end)
-		out->targets_filled++;
-	verbs_post(lane, batch, &work);
-}
-
-static inline void offer_piece(struct verbs_lane *lane, struct batch *batch, const struct area *run)
-{
-	struct outbound *out = &lane->out;
-
-	if (unlikely(!verbs_can_post(lane) || !credits_left(out)))
-		return;
-	if (likely(credits_left(out) > out->scarce) || out->flush_due || has_barrier(lane) ||
-	    !piece_room(out, run)) {
-		post_piece(lane, batch, run);
-	} else if (!out->flush_timed) {
-		/* A peer may hold its credits back until the last one is used. */
-		out->flush_timed = true;
-		service_post_at(&lane->flush, clock_after(HOLD_TIME));
-	}
 }
 
 static void post_note(struct verbs_lane *lane, struct batch *batch)
@@ -146,85 +84,114 @@ static void post_note(struct verbs_lane *lane, struct batch *batch)
 	out->last_note_request = lane->queue.requests;
 }
 
-void verbs_post_stream(struct verbs_lane *lane, struct batch *batch)
+/* What is left waits for the send queue or a credit, so no later byte can overtake it. */
+void verbs_post_notes(struct verbs_lane *lane, struct batch *batch)
 {
-	struct outbound *out = &lane->out;
-
-	if (out->posted != out->accepted && !out->filling) {
-		struct area run = ring_run(&out->ring, out->posted);
-
-		offer_piece(lane, batch, &run);
-	}
-	if (likely(!has_barrier(lane)) || out->posted != out->accepted)
-		return;
-	verbs_post_mappings(lane, batch);
-	while (out->notes_posted != out->notes_told && verbs_can_post(lane))
+	if (unlikely(lane->iomap.unpublished))
+		verbs_post_mappings(lane, batch);
+	while (lane->out.notes_posted != lane->out.notes_told && !lane->iomap.unpublished &&
+	       verbs_can_post(lane))
 		post_note(lane, batch);
 }
 
-static void copy_without_lock(struct verbs_lane *lane, struct io *io, char *to, size_t size)
-{
-	lane->out.filling = true;
-	lock_release(&lane->lock);
-	io_take(io, to, size);
-	lock_acquire(&lane->lock);
-	lane->out.filling = false;
-	lane->out.accepted += size;
-	verbs_settle(lane);
-}
-
-static inline void fill(struct verbs_lane *lane, struct io *io)
+static inline void post_piece(struct verbs_lane *lane, const struct target *target,
+			      const struct area *piece)
 {
 	struct outbound *out = &lane->out;
-	struct batch batch;
+	struct work work = {
+		.bytes = piece->bytes,
+		.size = piece->size,
+		.local_key = piece->local_key,
+		.address = target->origin + out->sent,
+		.remote_key = target->key,
+		.message = wire_encode(WIRE_TYPE_DATA, piece->size),
+	};
 
-	while (io->left && can_accept(lane)) {
-		struct area run = ring_run(&out->ring, out->posted);
-		size_t size = size_min(io->left, piece_room(out, &run));
-		char *to = run.bytes + (out->accepted - out->posted);
-
-		if (!size)
-			return;
-		/* TCP's buffer is larger and has no seams, so it would keep a small write whole. */
-		if (unlikely(size < io->left) && io->left <= useful_room(lane) &&
-		    io->left > room_at_once(lane, &run))
-			return;
-		if (size > LOCKED_COPY_BYTES) {
-			copy_without_lock(lane, io, to, size);
-			continue;
-		}
-		io_take(io, to, size);
-		out->accepted += size;
-		batch.count = 0;
-		offer_piece(lane, &batch, &run);
-		verbs_submit(lane, &batch);
+	out->sent += piece->size;
+	out->messages++;
+	out->targets_filled += out->sent == target->end;
+	if (lane->settings.recoverable) {
+		work.message = wire_encode_data_and_credit(piece->size, lane->in.limit);
+		lane->in.announced = lane->in.limit;
+	} else {
+		work.signalled = out->sent - lane->queue.signalled.stream >= out->ring.capacity / 2;
 	}
+	if (likely(!lane->failing))
+		verbs_post_now(lane, &work);
+}
+
+static inline void send_piece(struct verbs_lane *lane, struct io *io, size_t most)
+{
+	struct outbound *out = &lane->out;
+	const struct target *target = &out->targets[out->targets_filled % SLOT_COUNT];
+	struct area piece = ring_run(&out->ring, out->sent);
+
+	piece.size = (uint32_t)size_min(size_min(size_min(piece.size, most), io->left),
+					size_min(buffer_room(out), target->end - out->sent));
+	bool unlocks = piece.size > LOCKED_COPY_BYTES;
+	if (unlocks) {
+		lane->queue.reserved = 1;
+		lock_release(&lane->lock);
+	}
+	bool has_copied = io_take(io, piece.bytes, piece.size);
+	if (unlocks) {
+		lock_acquire(&lane->lock);
+		lane->queue.reserved = 0;
+	}
+	if (likely(has_copied))
+		post_piece(lane, target, &piece);
+	if (unlocks)
+		verbs_settle(lane);
+}
+
+/* Sends what it can. False if nothing but the send queue held the rest up. */
+static inline bool send_pieces(struct verbs_lane *lane, struct io *io)
+{
+	size_t room = room_to_start(lane, io->left);
+	size_t most = io->left > 2ULL * FIRST_PIECE_BYTES ? FIRST_PIECE_BYTES : PIECE_BYTES;
+
+	for (unsigned pieces = pieces_to_start(lane); io->left && !io->has_faulted; pieces = 1) {
+		if (!peer_has_room(lane, room, pieces))
+			break;
+		if (!verbs_can_post_many(lane, pieces))
+			return lane->failing;
+		send_piece(lane, io, most);
+		room = 1;
+		most = PIECE_BYTES;
+	}
+	return true;
 }
 
 ssize_t verbs_send(struct lane *base, struct io *io)
 {
 	struct verbs_lane *lane = verbs_lane_of(base);
 	size_t wanted = io->left;
+	uint64_t deadline = 0;
 
 	sources_attend();
-	lock_acquire(&lane->lock);
-	fill(lane, io);
-	bool held_up = io->left || lane->out.posted != lane->out.accepted;
-	lock_release(&lane->lock);
-	if (unlikely(held_up))
-		device_poll(&lane->share);
-	if (unlikely(io->left)) {
+	for (bool has_polled = false;; has_polled = true) {
 		lock_acquire(&lane->lock);
-		fill(lane, io);
-		if (io->left)
+		bool is_last_try =
+			send_pieces(lane, io) ? has_polled : deadline && !clock_until(deadline);
+		lane->out.refused = io->has_faulted ? 0 : io->left;
+		if (unlikely(lane->out.refused) && is_last_try)
 			verbs_await_room(lane);
 		lock_release(&lane->lock);
+		if (likely(!io->left))
+			return (ssize_t)wanted;
+		if (is_last_try)
+			break;
+		if (has_polled) {
+			deadline = deadline ? deadline : clock_after(QUEUE_PATIENCE);
+			sys_call(SYS_sched_yield);
+		}
+		device_poll(&lane->share);
 	}
-	if (likely(io->left != wanted))
+	if (io->left != wanted)
 		return (ssize_t)(wanted - io->left);
-	if (verbs_news(lane) & LANE_BROKEN)
-		return -EPIPE;
-	return wanted ? -EAGAIN : 0;
+	if (io->has_faulted)
+		return -EFAULT;
+	return verbs_news(lane) & LANE_BROKEN ? -EPIPE : -EAGAIN;
 }
 
 void verbs_tell(struct lane *base, enum lane_note note, uint64_t value)
@@ -247,11 +214,11 @@ struct iovec verbs_kept(struct lane *base, uint64_t from)
 {
 	struct outbound *out = &verbs_lane_of(base)->out;
 
-	/* Only send changes `accepted` or overwrites the ring, and the owner keeps it out. */
-	if (from >= out->accepted)
+	/* Only send changes `sent` or overwrites the ring, and the owner keeps it out. */
+	if (from >= out->sent)
 		return (struct iovec){0};
 	struct area run = ring_run(&out->ring, from);
-	return (struct iovec){run.bytes, size_min(run.size, out->accepted - from)};
+	return (struct iovec){run.bytes, size_min(run.size, out->sent - from)};
 }
 
 /* On iWARP they have only reached our own TCP. A read behind them is answered after they arrive. */
@@ -304,6 +271,8 @@ bool verbs_take_target(struct verbs_lane *lane, struct wire_buffer buffer)
 	else
 		return false;
 	out->granted = target.end;
+	out->window =
+		size_max(out->window, size_min(out->granted - out->released, out->ring.capacity));
 	out->next_slot++;
 	return true;
 }
@@ -331,11 +300,11 @@ bool verbs_take_consumed(struct verbs_lane *lane, uint32_t low_bits)
 	struct outbound *out = &lane->out;
 	uint32_t more = (low_bits - (uint32_t)out->released) & WIRE_VALUE_MASK;
 
-	if (more > out->posted - out->released)
+	if (more > out->sent - out->released)
 		return false;
 	out->released += more;
 	/* An owner that has ended its stream may be waiting for the peer to consume it. */
-	if (out->released == out->accepted &&
+	if (out->released == out->sent &&
 	    out->told & (LANE_HEARD(LANE_NOTE_END) | LANE_HEARD(LANE_NOTE_CLOSED)))
 		verbs_raise(lane, LANE_EVENT_NEWS);
 	return true;

@@ -27,8 +27,8 @@
 #define NOTE_QUEUE_LENGTH 32
 #define BATCH_REQUESTS 8
 #define PAYLOAD_BYTES WIRE_GREETING_BYTES
-/* A recoverable lane's rings start at this size. */
-#define SMALL_RING_BYTES (16 * 1024U)
+/* A recoverable lane's rings start at this size where locked memory is short. */
+#define LEAST_RING_BYTES (8 * 1024U)
 
 /* Pages of ours that are registered with the lane's protection domain. */
 struct region {
@@ -43,6 +43,7 @@ struct mark {
 
 struct send_queue {
 	uint64_t requests;
+	uint32_t reserved;	       /* works: one while a send copies without the lock */
 	struct mark marks[MARK_COUNT]; /* of the signalled requests that are outstanding */
 	uint32_t marks_made, marks_done;
 	struct mark signalled, done;
@@ -56,17 +57,16 @@ struct target {
 	uint32_t key;
 };
 
-/* Stream positions: released <= posted <= accepted <= granted. */
+/* Stream positions: released <= sent <= granted. */
 struct outbound {
 	struct ring ring;
 	uint64_t released; /* consumed by the peer; on a plain lane, just sent */
-	uint64_t posted, accepted, granted;
+	uint64_t sent, granted;
+	size_t window;		  /* the most room that there has been */
+	size_t refused;		  /* what the last send left over */
 	uint16_t messages, limit; /* the peer's credit */
 	uint16_t spared;	  /* credits that are never used */
-	uint16_t scarce;	  /* with no more credits than this, small sends are merged */
-	bool filling;		  /* a send is copying without the lock */
 	bool lacked;		  /* the owner waits for room */
-	bool flush_due, flush_timed;
 
 	struct target targets[SLOT_COUNT];
 	uint32_t targets_taken, targets_filled, next_slot;
@@ -94,6 +94,7 @@ struct inbound {
 	/* Only ever exchanged, which orders an arming with the arrivals before and after it. */
 	_Atomic bool armed;
 	uint64_t reported, granted;
+	uint64_t mailed; /* `consumed`, as last written to the peer's mailbox */
 
 	uint64_t grants, grant_ends[SLOT_COUNT];
 	uint16_t credits;		     /* the first limit */
@@ -154,6 +155,7 @@ struct verbs_lane {
 	const char *failure; /* why it is failing, for the log */
 
 	struct verbs_settings settings;
+	uint32_t first_ring; /* bytes each way, on a recoverable lane */
 	bool passive, iwarp;
 	struct wire_hello peer;
 	struct ibv_qp *qp;
@@ -189,8 +191,13 @@ struct verbs_lane {
 	struct verbs_id id; /* holds `cm` once the set-up is over */
 	struct region grown_send, grown_recv;
 	bool send_growth_tried, recv_growth_tried;
-	struct job chores, flush, probe;
+	struct job chores, probe;
 };
+
+static inline size_t size_max(size_t a, size_t b)
+{
+	return a > b ? a : b;
+}
 
 static inline struct verbs_lane *verbs_lane_of(struct lane *lane)
 {
@@ -265,13 +272,19 @@ struct work {
 	bool reads; /* from the peer instead, with no message */
 };
 
-/* Whether one more work fits. On iWARP it is two requests. */
-static inline bool verbs_can_post(const struct verbs_lane *lane)
+/* On iWARP a work is two requests. */
+static inline bool verbs_can_post_many(const struct verbs_lane *lane, uint32_t works)
 {
 	const struct send_queue *queue = &lane->queue;
 
-	return queue->requests - queue->done.requests + 2 <= lane->settings.send_queue &&
-	       queue->marks_made - queue->marks_done < MARK_COUNT && !lane->failing;
+	works += queue->reserved;
+	return queue->requests - queue->done.requests + 2ULL * works <= lane->settings.send_queue &&
+	       queue->marks_made - queue->marks_done + works <= MARK_COUNT && !lane->failing;
+}
+
+static inline bool verbs_can_post(const struct verbs_lane *lane)
+{
+	return verbs_can_post_many(lane, 1);
 }
 
 void verbs_post(struct verbs_lane *lane, struct batch *batch, const struct work *work);
@@ -279,6 +292,8 @@ void verbs_post(struct verbs_lane *lane, struct batch *batch, const struct work 
 void verbs_post_control(struct verbs_lane *lane, struct batch *batch, uint32_t message,
 			const void *payload, uint32_t size, uint64_t offset, bool signalled);
 void verbs_submit(struct verbs_lane *lane, struct batch *batch);
+/* A batch of one. */
+void verbs_post_now(struct verbs_lane *lane, const struct work *work);
 
 static inline uint64_t verbs_peer_table_offset(const struct verbs_lane *lane)
 {
@@ -298,7 +313,7 @@ struct iovec verbs_kept(struct lane *base, uint64_t from);
 bool verbs_is_writable(const struct verbs_lane *lane);
 /* Has the owner woken when there is room, and the rings grown if they are too small. */
 void verbs_await_room(struct verbs_lane *lane);
-void verbs_post_stream(struct verbs_lane *lane, struct batch *batch);
+void verbs_post_notes(struct verbs_lane *lane, struct batch *batch);
 void verbs_take_send_completion(struct verbs_lane *lane);
 bool verbs_take_target(struct verbs_lane *lane, struct wire_buffer buffer);
 bool verbs_take_slots(struct verbs_lane *lane, uint32_t most);
@@ -312,6 +327,8 @@ void verbs_take_early_messages(struct verbs_lane *lane);
 /* Posts the `unposted` receives: 0 or a negative error number. */
 int verbs_post_receives(struct verbs_lane *lane);
 void verbs_post_grants(struct verbs_lane *lane, struct batch *batch);
+/* Writes `consumed` to the peer's mailbox, with no message. */
+void verbs_post_consumed(struct verbs_lane *lane, struct batch *batch, bool signalled);
 
 /* path.c */
 
