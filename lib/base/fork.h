@@ -10,6 +10,7 @@
  * `child` runs.
  */
 enum fork_stage {
+	FORK_HAND_OVER,
 	FORK_DIRECT,
 	FORK_SERVICE,
 	FORK_STREAMS,

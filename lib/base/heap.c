@@ -1,6 +1,7 @@
 #include "base/heap.h"
 
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/io.h"
@@ -61,4 +62,25 @@ void heap_give(void *block)
 		pool_give(pool, header);
 	else
 		pages_give(header, header->size);
+}
+
+/* Each is NULL unless the process has it. tcmalloc and mimalloc define libc's inner names too. */
+#define IF_PRESENT(name) __asm__(name) __attribute__((weak, visibility("default")))
+void *malloc_of_libc(size_t size) IF_PRESENT("__libc_malloc");
+void *calloc_of_libc(size_t count, size_t size) IF_PRESENT("__libc_calloc");
+void sign_of_jemalloc(void) IF_PRESENT("mallctl");
+void sign_of_sanitizer(void) IF_PRESENT("__sanitizer_get_allocated_size");
+extern char has_one_thread IF_PRESENT("__libc_single_threaded");
+
+bool malloc_is_thread_safe(void)
+{
+	static _Atomic int answer; /* 0 until it is known; the first caller's stands */
+
+	/* A program that is not position-independent may have its own address for one of them. */
+	if (!answer)
+		answer = malloc == malloc_of_libc || calloc == calloc_of_libc || sign_of_jemalloc ||
+					 sign_of_sanitizer || (&has_one_thread && !has_one_thread)
+				 ? 1
+				 : -1;
+	return answer > 0;
 }

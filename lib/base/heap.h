@@ -16,3 +16,9 @@ MUST_CHECK void *heap_resize(void *block, size_t size);
 
 /* `block` may be NULL. */
 void heap_give(void *block);
+
+/*
+ * Whether our thread may call libraries that use malloc(): it is a well-known one, or the program
+ * has threads itself. Ask first before any thread of ours has started.
+ */
+bool malloc_is_thread_safe(void);

@@ -7,6 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/private_table.h"
 #include "base/sys.h"
 
 #define LINE_BYTES 1024
@@ -32,17 +33,19 @@ void log_configure(void)
 }
 
 /* The file is opened for each line: no descriptor is held, and rotation needs no signal. */
-static void emit(const char *line, size_t length)
+static int write_to_file(void *line)
 {
-	if (!log_path[0]) {
-		sys_write(STDERR_FILENO, line, length);
-		return;
-	}
 	int fd = sys_open(log_path, O_WRONLY | O_CREAT | O_APPEND | O_NOCTTY | O_NONBLOCK, 0644);
+
 	if (fd < 0)
-		return;
-	sys_write(fd, line, length);
-	sys_close(fd);
+		return fd;
+	sys_write(fd, line, strlen(line));
+	return sys_close(fd);
+}
+
+static int write_to_standard_error(void *line)
+{
+	return (int)sys_write(STDERR_FILENO, line, strlen(line));
 }
 
 void log_line(const char *format, ...)
@@ -64,7 +67,10 @@ void log_line(const char *format, ...)
 		else
 			line[length++] = *c;
 	}
-	line[length++] = '\n';
-	emit(line, length);
+	memcpy(line + length, "\n", sizeof("\n"));
+	if (log_path[0])
+		in_private_table(write_to_file, line);
+	else
+		in_programs_table(write_to_standard_error, line);
 	errno = saved_errno;
 }

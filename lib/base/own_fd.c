@@ -1,36 +1,50 @@
 #include "base/own_fd.h"
 
+#include <limits.h>
 #include <stdatomic.h>
 #include <stdint.h>
 #include <sys/resource.h>
 
+#include "base/pool.h"
+#include "base/private_table.h"
 #include "base/sys.h"
 
 /* Any higher only makes the kernel's table, and so fork(), larger. */
 #define CEILING 4096
 #define HEADROOM 128
+#define BITS_BYTES (OWN_FD_LIMIT / CHAR_BIT)
 
 bool own_fd_claims_devices;
 
-_Atomic uint64_t own_fd_bits[OWN_FD_LIMIT / OWN_FD_WORD_BITS];
-static _Atomic int highest = -1;
+_Atomic uint64_t *_Atomic own_fd_bits;
+_Atomic unsigned own_fd_end;
 
 static uint64_t bit_of(int fd)
 {
 	return UINT64_C(1) << (fd % OWN_FD_WORD_BITS);
 }
 
+static bool has_bits(void)
+{
+	_Atomic uint64_t *none = NULL, *bits = own_fd_bits ? NULL : pages_take(BITS_BYTES);
+
+	if (bits && !atomic_compare_exchange_strong(&own_fd_bits, &none, bits))
+		pages_give((void *)bits, BITS_BYTES);
+	return own_fd_bits;
+}
+
 static int mark(int fd)
 {
 	if (fd < 0)
 		return fd;
-	if (fd >= OWN_FD_LIMIT) {
+	if (fd >= OWN_FD_LIMIT || !has_bits()) {
 		sys_close(fd);
-		return -EMFILE;
+		return fd >= OWN_FD_LIMIT ? -EMFILE : -ENOMEM;
 	}
 	atomic_fetch_or_explicit(&own_fd_bits[fd / OWN_FD_WORD_BITS], bit_of(fd),
 				 memory_order_relaxed);
-	for (int seen = highest; seen < fd && !atomic_compare_exchange_weak(&highest, &seen, fd);)
+	for (unsigned seen = own_fd_end;
+	     seen <= (unsigned)fd && !atomic_compare_exchange_weak(&own_fd_end, &seen, fd + 1);)
 		;
 	return fd;
 }
@@ -39,7 +53,7 @@ static rlim_t descriptor_limit(void)
 {
 	struct rlimit limit = {0};
 
-	getrlimit(RLIMIT_NOFILE, &limit);
+	sys_call(SYS_prlimit64, 0, RLIMIT_NOFILE, NULL, &limit);
 	return limit.rlim_cur;
 }
 
@@ -57,7 +71,7 @@ static int duplicate_high(int fd)
 
 int own_fd(int fd)
 {
-	if (fd < 0)
+	if (fd < 0 || thread_role == THREAD_PRIVATE)
 		return fd;
 	int moved = duplicate_high(fd);
 	if (moved < 0)
@@ -94,7 +108,7 @@ int own_fd_duplicate(int fd)
 
 void own_fd_disown(int fd)
 {
-	if (fd >= 0 && fd < OWN_FD_LIMIT)
+	if (own_fd_is(fd) && thread_role != THREAD_PRIVATE)
 		atomic_fetch_and_explicit(&own_fd_bits[fd / OWN_FD_WORD_BITS], ~bit_of(fd),
 					  memory_order_relaxed);
 }
@@ -109,7 +123,7 @@ void own_fd_close(int fd)
 
 int own_fd_next(int fd)
 {
-	for (int last = highest; fd <= last; fd++)
+	for (int end = (int)own_fd_end; fd < end; fd++)
 		if (own_fd_is(fd))
 			return fd;
 	return -1;

@@ -1,6 +1,8 @@
 /*
  * Descriptors that belong to us and not to the program. They sit high, close on exec, are closed
  * in a forked child, and the preload keeps the program's close() away from them.
+ *
+ * In the private table all descriptors are ours, so own_fd() and own_fd_close() keep no record.
  */
 #pragma once
 
@@ -37,18 +39,19 @@ void own_fd_disown(int fd);
 #define OWN_FD_LIMIT (1 << 20)
 #define OWN_FD_WORD_BITS 64
 
-/* Relaxed throughout: a bit publishes nothing but itself. */
-extern _Atomic uint64_t own_fd_bits[OWN_FD_LIMIT / OWN_FD_WORD_BITS];
+/*
+ * A bit for each number below `own_fd_end`, mapped at first need: loading the end acquires the
+ * map. A bit publishes nothing but itself.
+ */
+extern _Atomic uint64_t *_Atomic own_fd_bits;
+extern _Atomic unsigned own_fd_end;
 
 static inline bool own_fd_is(int fd)
 {
 	unsigned number = (unsigned)fd;
 
-	return number < OWN_FD_LIMIT &&
-	       atomic_load_explicit(&own_fd_bits[number / OWN_FD_WORD_BITS],
-				    memory_order_relaxed) >>
-			       number % OWN_FD_WORD_BITS &
-		       1;
+	return number < own_fd_end &&
+	       own_fd_bits[number / OWN_FD_WORD_BITS] >> number % OWN_FD_WORD_BITS & 1;
 }
 
 /* The lowest descriptor of ours that is at least `fd`, or -1. */

@@ -12,7 +12,7 @@
 #endif
 #define UNSHARE_FIRST 2 /* CLOSE_RANGE_UNSHARE */
 
-_Thread_local enum thread_role thread_role __attribute__((tls_model("initial-exec")));
+_Thread_local enum thread_role thread_role;
 
 static struct table {
 	/* The role that may run. Sequentially consistent, and it carries the fields below it. */
@@ -95,9 +95,11 @@ static void *hold_table(void *kept)
 	thread_settle("rspreload-open");
 	table.thread = gettid();
 	table.is_impossible = !has_table;
-	pass_turn(THREAD_SERVICE);
-	if (has_table)
+	if (has_table) {
+		pass_turn(THREAD_SERVICE);
 		serve_other();
+	}
+	pass_turn(THREAD_SERVICE);
 	return NULL;
 }
 
@@ -115,12 +117,17 @@ int private_table_open(int kept)
 	return 0;
 }
 
+bool private_table_is_open(void)
+{
+	return table.is_open;
+}
+
 pid_t private_table_close(void)
 {
 	if (!table.is_open)
 		return 0;
 	table.is_open = false;
-	pass_turn(THREAD_PRIVATE);
+	call_other(NULL, NULL);
 	return table.thread;
 }
 

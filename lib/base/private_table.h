@@ -24,13 +24,15 @@ int in_private_table(table_fn *function, void *argument);
 /* The way back, from inside such a function. Anywhere else it is a plain call. */
 int in_programs_table(table_fn *function, void *argument);
 
+bool private_table_is_open(void);
+
 enum thread_role {
 	THREAD_OF_PROGRAM,
 	THREAD_SERVICE,
 	THREAD_PRIVATE,
 };
 
-extern _Thread_local enum thread_role thread_role __attribute__((tls_model("initial-exec")));
+extern _Thread_local enum thread_role thread_role;
 
 /* The rest is for service.c, under its lock. */
 
@@ -41,7 +43,7 @@ extern _Thread_local enum thread_role thread_role __attribute__((tls_model("init
  */
 MUST_CHECK int private_table_open(int kept);
 
-/* Has the thread end. Returns its id, or 0 if there was none. */
+/* Service thread only. Has the thread end. Returns its id, or 0 if there was none. */
 pid_t private_table_close(void);
 
 void private_table_forget_in_child(void);

@@ -7,9 +7,7 @@
 #include <sys/prctl.h>
 
 #include "base/guard.h"
-
-/* Enough for loading libibverbs. The default is RLIMIT_STACK, which may be gigabytes. */
-#define STACK_BYTES ((size_t)192 * 1024)
+#include "base/heap.h"
 
 static int add_thread_locals(struct dl_phdr_info *object, size_t size, void *total)
 {
@@ -22,12 +20,14 @@ static int add_thread_locals(struct dl_phdr_info *object, size_t size, void *tot
 
 int thread_start(void *(*run)(void *argument), void *argument)
 {
-	size_t stack_bytes = STACK_BYTES;
+	size_t stack_bytes = THREAD_STACK_BYTES;
 	int saved_errno = errno;
 	pthread_attr_t attributes;
 	sigset_t all, previous;
 	pthread_t thread;
 
+	/* From here on, libc no longer tells whether the program itself has threads. */
+	malloc_is_thread_safe();
 	/* glibc takes the program's thread-local variables out of each stack. */
 	dl_iterate_phdr(add_thread_locals, &stack_bytes);
 	pthread_attr_init(&attributes);

@@ -3,6 +3,9 @@
 
 #include "base/check.h"
 
+/* Enough for loading libibverbs. The default is RLIMIT_STACK, which may be gigabytes. */
+#define THREAD_STACK_BYTES (192UL * 1024)
+
 /*
  * Starts a detached thread, with a small stack and all signals blocked. libc allocates for it, so
  * call this on a thread of the program's. 0 or a negative error number; keeps errno.

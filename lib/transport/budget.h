@@ -1,6 +1,7 @@
 /*
  * What all the lanes of a process may take together. The program's limits were sized for the
- * program, so lanes get a small share of each. Safe from any thread, and under any lock.
+ * program, so lanes get a small share of each. A cgroup's processes divide one share of its
+ * memory. Safe from any thread, and under any lock.
  *
  * A charge is made in any case, and needs its refund. False means that it is past the share.
  */
@@ -11,8 +12,13 @@
 
 #include "base/check.h"
 
-/* Whether RLIMIT_AS has room for our thread, with the arena that malloc() reserves for it. */
 MUST_CHECK bool budget_allows_thread(void);
+
+/* Whether RLIMIT_NPROC and the cgroup have tasks to spare. It reads several files. */
+MUST_CHECK bool budget_allows_threads(void);
+
+/* Whether RLIMIT_AS has this much to spare. */
+MUST_CHECK bool budget_allows_mapping(size_t bytes);
 
 /* Whether address space is limited at all, so that small rings go further. */
 bool budget_is_tight(void);

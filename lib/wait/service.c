@@ -1,7 +1,5 @@
 #include "wait/service.h"
 
-#include <pthread.h>
-#include <signal.h>
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <unistd.h>
@@ -11,6 +9,8 @@
 #include "base/guard.h"
 #include "base/lock.h"
 #include "base/own_fd.h"
+#include "base/private_table.h"
+#include "base/thread.h"
 
 /* Spares a program that opens one connection after another a new thread for each. */
 #define LINGER SECOND
@@ -31,7 +31,7 @@ static struct {
 	struct lock lock;
 	unsigned holds;
 	bool running, asleep, hurried, stays;
-	pid_t thread;
+	pid_t threads[2]; /* ours and the private table's, once they have begun to end */
 	int epoll_fd;
 	_Atomic int wake_fd;
 	_Atomic bool has_descriptors; /* this and wake_fd are also read without the lock */
@@ -42,11 +42,9 @@ static struct {
 	bool wants_round, is_on_round; /* for its next sleep, and for this one */
 } service;
 
-static _Thread_local bool is_service_thread __attribute__((tls_model("initial-exec")));
-
 bool service_is_current(void)
 {
-	return is_service_thread;
+	return thread_role != THREAD_OF_PROGRAM;
 }
 
 static void unlock_and_wake(void)
@@ -145,19 +143,19 @@ static void close_descriptors(void)
 static void *serve(void *unused)
 {
 	(void)unused;
-	is_service_thread = true;
-	guard_enter();
-	pthread_setname_np(pthread_self(), "rspreload");
+	thread_role = THREAD_SERVICE;
+	thread_settle("rspreload");
 	service.starting = false;
 
 	lock_acquire(&service.lock);
-	service.thread = gettid();
 	do {
 		gather_jobs();
 		run_jobs(&service.queue);
 		if (!service.queue.first && !clock_until(stop_time()))
 			run_jobs(&service.cleanups);
 	} while (service.queue.first || service.cleanups.first || clock_until(stop_time()));
+	service.threads[0] = gettid();
+	service.threads[1] = private_table_close();
 	close_descriptors();
 	service.running = service.hurried = service.stays = false;
 	lock_release(&service.lock);
@@ -175,48 +173,24 @@ static int open_descriptors(void)
 	return service_watch(service.wake_fd, EPOLLIN, NULL);
 }
 
-static int spawn_thread(void)
-{
-	int saved_errno = errno;
-	sigset_t all, previous;
-	pthread_t thread;
-
-	sigfillset(&all);
-	pthread_sigmask(SIG_SETMASK, &all, &previous);
-	service.starting = true;
-	int error = pthread_create(&thread, NULL, serve, NULL);
-	pthread_sigmask(SIG_SETMASK, &previous, NULL);
-	if (error)
-		service.starting = false;
-	else
-		pthread_detach(thread);
-	errno = saved_errno;
-	return -error;
-}
-
 /* The kernel counts a thread for a moment after it has returned, so ask the kernel. */
 static bool is_leaving(void)
 {
-	if (service.running || !service.thread)
-		return false;
-	if (sys_call(SYS_tgkill, getpid(), service.thread, 0) != 0)
-		service.thread = 0;
-	return service.thread != 0;
+	for (size_t i = 0; i < ARRAY_SIZE(service.threads); i++)
+		if (service.threads[i] && sys_call(SYS_tgkill, getpid(), service.threads[i], 0))
+			service.threads[i] = 0;
+	return service.threads[0] || service.threads[1];
 }
 
-/*
- * A thread may be inside the allocator as it starts or ends. A program that has no threads of its
- * own may use an allocator whose locks do not survive fork().
- */
+/* libc and the sanitizers take locks as a thread starts or ends, which a fork would copy. */
 static void await_steady_thread(void)
 {
 	uint64_t deadline = clock_after(STEADYING_LIMIT);
 
 	while ((service.starting || is_leaving()) && clock_until(deadline))
 		clock_sleep(LOOK_INTERVAL);
-	/* If the id is still there, it has gone to a thread of the program's. */
-	if (!service.running)
-		service.thread = 0;
+	/* An id that is still there has gone to a thread of the program's. */
+	service.threads[0] = service.threads[1] = 0;
 }
 
 static int start(void)
@@ -224,10 +198,13 @@ static int start(void)
 	await_steady_thread();
 	int error = open_descriptors();
 
+	service.starting = true;
 	if (!error)
-		error = spawn_thread();
-	if (error)
+		error = thread_start(serve, NULL);
+	if (error) {
+		service.starting = false;
 		close_descriptors();
+	}
 	service.has_descriptors = service.running = !error;
 	return error;
 }
@@ -239,6 +216,22 @@ int service_hold(void)
 	if (!error)
 		service.holds++;
 	lock_release(&service.lock);
+	return error;
+}
+
+int service_hold_with_table(void)
+{
+	int error = service_hold();
+
+	if (error)
+		return error;
+	lock_acquire(&service.lock);
+	error = private_table_open(service.epoll_fd);
+	/* A thread that can do nothing must not keep its place under a limit on processes. */
+	service.hurried |= error != 0;
+	lock_release(&service.lock);
+	if (error)
+		service_release();
 	return error;
 }
 
@@ -389,7 +382,7 @@ int service_call(int (*function)(void *argument), void *argument)
 {
 	struct call call = {.job.run = run_call, .function = function, .argument = argument};
 
-	if (is_service_thread)
+	if (service_is_current())
 		return function(argument);
 	int error = service_hold();
 	if (error)
@@ -418,6 +411,18 @@ bool service_stop(uint64_t deadline)
 		clock_sleep(LOOK_INTERVAL);
 	}
 	return true;
+}
+
+void service_reserve_number(int fd, int target)
+{
+	if (!service.has_descriptors || service_is_current() || fork_memory_is_borrowed())
+		return;
+	guard_enter();
+	lock_acquire(&service.busy);
+	if (sys_fcntl(target, F_GETFD, 0) == -EBADF)
+		sys_call(SYS_dup3, fd, target, O_CLOEXEC);
+	lock_release(&service.busy);
+	guard_leave();
 }
 
 static void pause_for_fork(void)
@@ -453,6 +458,7 @@ static void forget_in_child(void)
 	empty(&service.timers);
 	empty(&service.cleanups);
 	service = (__typeof__(service)){0};
+	private_table_forget_in_child();
 }
 
 __attribute__((constructor)) static void register_fork_hooks(void)

@@ -1,5 +1,5 @@
 /*
- * Our one thread. It runs jobs, one at a time, with all signals blocked. It starts at the first
+ * Our service thread. It runs jobs, one at a time, with all signals blocked. It starts at the first
  * hold and goes, with its descriptors, a little after the last. A forked child starts without it:
  * no hold, job or watch is inherited.
  */
@@ -19,6 +19,8 @@ struct job {
 
 /* 0, or a negative error number if the thread cannot start. */
 int service_hold(void);
+/* The same, for jobs that need the private table (private_table.h). It lasts as the thread does. */
+int service_hold_with_table(void);
 void service_release(void);
 
 /* Whether a running thread stays on without a hold. service_stop() ends it all the same. */
@@ -62,3 +64,9 @@ void service_on_stop(struct job *cleanup);
 
 /* Waits until the thread has gone, which needs every hold released. False at the deadline. */
 bool service_stop(uint64_t deadline);
+
+/*
+ * Before the program's dup2(): puts `fd` at `target` if that number is free. A job that opens a
+ * device has the lowest number for a moment, and would go on to close what dup2() put there.
+ */
+void service_reserve_number(int fd, int target);

@@ -31,6 +31,7 @@ static struct sources {
 	/* Copies for readers without the lock. A stale one costs a needless look and no more. */
 	_Atomic int fds[SOURCE_LIMIT];
 	_Atomic size_t count, pollable;
+	_Atomic bool is_prepared;
 
 	/*
 	 * Guards who watches. Taken under any lock but the service's and a waiter's. The atomic
@@ -389,7 +390,6 @@ static void end_change(size_t count)
 	}
 	sources.count = count;
 	sources.pollable = pollable;
-	waiter_keep_spares(count);
 	attach();
 	if (sources.watcher)
 		waiter_wake(sources.watcher);
@@ -405,6 +405,24 @@ static void end_change(size_t count)
 	lock_release(&sources.lock);
 }
 
+static void close_wake_fds(struct job *job)
+{
+	(void)job;
+	sources.is_prepared = false;
+	waiter_keep_spares(false);
+}
+
+void sources_prepare(void)
+{
+	static struct job cleanup = {.run = close_wake_fds};
+
+	lookout_prepare();
+	if (atomic_exchange(&sources.is_prepared, true))
+		return;
+	waiter_keep_spares(true);
+	service_on_stop(&cleanup);
+}
+
 int source_add(struct source *source)
 {
 	size_t count = sources.count;
@@ -412,7 +430,7 @@ int source_add(struct source *source)
 	INVARIANT(service_is_current());
 	if (count == SOURCE_LIMIT)
 		return -ENOSPC;
-	lookout_prepare();
+	sources_prepare();
 	begin_change();
 	sources.all[count] = source;
 	end_change(count + 1);

@@ -36,6 +36,9 @@ struct source {
 	void (*arm)(struct source *source);
 };
 
+/* Makes the descriptors that sleepers will need. Any thread, with a hold on the service thread. */
+void sources_prepare(void);
+
 /* Service thread only. No function of the source runs after source_remove(). */
 MUST_CHECK int source_add(struct source *source);
 void source_remove(struct source *source);

@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/fork.h"
 #include "base/guard.h"
+#include "base/private_table.h"
 #include "base/text.h"
 #include "core/next.h"
 #include "core/process.h"
@@ -62,7 +63,7 @@ static bool only_ours_is_left(void)
 	char status[4096];
 
 	return strstr(text_file_read("/proc/self/status", status, sizeof(status)),
-		      "\nThreads:\t2\n");
+		      private_table_is_open() ? "\nThreads:\t3\n" : "\nThreads:\t2\n");
 }
 
 static void *exit_in_own_thread(void *unused)
@@ -113,7 +114,7 @@ void exit_keep_our_thread(void)
 	if (fork_memory_is_borrowed() || guard_is_in_handler())
 		return;
 	guard_enter();
-	if (may_have_lanes() && service_hold() == 0) {
+	if (may_have_lanes() && service_hold_with_table() == 0) {
 		/* Set first, so that a main thread that ends just now cannot be missed. */
 		service_set_staying(true);
 		if (main_thread_has_ended == fork_memory_owner())

@@ -1,9 +1,13 @@
 /* Calls that change what the process may do, and that our thread or lanes would not survive. */
 #include "libc/privileges.h"
 
+#include <linux/capability.h>
 #include <linux/seccomp.h>
+#include <sys/fsuid.h>
 
 #include "base/fork.h"
+#include "base/guard.h"
+#include "base/private_table.h"
 #include "core/next.h"
 #include "core/sandbox/mark.h"
 #include "core/sandbox/sandbox.h"
@@ -11,8 +15,77 @@
 #include "libc/release.h"
 #include "stream/stream.h"
 #include "transport/budget.h"
+#include "wait/service.h"
 
+#ifndef SYS_landlock_restrict_self
+#define SYS_landlock_restrict_self 446
+#endif
+
+/* libc changes these in every thread, ours included. */
 #define AS_ANOTHER_USER(call) (release_verbs_lanes(), call)
+
+/*
+ * The kernel changes a right in the calling thread alone. Our threads must not keep more, and libc
+ * aborts if a later change succeeds in only some threads. So ours end, and when lanes return they
+ * start anew from a thread of the program's.
+ */
+static void step_aside(void)
+{
+	if (service_writable_fd() >= 0 && !guard.depth)
+		release_everything(REASON_CREDENTIALS);
+}
+
+static bool prctl_changes_rights(int option, unsigned long argument)
+{
+	return option == PR_SET_KEEPCAPS || option == PR_SET_SECUREBITS ||
+	       option == PR_CAPBSET_DROP ||
+	       (option == PR_CAP_AMBIENT && argument != PR_CAP_AMBIENT_IS_SET);
+}
+
+void before_rights_change(long number, const long *arguments)
+{
+	switch (number) {
+	case SYS_setfsuid:
+	case SYS_setfsgid:
+		/* That is how a program asks for the present value. */
+		if ((uid_t)arguments[0] != (uid_t)-1)
+			step_aside();
+		break;
+	case SYS_setuid:
+	case SYS_setgid:
+	case SYS_setreuid:
+	case SYS_setregid:
+	case SYS_setresuid:
+	case SYS_setresgid:
+	case SYS_setgroups:
+	case SYS_capset:
+	case SYS_landlock_restrict_self:
+		step_aside();
+		break;
+	default:
+		break;
+	}
+}
+
+WRAPPER int setfsuid(uid_t user)
+{
+	before_rights_change(SYS_setfsuid, &(long){user});
+	return (int)sys_call(SYS_setfsuid, user);
+}
+
+WRAPPER int setfsgid(gid_t group)
+{
+	before_rights_change(SYS_setfsgid, &(long){group});
+	return (int)sys_call(SYS_setfsgid, group);
+}
+
+int capset(cap_user_header_t header, cap_user_data_t data);
+
+WRAPPER int capset(cap_user_header_t header, cap_user_data_t data)
+{
+	step_aside();
+	return (int)with_errno(sys_call(SYS_capset, header, data));
+}
 
 WRAPPER int setuid(uid_t user)
 {
@@ -129,6 +202,27 @@ void before_filter(long number, const struct sock_fprog *filter)
 	mark_if_needed(number, filter);
 }
 
+static int forgo_new_privileges(void *unused)
+{
+	(void)unused;
+	return (int)sys_call(SYS_prctl, PR_SET_NO_NEW_PRIVS, true);
+}
+
+static int forgo_in_both_threads(void *unused)
+{
+	return forgo_new_privileges(unused) | in_private_table(forgo_new_privileges, unused);
+}
+
+/* Our threads need not end for this one, and under haproxy's limits they could not start again. */
+static void pass_on_no_new_privileges(void)
+{
+	if (service_writable_fd() < 0 || guard.depth || fork_memory_is_borrowed())
+		return;
+	guard_enter();
+	service_call(forgo_in_both_threads, NULL);
+	guard_leave();
+}
+
 WRAPPER int prctl(int option, ...)
 {
 	unsigned long a[4];
@@ -143,5 +237,9 @@ WRAPPER int prctl(int option, ...)
 		before_filter(SYS_prctl, NULL);
 	else if (option == PR_SET_SECCOMP && a[0] == SECCOMP_MODE_FILTER && a[1])
 		before_filter(SYS_prctl, (void *)a[1]); /* NOLINT(performance-no-int-to-ptr) */
+	else if (option == PR_SET_NO_NEW_PRIVS)
+		pass_on_no_new_privileges();
+	else if (prctl_changes_rights(option, a[0]))
+		step_aside();
 	return NEXT(prctl)(option, a[0], a[1], a[2], a[3]);
 }

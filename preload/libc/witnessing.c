@@ -10,6 +10,18 @@
 
 #define PARTS_AT_ONCE 64
 
+static void tell_witness(void (*step)(struct witness *witness, int fd), int fd)
+{
+	int saved_errno = errno;
+	struct endpoint *endpoint = lookup_begin(fd);
+
+	if (stream_of(endpoint))
+		step(stream_witness(stream_of(endpoint)), fd);
+	if (endpoint)
+		lookup_end(endpoint);
+	errno = saved_errno;
+}
+
 static bool may_share_memory(const struct address *peer)
 {
 	const struct route *route = rules_match(process_rules(), ROLE_CONNECT, peer, peer);
@@ -17,31 +29,14 @@ static bool may_share_memory(const struct address *peer)
 	return route && route->action == RULE_AUTO && route->via != VIA_VERBS;
 }
 
-typedef void witness_step_fn(struct witness *witness, int fd, const struct address *peer);
-
-static void tell_witness(witness_step_fn *step, int fd, const struct address *peer)
-{
-	int saved_errno = errno;
-	struct endpoint *endpoint = lookup_begin(fd);
-
-	if (stream_of(endpoint))
-		step(stream_witness(stream_of(endpoint)), fd, peer);
-	if (endpoint)
-		lookup_end(endpoint);
-	errno = saved_errno;
-}
-
 int connect_with_witness(int fd, const struct sockaddr *to, socklen_t length)
 {
 	struct address peer;
 
-	if (!directory_is_in_use() || !address_from_socket(&peer, to, length) ||
-	    !may_share_memory(&peer))
-		return NEXT(connect)(fd, to, length);
-	tell_witness(witness_begin_connect, fd, &peer);
-	int result = NEXT(connect)(fd, to, length);
-	tell_witness(witness_end_connect, fd, &peer);
-	return result;
+	if (directory_is_in_use() && address_from_socket(&peer, to, length) &&
+	    may_share_memory(&peer))
+		tell_witness(witness_connect, fd);
+	return NEXT(connect)(fd, to, length);
 }
 
 /* As the program's own call would have: blocking if that would, and stopping at a short send. */
@@ -101,27 +96,17 @@ bool error_queue_is_ours(struct endpoint *endpoint, int fd)
 	return stream_of(endpoint) && witness_clear_errors(stream_witness(stream_of(endpoint)), fd);
 }
 
-static void stop(struct witness *witness, int fd, const struct address *peer)
-{
-	(void)peer;
-	witness_stop(witness, fd);
-}
-
 void witness_note_option(int fd, int level, int name)
 {
 	if (level == SOL_SOCKET &&
 	    (name == SO_TIMESTAMPING || name == SO_TIMESTAMPING_NEW || name == SO_ZEROCOPY))
-		tell_witness(stop, fd, NULL);
+		tell_witness(witness_stop, fd);
+	if (level == IPPROTO_TCP && name == TCP_SAVE_SYN)
+		witness_leave_syns();
 }
 
 bool witness_get_option(int fd, int level, int name, void *value, socklen_t *length, int *result)
 {
-	struct endpoint *endpoint =
-		level == IPPROTO_TCP && name == TCP_SAVED_SYN ? lookup_begin(fd) : NULL;
-	bool answers = stream_of(endpoint) &&
-		       witness_give_syn(stream_witness(stream_of(endpoint)), value, length, result);
-
-	if (endpoint)
-		lookup_end(endpoint);
-	return answers;
+	(void)fd, (void)level, (void)name, (void)value, (void)length, (void)result;
+	return false;
 }

@@ -8,6 +8,7 @@
 
 #include "base/clock.h"
 #include "base/own_fd.h"
+#include "base/private_table.h"
 #include "core/directory.h"
 #include "peer/shm_pairing.h"
 #include "peer/witness.h"
@@ -18,6 +19,9 @@
 
 /* Each exchange lets a stranger test one guess, and costs us two multiplications. */
 #define EXCHANGE_LIMIT 6
+/* After so many that have failed, over all its attempts, a connection stays out of the directory.
+ */
+#define GUESS_LIMIT 12
 /* How long a caller that says nothing may keep the next one waiting. */
 #define CALLER_PATIENCE (300 * MILLISECOND)
 #define SWEEP_INTERVAL (10 * SECOND)
@@ -28,6 +32,7 @@ struct attempt {
 	struct socket_file file;     /* the listener's, or the one that was called last */
 	bool file_is_wrong;	     /* it is another connection's offer */
 	struct local_proof proof;
+	bool has_secret;
 	unsigned exchanges;
 	uint64_t spoke_at; /* 0 until our first message on this socket */
 	int handle;	   /* the other end's, while `has_handle` */
@@ -49,27 +54,43 @@ static int blame_directory(struct pairing *pairing, int error)
 	return is_shortage ? error : give_up(pairing, REASON_BAD_DIRECTORY);
 }
 
-/*
- * -ECONNREFUSED while this end does not know enough. The secret changes at the client's first send.
- */
-static int learn_secret(struct pairing *pairing)
+/* -ECONNREFUSED until the client has sent. */
+static int read_secret(void *argument)
 {
+	struct pairing *pairing = argument;
 	struct attempt *attempt = pairing->state;
 	struct local_secret *secret = &attempt->proof.secret;
+	const struct route *route = pairing->route;
+	int error = witness_tell(pairing->witness, pairing->leg, pairing->offers, secret);
 
-	if (secret->kind == SECRET_SEQUENCE)
-		return 0;
-	int error = witness_tell(pairing->witness, pairing->leg, pairing->offers,
-				 pairing->offers ? &pairing->local : &pairing->peer, secret);
 	if (error == -EAGAIN) {
 		/* To a server, such a client looks like one without the preload. */
 		if (pairing->offers)
 			pairing->setback = REASON_UNPROVED;
 		return -ECONNREFUSED;
 	}
-	if (!error && pairing->setback == REASON_UNPROVED)
+	if (error)
+		return give_up(pairing, REASON_UNPROVED);
+	if (/*NK*/ false && route->key_kind != KEY_SECRET)
+		return give_up(pairing, REASON_NO_KEY);
+	if (/*NK*/ false)
+		memcpy(secret->key, route->key, sizeof(secret->key));
+	else if (local_secret_bits(secret, (uint32_t)(clock_now() / MILLISECOND)) <
+		 LOCAL_FEWEST_BITS)
+		return give_up(pairing, REASON_WEAK_PROOF);
+	if (pairing->setback == REASON_UNPROVED)
 		pairing->setback = REASON_PEER_SILENT;
-	return error ? give_up(pairing, REASON_UNPROVED) : 0;
+	attempt->has_secret = true;
+	return 0;
+}
+
+static int learn_secret(struct pairing *pairing)
+{
+	struct attempt *attempt = pairing->state;
+
+	if (pairing->witness->guesses >= GUESS_LIMIT)
+		return give_up(pairing, REASON_WRONG_PROOF);
+	return attempt->has_secret ? 0 : in_programs_table(read_secret, pairing);
 }
 
 static void withdraw(struct pairing *pairing)
@@ -108,14 +129,15 @@ static int take_name(struct pairing *pairing, int directory, const char *name)
 
 	if (fd < 0)
 		return fd;
-	int handle = meeting_bind_file(fd, directory, name);
-	if (handle == -EADDRINUSE && directory_entry_is_stale(directory, name) &&
+	int error = meeting_bind(fd, directory, name);
+	if (error == -EADDRINUSE && directory_entry_is_stale(directory, name) &&
 	    sys_call(SYS_unlinkat, directory, name, 0) == 0)
-		handle = meeting_bind_file(fd, directory, name);
-	if (handle < 0)
-		return handle;
+		error = meeting_bind(fd, directory, name);
+	if (error)
+		return error;
 	memcpy(attempt->name, name, sizeof(attempt->name));
-	int error = shm_pairing_listen(pairing);
+	int handle = meeting_open_to_all(directory, name);
+	error = handle < 0 ? handle : shm_pairing_listen(pairing);
 	if (!error)
 		error = check_file_is_ours(attempt, handle);
 	own_fd_close(handle);
@@ -133,7 +155,6 @@ static int publish(struct pairing *pairing, const char *name)
 		directory_sweep(directory);
 		next_sweep = clock_after(SWEEP_INTERVAL);
 	}
-	withdraw(pairing);
 	int error = take_name(pairing, directory, name);
 	if (error)
 		withdraw(pairing);
@@ -149,17 +170,15 @@ static int open_offer(struct pairing *pairing)
 
 	if (error == -ECANCELED)
 		return error;
-	if (error)
-		withdraw(pairing);
-	else
+	if (!error && !attempt->name[0]) {
 		local_proof_name(&attempt->proof.secret, name);
-	if (!error && strcmp(name, attempt->name) != 0)
 		error = publish(pairing, name);
+	}
 	if (error && error != -ECONNREFUSED && error != -EADDRINUSE)
 		return blame_directory(pairing, error);
 	if (error == -EADDRINUSE)
 		pairing->setback = REASON_BAD_DIRECTORY;
-	if (error || attempt->proof.secret.kind != SECRET_SEQUENCE)
+	if (error)
 		pairing_retry(pairing);
 	return error ? -EAGAIN : 0;
 }
@@ -283,6 +302,7 @@ static int check_claim(struct pairing *pairing)
 		return wait_for_caller(pairing);
 	if (error)
 		return error;
+	pairing->witness->guesses++;
 	enum reason objection = local_proof_finish(proof, &reply);
 	if (objection)
 		return turn_away(pairing, objection);
@@ -304,6 +324,7 @@ static int answer_hello(struct pairing *pairing)
 	enum reason objection = local_proof_answer(&attempt->proof, &hello, &reply);
 	if (objection)
 		return turn_away(pairing, objection);
+	pairing->witness->guesses++;
 	return send_with_handle(pairing, &reply, sizeof(reply));
 }
 
@@ -341,6 +362,7 @@ static void equip(struct pairing *pairing, struct lane *lane)
 	struct attempt *attempt = pairing->state;
 	struct bell *bell = shm_lane_bell(lane);
 
+	pairing->witness->guesses--;
 	bell->line = bell_line_share(attempt->line, bell->peer.name);
 	attempt->line = NULL;
 }
@@ -349,17 +371,15 @@ static void hung_up(struct pairing *pairing)
 {
 	struct attempt *attempt = pairing->state;
 
-	if (attempt->has_handle && sys_fcntl(attempt->handle, F_GETFL, 0) & O_PATH)
-		own_fd_close(attempt->handle);
-	else if (attempt->has_handle)
-		foreign_close(attempt->handle);
+	if (attempt->has_handle)
+		foreign_close_handle(attempt->handle);
 	bell_line_put(attempt->line);
 	attempt->line = NULL;
 	attempt->has_handle = false;
 	attempt->spoke_at = 0;
 }
 
-static const struct venue venue = {
+static const struct shm_way way = {
 	.attempt_bytes = sizeof(struct attempt),
 	.listen = open_offer,
 	.call = call_offer,
@@ -373,7 +393,7 @@ static void step(struct pairing *pairing)
 {
 	if (!pairing->state && pairing->offers)
 		witness_ask(pairing->witness, false);
-	shm_pairing_step(pairing, &venue);
+	shm_pairing_step(pairing, &way);
 }
 
 /* A packet that went between our count and the stamp would have spoilt the numbers. */
@@ -381,7 +401,7 @@ static void release(struct pairing *pairing, enum reason outcome)
 {
 	if (pairing->offers && outcome == REASON_WRONG_PROOF)
 		witness_ask(pairing->witness, true);
-	shm_pairing_release(pairing, &venue);
+	shm_pairing_release(pairing, outcome);
 }
 
 const struct pairing_method directory_pairing = {.step = step, .release = release};

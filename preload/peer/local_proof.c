@@ -9,8 +9,15 @@
 #include <string.h>
 
 #define MAGIC "rsdp"
-#define VERSION 1
-#define PORT_NAME_MASK 0xfff
+#define VERSION 2
+
+/* The name shows half of the sequence number, and the hello the timestamp's low bits. */
+#define SEQUENCE_BITS 16
+#define CLOCK_BITS 24
+#define IDENTIFICATION_BITS 16
+#define FLOW_LABEL_BITS 20
+/* Milliseconds. A timestamp so near the uptime has no random offset: tcp_timestamps is 2. */
+#define NEAR_UPTIME (1U << 24)
 
 enum label {
 	LABEL_CLAIM = 1,
@@ -22,15 +29,18 @@ _Static_assert(LOCAL_PROOF_WORD_BYTES == crypto_core_ristretto255_BYTES, "");
 _Static_assert(LOCAL_PROOF_WORD_BYTES == crypto_auth_hmacsha256_BYTES, "");
 _Static_assert(LOCAL_PROOF_WORD_BYTES == crypto_auth_hmacsha256_KEYBYTES, "");
 
-/*
- * The sequence number's low bits are the finest clock, and the hardest to guess: they stay hidden.
- */
+unsigned local_secret_bits(const struct local_secret *secret, uint32_t uptime)
+{
+	bool hides_clock = secret->clock && uptime - secret->clock >= NEAR_UPTIME;
+	unsigned label = secret->is_v4 ? IDENTIFICATION_BITS : secret->label ? FLOW_LABEL_BITS : 0;
+
+	return SEQUENCE_BITS + (hides_clock ? CLOCK_BITS : 0) + label;
+}
+
+/* The sequence number's low bits are the hardest to guess, so they stay hidden. */
 void local_proof_name(const struct local_secret *secret, char name[LOCAL_NAME_BYTES])
 {
-	bool by_sequence = secret->kind == SECRET_SEQUENCE;
-	uint32_t bits = by_sequence ? secret->sequence >> 16 : secret->client.port & PORT_NAME_MASK;
-
-	(void)snprintf(name, LOCAL_NAME_BYTES, "offer-%c%04x", by_sequence ? 's' : 'p', bits);
+	(void)snprintf(name, LOCAL_NAME_BYTES, "offer-s%04x", secret->sequence >> SEQUENCE_BITS);
 }
 
 /* Both ends run on one kernel, so numbers are in its byte order. */
@@ -39,24 +49,20 @@ static void derive_generator(const struct local_proof *proof,
 {
 	static const uint8_t context[] = "rspreload local pairing";
 	const struct local_secret *secret = &proof->secret;
-	uint8_t kind = proof->hello.kind, digest[crypto_hash_sha512_BYTES];
+	uint8_t digest[crypto_hash_sha512_BYTES];
 	const uint64_t numbers[] = {
-		kind,
 		proof->device,
 		proof->inode,
-		secret->clock -
-			((secret->clock - proof->hello.clock_bits) & local_clock_tolerance(kind)),
-		kind == SECRET_SEQUENCE ? secret->sequence : secret->client.port,
-		kind == SECRET_SEQUENCE ? secret->label : 0,
+		secret->clock - ((secret->clock - proof->hello.clock_bits) & LOCAL_CLOCK_TOLERANCE),
+		secret->sequence,
+		secret->label,
 	};
 	crypto_hash_sha512_state state;
 
 	crypto_hash_sha512_init(&state);
 	crypto_hash_sha512_update(&state, context, sizeof(context));
 	crypto_hash_sha512_update(&state, (const uint8_t *)numbers, sizeof(numbers));
-	if (kind == SECRET_ADDRESS)
-		crypto_hash_sha512_update(&state, secret->client.host.s6_addr,
-					  sizeof(secret->client.host));
+	crypto_hash_sha512_update(&state, secret->key, sizeof(secret->key));
 	crypto_hash_sha512_final(&state, digest);
 	crypto_core_ristretto255_from_hash(generator, digest);
 }
@@ -96,17 +102,9 @@ static void sign(const struct local_proof *proof, const uint8_t key[LOCAL_PROOF_
 void local_proof_begin(struct local_proof *proof)
 {
 	proof->hello = (struct local_hello){
-		.version = VERSION,
-		.kind = (uint8_t)proof->secret.kind,
-		.clock_bits = proof->secret.clock & local_clock_tolerance(proof->secret.kind)};
+		.version = VERSION, .clock_bits = proof->secret.clock & LOCAL_CLOCK_TOLERANCE};
 	memcpy(proof->hello.magic, MAGIC, sizeof(proof->hello.magic));
 	make_point(proof, proof->hello.point);
-}
-
-/* Once the client has sent, the lesser secrets no longer count. */
-static bool takes_kind(const struct local_secret *secret, uint8_t kind)
-{
-	return kind == secret->kind || (secret->kind == SECRET_PORT && kind == SECRET_ADDRESS);
 }
 
 enum reason local_proof_answer(struct local_proof *proof, const struct local_hello *hello,
@@ -118,7 +116,7 @@ enum reason local_proof_answer(struct local_proof *proof, const struct local_hel
 		return REASON_WRONG_PROOF;
 	if (hello->version != VERSION)
 		return REASON_PEER_VERSION;
-	if (!takes_kind(&proof->secret, hello->kind) || !multiply(proof, hello->point, key))
+	if (!multiply(proof, hello->point, key))
 		return REASON_WRONG_PROOF;
 	proof->hello = *hello;
 	make_point(proof, reply->point);

@@ -11,7 +11,8 @@
  */
 #pragma once
 
-#include "base/address.h"
+#include <stdint.h>
+
 #include "base/check.h"
 #include "core/status/reason.h"
 
@@ -19,33 +20,28 @@
 #define LOCAL_PROOF_WORD_BYTES 32
 #define LOCAL_NAME_BYTES sizeof("offer-s0000")
 
-/* Which members count, besides the clock. */
-enum secret_kind {
-	SECRET_SEQUENCE = 1, /* the sequence number and the label: the client has sent */
-	SECRET_PORT,	     /* the client's port */
-	SECRET_ADDRESS,	     /* its address and port; a claim for SECRET_PORT takes this too */
-};
+/* The floor: with fewer bits hidden from a stranger, and no key, a connection stays on TCP. */
+#define LOCAL_FEWEST_BITS 32
 
 /*
- * By how many ticks, since a thread can be held up on its way into connect(). It is also the mask
- * of the bits that the hello shows, to which the claim rounds its own. A lesser secret spares
- * fewer.
+ * By how many ticks the offer's clock may be too low, since a thread can be held up on its way into
+ * connect(). It is also the mask of the bits that the hello shows, to which the claim rounds.
  */
-static inline uint32_t local_clock_tolerance(enum secret_kind kind)
-{
-	return kind == SECRET_SEQUENCE ? 255 : 31;
-}
+#define LOCAL_CLOCK_TOLERANCE 255
 
-/* What the client's SYN held. */
+/* What the client's SYN held, and the key that the rule names, or zeros. */
 struct local_secret {
-	enum secret_kind kind;
+	bool is_v4;
 	uint32_t sequence, label;
-	uint32_t clock; /* its timestamp; the offer's may be too low */
-	struct address client;
+	uint32_t clock; /* its timestamp, or 0 */
+	uint8_t key[LOCAL_PROOF_WORD_BYTES];
 };
 
+/* How many bits of the SYN stay hidden. `uptime` is the monotonic clock, in milliseconds. */
+unsigned local_secret_bits(const struct local_secret *secret, uint32_t uptime);
+
 struct local_hello {
-	uint8_t magic[4], version, kind, clock_bits, reserved;
+	uint8_t magic[4], version, clock_bits, reserved[2];
 	uint8_t point[LOCAL_PROOF_WORD_BYTES];
 };
 

@@ -38,8 +38,9 @@ static bool read_ipv4(struct packet *packet, struct cursor *cursor)
 	if (!peek(cursor, &header, sizeof(header)) || header.version != IPVERSION)
 		return false;
 	size_t size = (size_t)header.ihl * WORD_BYTES;
-	*packet =
-		(struct packet){.is_v4 = true, .hop_limit = header.ttl, .label = ntohs(header.id)};
+	*packet = (struct packet){.is_v4 = true,
+				  .destination.s6_addr32 = {0, 0, htonl(0xffff), header.daddr},
+				  .label = ntohs(header.id)};
 	return header.protocol == IPPROTO_TCP && size >= sizeof(header) && skip(cursor, size);
 }
 
@@ -51,7 +52,7 @@ static bool read_ipv6(struct packet *packet, struct cursor *cursor)
 	if (!peek(cursor, &header, sizeof(header)) || header.ip6_vfc >> 4 != 6)
 		return false;
 	skip(cursor, sizeof(header));
-	*packet = (struct packet){.hop_limit = header.ip6_hlim,
+	*packet = (struct packet){.destination = header.ip6_dst,
 				  .label = ntohl(header.ip6_flow) & FLOW_LABEL_MASK};
 	uint8_t next = header.ip6_nxt;
 	while ((next == IPPROTO_HOPOPTS || next == IPPROTO_ROUTING || next == IPPROTO_DSTOPTS) &&

@@ -3,6 +3,7 @@
  */
 #pragma once
 
+#include <netinet/in.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -14,8 +15,8 @@
 
 struct packet {
 	bool is_v4, is_syn;
-	uint8_t hop_limit;
-	uint32_t label; /* IPv4's identification, or IPv6's flow label */
+	struct in6_addr destination; /* IPv4 in its mapped form */
+	uint32_t label;		     /* IPv4's identification, or IPv6's flow label */
 	uint32_t sequence;
 	uint32_t timestamp; /* the sender's, or 0 */
 };

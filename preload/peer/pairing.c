@@ -2,14 +2,21 @@
 #include "peer/pairing.h"
 
 #include <string.h>
+#include <sys/stat.h>
 #include <sys/utsname.h>
 
 #include "base/clock.h"
 #include "base/fork.h"
-#include "base/own_fd.h"
+#include "base/heap.h"
+#include "base/thread.h"
 #include "core/directory.h"
 #include "core/sandbox/sandbox.h"
+#include "peer/witness.h"
+#include "transport/budget.h"
+#include "transport/shm/doorbell.h"
+#include "transport/shm/meeting.h"
 #include "transport/shm/socket_owner.h"
+#include "wait/source.h"
 
 /* That of RHEL 8. A switch relies on TCP's byte counts, which older ones lack or may keep
  * otherwise. */
@@ -27,6 +34,11 @@
 #define OFFER_INTERVAL (2 * MILLISECOND)
 #define OFFER_BURST 512
 #define OFFERS_AT_ONCE 8
+#define ARENA_BYTES (64UL * 1024 * 1024)
+
+#ifndef SO_BINDTOIFINDEX
+#define SO_BINDTOIFINDEX 62
+#endif
 
 /* Attempts past the limit wait their turn. Both ends keep the order in which they became busy. */
 struct gate {
@@ -188,7 +200,8 @@ static void finish(struct pairing *pairing, struct lane *lane, enum reason reaso
 	else if (was_admitted && pairing->offers && reason == REASON_PEER_SILENT &&
 		 !peer_has_paired(pairing_peer(pairing), pairing->way, attempt_limit(pairing)))
 		dismiss_offers_to(pairing->peer);
-	own_fd_close(pairing->sign);
+	if (pairing->sign >= 0)
+		meeting_close_private(pairing->sign);
 	service_cancel(&pairing->job);
 	list_remove(&pairing->link);
 	admit_waiting(gate_of(pairing));
@@ -217,10 +230,17 @@ void pairing_turn(struct pairing *pairing, enum peer_way way)
 	service_post(&pairing->job);
 }
 
+static enum peer_link link_of(const struct pairing *pairing)
+{
+	if (!sandbox_allows(NEED_DIRECTORY) || pairing->device)
+		return LINK_UNKNOWN;
+	return peer_link(pairing_peer(pairing),
+			 witness_destination(pairing->witness, &pairing->peer));
+}
+
 static bool may_be_in_container(const struct pairing *pairing)
 {
-	return sandbox_allows(NEED_DIRECTORY) &&
-	       peer_is_behind_virtual_link(pairing_peer(pairing), &pairing->local);
+	return link_of(pairing) == LINK_VIRTUAL;
 }
 
 /* Neither the directory nor the fabric can tell by itself where a silent peer is. */
@@ -283,18 +303,30 @@ void pairing_retry(struct pairing *pairing)
 	service_post_at(&pairing->job, due < pairing->deadline ? due : pairing->deadline);
 }
 
+/* In a VRF, both ends are bound to the same device. */
+int pairing_find_owner(const struct pairing *pairing, struct socket_owner *owner)
+{
+	struct address peer = pairing->peer;
+
+	if (pairing->device)
+		peer.scope = (uint32_t)pairing->device;
+	return tcp_socket_owner(&peer, &pairing->local, owner);
+}
+
 /* With a directory to turn to, addresses alone do not count: a redirect gives each end its own. */
 static bool peer_is_in_namespace(const struct pairing *pairing, bool has_directory)
 {
 	bool seems_so = address_is_loopback(&pairing->peer) ||
 			address_same_host(&pairing->local, &pairing->peer);
-	uid_t owner;
+	struct socket_owner owner;
 
 	if (seems_so && !has_directory)
 		return true;
-	int error = tcp_socket_owner(&pairing->peer, &pairing->local, &owner);
+	int error = pairing_find_owner(pairing, &owner);
 	return !error || (seems_so && error != -ENOENT);
 }
+
+static bool has_arena; /* glibc keeps one for later threads */
 
 static enum reason obstacle_to_fabric(const struct pairing *pairing)
 {
@@ -302,7 +334,12 @@ static enum reason obstacle_to_fabric(const struct pairing *pairing)
 		return REASON_NOT_LOCAL;
 	if (!sandbox_allows(NEED_VERBS))
 		return REASON_SANDBOX;
-	return pairing->route->key_kind == KEY_MISSING ? REASON_NO_KEY : REASON_NONE;
+	if (pairing->route->key_kind == KEY_MISSING)
+		return REASON_NO_KEY;
+	/* libibverbs calls malloc() on our thread, for which glibc reserves an arena. */
+	if (!malloc_is_thread_safe())
+		return REASON_NO_THREAD;
+	return has_arena || budget_allows_mapping(ARENA_BYTES) ? REASON_NONE : REASON_NO_MEMORY;
 }
 
 /* Two ends that know different things still meet: the fabric's turn outlasts the directory's. */
@@ -349,6 +386,8 @@ static enum reason choose_way(struct pairing *pairing)
 		take_way(pairing, WAY_NAMESPACE);
 		return sandbox_allows(NEED_SHM) ? REASON_NONE : REASON_SANDBOX;
 	}
+	if (has_directory && link_of(pairing) == LINK_TO_OTHER_HOSTS)
+		return obstacle;
 	if (pairing_has_directory(pairing)) {
 		take_way(pairing, WAY_DIRECTORY);
 		if (!obstacle)
@@ -367,8 +406,30 @@ bool pairing_would_wait(const struct pairing *pairing)
 	return atomic_load_explicit(&gate_of(pairing)->has_queue, memory_order_relaxed);
 }
 
+enum reason pairing_hold(const struct pairing *pairing)
+{
+	bool is_running = service_writable_fd() >= 0;
+
+	if (!is_running && !budget_allows_mapping(2 * THREAD_STACK_BYTES))
+		return REASON_NO_MEMORY;
+	int error = is_running || budget_allows_threads() ? service_hold_with_table() : -EAGAIN;
+	if (error)
+		return error == -EAGAIN ? REASON_NO_THREAD : pairing_reason_for(error);
+	sources_prepare();
+	if (pairing->route->via != VIA_VERBS)
+		doorbell_prepare(pairing_has_directory(pairing));
+	return REASON_NONE;
+}
+
 void pairing_start(struct pairing *pairing)
 {
+	int device = sys_get_int_option(pairing->leg, SOL_SOCKET, SO_BINDTOIFINDEX);
+	struct stat leg = {0};
+
+	sys_call(SYS_fstat, pairing->leg, &leg);
+	pairing->leg_user = leg.st_uid;
+	pairing->leg_inode = leg.st_ino;
+	pairing->device = device > 0 ? device : 0;
 	pairing->job.run = step;
 	pairing->sign = -1;
 	pairing->fabric_is_next = false;
@@ -379,8 +440,10 @@ void pairing_start(struct pairing *pairing)
 		finish(pairing, NULL, obstacle);
 		return;
 	}
-	if (pairing->way == WAY_FABRIC || pairing->fabric_is_next)
+	if (pairing->way == WAY_FABRIC || pairing->fabric_is_next) {
 		pairing->socket_class = socket_traffic_class(pairing->leg);
+		has_arena = true;
+	}
 	list_append(&gate_of(pairing)->waiting, &pairing->link);
 	admit_waiting(gate_of(pairing));
 	/* With so many ahead of it, the peer will not offer this one soon. */

@@ -13,6 +13,7 @@
 #include "wait/service.h"
 
 struct pairing_method;
+struct socket_owner;
 struct witness;
 
 /* One attempt. The owner zeroes it, fills in the first group, and keeps it until `done`. */
@@ -29,13 +30,16 @@ struct pairing {
 	void (*done)(struct pairing *pairing, struct lane *lane, enum reason reason);
 
 	enum peer_way way;
-	int sign; /* held while this end has turned from the namespace to the directory; or -1 */
+	int sign; /* in the private table: tells the peer to come to the directory; or -1 */
 	bool is_for_spare;	    /* on one host: the connection has closed meanwhile */
 	bool fabric_is_next;	    /* the directory gets a short turn first */
 	enum reason from_directory; /* how that turn ended */
-	void *state;		    /* the method's own */
-	enum reason setback;	    /* the reason to give at the deadline; a method may refine it */
-	struct job job; /* runs the method's step: post it, or have it watch a descriptor */
+	uid_t leg_user;
+	ino_t leg_inode;
+	int device;	     /* to which the leg is bound, or 0 */
+	void *state;	     /* the method's own */
+	enum reason setback; /* the reason to give at the deadline; a method may refine it */
+	struct job job;	     /* runs the method's step: post it, or have it watch a descriptor */
 	struct link link;
 	uint64_t deadline, backoff;
 
@@ -45,7 +49,14 @@ struct pairing {
 	int socket_class;
 };
 
-/* Service thread only, under a hold that lasts until `done`, which may run before these return. */
+/*
+ * On a thread of the program's, under any lock of a stream: takes a hold on our thread, and makes
+ * the descriptors that must be in the program's table. Or gives the reason why not.
+ */
+MUST_CHECK enum reason pairing_hold(const struct pairing *pairing);
+
+/* Service thread only, under such a hold that lasts until `done`, which may run before these
+ * return. */
 void pairing_start(struct pairing *pairing);
 void pairing_cancel(struct pairing *pairing, enum reason reason);
 
@@ -71,6 +82,9 @@ struct pairing_method {
 extern const struct pairing_method namespace_pairing, directory_pairing, verbs_pairing;
 
 struct peer *pairing_peer(const struct pairing *pairing);
+
+/* Who owns the other TCP socket: see tcp_socket_owner(). */
+MUST_CHECK int pairing_find_owner(const struct pairing *pairing, struct socket_owner *owner);
 
 void pairing_succeed(struct pairing *pairing, struct lane *lane);
 void pairing_fail(struct pairing *pairing, enum reason reason);

@@ -10,10 +10,10 @@
 #include "peer/partner.h"
 
 #include <endian.h>
-#include <stdlib.h>
 
 #include "base/clock.h"
 #include "base/fork.h"
+#include "base/heap.h"
 #include "base/own_fd.h"
 #include "transport/shm/socket_owner.h"
 
@@ -99,7 +99,7 @@ bool partner_send(struct partner *partner, struct slip slip)
 	return send_whole(partner->desk->lane, &slip, sizeof(slip));
 }
 
-int partners_find_owner(const struct ends *ends, uid_t *owner)
+int partners_find_owner(const struct ends *ends, struct socket_owner *owner)
 {
 	if (!partners.has_owner_socket) {
 		partners.owner_socket = own_fd_if_spare(socket_owner_open());
@@ -170,7 +170,7 @@ void spare_give_up(struct spare *spare)
 
 void spare_discard(struct spare *spare)
 {
-	free(spare);
+	heap_give(spare);
 }
 
 static void destroy_spare(struct spare *spare)
@@ -194,7 +194,7 @@ static void unlock_and_tidy(void)
 	list_each(spare, &keeping.doomed, struct spare, link) {
 		list_remove(&spare->link);
 		spare->lane->ops->destroy(spare->lane);
-		free(spare);
+		heap_give(spare);
 	}
 	/* With no lane, nothing holds the thread for these. */
 	if (!has_any) {
@@ -215,7 +215,7 @@ static void destroy_partner(struct partner *partner)
 	list_remove(&partner->link);
 	count_partners();
 	destroy_spare(partner->desk);
-	free(partner);
+	heap_give(partner);
 }
 
 static bool same_address(const struct address *a, const struct address *b)
@@ -246,7 +246,7 @@ static void make_desk(struct spare *spare, uint64_t token)
 	if (old)
 		destroy_partner(old);
 	struct partner *partner =
-		partners.all.count < PARTNER_LIMIT ? calloc(1, sizeof(*partner)) : NULL;
+		partners.all.count < PARTNER_LIMIT ? heap_take(sizeof(*partner)) : NULL;
 	if (!partner) {
 		destroy_spare(spare);
 		return;
@@ -393,11 +393,11 @@ bool spare_can_come_of(const struct pairing *pairing)
 
 static struct spare *make_newcomer(struct lane *lane, const struct pairing *pairing)
 {
-	struct spare *spare = calloc(1, sizeof(*spare));
+	struct spare *spare = heap_take(sizeof(*spare));
 
 	if (!spare || (!keeping.token &&
 		       sys_call(SYS_getrandom, &keeping.token, sizeof(keeping.token), 0) < 0)) {
-		free(spare);
+		heap_give(spare);
 		return NULL;
 	}
 	spare->lane = lane;

@@ -3,6 +3,7 @@
 
 #include "base/lock.h"
 #include "peer/spare.h"
+#include "transport/shm/socket_owner.h"
 
 #define PROPOSAL_COUNT 256
 
@@ -63,7 +64,7 @@ extern struct partners {
 bool partner_send(struct partner *partner, struct slip slip);
 
 /* The user who has the connection's other socket. 0 or a negative error number. */
-int partners_find_owner(const struct ends *ends, uid_t *owner);
+int partners_find_owner(const struct ends *ends, struct socket_owner *owner);
 
 /* Takes in the slips on its desk. */
 void partner_read_desk(struct partner *partner);

@@ -1,15 +1,16 @@
 #include "peer/peer.h"
 
-#include <ifaddrs.h>
 #include <linux/ethtool.h>
+#include <linux/rtnetlink.h>
 #include <linux/sockios.h>
 #include <net/if.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/private_table.h"
 
 #define PEER_COUNT 64
+#define ROUTE_BYTES 512
 #define MEMORY (30 * SECOND)
 /* One silence may be a lost packet. */
 #define TELLING_SILENCES 2
@@ -24,7 +25,8 @@ struct peer {
 	bool has_other_version;
 	bool has_user;
 	uid_t user;
-	bool link_is_known, link_is_virtual;
+	bool link_is_known;
+	enum peer_link link;
 };
 
 static struct peer peers[PEER_COUNT];
@@ -96,37 +98,69 @@ bool peer_has_other_version(const struct peer *peer)
 	return peer->has_other_version;
 }
 
-static bool interface_is_virtual(const char *name)
+/* The index of the interface by which the kernel would send there, or 0. */
+static int ask_for_route(int fd, const struct address *to)
 {
-	static const char *const drivers[] = {"veth", "bridge", "netkit", "ipvlan", "macvlan"};
-	struct ethtool_drvinfo answer = {.cmd = ETHTOOL_GDRVINFO};
-	struct ifreq request = {.ifr_data = (void *)&answer};
-	int fd = sys_socket(AF_UNIX, SOCK_DGRAM, 0);
+	bool is_v4 = address_is_v4(to);
+	unsigned host_bytes = is_v4 ? sizeof(struct in_addr) : sizeof(to->host);
+	struct {
+		struct nlmsghdr header;
+		struct rtmsg route;
+		struct rtattr attribute;
+		char rest[ROUTE_BYTES];
+	} message = {
+		.header = {.nlmsg_len = NLMSG_LENGTH(sizeof(struct rtmsg)) + RTA_LENGTH(host_bytes),
+			   .nlmsg_type = RTM_GETROUTE,
+			   .nlmsg_flags = NLM_F_REQUEST},
+		.route = {.rtm_family = is_v4 ? AF_INET : AF_INET6, .rtm_dst_len = host_bytes * 8},
+		.attribute = {RTA_LENGTH(host_bytes), RTA_DST},
+	};
 
-	if (fd < 0)
-		return false;
-	(void)snprintf(request.ifr_name, sizeof(request.ifr_name), "%s", name);
-	sys_call(SYS_ioctl, fd, SIOCETHTOOL, &request);
-	sys_close(fd);
-	for (size_t i = 0; i < ARRAY_SIZE(drivers); i++)
-		if (strcmp(answer.driver, drivers[i]) == 0)
-			return true;
-	return false;
+	memcpy(message.rest, to->host.s6_addr + sizeof(to->host) - host_bytes, host_bytes);
+	sys_send(fd, &message, message.header.nlmsg_len, 0);
+	long left = sys_recv(fd, &message, sizeof(message), MSG_DONTWAIT) -
+		    (long)NLMSG_LENGTH(sizeof(struct rtmsg));
+	for (struct rtattr *each = RTM_RTA(&message.route);
+	     message.header.nlmsg_type == RTM_NEWROUTE && RTA_OK(each, left);
+	     each = RTA_NEXT(each, left))
+		if (each->rta_type == RTA_OIF)
+			return *(int *)RTA_DATA(each);
+	return 0;
 }
 
-bool peer_is_behind_virtual_link(struct peer *peer, const struct address *local)
+static enum peer_link kind_of_interface(int fd, int index)
 {
-	struct address address;
-	struct ifaddrs *all;
+	static const char *const drivers[] = {"veth",	"bridge",  "netkit",
+					      "ipvlan", "macvlan", "openvswitch"};
+	struct ethtool_drvinfo answer = {.cmd = ETHTOOL_GDRVINFO};
+	struct ifreq request = {.ifr_ifindex = index};
 
-	if (peer->link_is_known || getifaddrs(&all))
-		return peer->link_is_virtual;
-	for (const struct ifaddrs *entry = all; entry; entry = entry->ifa_next)
-		if (entry->ifa_addr &&
-		    address_from_socket(&address, entry->ifa_addr, sizeof(union socket_address)) &&
-		    address_same_host(&address, local))
-			peer->link_is_virtual |= interface_is_virtual(entry->ifa_name);
-	freeifaddrs(all);
+	if (sys_call(SYS_ioctl, fd, SIOCGIFNAME, &request))
+		return LINK_UNKNOWN;
+	request.ifr_data = (void *)&answer;
+	if (sys_call(SYS_ioctl, fd, SIOCETHTOOL, &request))
+		return LINK_UNKNOWN;
+	for (size_t i = 0; i < ARRAY_SIZE(drivers); i++)
+		if (strcmp(answer.driver, drivers[i]) == 0)
+			return LINK_VIRTUAL;
+	return LINK_TO_OTHER_HOSTS;
+}
+
+static int find_link(void *destination)
+{
+	int fd = sys_socket(AF_NETLINK, SOCK_RAW, NETLINK_ROUTE);
+
+	if (fd < 0)
+		return LINK_UNKNOWN;
+	enum peer_link link = kind_of_interface(fd, ask_for_route(fd, destination));
+	sys_close(fd);
+	return (int)link;
+}
+
+enum peer_link peer_link(struct peer *peer, struct address destination)
+{
+	if (!peer->link_is_known)
+		peer->link = in_private_table(find_link, &destination);
 	peer->link_is_known = true;
-	return peer->link_is_virtual;
+	return peer->link;
 }

@@ -39,5 +39,12 @@ bool peer_had_user(const struct peer *peer, uid_t user);
 /* Whether its last answer was in another version of the protocol. */
 bool peer_has_other_version(const struct peer *peer);
 
-/* Whether `local`, at which it reaches us, is on an interface of the kinds that join containers. */
-bool peer_is_behind_virtual_link(struct peer *peer, const struct address *local);
+/* What kind of interface leads to a peer. */
+enum peer_link {
+	LINK_UNKNOWN, /* or loopback */
+	LINK_VIRTUAL, /* one that joins containers, though other hosts may lie beyond it */
+	LINK_TO_OTHER_HOSTS,
+};
+
+/* `destination` is where its packets go, after any NAT in this network namespace. */
+enum peer_link peer_link(struct peer *peer, struct address destination);

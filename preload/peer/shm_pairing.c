@@ -1,9 +1,10 @@
 #include "peer/shm_pairing.h"
 
-#include <stdlib.h>
 #include <sys/epoll.h>
 
 #include "base/fork.h"
+#include "base/heap.h"
+#include "base/private_table.h"
 #include "transport/shm/foreign.h"
 #include "transport/shm/meeting.h"
 #include "transport/shm/shm_lane.h"
@@ -15,20 +16,20 @@
 static unsigned connected_claims;
 static pid_t counted_in; /* a forked child has none of its parent's claims */
 
-static void hang_up(struct pairing *pairing, const struct venue *venue)
+static void hang_up(struct pairing *pairing, const struct shm_way *way)
 {
 	struct shm_attempt *attempt = pairing->state;
 
 	if (attempt->lane)
-		attempt->lane->ops->destroy(attempt->lane);
+		shm_lane_discard(attempt->lane);
 	attempt->lane = NULL;
 	attempt->is_checked = false;
 	if (attempt->socket < 0)
 		return;
 	connected_claims -= !pairing->offers;
 	meeting_close(&attempt->socket);
-	if (venue->hung_up)
-		venue->hung_up(pairing);
+	if (way->hung_up)
+		way->hung_up(pairing);
 }
 
 int shm_pairing_listen(struct pairing *pairing)
@@ -40,10 +41,10 @@ int shm_pairing_listen(struct pairing *pairing)
 }
 
 /* One caller is heard at a time, and the rest wait in the backlog. */
-static int take_call(struct pairing *pairing, const struct venue *venue)
+static int take_call(struct pairing *pairing, const struct shm_way *way)
 {
 	struct shm_attempt *attempt = pairing->state;
-	int error = venue->listen(pairing);
+	int error = way->listen(pairing);
 	int fd = error ? error : meeting_accept(attempt->listener);
 
 	if (fd < 0)
@@ -53,75 +54,50 @@ static int take_call(struct pairing *pairing, const struct venue *venue)
 	return service_watch(fd, EPOLLIN, &pairing->job);
 }
 
-/*
- * A claim of version 1 hangs up on any other without a word, as does one that has given up. Later
- * claims name their sockets, which tells the two apart.
- */
-static void name_claim(int fd)
-{
-	const sa_family_t any_name = AF_UNIX;
-
-	sys_call(SYS_bind, fd, &any_name, sizeof(any_name));
-}
-
-static bool claim_has_name(int fd)
-{
-	struct sockaddr_un name;
-	socklen_t length = sizeof(name);
-
-	return sys_call(SYS_getpeername, fd, &name, &length) || length > sizeof(sa_family_t);
-}
-
-static int step_offer(struct pairing *pairing, const struct venue *venue)
+static int step_offer(struct pairing *pairing, const struct shm_way *way)
 {
 	struct shm_attempt *attempt = pairing->state;
 	uint64_t buffer = pairing->route->buffer;
 
-	if (attempt->lane) {
-		int error = shm_lane_confirm(attempt->socket, SHM_RECOVERABLE, attempt->lane);
-
-		return error == -ECONNRESET && !claim_has_name(attempt->socket) ? -EPROTO : error;
-	}
-	int error = attempt->socket < 0 ? take_call(pairing, venue) : 0;
+	if (attempt->lane)
+		return shm_lane_confirm(attempt->socket, SHM_RECOVERABLE, attempt->lane);
+	int error = attempt->socket < 0 ? take_call(pairing, way) : 0;
 	if (!error)
-		error = venue->check(pairing);
+		error = way->check(pairing);
 	if (error == -ECONNREFUSED) {
-		hang_up(pairing, venue);
+		hang_up(pairing, way);
 		error = service_watch(attempt->listener, EPOLLIN, &pairing->job);
 		return error ? error : -EAGAIN;
 	}
 	if (error)
 		return error;
-	venue->withdraw(pairing);
+	way->withdraw(pairing);
 	error = shm_lane_offer(attempt->socket, SHM_RECOVERABLE, buffer == RULE_UNSET ? 0 : buffer,
 			       pairing->notify, pairing->owner, &attempt->lane);
 	return error ? error : -EAGAIN;
 }
 
-static int make_call(struct pairing *pairing, const struct venue *venue)
+static int make_call(struct pairing *pairing, const struct shm_way *way)
 {
 	struct shm_attempt *attempt = pairing->state;
 
 	if (connected_claims >= CONNECTED_CLAIM_LIMIT)
 		return -ECONNREFUSED;
-	int error = venue->call(pairing);
+	int error = way->call(pairing);
 	connected_claims += attempt->socket >= 0;
-	if (error)
-		return error;
-	name_claim(attempt->socket);
-	return service_watch(attempt->socket, EPOLLIN, &pairing->job);
+	return error ? error : service_watch(attempt->socket, EPOLLIN, &pairing->job);
 }
 
-static int step_claim(struct pairing *pairing, const struct venue *venue)
+static int step_claim(struct pairing *pairing, const struct shm_way *way)
 {
 	struct shm_attempt *attempt = pairing->state;
 
 	if (counted_in != fork_memory_owner())
 		connected_claims = 0;
 	counted_in = fork_memory_owner();
-	int error = attempt->socket < 0 ? make_call(pairing, venue) : 0;
+	int error = attempt->socket < 0 ? make_call(pairing, way) : 0;
 	if (!error && !attempt->is_checked)
-		error = venue->check(pairing);
+		error = way->check(pairing);
 	if (!error) {
 		attempt->is_checked = true;
 		error = shm_lane_accept(attempt->socket, SHM_RECOVERABLE, pairing->notify,
@@ -129,28 +105,37 @@ static int step_claim(struct pairing *pairing, const struct venue *venue)
 	}
 	if (error != -ECONNREFUSED && error != -ECONNRESET)
 		return error;
-	hang_up(pairing, venue);
+	hang_up(pairing, way);
 	pairing_retry(pairing);
 	return -EAGAIN;
 }
 
-void shm_pairing_step(struct pairing *pairing, const struct venue *venue)
+static int advance(void *argument)
+{
+	struct pairing *pairing = argument;
+	const struct shm_attempt *attempt = pairing->state;
+
+	return (pairing->offers ? step_offer : step_claim)(pairing, attempt->way);
+}
+
+void shm_pairing_step(struct pairing *pairing, const struct shm_way *way)
 {
 	struct shm_attempt *attempt = pairing->state;
 
 	if (!attempt) {
-		attempt = pairing->state = calloc(1, venue->attempt_bytes);
+		attempt = pairing->state = heap_take(way->attempt_bytes);
 		if (!attempt) {
 			pairing_fail(pairing, REASON_NO_MEMORY);
 			return;
 		}
+		attempt->way = way;
 		attempt->listener = attempt->socket = -1;
 	}
 	if (foreign_is_clogged()) {
 		pairing_fail(pairing, REASON_NO_THREAD);
 		return;
 	}
-	int error = pairing->offers ? step_offer(pairing, venue) : step_claim(pairing, venue);
+	int error = in_private_table(advance, pairing);
 	if (error == -EAGAIN)
 		return;
 	if (error) {
@@ -160,17 +145,26 @@ void shm_pairing_step(struct pairing *pairing, const struct venue *venue)
 	}
 	struct lane *lane = attempt->lane;
 	attempt->lane = NULL;
-	if (venue->equip)
-		venue->equip(pairing, lane);
+	if (way->equip)
+		way->equip(pairing, lane);
 	pairing_succeed(pairing, lane);
 }
 
-void shm_pairing_release(struct pairing *pairing, const struct venue *venue)
+static int close_all(void *argument)
 {
-	if (!pairing->state)
-		return;
-	hang_up(pairing, venue);
-	venue->withdraw(pairing);
-	free(pairing->state);
+	struct pairing *pairing = argument;
+	const struct shm_attempt *attempt = pairing->state;
+
+	hang_up(pairing, attempt->way);
+	attempt->way->withdraw(pairing);
+	return 0;
+}
+
+void shm_pairing_release(struct pairing *pairing, enum reason outcome)
+{
+	(void)outcome;
+	if (pairing->state)
+		in_private_table(close_all, pairing);
+	heap_give(pairing->state);
 	pairing->state = NULL;
 }

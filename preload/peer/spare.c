@@ -38,11 +38,11 @@ static bool could_be_at(const struct partner *partner, const struct ends *ends)
 /* A lane's traffic class is fixed when it is made. */
 static bool is_proved(const struct kinship *kin, const struct ends *ends)
 {
-	uid_t owner;
+	struct socket_owner owner;
 
 	if (kin->way == WAY_FABRIC)
 		return socket_traffic_class(ends->leg) == kin->traffic_class;
-	return partners_find_owner(ends, &owner) == 0 && owner == kin->user;
+	return partners_find_owner(ends, &owner) == 0 && owner.user == kin->user;
 }
 
 static struct spare *take(struct partner *partner, struct spare *spare)

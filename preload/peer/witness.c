@@ -2,11 +2,9 @@
 
 #include <linux/net_tstamp.h>
 #include <linux/tcp.h>
-#include <stdlib.h>
 
 #include "base/clock.h"
 #include "base/io.h"
-#include "base/text.h"
 #include "core/directory.h"
 #include "core/sandbox/sandbox.h"
 #include "wait/own_errors.h"
@@ -19,17 +17,19 @@
 /* Each device on a packet's path may add a stamp while we look. */
 #define LOOKS 8
 
-/* A marked SYN is back in the usual range after this many routers, as on its way off the host. */
-#define USUAL_HOP_LIMIT 64
-#define MARKED_HOP_LIMIT 72
-#define FEWEST_RANDOM_PORTS 1024
-
-/* A mark and a stamp cost microseconds, and most connections never need them. */
+/* A stamp costs microseconds, and most connections never need one. */
 #define WATCH_INTERVAL MILLISECOND
 #define WATCH_BURST 256
 
 /* The kernel's tick and ours may each round the other way. */
 #define CLOCK_SLACK 2
+
+static _Atomic bool program_saves_syns;
+
+void witness_leave_syns(void)
+{
+	program_saves_syns = true;
+}
 
 static bool is_needed(void)
 {
@@ -62,27 +62,7 @@ static bool take_turn(uint64_t now)
 	return true;
 }
 
-struct option_name {
-	int level, name;
-};
-
-static struct option_name hop_limit_towards(const struct address *peer)
-{
-	return address_is_v4(peer) ? (struct option_name){IPPROTO_IP, IP_TTL}
-				   : (struct option_name){IPPROTO_IPV6, IPV6_UNICAST_HOPS};
-}
-
-static bool mark(int fd, const struct address *peer)
-{
-	struct option_name option = hop_limit_towards(peer);
-	struct address bound;
-
-	return address_of_local_end(&bound, fd) && !bound.port &&
-	       sys_get_int_option(fd, option.level, option.name) == USUAL_HOP_LIMIT &&
-	       sys_set_int_option(fd, option.level, option.name, MARKED_HOP_LIMIT) == 0;
-}
-
-void witness_begin_connect(struct witness *witness, int fd, const struct address *peer)
+void witness_connect(struct witness *witness, int fd)
 {
 	struct tcp_info info;
 
@@ -94,21 +74,9 @@ void witness_begin_connect(struct witness *witness, int fd, const struct address
 
 	own_errors_are_possible = true;
 	lock_acquire(&witness->lock);
-	witness->is_marked = witness->must_unmark = watches && mark(fd, peer);
-	witness->has_numbers = witness->awaits_stamp = false;
+	witness->has_syn = witness->awaits_stamp = false;
 	witness->stamp_tries = watches && !witness->is_stopped ? TRIES_AT_FIRST : 0;
 	witness->connected_at = clock_now();
-	lock_release(&witness->lock);
-}
-
-void witness_end_connect(struct witness *witness, int fd, const struct address *peer)
-{
-	struct option_name option = hop_limit_towards(peer);
-
-	lock_acquire(&witness->lock);
-	if (witness->must_unmark)
-		sys_set_int_option(fd, option.level, option.name, -1);
-	witness->must_unmark = false;
 	lock_release(&witness->lock);
 }
 
@@ -126,10 +94,11 @@ static void collect_stamps(struct witness *witness, int fd)
 		if (!witness->awaits_stamp || !packet_parse(&packet, headers, (size_t)size))
 			continue;
 		/* IPv4 numbers a socket's packets in turn, and IPv6 gives them all one label. */
-		witness->label = packet.is_v4 ? (uint16_t)(packet.label - witness->segments_before)
-					      : packet.label;
-		witness->sequence = packet.sequence - witness->bytes_before;
-		witness->has_numbers = true;
+		if (packet.is_v4)
+			packet.label = (uint16_t)(packet.label - witness->segments_before);
+		packet.sequence -= witness->bytes_before;
+		witness->syn = packet;
+		witness->has_syn = true;
 		witness->awaits_stamp = false;
 	}
 }
@@ -228,24 +197,9 @@ void witness_stop(struct witness *witness, int fd)
 void witness_ask(struct witness *witness, bool doubt)
 {
 	lock_acquire(&witness->lock);
-	if (witness->connected_at && !witness->is_stopped && (doubt || !witness->has_numbers))
+	if (witness->connected_at && !witness->is_stopped && (doubt || !witness->has_syn))
 		witness->stamp_tries = TRIES_WHEN_BUSY;
 	lock_release(&witness->lock);
-}
-
-bool witness_give_syn(struct witness *witness, void *value, socklen_t *length, int *result)
-{
-	lock_acquire(&witness->lock);
-	bool gives = witness->syn_bytes && !witness->syn_was_given && value && length;
-	if (gives) {
-		witness->syn_was_given = *length >= witness->syn_bytes;
-		if (witness->syn_was_given)
-			memcpy(value, witness->syn, witness->syn_bytes);
-		*length = witness->syn_bytes;
-		*result = witness->syn_was_given ? 0 : -EINVAL;
-	}
-	lock_release(&witness->lock);
-	return gives;
 }
 
 /* A little before the SYN's timestamp: the socket's clock ticks with ours, from a random start. */
@@ -262,110 +216,53 @@ static uint32_t clock_at(int fd, uint64_t time)
 	return ticks - (uint32_t)((after - time) / MILLISECOND) - CLOCK_SLACK;
 }
 
-/* The start of the clock of a new socket that is connected to itself, or 0. */
-static uint32_t sample_clock(uint64_t time)
+static int learn_as_client(struct witness *witness, int fd)
 {
-	struct sockaddr_in self = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
-	socklen_t length = sizeof(self);
-	int fd = sys_socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0);
-
-	if (fd < 0)
-		return 0;
-	sys_setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){true, 0}, sizeof(struct linger));
-	bool connects = sys_call(SYS_bind, fd, &self, length) == 0 &&
-			sys_call(SYS_getsockname, fd, &self, &length) == 0 &&
-			sys_call(SYS_connect, fd, &self, length) == -EINPROGRESS;
-	uint32_t start = connects ? clock_at(fd, time) : 0;
-	sys_close(fd);
-	return start;
-}
-
-/* Many kernels start one clock for all connections between two addresses. Service thread only. */
-static bool each_connection_has_own_clock(void)
-{
-	static enum {
-		UNKNOWN,
-		SHARED,
-		OWN
-	} clocks;
-
-	if (clocks == UNKNOWN) {
-		uint64_t now = clock_now();
-		uint32_t first = sample_clock(now), second = sample_clock(now);
-
-		clocks = first && second && first - second + CLOCK_SLACK > 2 * CLOCK_SLACK ? OWN
-											   : SHARED;
-	}
-	return clocks == OWN;
-}
-
-static bool ports_are_random(void)
-{
-	char text[32], *end;
-	long first =
-		strtol(text_file_read("/proc/sys/net/ipv4/ip_local_port_range", text, sizeof(text)),
-		       &end, 10);
-
-	return strtol(end, NULL, 10) - first >= FEWEST_RANDOM_PORTS;
-}
-
-static int tell_as_client(struct witness *witness, int fd, const struct tcp_info *info,
-			  struct local_secret *secret)
-{
-	bool has_sent =
-		info->tcpi_bytes_acked > 1 || info->tcpi_unacked || info->tcpi_notsent_bytes;
-	bool has_clock = info->tcpi_options & TCPI_OPT_TIMESTAMPS;
-
 	if (!witness->connected_at)
 		return -ENODATA;
 	collect_stamps(witness, fd);
-	secret->clock = has_clock ? clock_at(fd, witness->connected_at) : 0;
-	secret->sequence = witness->sequence;
-	secret->label = witness->label;
-	if (witness->has_numbers)
-		secret->kind = SECRET_SEQUENCE;
-	else if (!has_sent && has_clock && witness->is_marked && ports_are_random())
-		secret->kind = each_connection_has_own_clock() ? SECRET_PORT : SECRET_ADDRESS;
-	else
-		return -EAGAIN;
-	return 0;
+	return witness->has_syn ? 0 : -EAGAIN;
 }
 
-static int tell_as_server(struct witness *witness, int fd, const struct tcp_info *info,
-			  struct local_secret *secret)
+static int learn_as_server(struct witness *witness, int fd, const struct tcp_info *info)
 {
-	socklen_t size = sizeof(witness->syn);
-	struct packet syn;
+	uint8_t bytes[PACKET_HEADER_BYTES] = {0};
+	socklen_t size = sizeof(bytes);
 
-	if (!witness->syn_bytes &&
-	    sys_call(SYS_getsockopt, fd, IPPROTO_TCP, TCP_SAVED_SYN, witness->syn, &size) == 0)
-		witness->syn_bytes = (uint8_t)size;
-	if (!packet_parse(&syn, witness->syn, witness->syn_bytes) || !syn.is_syn)
+	if (!witness->has_syn && !program_saves_syns &&
+	    sys_call(SYS_getsockopt, fd, IPPROTO_TCP, TCP_SAVED_SYN, bytes, &size) == 0)
+		witness->has_syn = packet_parse(&witness->syn, bytes, size) && witness->syn.is_syn;
+	if (!witness->has_syn)
 		return -ENODATA;
-	secret->clock = info->tcpi_options & TCPI_OPT_TIMESTAMPS ? syn.timestamp : 0;
-	secret->sequence = syn.sequence;
-	secret->label = syn.label;
-	if (info->tcpi_bytes_received)
-		secret->kind = SECRET_SEQUENCE;
-	else if (secret->clock && syn.hop_limit > USUAL_HOP_LIMIT &&
-		 syn.hop_limit <= MARKED_HOP_LIMIT)
-		secret->kind = SECRET_PORT;
-	else
-		return -EAGAIN;
-	return 0;
+	return info->tcpi_bytes_received ? 0 : -EAGAIN;
 }
 
-int witness_tell(struct witness *witness, int fd, bool is_client, const struct address *client,
-		 struct local_secret *secret)
+int witness_tell(struct witness *witness, int fd, bool is_client, struct local_secret *secret)
 {
+	const struct packet *syn = &witness->syn;
 	struct tcp_info info;
 
 	if (!read_info(fd, &info))
 		return -ENODATA;
-	*secret = (struct local_secret){.client = *client};
 	lock_acquire(&witness->lock);
-	int error = is_client ? tell_as_client(witness, fd, &info, secret)
-			      : tell_as_server(witness, fd, &info, secret);
+	int error = is_client ? learn_as_client(witness, fd) : learn_as_server(witness, fd, &info);
+	*secret = (struct local_secret){
+		.is_v4 = syn->is_v4, .sequence = syn->sequence, .label = syn->label};
+	if (!error && info.tcpi_options & TCPI_OPT_TIMESTAMPS)
+		secret->clock = is_client ? clock_at(fd, witness->connected_at) : syn->timestamp;
 	lock_release(&witness->lock);
 	return error;
+}
+
+struct address witness_destination(struct witness *witness, const struct address *peer)
+{
+	struct address destination = *peer;
+
+	if (!witness)
+		return destination;
+	lock_acquire(&witness->lock);
+	if (witness->connected_at && witness->has_syn)
+		destination.host = witness->syn.destination;
+	lock_release(&witness->lock);
+	return destination;
 }

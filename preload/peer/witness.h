@@ -6,9 +6,7 @@
  *   saved SYN	The server's kernel keeps the SYN for us, if the listener asks.
  *   stamp	The client cannot see its SYN. It asks for a transmit timestamp on one of the
  *		program's sends, gets that packet back on the error queue, and counts back.
- *   mark	A client that never sends can have no stamp. It is known by its timestamp clock and
- *		its port, which whoever binds the same port would share. So a client whose port the
- *		kernel chooses gives its SYN a higher hop limit, and only such a SYN counts.
+ *		So a client that has never sent has no proof.
  *
  * The program must not see a stamp, which can come late, and more than once.
  */
@@ -28,24 +26,22 @@ struct witness {
 	_Atomic bool owns_error_queue;
 	_Atomic uint64_t connected_at; /* 0 for a server */
 
+	unsigned guesses; /* service thread only: exchanges of proofs that have not succeeded */
+
 	struct lock lock; /* guards the rest; a leaf, which is never held across a wait */
-	bool is_marked, must_unmark, is_stopped;
-
-	bool awaits_stamp, has_numbers;
+	bool is_stopped, awaits_stamp, has_syn;
 	uint32_t bytes_before, segments_before; /* what went before the stamped packet */
-	uint32_t sequence, label;		/* of the SYN */
-
-	uint8_t syn[PACKET_HEADER_BYTES];
-	uint8_t syn_bytes;
-	bool syn_was_given;
+	struct packet syn; /* a client's has the stamped packet's destination and timestamp */
 };
 
 /* For a socket that listens, or is about to. */
 void witness_listen(int listener);
 
-/* These bracket the program's connect(). */
-void witness_begin_connect(struct witness *witness, int fd, const struct address *peer);
-void witness_end_connect(struct witness *witness, int fd, const struct address *peer);
+/* The program saves SYNs itself. The kernel gives each only once, so we take no more. */
+void witness_leave_syns(void);
+
+/* Just before the program's connect(). */
+void witness_connect(struct witness *witness, int fd);
 
 static inline bool witness_wants_send(const struct witness *witness)
 {
@@ -69,15 +65,12 @@ bool witness_had_only_stamps(struct witness *witness, int fd);
 /* The program is about to use the error queue itself. */
 void witness_stop(struct witness *witness, int fd);
 
-/* Answers getsockopt(TCP_SAVED_SYN), since the kernel gives a SYN only once. False if it can. */
-bool witness_give_syn(struct witness *witness, void *value, socklen_t *length, int *result);
-
-/*
- * What this end knows. -EAGAIN while a stamp may yet come, and -ENODATA if the kernel will not
- * tell. `client` is the client's address, as this end sees it.
- */
+/* What this end knows. -EAGAIN until the client has sent; -ENODATA if the kernel will not tell. */
 MUST_CHECK int witness_tell(struct witness *witness, int fd, bool is_client,
-			    const struct address *client, struct local_secret *secret);
+			    struct local_secret *secret);
+
+/* Where packets for `peer` really go, if a stamp has shown that. `witness` may be NULL. */
+struct address witness_destination(struct witness *witness, const struct address *peer);
 
 /* Asks for a stamp on one of the next sends, unless it has one and no `doubt` of it. */
 void witness_ask(struct witness *witness, bool doubt);

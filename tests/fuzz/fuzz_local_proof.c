@@ -19,13 +19,9 @@ static bool spoil(struct script *script, void *message, size_t size)
 
 static bool is_same_connection(const struct local_secret *offer, const struct local_secret *claim)
 {
-	if (claim->clock - offer->clock > local_clock_tolerance(offer->kind) ||
-	    (offer->kind == SECRET_SEQUENCE) != (claim->kind == SECRET_SEQUENCE))
-		return false;
-	if (offer->kind == SECRET_SEQUENCE)
-		return offer->sequence == claim->sequence && offer->label == claim->label;
-	return offer->client.port == claim->client.port &&
-	       (offer->kind == SECRET_PORT || address_same_host(&offer->client, &claim->client));
+	return claim->clock - offer->clock <= LOCAL_CLOCK_TOLERANCE &&
+	       offer->sequence == claim->sequence && offer->label == claim->label &&
+	       memcmp(offer->key, claim->key, sizeof(offer->key)) == 0;
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
@@ -34,14 +30,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	struct local_proof offer = {.seed = {1}}, claim = {.seed = {2}};
 	struct local_reply reply;
 
-	offer.secret.kind = SECRET_SEQUENCE + script_number(&script, 1) % 3;
-	claim.secret.kind = SECRET_SEQUENCE + script_number(&script, 1) % 2;
 	offer.secret.clock = (uint32_t)script_number_near(&script, 0);
 	claim.secret.clock = (uint32_t)script_number_near(&script, offer.secret.clock);
 	claim.secret.sequence = (uint32_t)script_number_near(&script, 0);
 	claim.secret.label = (uint32_t)script_number_near(&script, 0);
-	claim.secret.client.port = (uint16_t)script_number_near(&script, 0);
-	claim.secret.client.host.s6_addr32[3] = (uint32_t)script_number_near(&script, 0);
+	spoil(&script, claim.secret.key, sizeof(claim.secret.key));
 	claim.device = script_number_near(&script, 0);
 	claim.inode = script_number_near(&script, 0);
 	bool is_good =

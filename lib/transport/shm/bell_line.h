@@ -22,8 +22,17 @@ struct bell_line {
 	struct link link;
 };
 
-/* Binds the datagram socket `fd` to a file in `directory` for a moment. Gives the handle. */
-MUST_CHECK int bell_line_make_handle(int fd, int directory, int *handle);
+/* Any thread, under a hold on ours: sees that `count` datagram sockets are ready to be taken. */
+void bell_sockets_make(size_t count);
+
+/* One of these, or else a new one. */
+MUST_CHECK int bell_socket_take(void);
+
+/*
+ * Binds the datagram socket `fd` to a file in `directory` for a moment, and returns the handle.
+ * Handles and `directory` are in the private table, and the sockets in the program's.
+ */
+MUST_CHECK int bell_line_make_handle(int fd, int directory);
 
 /* A new line to the socket behind a peer's handle. -EMFILE if lines have used up their share. */
 MUST_CHECK int bell_line_open(int handle, struct bell_line **line);

@@ -3,17 +3,19 @@
 #include <arpa/inet.h>
 #include <limits.h>
 #include <linux/filter.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/un.h>
 
 #include "base/fork.h"
+#include "base/heap.h"
 #include "base/io.h"
 #include "base/lock.h"
 #include "base/own_fd.h"
+#include "base/private_table.h"
 #include "base/text.h"
 #include "transport/shm/bell_line.h"
 #include "transport/shm/foreign.h"
+#include "transport/shm/meeting.h"
 #include "wait/service.h"
 #include "wait/source.h"
 
@@ -34,15 +36,15 @@ struct ring_message {
 
 static struct doorbell {
 	/* These change only on the service thread, and only while there is no bell. */
-	bool is_open;
+	_Atomic bool is_open; /* doorbell_prepare() takes this and `has_outer` as hints */
 	struct source source;
 	struct bell_address address;
 	long queue_length;
 
 	/* The socket for peers in other network namespaces. Service thread only. */
-	bool has_outer;
+	_Atomic bool has_outer;
 	struct source outer;
-	int outer_handle;
+	int outer_handle; /* in the private table */
 
 	/* Guards the fields down to retry_lock. Only the service thread changes the table. */
 	struct lock lock;
@@ -124,21 +126,29 @@ bool bell_ring_once(const struct bell_address *address)
 }
 
 /* Unread datagrams count against their sender, so stopped peers may have used up our socket. */
+static int ring_from_new_socket(void *argument)
+{
+	const struct bell *bell = argument;
+	int fd = sys_socket(AF_UNIX, SOCK_DGRAM, 0);
+	bool is_done = fd >= 0 && send_ring(fd, &bell->peer, NULL);
+
+	own_fd_close(fd);
+	return is_done;
+}
+
 static void retry_rings(struct job *job)
 {
-	int spare = own_fd(sys_socket(AF_UNIX, SOCK_DGRAM, 0));
-
 	lock_acquire(&doorbell.retry_lock);
 	list_each(bell, &doorbell.retries, struct bell, retry)
-		if (!*bell->peer_missed ||
-		    send_ring(spare >= 0 ? spare : doorbell.source.fd, &bell->peer, bell->line))
+		if (!*bell->peer_missed || send_ring(doorbell.source.fd, &bell->peer, bell->line) ||
+		    (!bell->line && sys_poll_now(doorbell.source.fd, POLLOUT) == 0 &&
+		     in_private_table(ring_from_new_socket, bell)))
 			list_remove(&bell->retry);
 	if (doorbell.retries.first)
 		service_post_at(job, clock_after(doorbell.retry_interval));
 	if (doorbell.retry_interval < RETRY_LIMIT)
 		doorbell.retry_interval *= 2;
 	lock_release(&doorbell.retry_lock);
-	own_fd_close(spare);
 }
 
 static struct bell *bell_numbered(uint32_t number)
@@ -257,7 +267,7 @@ static int bind_doorbell(int fd)
 
 static int open_doorbell(void)
 {
-	int fd = own_fd(sys_socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK, 0));
+	int fd = bell_socket_take();
 	int error = fd < 0 ? fd : bind_doorbell(fd);
 
 	doorbell.queue_length =
@@ -277,26 +287,25 @@ static int open_doorbell(void)
 static int open_outer(int fd, int directory)
 {
 	foreign_refuse_descriptors(fd);
-	int error = bell_line_make_handle(fd, directory, &doorbell.outer_handle);
-
-	if (error)
-		return error;
+	doorbell.outer_handle = bell_line_make_handle(fd, directory);
+	if (doorbell.outer_handle < 0)
+		return doorbell.outer_handle;
 	admit_only_secret(fd);
 	doorbell.outer = (struct source){.fd = fd, .drain = drain};
-	error = source_add(&doorbell.outer);
+	int error = source_add(&doorbell.outer);
 	if (error)
-		own_fd_close(doorbell.outer_handle);
+		meeting_close_private(doorbell.outer_handle);
 	return error;
 }
 
-int doorbell_handle(int directory)
+static int find_handle(void *directory)
 {
 	int error = doorbell.is_open ? 0 : open_doorbell();
 
 	if (error || doorbell.has_outer)
 		return error ? error : doorbell.outer_handle;
-	int fd = own_fd(sys_socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK, 0));
-	error = fd < 0 ? fd : open_outer(fd, directory);
+	int fd = bell_socket_take();
+	error = fd < 0 ? fd : open_outer(fd, *(int *)directory);
 	if (error) {
 		own_fd_close(fd);
 		return error;
@@ -305,37 +314,48 @@ int doorbell_handle(int directory)
 	return doorbell.outer_handle;
 }
 
+int doorbell_handle(int directory)
+{
+	return in_programs_table(find_handle, &directory);
+}
+
+void doorbell_prepare(bool for_other_namespace)
+{
+	bell_sockets_make(!doorbell.is_open + (for_other_namespace ? 1 + !doorbell.has_outer : 0));
+}
+
 static void close_doorbell(struct job *job)
 {
 	(void)job;
 	if (doorbell.has_outer) {
 		source_remove(&doorbell.outer);
 		own_fd_close(doorbell.outer.fd);
-		own_fd_close(doorbell.outer_handle);
+		meeting_close_private(doorbell.outer_handle);
 	}
 	source_remove(&doorbell.source);
 	service_cancel(&retry_job);
 	own_fd_close(doorbell.source.fd);
-	free(doorbell.bells);
-	doorbell = (struct doorbell){0};
+	heap_give(doorbell.bells);
+	doorbell.bells = NULL;
+	doorbell.capacity = doorbell.first_free = 0;
+	doorbell.is_open = doorbell.has_outer = false;
 }
 
 static int grow_table(void)
 {
 	uint32_t capacity = doorbell.capacity ? 2 * doorbell.capacity : RINGS_AT_ONCE;
-	struct bell **bells = reallocarray(doorbell.bells, capacity, sizeof(struct bell *));
+	struct bell **bells = heap_resize(doorbell.bells, capacity * sizeof(struct bell *));
 
 	if (!bells)
 		return -ENOMEM;
-	memset(bells + doorbell.capacity, 0,
-	       (capacity - doorbell.capacity) * sizeof(struct bell *));
 	doorbell.bells = bells;
 	doorbell.capacity = capacity;
 	return 0;
 }
 
-int bell_open(struct bell *bell)
+static int add_bell(void *argument)
 {
+	struct bell *bell = argument;
 	int error = doorbell.is_open ? 0 : open_doorbell();
 
 	if (error)
@@ -352,6 +372,11 @@ int bell_open(struct bell *bell)
 	}
 	lock_release(&doorbell.lock);
 	return error;
+}
+
+int bell_open(struct bell *bell)
+{
+	return in_programs_table(add_bell, bell);
 }
 
 void bell_close(struct bell *bell)

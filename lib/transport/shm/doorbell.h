@@ -29,11 +29,17 @@ struct bell {
 	uint64_t recent_until; /* the doorbell's count of recent bells at which it drops out */
 };
 
+/*
+ * On a thread of the program's, with a hold on ours: makes the sockets that a new bell may need, so
+ * that our thread need not take a number in the program's table.
+ */
+void doorbell_prepare(bool for_other_namespace);
+
 /* Service thread only. bell_open() needs the first three members, and fills in `own`. */
 int bell_open(struct bell *bell);
 void bell_close(struct bell *bell);
 
-/* Service thread only. The handle that such peers need, which stays ours; or a negative error. */
+/* In the private table. The handle that such peers need, which stays ours; or a negative error. */
 int doorbell_handle(int directory);
 
 /* Never fails: a ring that cannot be sent now is sent again until it arrives. */

@@ -10,6 +10,9 @@
 /* A descriptor that a peer sent, and that has not proved harmless. */
 void foreign_close(int fd);
 
+/* One that should have been opened with O_PATH, which is harmless; or a negative number. */
+void foreign_close_handle(int fd);
+
 /* A SOCK_SEQPACKET socket of ours, connected or listening. Usually nothing is queued on it. */
 void foreign_close_socket(int fd);
 

@@ -7,10 +7,13 @@
 
 #include "base/clock.h"
 #include "base/own_fd.h"
+#include "base/private_table.h"
 #include "base/sys.h"
 #include "transport/shm/foreign.h"
 #include "transport/shm/socket_owner.h"
 #include "wait/service.h"
+
+#define THREAD_NAME_BYTES 32
 
 union descriptor_message {
 	struct cmsghdr header;
@@ -30,14 +33,22 @@ struct meeting_place meeting_abstract(const char *format, ...)
 	return place;
 }
 
-/* /proc/self would show no descriptors once the main thread has ended. */
+/* "PID/task/TID", as the mounted /proc numbers them. */
+static int name_this_thread(void *name)
+{
+	return (int)sys_call(SYS_readlinkat, AT_FDCWD, "/proc/thread-self", name,
+			     THREAD_NAME_BYTES - 1);
+}
+
 struct meeting_place meeting_file(int fd, const char *name)
 {
 	struct meeting_place place = {.address.sun_family = AF_UNIX,
 				      .length = sizeof(place.address)};
+	char thread[THREAD_NAME_BYTES] = "";
 
-	(void)snprintf(place.address.sun_path, sizeof(place.address.sun_path),
-		       "/proc/thread-self/fd/%d%s%s", fd, name ? "/" : "", name ? name : "");
+	in_private_table(name_this_thread, thread);
+	(void)snprintf(place.address.sun_path, sizeof(place.address.sun_path), "/proc/%s/fd/%d%s%s",
+		       thread, fd, name ? "/" : "", name ? name : "");
 	return place;
 }
 
@@ -63,6 +74,7 @@ bool meeting_describe(int fd, struct socket_file *file)
 		.device = (uint64_t)facts.stx_dev_major << 32 | facts.stx_dev_minor,
 		.inode = facts.stx_ino,
 		.changed_at = (uint64_t)facts.stx_ctime.tv_sec * SECOND + facts.stx_ctime.tv_nsec,
+		.user = facts.stx_uid,
 		.has_name = facts.stx_nlink,
 	};
 	return S_ISSOCK(facts.stx_mode);
@@ -79,25 +91,37 @@ int meeting_find_file(int directory, const char *name, struct socket_file *file)
 	return -ENOTSOCK;
 }
 
-int meeting_bind_file(int fd, int directory, const char *name)
+int meeting_bind(int fd, int directory, const char *name)
 {
 	struct meeting_place place = meeting_file(directory, name);
-	struct socket_file file;
-	int error = (int)sys_call(SYS_bind, fd, &place.address, place.length);
 
-	if (error)
-		return error;
-	/* By name, chmod() would follow a link that somebody had put in the file's place. */
+	return (int)sys_call(SYS_bind, fd, &place.address, place.length);
+}
+
+/* By name, chmod() would follow a link that somebody had put in the file's place. */
+int meeting_open_to_all(int directory, const char *name)
+{
+	struct socket_file file;
 	int handle = meeting_find_file(directory, name, &file);
-	place = meeting_file(handle, NULL);
-	error = handle < 0 ? handle
-			   : (int)sys_call(SYS_fchmodat, AT_FDCWD, place.address.sun_path,
-					   DEFFILEMODE);
-	if (!error)
+
+	if (handle < 0)
 		return handle;
-	own_fd_close(handle);
-	sys_call(SYS_unlinkat, directory, name, 0);
-	return error;
+	struct meeting_place place = meeting_file(handle, NULL);
+	int error = (int)sys_call(SYS_fchmodat, AT_FDCWD, place.address.sun_path, DEFFILEMODE);
+	if (error)
+		own_fd_close(handle);
+	return error ? error : handle;
+}
+
+static int close_number(void *fd)
+{
+	own_fd_close(*(int *)fd);
+	return 0;
+}
+
+void meeting_close_private(int fd)
+{
+	in_private_table(close_number, &fd);
 }
 
 int meeting_call(int fd, const struct meeting_place *place)
@@ -123,10 +147,11 @@ void meeting_close(int *fd)
 
 int meeting_is_with_owner(int fd, const struct address *local, const struct address *remote)
 {
-	uid_t user, owner;
+	struct socket_owner owner;
+	uid_t user;
 	int error = tcp_socket_owner(local, remote, &owner);
 
-	return error ? error : unix_peer_user(fd, &user) == 0 && user == owner;
+	return error ? error : unix_peer_user(fd, &user) == 0 && user == owner.user;
 }
 
 int meeting_send(int fd, const void *message, size_t size, int attached)

@@ -21,22 +21,29 @@ struct meeting_place {
 struct meeting_place meeting_abstract(const char *format, ...)
 	__attribute__((format(printf, 1, 2)));
 
-/* The file that `fd` names or, given a `name`, the one in that directory, however long its path. */
+/*
+ * The file that `fd` names or, given a `name`, the one in that directory, however long its path.
+ * `fd` is in the private table, and the place serves in either.
+ */
 struct meeting_place meeting_file(int fd, const char *name);
 
 /* A new socket, bound at `place` unless that is NULL. */
 MUST_CHECK int meeting_open(const struct meeting_place *place);
 
-/*
- * Binds `fd` to a new file in `directory`, which every user may call. Returns an O_PATH descriptor
- * of what then has that name.
- */
-MUST_CHECK int meeting_bind_file(int fd, int directory, const char *name);
+/* Binds `fd` to a new file in `directory`. */
+MUST_CHECK int meeting_bind(int fd, int directory, const char *name);
+
+/* Lets every user call that file. Returns an O_PATH descriptor of what then has the name. */
+MUST_CHECK int meeting_open_to_all(int directory, const char *name);
+
+/* Closes a harmless descriptor of the private table's, from either table. */
+void meeting_close_private(int fd);
 
 /* The same in every mount namespace. */
 struct socket_file {
 	uint64_t device, inode;
 	uint64_t changed_at; /* nanoseconds since 1970 */
+	uid_t user;
 	bool has_name;
 };
 
@@ -45,6 +52,11 @@ MUST_CHECK bool meeting_describe(int fd, struct socket_file *file);
 
 /* An O_PATH descriptor of the socket's file that has the name: -ENOTSOCK for any other kind. */
 MUST_CHECK int meeting_find_file(int directory, const char *name, struct socket_file *file);
+
+struct lane;
+
+/* Destroys a lane that was being set up, from either table. */
+void shm_lane_discard(struct lane *lane);
 
 /* -ECONNREFUSED if nobody listens there, -EAGAIN if too many callers wait. */
 MUST_CHECK int meeting_call(int fd, const struct meeting_place *place);

@@ -5,6 +5,7 @@
 #include <sys/statfs.h>
 
 #include "base/own_fd.h"
+#include "base/private_table.h"
 #include "transport/budget.h"
 #include "transport/shm/foreign.h"
 #include "transport/shm/meeting.h"
@@ -22,6 +23,19 @@ struct greeting {
 	struct bell_address bell;
 };
 
+static int destroy_lane(void *argument)
+{
+	struct lane *lane = argument;
+
+	lane->ops->destroy(lane);
+	return 0;
+}
+
+void shm_lane_discard(struct lane *lane)
+{
+	in_programs_table(destroy_lane, lane);
+}
+
 static int send_greeting(int socket, enum shm_kind kind, struct lane *lane, size_t ring_bytes,
 			 int memfd)
 {
@@ -29,7 +43,7 @@ static int send_greeting(int socket, enum shm_kind kind, struct lane *lane, size
 	int error = meeting_send(socket, &greeting, sizeof(greeting), memfd);
 
 	if (error)
-		lane->ops->destroy(lane);
+		shm_lane_discard(lane);
 	return error;
 }
 
@@ -89,11 +103,12 @@ static bool is_safe_to_map(int memfd, uint64_t ring_bytes)
 {
 	int seals = sys_fcntl(memfd, F_GET_SEALS, 0);
 	struct statfs filesystem;
-	struct stat file;
+	struct stat file = {0};
 
 	return ring_bytes == usable_ring_bytes(ring_bytes) && seals >= 0 &&
 	       (seals & (REQUIRED_SEALS | WRITE_SEALS)) == REQUIRED_SEALS &&
-	       (sys_fcntl(memfd, F_GETFL, 0) & O_ACCMODE) == O_RDWR && fstat(memfd, &file) == 0 &&
+	       (sys_fcntl(memfd, F_GETFL, 0) & O_ACCMODE) == O_RDWR &&
+	       sys_call(SYS_fstat, memfd, &file) == 0 &&
 	       (uint64_t)file.st_size == shm_region_bytes(ring_bytes) &&
 	       fstatfs(memfd, &filesystem) == 0 && filesystem.f_type == TMPFS_MAGIC;
 }

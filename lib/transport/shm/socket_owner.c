@@ -4,13 +4,16 @@
 #include <linux/netlink.h>
 #include <linux/sock_diag.h>
 #include <netinet/tcp.h>
+#include <stdalign.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/private_table.h"
 #include "base/sys.h"
 #include "base/text.h"
 
 #define DEFAULT_OVERFLOW_UID 65534
+#define REPLY_BYTES 4096
 #define LAST_USER (UINT32_MAX - 1)
 
 /* The kernel refuses credentials with a user that has no name here before it asks for the right. */
@@ -67,47 +70,58 @@ static void copy_host(uint32_t to[4], const struct address *address)
 		memcpy(to, &address->host, sizeof(address->host));
 }
 
+static bool has_hosts(const struct inet_diag_msg *found, const struct inet_diag_req_v2 *question)
+{
+	return !memcmp(found->id.idiag_src, question->id.idiag_src, sizeof(found->id.idiag_src)) &&
+	       !memcmp(found->id.idiag_dst, question->id.idiag_dst, sizeof(found->id.idiag_dst));
+}
+
 int socket_owner_open(void)
 {
 	return sys_socket(AF_NETLINK, SOCK_DGRAM, NETLINK_SOCK_DIAG);
 }
 
-static int ask_kernel(int fd, const struct inet_diag_req_v2 *question, struct inet_diag_msg *answer)
+/* The kernel answers within the send, and for a dump within each receive too. */
+static int ask_kernel(int fd, const struct inet_diag_req_v2 *question, uint16_t flags,
+		      struct inet_diag_msg *answer)
 {
 	struct {
 		struct nlmsghdr header;
 		struct inet_diag_req_v2 body;
 	} request = {{.nlmsg_len = sizeof(request),
 		      .nlmsg_type = SOCK_DIAG_BY_FAMILY,
-		      .nlmsg_flags = NLM_F_REQUEST},
+		      .nlmsg_flags = NLM_F_REQUEST | flags},
 		     *question};
-	struct {
-		struct nlmsghdr header;
-		union {
-			struct inet_diag_msg socket;
-			struct nlmsgerr failure;
-		};
-	} reply = {0};
-
-	/* The kernel answers within the send. */
+	alignas(struct nlmsghdr) char reply[REPLY_BYTES] = {0};
 	ssize_t length = sys_send(fd, &request, sizeof(request), 0);
-	if (length >= 0)
-		length = sys_recv(fd, &reply, sizeof(reply), MSG_DONTWAIT);
-	if (length < 0)
-		return length == -EAGAIN ? -EPROTO : (int)length;
-	if (reply.header.nlmsg_type == NLMSG_ERROR)
-		return reply.failure.error < 0 ? reply.failure.error : -EPROTO;
-	*answer = reply.socket;
-	return length == sizeof(reply) ? 0 : -EPROTO;
+	int matches = 0;
+
+	while (length >= 0 && (length = sys_recv(fd, reply, sizeof(reply), MSG_DONTWAIT)) > 0)
+		for (struct nlmsghdr *header = (struct nlmsghdr *)reply; NLMSG_OK(header, length);
+		     header = NLMSG_NEXT(header, length)) {
+			const struct inet_diag_msg *found = NLMSG_DATA(header);
+
+			if (header->nlmsg_type == NLMSG_ERROR)
+				return ((struct nlmsgerr *)NLMSG_DATA(header))->error;
+			if (header->nlmsg_type == NLMSG_DONE)
+				return matches == 1 ? 0 : -ENOENT;
+			if (!flags || has_hosts(found, question)) {
+				*answer = *found;
+				matches++;
+			}
+			if (!flags)
+				return 0;
+		}
+	return length >= 0 || length == -EAGAIN ? -EPROTO : (int)length;
 }
 
-int socket_owner_ask(int fd, const struct address *local, const struct address *remote,
-		     uid_t *owner)
+static int find(int fd, const struct address *local, const struct address *remote, uint16_t flags,
+		struct socket_owner *owner)
 {
 	struct inet_diag_req_v2 question = {
 		.sdiag_family = address_is_v4(local) ? AF_INET : AF_INET6,
 		.sdiag_protocol = IPPROTO_TCP,
-		.idiag_states = UINT32_MAX,
+		.idiag_states = ~(1U << TCP_TIME_WAIT),
 		.id = {.idiag_sport = htons(local->port),
 		       .idiag_if = local->scope,
 		       .idiag_cookie = {INET_DIAG_NOCOOKIE, INET_DIAG_NOCOOKIE}},
@@ -119,24 +133,77 @@ int socket_owner_ask(int fd, const struct address *local, const struct address *
 		copy_host(question.id.idiag_dst, remote);
 		question.id.idiag_dport = htons(remote->port);
 	}
-	int error = ask_kernel(fd, &question, &answer);
+	int error = ask_kernel(fd, &question, flags, &answer);
+	/* A dump lists an IPv6 socket that speaks IPv4 under its own family. */
+	if (error == -ENOENT && flags && question.sdiag_family == AF_INET) {
+		question.sdiag_family = AF_INET6;
+		memcpy(question.id.idiag_src, &local->host, sizeof(local->host));
+		memcpy(question.id.idiag_dst, &remote->host, sizeof(remote->host));
+		error = ask_kernel(fd, &question, flags, &answer);
+	}
 	if (error)
 		return error;
 	/* The kernel finds what a packet would reach, which may be the listener. */
-	if ((answer.idiag_state == TCP_LISTEN) != !remote)
+	if ((answer.idiag_state == TCP_LISTEN) != !remote || answer.idiag_state == TCP_SYN_SENT)
 		return -ENOENT;
 	/* One that nobody holds, not yet accepted or closed already, belongs to nobody. */
-	*owner = answer.idiag_inode ? answer.idiag_uid : (uid_t)-1;
+	*owner = (struct socket_owner){.user = answer.idiag_inode ? answer.idiag_uid : (uid_t)-1,
+				       .inode = answer.idiag_inode,
+				       .took_search = flags};
 	return 0;
 }
 
-int tcp_socket_owner(const struct address *local, const struct address *remote, uid_t *owner)
+int socket_owner_ask(int fd, const struct address *local, const struct address *remote,
+		     struct socket_owner *owner)
 {
+	return find(fd, local, remote, 0, owner);
+}
+
+static bool is_address_of_this_host(struct address address)
+{
+	union socket_address name;
+
+	address.port = 0;
+	socklen_t length = address_to_socket(&address, &name);
+	int fd = sys_socket(name.any.sa_family, SOCK_DGRAM, 0);
+	bool binds = fd >= 0 && sys_call(SYS_bind, fd, &name, length) == 0;
+
+	if (fd >= 0)
+		sys_close(fd);
+	return binds;
+}
+
+struct lookup {
+	const struct address *local, *remote;
+	struct socket_owner *owner;
+};
+
+/*
+ * A socket that is bound to a device is found only under that device's index, or by a slow search
+ * of them all. Two devices may have the same connection, so both ends must be the only such.
+ */
+static int look_up(void *argument)
+{
+	const struct lookup *lookup = argument;
+	const struct address *local = lookup->local, *remote = lookup->remote;
+	struct socket_owner ours;
 	int fd = socket_owner_open();
 
 	if (fd < 0)
 		return fd;
-	int error = socket_owner_ask(fd, local, remote, owner);
+	int error = find(fd, local, remote, 0, lookup->owner);
+	if (error == -ENOENT && remote &&
+	    (address_same_host(local, remote) || is_address_of_this_host(*local))) {
+		error = find(fd, local, remote, NLM_F_DUMP, lookup->owner);
+		if (!error)
+			error = find(fd, remote, local, NLM_F_DUMP, &ours);
+	}
 	sys_close(fd);
 	return error;
+}
+
+int tcp_socket_owner(const struct address *local, const struct address *remote,
+		     struct socket_owner *owner)
+{
+	return in_private_table(look_up, &(struct lookup){local, remote, owner});
 }
