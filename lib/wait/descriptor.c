@@ -1,40 +1,52 @@
 #include "wait/descriptor.h"
 
+#include <netinet/in.h>
+
 #include "base/fork.h"
+#include "base/pool.h"
 #include "wait/epoll.h"
 
-struct endpoint *_Atomic descriptor_table[DESCRIPTOR_LIMIT];
-_Atomic uint64_t descriptor_low_bits;
+descriptor_slot descriptor_first_block[DESCRIPTORS_IN_BLOCK];
+descriptor_slot *_Atomic descriptor_blocks[DESCRIPTOR_LIMIT / DESCRIPTORS_IN_BLOCK];
+_Atomic int descriptor_highest = -1;
+struct endpoint descriptor_closing;
 
-/* No entry above it has ever been used. */
-static _Atomic int highest = -1;
+static void add_block(int fd)
+{
+	descriptor_slot *none = NULL, *block = pages_take(sizeof(descriptor_first_block));
+
+	if (block && !atomic_compare_exchange_strong(&descriptor_blocks[fd / DESCRIPTORS_IN_BLOCK],
+						     &none, block))
+		pages_give(block, sizeof(descriptor_first_block));
+}
 
 int descriptor_install(int fd, struct endpoint *endpoint)
 {
 	if ((unsigned)fd >= DESCRIPTOR_LIMIT)
 		return -EMFILE;
+	if (!descriptor_slot_of(fd))
+		add_block(fd);
+	descriptor_slot *slot = descriptor_slot_of(fd);
+	if (!slot)
+		return -ENOMEM;
 	/* The kernel has just given out this number, so an entry means a close that we missed. */
 	descriptor_remove(fd);
-	for (int seen = highest; seen < fd && !atomic_compare_exchange_weak(&highest, &seen, fd);)
+	for (int seen = descriptor_highest;
+	     seen < fd && !atomic_compare_exchange_weak(&descriptor_highest, &seen, fd);)
 		;
 	endpoint_get(endpoint);
 	endpoint->opens++;
-	descriptor_table[fd] = endpoint;
-	if (fd < DESCRIPTOR_LOW_COUNT)
-		descriptor_low_bits |= UINT64_C(1) << fd;
+	*slot = endpoint;
 	return 0;
 }
 
-bool descriptor_remove(int fd)
+static bool remove_entry(int fd, struct endpoint *replacement)
 {
-	struct endpoint *endpoint = NULL;
+	struct endpoint *endpoint =
+		descriptor_peek(fd) ? atomic_exchange(descriptor_slot_of(fd), replacement) : NULL;
 
-	if (descriptor_peek(fd))
-		endpoint = atomic_exchange(&descriptor_table[fd], NULL);
-	if (!endpoint)
+	if (!endpoint || endpoint == &descriptor_closing)
 		return false;
-	if (fd < DESCRIPTOR_LOW_COUNT)
-		descriptor_low_bits &= ~(UINT64_C(1) << fd);
 
 	uint32_t only = 1;
 	if (atomic_compare_exchange_strong(&endpoint->opens, &only, 0)) {
@@ -49,6 +61,33 @@ bool descriptor_remove(int fd)
 	return true;
 }
 
+bool descriptor_remove(int fd)
+{
+	return remove_entry(fd, NULL);
+}
+
+void descriptor_begin_close(int fd)
+{
+	remove_entry(fd, &descriptor_closing);
+}
+
+void descriptor_end_close(int fd)
+{
+	struct endpoint *closing = &descriptor_closing;
+
+	if (descriptor_peek(fd) == closing)
+		atomic_compare_exchange_strong(descriptor_slot_of(fd), &closing, NULL);
+}
+
+/* The kernel frees the number before close() returns, and a file may have it already. */
+bool descriptor_has_gone(int fd)
+{
+	const struct endpoint *endpoint = descriptor_peek(fd);
+
+	return !endpoint || (endpoint == &descriptor_closing &&
+			     sys_get_int_option(fd, SOL_SOCKET, SO_PROTOCOL) != IPPROTO_TCP);
+}
+
 void descriptor_replace(struct endpoint *from, struct endpoint *to)
 {
 	endpoint_get(from);
@@ -58,7 +97,8 @@ void descriptor_replace(struct endpoint *from, struct endpoint *to)
 
 		endpoint_get(to);
 		to->opens++;
-		bool swapped = atomic_compare_exchange_strong(&descriptor_table[fd], &expected, to);
+		bool swapped =
+			atomic_compare_exchange_strong(descriptor_slot_of(fd), &expected, to);
 		struct endpoint *loser = swapped ? from : to;
 		bool was_last = swapped && from->opens == 1;
 		endpoint_drop_open(loser);
@@ -71,7 +111,7 @@ void descriptor_replace(struct endpoint *from, struct endpoint *to)
 
 int descriptor_next(int fd, const struct endpoint *endpoint)
 {
-	for (int last = highest; fd <= last; fd++) {
+	for (int last = descriptor_highest; fd <= last; fd++) {
 		const struct endpoint *found = descriptor_peek(fd);
 
 		if (found && (!endpoint || found == endpoint))
@@ -82,7 +122,7 @@ int descriptor_next(int fd, const struct endpoint *endpoint)
 
 void descriptor_visit(void (*visit)(struct endpoint *endpoint, int fd))
 {
-	for (int fd = 0, last = highest; fd <= last; fd++) {
+	for (int fd = 0, last = descriptor_highest; fd <= last; fd++) {
 		struct endpoint *endpoint = descriptor_get(fd);
 
 		if (!endpoint)
@@ -109,6 +149,8 @@ static void count_descriptor(struct endpoint *endpoint, int fd)
 /* The child has none of the threads that were waiting. */
 static void forget_waiters_in_child(void)
 {
+	for (int fd = 0; (fd = descriptor_next(fd, &descriptor_closing)) >= 0;)
+		descriptor_end_close(fd);
 	descriptor_visit(forget_waiters);
 	descriptor_visit(count_descriptor);
 }

@@ -1,20 +1,16 @@
 /* Waking those who wait on an epoll set. The terms are in epoll_set.h. */
-#include "base/clock.h"
 #include "wait/epoll_set.h"
 #include "wait/service.h"
-
-/* A blind waiter that has not left by then is not going to: it is stopped, or in a handler. */
-#define KICK_PATIENCE (100 * MILLISECOND)
 
 /* With woken_lock. The service thread's descriptor serves, so that the kick needs no new one. */
 static void register_kick(struct epoll_set *set)
 {
-	struct epoll_event event = {.events = EPOLLOUT | (set->kicked_at ? 0 : EPOLLONESHOT),
+	struct epoll_event event = {.events = EPOLLOUT | (set->is_kicked ? 0 : EPOLLONESHOT),
 				    .data.u64 = COOKIE_KICK};
 	int fd = service_writable_fd();
 
 	INVARIANT(lock_is_held(&set->woken_lock));
-	if (!set->kicked_at && !set->nudged)
+	if (!set->is_kicked && !set->nudged)
 		sys_call(SYS_epoll_ctl, set->fd, EPOLL_CTL_DEL, fd, NULL);
 	else if (sys_call(SYS_epoll_ctl, set->fd, EPOLL_CTL_MOD, fd, &event) == -ENOENT)
 		sys_call(SYS_epoll_ctl, set->fd, EPOLL_CTL_ADD, fd, &event);
@@ -22,10 +18,7 @@ static void register_kick(struct epoll_set *set)
 
 static void set_kick(struct epoll_set *set, bool on)
 {
-	bool changes = on != (set->kicked_at != 0);
-
-	set->kicked_at = on ? clock_now() : 0;
-	if (changes)
+	if (atomic_exchange(&set->is_kicked, on) != on)
 		register_kick(set);
 }
 
@@ -36,16 +29,18 @@ void epoll_set_kick(struct epoll_set *set)
 	lock_release(&set->woken_lock);
 }
 
+/*
+ * A thread in libc's own call may be slow to run, and has to find the kick on whenever it does. But
+ * it is not needed while another sleeps, whom the kick would keep awake.
+ */
 void epoll_set_review_kick(struct epoll_set *set)
 {
-	if (!set->kicked_at)
+	if (!set->is_kicked && !set->endpoint.unreferenced_waits)
 		return;
 	lock_acquire(&set->woken_lock);
-	bool for_blind = set->managed_count && set->endpoint.unreferenced_waits &&
-			 clock_now() - set->kicked_at < KICK_PATIENCE;
+	bool for_libc = set->managed_count && set->endpoint.unreferenced_waits && !set->sleepers;
 	bool for_poller = set->exposed && (set->woken.first || set->hot.first || set->queue.first);
-	if (!for_blind && !for_poller)
-		set_kick(set, false);
+	set_kick(set, for_libc || (for_poller && set->is_kicked));
 	lock_release(&set->woken_lock);
 }
 

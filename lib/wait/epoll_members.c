@@ -607,7 +607,7 @@ static void restart_in_child(void)
 	list_each(set, &all_sets, struct epoll_set, in_process) {
 		set->woken_lock = (struct lock){0};
 		set->woken = (struct list){0};
-		set->kicked_at = 0;
+		set->is_kicked = false;
 		set->sleepers = 0;
 		set->kernel_sleepers = 0;
 		set->endpoint.unreferenced_waits = 0;

@@ -68,8 +68,8 @@ struct epoll_set {
 	struct list woken;
 	_Atomic bool any_woken; /* lets a pass skip the lock */
 	_Atomic bool exposed;
-	_Atomic uint64_t kicked_at; /* 0 while the kick is not left on */
-	_Atomic bool nudged;	    /* and no sleeper has woken since */
+	_Atomic bool is_kicked; /* the kick is left on */
+	_Atomic bool nudged;	/* and no sleeper has woken since */
 };
 
 struct epoll_item {
@@ -160,7 +160,7 @@ void epoll_set_kick(struct epoll_set *set);
 void epoll_set_wake_one(struct epoll_set *set);
 void epoll_item_wake(struct listener *listener);
 
-/* Turns the kick off unless somebody still needs it. */
+/* Leaves the kick on only if somebody needs it. */
 void epoll_set_review_kick(struct epoll_set *set);
 
 /* epoll_gather.c: with the lock. */

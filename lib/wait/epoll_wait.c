@@ -166,9 +166,9 @@ static int look(struct wait *wait, bool arm)
 	/* Hot items cannot be left to others who sleep. */
 	if (has_company || set->exposed || (!count && arms_if_empty))
 		epoll_set_publish(set);
-	epoll_set_review_kick(set);
 	if (arm && !count)
 		lie_down(call);
+	epoll_set_review_kick(set);
 	lock_release(&set->lock);
 	return count;
 }
@@ -185,6 +185,7 @@ static void release(struct undo *undo)
 		sources_serve_soon();
 		if (set->sleepers)
 			epoll_set_publish(set);
+		epoll_set_review_kick(set);
 		lock_release(&set->lock);
 	}
 	endpoint_put(&set->endpoint);
@@ -225,7 +226,8 @@ static int wait_on_set(struct epoll_set *set, struct epoll_event *events, int ca
 
 	int result = -EINVAL;
 	if (capacity > 0 && (size_t)capacity <= INT_MAX / sizeof(*events))
-		result = events ? wait_run(&call.wait) : -EFAULT;
+		result = io_can_access(events, sizeof(*events), true) ? wait_run(&call.wait)
+								      : -EFAULT;
 	undo_pop();
 	return result;
 }

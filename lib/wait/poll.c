@@ -132,12 +132,30 @@ static int map_entries(struct poll_call *call)
 	return 0;
 }
 
-static int poll_once(struct pollfd *fds, nfds_t count, uint64_t timeout, const sigset_t *mask)
+static int wait_for_any(struct poll_call *call, struct plain_call *plain)
+{
+	const struct wait *wait = &call->wait;
+
+	/* The kernel alone would report errors that are ours. */
+	if (!sort_descriptors(call))
+		return plain && !own_errors_are_possible
+			       ? guard_step_out(plain)
+			       : guarded_ppoll(call->fds, call->count, wait->timeout, wait->mask);
+	int result = wait_run(&call->wait);
+	/* Even without waiting, the mask lets a pending signal in. */
+	return !result && !wait->timeout && wait->mask ? guarded_ppoll(NULL, 0, 0, wait->mask)
+						       : result;
+}
+
+static int poll_once(struct pollfd *fds, nfds_t count, struct poll_terms terms)
 {
 	struct entry entries[ENTRIES_ON_STACK];
 	struct pollfd kernel_fds[ENTRIES_ON_STACK + WAITER_SPARE_FDS];
 	struct poll_call call = {
-		.wait = {.look = look, .fds = kernel_fds, .timeout = timeout, .mask = mask},
+		.wait = {.look = look,
+			 .fds = kernel_fds,
+			 .timeout = terms.timeout,
+			 .mask = terms.mask},
 		.fds = fds,
 		.entries = entries,
 		.count = count,
@@ -150,29 +168,23 @@ static int poll_once(struct pollfd *fds, nfds_t count, uint64_t timeout, const s
 	guard_enter();
 	int result = count > ENTRIES_ON_STACK ? map_entries(&call) : 0;
 	if (!result) {
-		bool any_managed = sort_descriptors(&call);
-
 		undo_push(&call.undo, release);
-		result = any_managed ? wait_run(&call.wait)
-				     : guarded_ppoll(fds, count, timeout, mask);
-		/* Even without waiting, the mask lets a pending signal in. */
-		if (any_managed && !result && !timeout && mask)
-			result = guarded_ppoll(NULL, 0, 0, mask);
+		result = wait_for_any(&call, terms.plain);
 		undo_pop();
 	}
 	guard_leave();
 	return result;
 }
 
-int poll_wait(struct pollfd *fds, nfds_t count, uint64_t timeout, const sigset_t *mask)
+int poll_on_terms(struct pollfd *fds, nfds_t count, struct poll_terms terms)
 {
 	if (likely(!own_errors_are_possible))
-		return poll_once(fds, count, timeout, mask);
+		return poll_once(fds, count, terms);
 
-	uint64_t deadline = timeout ? clock_after(timeout) : 0;
+	uint64_t deadline = terms.timeout ? clock_after(terms.timeout) : 0;
 	int ready;
-	while ((ready = poll_once(fds, count, timeout, mask)) > 0 &&
+	while ((ready = poll_once(fds, count, terms)) > 0 &&
 	       !(ready = own_errors_drop_from_poll(fds, count, ready)))
-		timeout = clock_until(deadline);
+		terms.timeout = clock_until(deadline);
 	return ready;
 }

@@ -1,13 +1,13 @@
 /* select() as a poll(). The sets are read by word, since programs make them any size. */
+#include <dirent.h>
 #include <limits.h>
-#include <pthread.h>
+#include <stdalign.h>
 #include <stdlib.h>
 
 #include "base/clock.h"
 #include "base/guard.h"
 #include "base/own_fd.h"
 #include "base/pool.h"
-#include "base/text.h"
 #include "wait/descriptor.h"
 #include "wait/poll.h"
 
@@ -26,32 +26,50 @@ struct selection {
 	size_t count;
 };
 
-/*
- * Programs pass getdtablesize() with sets of FD_SETSIZE bits, which works because the kernel stops
- * at the size of its own table. Stop where a descriptor can no longer be open.
- */
-static int usable_limit(int limit)
+/* The highest of the program's descriptors from FD_SETSIZE on; 0 if none; negative if unknown. */
+static long highest_past_set_size(void)
 {
-	char status[1024];
+	alignas(struct dirent64) char entries[1024];
+	int folder = sys_open("/proc/thread-self/fd", O_RDONLY | O_DIRECTORY, 0);
+	long highest = 0, size;
 
-	if (limit <= FD_SETSIZE)
-		return limit;
-	const char *field =
-		strstr(text_file_read("/proc/self/status", status, sizeof(status)), "\nFDSize:");
-	long size = field ? strtol(field + strlen("\nFDSize:"), NULL, 10) : limit;
-	/* Our own descriptors may be what made the table that large. */
-	while (size > FD_SETSIZE && size <= limit &&
-	       (own_fd_is((int)size - 1) || sys_fcntl((int)size - 1, F_GETFD, 0) < 0))
-		size--;
-	return size < limit ? (int)size : limit;
+	if (folder < 0)
+		return folder;
+	/* An entry's offset is its number, after those of "." and "..". */
+	sys_call(SYS_lseek, folder, FD_SETSIZE + 2, SEEK_SET);
+	while ((size = sys_call(SYS_getdents64, folder, entries, sizeof(entries))) > 0)
+		for (const char *at = entries; at < entries + size;) {
+			const struct dirent64 *entry = (const struct dirent64 *)at;
+			int fd = (int)strtol(entry->d_name, NULL, 10);
+
+			highest = fd == folder || own_fd_is(fd) ? highest : fd;
+			at += entry->d_reclen;
+		}
+	sys_close(folder);
+	return highest;
 }
 
-static struct selection selection_of(int limit, fd_set *input, fd_set *output, fd_set *urgent)
+/*
+ * Programs pass getdtablesize() with sets of FD_SETSIZE bits, which works because the kernel stops
+ * at the size of its table, a power of two. Our own descriptors make that table larger.
+ */
+int select_usable_count(int count)
 {
-	return (struct selection){
-		.sets = {(unsigned long *)input, (unsigned long *)output, (unsigned long *)urgent},
-		.limit = limit,
-	};
+	if (count <= FD_SETSIZE || (!own_fd_is(count - 1) && sys_fcntl(count - 1, F_GETFD, 0) >= 0))
+		return count;
+	long highest = highest_past_set_size(), size = FD_SETSIZE;
+	while (size <= highest)
+		size *= 2;
+	return highest < 0 || size > count ? count : (int)size;
+}
+
+static struct selection selection_of(const struct select_sets *given)
+{
+	struct selection selection = {.limit = given->count};
+
+	for (int set = 0; set < SET_COUNT; set++)
+		selection.sets[set] = (unsigned long *)given->sets[set];
+	return selection;
 }
 
 /* The lowest descriptor from `fd` on that is in any set, or -1. */
@@ -73,17 +91,18 @@ static int next_selected(const struct selection *selection, int fd)
 	return -1;
 }
 
-bool select_names_ours(int count, fd_set *input, fd_set *output, fd_set *urgent)
+bool select_names_ours(const struct select_sets *sets)
 {
-	struct selection selection = selection_of(count, input, output, urgent);
+	struct selection selection = selection_of(sets);
 
-	/* Past FD_SETSIZE, look only where a descriptor of ours shows that the sets may reach. */
-	if (count > FD_SETSIZE) {
-		selection.limit = FD_SETSIZE;
-		for (int fd = descriptor_next(FD_SETSIZE, NULL); fd >= 0 && fd < count;
-		     fd = descriptor_next(fd + 1, NULL))
-			selection.limit = fd + 1;
-	}
+	/* Nothing of ours lies beyond, and the sets may be shorter than their count. */
+	if (selection.limit > descriptor_highest)
+		selection.limit = descriptor_highest + 1;
+	for (int set = 0; set < SET_COUNT; set++)
+		if (selection.limit <= 0 ||
+		    (sets->sets[set] &&
+		     !io_can_access(sets->sets[set], (size_t)(selection.limit + 7) / 8, true)))
+			return false;
 	for (int fd = next_selected(&selection, 0); fd >= 0; fd = next_selected(&selection, fd + 1))
 		if (descriptor_peek(fd))
 			return true;
@@ -145,17 +164,23 @@ static void write_answers(const struct selection *selection)
 	}
 }
 
-static int wait_for_answers(const struct selection *selection, uint64_t timeout,
-			    const sigset_t *mask)
+static bool was_plain(const struct plain_call *plain)
 {
-	uint64_t deadline = clock_after(timeout);
+	return plain && plain->was_made;
+}
+
+static int wait_for_answers(const struct selection *selection, struct poll_terms terms)
+{
+	uint64_t deadline = clock_after(terms.timeout);
 	int ready;
 
 	describe(selection);
-	while ((ready = poll_wait(selection->fds, selection->count, timeout, mask)) > 0 &&
-	       !(ready = count_answers(selection)))
-		timeout = clock_until(deadline);
-	if (ready >= 0)
+	while ((ready = poll_on_terms(selection->fds, selection->count, terms)) > 0 &&
+	       !was_plain(terms.plain) && !(ready = count_answers(selection))) {
+		terms.timeout = clock_until(deadline);
+		terms.plain = NULL;
+	}
+	if (ready >= 0 && !was_plain(terms.plain))
 		write_answers(selection);
 	return ready;
 }
@@ -168,13 +193,12 @@ static void release(struct undo *undo)
 		pages_give(selection->fds, selection->count * sizeof(struct pollfd));
 }
 
-int select_wait(int count, fd_set *input, fd_set *output, fd_set *urgent, uint64_t timeout,
-		const sigset_t *mask)
+int select_on_terms(const struct select_sets *sets, struct poll_terms terms)
 {
 	struct pollfd fds[FDS_ON_STACK];
-	struct selection selection = selection_of(usable_limit(count), input, output, urgent);
+	struct selection selection = selection_of(sets);
 
-	if (count < 0)
+	if (sets->count < 0)
 		return -EINVAL;
 	for (int fd = next_selected(&selection, 0); fd >= 0; fd = next_selected(&selection, fd + 1))
 		selection.count++;
@@ -185,25 +209,25 @@ int select_wait(int count, fd_set *input, fd_set *output, fd_set *urgent, uint64
 	selection.fds =
 		selection.count > FDS_ON_STACK ? pages_take(selection.count * sizeof(*fds)) : fds;
 	undo_push(&selection.undo, release);
-	int ready = selection.fds ? wait_for_answers(&selection, timeout, mask) : -ENOMEM;
+	int ready = selection.fds ? wait_for_answers(&selection, terms) : -ENOMEM;
 	undo_pop();
 	guard_leave();
 	return ready;
 }
 
-int select_wait_timeval(int count, fd_set *input, fd_set *output, fd_set *urgent,
-			struct timeval *timeout)
+int select_by_timeval(const struct select_sets *sets, struct timeval *timeout,
+		      struct plain_call *plain)
 {
 	if (!timeout)
-		return select_wait(count, input, output, urgent, FOREVER, NULL);
+		return select_on_terms(sets, (struct poll_terms){FOREVER, NULL, plain});
 	if (timeout->tv_sec < 0 || timeout->tv_usec < 0)
 		return -EINVAL;
 
 	uint64_t duration = clock_add(clock_from_timespec((struct timespec){timeout->tv_sec, 0}),
 				      size_min((uint64_t)timeout->tv_usec, INT_MAX) * MICROSECOND);
 	uint64_t deadline = clock_after(duration);
-	int ready = select_wait(count, input, output, urgent, duration, NULL);
-	if (duration && deadline != FOREVER) {
+	int ready = select_on_terms(sets, (struct poll_terms){duration, NULL, plain});
+	if (duration && deadline != FOREVER && !was_plain(plain)) {
 		struct timespec left = clock_to_timespec(clock_until(deadline));
 
 		*timeout = (struct timeval){left.tv_sec, left.tv_nsec / (long)MICROSECOND};

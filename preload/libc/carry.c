@@ -13,6 +13,12 @@
 /* These read what only the kernel has, and take nothing from the stream. */
 #define BESIDE_THE_STREAM (MSG_OOB | MSG_ERRQUEUE)
 
+/* Flags that a lane obeys, or that mean nothing to a call on TCP. Any other needs the kernel. */
+static const int carried_flags[] = {
+	[SENDING] = SHORT_CARRY_FLAGS | MSG_EOR | MSG_DONTROUTE | MSG_CONFIRM | MSG_ZEROCOPY,
+	[RECEIVING] = SHORT_CARRY_FLAGS | MSG_PEEK | MSG_TRUNC | MSG_CMSG_CLOEXEC,
+};
+
 static bool leaves_it_to_kernel(struct endpoint *endpoint, struct carry *carry)
 {
 	struct stream *stream = stream_of(endpoint);
@@ -20,11 +26,13 @@ static bool leaves_it_to_kernel(struct endpoint *endpoint, struct carry *carry)
 	if (!stream)
 		return !endpoint->managed ||
 		       (carry->direction == RECEIVING && carry->flags & MSG_ERRQUEUE);
-	if (unlikely(carry->flags & BESIDE_THE_STREAM)) {
-		if (carry->direction == RECEIVING)
+	if (unlikely(carry->flags & ~carried_flags[carry->direction] || carry->sends_control)) {
+		if (carry->direction == RECEIVING && carry->flags & BESIDE_THE_STREAM)
 			return true;
-		if (carry->flags & MSG_OOB)
-			stream_pin(stream, REASON_URGENT_DATA);
+		if (!(carry->flags & MSG_OOB))
+			stream_note_tcp_only_option(stream, OPTION_UNKNOWN);
+		stream_pin(stream,
+			   carry->flags & MSG_OOB ? REASON_URGENT_DATA : REASON_SOCKET_OPTION);
 	}
 	if (!stream_begin_blind_call(stream, carry->direction))
 		return false;
@@ -64,7 +72,7 @@ static ALWAYS_INLINE ssize_t move(struct endpoint *endpoint, int fd, void *argum
 
 		message->msg_namelen = 0;
 		message->msg_controllen = 0;
-		message->msg_flags = 0;
+		message->msg_flags = carry->flags & MSG_CMSG_CLOEXEC;
 		if (carry->gives_control && stream_of(endpoint))
 			stream_add_hint(stream_of(endpoint), fd, message, room);
 	}
@@ -97,7 +105,7 @@ bool carry_begin(int fd, struct carry *carry)
 		return carry->direction == SENDING && send_with_witness(fd, carry);
 	}
 	/* Closed by another thread since the wrapper looked; the kernel knows what it is now. */
-	if (result == NOT_CARRIED || (result == -EBADF && !descriptor_peek(fd)))
+	if (result == NOT_CARRIED || (result == -EBADF && descriptor_has_gone(fd)))
 		return false;
 	carry->result = with_errno(result);
 	return true;
@@ -132,7 +140,8 @@ void pin_passed_descriptors(const struct msghdr *message)
 {
 	const char *end = (const char *)message->msg_control + message->msg_controllen;
 
-	if (!message->msg_control)
+	if (!message->msg_controllen ||
+	    !can_access(message->msg_control, message->msg_controllen, false))
 		return;
 	for (struct cmsghdr *header = CMSG_FIRSTHDR(message); header;
 	     header = CMSG_NXTHDR((struct msghdr *)message, header)) {
@@ -157,7 +166,10 @@ int carry_vector_flags(int fd, int flags)
 
 bool vector_has_bytes(const struct iovec *vector, int count)
 {
-	for (int i = 0; vector && count <= IOV_MAX && i < count; i++)
+	if ((unsigned)count > IOV_MAX ||
+	    !can_access(vector, (size_t)count * sizeof(*vector), false))
+		return false;
+	for (int i = 0; i < count; i++)
 		if (vector[i].iov_len)
 			return true;
 	return false;

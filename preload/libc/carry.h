@@ -13,12 +13,15 @@
 /* Not an error number, and not a count. */
 #define NOT_CARRIED (-SSIZE_MAX)
 
+#define SHORT_CARRY_FLAGS (MSG_DONTWAIT | MSG_NOSIGNAL | MSG_MORE | MSG_WAITALL)
+
 struct carry {
 	enum direction direction;
 	/* NULL for a call whose wrapper moves the bytes itself, if the socket is managed. */
 	struct msghdr *message;
 	int flags;
-	bool gives_control;   /* the call is recvmsg() */
+	bool gives_control; /* the call is recvmsg() */
+	bool sends_control;
 	ssize_t result;	      /* as the wrapper returns it, with errno set */
 	struct stream *blind; /* set while the program's own call runs */
 	abandon_handler abandon;
@@ -61,21 +64,19 @@ static ALWAYS_INLINE ssize_t carry_part(struct endpoint *endpoint, int fd, void 
 static ALWAYS_INLINE ssize_t carry_shortly(int fd, enum direction direction, const void *buffer,
 					   size_t size, int flags)
 {
-	if (!descriptor_seems_managed(fd) ||
-	    flags & ~(MSG_DONTWAIT | MSG_NOSIGNAL | MSG_MORE | MSG_WAITALL) ||
+	if (!descriptor_seems_managed(fd) || flags & ~SHORT_CARRY_FLAGS ||
 	    unlikely(!io_is_simple(buffer, size) || table_was_borrowed()))
 		return NOT_CARRIED;
 	ssize_t result = blocking_call(
 		fd, carry_part, &(struct short_carry){direction, {(void *)buffer, size}, flags});
 	/* Another thread has closed it, and the kernel knows what the number is now. */
-	return unlikely(result == NOT_CARRIED || (result == -EBADF && !descriptor_peek(fd)))
+	return unlikely(result == NOT_CARRIED || (result == -EBADF && descriptor_has_gone(fd)))
 		       ? NOT_CARRIED
 		       : with_errno(result);
 }
 
-/* send() and recv() for a wrapper that works in pieces. */
+/* send() for a wrapper that works in pieces. */
 ssize_t carry_send(int fd, const void *buffer, size_t size, int flags);
-ssize_t carry_recv(int fd, void *buffer, size_t size, int flags);
 
 /* Keeps on TCP the sockets that a message passes to another process. */
 void pin_passed_descriptors(const struct msghdr *message);

@@ -22,6 +22,22 @@ static void forget(int fd)
 	errno = saved_errno;
 }
 
+/* Another thread may be writing, and must not reach the leg ahead of the lane's bytes. */
+static int close_managed(int fd)
+{
+	int saved_errno = errno, state;
+
+	guard_enter();
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &state);
+	descriptor_begin_close(fd);
+	errno = saved_errno;
+	int result = NEXT(close)(fd);
+	descriptor_end_close(fd);
+	pthread_setcancelstate(state, NULL);
+	guard_leave();
+	return result;
+}
+
 APART static int close_with_care(int fd)
 {
 	if (own_fd_is(fd)) {
@@ -33,6 +49,8 @@ APART static int close_with_care(int fd)
 	}
 	if (!guard.depth)
 		pthread_testcancel();
+	if (descriptor_seems_managed(fd) && !table_is_borrowed())
+		return close_managed(fd);
 	forget(fd);
 	return NEXT(close)(fd);
 }
@@ -132,12 +150,19 @@ static bool vacate(int fd)
 /* Clears the way for a copy of `fd` at `target`. False, with errno, if that cannot be done. */
 static bool prepare_target(int fd, int target)
 {
-	if (fd == target || (!descriptor_peek(target) && !own_fd_is(target)) ||
+	if (fd == target ||
+	    !(descriptor_peek(fd) || descriptor_peek(target) || own_fd_is(target)) ||
 	    sys_fcntl(fd, F_GETFD, 0) < 0)
 		return true;
 	if (own_fd_is(target) && !vacate(target)) {
 		errno = EBUSY;
 		return false;
+	}
+	/* Other threads may be using the number, and only the kernel can swap it under them. */
+	if (!table_is_borrowed() && sys_fcntl(target, F_GETFD, 0) >= 0) {
+		pin_for_option(target, OPTION_DUP2);
+		if (target > STDERR_FILENO)
+			pin_for_option(fd, OPTION_DUP2);
 	}
 	forget(target);
 	return true;
@@ -159,9 +184,25 @@ WRAPPER int dup3(int fd, int target, int flags)
 	return note_copy(fd, NEXT(dup3)(fd, target, flags));
 }
 
+static bool is_carried(int command)
+{
+	/* clang-format off */
+	switch (command) {
+	case F_DUPFD: case F_DUPFD_CLOEXEC: case F_GETFD: case F_SETFD: case F_GETFL: case F_SETFL:
+	case F_GETOWN: case F_SETOWN: case F_GETOWN_EX: case F_SETOWN_EX: case F_GETSIG: case F_SETSIG:
+	case F_GETPIPE_SZ: /* is it a pipe? */
+		return true;
+	default:
+		return false;
+	}
+	/* clang-format on */
+}
+
 APART static int fcntl_ours(int fd, int command, void *argument)
 {
-	if (command == F_SETFL && (long)argument & O_ASYNC)
+	if (!is_carried(command))
+		pin_for_option(fd, OPTION_UNKNOWN);
+	else if (command == F_SETFL && (long)argument & O_ASYNC)
 		pin_for_option(fd, OPTION_O_ASYNC);
 
 	int result = NEXT(fcntl)(fd, command, argument);

@@ -1,4 +1,7 @@
-/* Socket options and ioctl(). The kernel keeps them all; we follow those that a lane obeys. */
+/*
+ * Socket options and ioctl(). The kernel keeps them all. A connection keeps its lane only for those
+ * that are listed here, and any other moves it to TCP first.
+ */
 #include <linux/sockios.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -7,95 +10,131 @@
 #include "direct/direct.h"
 #include "lease/leg.h"
 #include "libc/options.h"
+#include "libc/signals.h"
 #include "libc/witnessing.h"
 #include "stream/lookup.h"
 #include "transport/shm/shm_lane.h"
 
-/* What these ask for happens inside the kernel's TCP, unless the value is the int `off`. */
-static const struct {
-	int level, name, off;
-	enum tcp_only_option shown_as;
-} tcp_only[] = {
-	{SOL_SOCKET, SO_TIMESTAMP, 0, OPTION_SO_TIMESTAMP},
-	{SOL_SOCKET, SO_TIMESTAMP_NEW, 0, OPTION_SO_TIMESTAMP},
-	{SOL_SOCKET, SO_TIMESTAMPNS, 0, OPTION_SO_TIMESTAMPNS},
-	{SOL_SOCKET, SO_TIMESTAMPNS_NEW, 0, OPTION_SO_TIMESTAMPNS},
-	{SOL_SOCKET, SO_TIMESTAMPING, 0, OPTION_SO_TIMESTAMPING},
-	{SOL_SOCKET, SO_TIMESTAMPING_NEW, 0, OPTION_SO_TIMESTAMPING},
-	{SOL_SOCKET, SO_PEEK_OFF, -1, OPTION_SO_PEEK_OFF},
-	{SOL_SOCKET, SO_ATTACH_FILTER, -1, OPTION_SO_ATTACH_FILTER},
-	{SOL_SOCKET, SO_ATTACH_BPF, -1, OPTION_SO_ATTACH_BPF},
-	{SOL_SOCKET, SO_MAX_PACING_RATE, -1, OPTION_SO_MAX_PACING_RATE},
-	{IPPROTO_TCP, TCP_ULP, 0, OPTION_TCP_ULP},
-	{IPPROTO_TCP, TCP_REPAIR, 0, OPTION_TCP_REPAIR},
-	{IPPROTO_TCP, TCP_MD5SIG, 0, OPTION_TCP_MD5SIG},
-	{IPPROTO_TCP, TCP_MD5SIG_EXT, 0, OPTION_TCP_MD5SIG},
+/* Newer than some of the headers that we build with. */
+#define SO_PREFER_BUSY_POLL_ 69
+#define SO_BUSY_POLL_BUDGET_ 70
+#define IP_LOCAL_PORT_RANGE_ 51
+#define IPV6_USE_MIN_MTU_ 63
+
+#define OPTION(level, name) ((uint64_t)(level) << 32 | (uint32_t)(name))
+#define OF_SOCKET(name) OPTION(SOL_SOCKET, SO_##name)
+#define OF_TCP(name) OPTION(IPPROTO_TCP, TCP_##name)
+#define OF_IP(name) OPTION(IPPROTO_IP, IP_##name)
+#define OF_IPV6(name) OPTION(IPPROTO_IPV6, IPV6_##name)
+
+enum treatment {
+	NEEDS_TCP,
+	KERNELS_ALONE, /* it concerns addresses, the handshake or packets, and no call shows it */
+	HIDDEN,	       /* we change it on the leg for a while, under the stream's locks */
+	SEND_BUFFER,
+	TIMEOUT,
+	TRAFFIC_CLASS,
+	UNREAD_COUNT,
 };
 
-/* OpenSSL attaches it to every socket, in case. It does nothing until it is given keys. */
-static bool attaches_tls(int level, int name, const void *value, socklen_t length)
+static enum treatment treatment_of(uint64_t option)
 {
-	return level == IPPROTO_TCP && name == TCP_ULP && strnlen(value, length) == 3 &&
-	       memcmp(value, "tls", 3) == 0;
+	/* clang-format off */
+	switch (option) {
+	case OF_SOCKET(REUSEADDR): case OF_SOCKET(REUSEPORT): case OF_SOCKET(INCOMING_CPU):
+	case OF_SOCKET(ATTACH_REUSEPORT_CBPF): case OF_SOCKET(ATTACH_REUSEPORT_EBPF):
+	case OF_SOCKET(BINDTODEVICE): case OF_SOCKET(BINDTOIFINDEX): case OF_SOCKET(DONTROUTE):
+	case OF_SOCKET(MARK): case OF_SOCKET(PRIORITY): case OF_SOCKET(BROADCAST):
+	case OF_SOCKET(RCVBUF): case OF_SOCKET(RCVBUFFORCE): case OF_SOCKET(SNDLOWAT):
+	case OF_SOCKET(OOBINLINE): case OF_SOCKET(ZEROCOPY): case OF_SOCKET(DEBUG):
+	case OF_SOCKET(BUSY_POLL): case OF_SOCKET(PREFER_BUSY_POLL_): case OF_SOCKET(BUSY_POLL_BUDGET_):
+	case OF_TCP(NODELAY): case OF_TCP(CORK): case OF_TCP(QUICKACK): case OF_TCP(MAXSEG):
+	case OF_TCP(CONGESTION): case OF_TCP(WINDOW_CLAMP): case OF_TCP(THIN_LINEAR_TIMEOUTS):
+	case OF_TCP(SYNCNT): case OF_TCP(LINGER2): case OF_TCP(DEFER_ACCEPT): case OF_TCP(SAVE_SYN):
+	case OF_TCP(FASTOPEN): case OF_TCP(FASTOPEN_CONNECT): case OF_TCP(FASTOPEN_KEY):
+	case OF_IP(FREEBIND): case OF_IP(TRANSPARENT): case OF_IP(BIND_ADDRESS_NO_PORT):
+	case OF_IP(LOCAL_PORT_RANGE_): case OF_IP(TTL): case OF_IP(MINTTL): case OF_IP(OPTIONS):
+	case OF_IP(MTU_DISCOVER): case OF_IP(PKTINFO): case OF_IP(RECVTOS):
+	case OF_IPV6(V6ONLY): case OF_IPV6(FREEBIND): case OF_IPV6(TRANSPARENT):
+	case OF_IPV6(UNICAST_HOPS): case OF_IPV6(MINHOPCOUNT): case OF_IPV6(MTU_DISCOVER):
+	case OF_IPV6(MTU): case OF_IPV6(USE_MIN_MTU_): case OF_IPV6(ADDR_PREFERENCES):
+	case OF_IPV6(RECVPKTINFO): case OF_IPV6(RECVTCLASS): case OF_IPV6(AUTOFLOWLABEL):
+		return KERNELS_ALONE;
+	case OF_SOCKET(KEEPALIVE): case OF_SOCKET(LINGER): case OF_TCP(USER_TIMEOUT):
+	case OF_TCP(KEEPIDLE): case OF_TCP(KEEPINTVL): case OF_TCP(KEEPCNT):
+		return HIDDEN;
+	case OF_SOCKET(SNDBUF): case OF_SOCKET(SNDBUFFORCE):
+		return SEND_BUFFER;
+	case OF_SOCKET(RCVTIMEO): case OF_SOCKET(RCVTIMEO_NEW):
+	case OF_SOCKET(SNDTIMEO): case OF_SOCKET(SNDTIMEO_NEW):
+		return TIMEOUT;
+	case OF_IP(TOS): case OF_IPV6(TCLASS):
+		return TRAFFIC_CLASS;
+	case OF_TCP(INQ):
+		return UNREAD_COUNT;
+	default:
+		return NEEDS_TCP;
+	}
+	/* clang-format on */
 }
 
-static bool lifts_pacing(int level, int name, const void *value, socklen_t length)
-{
-	return level == SOL_SOCKET && name == SO_MAX_PACING_RATE && length == sizeof(uint64_t) &&
-	       memcmp(value, &(uint64_t){UINT64_MAX}, length) == 0;
-}
+/* The others that `status` names. They change nothing while the int is from `least` to `most`. */
+static const struct {
+	uint64_t option;
+	int least, most;
+	enum tcp_only_option shown_as;
+} named[] = {
+	{OF_SOCKET(RCVLOWAT), 0, 1, OPTION_SO_RCVLOWAT},
+	{OF_SOCKET(TIMESTAMP), 0, 0, OPTION_SO_TIMESTAMP},
+	{OF_SOCKET(TIMESTAMP_NEW), 0, 0, OPTION_SO_TIMESTAMP},
+	{OF_SOCKET(TIMESTAMPNS), 0, 0, OPTION_SO_TIMESTAMPNS},
+	{OF_SOCKET(TIMESTAMPNS_NEW), 0, 0, OPTION_SO_TIMESTAMPNS},
+	{OF_SOCKET(TIMESTAMPING), 0, 0, OPTION_SO_TIMESTAMPING},
+	{OF_SOCKET(TIMESTAMPING_NEW), 0, 0, OPTION_SO_TIMESTAMPING},
+	{OF_SOCKET(PEEK_OFF), -1, -1, OPTION_SO_PEEK_OFF},
+	{OF_SOCKET(ATTACH_FILTER), -1, -1, OPTION_SO_ATTACH_FILTER},
+	{OF_SOCKET(ATTACH_BPF), -1, -1, OPTION_SO_ATTACH_BPF},
+	{OF_SOCKET(MAX_PACING_RATE), -1, -1, OPTION_SO_MAX_PACING_RATE},
+	{OF_TCP(NOTSENT_LOWAT), -1, 0, OPTION_TCP_NOTSENT_LOWAT},
+	{OF_TCP(ULP), 0, 0, OPTION_TCP_ULP},
+	{OF_TCP(REPAIR), 0, 0, OPTION_TCP_REPAIR},
+	{OF_TCP(MD5SIG), 0, 0, OPTION_TCP_MD5SIG},
+	{OF_TCP(MD5SIG_EXT), 0, 0, OPTION_TCP_MD5SIG},
+};
 
-static enum tcp_only_option tcp_only_option_of(int level, int name, const void *value,
-					       socklen_t length)
+/* OPTION_NONE if a lane can carry the option with this value, or the kernel will refuse it. */
+static enum tcp_only_option why_it_needs_tcp(uint64_t option, const void *value, socklen_t length)
 {
-	if (!value || attaches_tls(level, name, value, length) ||
-	    lifts_pacing(level, name, value, length))
+	enum treatment treatment = treatment_of(option);
+	union {
+		int number;
+		int64_t wide;
+		char name[sizeof("tls")];
+	} start = {.wide = 0};
+
+	if (treatment != NEEDS_TCP && treatment != TIMEOUT)
 		return OPTION_NONE;
-	if (level == SOL_SOCKET && length >= sizeof(struct timeval) &&
-	    (name == SO_RCVTIMEO || name == SO_SNDTIMEO || name == SO_RCVTIMEO_NEW ||
-	     name == SO_SNDTIMEO_NEW) &&
-	    ((const struct timeval *)value)->tv_sec < 0)
-		return OPTION_NEGATIVE_TIMEOUT;
-	if (level == SOL_TLS)
-		return OPTION_TCP_ULP;
-	for (size_t i = 0; i < ARRAY_SIZE(tcp_only); i++)
-		if (tcp_only[i].level == level && tcp_only[i].name == name &&
-		    (length != sizeof(int) || memcmp(value, &tcp_only[i].off, length) != 0))
-			return tcp_only[i].shown_as;
-	return OPTION_NONE;
-}
+	if (!can_access(value, size_min(length, sizeof(start)), false))
+		return OPTION_NONE;
+	if (length)
+		memcpy(&start, value, size_min(length, sizeof(start)));
+	/* It means "never wait", yet reads back as no timeout. */
+	if (treatment == TIMEOUT)
+		return start.wide < 0 ? OPTION_NEGATIVE_TIMEOUT : OPTION_NONE;
+	/* OpenSSL attaches it to every socket, in case. It does nothing until it is given keys. */
+	if (option == OF_TCP(ULP) && memcmp(start.name, "tls", sizeof(start.name)) == 0)
+		return OPTION_NONE;
+	for (size_t i = 0; i < ARRAY_SIZE(named); i++) {
+		bool is_int =
+			length == sizeof(int) || (length == sizeof(start) && start.wide == -1);
 
-static bool sizes_send_buffer(int level, int name)
-{
-	return level == SOL_SOCKET && (name == SO_SNDBUF || name == SO_SNDBUFFORCE);
-}
-
-/* Such a program wants to be held back after a few KiB, and any lane would take more. */
-static bool has_shrunk_send_buffer(int fd, int level, int name)
-{
-	return sizes_send_buffer(level, name) && leg_send_buffer(fd) < SHM_RING_MIN;
-}
-
-static bool is_obeyed_by_lanes(int level, int name)
-{
-	return level == SOL_SOCKET &&
-	       (name == SO_RCVTIMEO || name == SO_SNDTIMEO || name == SO_RCVLOWAT ||
-		name == SO_RCVTIMEO_NEW || name == SO_SNDTIMEO_NEW);
-}
-
-static bool sets_class(int level, int name)
-{
-	return (level == IPPROTO_IP && name == IP_TOS) ||
-	       (level == IPPROTO_IPV6 && name == IPV6_TCLASS);
-}
-
-/* We change these on the leg for a while, under the stream's locks. */
-static bool is_hidden(int level, int name)
-{
-	if (level == IPPROTO_TCP)
-		return name == TCP_KEEPIDLE || name == TCP_KEEPINTVL || name == TCP_KEEPCNT;
-	return level == SOL_SOCKET &&
-	       (name == SO_KEEPALIVE || name == SO_LINGER || name == SO_RCVLOWAT);
+		if (named[i].option == option)
+			return is_int && start.number >= named[i].least &&
+					       start.number <= named[i].most
+				       ? OPTION_NONE
+				       : named[i].shown_as;
+	}
+	return option >> 32 == SOL_TLS ? OPTION_TCP_ULP : OPTION_UNKNOWN;
 }
 
 void options_changed(struct endpoint *endpoint, int fd)
@@ -126,38 +165,36 @@ void options_before_zero_copy(struct endpoint *endpoint, int fd)
 
 APART static int setsockopt_ours(int fd, int level, int name, const void *value, socklen_t length)
 {
+	enum treatment treatment = treatment_of(OPTION(level, name));
 	int result;
 
 	if (direct_set_option(fd, level, name, value, length, &result))
 		return result;
 	witness_note_option(fd, level, name);
-	enum tcp_only_option option = tcp_only_option_of(level, name, value, length);
+	enum tcp_only_option option = why_it_needs_tcp(OPTION(level, name), value, length);
 	if (option)
 		pin_for_option(fd, option);
 
-	struct option_call call = {.resizes = sizes_send_buffer(level, name)};
-	bool is_bracketed = call.resizes || is_hidden(level, name);
-	bool asks_for_hints = level == IPPROTO_TCP && name == TCP_INQ;
-	bool concerns_lanes = is_bracketed || asks_for_hints || is_obeyed_by_lanes(level, name) ||
-			      sets_class(level, name);
-	struct endpoint *endpoint = concerns_lanes ? lookup_begin(fd) : NULL;
-	struct stream *hiding = is_bracketed ? stream_of(endpoint) : NULL;
-	if (hiding)
-		stream_begin_option_call(hiding, &call);
+	struct endpoint *endpoint = treatment > KERNELS_ALONE ? lookup_begin(fd) : NULL;
+	struct stream *stream = stream_of(endpoint);
+	struct option_call call = {.resizes = treatment == SEND_BUFFER};
+	bool hides = stream && (call.resizes || treatment == HIDDEN);
+
+	if (hides)
+		stream_begin_option_call(stream, &call);
 	result = NEXT(setsockopt)(fd, level, name, value, length);
-	if (hiding)
-		stream_end_option_call(hiding, &call);
-	if (!result && level == SOL_SOCKET && name == SO_RCVLOWAT && stream_of(endpoint))
-		stream_note_low_water(stream_of(endpoint));
-	if (!result && asks_for_hints && stream_of(endpoint))
-		stream_load_hint_wish(stream_of(endpoint), fd);
-	if (!result && sets_class(level, name) && stream_of(endpoint))
-		stream_note_class(stream_of(endpoint));
-	if (!result && endpoint && is_obeyed_by_lanes(level, name))
+	if (hides)
+		stream_end_option_call(stream, &call);
+	if (!result && stream && treatment == UNREAD_COUNT)
+		stream_load_hint_wish(stream, fd);
+	if (!result && stream && treatment == TRAFFIC_CLASS)
+		stream_note_class(stream);
+	if (!result && endpoint && treatment == TIMEOUT)
 		options_changed(endpoint, fd);
 	if (endpoint)
 		lookup_end(endpoint);
-	if (!result && has_shrunk_send_buffer(fd, level, name))
+	/* Such a program wants to be held back after a few KiB, and any lane would take more. */
+	if (!result && call.resizes && leg_send_buffer(fd) < SHM_RING_MIN)
 		pin_for_option(fd, OPTION_SO_SNDBUF);
 	return result;
 }
@@ -183,7 +220,7 @@ APART static int getsockopt_ours(int fd, int level, int name, void *value, sockl
 
 	struct endpoint *endpoint = lookup_begin(fd);
 	struct stream *stream = stream_of(endpoint);
-	bool hides = stream && is_hidden(level, name);
+	bool hides = stream && treatment_of(OPTION(level, name)) == HIDDEN;
 	struct option_call call = {0};
 
 	if (hides)
@@ -211,7 +248,10 @@ WRAPPER int getsockopt(int fd, int level, int name, void *value, socklen_t *leng
 /* Some programs ask after every read, so on a lane the kernel is left out of it. */
 static bool count_unread(int fd, int *count)
 {
-	struct endpoint *endpoint = count && descriptor_seems_managed(fd) ? lookup_begin(fd) : NULL;
+	struct endpoint *endpoint =
+		descriptor_seems_managed(fd) && can_access(count, sizeof(*count), true)
+			? lookup_begin(fd)
+			: NULL;
 	struct stream *stream = stream_of(endpoint);
 
 	if (stream) {
@@ -231,10 +271,30 @@ static void correct_count(struct stream *stream, int fd, unsigned request, int *
 		*count += (int)stream_unsent(stream);
 }
 
+static enum tcp_only_option why_request_needs_tcp(unsigned request, const int *argument)
+{
+	/* clang-format off */
+	switch (request) {
+	case FIONREAD: case FIONBIO: case FIOCLEX: case FIONCLEX: case SIOCOUTQ: case SIOCATMARK:
+	case FIOSETOWN: case FIOGETOWN: case SIOCSPGRP: case SIOCGPGRP:
+	case TCGETS: case TIOCGWINSZ: /* is it a terminal? */
+	case SIOCGIFNAME ... SIOCDEVPRIVATE: /* about interfaces, but for SIOCOUTQNSD */
+		return OPTION_NONE;
+	/* clang-format on */
+	case FIOASYNC:
+		return can_access(argument, sizeof(int), false) && *argument ? OPTION_O_ASYNC
+									     : OPTION_NONE;
+	default:
+		return OPTION_UNKNOWN;
+	}
+}
+
 APART static int ioctl_ours(int fd, unsigned long request, void *argument)
 {
-	if ((unsigned)request == FIOASYNC && argument && *(int *)argument)
-		pin_for_option(fd, OPTION_O_ASYNC);
+	enum tcp_only_option option = why_request_needs_tcp((unsigned)request, argument);
+
+	if (option)
+		pin_for_option(fd, option);
 	if ((unsigned)request == FIONREAD && count_unread(fd, argument))
 		return 0;
 

@@ -67,12 +67,12 @@ APART static ssize_t recvfrom_in_full(int fd, void *buffer, size_t size, int fla
 			     size_min(size, INT_MAX)};
 	RECEIVE_INTO(&part, 1, flags);
 
-	message.msg_name = from_length ? from : NULL;
+	message.msg_name = from;
 	message.msg_namelen = message.msg_name ? *from_length : 0;
 	if (!carry_begin(fd, &carry))
 		return carry_end(&carry,
 				 NEXT(recvfrom)(fd, buffer, size, flags, from, from_length));
-	if (carry.result >= 0 && from && from_length)
+	if (carry.result >= 0 && from)
 		*from_length = message.msg_namelen;
 	return carry.result;
 }
@@ -80,23 +80,20 @@ APART static ssize_t recvfrom_in_full(int fd, void *buffer, size_t size, int fla
 APART static ssize_t recvfrom_ours(int fd, void *buffer, size_t size, int flags,
 				   struct sockaddr *from, socklen_t *from_length)
 {
-	ssize_t result = carry_shortly(fd, RECEIVING, buffer, size, flags);
+	if (unlikely(from) && !can_access(from_length, sizeof(*from_length), true))
+		return with_errno(-EFAULT);
 
+	ssize_t result = carry_shortly(fd, RECEIVING, buffer, size, flags);
 	if (unlikely(result == NOT_CARRIED))
 		return recvfrom_in_full(fd, buffer, size, flags, from, from_length);
-	if (from && from_length && result >= 0)
+	if (from && result >= 0)
 		*from_length = 0;
 	return result;
 }
 
-ssize_t carry_recv(int fd, void *buffer, size_t size, int flags)
-{
-	return recvfrom_ours(fd, buffer, size, flags, NULL, NULL);
-}
-
 WRAPPER ssize_t recv(int fd, void *buffer, size_t size, int flags)
 {
-	return descriptor_peek(fd) ? carry_recv(fd, buffer, size, flags)
+	return descriptor_peek(fd) ? recvfrom_ours(fd, buffer, size, flags, NULL, NULL)
 				   : NEXT(recv)(fd, buffer, size, flags);
 }
 
@@ -113,7 +110,8 @@ APART static ssize_t recvmsg_ours(int fd, struct msghdr *message, int flags)
 	struct carry carry = {
 		.direction = RECEIVING, .message = message, .flags = flags, .gives_control = true};
 
-	if (message && message->msg_iovlen <= IOV_MAX && carry_begin(fd, &carry))
+	if (can_access(message, sizeof(*message), true) && message->msg_iovlen <= IOV_MAX &&
+	    carry_begin(fd, &carry))
 		return carry.result;
 	return carry_end(&carry, NEXT(recvmsg)(fd, message, flags));
 }
@@ -154,7 +152,7 @@ APART static int recvmmsg_ours(int fd, struct mmsghdr *messages, unsigned count,
 WRAPPER int recvmmsg(int fd, struct mmsghdr *messages, unsigned count, int flags,
 		     struct timespec *timeout)
 {
-	if (descriptor_peek(fd) && messages && timeout_is_valid(timeout))
+	if (descriptor_peek(fd) && timeout_is_valid(timeout))
 		return recvmmsg_ours(fd, messages, count, flags, timeout);
 	return NEXT(recvmmsg)(fd, messages, count, flags, timeout);
 }

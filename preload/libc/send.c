@@ -94,7 +94,10 @@ ALIAS(__send, send);
 WRAPPER ssize_t sendto(int fd, const void *buffer, size_t size, int flags, __CONST_SOCKADDR_ARG to,
 		       socklen_t to_length)
 {
-	if (descriptor_peek(fd))
+	/* TCP ignores an address, but the kernel refuses a bad one. */
+	if (descriptor_peek(fd) &&
+	    (!to.__sockaddr__ || (to_length <= sizeof(struct sockaddr_storage) &&
+				  can_access(to.__sockaddr__, to_length, false))))
 		return sendto_ours(fd, buffer, size, flags, to.__sockaddr__, to_length);
 	return NEXT(sendto)(fd, buffer, size, flags, to, to_length);
 }
@@ -104,6 +107,9 @@ APART static ssize_t sendmsg_with_care(int fd, const struct msghdr *message, int
 	struct carry carry = {
 		.direction = SENDING, .message = (struct msghdr *)message, .flags = flags};
 
+	if (!can_access(message, sizeof(*message), false))
+		return NEXT(sendmsg)(fd, message, flags);
+	carry.sends_control = message->msg_controllen;
 	if (!descriptor_peek(fd))
 		pin_passed_descriptors(message);
 	else if (message->msg_iovlen <= IOV_MAX && carry_begin(fd, &carry))
@@ -113,9 +119,8 @@ APART static ssize_t sendmsg_with_care(int fd, const struct msghdr *message, int
 
 WRAPPER ssize_t sendmsg(int fd, const struct msghdr *message, int flags)
 {
-	if (message && (descriptor_peek(fd) || message->msg_controllen))
-		return sendmsg_with_care(fd, message, flags);
-	return NEXT(sendmsg)(fd, message, flags);
+	return descriptor_table_is_used() ? sendmsg_with_care(fd, message, flags)
+					  : NEXT(sendmsg)(fd, message, flags);
 }
 
 static size_t length_of(const struct msghdr *message)
@@ -145,10 +150,10 @@ APART static int sendmmsg_ours(int fd, struct mmsghdr *messages, unsigned count,
 
 WRAPPER int sendmmsg(int fd, struct mmsghdr *messages, unsigned count, int flags)
 {
-	if (messages && descriptor_peek(fd))
+	if (descriptor_peek(fd))
 		return sendmmsg_ours(fd, messages, count, flags);
-	for (size_t i = 0; messages && i < size_min(count, IOV_MAX); i++)
-		if (messages[i].msg_hdr.msg_controllen)
+	for (size_t i = 0; descriptor_table_is_used() && i < size_min(count, IOV_MAX); i++)
+		if (can_access(&messages[i], sizeof(*messages), false))
 			pin_passed_descriptors(&messages[i].msg_hdr);
 	return NEXT(sendmmsg)(fd, messages, count, flags);
 }

@@ -1,18 +1,47 @@
-/* poll(), select() and epoll. A wait that names none of our descriptors is the kernel's alone. */
+/* poll(), select() and epoll. A wait that names no managed descriptor is libc's own call. */
 #include "libc/waiting.h"
 #include "base/clock.h"
+#include "base/own_fd.h"
 #include "core/next.h"
 #include "core/process.h"
-#include "libc/abandon.h"
 #include "libc/fortify.h"
+#include "libc/signals.h"
 #include "stream/lookup.h"
 #include "wait/epoll.h"
 #include "wait/epoll_blind.h"
 #include "wait/poll.h"
 
-static bool names_ours(const struct pollfd *fds, nfds_t count)
+/* The arguments of any of the first four. */
+struct libc_wait {
+	struct plain_call call;
+	struct pollfd *fds;
+	nfds_t count;
+	struct select_sets sets;
+	int milliseconds;
+	struct timeval *time_left;
+	const struct timespec *timeout;
+	const sigset_t *mask;
+};
+
+#define DEFINE_CALL(name, ...)                                                                     \
+	static int call_##name(const struct plain_call *call)                                      \
+	{                                                                                          \
+		const struct libc_wait *w = (const struct libc_wait *)call;                        \
+		return NEXT(name)(__VA_ARGS__);                                                    \
+	}
+#define SETS w->sets.count, w->sets.sets[0], w->sets.sets[1], w->sets.sets[2]
+
+DEFINE_CALL(poll, w->fds, w->count, w->milliseconds)
+DEFINE_CALL(ppoll, w->fds, w->count, w->timeout, w->mask)
+DEFINE_CALL(select, SETS, w->time_left)
+DEFINE_CALL(pselect, SETS, w->timeout, w->mask)
+
+static bool names_ours(struct pollfd *fds, nfds_t count)
 {
-	for (nfds_t i = 0; fds && count <= DESCRIPTOR_LIMIT && i < count; i++)
+	if (!descriptor_table_is_used() || count > DESCRIPTOR_LIMIT ||
+	    !can_access(fds, count * sizeof(*fds), true))
+		return false;
+	for (nfds_t i = 0; i < count; i++)
 		if (descriptor_peek(fds[i].fd))
 			return true;
 	return false;
@@ -23,17 +52,15 @@ static uint64_t duration_of(const struct timespec *timeout)
 	return timeout ? clock_from_timespec(*timeout) : FOREVER;
 }
 
-APART static int poll_with_care(struct pollfd *fds, nfds_t count, int timeout)
+WRAPPER int poll(struct pollfd *fds, nfds_t count, int timeout)
 {
 	if (!names_ours(fds, count))
 		return NEXT(poll)(fds, count, timeout);
-	return (int)with_errno(poll_wait(fds, count, clock_from_milliseconds(timeout), NULL));
-}
 
-WRAPPER int poll(struct pollfd *fds, nfds_t count, int timeout)
-{
-	return count == 1 && fds && !descriptor_peek(fds->fd) ? NEXT(poll)(fds, 1, timeout)
-							      : poll_with_care(fds, count, timeout);
+	struct libc_wait wait = {{.run = call_poll}, fds, count, .milliseconds = timeout};
+	return (int)with_errno(poll_on_terms(
+		fds, count,
+		(struct poll_terms){clock_from_milliseconds(timeout), NULL, &wait.call}));
 }
 ALIAS(__poll, poll);
 
@@ -42,7 +69,10 @@ WRAPPER int ppoll(struct pollfd *fds, nfds_t count, const struct timespec *timeo
 {
 	if (!names_ours(fds, count) || !timeout_is_valid(timeout))
 		return NEXT(ppoll)(fds, count, timeout, mask);
-	return (int)with_errno(poll_wait(fds, count, duration_of(timeout), mask));
+
+	struct libc_wait wait = {{.run = call_ppoll}, fds, count, .timeout = timeout, .mask = mask};
+	return (int)with_errno(poll_on_terms(
+		fds, count, (struct poll_terms){duration_of(timeout), mask, &wait.call}));
 }
 
 int checked_poll(struct pollfd *fds, nfds_t count, int timeout, size_t room)
@@ -62,36 +92,44 @@ int checked_ppoll(struct pollfd *fds, nfds_t count, const struct timespec *timeo
 	return ppoll(fds, count, timeout, mask);
 }
 
-APART static int select_with_care(int count, fd_set *input, fd_set *output, fd_set *urgent,
-				  struct timeval *timeout)
+/* Whether the sets name one of ours. Either way, it cuts a count that only we make too large. */
+static bool selects_ours(struct select_sets *sets)
 {
-	if (!select_names_ours(count, input, output, urgent))
-		return NEXT(select)(count, input, output, urgent, timeout);
-	return (int)with_errno(select_wait_timeval(count, input, output, urgent, timeout));
-}
+	if (!descriptor_table_is_used())
+		return false;
+	faults_catch();
 
-static uint64_t first_word(const fd_set *set)
-{
-	return set ? (uint64_t)set->fds_bits[0] : 0;
+	bool is_ours = select_names_ours(sets);
+	if (sets->count > FD_SETSIZE && (is_ours || own_fd_next(FD_SETSIZE) >= 0))
+		sets->count = select_usable_count(sets->count);
+	return is_ours;
 }
 
 WRAPPER int select(int count, fd_set *input, fd_set *output, fd_set *urgent,
 		   struct timeval *timeout)
 {
-	if (count > 0 && count <= DESCRIPTOR_LOW_COUNT && !urgent &&
-	    !((first_word(input) | first_word(output)) & descriptor_low_bits))
-		return NEXT(select)(count, input, output, urgent, timeout);
-	return select_with_care(count, input, output, urgent, timeout);
+	struct select_sets sets = {count, {input, output, urgent}};
+
+	if (!selects_ours(&sets))
+		return NEXT(select)(sets.count, input, output, urgent, timeout);
+
+	struct libc_wait wait = {{.run = call_select}, .sets = sets, .time_left = timeout};
+	return (int)with_errno(select_by_timeval(&sets, timeout, &wait.call));
 }
 ALIAS(__select, select);
 
 WRAPPER int pselect(int count, fd_set *input, fd_set *output, fd_set *urgent,
 		    const struct timespec *timeout, const sigset_t *mask)
 {
-	if (!select_names_ours(count, input, output, urgent) || !timeout_is_valid(timeout))
-		return NEXT(pselect)(count, input, output, urgent, timeout, mask);
-	return (int)with_errno(
-		select_wait(count, input, output, urgent, duration_of(timeout), mask));
+	struct select_sets sets = {count, {input, output, urgent}};
+
+	if (!selects_ours(&sets) || !timeout_is_valid(timeout))
+		return NEXT(pselect)(sets.count, input, output, urgent, timeout, mask);
+
+	struct libc_wait wait = {
+		{.run = call_pselect}, .sets = sets, .timeout = timeout, .mask = mask};
+	return (int)with_errno(select_on_terms(
+		&sets, (struct poll_terms){duration_of(timeout), mask, &wait.call}));
 }
 
 /* Also before the rules are loaded: other libraries' constructors make sets too. */
@@ -114,6 +152,9 @@ WRAPPER int epoll_create(int size)
 
 APART static int epoll_ctl_ours(int epoll_fd, int operation, int fd, struct epoll_event *event)
 {
+	if (operation != EPOLL_CTL_DEL && descriptor_seems_managed(fd) &&
+	    !can_access(event, sizeof(*event), false))
+		return (int)with_errno(-EFAULT);
 	/* A set that we did not see made is waited on without us. */
 	if (!descriptor_peek(epoll_fd) && operation == EPOLL_CTL_ADD &&
 	    sys_fcntl(epoll_fd, F_GETFD, 0) >= 0)
@@ -136,6 +177,7 @@ struct set_wait {
 
 static int wait_with_care(const struct set_wait *wait, uint64_t duration)
 {
+	faults_catch();
 	return (int)with_errno(
 		epoll_set_wait(wait->epoll_fd, wait->events, wait->capacity, duration, wait->mask));
 }
@@ -241,6 +283,8 @@ int epoll_pwait2_of_program(int epoll_fd, struct epoll_event *events, int capaci
 	if (descriptor_peek(epoll_fd) && timeout_is_valid(timeout))
 		return (int)with_errno(
 			epoll_set_wait(epoll_fd, events, capacity, duration_of(timeout), mask));
+	if (NEXT(epoll_pwait2))
+		return NEXT(epoll_pwait2)(epoll_fd, events, capacity, timeout, mask);
 	return (int)with_errno(sys_call(SYS_epoll_pwait2, epoll_fd, events, capacity, timeout, mask,
 					KERNEL_SIGSET_BYTES));
 }
