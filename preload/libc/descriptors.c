@@ -1,6 +1,7 @@
 /* Duplicating and closing descriptors, and keeping the program away from our own. */
 #include <limits.h>
 #include <linux/close_range.h>
+#include <sys/stat.h>
 
 #include "base/own_fd.h"
 #include "core/next.h"
@@ -11,7 +12,7 @@
 #include "libc/release.h"
 #include "stream/lookup.h"
 
-static void forget(int fd)
+void forget_descriptor(int fd)
 {
 	if (!descriptor_peek(fd) || table_is_borrowed())
 		return;
@@ -51,7 +52,7 @@ APART static int close_with_care(int fd)
 		pthread_testcancel();
 	if (descriptor_seems_managed(fd) && !table_is_borrowed())
 		return close_managed(fd);
-	forget(fd);
+	forget_descriptor(fd);
 	return NEXT(close)(fd);
 }
 
@@ -80,7 +81,7 @@ int close_range_of_program(unsigned first, unsigned last, int flags)
 
 	for (int fd = descriptor_next((int)first, NULL); fd >= 0 && (unsigned)fd <= last;
 	     fd = descriptor_next(fd + 1, NULL))
-		forget(fd);
+		forget_descriptor(fd);
 	for (int own; !error && (own = own_fd_next((int)first)) >= 0 && (unsigned)own <= last;
 	     first = (unsigned)own + 1)
 		error = own ? close_between(first, (unsigned)own - 1, flags) : 0;
@@ -132,6 +133,24 @@ WRAPPER int dup(int fd)
 	return descriptor_peek(fd) ? note_copy(fd, NEXT(dup)(fd)) : NEXT(dup)(fd);
 }
 
+/*
+ * The copy stays unknown to us. A socket of this process goes to TCP for it. Another process's
+ * leaves its lane when the bytes lie unread there.
+ */
+int pidfd_getfd_of_program(int process, int fd, unsigned flags)
+{
+	int copy = (int)sys_call(SYS_pidfd_getfd, process, fd, flags);
+	struct stat own, taken;
+
+	if (copy >= 0 && descriptor_peek(fd) && !fstat(fd, &own) && !fstat(copy, &taken) &&
+	    own.st_ino == taken.st_ino) {
+		pin_descriptor(fd, REASON_PASSED);
+		sys_call(SYS_dup3, fd, copy, O_CLOEXEC);
+	}
+	return (int)with_errno(copy);
+}
+ALIAS(pidfd_getfd, pidfd_getfd_of_program);
+
 static bool vacate(int fd)
 {
 	/* The child of vfork() has copies of ours, and needs them only to wake our thread. */
@@ -164,7 +183,7 @@ static bool prepare_target(int fd, int target)
 		if (target > STDERR_FILENO)
 			pin_for_option(fd, OPTION_DUP2);
 	}
-	forget(target);
+	forget_descriptor(target);
 	return true;
 }
 
@@ -236,7 +255,7 @@ WRAPPER FILE *fdopen(int fd, const char *mode)
 		lookup_end(endpoint);
 	if (is_stream) {
 		pin_descriptor(fd, REASON_STDIO);
-		forget(fd);
+		forget_descriptor(fd);
 	}
 	return NEXT(fdopen)(fd, mode);
 }

@@ -231,8 +231,10 @@ __attribute__((constructor)) static void watch_liburing(void)
 		void *address = *watches[i].real = find(watches[i].symbol);
 
 		if (address)
-			is_watched =
-				linkage_redirect(watches[i].symbol, address, watches[i].watched);
+			is_watched = linkage_redirect(
+				&(struct linkage_change){watches[i].symbol, address,
+							 watches[i].watched, NULL},
+				1);
 	}
 	if (is_watched)
 		io_uring_note_watched();

@@ -1,5 +1,6 @@
 wrapper_sources += files(
   'asynchronous.c',
+  'binding.c',
   'carry.c',
   'clone.c',
   'descriptors.c',

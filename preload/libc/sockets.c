@@ -5,12 +5,19 @@
 #include "core/next.h"
 #include "core/process.h"
 #include "direct/direct.h"
+#include "libc/binding.h"
 #include "libc/exit.h"
 #include "libc/witnessing.h"
 #include "peer/witness.h"
 #include "stream/lookup.h"
 
 #define TYPE_MASK (~(SOCK_NONBLOCK | SOCK_CLOEXEC))
+
+/* Ask only about a TCP socket, so that other programs read no rules. */
+static bool may_follow(void)
+{
+	return process_rules() && !table_was_borrowed() && binding_prepare();
+}
 
 /* With a reference, inside a guard; or NULL. */
 static struct endpoint *follow(int fd)
@@ -36,7 +43,7 @@ WRAPPER int socket(int domain, int type, int protocol)
 
 	if (fd >= 0)
 		direct_note_socket(fd, domain, type, protocol);
-	if (fd < 0 || !is_tcp(domain, type, protocol) || !process_rules() || table_was_borrowed())
+	if (fd < 0 || !is_tcp(domain, type, protocol) || !may_follow())
 		return fd;
 	guard_enter();
 	control_heed();
@@ -103,7 +110,8 @@ APART static int connect_ours(int fd, const struct sockaddr *to, socklen_t lengt
 
 	if (direct_connect(fd, to, length, &result))
 		return result;
-	if (to && length >= sizeof(to->sa_family) && to->sa_family == AF_UNSPEC)
+	if (length >= sizeof(to->sa_family) && io_can_access(to, sizeof(to->sa_family), false) &&
+	    to->sa_family == AF_UNSPEC)
 		return dissolve(fd, to, length);
 	result = connect_with_witness(fd, to, length);
 	int error = errno;
@@ -136,23 +144,22 @@ WRAPPER int listen(int fd, int backlog)
 {
 	int result = NEXT(listen)(fd, backlog);
 
-	if (!result && descriptor_peek(fd) && !table_is_borrowed())
-		note_listener(fd);
+	if (result || !descriptor_peek(fd) || table_is_borrowed())
+		return result;
+	note_listener(fd);
 	/* A listener never has a lane, so no fork need concern itself with it. */
-	if (!result && descriptor_peek(fd) && !table_is_borrowed() && !direct_listen(fd, backlog)) {
+	if (!direct_listen(fd, backlog)) {
 		pin_descriptor(fd, REASON_NO_RULE);
 		witness_listen(fd);
 	}
 	return result;
 }
 
-/* An inherited listener is unknown to us, and then only the new socket can say what it is. */
 static void follow_accepted(struct stream *listener, int listener_fd, int fd)
 {
 	struct address local, peer;
 
-	if ((!listener && sys_get_int_option(fd, SOL_SOCKET, SO_PROTOCOL) != IPPROTO_TCP) ||
-	    !address_of_local_end(&local, fd) || !address_of_peer(&peer, fd))
+	if (!address_of_local_end(&local, fd) || !address_of_peer(&peer, fd))
 		return;
 	if (!listener)
 		witness_listen(listener_fd);
@@ -172,7 +179,12 @@ static int note_accepted(int listener, int fd)
 {
 	int saved_errno = errno;
 
-	if (fd < 0 || !process_rules() || table_was_borrowed())
+	/* An inherited listener is unknown to us, and then only the new socket can say what it is.
+	 */
+	if (fd < 0 || process_is_released() ||
+	    (!descriptor_peek(listener) &&
+	     sys_get_int_option(fd, SOL_SOCKET, SO_PROTOCOL) != IPPROTO_TCP) ||
+	    !may_follow())
 		return fd;
 	guard_enter();
 	struct endpoint *endpoint = descriptor_get(listener);

@@ -10,7 +10,6 @@
 
 struct buffer {
 	char kept_by_pool[POOL_KEPT_BYTES];
-	int cancel_state;
 	/* Some processors copy five times slower from the page cache to a few bytes past a line. */
 	alignas(POOL_ALIGNMENT) char bytes[BUFFER_BYTES];
 };
@@ -61,37 +60,44 @@ static ssize_t copy_file(int to, int from, off_t *offset, size_t limit, char *by
 	return done;
 }
 
-static void end_copy(void *buffer)
+struct copy {
+	struct buffer *buffer;
+	int cancel_state;
+};
+
+static void end_copy(void *argument)
 {
+	const struct copy *copy = argument;
+
 	guard_enter();
-	pthread_setcancelstate(((struct buffer *)buffer)->cancel_state, NULL);
-	pool_give(&buffer_pool, buffer);
+	if (copy->buffer)
+		pool_give(&buffer_pool, copy->buffer);
+	pthread_setcancelstate(copy->cancel_state, NULL);
 	guard_leave();
 }
 
 APART static ssize_t sendfile_ours(int to, int from, off_t *offset, size_t size)
 {
 	struct carry carry = {.direction = SENDING};
+	struct copy copy = {0};
 	ssize_t result = NOT_CARRIED;
 	abandon_handler abandon;
 
-	if (!size || size > SSIZE_MAX || (offset && !can_access(offset, sizeof(*offset), true)))
+	if (!size || size > SSIZE_MAX)
 		return NEXT(sendfile)(to, from, offset, size);
-	guard_enter();
-	struct buffer *buffer = pool_take(&buffer_pool);
-	if (buffer) {
-		/* Unlike send(), this is no cancellation point. */
-		pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &buffer->cancel_state);
-		on_abandon(&abandon, end_copy, buffer);
+	/* Unlike send(), this is no cancellation point. */
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &copy.cancel_state);
+	on_abandon(&abandon, end_copy, &copy);
+	if (!carry_begin(to, &carry)) {
+		result = carry_end(&carry, NEXT(sendfile)(to, from, offset, size));
+	} else if (!offset || can_access(offset, sizeof(*offset), true)) {
+		guard_enter();
+		copy.buffer = pool_take(&buffer_pool);
+		guard_leave();
 	}
-	guard_leave();
-	if (buffer) {
-		result = carry_begin(to, &carry)
-				 ? copy_file(to, from, offset, size_min(size, IO_LIMIT),
-					     buffer->bytes)
-				 : carry_end(&carry, NEXT(sendfile)(to, from, offset, size));
-		on_abandon_end(&abandon, true);
-	}
+	if (copy.buffer)
+		result = copy_file(to, from, offset, size_min(size, IO_LIMIT), copy.buffer->bytes);
+	on_abandon_end(&abandon, true);
 	if (result != NOT_CARRIED)
 		return result;
 	/* The kernel gives most of its errors for no bytes too, and these need cost no lane. */

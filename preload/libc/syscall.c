@@ -16,6 +16,7 @@
 #include "libc/waiting.h"
 #include "stream/io_uring.h"
 #include "wait/descriptor.h"
+#include "wait/waiter.h"
 
 #define ARGUMENT_COUNT 6
 /* Not a result that any of these calls gives. */
@@ -126,6 +127,8 @@ static long take_call(long number, const long a[ARGUMENT_COUNT])
 	case SYS_ppoll:
 	case SYS_pselect6:
 		return wait_and_update_timeout(number, a);
+	case SYS_pidfd_getfd:
+		return pidfd_getfd_of_program(INT(0), INT(1), (unsigned)a[2]);
 	case SYS_socket:
 		return socket(INT(0), INT(1), INT(2));
 #ifdef SYS_accept
@@ -199,6 +202,12 @@ static void make_way(long number, const long a[ARGUMENT_COUNT])
 	case SYS_io_uring_register:
 		if (io_uring_matters())
 			release_for_good(REASON_IO_URING);
+		break;
+#ifdef SYS_signalfd
+	case SYS_signalfd:
+#endif
+	case SYS_signalfd4:
+		waiter_note_signalfd();
 		break;
 	case SYS_io_submit:
 		pin_submitted_descriptors(a[1], POINTER(2));
