@@ -100,6 +100,9 @@ bool carry_begin(int fd, struct carry *carry)
 	if (lookup_is_for_kernel(fd))
 		return false;
 	ssize_t result = blocking_call(fd, move, carry);
+	/* dup2() may have been between one socket and the next. */
+	if (unlikely(result == -EBADF))
+		result = blocking_call(fd, move, carry);
 	if (carry->blind) {
 		on_abandon(&carry->abandon, abandon_blind_call, carry);
 		return carry->direction == SENDING && send_with_witness(fd, carry);

@@ -69,10 +69,8 @@ static ALWAYS_INLINE ssize_t carry_shortly(int fd, enum direction direction, con
 		return NOT_CARRIED;
 	ssize_t result = blocking_call(
 		fd, carry_part, &(struct short_carry){direction, {(void *)buffer, size}, flags});
-	/* Another thread has closed it, and the kernel knows what the number is now. */
-	return unlikely(result == NOT_CARRIED || (result == -EBADF && descriptor_has_gone(fd)))
-		       ? NOT_CARRIED
-		       : with_errno(result);
+	return unlikely(result == NOT_CARRIED || result == -EBADF) ? NOT_CARRIED
+								   : with_errno(result);
 }
 
 /* send() for a wrapper that works in pieces. */

@@ -102,7 +102,6 @@ START_TEST(every_call_that_writes)
 	SENDS(print_through_list(CLIENT, "%.*s", (int)SIZE, bytes));
 	SENDS(sendfile(CLIENT, file_with(bytes, SIZE), NULL, SIZE));
 	SENDS(sendfile64(CLIENT, file_with(bytes, SIZE), &(off64_t){0}, 2 * SIZE));
-	SENDS(splice(pipe_with_bytes(), NULL, CLIENT, NULL, 2 * SIZE, 0));
 	SENDS(syscall(SYS_write, CLIENT, bytes, SIZE));
 	SENDS(syscall(SYS_writev, CLIENT, parts, COUNT(parts)));
 	SENDS(syscall(SYS_pwritev2, CLIENT, parts, COUNT(parts), -1L, -1L, 0));
@@ -110,7 +109,6 @@ START_TEST(every_call_that_writes)
 	SENDS(syscall(SYS_sendmsg, CLIENT, &message, 0));
 	SENDS(total_of(syscall(SYS_sendmmsg, CLIENT, messages, COUNT(messages), 0)));
 	SENDS(syscall(SYS_sendfile, CLIENT, file_with(bytes, SIZE), NULL, SIZE));
-	SENDS(syscall(SYS_splice, pipe_with_bytes(), NULL, CLIENT, NULL, SIZE, 0));
 }
 END_TEST
 
@@ -137,9 +135,23 @@ static ssize_t from_sink(ssize_t size)
 
 #define RECEIVES(call) (send_new_bytes(), expect_received(#call, call))
 
-START_TEST(every_call_that_reads)
+START_TEST(a_call_on_a_pipe_goes_to_tcp)
 {
 	expect(pipe(sink), 0);
+	if (_i == 0)
+		SENDS(splice(pipe_with_bytes(), NULL, CLIENT, NULL, 2 * SIZE, 0));
+	else if (_i == 1)
+		SENDS(syscall(SYS_splice, pipe_with_bytes(), NULL, CLIENT, NULL, SIZE, 0));
+	else if (_i == 2)
+		RECEIVES(from_sink(splice(SERVER, NULL, sink[1], NULL, 2 * SIZE, 0)));
+	else
+		RECEIVES(from_sink(sendfile(sink[1], SERVER, NULL, SIZE)));
+	expect(pair_is_on_lane(&pair), false);
+}
+END_TEST
+
+START_TEST(every_call_that_reads)
+{
 	RECEIVES(read(SERVER, bytes, SIZE));
 	RECEIVES(__read(SERVER, bytes, SIZE));
 	RECEIVES(__read_chk(SERVER, bytes, SIZE, SIZE));
@@ -152,8 +164,6 @@ START_TEST(every_call_that_reads)
 	RECEIVES(__recvfrom_chk(SERVER, bytes, SIZE, SIZE, 0, NULL, NULL));
 	RECEIVES(recvmsg(SERVER, &message, 0));
 	RECEIVES(total_of(recvmmsg(SERVER, messages, COUNT(messages), 0, NULL)));
-	RECEIVES(from_sink(splice(SERVER, NULL, sink[1], NULL, 2 * SIZE, 0)));
-	RECEIVES(from_sink(sendfile(sink[1], SERVER, NULL, SIZE)));
 	RECEIVES(syscall(SYS_read, SERVER, bytes, SIZE));
 	RECEIVES(syscall(SYS_readv, SERVER, parts, COUNT(parts)));
 	RECEIVES(syscall(SYS_preadv2, SERVER, parts, COUNT(parts), -1L, -1L, 0));
@@ -360,8 +370,10 @@ Suite *test_suite(void)
 		 bad_arguments_lose_nothing, recvmmsg_can_wait_for_just_one,
 		 success_leaves_errno_alone);
 	ADD_CASE(suite, "files", STAYING_ON_A_LANE, sendfile_keeps_the_offsets,
-		 sendfile_sends_what_fits_without_blocking, sendfile_refuses_what_the_kernel_does,
-		 splice_takes_only_what_it_can_give, splice_relays_a_stream);
-	ADD_CASE(suite, "unknown", WITH_A_LANE, the_kernel_judges_unknown_flags);
+		 sendfile_sends_what_fits_without_blocking);
+	tcase_add_loop_test(ADD_CASE(suite, "leaving", WITH_A_LANE, the_kernel_judges_unknown_flags,
+				     sendfile_refuses_what_the_kernel_does,
+				     splice_takes_only_what_it_can_give, splice_relays_a_stream),
+			    a_call_on_a_pipe_goes_to_tcp, 0, 4);
 	return suite;
 }

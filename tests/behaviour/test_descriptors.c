@@ -1,9 +1,8 @@
 /* Copies of a descriptor, the ways to close one, and calls that get past libc. */
-#include <dlfcn.h>
-#include <gnu/lib-names.h>
 #include <limits.h>
 #include <sys/resource.h>
 
+#include "base/sys.h"
 #include "common.h"
 
 #define SPARE 100
@@ -121,7 +120,7 @@ START_TEST(a_socket_can_replace_another)
 	end_expect(&pair.server, 0);
 	close(other.client.fd);
 	other.client.fd = CLIENT;
-	expect(pair_is_on_lane(&other), lanes_expected());
+	expect(pair_is_on_lane(&other), false);
 }
 END_TEST
 
@@ -146,9 +145,7 @@ END_TEST
 /* What a static library, or a runtime with system calls of its own, does. */
 static long unseen_call(long number, long fd, const void *bytes, size_t size)
 {
-	long (*in_libc)(long, ...) = dlsym(dlopen(LIBC_SO, RTLD_NOW), "syscall");
-
-	return in_libc(number, fd, bytes, size);
+	return sys_call(number, fd, bytes, size);
 }
 
 START_TEST(unseen_bytes_before_a_lane_keep_it_on_tcp)

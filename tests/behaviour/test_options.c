@@ -211,15 +211,17 @@ static bool server_sends_on_lane(void)
 	return leg_bytes(CLIENT) == before;
 }
 
-/* The bytes were sent before there was a lane. In the second round, the end overtakes them. */
+/* The mark keeps the connection on TCP. In the second round, the end overtakes the bytes. */
 START_TEST(the_end_is_readable_below_the_low_water_mark)
 {
 	pair_connect(&pair);
 	set_option(SERVER, SOL_SOCKET, SO_RCVLOWAT, 2 * sizeof(bytes));
 	lose_data_segments(SERVER, _i);
 	expect(send(CLIENT, bytes, sizeof(bytes), 0), sizeof(bytes));
-	while (server_sends_on_lane() != lanes_expected())
+	for (int i = 0; i < 100; i++) {
+		expect(server_sends_on_lane(), false);
 		expect(events_now(SERVER), POLLOUT);
+	}
 	usleep(MOMENT_MS * 1000);
 	task_start_blocked(&task, wait_for_the_end);
 	expect(shutdown(CLIENT, SHUT_WR), 0);
@@ -366,13 +368,14 @@ Suite *test_suite(void)
 		 a_peek_can_wait_for_all, waitall_stops_at_a_timeout_and_at_the_end, trunc_discards,
 		 more_and_cork_hold_nothing_back_for_good);
 	ADD_CASE(suite, "state", STAYING_ON_A_LANE, nonblocking_belongs_to_the_open_file,
-		 the_queues_are_counted, the_low_water_mark_holds_back_waits_and_reads,
-		 names_and_options_are_the_programs, an_option_that_is_switched_off_costs_no_lane);
+		 the_queues_are_counted, names_and_options_are_the_programs,
+		 an_option_that_is_switched_off_costs_no_lane);
 	tcase_add_loop_test(ADD_CASE(suite, "earlier", WITH_NOTHING,
 				     settings_from_before_the_lane_hold,
 				     such_an_option_is_inherited_from_the_listener),
 			    the_end_is_readable_below_the_low_water_mark, 0, 2);
 	tcase_add_loop_test(ADD_CASE(suite, "beyond", WITH_A_LANE, a_send_times_out,
+				     the_low_water_mark_holds_back_waits_and_reads,
 				     an_option_that_needs_tcp_gets_it,
 				     such_an_option_can_be_set_after_the_peer_has_gone, sigio_comes,
 				     urgent_data_to_a_peer_that_has_gone_loses_nothing_unread),

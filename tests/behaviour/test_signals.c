@@ -315,11 +315,10 @@ Suite *test_suite(void)
 
 	ADD_CASE(suite, "interrupting", STAYING_ON_A_LANE, a_handler_interrupts_every_wait,
 		 one_signal_is_enough_whenever_it_comes, a_mask_lets_signals_in_and_then_is_gone,
-		 a_read_restarts_and_a_handler_can_write, a_splice_restarts,
-		 an_interrupted_transfer_returns_its_part,
+		 a_read_restarts_and_a_handler_can_write, an_interrupted_transfer_returns_its_part,
 		 a_handler_can_write_in_the_middle_of_a_write, our_thread_takes_no_signal);
 	ADD_CASE(suite, "escaping", WITH_A_LANE, a_handler_can_jump_out_of_a_call,
-		 a_handler_can_close_the_socket);
+		 a_handler_can_close_the_socket, a_splice_restarts);
 	ADD_CASE(suite, "handlers", WITH_NOTHING, the_program_sees_its_own_handlers,
 		 a_vfork_child_has_handlers_of_its_own,
 		 a_jump_out_of_a_read_on_tcp_does_not_keep_it_there);

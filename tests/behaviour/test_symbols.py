@@ -11,8 +11,9 @@ from pathlib import Path
 
 PRELOAD, *ARCHIVES = sys.argv[1:]
 
-# libc has had these only since 2.34 or 2.35.
+# libc has had these only since some version from 2.34 to 2.39.
 NEWER = {"_Fork", "close_range", "closefrom", "epoll_pwait2", "execveat"}
+NEWER |= {"pidfd_getfd", "pidfd_spawn", "pidfd_spawnp"}
 # The guard switches asynchronous cancellation off through the wrapper, which lets it pass.
 # The mask is changed around the start of a thread.
 MEANT = {"pthread_setcanceltype", "pthread_sigmask"}
