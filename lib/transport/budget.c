@@ -60,22 +60,23 @@ struct group {
 	size_t top; /* the length of the hierarchy's mount point */
 };
 
-/* Takes version 1's hierarchy for the controller, or else version 2's. True for the first. */
+/* In version 1's hierarchy for the controller, or with "" in version 2's. False if there is none.
+ */
 static bool find_group(struct group *group, const char *controller)
 {
 	char text[TEXT_BYTES / 2], label[32];
 
 	(void)snprintf(label, sizeof(label), ":%s:", controller);
 	const char *entry = strstr(text_file_read("/proc/self/cgroup", text, sizeof(text)), label);
-	bool is_old = entry;
 
-	/* Version 2's line has no controller's name. */
-	entry = is_old ? entry : strstr(text, "::");
-	entry = entry ? strchrnul(entry, '/') : "";
-	group->top = strlen(CGROUP_ROOT) + (is_old ? strlen(label) - 1 : 0);
-	(void)snprintf(group->path, sizeof(group->path), CGROUP_ROOT "%s%s%.*s", is_old ? "/" : "",
-		       is_old ? controller : "", (int)strcspn(entry, "\n"), entry);
-	return is_old;
+	if (!entry)
+		return false;
+	entry += strlen(label);
+	group->top = (size_t)snprintf(group->path, sizeof(group->path), CGROUP_ROOT "%s%s",
+				      *controller ? "/" : "", controller);
+	(void)snprintf(group->path + group->top, sizeof(group->path) - group->top, "%.*s",
+		       (int)strcspn(entry, "\n"), entry);
+	return true;
 }
 
 static bool go_up(struct group *group)
@@ -103,44 +104,56 @@ static size_t number_after(const char *text, const char *label)
 	return found ? strtoul(found + strlen(label), NULL, 10) : 0;
 }
 
-static size_t count_processes(const struct group *group, char text[TEXT_BYTES])
+static size_t count_lines(const char *text)
 {
 	size_t count = 0;
 
-	for (const char *c = read_in(group, "cgroup.procs", text); *c; c++)
-		count += *c == '\n';
-	return count ? count : 1;
+	for (; *text; text++)
+		count += *text == '\n';
+	return count;
 }
 
 /*
  * A cgroup's processes cannot see each other's lanes. So each takes an equal part of what the
  * group has free, not counting the files that the kernel caches.
  */
-static int find_memory_share(void *unused)
+static size_t part_of_group(bool is_old, size_t machine)
 {
+	size_t least = SIZE_MAX, processes = 0;
 	char text[TEXT_BYTES];
 	struct group group;
-	bool is_old = find_group(&group, "memory");
-	size_t processes = count_processes(&group, text);
 
-	(void)unused;
-	text_file_read("/proc/meminfo", text, sizeof(text));
-	size_t machine = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)getpagesize();
-	size_t available = number_after(text, "MemAvailable:") * 1024;
-	size_t least = available ? available + resident : machine;
-
-	do {
+	for (bool exists = find_group(&group, is_old ? "memory" : ""); exists;
+	     exists = go_up(&group)) {
 		size_t limit = number_after(
 			read_in(&group, is_old ? "memory.limit_in_bytes" : "memory.max", text), "");
 
+		/* Without a cgroup namespace, a container has its own group's files at the top. */
+		if (!processes)
+			processes = count_lines(read_in(&group, "cgroup.procs", text));
 		if (!limit || limit >= machine)
 			continue;
 		read_in(&group, "memory.stat", text);
 		size_t used = number_after(text, is_old ? "total_rss " : "anon ") +
 			      number_after(text, is_old ? "total_shmem " : "\nshmem ");
-		least = size_min(least, (limit - size_min(limit, used) + resident) / processes);
-	} while (go_up(&group));
-	memory_share = least / MEMORY_SHARE;
+		size_t free_bytes = limit - size_min(limit, used) + resident;
+		least = size_min(least, free_bytes / (processes ? processes : 1));
+	}
+	return least;
+}
+
+static int find_memory_share(void *unused)
+{
+	char text[TEXT_BYTES];
+	size_t machine = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)getpagesize();
+	size_t available =
+		number_after(text_file_read("/proc/meminfo", text, sizeof(text)), "MemAvailable:") *
+		1024;
+	size_t of_groups = size_min(part_of_group(false, machine), part_of_group(true, machine));
+
+	(void)unused;
+	memory_share =
+		size_min(of_groups, available ? available + resident : machine) / MEMORY_SHARE;
 	return 0;
 }
 
@@ -176,20 +189,19 @@ static bool user_has_spare_tasks(void)
 	return tasks_are_spare(used, limit);
 }
 
-static bool group_has_spare_tasks(void)
+static bool group_has_spare_tasks(const char *controller)
 {
 	char text[TEXT_BYTES];
 	struct group group;
 
-	find_group(&group, "pids");
-	do {
+	for (bool exists = find_group(&group, controller); exists; exists = go_up(&group)) {
 		size_t limit = number_after(read_in(&group, "pids.max", text), "");
 
 		if (limit &&
 		    !tasks_are_spare(number_after(read_in(&group, "pids.current", text), ""),
 				     limit))
 			return false;
-	} while (go_up(&group));
+	}
 	return true;
 }
 
@@ -199,7 +211,8 @@ bool budget_allows_threads(void)
 
 	if (clock_until(refuses_until))
 		return false;
-	bool allows = user_has_spare_tasks() && group_has_spare_tasks();
+	bool allows = user_has_spare_tasks() && group_has_spare_tasks("") &&
+		      group_has_spare_tasks("pids");
 	if (!allows)
 		refuses_until = clock_after(SECOND);
 	return allows;

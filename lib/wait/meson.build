@@ -1,3 +1,3 @@
 lib_sources += files('blocking.c', 'descriptor.c', 'endpoint.c', 'epoll_gather.c', 'epoll_kick.c',
-  'epoll_members.c', 'epoll_wait.c', 'lookout.c', 'own_errors.c', 'poll.c', 'select.c', 'service.c',
+  'epoll_members.c', 'epoll_wait.c', 'proxy_poll.c', 'own_errors.c', 'poll.c', 'select.c', 'service.c',
   'source.c', 'spin.c', 'wait.c', 'waiter.c')

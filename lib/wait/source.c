@@ -5,7 +5,7 @@
 #include "base/fork.h"
 #include "base/io.h"
 #include "base/lock.h"
-#include "wait/lookout.h"
+#include "wait/proxy_poll.h"
 #include "wait/service.h"
 #include "wait/waiter.h"
 
@@ -416,7 +416,7 @@ void sources_prepare(void)
 {
 	static struct job cleanup = {.run = close_wake_fds};
 
-	lookout_prepare();
+	proxy_poll_prepare();
 	if (atomic_exchange(&sources.is_prepared, true))
 		return;
 	waiter_keep_spares(true);

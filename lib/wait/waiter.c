@@ -7,7 +7,7 @@
 #include "base/guard.h"
 #include "base/io.h"
 #include "base/own_fd.h"
-#include "wait/lookout.h"
+#include "wait/proxy_poll.h"
 
 #define WAKE_FD_LIMIT 8
 /* Even a try takes a number for a moment, which may be the one that the program needs. */
@@ -40,7 +40,7 @@ struct sleep {
 	bool needs_sources;
 	struct pollfd *sources;
 	size_t source_count;
-	struct lookout lookout;
+	struct proxy_poll proxy_poll;
 };
 
 static void give_wake_fd(int fd)
@@ -282,11 +282,11 @@ static int sleep_somehow(struct sleep *sleep, struct pollfd *fds, size_t count, 
 	}
 	if (!count)
 		return sleep_on_futex_masked(waiter, clock_until(deadline), mask);
-	if (has_signalfd || lookout_begin(&sleep->lookout, waiter, fds, count))
+	if (has_signalfd || proxy_poll_begin(&sleep->proxy_poll, waiter, fds, count))
 		return doze(waiter, fds, count, deadline, mask);
 
 	int result = sleep_on_futex_masked(waiter, clock_until(deadline), mask);
-	if (lookout_end(&sleep->lookout))
+	if (proxy_poll_end(&sleep->proxy_poll))
 		sys_call(SYS_ppoll, fds, count, &(struct timespec){0});
 	return result;
 }
@@ -296,7 +296,7 @@ static void end_sleep(struct undo *undo)
 	struct sleep *sleep = container_of(undo, struct sleep, undo);
 	struct waiter *waiter = sleep->waiter;
 
-	lookout_end(&sleep->lookout);
+	proxy_poll_end(&sleep->proxy_poll);
 	lock_acquire(&waiter->lock);
 	waiter->state = WAITER_WOKEN;
 	lock_release(&waiter->lock);

@@ -5,8 +5,8 @@
  *   wakes the very thread, and nothing that the process shares is touched.
  * - On the waiter's own futex, if there is no descriptor to watch.
  * - In ppoll(), with a *wake descriptor* among the others. The process has only a few of these.
- * - With a lookout (lookout.h), when they are all taken: on the futex, while the service thread
- * watches the descriptors.
+ * - With a proxy_poll (proxy_poll.h), when they are all taken: on the futex, while the service
+ * thread watches the descriptors.
  */
 #pragma once
 

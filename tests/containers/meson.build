@@ -1,7 +1,7 @@
 # Each entry is NAME: the script, and the cases that run every time. All of them run in suite `long`.
 container_tests = {
   'layouts': ['every_shape', 'overtakes', 'bridge_ipv6', 'pod_ipv4', 'redirect_ipv4', 'tproxy_ipv6'],
-  'proof': ['Twins', 'keeps_addresses', 'relay', 'guesses', 'killed', 'stamp', 'without_one'],
+  'proof': ['Twins', 'Floor', 'keeps_addresses', 'relay', 'guesses', 'killed', 'stamp', 'without_one'],
   'life': ['true_reason', 'returns', 'killed', 'Doctor'],
   'apps': ['redis_published_ipv4'],
 }

@@ -124,6 +124,8 @@ class Site(contextlib.ExitStack):
 
     def env(self, more: Mapping[str, str] | None = None) -> dict[str, str]:
         env = preload_env(RSPRELOAD_DIR=str(self.directory), RSPRELOAD_LOG="info")
+        for part in Path(build_path("preload")).glob("librspreload*.so"):
+            self.copy(part)
         env["LD_PRELOAD"] = " ".join(
             str(self.copy(path)) if Path(path).is_relative_to(build_path("")) else path
             for path in env["LD_PRELOAD"].split()

@@ -7,6 +7,7 @@ and then sends blocks that are made from its tag. So all streams begin alike.
 import argparse
 import ctypes
 import json
+import os
 import random
 import socket
 import struct
@@ -121,6 +122,8 @@ def forward(near: socket.socket, options: argparse.Namespace) -> dict[str, objec
 
 def open_connection(options: argparse.Namespace) -> socket.socket:
     end = socket.socket(socket.AF_INET6 if ":" in options.host else socket.AF_INET)
+    if options.device:
+        end.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, options.device.encode())
     if options.role == "connect":
         if options.source_port:
             end.bind(("", options.source_port))
@@ -152,8 +155,12 @@ def main() -> None:
     parser.add_argument("--upstream", nargs=2, help="be a proxy to this host and port")
     parser.add_argument("--transparent", action="store_true")
     parser.add_argument("--spoof", help="as the client, from the network of this process")
+    parser.add_argument("--device", help="bind the socket to this interface")
+    parser.add_argument("--become", nargs=2, help="once connected, call this with that user")
     options = parser.parse_args()
     with open_connection(options) as connection:
+        if options.become:
+            getattr(os, options.become[0])(int(options.become[1]))
         print(json.dumps((forward if options.upstream else talk)(connection, options)))
 
 

@@ -1,32 +1,17 @@
-"""Streams of every shape get lanes in every layout, at default settings."""
-
-import contextlib
-import socket
+"""Streams whose client has sent get lanes in every layout, at default settings."""
 
 from containers import layouts
-from containers.harness import BRIEFLY, SHAPES, ContainerTest, main, reasons_of, report_of
+from containers.harness import SHAPES, ContainerTest, main, reasons_of, report_of
 from containers.talker import BLOCK_BYTES, BLOCKS
 from support import wait_until
 
-TCP_TIMESTAMP = 24
-MASQUERADING = [layouts.published, layouts.hairpin]
 HOLD_FIRST_SENDMSG = "strace -fqq -o /dev/null -e inject=sendmsg:delay_enter=200000:when=1"
 
 
-def each_connection_has_own_clock():
-    with socket.create_server(("127.0.0.1", 0)) as listener, contextlib.ExitStack() as stack:
-        ends = [stack.enter_context(socket.create_connection(listener.getsockname())) for _ in "ab"]
-        first, second = (end.getsockopt(socket.IPPROTO_TCP, TCP_TIMESTAMP) for end in ends)
-    return abs(first - second) > 10_000
-
-
 class Layouts(ContainerTest):
-    def check(self, layout, shapes, masquerades=True):
+    def check(self, layout, shapes):
         for shape in shapes:
             with self.subTest(shape):
-                if shape == "download" and masquerades and not each_connection_has_own_clock():
-                    self.assert_on_tcp(*self.stream(layout, shape, *BRIEFLY))
-                    continue
                 proxy = self.start_proxy(layout) if layout.proxy else None
                 self.assert_on_lanes(*self.stream(layout, shape))
                 if proxy:
@@ -36,7 +21,7 @@ class Layouts(ContainerTest):
         wait_until(lambda: not any(self.site.directory.iterdir()), "an empty directory", 5)
 
     def test_every_shape_through_nat(self):
-        self.check(layouts.published(self.site, False), SHAPES)
+        self.check(layouts.published(self.site, False), SHAPES.keys() - {"download"})
 
     def test_random_source_ports(self):
         layout = layouts.published(self.site, False, "masquerade fully-random")
@@ -56,7 +41,7 @@ class Layouts(ContainerTest):
 
 def add_test(maker, v6):
     def test(self):
-        self.check(maker(self.site, v6), ["upload", "download"], maker in MASQUERADING)
+        self.check(maker(self.site, v6), ["upload", "request"])
 
     setattr(Layouts, f"test_{maker.__name__}_ipv{6 if v6 else 4}", test)
 

@@ -42,16 +42,49 @@ class Twins(ContainerTest):
             with self.subTest(shape):
                 self.assert_on_lanes(*self.run_twins(shape))
 
-    def test_those_that_never_send_stay_on_tcp(self):
-        ends = self.run_twins("download", *BRIEFLY)
+
+class Floor(ContainerTest):
+    def test_a_client_that_never_sends_stays_on_tcp(self):
+        ends = self.stream(layouts.bridge(self.site, False), "download", *BRIEFLY)
         self.assert_on_tcp(*ends)
-        self.assertIn("unproved", reasons_of(ends[-1]))
+        self.assertIn("unproved", reasons_of(ends[0]))
+
+    def bare_layout(self, v6, timestamps):
+        layout = layouts.bridge(self.site, v6)
+        layout.client.network.run(
+            f"cd /proc/sys/net; echo {timestamps} >ipv4/tcp_timestamps; echo 0 >ipv6/auto_flowlabels"
+        )
+        return layout
+
+    def test_too_few_hidden_bits(self):
+        layout = self.bare_layout(True, 0)
+        for timestamps in (0, 2):
+            with self.subTest(timestamps=timestamps):
+                layout.client.network.run(f"echo {timestamps} >/proc/sys/net/ipv4/tcp_timestamps")
+                ends = self.stream(layout, "both", "--patience=0.3")
+                self.assert_on_tcp(*ends)
+                for end in ends:
+                    self.assertIn("weak-proof", reasons_of(end))
+
+    def test_just_enough_hidden_bits(self):
+        self.assert_on_lanes(*self.stream(self.bare_layout(False, 0), "both"))
+
+    def test_no_offer_for_a_peer_on_another_host(self):
+        """A tunnel stands in for an adapter: it is not of the kinds that join containers."""
+        layout = layouts.bridge(self.site, False)
+        for end, host in ((layout.client, 2), (layout.server, 3)):
+            tunnel = f"link add far up type vxlan id 1 dstport 4789 remote {address(1, 5 - host)}"
+            configure(end.network, tunnel, f"address add {address(9, host)}/24 dev far")
+        layout.address = address(9, 3)
+        touched = self.site.directory.stat().st_mtime_ns
+        self.assert_on_tcp(*self.stream(layout, "both", "--patience=0.3"))
+        self.assertEqual(self.site.directory.stat().st_mtime_ns, touched)
 
 
 class Proxies(ContainerTest):
     def test_no_lane_goes_round_a_plain_sidecar(self):
         layout = layouts.redirect(self.site, False)
-        for shape in ("upload", "download"):
+        for shape in ("upload", "request"):
             with self.subTest(shape):
                 proxy = self.start_proxy(layout, env={})
                 self.assert_on_tcp(*self.stream(layout, shape, *BRIEFLY))
@@ -72,7 +105,7 @@ class Proxies(ContainerTest):
                 network, "rule add iif eth0 table 9", "route add local default dev lo table 9"
             )
         LOCAL.run("for each in /proc/sys/net/ipv4/conf/*/rp_filter; do echo 0 >$each; done")
-        for shape in ("upload", "download"):
+        for shape in ("upload", "request"):
             with self.subTest(shape):
                 options = ["--transparent", "--upstream", *layout.upstream, "--spoof", back.pid]
                 command = self.script("talker.py", "listen", "0.0.0.0", PORT, *options)
@@ -91,7 +124,7 @@ class Proxies(ContainerTest):
 
 
 class Neighbours(ContainerTest):
-    def meddle(self, trick):
+    def meddle(self, trick, *options, server_env=None):
         """The server is held up, so that the neighbour is first. Returns its count of messages."""
         layout = layouts.published(self.site, False)
         stop = self.site.folder / "stop"
@@ -99,8 +132,9 @@ class Neighbours(ContainerTest):
         command = self.script("neighbour.py", trick, self.site.directory, stop)
         neighbour = self.start(host, command, {})
         neighbour.wait_for_output("ready")
-        late = self.site.env({"RSPRELOAD_RULES": "auto any *:* after=16K"})
-        ends = self.stream(layout, "upload", *BRIEFLY, server_env=late)
+        if server_env is None:
+            server_env = self.site.env({"RSPRELOAD_RULES": "auto any *:* after=16K"})
+        ends = self.stream(layout, "upload", *BRIEFLY, *options, server_env=server_env)
         for end in ends:
             end.finish()
         stop.touch()
@@ -112,6 +146,11 @@ class Neighbours(ContainerTest):
         messages, reasons = self.meddle("guess")
         self.assertIn("wrong-proof", reasons)
         self.assertLessEqual(messages, 6 * (len(reasons) + 1))
+
+    def test_a_dozen_wrong_proofs_end_it_for_good(self):
+        messages, reasons = self.meddle("guess", "--patience=12", server_env={})
+        self.assertGreater(len(reasons), 2)
+        self.assertEqual(messages, 12)
 
     def test_a_caller_that_stalls_harms_no_stream(self):
         self.meddle("stall")
@@ -136,9 +175,9 @@ class Directory(ContainerTest):
         self.assertEqual(self.names(), before)
 
     def test_every_name_taken(self):
-        for number in range(0x1000):
-            (self.site.directory / f"offer-p{number:04x}").symlink_to("/dev/null")
-        client, server = self.stream(layouts.bridge(self.site, False), "download", *BRIEFLY)
+        for number in range(0x10000):
+            (self.site.directory / f"offer-s{number:04x}").symlink_to("/dev/null")
+        client, server = self.stream(layouts.bridge(self.site, False), "upload", *BRIEFLY)
         self.assert_on_tcp(client, server)
         self.assertIn("bad-directory", reasons_of(client))
 
@@ -232,7 +271,8 @@ class Unnoticed(ContainerTest):
         layout = layouts.bridge(self.site, False)
         server = self.start_echo(layout)
         self.run_watcher(layout, "stamp")
-        self.assertIn("has a lane", self.run_watcher(layout, "chat").errors)
+        self.run_watcher(layout, "chat")
+        self.assertIn("unproved", reasons_of(server))
         wait_until(lambda: server.output.count("\n") == 2, "both reports")
         self.assertEqual(server.output, "SYN of 60 bytes, then 0\n" * 2)
 

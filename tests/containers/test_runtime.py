@@ -86,7 +86,8 @@ class Runtime(ContainerTest):
         return output
 
     def test_redis(self):
-        shutil.copy(build_path("preload/librspreload.so"), self.library)
+        for part in Path(build_path("preload")).glob("librspreload*.so"):
+            shutil.copy(part, self.library)
         for name in ("redis-server", "redis-benchmark"):
             program = shutil.which(name)
             add_file(self.image, program, f"/bin/{name}")

@@ -82,7 +82,7 @@ def ask_for_own_stamp(where: tuple[str, int]) -> None:
 
 
 def echo(where: tuple[str, int]) -> None:
-    """It reads each SYN late, when pairing may have taken it from the kernel."""
+    """It reads each SYN late, when pairing would have taken it from the kernel."""
     with socket.create_server(where) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, TCP_SAVE_SYN, 1)
         while True:

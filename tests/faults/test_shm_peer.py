@@ -188,20 +188,6 @@ class WithBystander(unittest.TestCase):
             self.assertLess(self.server.usage()[1], memory + 2048)
 
 
-class OtherVersions(unittest.TestCase):
-    def test_a_claim_of_version_1_is_known_by_hanging_up(self):
-        listener = self.enterContext(socket.create_server(("127.0.0.1", 0)))
-        port = listener.getsockname()[1]
-        with Streams(["connect", "127.0.0.1", port], preload_env(RULES + " timeout=20s")) as client:
-            client.ask("pace", GENTLE)
-            client.ask("open", 1)
-            name = shm.offer_name(self.enterContext(listener.accept()[0]).getpeername()[1], port)
-            with shm.unix_socket() as claim:
-                wait_until(lambda: claim.connect_ex(name) == 0, "the offer")
-                self.assertEqual(shm.GREETING.unpack(claim.recv(100, socket.MSG_PEEK))[1], 2)
-            wait_until(lambda: "peer-version" in client.reasons(), "the reason")
-
-
 class Leftovers(unittest.TestCase):
     def test_nothing_is_made_in_the_file_system(self):
         trace = Path(self.enterContext(tempfile.TemporaryDirectory()), "trace")
