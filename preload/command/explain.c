@@ -49,16 +49,16 @@ static void describe(const struct rule *rule)
 	puts("It starts on TCP, and moves if the peer runs rspreload with a rule for it too.");
 	say(stdout, "  peer on this host:    %s",
 	    route->via == VIA_VERBS ? "verbs" : "shared memory");
-	if (route->key_kind == KEY_SECRET)
-		say(stdout, "  peer on another host: verbs, with the key %s", rule->key_path);
-	else if (route->via == VIA_SHM)
+	if (route->via == VIA_SHM)
 		puts("  peer on another host: TCP, because of via=shm");
+	else if (route->key_kind == KEY_SECRET)
+		say(stdout, "  peer on another host: verbs, with the key %s", rule->key_path);
 	else if (route->key_kind == KEY_NONE)
 		puts("  peer on another host: verbs, with no key");
 	else
 		puts("  peer on another host: TCP, because there is no key that this user can "
 		     "read");
-	if (route->key_kind != KEY_MISSING)
+	if (route->via != VIA_SHM && route->key_kind != KEY_MISSING)
 		say(stdout, "  under IPsec or in a tunnel: %s",
 		    route->cleartext ? "verbs, in clear, because of cleartext=yes" : "TCP");
 }

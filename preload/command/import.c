@@ -165,7 +165,7 @@ static int import_file(int argc, char **argv)
 	else if (import.settled_roles != ROLE_ANY)
 		puts("# As in the old file, what no line names is accelerated.\n" DEFAULT_RULE);
 	free(import.program);
-	free(text.bytes);
+	heap_give(text.bytes);
 	return import.lost ? EXIT_FAILURE : EXIT_SUCCESS;
 }
 

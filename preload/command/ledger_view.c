@@ -75,7 +75,7 @@ int ledger_view_read(struct ledger_view *view, int fd)
 		if (error)
 			return error;
 		view->birth = before.birth;
-		view->takes_orders = before.takes_orders;
+		view->release = before.release;
 		view->has_unheard_knock = before.knocks != before.knocks_heard;
 		memcpy(view->forbidden_call, before.forbidden_call, LEDGER_CALL_NAME_BYTES - 1);
 		view->totals = before.closed;

@@ -8,7 +8,8 @@
 
 struct ledger_view {
 	uint64_t birth;
-	bool takes_orders, has_unheard_knock;
+	enum release release;
+	bool has_unheard_knock;
 	char forbidden_call[LEDGER_CALL_NAME_BYTES];
 	struct ledger_totals totals; /* of closed and open connections */
 	struct ledger_slot *slots;   /* the open ones, from malloc() */

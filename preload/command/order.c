@@ -312,7 +312,7 @@ static bool has_silent_peer(int ledger)
 	struct ledger_view view = {0};
 	bool has = false;
 
-	if (!ledger_view_read(&view, ledger) && view.takes_orders)
+	if (!ledger_view_read(&view, ledger) && view.release != RELEASE_WITHOUT_ORDERS)
 		for (size_t i = 0; i < view.count; i++)
 			has |= view.slots[i].record.reason == REASON_PEER_SILENT;
 	free(view.slots);

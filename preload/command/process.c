@@ -7,7 +7,6 @@
 #include <limits.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include "command/command.h"
@@ -228,44 +227,15 @@ void process_release(struct process *process)
 	annex_release(&process->rules);
 }
 
-static bool lacks_sign(const struct process *process)
-{
-	char *path = formatted("/proc/%d/root%s", process->pid, process->library);
-	int fd = open_if(AT_FDCWD, path, S_IFREG, O_RDONLY);
-	struct stat file;
-	bool lacks = false;
-
-	free(path);
-	if (fd < 0)
-		fd = open_if(AT_FDCWD, process->library, S_IFREG, O_RDONLY);
-	if (fd < 0)
-		return false;
-	char *bytes = fstat(fd, &file)
-			      ? MAP_FAILED
-			      : mmap(NULL, (size_t)file.st_size, PROT_READ, MAP_PRIVATE, fd, 0);
-	if (bytes != MAP_FAILED) {
-		lacks = !memmem(bytes, (size_t)file.st_size, ORDERS_SIGN, strlen(ORDERS_SIGN));
-		munmap(bytes, (size_t)file.st_size);
-	}
-	close(fd);
-	return lacks;
-}
-
 bool process_takes_orders(const struct process *process)
 {
-	if (process->has_ledger)
-		return process->ledger.takes_orders;
-	if (!process->library)
-		return false;
-	/*
-	 * A file that is gone cannot be searched, but such a library has a ledger once it listens.
-	 */
-	return process->library_is_replaced ? !process_listens(process->pid) : !lacks_sign(process);
+	return !process->has_ledger || process->ledger.release != RELEASE_WITHOUT_ORDERS;
 }
 
 bool process_library_is_old(const struct process *process)
 {
-	return process->library && (process->library_is_replaced || !process_takes_orders(process));
+	return process->library_is_replaced ||
+	       (process->has_ledger && process->ledger.release < RELEASE_CURRENT);
 }
 
 void process_complain(pid_t pid, int error)

@@ -27,7 +27,7 @@ void process_release(struct process *process);
 
 bool process_takes_orders(const struct process *process);
 
-/* Whether a restart would give it another library, or it runs the first release. */
+/* Whether it runs an earlier release, or a file that has been replaced. */
 bool process_library_is_old(const struct process *process);
 
 /* A descriptor, -ENODATA if it has no ledger, or another negative error number. */
@@ -35,8 +35,6 @@ int process_open_ledger(pid_t pid, int flags);
 
 /* The writing end of the pipe that is its descriptor `number`, or -1. */
 int process_open_pipe(pid_t pid, int number);
-
-bool process_listens(pid_t pid);
 
 /* Fills in the local addresses that the process did not stop to ask for. */
 void process_find_addresses(struct process *process);

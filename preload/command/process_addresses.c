@@ -1,5 +1,4 @@
 /* What the kernel's tables say of a process's TCP sockets. */
-#include <dirent.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -9,7 +8,6 @@
 
 #define SOCKET_LINK "socket:["
 #define HEX_WORD_DIGITS 8
-#define STATE_LISTEN "0A"
 
 struct wanted {
 	unsigned long inode;
@@ -91,40 +89,4 @@ void process_find_addresses(struct process *process)
 		search_table(process_file(process->pid, "net/tcp6"), wanted, count);
 	}
 	free(wanted);
-}
-
-static bool holds_socket(pid_t pid, unsigned long inode)
-{
-	char *path = formatted("/proc/%d/fd", pid);
-	DIR *descriptors = opendir(path);
-	bool holds = false;
-
-	free(path);
-	if (!descriptors)
-		return false;
-	for (struct dirent *entry; !holds && (entry = readdir(descriptors));)
-		holds = socket_inode(pid, (int)strtol(entry->d_name, NULL, 10)) == inode;
-	closedir(descriptors);
-	return holds;
-}
-
-static bool listens_in(pid_t pid, const char *name)
-{
-	FILE *table = process_file(pid, name);
-	char state[8], inode[24];
-	bool listens = false;
-
-	if (!table)
-		return false;
-	while (!listens &&
-	       fscanf(table, "%*s %*s %*s %7s %*s %*s %*s %*s %*s %23s%*[^\n]", state, inode) == 2)
-		listens = strcmp(state, STATE_LISTEN) == 0 &&
-			  holds_socket(pid, strtoul(inode, NULL, 10));
-	fclose(table);
-	return listens;
-}
-
-bool process_listens(pid_t pid)
-{
-	return listens_in(pid, "net/tcp") || listens_in(pid, "net/tcp6");
 }

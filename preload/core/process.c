@@ -2,24 +2,209 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/resource.h>
+#include <unistd.h>
 
-#include "base/sys.h"
+#include "base/fork.h"
+#include "base/guard.h"
+#include "base/log.h"
+#include "base/private_table.h"
 #include "core/rules/reader.h"
 #include "core/sandbox/sandbox.h"
 #include "core/status/annex.h"
 
-/* Connections point into the rules that they met, so each version is kept, but only once. */
+/* Connections point into the rules that they met, so no version is ever freed. */
 struct version {
 	struct rules *rules;
 	struct bundle shown; /* without the keys */
 	struct version *older;
 };
 
-static struct version *newest; /* our thread's alone, after start-up */
+/* One reading of the rules. It is too large for a stack. */
+struct reading {
+	struct rules_reader reader;
+	struct rules *rules;
+	char *first_error;
+};
 
-/* Its store and load also carry what it points to. The two flags carry nothing. */
+static struct {
+	char *program, *text, *path, *directory, *journal;
+	bool has_log_file;
+} at_start;
+
+static struct version *reloaded; /* our thread's alone, newest first */
+
+/* The pointers' stores and loads also carry what they point to. The rest carry nothing. */
 static const struct version *_Atomic in_force;
+static char *_Atomic unreported_error;
+static _Atomic uint32_t last_stamp;
 static _Atomic bool released, is_off;
+
+static char *copy_of_variable(const char *name)
+{
+	const char *value = secure_getenv(name);
+
+	return value ? strdup(value) : NULL;
+}
+
+void process_note_settings(void)
+{
+	at_start.text = copy_of_variable(RULES_VARIABLE);
+	at_start.path = copy_of_variable(CONFIG_VARIABLE);
+	at_start.journal = copy_of_variable("JOURNAL_STREAM");
+	at_start.has_log_file = secure_getenv("RSPRELOAD_LOG_FILE");
+	if ((at_start.text && strcasestr(at_start.text, "key=")) ||
+	    (at_start.path && at_start.path[0] != '/'))
+		at_start.directory = getcwd(NULL, 0);
+	at_start.program = strdup(program_invocation_short_name);
+}
+
+struct standing_order process_read_order(void)
+{
+	struct rlimit limit = {0};
+
+	sys_call(SYS_prlimit64, 0, RLIMIT_LOCKS, NULL, &limit);
+	struct standing_order order = order_from_limit(limit.rlim_cur);
+	if (order.off || !host_is_off())
+		return order;
+	/* As an order of its own, the switch follows the process into a chroot or a container. */
+	order.off = true;
+	struct rlimit off = {order_to_limit(order), limit.rlim_max};
+	sys_call(SYS_prlimit64, 0, RLIMIT_LOCKS, &off, NULL);
+	/* `on --host` may have passed just before that. */
+	order.off = host_is_off();
+	if (!order.off)
+		sys_call(SYS_prlimit64, 0, RLIMIT_LOCKS, &limit, NULL);
+	return order;
+}
+
+static void keep_first_error(struct rules_reader *reader, const struct rule_problem *problem)
+{
+	if (problem->is_error && reader->errors == 1)
+		container_of(reader, struct reading, reader)->first_error =
+			text_format("%s:%u: %s", problem->source, problem->line, problem->cause);
+}
+
+/* NULL without memory. */
+static struct version *make_version(struct rules *rules)
+{
+	struct version *version = rules ? heap_take(sizeof(*version) + rules->bundle.size) : NULL;
+
+	if (!version)
+		return NULL;
+	*version = (struct version){rules, {(char *)(version + 1), rules->bundle.size}, NULL};
+	memcpy(version->shown.bytes, rules->bundle.bytes, rules->bundle.size);
+	bundle_hide_secrets(&version->shown);
+	return version;
+}
+
+/* Threads that get here together each read, and one wins: a lock would need care at fork(). */
+static void read_first_rules(struct reading *reading)
+{
+	struct rules_reader *reader = &reading->reader;
+	uint32_t stamp = process_read_order().stamp;
+
+	reader->program = at_start.program;
+	reader->settings_dir = SETTINGS_DIR;
+	reader->report = keep_first_error;
+	if (!files_note(&reader->files, DIRECTORY_ENTRY, at_start.directory))
+		return;
+	struct rules *rules = rules_read_first(reader, at_start.text, at_start.path);
+	if (rules && reader->errors) {
+		while (rules->count)
+			rule_release(&rules->list[--rules->count]);
+		rules->actions = rules->datagram_families = 0;
+	}
+	struct version *version = make_version(rules);
+	if (!version ||
+	    !atomic_compare_exchange_strong(&in_force, &(const struct version *){NULL}, version)) {
+		heap_give(reading->first_error);
+		heap_give(version);
+		rules_free(rules);
+		return;
+	}
+	unreported_error = reading->first_error;
+	last_stamp = stamp;
+	ledger_show_rules(&(struct annex_copy){version->shown, stamp});
+}
+
+void process_read_settings(void)
+{
+	if (likely(in_force) || released || !at_start.program || fork_memory_is_borrowed())
+		return;
+	int saved_errno = errno;
+	guard_enter();
+	struct reading *reading = heap_take(sizeof(*reading));
+	if (reading)
+		read_first_rules(reading);
+	heap_give(reading);
+	guard_leave();
+	errno = saved_errno;
+}
+
+bool process_has_reloaded(uint32_t stamp)
+{
+	return stamp == last_stamp;
+}
+
+void process_skip_reload(uint32_t stamp)
+{
+	last_stamp = stamp;
+	ledger_show_rules(&(struct annex_copy){in_force->shown, stamp});
+}
+
+/* Takes over `rules`. Rules that go back and forth take no more memory each time. */
+static void put_in_force(struct rules *rules)
+{
+	struct version *version = reloaded;
+
+	while (version && !bundle_equals(&version->rules->bundle, &rules->bundle))
+		version = version->older;
+	if (!version && (version = make_version(rules))) {
+		version->older = reloaded;
+		reloaded = version;
+	} else {
+		rules_free(rules);
+	}
+	if (version)
+		in_force = version;
+}
+
+static int read_again(void *argument)
+{
+	struct reading *reading = argument;
+
+	reading->rules = rules_read_again(&reading->reader);
+	return 0;
+}
+
+/* The command sends the files if it can. Otherwise they are read here. */
+void process_reload(uint32_t stamp)
+{
+	struct reading *reading = stamp == last_stamp ? NULL : heap_take(sizeof(*reading));
+	struct annex_copy sent;
+
+	if (!reading)
+		return;
+	bool was_sent = ledger_take_new_rules(&sent);
+	reading->reader.report = keep_first_error;
+	reading->reader.files.instead = was_sent ? &sent.bundle : NULL;
+	reading->reader.files.earlier = &in_force->rules->bundle;
+	in_private_table(read_again, reading);
+	if (reading->first_error)
+		log_error("%s; keeping the old rules", reading->first_error);
+	/* After a chroot, the files only seem to have been removed. */
+	if (reading->reader.errors ||
+	    (!was_sent && strcmp(reading->rules->source, BUILT_IN_SOURCE) == 0))
+		rules_free(reading->rules);
+	else
+		put_in_force(reading->rules);
+	/* The command writes the order after the files, so its next notice is for those. */
+	process_skip_reload(was_sent ? sent.stamp : stamp);
+	annex_release(&sent);
+	heap_give(reading->first_error);
+	heap_give(reading);
+}
 
 const struct rules *process_rules_in_force(void)
 {
@@ -37,15 +222,50 @@ bool process_may_follow(void)
 	return !released;
 }
 
+/* A pipe or a socket may lead to the program's client, as under inetd. */
+static bool may_report(void)
+{
+	struct stat file = {0};
+	char *inode = NULL;
+
+	sys_call(SYS_fstat, STDERR_FILENO, &file);
+	return log_threshold || at_start.has_log_file || S_ISCHR(file.st_mode) ||
+	       S_ISREG(file.st_mode) ||
+	       (at_start.journal && strtoull(at_start.journal, &inode, 10) == file.st_dev &&
+		*inode == ':' && strtoull(inode + 1, NULL, 10) == file.st_ino);
+}
+
 const struct rules *process_rules(void)
 {
-	return in_force && process_may_follow() ? in_force->rules : NULL;
+	if (!process_may_follow())
+		return NULL;
+	process_read_settings();
+	char *error = unlikely(unreported_error) ? atomic_exchange(&unreported_error, NULL) : NULL;
+	if (error && may_report())
+		log_line("%s; staying on TCP", error);
+	return process_rules_in_force();
+}
+
+/* Only upstream's file has rules for UDP, and without it no UDP socket has the rules read. */
+static bool may_have_upstreams_rules(void)
+{
+	static _Atomic bool is_absent;
+	struct stat file;
+
+	if (at_start.path && at_start.path[0])
+		return strcmp(basename(at_start.path), UPSTREAM_FILE) == 0;
+	if (!is_absent && sys_call(SYS_newfstatat, AT_FDCWD, SETTINGS_DIR "/" UPSTREAM_FILE, &file))
+		is_absent = true;
+	return !is_absent;
 }
 
 bool process_routes_datagrams(int domain, int protocol)
 {
+	if (!in_force && !released && (domain == AF_INET || domain == AF_INET6) &&
+	    may_have_upstreams_rules())
+		process_read_settings();
 	return rules_want_datagram(process_rules_in_force(), domain, protocol) && process_rules() &&
-	       process_allows_direct();
+	       !process_read_order().off && process_allows_direct();
 }
 
 bool process_allows_direct(void)
@@ -72,38 +292,4 @@ void process_mark_released(void)
 bool process_is_released(void)
 {
 	return released;
-}
-
-/* NULL without memory. Either way it takes over `rules`. */
-static const struct version *keep(struct rules *rules)
-{
-	struct version *version = newest;
-
-	while (version && !bundle_equals(&version->rules->bundle, &rules->bundle))
-		version = version->older;
-	if (version || !(version = malloc(sizeof(*version) + rules->bundle.size))) {
-		rules_free(rules);
-		return version;
-	}
-	*version = (struct version){rules, {(char *)(version + 1), rules->bundle.size}, newest};
-	memcpy(version->shown.bytes, rules->bundle.bytes, rules->bundle.size);
-	bundle_hide_secrets(&version->shown);
-	return newest = version;
-}
-
-void process_replace_rules(struct rules *rules, uint32_t stamp)
-{
-	const struct version *version = rules ? keep(rules) : NULL;
-
-	if (version)
-		in_force = version;
-	if (in_force)
-		ledger_show_rules(&(struct annex_copy){in_force->shown, stamp});
-}
-
-void process_load_rules(void)
-{
-	process_replace_rules(rules_load_for_process(), 0);
-	if (!in_force)
-		released = true;
 }

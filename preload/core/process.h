@@ -2,9 +2,16 @@
 #pragma once
 
 #include "core/rules/rules.h"
+#include "core/status/orders.h"
 
-/* Call it once, before there are threads. Rules with an error match nothing, until a reload. */
-void process_load_rules(void);
+/* Keeps what the rules will be read from, since a program may overwrite its environment. */
+void process_note_settings(void);
+
+/*
+ * Reads the rules, the keys and the host's switch in silence, unless that is done. The first TCP
+ * socket does it too; this is for a program that is about to lose sight of them. Keeps errno.
+ */
+void process_read_settings(void);
 
 /*
  * False once released, or under a seccomp filter that forbids our calls. The first call may take a
@@ -12,14 +19,23 @@ void process_load_rules(void);
  */
 bool process_may_follow(void);
 
-/* NULL before start-up, and if a socket may not be followed. Rules are never freed. */
+/*
+ * NULL if a socket may not be followed. Ask only about a TCP socket, since the first call reads the
+ * rules. With an error they match nothing, until a reload. Rules are never freed.
+ */
 const struct rules *process_rules(void);
 
-/* The same whether or not sockets are followed. */
+/* The same whether or not sockets are followed, and NULL until they have been read. */
 const struct rules *process_rules_in_force(void);
 
-/* Takes over `rules`, on our thread; or with NULL keeps the old. `stamp` names the reload. */
-void process_replace_rules(struct rules *rules, uint32_t stamp);
+struct standing_order process_read_order(void);
+
+/* Whether the rules were last read for the reload that has this stamp. */
+bool process_has_reloaded(uint32_t stamp);
+
+/* Reads the rules anew, on our thread; or else keeps the old, and counts that reload as done. */
+void process_reload(uint32_t stamp);
+void process_skip_reload(uint32_t stamp);
 
 /* Whether this socket() is to give a datagram rsocket. */
 bool process_routes_datagrams(int domain, int protocol);

@@ -8,6 +8,7 @@
 #include <linux/io_uring.h>
 
 #include "core/linkage.h"
+#include "core/next.h"
 #include "core/process.h"
 #include "libc/release.h"
 #include "stream/io_uring.h"
@@ -196,25 +197,15 @@ static const struct {
 	/* clang-format on */
 };
 
-/* An older library lacks some of the functions. */
-static void *find(const char *symbol)
-{
-	void *address = dlsym(RTLD_NEXT, symbol);
-
-	if (!address)
-		dlerror();
-	return address;
-}
-
 /*
  * A copy inside another object calls itself directly, and a newer one may have new ways to submit.
  */
 static bool can_be_watched(const void *linked)
 {
-	int (*minor_version)(void) = (int (*)(void))find("io_uring_minor_version");
+	int (*minor_version)(void) = (int (*)(void))next_definition("io_uring_minor_version");
 	Dl_info library;
 
-	return linked == find("io_uring_queue_exit") && dladdr(linked, &library) &&
+	return linked == next_definition("io_uring_queue_exit") && dladdr(linked, &library) &&
 	       strstr(library.dli_fname, "/liburing.so.2") &&
 	       (!minor_version || minor_version() <= NEWEST_KNOWN_VERSION);
 }
@@ -228,7 +219,7 @@ __attribute__((constructor)) static void watch_liburing(void)
 		linked && io_uring_matters() && !process_is_released() && can_be_watched(linked);
 
 	for (size_t i = 0; is_watched && i < ARRAY_SIZE(watches); i++) {
-		void *address = *watches[i].real = find(watches[i].symbol);
+		void *address = *watches[i].real = next_definition(watches[i].symbol);
 
 		if (address)
 			is_watched = linkage_redirect(

@@ -1,12 +1,10 @@
 /* The preload's constructors. */
-#include "base/fork.h"
 #include "base/guard.h"
 #include "base/log.h"
 #include "base/own_fd.h"
 #include "core/control.h"
 #include "core/next.h"
 #include "core/process.h"
-#include "core/sandbox/mark.h"
 #include "libc/exit.h"
 #include "peer/spare.h"
 #include "stream/stream.h"
@@ -26,13 +24,13 @@ static void apply_orders(bool have_changed)
 		spares_drop();
 }
 
-/* Before our other constructors, which make system calls. */
-__attribute__((constructor(101))) static void heed_mark(void)
+/* The rules may be out of sight afterwards. */
+WRAPPER int chroot(const char *path)
 {
-	if (!mark_is_present())
-		return;
-	fork_is_unwatched = true;
-	process_mark_released();
+	int (*next)(const char *) = next_definition("chroot");
+
+	process_read_settings();
+	return next(path);
 }
 
 __attribute__((constructor)) static void start_up(void)
@@ -43,8 +41,7 @@ __attribute__((constructor)) static void start_up(void)
 	own_fd_claims_devices = true;
 	guard_sees_signals = true;
 	log_configure();
-	if (!process_is_released())
-		process_load_rules();
+	process_note_settings();
 	control_start(apply_orders);
 	exit_watch();
 	errno = saved_errno;

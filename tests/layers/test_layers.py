@@ -22,6 +22,7 @@ LAYERS = [
     ["lib/transport"],
     ["lib/wait", "lib/cm"],
     ["lib/base"],
+    ["preload/loader"],
 ]
 DEPTHS = {folder: depth for depth, folders in enumerate(LAYERS) for folder in folders}
 

@@ -1,8 +1,9 @@
 #include "core/rules/bundle.h"
 
 #include <errno.h>
-#include <stdlib.h>
 #include <string.h>
+
+#include "base/heap.h"
 
 static size_t size_of(const struct bundle_head *head)
 {
@@ -13,7 +14,7 @@ bool bundle_add(struct bundle *bundle, struct bundle_entry entry)
 {
 	entry.head.name_size = (uint32_t)strlen(entry.name);
 	size_t size = bundle->size + size_of(&entry.head);
-	char *bytes = size <= BUNDLE_MAX_BYTES ? realloc(bundle->bytes, size) : NULL;
+	char *bytes = size <= BUNDLE_MAX_BYTES ? heap_resize(bundle->bytes, size) : NULL;
 
 	if (!bytes)
 		return false;
@@ -76,6 +77,6 @@ void bundle_free(struct bundle *bundle)
 {
 	if (bundle->bytes)
 		explicit_bzero(bundle->bytes, bundle->size);
-	free(bundle->bytes);
+	heap_give(bundle->bytes);
 	*bundle = (struct bundle){0};
 }

@@ -31,7 +31,7 @@ struct bundle_entry {
 	const char *name, *bytes;
 };
 
-/* `bytes` comes from malloc(). False if there is no room. The name's size is filled in. */
+/* `bytes` comes from the heap. False if there is no room. The name's size is filled in. */
 MUST_CHECK bool bundle_add(struct bundle *bundle, struct bundle_entry entry);
 
 /* Any contents are safe, and `bundle` may be NULL. */

@@ -2,7 +2,6 @@
 
 #include <limits.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -19,19 +18,17 @@ bool files_note(struct files *files, const char *name, const char *value)
 static int read_from_disk(struct files *files, struct text *text, const char *path)
 {
 	const char *directory = path[0] == '/' ? "" : bundle_text(&files->seen, DIRECTORY_ENTRY);
-	char whole[PATH_MAX];
+	bool has_here = path[0] != '/' && getcwd(files->path, PATH_MAX);
 
-	if (!directory) {
-		if (getcwd(whole, sizeof(whole)) && !files_note(files, DIRECTORY_ENTRY, whole))
-			return -ENOMEM;
+	if (!directory && has_here && !files_note(files, DIRECTORY_ENTRY, files->path))
+		return -ENOMEM;
+	/* The user may have no way to its own directory from the root. */
+	if (!directory || (has_here && !files->root && strcmp(directory, files->path) == 0))
 		return text_read(text, path);
-	}
-	if (!files->earlier)
-		return text_read(text, path);
-	if ((size_t)snprintf(whole, sizeof(whole), "%s%s/%s", files->root ? files->root : "",
-			     directory, path) >= sizeof(whole))
+	if (snprintf(files->path, PATH_MAX, "%s%s/%s", files->root ? files->root : "", directory,
+		     path + (path[0] == '/')) >= PATH_MAX)
 		return -ENAMETOOLONG;
-	return text_read(text, whole);
+	return text_read(text, files->path);
 }
 
 static int read_from_bundle(const struct bundle *bundle, struct text *text, const char *path)
@@ -42,7 +39,7 @@ static int read_from_bundle(const struct bundle *bundle, struct text *text, cons
 		return -ENOENT;
 	if (entry.head.error)
 		return entry.head.error;
-	*text = (struct text){malloc(entry.head.size + 1), entry.head.size, entry.head.mode};
+	*text = (struct text){heap_take(entry.head.size + 1), entry.head.size, entry.head.mode};
 	if (!text->bytes)
 		return -ENOMEM;
 	memcpy(text->bytes, entry.bytes, text->size + 1);
@@ -69,21 +66,18 @@ int files_read(struct files *files, struct text *text, const char *path, bool is
 	if (bundle_text(&files->seen, path) ||
 	    bundle_add(&files->seen, (struct bundle_entry){head, path, text->bytes}))
 		return error;
-	free(text->bytes);
+	heap_give(text->bytes);
 	*text = (struct text){0};
 	return -ENOMEM;
 }
 
-bool files_have(const struct files *files, const char *path)
+bool files_have(struct files *files, const char *path)
 {
-	char whole[PATH_MAX];
 	struct stat file;
 
 	if (files->instead)
 		return bundle_text(files->instead, path);
-	if (files->root)
-		(void)snprintf(whole, sizeof(whole), "%s%s", files->root, path);
-	long error = sys_call(SYS_newfstatat, AT_FDCWD, files->root ? whole : path, &file,
-			      AT_SYMLINK_NOFOLLOW);
+	(void)snprintf(files->path, PATH_MAX, "%s%s", files->root ? files->root : "", path);
+	long error = sys_call(SYS_newfstatat, AT_FDCWD, files->path, &file, AT_SYMLINK_NOFOLLOW);
 	return error != -ENOENT && error != -ENOTDIR;
 }

@@ -1,6 +1,8 @@
 /* Where one reading of the rules gets its files: from the disk, or from a bundle. */
 #pragma once
 
+#include <limits.h>
+
 #include "core/rules/bundle.h"
 #include "core/rules/text.h"
 
@@ -13,13 +15,17 @@ struct files {
 	const struct bundle *earlier; /* lends its keys, if they can no longer be read */
 	const char *root;	      /* goes before every path */
 	struct bundle seen;	      /* what has been read */
+
+	/* Room to work in. A program's first socket may be made on a very small stack. */
+	char path[PATH_MAX];
+	struct lines lines;
 };
 
 /* As text_read(). A secret that is hidden, or lent and hidden, gives -ENOKEY. */
 MUST_CHECK int files_read(struct files *files, struct text *text, const char *path, bool is_secret);
 
 /* A dangling link counts: its owner meant there to be a file. */
-bool files_have(const struct files *files, const char *path);
+bool files_have(struct files *files, const char *path);
 
 /* Adds a setting to what has been seen, unless it is NULL. False if there is no room. */
 MUST_CHECK bool files_note(struct files *files, const char *name, const char *value);

@@ -2,7 +2,6 @@
 
 #include <ctype.h>
 #include <errno.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "core/rules/text.h"
@@ -53,7 +52,6 @@ static const char *parse(uint8_t key[KEY_BYTES], struct lines *lines)
 struct key_flaw key_read(struct files *files, uint8_t key[KEY_BYTES], const char *path)
 {
 	struct text text;
-	struct lines lines;
 	struct key_flaw flaw = {.hint = MAKE_ONE};
 	int error = files_read(files, &text, path, true);
 
@@ -69,11 +67,11 @@ struct key_flaw key_read(struct files *files, uint8_t key[KEY_BYTES], const char
 			text.mode & S_IROTH ? "everyone can read it" : "everyone can change it";
 		flaw.hint = "run `chmod o-rw` on it, or replace it if others may have seen it";
 	} else {
-		lines_start(&lines, text.bytes, text.size);
-		flaw.cause = parse(key, &lines);
-		explicit_bzero(&lines, sizeof(lines));
+		lines_start(&files->lines, text.bytes, text.size);
+		flaw.cause = parse(key, &files->lines);
+		explicit_bzero(&files->lines, sizeof(files->lines));
 	}
 	explicit_bzero(text.bytes, text.size);
-	free(text.bytes);
+	heap_give(text.bytes);
 	return flaw;
 }

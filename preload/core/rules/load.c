@@ -1,16 +1,12 @@
 /* Finds the rules, and gives them their keys. */
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "base/log.h"
 #include "base/sys.h"
 #include "core/rules/key.h"
 #include "core/rules/reader.h"
-
-#define UPSTREAM_FILE "preload_config"
 
 /* Rules that follow each other mostly share a key, so the last one read is remembered. */
 struct last_key {
@@ -19,13 +15,15 @@ struct last_key {
 	uint8_t bytes[KEY_BYTES];
 };
 
-/* The key is meant for other users, so this is no fault of the rules. */
+/* The key may be meant for other users, and shared memory in one namespace needs none. */
 static void warn_of_unreadable_key(struct rules_reader *reader, const char *path, const char *hint)
 {
-	char cause[PATH_MAX];
+	char *cause = reader->files.path;
 
-	(void)snprintf(cause, sizeof(cause),
-		       "this user cannot read the key %.1000s, so cannot use verbs", path);
+	(void)snprintf(cause, PATH_MAX,
+		       "this user cannot read the key %.1000s, so cannot use verbs, nor prove it "
+		       "to a container",
+		       path);
 	reader->report(reader, &(struct rule_problem){false, reader->rules->source, reader->line,
 						      cause, hint});
 }
@@ -36,7 +34,8 @@ static void give_key(struct rules_reader *reader, struct rule *rule, const char 
 	struct route *route = &rule->route;
 	const char *path = rule->key_path ? rule->key_path : usual_path;
 
-	if (route->action != RULE_AUTO || route->via == VIA_SHM || route->key_kind == KEY_NONE)
+	if (route->action != RULE_AUTO || route->key_kind == KEY_NONE ||
+	    (route->via == VIA_SHM && !route->names_key))
 		return;
 	bool known = last->path && strcmp(last->path, path) == 0;
 	if (!known)
@@ -49,8 +48,8 @@ static void give_key(struct rules_reader *reader, struct rule *rule, const char 
 		route->key_kind = KEY_SECRET;
 		memcpy(route->key, last->bytes, KEY_BYTES);
 		if (!rule->key_path)
-			rule->key_path = strdup(path);
-	} else if (error == -EACCES) {
+			rule->key_path = text_format("%s", path);
+	} else if (error == -EACCES || route->via == VIA_SHM) {
 		if (!known)
 			warn_of_unreadable_key(reader, path, last->flaw.hint);
 	} else if (rule->key_path || (error != -ENOENT && error != -ENOTDIR)) {
@@ -76,10 +75,10 @@ static bool begin(struct rules_reader *reader, const char *source)
 {
 	reader->line = 0;
 	reader->services.files = &reader->files;
-	reader->rules = calloc(1, sizeof(*reader->rules));
-	if (reader->rules && (reader->rules->source = strdup(source)))
+	reader->rules = heap_take(sizeof(*reader->rules));
+	if (reader->rules && (reader->rules->source = text_format("%s", source)))
 		return true;
-	free(reader->rules);
+	heap_give(reader->rules);
 	report_no_memory(reader, source);
 	return false;
 }
@@ -88,20 +87,19 @@ static struct rules *finish(struct rules_reader *reader)
 {
 	struct rules *rules = reader->rules;
 	struct last_key last = {0};
-	char usual_key[PATH_MAX];
+	char *usual_key = reader->settings_dir ? text_format("%s/key", reader->settings_dir) : NULL;
 
-	if (reader->settings_dir)
-		(void)snprintf(usual_key, sizeof(usual_key), "%s/key", reader->settings_dir);
 	for (size_t i = 0; i < rules->count; i++) {
 		struct rule *rule = &rules->list[i];
 
-		if (reader->settings_dir)
+		if (usual_key)
 			give_key(reader, rule, usual_key, &last);
 		rule->route_naming_peers = rule->route;
 		rule->route_naming_peers.names_peers = true;
 		rules->actions |= 1U << rule->route.action;
 	}
 	explicit_bzero(&last, sizeof(last));
+	heap_give(usual_key);
 	services_free(&reader->services);
 	rules->bundle = reader->files.seen;
 	reader->files.seen = (struct bundle){0};
@@ -124,28 +122,24 @@ static void add_rules(struct rules_reader *reader, struct lines *lines)
 
 struct rules *rules_read_string(struct rules_reader *reader, const char *source, const char *text)
 {
-	struct lines lines;
-
 	if (!begin(reader, source))
 		return NULL;
-	lines_start(&lines, text, strlen(text));
-	lines.semicolons = true;
-	add_rules(reader, &lines);
+	lines_start(&reader->lines, text, strlen(text));
+	reader->lines.semicolons = true;
+	add_rules(reader, &reader->lines);
 	return finish(reader);
 }
 
 struct rules *rules_read_bytes(struct rules_reader *reader, const char *source, const char *bytes,
 			       size_t size)
 {
-	struct lines lines;
-
 	if (!begin(reader, source))
 		return NULL;
-	lines_start(&lines, bytes, size);
+	lines_start(&reader->lines, bytes, size);
 	if (strcmp(basename(source), UPSTREAM_FILE) == 0)
-		reader_add_upstream(reader, &lines);
+		reader_add_upstream(reader, &reader->lines);
 	else
-		add_rules(reader, &lines);
+		add_rules(reader, &reader->lines);
 	return finish(reader);
 }
 
@@ -157,7 +151,7 @@ struct rules *rules_read_file(struct rules_reader *reader, const char *path)
 	if (!error) {
 		struct rules *rules = rules_read_bytes(reader, path, text.bytes, text.size);
 
-		free(text.bytes);
+		heap_give(text.bytes);
 		return rules;
 	}
 	if (!begin(reader, path))
@@ -167,13 +161,10 @@ struct rules *rules_read_file(struct rules_reader *reader, const char *path)
 	return finish(reader);
 }
 
-/* `text` and `named` are the values of the two variables. */
-static struct rules *read_first_source(struct rules_reader *reader, const char *text,
-				       const char *named)
+struct rules *rules_read_first(struct rules_reader *reader, const char *text, const char *named)
 {
 	static const char *const names[] = {"rules.conf", UPSTREAM_FILE};
 	struct files *files = &reader->files;
-	char path[PATH_MAX];
 
 	if (!files_note(files, PROGRAM_ENTRY, reader->program) ||
 	    !files_note(files, SETTINGS_ENTRY, reader->settings_dir) ||
@@ -187,17 +178,23 @@ static struct rules *read_first_source(struct rules_reader *reader, const char *
 	if (named && named[0])
 		return rules_read_file(reader, named);
 	for (size_t i = 0; reader->settings_dir && i < ARRAY_SIZE(names); i++) {
-		(void)snprintf(path, sizeof(path), "%s/%s", reader->settings_dir, names[i]);
-		if (files_have(files, path))
-			return rules_read_file(reader, path);
+		char *path = text_format("%s/%s", reader->settings_dir, names[i]);
+		bool is_there = path && files_have(files, path);
+		struct rules *rules = is_there ? rules_read_file(reader, path) : NULL;
+
+		if (!path)
+			report_no_memory(reader, "(settings)");
+		heap_give(path);
+		if (is_there || reader->errors)
+			return rules;
 	}
 	return rules_read_string(reader, BUILT_IN_SOURCE, DEFAULT_RULE);
 }
 
 struct rules *rules_read_usual(struct rules_reader *reader)
 {
-	return read_first_source(reader, secure_getenv(RULES_VARIABLE),
-				 secure_getenv(CONFIG_VARIABLE));
+	return rules_read_first(reader, secure_getenv(RULES_VARIABLE),
+				secure_getenv(CONFIG_VARIABLE));
 }
 
 struct rules *rules_read_again(struct rules_reader *reader)
@@ -211,8 +208,8 @@ struct rules *rules_read_again(struct rules_reader *reader)
 		report_no_memory(reader, "(settings)");
 		return NULL;
 	}
-	return read_first_source(reader, bundle_text(from, "=" RULES_VARIABLE),
-				 bundle_text(from, "=" CONFIG_VARIABLE));
+	return rules_read_first(reader, bundle_text(from, "=" RULES_VARIABLE),
+				bundle_text(from, "=" CONFIG_VARIABLE));
 }
 
 void rules_free(struct rules *rules)
@@ -221,32 +218,8 @@ void rules_free(struct rules *rules)
 		return;
 	for (size_t i = 0; i < rules->count; i++)
 		rule_release(&rules->list[i]);
-	free(rules->list);
-	free(rules->source);
+	heap_give(rules->list);
+	heap_give(rules->source);
 	bundle_free(&rules->bundle);
-	free(rules);
-}
-
-static void print_first_error(struct rules_reader *reader, const struct rule_problem *problem)
-{
-	if (problem->is_error && reader->errors == 1)
-		log_line("%s:%u: %s; staying on TCP", problem->source, problem->line,
-			 problem->cause);
-}
-
-struct rules *rules_load_for_process(void)
-{
-	struct rules_reader reader = {.program = program_invocation_short_name,
-				      .settings_dir = SETTINGS_DIR,
-				      .report = print_first_error};
-	int saved_errno = errno;
-	struct rules *rules = rules_read_usual(&reader);
-
-	if (rules && reader.errors) {
-		while (rules->count)
-			rule_release(&rules->list[--rules->count]);
-		rules->actions = rules->datagram_families = 0;
-	}
-	errno = saved_errno;
-	return rules;
+	heap_give(rules);
 }

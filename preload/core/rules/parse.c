@@ -54,7 +54,7 @@ static bool parse_network(struct rules_reader *reader, struct network *network, 
 
 static bool parse_ports(struct rules_reader *reader, struct rule *rule, char *list)
 {
-	rule->ports = calloc(list_length(list), sizeof(*rule->ports));
+	rule->ports = heap_take(list_length(list) * sizeof(*rule->ports));
 	if (!have_memory(reader, rule->ports))
 		return false;
 	for (const char *item; (item = strsep(&list, ","));) {
@@ -86,9 +86,9 @@ static bool parse_service(struct rules_reader *reader, struct rule *rule, char *
 
 static bool parse_program(struct rules_reader *reader, struct rule *rule, char *value)
 {
-	char *list = rule->program_list = strdup(value);
+	char *list = rule->program_list = text_format("%s", value);
 
-	rule->programs = calloc(list_length(value), sizeof(*rule->programs));
+	rule->programs = heap_take(list_length(value) * sizeof(*rule->programs));
 	if (!have_memory(reader, list) || !have_memory(reader, rule->programs))
 		return false;
 	for (char *glob; (glob = program_glob_next(&list));) {
@@ -105,7 +105,7 @@ static bool parse_program(struct rules_reader *reader, struct rule *rule, char *
 
 static bool parse_peer(struct rules_reader *reader, struct rule *rule, char *list)
 {
-	rule->peers = calloc(list_length(list), sizeof(*rule->peers));
+	rule->peers = heap_take(list_length(list) * sizeof(*rule->peers));
 	if (!have_memory(reader, rule->peers))
 		return false;
 	for (const char *item; (item = strsep(&list, ","));)
@@ -139,8 +139,8 @@ static bool parse_key(struct rules_reader *reader, struct rule *rule, char *valu
 	if (rule->route.action == RULE_DIRECT)
 		return reader_fail(reader, "use auto if peers must prove that they hold the key",
 				   "direct cannot use a key");
-	if (asprintf(&rule->key_path, "%.*s%s", directory, source, value) < 0)
-		rule->key_path = NULL;
+	rule->route.names_key = true;
+	rule->key_path = text_format("%.*s%s", directory, source, value);
 	return have_memory(reader, rule->key_path);
 }
 
@@ -300,7 +300,7 @@ static char *join(const struct lines *line)
 
 	for (size_t i = 0; i < line->count; i++)
 		size += strlen(line->words[i]) + strlen(" \"\"");
-	char *text = calloc(1, size), *end = text;
+	char *text = heap_take(size), *end = text;
 	for (size_t i = 0; text && i < line->count; i++) {
 		const char *quote = strpbrk(line->words[i], " \t#") ? "\"" : "";
 
@@ -355,7 +355,7 @@ static bool make_room(struct rules_reader *reader)
 	if (rules->count < rules->capacity)
 		return true;
 	size_t capacity = rules->capacity ? 2 * rules->capacity : FIRST_CAPACITY;
-	struct rule *list = reallocarray(rules->list, capacity, sizeof(*list));
+	struct rule *list = heap_resize(rules->list, capacity * sizeof(*list));
 	if (!have_memory(reader, list))
 		return false;
 	rules->list = list;
@@ -390,10 +390,10 @@ void reader_add_rule(struct rules_reader *reader, struct lines *line)
 
 void rule_release(struct rule *rule)
 {
-	free(rule->ports);
-	free(rule->peers);
-	free(rule->programs);
-	free(rule->program_list);
-	free(rule->key_path);
-	free(rule->text);
+	heap_give(rule->ports);
+	heap_give(rule->peers);
+	heap_give(rule->programs);
+	heap_give(rule->program_list);
+	heap_give(rule->key_path);
+	heap_give(rule->text);
 }

@@ -1,7 +1,6 @@
 #include "core/rules/ports.h"
 
 #include <netdb.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "core/rules/text.h"
@@ -38,21 +37,21 @@ static void add_names(struct services *services, const struct lines *line, char 
 static void read_services(struct services *services)
 {
 	struct text text;
-	struct lines lines;
+	struct lines *lines = &services->files->lines;
 
 	services->looked = true;
 	if (files_read(services->files, &text, _PATH_SERVICES, false))
 		return;
 	/* A name takes at least two bytes of the file, with the blank after it. */
-	services->names = reallocarray(NULL, text.size / 2 + 1, sizeof(*services->names));
-	services->storage = malloc(text.size + 1);
+	services->names = heap_take((text.size / 2 + 1) * sizeof(*services->names));
+	services->storage = heap_take(text.size + 1);
 	if (services->names && services->storage) {
 		char *spare = services->storage;
 
-		for (lines_start(&lines, text.bytes, text.size); lines_next(&lines);)
-			add_names(services, &lines, &spare);
+		for (lines_start(lines, text.bytes, text.size); lines_next(lines);)
+			add_names(services, lines, &spare);
 	}
-	free(text.bytes);
+	heap_give(text.bytes);
 }
 
 static bool find_service(struct services *services, const char *name, uint16_t *port)
@@ -92,7 +91,7 @@ const char *port_range_parse(struct port_range *range, const char *text, struct 
 
 void services_free(struct services *services)
 {
-	free(services->names);
-	free(services->storage);
+	heap_give(services->names);
+	heap_give(services->storage);
 	*services = (struct services){0};
 }

@@ -12,6 +12,7 @@
 /* The entries of a bundle that are not files start with =. The two variables are there too. */
 #define PROGRAM_ENTRY "=program"
 #define SETTINGS_ENTRY "=settings"
+#define UPSTREAM_FILE "preload_config"
 #define BUILT_IN_SOURCE "(built-in)"
 #define DEFAULT_RULE "auto any *:*"
 
@@ -57,11 +58,14 @@ struct rules_reader {
 	unsigned errors;
 	struct rules *rules;
 	unsigned line;
+	struct lines lines;
 	struct services services;
 };
 
 /* Each reports every problem, and returns the rules that were sound. Only memory can give NULL. */
 struct rules *rules_read_usual(struct rules_reader *reader);
+/* The same, with these for the values of the two variables. */
+struct rules *rules_read_first(struct rules_reader *reader, const char *text, const char *named);
 struct rules *rules_read_file(struct rules_reader *reader, const char *path);
 struct rules *rules_read_string(struct rules_reader *reader, const char *source, const char *text);
 

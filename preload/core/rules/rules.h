@@ -50,19 +50,15 @@ struct route {
 	enum rule_handshake handshake;
 	bool names_class;
 	uint8_t traffic_class;
+	bool names_key; /* the rule says key=FILE */
 	enum key_kind key_kind;
 	uint8_t key[KEY_BYTES];
 	uint64_t after, buffer; /* bytes */
 	uint64_t spin, timeout; /* nanoseconds */
 };
 
+/* The calls below take NULL for no rules. */
 struct rules;
-
-/*
- * Loads this program's rules and keys from the first source that exists. After an error it prints
- * one line and keeps no rule. Without memory it returns NULL, which the calls below take alike.
- */
-struct rules *rules_load_for_process(void);
 
 /*
  * The first matching rule's route, or NULL. `service` is the accepted connection's local address or

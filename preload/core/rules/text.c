@@ -1,13 +1,14 @@
 #include "core/rules/text.h"
 
-#include <stdlib.h>
+#include <stdarg.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "base/sys.h"
 
 static int read_whole(struct text *text, int fd, size_t size)
 {
-	text->bytes = malloc(size + 1);
+	text->bytes = heap_take(size + 1);
 	if (!text->bytes)
 		return -ENOMEM;
 	while (text->size < size) {
@@ -16,7 +17,7 @@ static int read_whole(struct text *text, int fd, size_t size)
 		if (count == 0)
 			break;
 		if (count < 0 && count != -EINTR) {
-			free(text->bytes);
+			heap_give(text->bytes);
 			*text = (struct text){0};
 			return (int)count;
 		}
@@ -65,6 +66,21 @@ const char *text_error(int error)
 	if (error == -EFBIG)
 		return "it is larger than 1 MiB";
 	return strerror(-error);
+}
+
+char *text_format(const char *format, ...)
+{
+	va_list arguments, again;
+
+	va_start(arguments, format);
+	va_copy(again, arguments);
+	size_t size = (size_t)vsnprintf(NULL, 0, format, arguments) + 1;
+	char *text = heap_take(size);
+	if (text)
+		(void)vsnprintf(text, size, format, again);
+	va_end(again);
+	va_end(arguments);
+	return text;
 }
 
 static bool starts_with(const char *at, const char *end, const char *prefix)

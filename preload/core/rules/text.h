@@ -6,13 +6,15 @@
 #include <stdint.h>
 #include <sys/stat.h>
 
+#include "base/heap.h"
+
 #define TEXT_MAX_BYTES ((size_t)1 << 20)
 #define LINE_MAX_BYTES 4096
 #define LINE_MAX_WORDS 32
 #define DECIMAL_DIGITS "0123456789"
 
 struct text {
-	char *bytes; /* from malloc() */
+	char *bytes; /* from the heap */
 	size_t size;
 	mode_t mode;
 };
@@ -20,6 +22,9 @@ struct text {
 /* 0 or a negative error number. Only a regular file is opened, so this never waits. */
 int text_read(struct text *text, const char *path);
 const char *text_error(int error);
+
+/* From the heap, or NULL. */
+char *text_format(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 struct lines {
 	const char *next, *end;

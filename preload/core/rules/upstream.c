@@ -56,7 +56,7 @@ static void route_directly(struct rules_reader *reader, unsigned families, unsig
 		[NETWORK_ANY] = "direct any *:*",
 	};
 	unsigned routed = 0;
-	struct lines rule;
+	struct lines *rule = &reader->files.lines;
 
 	if (kinds & DATAGRAMS)
 		reader->rules->datagram_families |= families;
@@ -65,9 +65,9 @@ static void route_directly(struct rules_reader *reader, unsigned families, unsig
 	families &= ~routed;
 	if (!(kinds & STREAMS) || !families)
 		return;
-	lines_start(&rule, texts[families], strlen(texts[families]));
-	lines_next(&rule);
-	reader_add_rule(reader, &rule);
+	lines_start(rule, texts[families], strlen(texts[families]));
+	lines_next(rule);
+	reader_add_rule(reader, rule);
 }
 
 void reader_add_upstream(struct rules_reader *reader, struct lines *lines)

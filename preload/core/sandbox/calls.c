@@ -40,6 +40,8 @@ const struct trial_call trial_calls[] = {
 	CALL(clone3, NEED_BASICS, MAY_FAIL, 0),
 	CALL(clone, NEED_BASICS, MAY_FAIL, THREAD_FLAGS),
 	CALL(prctl, NEED_BASICS, MAY_FAIL, PR_SET_NAME, BAD_POINTER),
+	CALL(prctl, NEED_BASICS, MAY_FAIL, PR_GET_SECCOMP),
+	CALL(close_range, NEED_BASICS, MAY_FAIL, 1, 0),
 	CALL(futex, NEED_BASICS, EINVAL, BAD_POINTER, FUTEX_WAIT_BITSET),
 	CALL(futex, NEED_BASICS, EINVAL, BAD_POINTER, FUTEX_WAKE_PRIVATE),
 	CALL(gettid, NEED_BASICS, SUCCEEDS, 0),
@@ -99,6 +101,9 @@ const struct trial_call trial_calls[] = {
 	CALL(socket, LANES, MAY_FAIL, AF_NETLINK, SOCK_DGRAM | BAD_FLAG, NETLINK_SOCK_DIAG),
 
 	CALL(uname, LANES, MAY_FAIL, 0),
+	CALL(timerfd_create, LANES, EINVAL, CLOCK_MONOTONIC, BAD_FLAG),
+	CALL(timerfd_settime, LANES, EFAULT, NO_FD, 0, BAD_POINTER),
+	CALL(munlock, LANES, MAY_FAIL, 0),
 
 	CALL(memfd_create, MEMORY_FILES, EINVAL, 0, BAD_FLAG),
 	CALL(ftruncate, MEMORY_FILES, EBADF, NO_FD),
@@ -123,7 +128,6 @@ const struct trial_call trial_calls[] = {
 	CALL(socket, NEED_VERBS, MAY_FAIL, AF_NETLINK, SOCK_RAW | BAD_FLAG, NETLINK_ROUTE),
 	CALL(ioctl, NEED_VERBS, EBADF, NO_FD, RDMA_VERBS_IOCTL),
 	CALL(mlock, NEED_VERBS, MAY_FAIL, 0),
-	CALL(munlock, NEED_VERBS, MAY_FAIL, 0),
 #ifdef SYS_poll
 	CALL(poll, NEED_VERBS, SUCCEEDS, 0),
 #endif

@@ -6,6 +6,7 @@
 
 #include <linux/audit.h>
 #include <signal.h>
+#include <stdbool.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -13,9 +14,8 @@
 #include "base/sys.h"
 #include "core/sandbox/calls.h"
 #include "core/sandbox/filter.h"
+#include "loader/mark.h"
 
-#define MARK_ADDRESS 0x72737000
-#define MARK_ERROR EDOTDOT
 #define SOME_POINTER 0x10000
 
 #ifdef __x86_64__
@@ -81,9 +81,4 @@ void mark_if_needed(long number, const struct sock_fprog *filter)
 		sys_call(SYS_prctl, PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &mark);
 	else
 		sys_call(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, &mark);
-}
-
-bool mark_is_present(void)
-{
-	return sys_call(SYS_mprotect, MARK_ADDRESS, 0, PROT_NONE) == -MARK_ERROR;
 }

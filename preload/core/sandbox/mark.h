@@ -2,10 +2,6 @@
 #pragma once
 
 #include <linux/filter.h>
-#include <stdbool.h>
 
 /* The program is about to install `filter`, by the call `number`: prctl() or seccomp(). */
 void mark_if_needed(long number, const struct sock_fprog *filter);
-
-/* It makes only a call that the loader has made. */
-bool mark_is_present(void);

@@ -10,7 +10,6 @@
 #include "base/lock.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "core/sandbox/mark.h"
 #include "core/sandbox/trial.h"
 
 #define EXAMINED (NEED_ALL + 1U)
@@ -66,11 +65,6 @@ bool sandbox_examine(void)
 {
 	if (likely(state))
 		return true;
-	/* Another library's constructor may get here before ours has looked. */
-	if (mark_is_present()) {
-		sandbox_forbid_all();
-		return true;
-	}
 	int saved_errno = errno;
 	uint32_t self = (uint32_t)getpid();
 

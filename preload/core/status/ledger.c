@@ -35,14 +35,14 @@ static struct {
 	unsigned chunk_count;
 	/* Kept here because the process's user can write to the memfd. */
 	uint32_t slots, first_free, open;
-	_Atomic int fd; /* read without the lock, only for its sign */
+	_Atomic int fd, knocker; /* also read without the lock; they carry nothing else */
 	ino_t inode;
 	unsigned opens_until_try;
 	bool announced, restricted, listens;
 	struct annex_copy shown;
 	struct annex_copy unread;     /* new rules that a parent had not taken at fork() */
 	struct ledger_slot *snapshot; /* the slots as they were at fork() */
-} ledger = {.slots = LEDGER_FIRST_SLOT, .fd = -1};
+} ledger = {.slots = LEDGER_FIRST_SLOT, .fd = -1, .knocker = -1};
 
 static struct record scratch;
 
@@ -98,9 +98,9 @@ static void start_header(uint32_t knocks)
 					   .version = LEDGER_VERSION,
 					   .slots = ledger.slots,
 					   .birth = clock_now(),
-					   .takes_orders = true,
+					   .release = RELEASE_CURRENT,
 					   .knocks = knocks,
-					   .knocker = -1};
+					   .knocker = ledger.knocker};
 	if (forbidden)
 		memcpy(header()->forbidden_call, forbidden,
 		       strnlen(forbidden, LEDGER_CALL_NAME_BYTES - 1));
@@ -340,11 +340,36 @@ void ledger_note_heard(uint32_t knocks)
 		header()->knocks_heard = knocks;
 }
 
-void ledger_note_knocker(int fd)
+int ledger_knocker(void)
+{
+	return ledger.knocker;
+}
+
+static void set_knocker(int fd)
+{
+	ledger.knocker = fd < 0 ? -1 : fd;
+	if (ledger.chunk_count)
+		header()->knocker = ledger.knocker;
+}
+
+void ledger_open_knocker(void)
+{
+	int ends[2] = {-1, -1};
+
+	lock_acquire(&ledger.lock);
+	if (ledger.knocker < 0 && !sys_call(SYS_pipe2, ends, O_CLOEXEC | O_NONBLOCK)) {
+		sys_close(ends[1]);
+		set_knocker(own_fd_if_spare(ends[0]));
+	}
+	lock_release(&ledger.lock);
+}
+
+void ledger_close_knocker(void)
 {
 	lock_acquire(&ledger.lock);
-	if (ledger.chunk_count)
-		header()->knocker = fd;
+	int fd = ledger.knocker;
+	set_knocker(-1);
+	own_fd_close(fd);
 	lock_release(&ledger.lock);
 }
 
@@ -423,7 +448,7 @@ static void after_fork_in_child(void)
 {
 	uint32_t knocks = *ledger_knocks;
 
-	ledger.fd = -1;
+	ledger.fd = ledger.knocker = -1;
 	ledger.opens_until_try = 0;
 	for (unsigned chunk = 0; chunk < ledger.chunk_count; chunk++)
 		if (map_chunk(chunk, -1) && ledger.snapshot)

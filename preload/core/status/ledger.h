@@ -72,7 +72,11 @@ extern const _Atomic uint32_t *_Atomic ledger_knocks;
 bool ledger_is_published(void);
 
 void ledger_note_heard(uint32_t knocks);
-void ledger_note_knocker(int fd);
+
+/* The pipe through which the command wakes our thread: its reading end, or -1. */
+int ledger_knocker(void);
+void ledger_open_knocker(void);
+void ledger_close_knocker(void);
 
 /* `rules` must stay as they are. It makes no system call while the ledger is not published. */
 void ledger_show_rules(const struct annex_copy *rules);

@@ -40,6 +40,12 @@ struct annex_label {
 
 #define LEDGER_CALL_NAME_BYTES 24
 
+enum release {
+	RELEASE_WITHOUT_ORDERS,
+	RELEASE_0_1,
+	RELEASE_CURRENT,
+};
+
 struct ledger_header {
 	uint32_t magic, version;
 	uint32_t slots; /* those from here on were never used */
@@ -48,8 +54,8 @@ struct ledger_header {
 	uint64_t birth; /* tells a process's ledgers apart across exec */
 	struct ledger_totals closed;
 
-	/* The first release has zeros from here on. Each word stands alone. */
-	uint8_t takes_orders;
+	/* Each word from here on stands alone. */
+	uint8_t release; /* enum release */
 	_Atomic uint32_t knocks, knocks_heard;
 	_Atomic int32_t knocker; /* a pipe that wakes the process's thread, or -1 without one */
 	struct annex_label annex[ANNEX_PARTS];

@@ -9,9 +9,12 @@
 
 #include <stdbool.h>
 #include <stdint.h>
+#include <sys/stat.h>
 
-/* A library that takes orders has this text in it. */
-#define ORDERS_SIGN "rspreload takes orders, version 1"
+#include "base/sys.h"
+
+/* While this file exists, every process turns itself off before it follows a socket. */
+#define HOST_SWITCH SETTINGS_DIR "/off"
 
 #define ORDERS_TAG UINT64_C(0x72737001)
 #define ORDERS_TAG_SHIFT 32
@@ -21,6 +24,13 @@ struct standing_order {
 	bool off;
 	uint32_t stamp; /* names the last reload, or is 0 */
 };
+
+static inline bool host_is_off(void)
+{
+	struct stat file;
+
+	return sys_call(SYS_newfstatat, AT_FDCWD, HOST_SWITCH, &file, AT_SYMLINK_NOFOLLOW) == 0;
+}
 
 static inline struct standing_order order_from_limit(uint64_t limit)
 {
