@@ -9,8 +9,6 @@
 static const struct fork_hooks *stages[FORK_STAGE_COUNT];
 static pid_t memory_owner;
 
-bool fork_is_unwatched;
-
 void fork_prepare(void)
 {
 	guard_enter();
@@ -51,8 +49,6 @@ void fork_finish(bool is_child)
 
 void fork_register(enum fork_stage stage, const struct fork_hooks *hooks)
 {
-	if (fork_is_unwatched)
-		return;
 	if (!memory_owner) {
 		memory_owner = getpid();
 		pthread_atfork(fork_prepare, fork_parent, fork_child);

@@ -40,9 +40,6 @@ struct fork_hooks {
 	void (*child)(void);
 };
 
-/* Set before any hook is registered, where nothing of ours will run and getpid() is unsafe. */
-extern bool fork_is_unwatched;
-
 /* Call it from a constructor. */
 void fork_register(enum fork_stage stage, const struct fork_hooks *hooks);
 

@@ -24,7 +24,8 @@ static void finish(void)
 {
 	rsockets_finish();
 	/* Inside a guard, this is the handler of a fault in our own code, with locks held. */
-	if (process_is_released() || guard.depth || fork_memory_is_borrowed())
+	if (!process_rules_in_force() || process_is_released() || guard.depth ||
+	    fork_memory_is_borrowed())
 		return;
 	guard_enter();
 	streams_finish(clock_after(EXIT_LIMIT));

@@ -9,6 +9,7 @@
 #include "base/guard.h"
 #include "base/private_table.h"
 #include "core/next.h"
+#include "core/process.h"
 #include "core/sandbox/mark.h"
 #include "core/sandbox/sandbox.h"
 #include "libc/exit.h"
@@ -22,7 +23,7 @@
 #endif
 
 /* libc changes these in every thread, ours included. */
-#define AS_ANOTHER_USER(call) (release_verbs_lanes(), call)
+#define AS_ANOTHER_USER(call) (process_read_settings(), release_verbs_lanes(), call)
 
 /*
  * The kernel changes a right in the calling thread alone. Our threads must not keep more, and libc
@@ -31,7 +32,10 @@
  */
 static void step_aside(void)
 {
-	if (service_writable_fd() >= 0 && !guard.depth)
+	if (guard.depth)
+		return;
+	process_read_settings();
+	if (service_writable_fd() >= 0)
 		release_everything(REASON_CREDENTIALS);
 }
 
@@ -140,6 +144,7 @@ WRAPPER int initgroups(const char *user, gid_t group)
 /* These refuse a process with two threads, or would part it from its peers' doorbells. */
 WRAPPER int unshare(int flags)
 {
+	process_read_settings();
 	if (flags & NAMESPACES_THAT_PART)
 		release_streams(REASON_CREDENTIALS);
 	if (flags &
@@ -150,6 +155,7 @@ WRAPPER int unshare(int flags)
 
 WRAPPER int setns(int fd, int type)
 {
+	process_read_settings();
 	if (!type || type & NAMESPACES_THAT_PART)
 		release_streams(REASON_CREDENTIALS);
 	release_everything(REASON_CREDENTIALS);

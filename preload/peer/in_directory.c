@@ -71,9 +71,9 @@ static int read_secret(void *argument)
 	}
 	if (error)
 		return give_up(pairing, REASON_UNPROVED);
-	if (/*NK*/ false && route->key_kind != KEY_SECRET)
+	if (route->names_key && route->key_kind != KEY_SECRET)
 		return give_up(pairing, REASON_NO_KEY);
-	if (/*NK*/ false)
+	if (route->names_key)
 		memcpy(secret->key, route->key, sizeof(secret->key));
 	else if (local_secret_bits(secret, (uint32_t)(clock_now() / MILLISECOND)) <
 		 LOCAL_FEWEST_BITS)

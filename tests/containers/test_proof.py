@@ -9,7 +9,7 @@ from containers.harness import BRIEFLY, SHAPES, ContainerTest, main, reasons_of,
 from containers.layouts import PORT, Layout
 from containers.namespaces import add_rules, address, configure
 from containers.talker import BLOCK_BYTES, BLOCKS
-from support import LOCAL, wait_until
+from support import LOCAL, build_path, wait_until
 
 
 class Twins(ContainerTest):
@@ -51,9 +51,8 @@ class Floor(ContainerTest):
 
     def bare_layout(self, v6, timestamps):
         layout = layouts.bridge(self.site, v6)
-        layout.client.network.run(
-            f"cd /proc/sys/net; echo {timestamps} >ipv4/tcp_timestamps; echo 0 >ipv6/auto_flowlabels"
-        )
+        layout.client.network.run("echo 0 >/proc/sys/net/ipv6/auto_flowlabels")
+        layout.client.network.run(f"echo {timestamps} >/proc/sys/net/ipv4/tcp_timestamps")
         return layout
 
     def test_too_few_hidden_bits(self):
@@ -68,6 +67,28 @@ class Floor(ContainerTest):
 
     def test_just_enough_hidden_bits(self):
         self.assert_on_lanes(*self.stream(self.bare_layout(False, 0), "both"))
+
+    def with_key(self, name):
+        path = self.site.folder / name
+        if not path.exists():
+            LOCAL.run([build_path("preload/command/rspreload"), "keygen", path])
+        return self.site.env({"RSPRELOAD_RULES": f"auto any *:* via=shm key={path}"})
+
+    def stream_with_keys(self, layout, client_env, server_env, *options):
+        # Only their maker can read the keys.
+        layout.client.keeps_privileges = layout.server.keeps_privileges = True
+        return self.stream(layout, "both", *options, client_env=client_env, server_env=server_env)
+
+    def test_a_named_key_makes_up_for_few_bits(self):
+        env = self.with_key("ours")
+        self.assert_on_lanes(*self.stream_with_keys(self.bare_layout(True, 0), env, env))
+
+    def test_groups_with_other_keys_keep_apart(self):
+        layout = layouts.bridge(self.site, False)
+        for env in (self.with_key("theirs"), self.site.env()):
+            ends = self.stream_with_keys(layout, self.with_key("ours"), env, *BRIEFLY)
+            self.assert_on_tcp(*ends)
+            self.assertIn("wrong-proof", reasons_of(ends[0]))
 
     def test_no_offer_for_a_peer_on_another_host(self):
         """A tunnel stands in for an adapter: it is not of the kinds that join containers."""

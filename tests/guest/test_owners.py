@@ -1,4 +1,4 @@
-"""Two ends in one network namespace pair, however their sockets are bound and whoever they become."""
+"""Two ends in one network namespace pair, whatever their devices and their users."""
 
 from containers.harness import SHAPES, ContainerTest, main, reasons_of
 from containers.layouts import PORT
