@@ -12,6 +12,7 @@
  */
 #pragma once
 
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <sys/socket.h>
@@ -22,7 +23,8 @@
 /* A note is heard after every byte and note that went before it. */
 enum lane_note {
 	LANE_NOTE_END,	  /* nothing more will be sent */
-	LANE_NOTE_CLOSED, /* nor read */
+	LANE_NOTE_CLOSED, /* nor read. On a recoverable lane: its connection has no more use for it
+			   */
 	/* The rest need a recoverable lane. */
 	LANE_NOTE_READY,   /* the reader watches the lane */
 	LANE_NOTE_SWITCH,  /* the offset on the TCP leg at which the writer stopped */
@@ -32,6 +34,7 @@ enum lane_note {
 	LANE_NOTE_RESEND,  /* the position on the lane from which the leg repeats it */
 	LANE_NOTE_RENEW,   /* the last note of an epoch: this end is ready for the next */
 	LANE_NOTE_HELLO,   /* this epoch serves no connection, and its bytes are our own */
+	LANE_NOTE_RESENT,  /* lossless lanes: the kernel has taken all the kept bytes */
 	LANE_NOTE_COUNT,
 };
 
@@ -107,7 +110,8 @@ struct lane_ops {
 	/* Limits what it keeps unconsumed to `bytes`, as far as the transport can. */
 	void (*limit)(struct lane *lane, size_t bytes);
 	/*
-	 * Lossless lanes: whether the peer has consumed nothing while most of the limit was sent.
+	 * Whether the peer has consumed nothing while most of the limit was sent. NULL for a lane
+	 * whose writer learns only late what has been consumed.
 	 */
 	bool (*is_unattended)(struct lane *lane);
 	/* Returns idle memory to the system. False if it should be asked again later. */
@@ -130,6 +134,9 @@ struct lane {
 	/* Given at creation. */
 	lane_notify_fn *notify;
 	void *owner;
+
+	/* The last send woke a reader that was waiting for it. Relaxed: it only spares a timer. */
+	_Atomic bool woke_reader;
 };
 
 static inline void lane_drop_unread(struct lane *lane)

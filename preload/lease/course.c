@@ -8,28 +8,45 @@ void report_consumed(struct machine *machine)
 	machine->lane->ops->report(machine->lane);
 }
 
-static void guard_kept_bytes(struct machine *machine)
+/* CLOSED goes first, so that both ends know by the lease's end that the lane is free. */
+static void tell_leaving(struct machine *machine, enum lane_note note)
 {
-	if (keeps_bytes(machine))
-		leg_set_aborting(machine->leg, true);
+	if (machine->requests->closed || machine->requests->shut_write)
+		tell(machine, LANE_NOTE_CLOSED, 0);
+	tell(machine, note, 0);
 }
 
 void begin_leaving(struct machine *machine, enum reason reason)
 {
 	give_reason(machine, reason);
-	guard_kept_bytes(machine);
 	report_consumed(machine);
 	machine->surely_reported = machine->reported;
-	tell(machine, LANE_NOTE_LEAVE, 0);
+	tell_leaving(machine, LANE_NOTE_LEAVE);
 	machine->course = COURSE_LEAVING;
+}
+
+static enum reason reason_to_leave(const struct machine *machine)
+{
+	const struct requests *requests = machine->requests;
+
+	if (requests->leave)
+		return requests->leave;
+	if (requests->closed || requests->shut_write || requests->shut_read)
+		return REASON_SHUT_DOWN;
+	if (!(machine->news & LANE_CRAMPED))
+		return REASON_NONE;
+	return machine->lane->ops->fabric ? REASON_NO_LOCKED_MEMORY : REASON_NO_MEMORY;
 }
 
 static void begin_following(struct machine *machine)
 {
-	give_reason(machine,
-		    machine->news & LANE_CRAMPED ? REASON_NO_LOCKED_MEMORY : REASON_PEER_LEFT);
-	guard_kept_bytes(machine);
-	tell(machine, LANE_NOTE_FOLLOW, 0);
+	give_reason(machine, reason_to_leave(machine));
+	give_reason(machine, machine_heard(machine, LANE_NOTE_CLOSED) ? REASON_PEER_CLOSED
+								      : REASON_PEER_LEFT);
+	if (has_told(machine, LANE_NOTE_LEAVE))
+		tell(machine, LANE_NOTE_FOLLOW, 0);
+	else
+		tell_leaving(machine, LANE_NOTE_FOLLOW);
 	machine->course = COURSE_FOLLOWING;
 }
 
@@ -68,13 +85,14 @@ static void resend_unasked(struct machine *machine, bool with_header)
 }
 
 /*
- * A note can be lost with a lossy lane, and a header cannot. The header is also our guard over a
- * peer that owes us bytes and is not running: while it is unread, that peer's death is a reset.
+ * A header cannot be lost as a note can. It also protects another holder from a peer that owes it
+ * bytes and is not running: while the header lies unread, that peer's death is a reset.
  */
 static void lead(struct machine *machine)
 {
 	machine->leads = true;
-	resend_unasked(machine, !is_lossless(machine) || machine_lane_unread(machine));
+	resend_unasked(machine, can_lose_notes(machine) || (machine->requests->hands_over &&
+							    machine_lane_unread(machine)));
 }
 
 static void fail_over(struct machine *machine)
@@ -83,19 +101,29 @@ static void fail_over(struct machine *machine)
 	if (machine->reason == REASON_STALLED)
 		machine->reason = REASON_NONE;
 	give_reason(machine, REASON_LANE_FAILED);
-	guard_kept_bytes(machine);
 	resend_unasked(machine, true);
 }
 
-void lose_peer(struct machine *machine, bool cut)
+void lose_peer(struct machine *machine)
 {
+	struct leg *leg = machine->leg;
+	bool would_reset = keeps_bytes(machine) || can_lose_bytes(machine);
+
 	give_reason(machine, REASON_PEER_CLOSED);
 	machine->course = COURSE_PEER_GONE;
-	machine->cut = cut;
+	machine->reset_is_ours = !would_reset && machine->resync.token[0] &&
+				 leg->sent == machine->tx_switch_offset + sizeof(machine->resync);
+	/* Another holder, which cannot read the lane, must not take the FIN for the stream's end.
+	 */
+	if (!would_reset && machine->requests->hands_over && machine->rx == RX_LANE &&
+	    machine_lane_unread(machine) && !(machine->leg_events & POLLHUP)) {
+		leg_reset(leg->fd);
+		machine->reset_is_ours = true;
+	}
 	/* A new holder now needs the leg's last bytes and its FIN, without anybody reading. */
 	if (machine->rx == RX_READY && machine_heard(machine, LANE_NOTE_SWITCH) &&
-	    leg_unread(machine->leg->fd) < machine_tcp_left(machine))
-		leg_take_in(machine->leg->fd, machine_tcp_left(machine));
+	    leg_unread(leg->fd) < machine_tcp_left(machine))
+		leg_take_in(leg->fd, machine_tcp_left(machine));
 	/* After a failure, a FIN may be only a half-close: a resend goes on until it is refused. */
 	if (machine->tx < TX_RESEND)
 		finish_tx(machine);
@@ -104,13 +132,13 @@ void lose_peer(struct machine *machine, bool cut)
 /* The kernel resets for a process that dies with unread bytes. */
 static void mourn_peer(struct machine *machine)
 {
-	bool resets = keeps_bytes(machine) && !machine->saw_end && !(machine->leg_events & POLLHUP);
-	/* A reset of our own making would empty the leg, so it waits for those bytes to be read. */
-	bool waits = resets && leg_unread(machine->leg->fd);
+	bool resets = keeps_bytes(machine) && !(machine->leg_events & POLLHUP);
 
-	if (resets && !waits)
+	/* A reset of our own making would empty the leg, so it waits for those bytes to be read. */
+	machine->cut = resets && leg_unread(machine->leg->fd);
+	if (resets && !machine->cut)
 		leg_reset(machine->leg->fd);
-	lose_peer(machine, waits);
+	lose_peer(machine);
 }
 
 void take_news(struct machine *machine, uint32_t news)
@@ -127,12 +155,12 @@ void abandon_lane(struct machine *machine)
 	take_news(machine, machine->lane->ops->news(machine->lane) | LANE_BROKEN);
 }
 
-/* No FIN, and no byte of a switched direction, is sent on the leg before LEAVE or CLOSED. */
+/* No FIN, and no byte of a switched direction, is sent on the leg before LEAVE. */
 static bool react_to_leg(struct machine *machine)
 {
 	if (!is_hung_up(machine) && !(machine->rx == RX_LANE && machine->leg_events & POLLIN))
 		return false;
-	if (!is_lossless(machine))
+	if (can_lose_notes(machine))
 		abandon_lane(machine); /* the peer has failed over, or died */
 	else if (is_hung_up(machine))
 		mourn_peer(machine);
@@ -141,90 +169,39 @@ static bool react_to_leg(struct machine *machine)
 	return true;
 }
 
-static void tell_closed(struct machine *machine)
-{
-	const struct wishes *wishes = machine->wishes;
-
-	/* Once both ends have shut down, TCP would have no connection left to reset. */
-	if (wishes->closed && wishes->shut_write && machine->saw_end)
-		leg_prevent_reset(machine->leg);
-	else if (wishes->closed && machine_lane_unread(machine))
-		leg_set_aborting(machine->leg, true);
-	tell(machine, LANE_NOTE_CLOSED, 0);
-}
-
-static void step_shut_both_ways(struct machine *machine)
-{
-	give_reason(machine, REASON_SHUT_DOWN);
-	if (machine_lane_unread(machine) || !is_lossless(machine))
-		begin_leaving(machine, REASON_SHUT_DOWN);
-	else
-		tell_closed(machine);
-}
-
-static bool step_open(struct machine *machine)
-{
-	const struct wishes *wishes = machine->wishes;
-
-	if (react_to_leg(machine))
-		return true;
-	if (is_closed_everywhere(machine))
-		tell_closed(machine);
-	else if (wishes->leave || wishes->closed)
-		begin_leaving(machine, wishes->leave ? wishes->leave : REASON_SHARED);
-	else if (wishes->shut_read && wishes->shut_write)
-		step_shut_both_ways(machine);
-	else if (machine->news & LANE_CRAMPED)
-		begin_leaving(machine,
-			      is_lossless(machine) ? REASON_NO_MEMORY : REASON_NO_LOCKED_MEMORY);
-	else
-		return false;
-	return true;
-}
-
 static bool step_running(struct machine *machine)
 {
-	if (machine_heard(machine, LANE_NOTE_LEAVE)) {
+	if (machine_heard(machine, LANE_NOTE_LEAVE))
 		begin_following(machine);
-	} else if (has_told(machine, LANE_NOTE_CLOSED) && machine->is_delivered) {
-		machine->rx = RX_DONE;
-		machine->course = COURSE_LEFT;
-		finish_tx(machine);
-	} else if (machine_heard(machine, LANE_NOTE_CLOSED)) {
-		lose_peer(machine, false);
-	} else if (is_broken(machine)) {
+	else if (is_broken(machine))
 		fail_over(machine);
-	} else {
-		/* On the leg, the answer to CLOSED can overtake the news of its delivery. */
-		return !has_told(machine, LANE_NOTE_CLOSED) && step_open(machine);
-	}
+	else if (react_to_leg(machine))
+		return true;
+	else if (reason_to_leave(machine))
+		begin_leaving(machine, reason_to_leave(machine));
+	else
+		return false;
 	return true;
 }
 
 /* Of two ends that each look after their note is delivered, at least one hears the other's. */
 static bool step_leaving(struct machine *machine)
 {
-	if (machine_heard(machine, LANE_NOTE_CLOSED)) {
-		/* The peer may have heard LEAVE too, and be waiting to learn what we resend. */
-		if (machine->tx != TX_TCP)
-			tell(machine, LANE_NOTE_RESEND, machine_kept(machine).to);
-		lose_peer(machine, false);
-	} else if (machine_heard(machine, LANE_NOTE_LEAVE)) {
+	if (machine_heard(machine, LANE_NOTE_LEAVE))
 		begin_following(machine);
-	} else if (machine->is_delivered || machine_heard(machine, LANE_NOTE_FOLLOW)) {
+	else if (machine->is_delivered || machine_heard(machine, LANE_NOTE_FOLLOW))
 		lead(machine);
-	} else if (is_broken(machine)) {
+	else if (is_broken(machine))
 		fail_over(machine);
-	} else {
+	else
 		return false;
-	}
 	return true;
 }
 
 /* The leader reads on, and reports it, until it hears FOLLOW. So its position is taken after. */
 static bool step_following(struct machine *machine)
 {
-	if (!machine->is_delivered && !is_broken(machine))
+	if (!machine->is_delivered && !is_broken(machine) && keeps_bytes(machine))
 		return false;
 	begin_resending(machine, machine_kept(machine).from, false);
 	return true;

@@ -1,73 +1,75 @@
 /* The inside of a lease, for the files of this folder. */
 #pragma once
 
-#include "base/clock.h"
+#include "core/policy.h"
 #include "lease/lease.h"
+#include "rsocket/flow.h"
+
+/* A program that polls looks at the leg this often, since our thread may never get its core. */
+#define EMPTY_CALLS_PER_LOOK 4096
 
 /* Anybody who holds one of the connection's locks may set it. Its job has the lease advanced. */
 struct lease_timer {
 	struct job job;
 	struct job *owner;
+
 	/* Relaxed would do for both: the connection's locks order what they announce. */
 	_Atomic bool is_set, has_run_out;
 };
 
-/* Changing a field takes both of the connection's locks, unless it is atomic. */
+/* How long a queue's bytes have waited, in checks. */
+struct age {
+	uint64_t read_to; /* at the last check */
+	uint64_t mark;	  /* `checks` have passed since the queue ended here */
+	unsigned checks, idle_checks;
+};
+
+/* Changing a field takes both of the connection's locks, unless it says otherwise. */
 struct lease {
 	uint64_t kept_by_pool;
+	struct flow flow;
+
 	/* The lane carries the direction, and the machine has nothing to do until there is news. */
 	bool rx_settled, tx_settled;
 	bool rx_is_last; /* the peer has gone, and nothing comes before what the lane still has */
 	bool stopped;
+	unsigned empty_calls; /* the receiving lock alone guards it */
+	uint64_t next_tuning; /* a count of bytes received; likewise */
+	size_t call_bytes;    /* of a send that is not done yet; the sending lock alone guards it */
+
 	struct machine machine;
 	struct lease_terms terms;
-	struct wishes wishes;	/* the connection's, with the lease's own reason to leave */
-	enum reason own_reason; /* REASON_NONE while it has none */
+	struct requests requests; /* the connection's, with the lease's own reason to leave */
+	enum reason own_reason;	  /* REASON_NONE while it has none */
+
 	bool watches_leg;
 	uint32_t watched_events;
+
 	/* A brief lease leaves its leg to the program's own calls, until this runs out. */
 	struct lease_timer watch_timer;
 	bool puts_off_watch;
 
-	_Atomic bool starved; /* a sender has found no room, and has not been told of any since */
-	_Atomic uint64_t output_edges;
-	uint32_t input_edges;
-	uint64_t next_tuning; /* a count of bytes received; the receiving lock alone guards it */
-
-	/* For a writer without room. */
-	struct lease_timer stall_timer;
-	_Atomic uint64_t stall_mark; /* how far its reader had got when the timer was set */
-	_Atomic uint64_t patience;   /* and for how long it was set */
-	uint64_t round_trip;	     /* of the leg, under a lossy lane */
-
-	/* For a sender whose bytes have gone back to the leg; see lease_owes_tries(). */
-	bool was_refused; /* the last send lacked room; the sending lock alone guards it */
-	bool owes_tries;
-	uint64_t tries_until;
-	struct lease_timer try_timer; /* serves lease_mind_last_bytes() too */
+	struct age unread_age, kept_age, backlog_age;
 
 	/* Once a second, while there is traffic or anything else to look after. */
 	struct lease_timer tick_timer;
 	unsigned ticks, quiet_ticks; /* the second since anything was sent */
-	struct kept kept_at_tick;
+	uint64_t sent_at_tick;
 	bool is_slow_to_end; /* a call has waited for its end across a tick */
 	unsigned ticks_in_doubt;
-
 	bool probes_lane;
 };
 
 /* timers.c */
-
 void lease_timers_start(struct lease *lease);
 void lease_timers_stop(struct lease *lease);
-/* Whether the lease must go on for a sender, which the kernel would not tell of room. */
-bool lease_owes_tries(struct lease *lease);
-/* For a reader about to sleep: has it look again soon, if the kernel may not wake it. */
-void lease_mind_last_bytes(struct lease *lease, size_t on_leg);
+
 /* Does what the timers that have run out ask for. The machine must run afterwards. */
 void lease_timers_run(struct lease *lease);
+
 /* After the machine has run. */
 void lease_review_leg(struct lease *lease);
+
 void lease_set_tick(struct lease *lease);
 
 static inline void lease_note_traffic(struct lease *lease)
@@ -82,7 +84,18 @@ static inline void lease_note_traffic(struct lease *lease)
  */
 void lease_tune_receive_buffer(struct lease *lease);
 
-/* With either lock: a writer has found no room. */
-void lease_mind_stall(struct lease *lease);
-/* For a send that cannot wait. True if it should go on over the leg, and the lease now leaves. */
-bool lease_overflows_at_once(struct lease *lease);
+/* age.c. For a send that cannot wait, and was refused: true if it should try again. */
+bool lease_finds_room(struct lease *lease, int flags);
+
+/* With the receiving lock, for a call that found nothing: whether the machine should run. */
+static inline bool lease_is_due_to_look(struct lease *lease)
+{
+	return unlikely(++lease->empty_calls % EMPTY_CALLS_PER_LOOK == 0);
+}
+
+/* The leg's unread bytes, before a run: any later one may lie past a switch not yet heard. */
+static inline size_t lease_count_leg(const struct lease *lease)
+{
+	return machine_receives(&lease->machine) == OVER_LANE ? 0
+							      : leg_unread(lease->terms.leg->fd);
+}

@@ -1,14 +1,12 @@
 #include "lease/leg.h"
 
 #include <limits.h>
-#include <linux/sock_diag.h>
 #include <linux/sockios.h>
 #include <linux/tcp.h>
 #include <netinet/in.h>
 #include <sys/ioctl.h>
 
 #include "base/clock.h"
-#include "base/text.h"
 #include "peer/witness.h"
 
 /* Any user may enlarge a send buffer to take this much, with the kernel's default limits. */
@@ -172,18 +170,10 @@ uint64_t leg_round_trip(int fd)
 	return info_of(fd).tcpi_rtt * MICROSECOND;
 }
 
-bool leg_has_room(int fd)
-{
-	uint32_t memory[SK_MEMINFO_VARS] = {0};
-
-	sys_getsockopt(fd, SOL_SOCKET, SO_MEMINFO, memory, sizeof(memory));
-	return memory[SK_MEMINFO_WMEM_QUEUED] < memory[SK_MEMINFO_SNDBUF];
-}
-
 size_t leg_sure_room(int fd)
 {
-	/* The rest of the buffer goes to the kernel's own overhead, or to a backlog. */
-	size_t room = leg_send_buffer(fd) / 8 * 7;
+	/* The kernel calls a socket writable only while a third of its buffer is free. */
+	size_t room = leg_send_buffer(fd) / 2;
 	int locks = sys_get_int_option(fd, SOL_SOCKET, OPTION_BUFFER_LOCK);
 
 	return room > ANY_LEG_TAKES || (locks > 0 && locks & SEND_BUFFER_IS_LOCKED) ? room
@@ -234,28 +224,45 @@ bool leg_has_received(struct leg *leg)
 
 void leg_push(int fd)
 {
-	if (!queue_length(fd, SIOCOUTQNSD))
+	if (!info_of(fd).tcpi_notsent_bytes)
 		return;
 	int no_delay = sys_get_int_option(fd, IPPROTO_TCP, TCP_NODELAY);
 	sys_set_int_option(fd, IPPROTO_TCP, TCP_NODELAY, true);
 	sys_set_int_option(fd, IPPROTO_TCP, TCP_NODELAY, no_delay > 0);
 }
 
-void leg_make_room(int fd, size_t bytes)
+/* The kernel doubles what it is given, which covers its own overhead. */
+static void set_send_buffer(int fd, size_t bytes)
 {
-	/* The kernel doubles what it is given, which covers its own overhead. */
-	size_t wanted = size_min(leg_unacknowledged(fd) + bytes, INT_MAX / 2);
-	size_t before = leg_send_buffer(fd);
+	int half = (int)size_min(bytes / 2, INT_MAX / 2);
 
-	/* Unsent bytes past this mark would be refused whatever the buffer's size. */
-	if (sys_get_int_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT) > 0)
-		sys_set_int_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, 0);
-	if (2 * wanted <= before ||
-	    !sys_set_int_option(fd, SOL_SOCKET, SO_SNDBUFFORCE, (int)wanted))
+	if (sys_set_int_option(fd, SOL_SOCKET, SO_SNDBUFFORCE, half))
+		sys_set_int_option(fd, SOL_SOCKET, SO_SNDBUF, half);
+}
+
+struct leg_room leg_make_room(int fd, size_t bytes)
+{
+	const struct leg_room before = {leg_send_buffer(fd),
+					sys_get_int_option(fd, SOL_SOCKET, OPTION_BUFFER_LOCK),
+					sys_get_int_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT)};
+	size_t wanted = 2 * (leg_unacknowledged(fd) + bytes);
+
+	/* Unsent bytes past this mark, or the host's, are refused whatever the buffer's size. */
+	sys_set_int_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, INT_MAX);
+	/* Asking for more than net.core.wmem_max would shrink a buffer that has grown past it. */
+	if (wanted > before.send_buffer && before.send_buffer <= 2 * ANY_LEG_TAKES)
+		set_send_buffer(fd, wanted);
+	return before;
+}
+
+void leg_restore_room(int fd, const struct leg_room *before)
+{
+	sys_set_int_option(fd, IPPROTO_TCP, TCP_NOTSENT_LOWAT, before->notsent_lowat);
+	/* An older kernel cannot be told to tune the buffer again, so there it stays large. */
+	if (before->locks < 0 || leg_send_buffer(fd) == before->send_buffer)
 		return;
-	/* Asking for more than the limit would shrink a buffer that has grown past it. */
-	if (2 * (size_t)text_file_number("/proc/sys/net/core/wmem_max", INT_MAX) > before)
-		sys_set_int_option(fd, SOL_SOCKET, SO_SNDBUF, (int)wanted);
+	set_send_buffer(fd, before->send_buffer);
+	sys_set_int_option(fd, SOL_SOCKET, OPTION_BUFFER_LOCK, before->locks);
 }
 
 void leg_tune_receive_buffer(int fd, size_t bytes)
@@ -285,13 +292,6 @@ void leg_reset(int fd)
 	sys_call(SYS_shutdown, fd, SHUT_RDWR);
 }
 
-void leg_prevent_reset(struct leg *leg)
-{
-	leg->options.aborts = false;
-	sys_setsockopt(leg->fd, SOL_SOCKET, SO_LINGER, &(struct linger){0}, sizeof(struct linger));
-	sys_recv(leg->fd, NULL, INT_MAX, MSG_DONTWAIT | MSG_TRUNC);
-}
-
 void leg_set_aborting(struct leg *leg, bool on)
 {
 	static const struct linger at_once = {.l_onoff = true};
@@ -316,6 +316,8 @@ static const struct {
 	{SOL_SOCKET, SO_KEEPALIVE, true, true},
 	{IPPROTO_TCP, TCP_KEEPCNT, THEIRS, 127},
 	{IPPROTO_TCP, TCP_KEEPINTVL, THEIRS, 1},
+	/* With this set, the kernel would give up at the first probe that is lost. */
+	{IPPROTO_TCP, TCP_USER_TIMEOUT, 0, 0},
 	{IPPROTO_TCP, TCP_KEEPIDLE, 60, 2},
 };
 

@@ -13,7 +13,7 @@ enum keepalive {
 	KEEPALIVE_FAST,	  /* leg_is_cut_off() tells within seconds */
 };
 
-#define KEEPALIVE_OPTION_COUNT 4
+#define KEEPALIVE_OPTION_COUNT 5
 
 /* Options that we change for a while. The program's values are kept here meanwhile. */
 struct leg_options {
@@ -81,17 +81,20 @@ bool leg_has_answered(int fd, uint64_t period);
 /* In nanoseconds. */
 uint64_t leg_round_trip(int fd);
 
-/* Whether a send would be taken now, though poll() may not say so. */
-bool leg_has_room(int fd);
-
 /* How many bytes an empty leg is sure to take from a writer whose reader is not reading. */
 size_t leg_sure_room(int fd);
 
 /* Sends what TCP_CORK or MSG_MORE holds back, since no later write on the leg will. */
 void leg_push(int fd);
 
-/* Enlarges the send buffer, if the kernel allows, to take `bytes` more. */
-void leg_make_room(int fd, size_t bytes);
+/* These bracket sends of `bytes` that the leg would refuse, as far as the kernel allows. */
+struct leg_room {
+	size_t send_buffer;
+	int locks, notsent_lowat;
+};
+
+struct leg_room leg_make_room(int fd, size_t bytes);
+void leg_restore_room(int fd, const struct leg_room *before);
 
 /* Enlarges the receive buffer, if the kernel allows, so that `bytes` can arrive unread. */
 void leg_take_in(int fd, size_t bytes);
@@ -101,9 +104,6 @@ void leg_tune_receive_buffer(int fd, size_t bytes);
 
 /* Resets the connection, and leaves the socket as one that has received a reset. */
 void leg_reset(int fd);
-
-/* Makes the next close an orderly one, whatever is unread and whatever SO_LINGER says. */
-void leg_prevent_reset(struct leg *leg);
 
 /* While on, a close or the death of the process resets the connection. */
 void leg_set_aborting(struct leg *leg, bool on);

@@ -36,22 +36,39 @@ uint64_t machine_tcp_left(const struct machine *machine)
 	return offset > received ? offset - received : 0;
 }
 
-size_t machine_count_leg(const struct machine *machine)
+enum route_now machine_sends(const struct machine *machine)
 {
-	return machine->rx <= RX_READY ? leg_unread(machine->leg->fd) : 0;
+	if (machine->tx == TX_DONE || machine->tx == TX_TCP)
+		return OVER_LEG;
+	return machine->tx == TX_LANE && machine_is_running(machine) ? OVER_LANE : NOWHERE_YET;
 }
 
-bool machine_reads_lane(const struct machine *machine)
+enum route_now machine_receives(const struct machine *machine)
 {
-	return machine->rx == RX_LANE || (machine->rx == RX_SKIP && !hands_over(machine));
+	if (machine->rx == RX_TCP || machine->rx == RX_DONE)
+		return OVER_LEG;
+	if (machine->rx == RX_READY)
+		return OVER_LEG_THEN_LANE;
+	/* Once the peer resends, another holder may be reading the same bytes from the leg. */
+	if (machine->requests->hands_over && machine->course == COURSE_LEFT &&
+	    (machine->rx == RX_SKIP || machine_heard(machine, LANE_NOTE_FOLLOW)))
+		return NOWHERE_YET;
+	return OVER_LANE;
+}
+
+bool machine_shows_hang_up(const struct machine *machine)
+{
+	return machine->rx == RX_DONE || machine->course == COURSE_PEER_GONE ||
+	       (machine->rx == RX_SKIP && machine_receives(machine) == OVER_LANE &&
+		machine_lane_unread(machine));
 }
 
 bool machine_awaits_return(const struct machine *machine)
 {
 	const struct leg *leg = machine->leg;
 
-	if (machine->rx == RX_SKIP)
-		return machine_lane_unread(machine);
+	if (machine->rx != RX_DONE)
+		return machine->course != COURSE_PEER_GONE && machine_lane_unread(machine);
 	return leg->received < machine->return_mark && !is_hung_up(machine) &&
 	       leg->received + leg_unread(leg->fd) < machine->return_mark;
 }
@@ -82,13 +99,6 @@ static void look_at_lane(struct machine *machine)
 		lane->ops->refresh(lane);
 	}
 	take_news(machine, lane->ops->news(lane));
-	if (machine->course == COURSE_RUNNING)
-		machine->saw_end |= machine_heard(machine, LANE_NOTE_END) &&
-				    !machine_heard(machine, LANE_NOTE_CLOSED);
-	/* The close was orderly, though a write of ours may yet draw a reset. */
-	machine->saw_end |= machine_heard(machine, LANE_NOTE_CLOSED) &&
-			    machine->course != COURSE_LEFT &&
-			    (machine->leg_events & HANGUP) == POLLRDHUP;
 }
 
 static void check_invariants(const struct machine *machine)
@@ -114,9 +124,9 @@ void machine_run(struct machine *machine)
 }
 
 void machine_start(struct machine *machine, struct lane *lane, struct leg *leg,
-		   const struct wishes *wishes)
+		   const struct requests *requests)
 {
-	*machine = (struct machine){.lane = lane, .leg = leg, .wishes = wishes};
+	*machine = (struct machine){.lane = lane, .leg = leg, .requests = requests};
 	machine->tx_start = machine_kept(machine).to;
 	machine->rx_start = lane_status(machine).consumed;
 }
@@ -126,11 +136,10 @@ void machine_note_change(struct machine *machine)
 	machine->changes++;
 }
 
-void machine_drop_remainder(struct machine *machine)
+void machine_drop_unread(struct machine *machine)
 {
-	INVARIANT(machine_is_stranded(machine));
+	INVARIANT(machine_is_orphaned(machine));
 	machine->rx = RX_DONE;
-	machine->saw_end = false;
 }
 
 void machine_stop_lingering(struct machine *machine)
@@ -141,18 +150,23 @@ void machine_stop_lingering(struct machine *machine)
 
 bool machine_is_released(const struct machine *machine)
 {
-	return machine->tx == TX_DONE &&
-	       (machine->rx == RX_DONE || (machine->rx != RX_SKIP && is_owed_the_rest(machine)));
+	if (machine->tx != TX_DONE)
+		return false;
+	if (machine->rx == RX_SKIP)
+		return machine->next_on_leg == lane_status(machine).consumed;
+	return machine->rx == RX_DONE || is_owed_the_rest(machine) ||
+	       (machine->rx == RX_READY && machine->course == COURSE_LEFT &&
+		has_peer_left(machine));
 }
 
-bool machine_is_stranded(const struct machine *machine)
+bool machine_is_orphaned(const struct machine *machine)
 {
-	return machine->course == COURSE_PEER_GONE && is_hung_up(machine) && machine->rx != RX_DONE;
+	return machine->course == COURSE_PEER_GONE && machine->rx != RX_DONE;
 }
 
 bool machine_may_wait_in_vain(const struct machine *machine)
 {
-	return hands_over(machine) && !is_closed_everywhere(machine) && is_broken(machine) &&
+	return machine->requests->hands_over && is_broken(machine) &&
 	       machine->course == COURSE_LEFT && machine->rx == RX_LANE &&
 	       (has_told(machine, LANE_NOTE_LEAVE) || machine_heard(machine, LANE_NOTE_LEAVE) ||
 		!machine->reached_is_delivered);
@@ -160,8 +174,6 @@ bool machine_may_wait_in_vain(const struct machine *machine)
 
 bool machine_is_finished(const struct machine *machine)
 {
-	const struct wishes *wishes = machine->wishes;
-
 	if (machine->tx != TX_DONE)
 		return false;
 	/* A lane that goes takes its undelivered notes with it. */
@@ -169,32 +181,23 @@ bool machine_is_finished(const struct machine *machine)
 		return false;
 	/* Bytes that came after the kernel had been shut down would make it reset. */
 	if (machine->rx == RX_DONE)
-		return !wishes->shut_read || has_left_lane(machine) ||
+		return !machine->requests->shut_read || has_left_lane(machine) ||
 		       !machine_awaits_return(machine);
-	if (machine->course == COURSE_PEER_GONE)
-		return wishes->closed && (!wishes->shared || is_hung_up(machine));
-	return must_abort(machine);
+	return machine->course == COURSE_PEER_GONE ? machine->requests->closed
+						   : must_abort(machine);
 }
 
 void machine_stop(struct machine *machine)
 {
-	struct leg *leg = machine->leg;
-
-	leg_set_aborting(leg, must_abort(machine));
-	if (is_closed_everywhere(machine))
-		return;
-	/* An end of file that has been seen must stay, though the FIN is still on its way. */
-	if ((machine->wishes->shut_read && !machine_awaits_return(machine)) ||
-	    (machine->saw_end && machine->rx == RX_DONE))
-		sys_call(SYS_shutdown, leg->fd, SHUT_RD);
-	/* Bytes that crossed our CLOSED are lost, so none may follow them on the leg. */
-	if (has_told(machine, LANE_NOTE_CLOSED) && machine_lane_unread(machine))
-		leg_reset(leg->fd);
+	leg_set_aborting(machine->leg, must_abort(machine));
+	if (machine->requests->shut_read && !is_closed_everywhere(machine) &&
+	    !machine_awaits_return(machine))
+		sys_call(SYS_shutdown, machine->leg->fd, SHUT_RD);
 }
 
 bool machine_needs_probes(const struct machine *machine)
 {
-	if (machine->course != COURSE_RUNNING)
+	if (!machine_is_running(machine))
 		return machine->course != COURSE_PEER_GONE && machine->rx != RX_DONE;
 	return machine->tx != TX_TCP &&
 	       (machine->rx != RX_LANE || !machine_heard(machine, LANE_NOTE_REACHED));

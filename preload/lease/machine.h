@@ -1,20 +1,28 @@
 /*
  * The switch machine: how a connection's bytes move to a lane, and back to its TCP leg.
- * tests/model/lease.pml has the same states and steps; docs/protocols/leases.md gives the reasons.
+ * docs/protocols/leases.md gives the reasons, and tests/model/lease.pml checks the same steps.
  *
- * Terms:
- *	kept       bytes that we wrote on the lane, and that the peer is not known to have consumed
- *	resend     to put the kept bytes on the leg, so that the leg alone carries the stream again
- *	skip       to drop from the leg those resent bytes that were consumed from the lane already
- *	leader     an end whose LEAVE was delivered before it heard one; it needs nothing more
- *	follower   an end that heard LEAVE; it resends from exactly where the leader stopped reading
- *	guard      SO_LINGER 0, so that if we die owing bytes the peer gets a reset
- *	heir       another holder of the socket, which knows only the leg
- *	released   the leg is all that an heir needs, now or when the peer next runs
- *	stranded   the peer has gone, and left unread bytes that nobody can resend
+ *	kept bytes  those that we wrote on the lane, and that the peer is not known to have consumed
+ *	resend      to put the kept bytes on the leg, so that the leg alone carries the stream again
+ *	skip        to drop from the leg those resent bytes that were consumed from the lane already
  *
- * Events: notes from the peer, the delivery of ours, a break of the lane, bytes or a hang-up on the
- * leg, and the connection's wishes. There is no timer, and no step waits for the peer to run.
+ *	event				course		   tx		      rx
+ *	----------------------------------------------------------------------------------
+ *	our reader's wait is seen					      TCP -> READY
+ *	READY heard					   TCP -> LANE
+ *	the leg is read up to SWITCH					      READY -> LANE
+ *	a request, or stale bytes	RUNNING -> LEAVING
+ *	LEAVE delivered: we lead	LEAVING -> LEFT	   -> RESEND
+ *	LEAVE heard			-> FOLLOWING
+ *	FOLLOW delivered		FOLLOWING -> LEFT  -> RESEND
+ *	the lane breaks			-> LEFT		   -> RESEND
+ *	the leg has the kept bytes			   RESEND -> DONE
+ *	RESEND heard, or a header					      LANE -> SKIP
+ *	the leg has caught up						      SKIP -> DONE
+ *	a hang-up without LEAVE		-> PEER_GONE	   -> DONE	      DONE once read
+ *
+ * close() and shutdown() are requests to leave like any other, so every FIN and reset is the
+ * kernel's own. There is no timer, and no step waits for the peer to run.
  *
  * It knows nothing of threads or descriptors. Only machine.c and its steps (steps.h) change a
  * machine, with both of the connection's locks held.
@@ -27,15 +35,14 @@
 #include "transport/lane.h"
 
 /* What the connection asks for. The machine only reads them. */
-struct wishes {
-	/* No call of the program's is blocked on the leg alone. */
+struct requests {
+	/* No call is blocked on the leg alone, and the reader's waits come through us. */
 	bool may_switch_tx, may_switch_rx;
+
 	enum reason leave; /* why to go back to the leg, or REASON_NONE */
-	bool hands_over;   /* something that cannot see the lane may use the leg */
-	bool forsakes;	   /* and this process will not read the lane any more */
-	bool shut_write, shut_read;
-	bool closed;
-	bool shared; /* closed here, but perhaps not in another process */
+	bool hands_over;   /* something that cannot see the lane is about to use the leg */
+	bool forsakes;	   /* this process will not read the lane any more */
+	bool shut_write, shut_read, closed;
 };
 
 enum course {
@@ -66,7 +73,7 @@ enum rx_state {
 struct machine {
 	struct lane *lane;
 	struct leg *leg;
-	const struct wishes *wishes;
+	const struct requests *requests;
 
 	enum course course;
 	enum tx_state tx;
@@ -80,8 +87,8 @@ struct machine {
 	bool is_delivered;
 
 	uint32_t told;
-	bool saw_end; /* the peer has ended its stream in good order */
-	bool cut;     /* the stream must end in ECONNRESET */
+	bool cut;	    /* the stream must end in ECONNRESET */
+	bool reset_is_ours; /* the leg's is not for whoever reads the lane to its end */
 
 	uint64_t tx_start;	   /* the position of this lease's first byte */
 	uint64_t tx_switch_offset; /* what SWITCH said */
@@ -94,7 +101,7 @@ struct machine {
 
 	uint64_t rx_start;
 	bool reached_is_delivered;
-	bool leads;
+	bool leads;		    /* our LEAVE was delivered before we heard one */
 	uint64_t reported;	    /* the consumed position that a follower will resend from */
 	uint64_t surely_reported;   /* the last of those that was delivered before any FOLLOW */
 	uint64_t consumed_at_break; /* the peer can know of no later position */
@@ -104,24 +111,27 @@ struct machine {
 
 /* The three outlive the machine. */
 void machine_start(struct machine *machine, struct lane *lane, struct leg *leg,
-		   const struct wishes *wishes);
+		   const struct requests *requests);
 
 /* Looks at the leg and the lane, and takes every step that is possible. */
 void machine_run(struct machine *machine);
 
-/* A wish has changed in a way that the program can see, which is an edge. */
+/* A request has changed in a way that the program can see, which is an edge. */
 void machine_note_change(struct machine *machine);
 
 void machine_reset(struct machine *machine, enum reason reason);
 
-/* For a stranded machine, whose unread bytes have been copied to where their reader will look. */
-void machine_drop_remainder(struct machine *machine);
+/* For an orphaned machine, whose unread bytes have been copied to where their reader will look. */
+void machine_drop_unread(struct machine *machine);
 
-/* A closed leg waits no longer for the peer's header, if the peer's kernel has all our bytes. */
+/* A closed leg waits no longer for the peer's resend, if the peer's kernel has all our bytes. */
 void machine_stop_lingering(struct machine *machine);
 
+/* The leg is all that another holder needs, now or when the peer next runs. */
 bool machine_is_released(const struct machine *machine);
-bool machine_is_stranded(const struct machine *machine);
+
+/* The peer has died, and left unread bytes that nobody can resend. */
+bool machine_is_orphaned(const struct machine *machine);
 
 /* A hand-over needs a header, which a peer that heard LEAVE, or missed REACHED, never sends. */
 bool machine_may_wait_in_vain(const struct machine *machine);
@@ -136,14 +146,22 @@ bool machine_needs_probes(const struct machine *machine);
 /* The epoll events of the leg at which it must run again. */
 uint32_t machine_leg_interest(const struct machine *machine);
 
+/* Where a direction's next bytes go, or come from. */
+enum route_now {
+	NOWHERE_YET,
+	OVER_LEG,
+	OVER_LEG_THEN_LANE, /* reading only: the leg as far as machine_tcp_left() */
+	OVER_LANE,
+};
+
+enum route_now machine_sends(const struct machine *machine);
+enum route_now machine_receives(const struct machine *machine);
+
 /* Bytes of the leg that come before the lane's; UINT64_MAX while the peer has not switched. */
 uint64_t machine_tcp_left(const struct machine *machine);
 
-/* The leg's unread bytes, before a run: any later one may lie past a switch not yet heard. */
-size_t machine_count_leg(const struct machine *machine);
-
-/* Whether the stream's next bytes are to be read from the lane. */
-bool machine_reads_lane(const struct machine *machine);
+/* Whether the leg's hang-up, if any, lies behind the bytes that reads can reach. */
+bool machine_shows_hang_up(const struct machine *machine);
 
 /* Bytes that had arrived are on their way again, so an empty leg is not the end of the stream. */
 bool machine_awaits_return(const struct machine *machine);
@@ -159,6 +177,11 @@ struct kept machine_kept(const struct machine *machine);
 
 /* Bytes that have still to go back to the leg. */
 size_t machine_unsent(const struct machine *machine);
+
+static inline bool machine_is_running(const struct machine *machine)
+{
+	return machine->course == COURSE_RUNNING;
+}
 
 static inline bool machine_heard(const struct machine *machine, enum lane_note note)
 {

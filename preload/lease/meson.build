@@ -1,4 +1,5 @@
 preload_sources += files(
+  'age.c',
   'course.c',
   'lease.c',
   'leg.c',

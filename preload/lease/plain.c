@@ -26,7 +26,7 @@ ssize_t plain_send(const struct lease_terms *terms, struct io *io, int flags)
 {
 	struct leg *leg = terms->leg;
 
-	if (terms->wishes->closed)
+	if (terms->requests->closed)
 		return refuse_after_close(leg);
 	if (leg->error)
 		return report_error(leg, flags);
@@ -49,7 +49,7 @@ ssize_t plain_recv(const struct lease_terms *terms, struct io *io, int flags)
 {
 	struct leg *leg = terms->leg;
 
-	if (terms->wishes->closed)
+	if (terms->requests->closed)
 		return refuse_after_close(leg);
 	if (!leg_unread(leg->fd)) {
 		if (leg->error)
@@ -64,7 +64,7 @@ void plain_poll(const struct lease_terms *terms, uint32_t wanted, struct readine
 {
 	const struct leg *leg = terms->leg;
 
-	if (terms->wishes->closed) {
+	if (terms->requests->closed) {
 		ready->events = leg->fd < 0 ? POLLHUP : 0;
 		return;
 	}

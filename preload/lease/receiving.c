@@ -4,6 +4,8 @@
 static void end_rx(struct machine *machine)
 {
 	machine->rx = RX_DONE;
+	if (machine->reset_is_ours)
+		sys_get_int_option(machine->leg->fd, SOL_SOCKET, SO_ERROR);
 	if (!machine->cut)
 		return;
 	leg_reset(machine->leg->fd);
@@ -20,11 +22,25 @@ static void return_to_leg(struct machine *machine)
 	if (unread && machine_heard(machine, LANE_NOTE_SWITCH))
 		machine->return_mark =
 			leg->received + size_min(before + unread, leg_sure_capacity(leg->fd));
-	machine->saw_end &= !unread && machine->rx >= RX_LANE;
 	machine->rx = RX_DONE;
 }
 
-/* Whether the peer, whenever it next runs, will resend bare from just where we have read to. */
+/*
+ * The lane's unread bytes are the only copy that would outlive their writer, until its kernel has
+ * them. Where a death loses bytes anyway, it shows as a reset.
+ */
+static bool holds_only_copy(const struct machine *machine)
+{
+	return !can_lose_bytes(machine) && !machine_heard(machine, LANE_NOTE_RESENT) &&
+	       !has_left_lane(machine) && machine_lane_unread(machine);
+}
+
+/* Another holder has read from the leg, and perhaps the bytes of which the lane has a copy. */
+static bool leg_was_read_unseen(const struct machine *machine)
+{
+	return !leg_has_received(machine->leg);
+}
+
 bool is_owed_the_rest(const struct machine *machine)
 {
 	bool is_followed = machine->leads || (has_told(machine, LANE_NOTE_LEAVE) &&
@@ -35,33 +51,27 @@ bool is_owed_the_rest(const struct machine *machine)
 	       !has_died && machine->surely_reported == lane_status(machine).consumed;
 }
 
-/*
- * An heir may read the same bytes from the leg, or has done so while a break kept FOLLOW from us.
- */
-static bool copy_is_unsafe(const struct machine *machine)
-{
-	return hands_over(machine) &&
-	       (machine_heard(machine, LANE_NOTE_FOLLOW) || !leg_has_received(machine->leg));
-}
-
 /* A peer that is not running may take long to resend, so the unread bytes stay within reach. */
 static bool may_let_lane_go(const struct machine *machine)
 {
-	return is_owed_the_rest(machine) &&
-	       (has_left_lane(machine) || !machine_lane_unread(machine) || copy_is_unsafe(machine));
+	if (!is_owed_the_rest(machine))
+		return false;
+	return has_left_lane(machine) || !machine_lane_unread(machine) ||
+	       (machine->requests->hands_over && machine_heard(machine, LANE_NOTE_FOLLOW) &&
+		!holds_only_copy(machine)) ||
+	       leg_was_read_unseen(machine);
 }
 
 static bool step_rx_tcp(struct machine *machine)
 {
 	if (machine->course >= COURSE_LEFT) {
 		machine->cut &= !leg_unread(machine->leg->fd);
-		machine->saw_end = false;
 		end_rx(machine);
 		return true;
 	}
-	if (!is_staying(machine) || !machine->wishes->may_switch_rx)
+	if (!machine_is_running(machine) || !machine->requests->may_switch_rx)
 		return false;
-	if (!leg_has_received(machine->leg)) {
+	if (leg_was_read_unseen(machine)) {
 		begin_leaving(machine, REASON_HIDDEN_IO);
 		return true;
 	}
@@ -80,51 +90,11 @@ static bool step_rx_short(struct machine *machine, uint64_t left)
 		end_rx(machine);
 		return true;
 	}
-	if (!is_hung_up(machine))
-		return false;
 	/* The lane's bytes would follow a gap. */
-	if (!unread && !machine->cut)
-		machine->cut = !machine->saw_end || machine->leg_events & POLLHUP;
-	if (unread && (machine->cut || unread > left || machine_lane_unread(machine)))
+	machine->cut |= !unread;
+	if (unread && (machine->cut || machine_lane_unread(machine) || unread > left))
 		return false;
 	end_rx(machine);
-	return true;
-}
-
-static bool step_rx_ready(struct machine *machine)
-{
-	uint64_t left = machine_tcp_left(machine);
-	bool peer_resends = machine_heard(machine, LANE_NOTE_LEAVE) ||
-			    machine_heard(machine, LANE_NOTE_FOLLOW) || is_broken(machine);
-
-	if (machine->course == COURSE_PEER_GONE && left)
-		return step_rx_short(machine, left);
-	/* Having heard no REACHED, the peer resends all that it wrote on the lane, and bare. */
-	if (machine->course == COURSE_LEFT && (peer_resends || may_let_lane_go(machine))) {
-		return_to_leg(machine);
-		return true;
-	}
-	if (machine->course == COURSE_LEFT && is_hung_up(machine)) {
-		if (is_lossless(machine))
-			lose_peer(machine, false);
-		else
-			abandon_lane(machine);
-		return true;
-	}
-	if (left || (peer_resends && machine->course != COURSE_PEER_GONE))
-		return false;
-	if (machine->leg->received == value_of(machine, LANE_NOTE_SWITCH)) {
-		if (machine->course != COURSE_PEER_GONE)
-			tell(machine, LANE_NOTE_REACHED, 0);
-		machine->rx = RX_LANE;
-		/* The bytes that made it readable have been read since. */
-		machine->leg_events &= ~(uint32_t)POLLIN;
-	} else if (is_lossless(machine) || machine->course == COURSE_PEER_GONE) {
-		machine_reset(machine, REASON_HIDDEN_IO);
-	} else {
-		/* The writer lost the lane while its SWITCH was on the way, and went on. */
-		abandon_lane(machine);
-	}
 	return true;
 }
 
@@ -138,6 +108,50 @@ static void begin_skipping(struct machine *machine, size_t header, uint64_t from
 	/* This may wrap below zero, which the differences do not mind. */
 	machine->next_on_leg = from - header;
 	machine->rx = RX_SKIP;
+}
+
+/* Having heard no REACHED, a peer that leaves resends all that it wrote on the lane, and bare. */
+static bool step_rx_ready_left(struct machine *machine)
+{
+	bool peer_resends = has_peer_left(machine) || is_broken(machine);
+
+	if (peer_resends ? !holds_only_copy(machine) : may_let_lane_go(machine))
+		return_to_leg(machine);
+	else if (is_hung_up(machine) && can_lose_notes(machine))
+		abandon_lane(machine);
+	else if (is_hung_up(machine))
+		lose_peer(machine);
+	else if (peer_resends && !machine_tcp_left(machine))
+		begin_skipping(machine, 0, machine->rx_start);
+	else
+		return false;
+	return true;
+}
+
+static bool step_rx_ready(struct machine *machine)
+{
+	uint64_t left = machine_tcp_left(machine);
+	bool is_alone = machine->course == COURSE_PEER_GONE;
+
+	if (is_alone && left)
+		return step_rx_short(machine, left);
+	if (machine->course == COURSE_LEFT && step_rx_ready_left(machine))
+		return true;
+	if (left || (!is_alone && (has_peer_left(machine) || is_broken(machine))))
+		return false;
+	if (machine->leg->received == value_of(machine, LANE_NOTE_SWITCH)) {
+		if (!is_alone)
+			tell(machine, LANE_NOTE_REACHED, 0);
+		machine->rx = RX_LANE;
+		/* The bytes that made it readable have been read since. */
+		machine->leg_events &= ~(uint32_t)POLLIN;
+	} else if (can_lose_notes(machine) && !is_alone) {
+		/* The writer lost the lane while its SWITCH was on the way, and went on. */
+		abandon_lane(machine);
+	} else {
+		machine_reset(machine, REASON_HIDDEN_IO);
+	}
+	return true;
 }
 
 /*
@@ -159,10 +173,7 @@ static void skip_bare_bytes(struct machine *machine)
 {
 	bool had_left = has_told(machine, LANE_NOTE_LEAVE);
 
-	if (has_told(machine, LANE_NOTE_CLOSED))
-		machine->rx = RX_DONE; /* nobody reads them */
-	else if (!had_left && machine->reached_is_delivered &&
-		 !machine_heard(machine, LANE_NOTE_LEAVE))
+	if (!had_left && machine->reached_is_delivered && !machine_heard(machine, LANE_NOTE_LEAVE))
 		machine_reset(machine, REASON_HIDDEN_IO);
 	else if (!had_left)
 		begin_skipping(machine, 0, machine->rx_start);
@@ -170,14 +181,6 @@ static void skip_bare_bytes(struct machine *machine)
 		begin_skipping(machine, 0, machine->surely_reported);
 	else
 		machine_reset(machine, REASON_LANE_FAILED);
-}
-
-/* The leg can overtake a lossy lane. If the peer has died instead, a probe will show it. */
-static bool resend_note_may_come(const struct machine *machine)
-{
-	return !is_lossless(machine) && !is_broken(machine) &&
-	       (machine_heard(machine, LANE_NOTE_LEAVE) ||
-		machine_heard(machine, LANE_NOTE_FOLLOW));
 }
 
 static bool step_rx_resync(struct machine *machine)
@@ -191,18 +194,20 @@ static bool step_rx_resync(struct machine *machine)
 			       : 0;
 	enum resync_verdict verdict =
 		resync_decode(&bytes, size > 0 ? (size_t)size : 0, leg->received, &from);
+	/* The leg can overtake the lane. If the peer has died instead, a probe will show it. */
+	bool notes_may_come = can_lose_notes(machine) && !is_broken(machine);
 
 	if (verdict == RESYNC_FOUND)
 		begin_skipping(machine, sizeof(bytes), from);
-	else if (resend_note_may_come(machine) ||
+	else if ((notes_may_come && has_peer_left(machine)) ||
 		 (!is_hung_up(machine) && (verdict == RESYNC_INCOMPLETE || !is_broken(machine))))
 		return false;
-	else if (!is_broken(machine) && !is_lossless(machine))
+	else if (notes_may_come)
 		abandon_lane(machine);
 	else if (verdict == RESYNC_ABSENT && is_broken(machine))
 		skip_bare_bytes(machine);
 	else
-		lose_peer(machine, false); /* had it owed bytes, its guard would have reset */
+		lose_peer(machine);
 	return true;
 }
 
@@ -210,10 +215,7 @@ static bool step_rx_left(struct machine *machine)
 {
 	bool is_followed = machine->leads || machine_heard(machine, LANE_NOTE_FOLLOW);
 
-	if (machine_heard(machine, LANE_NOTE_RESEND) && has_told(machine, LANE_NOTE_CLOSED) &&
-	    value_of(machine, LANE_NOTE_RESEND) > lane_status(machine).consumed)
-		machine->rx = RX_DONE;
-	else if (machine_heard(machine, LANE_NOTE_RESEND))
+	if (machine_heard(machine, LANE_NOTE_RESEND))
 		begin_skipping(machine, 0, value_of(machine, LANE_NOTE_RESEND));
 	else if (may_let_lane_go(machine))
 		return_to_leg(machine);
@@ -228,7 +230,7 @@ static bool step_rx_left(struct machine *machine)
 static bool step_rx_report(struct machine *machine)
 {
 	if (!has_told(machine, LANE_NOTE_LEAVE) || machine_heard(machine, LANE_NOTE_FOLLOW) ||
-	    (is_broken(machine) && !is_lossless(machine)))
+	    (is_broken(machine) && can_lose_notes(machine)))
 		return false;
 	if (machine->reported != lane_status(machine).consumed)
 		report_consumed(machine);
@@ -237,6 +239,16 @@ static bool step_rx_report(struct machine *machine)
 	else
 		return false;
 	return true;
+}
+
+/* Bytes that had arrived stay readable on the lane until the leg has them too. */
+static bool is_ahead_of_leg(const struct machine *machine, bool has_caught_up)
+{
+	int fd = machine->leg->fd;
+	size_t unread = machine_lane_unread(machine);
+
+	return unread && machine_receives(machine) == OVER_LANE &&
+	       (!has_caught_up || leg_unread(fd) < size_min(unread, leg_sure_capacity(fd)));
 }
 
 static bool step_rx_skip(struct machine *machine)
@@ -248,32 +260,35 @@ static bool step_rx_skip(struct machine *machine)
 		size = leg_skip(machine->leg, consumed - machine->next_on_leg);
 		machine->next_on_leg += size;
 	}
+
 	bool has_caught_up = machine->next_on_leg == consumed;
-	size_t unread = machine_lane_unread(machine);
-	/* Bytes that had arrived stay readable on the lane until the leg has them too. */
-	if (machine_reads_lane(machine) && unread &&
-	    (!has_caught_up || leg_unread(machine->leg->fd) < unread))
+	bool died_resending = is_hung_up(machine) && !can_lose_bytes(machine) &&
+			      !machine_heard(machine, LANE_NOTE_RESENT);
+
+	if (died_resending && !leg_was_read_unseen(machine)) {
+		machine->rx = RX_LANE;
+		lose_peer(machine);
+		return true;
+	}
+	if ((holds_only_copy(machine) || is_ahead_of_leg(machine, has_caught_up)) &&
+	    !leg_was_read_unseen(machine))
 		return false;
 	if (!has_caught_up && !is_hung_up(machine))
 		return false;
-	machine->cut = !has_caught_up && !is_closed_everywhere(machine);
+	machine->cut = (died_resending || (!has_caught_up && can_lose_bytes(machine))) &&
+		       !is_closed_everywhere(machine);
 	return_to_leg(machine);
 	end_rx(machine);
 	return true;
 }
 
-/* Only the leg can say whether the peer closed or reset, so the end waits for it. */
 static bool step_rx_last(struct machine *machine)
 {
-	/* These are a resend that proved needless, or else hidden I/O. The FIN is behind them. */
+	/* These are a part of a resend, or else hidden I/O. The FIN is behind them. */
 	while (leg_skip(machine->leg, INT32_MAX))
-		machine->cut |= is_lossless(machine) && !has_told(machine, LANE_NOTE_LEAVE) &&
-				!machine_heard(machine, LANE_NOTE_LEAVE);
-	if (machine_lane_unread(machine) || !is_hung_up(machine))
+		machine->cut |= !has_peer_left(machine) && !is_broken(machine);
+	if (machine_lane_unread(machine))
 		return false;
-	/* The reset is the guard of a peer that died after the whole of its stream had come. */
-	if (machine->saw_end && is_broken(machine) && !machine_heard(machine, LANE_NOTE_CLOSED))
-		sys_get_int_option(machine->leg->fd, SOL_SOCKET, SO_ERROR);
 	end_rx(machine);
 	return true;
 }

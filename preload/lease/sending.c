@@ -4,12 +4,6 @@
 /* With more than this on the leg, a full lane on top might not fit there at a resend. */
 #define BACKLOG_LIMIT ((size_t)128 * 1024)
 
-static void send_fin(struct machine *machine)
-{
-	machine->sent_fin = true;
-	sys_call(SYS_shutdown, machine->leg->fd, SHUT_WR);
-}
-
 /* A full leg drains before the lane is used, which only a reader that is reading lets it do. */
 static bool leg_will_drain(struct machine *machine)
 {
@@ -25,13 +19,9 @@ static bool leg_will_drain(struct machine *machine)
 
 static bool step_tx_tcp(struct machine *machine)
 {
-	if (!machine_heard(machine, LANE_NOTE_READY) || !machine->wishes->may_switch_tx ||
-	    !leg_will_drain(machine)) {
-		/* The reader may be blocked on the leg, where only a FIN can reach it. */
-		if (machine->wishes->shut_write)
-			begin_leaving(machine, REASON_SHUT_DOWN);
-		return machine->wishes->shut_write;
-	}
+	if (!machine_heard(machine, LANE_NOTE_READY) || !machine->requests->may_switch_tx ||
+	    !leg_will_drain(machine))
+		return false;
 	if (!leg_has_sent(machine->leg)) {
 		begin_leaving(machine, REASON_HIDDEN_IO);
 		return true;
@@ -43,35 +33,27 @@ static bool step_tx_tcp(struct machine *machine)
 	return true;
 }
 
-/*
- * A reader must be able to tell our death from the end of the stream. On a lossy lane it cannot. On
- * a lossless one it can until it hands over, and then it guards us, if it can send us a header.
- */
-static bool needs_guard(const struct machine *machine)
+/* REACHED also wakes us: nothing else tells of a leg that has drained. */
+static bool step_tx_switching(struct machine *machine)
 {
-	return machine->tx == TX_LANE && (!is_lossless(machine) || machine->rx != RX_LANE);
+	if (!machine_heard(machine, LANE_NOTE_REACHED) &&
+	    leg_unacknowledged(machine->leg->fd) > BACKLOG_LIMIT)
+		return false;
+	/* SO_LINGER 0: a death that loses bytes must not look like the end of the stream. */
+	leg_set_aborting(machine->leg, can_lose_bytes(machine));
+	machine->tx = TX_LANE;
+	return true;
 }
 
-static bool step_tx_switched(struct machine *machine)
+void finish_tx(struct machine *machine)
 {
-	/* REACHED also wakes us: nothing else tells of a leg that has drained. */
-	if (machine->tx == TX_SWITCHING && (machine_heard(machine, LANE_NOTE_REACHED) ||
-					    leg_unacknowledged(machine->leg->fd) <= BACKLOG_LIMIT))
-		machine->tx = TX_LANE;
-	else if (needs_guard(machine) != machine->leg->options.aborts)
-		leg_set_aborting(machine->leg, needs_guard(machine));
-	else if (machine->wishes->shut_write && !has_told(machine, LANE_NOTE_END))
-		tell(machine, LANE_NOTE_END, 0);
-	else
-		return false;
-	return true;
+	machine->tx = TX_DONE;
+	leg_set_aborting(machine->leg, must_abort(machine));
 }
 
 static ssize_t resend_some(struct machine *machine)
 {
-	if (!machine->resync_left && !machine_unsent(machine))
-		return 0;
-	/* A send would use up the kernel's error, which is all that tells an heir of a reset. */
+	/* A send would use up the kernel's error, which is all that tells a holder of a reset. */
 	if (leg_poll(machine->leg, 0) & POLLERR)
 		return -EPIPE;
 	if (machine->resync_left) {
@@ -82,59 +64,76 @@ static ssize_t resend_some(struct machine *machine)
 		machine->resync_left -= size > 0 ? (size_t)size : 0;
 		return size;
 	}
+
 	struct iovec run = machine->lane->ops->kept(machine->lane, machine->resend_from);
 	ssize_t size = leg_resend(machine->leg, run.iov_base, run.iov_len);
+
 	machine->resend_from += size > 0 ? (size_t)size : 0;
 	return size;
 }
 
+/* 0, or the negative error number that stopped it. */
+static int resend_all(struct machine *machine)
+{
+	ssize_t size = 0;
+
+	while (size >= 0 && (machine->resync_left || machine_unsent(machine)))
+		size = resend_some(machine);
+	return size < 0 ? (int)size : 0;
+}
+
+static int resend(struct machine *machine)
+{
+	int fd = machine->leg->fd, error = resend_all(machine);
+
+	/* The program was told that these bytes were sent, so the kernel must hold them now. */
+	if (error == -EAGAIN) {
+		struct leg_room before =
+			leg_make_room(fd, machine_unsent(machine) + machine->resync_left);
+
+		error = resend_all(machine);
+		leg_restore_room(fd, &before);
+	}
+	/* The lane had sent these at once, whatever TCP_CORK or Nagle's algorithm say. */
+	leg_push(fd);
+	/* The peer may have died before they came. */
+	look_at_leg(machine);
+	return error;
+}
+
 static bool step_tx_resend(struct machine *machine)
 {
-	bool has_bytes = machine->resync_left || machine_unsent(machine);
-	ssize_t size;
+	int error = machine->resync_left || machine_unsent(machine) ? resend(machine) : 0;
 
-	while ((size = resend_some(machine)) > 0)
-		;
-	/* A reader that is not reading must not hold up a program that is waiting to go on. */
-	if (size == -EAGAIN && hands_over(machine)) {
-		leg_make_room(machine->leg->fd, machine_unsent(machine) + machine->resync_left);
-		while ((size = resend_some(machine)) > 0)
-			;
-	}
-	if (has_bytes) {
-		/* The lane had sent these at once, whatever TCP_CORK or Nagle's algorithm say. */
-		leg_push(machine->leg->fd);
-		/* The peer may have died before a header could guard it. */
-		look_at_leg(machine);
-	}
-	if (size == -EAGAIN || size == -ENOBUFS || size == -ENOMEM)
+	if (error == -EAGAIN || error == -ENOBUFS || error == -ENOMEM)
 		return false;
 	/* The kernel reports an error once, and this one was the program's. */
-	if (size < 0 && size != -EPIPE)
-		machine->leg->error = (int)-size;
+	if (error && error != -EPIPE)
+		machine->leg->error = -error;
+	if (!error && !can_lose_bytes(machine))
+		tell(machine, LANE_NOTE_RESENT, 0);
 	finish_tx(machine);
 	return true;
 }
 
 static bool step_tx_done(struct machine *machine)
 {
-	if (machine->sent_fin || !(machine->wishes->shut_write || lingers(machine)))
+	if (machine->sent_fin || !(machine->requests->shut_write || lingers(machine)))
 		return false;
-	send_fin(machine);
+	machine->sent_fin = true;
+	sys_call(SYS_shutdown, machine->leg->fd, SHUT_WR);
 	return true;
 }
 
 /*
  * A peer that dies just before our resend has nothing unread in its kernel, which sends a FIN where
- * TCP would have reset. Only one that has left the lane can send a FIN and live on.
+ * TCP would have reset. One that sends a FIN and lives on has told RESENT.
  */
 static bool has_died_before_resend(const struct machine *machine)
 {
-	if (!machine->leads || !is_hung_up(machine) || !is_lossless(machine) ||
-	    machine_heard(machine, LANE_NOTE_END) || machine_heard(machine, LANE_NOTE_CLOSED))
-		return false;
-	return keeps_bytes(machine) &&
-	       (!machine_heard(machine, LANE_NOTE_FOLLOW) || machine->leg_events & POLLERR) &&
+	return machine->leads && is_hung_up(machine) && !can_lose_notes(machine) &&
+	       keeps_bytes(machine) && !machine_heard(machine, LANE_NOTE_CLOSED) &&
+	       (!machine_heard(machine, LANE_NOTE_RESENT) || machine->leg_events & POLLERR) &&
 	       leg_was_ended_before(machine->leg, machine->tx_switch_offset);
 }
 
@@ -145,11 +144,16 @@ bool step_tx(struct machine *machine)
 		machine->leg->error = ECONNRESET;
 		return true;
 	}
-	if (machine->tx == TX_RESEND)
+	switch (machine->tx) {
+	case TX_TCP:
+		return machine_is_running(machine) && step_tx_tcp(machine);
+	case TX_SWITCHING:
+		return machine_is_running(machine) && step_tx_switching(machine);
+	case TX_RESEND:
 		return step_tx_resend(machine);
-	if (machine->tx == TX_DONE)
+	case TX_DONE:
 		return step_tx_done(machine);
-	if (!is_staying(machine))
+	default:
 		return false;
-	return machine->tx == TX_TCP ? step_tx_tcp(machine) : step_tx_switched(machine);
+	}
 }

@@ -13,9 +13,14 @@ bool step_rx(struct machine *machine);
 
 void report_consumed(struct machine *machine);
 void begin_leaving(struct machine *machine, enum reason reason);
-void lose_peer(struct machine *machine, bool cut);
 void take_news(struct machine *machine, uint32_t news);
 void abandon_lane(struct machine *machine);
+void finish_tx(struct machine *machine);
+
+/* The leg has hung up, with no word on the lane. */
+void lose_peer(struct machine *machine);
+
+/* Whether the peer, whenever it next runs, will resend bare from just where we have read to. */
 bool is_owed_the_rest(const struct machine *machine);
 
 static inline bool has_told(const struct machine *machine, enum lane_note note)
@@ -51,9 +56,16 @@ static inline bool keeps_bytes(const struct machine *machine)
 	return kept.from != kept.to;
 }
 
-static inline bool is_lossless(const struct machine *machine)
+/* Whether a writer's death can take bytes with it, which its reader must then learn by a reset. */
+static inline bool can_lose_bytes(const struct machine *machine)
 {
-	return machine->lane->ops->is_lossless;
+	return !machine->lane->ops->is_lossless;
+}
+
+/* Whether a note can come after what its teller then did on the leg, or never. */
+static inline bool can_lose_notes(const struct machine *machine)
+{
+	return !machine->lane->ops->is_lossless;
 }
 
 static inline bool is_broken(const struct machine *machine)
@@ -66,22 +78,19 @@ static inline bool is_hung_up(const struct machine *machine)
 	return machine->leg_events & HANGUP;
 }
 
-static inline bool is_closed_everywhere(const struct machine *machine)
+static inline bool has_peer_left(const struct machine *machine)
 {
-	return machine->wishes->closed && !machine->wishes->shared;
+	return machine_heard(machine, LANE_NOTE_LEAVE) || machine_heard(machine, LANE_NOTE_FOLLOW);
 }
 
-/* After a shutdown both ways, only the kernel can answer later bytes with a reset. */
-static inline bool hands_over(const struct machine *machine)
+static inline bool is_closed_everywhere(const struct machine *machine)
 {
-	const struct wishes *wishes = machine->wishes;
-
-	return wishes->hands_over || wishes->closed || (wishes->shut_read && wishes->shut_write);
+	return machine->requests->closed && !machine->requests->hands_over;
 }
 
 static inline bool has_left_lane(const struct machine *machine)
 {
-	return machine->wishes->forsakes || machine->wishes->closed;
+	return machine->requests->forsakes || machine->requests->closed;
 }
 
 /* Before the lane: whatever made the peer touch the leg was told on the lane first. */
@@ -99,24 +108,11 @@ static inline void give_reason(struct machine *machine, enum reason reason)
 		machine->reason = reason;
 }
 
-/* As TCP does when its last holder closes it with unread bytes, unless both ends had shut down. */
+/* As TCP does when its last holder closes it with unread bytes. */
 static inline bool must_abort(const struct machine *machine)
 {
 	return is_closed_everywhere(machine) && machine_lane_unread(machine) &&
-	       !(machine->wishes->shut_write && machine->saw_end) &&
-	       (machine->rx != RX_DONE || has_told(machine, LANE_NOTE_CLOSED) ||
-		machine->leg->received < machine->return_mark);
-}
-
-static inline void finish_tx(struct machine *machine)
-{
-	machine->tx = TX_DONE;
-	leg_set_aborting(machine->leg, must_abort(machine));
-}
-
-static inline bool is_staying(const struct machine *machine)
-{
-	return machine->course == COURSE_RUNNING && !has_told(machine, LANE_NOTE_CLOSED);
+	       (machine->rx != RX_DONE || machine->leg->received < machine->return_mark);
 }
 
 /* A closed leg stays open for what the peer resends, which would otherwise draw a reset. */

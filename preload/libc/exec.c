@@ -9,26 +9,12 @@
 #include "core/next.h"
 #include "core/process.h"
 #include "core/status/ledger.h"
-#include "libc/abandon.h"
+#include "libc/fortify.h"
 #include "libc/release.h"
-#include "stream/heirs.h"
 #include "stream/lookup.h"
+#include "stream/search.h"
 
 #define DRAIN_LIMIT (3 * SECOND)
-
-static void let_go(struct endpoint *endpoint, int fd)
-{
-	(void)fd;
-	if (stream_of(endpoint))
-		stream_set_held(stream_of(endpoint), false);
-}
-
-static void hold_again(struct endpoint *endpoint, int fd)
-{
-	(void)fd;
-	if (stream_of(endpoint))
-		stream_set_held(stream_of(endpoint), true);
-}
 
 /* Streams that the exec would close go back to TCP too, since it may fail. */
 static void before_exec(void)
@@ -42,7 +28,6 @@ static void before_exec(void)
 	release_for_exec();
 	guard_enter();
 	streams_await_closed(clock_after(DRAIN_LIMIT));
-	descriptor_visit(let_go);
 	ledger_report();
 	guard_leave();
 }
@@ -51,12 +36,8 @@ static int after_failed_exec(int result)
 {
 	int error = errno;
 
-	if (!process_is_released() && !fork_memory_is_borrowed()) {
-		guard_enter();
-		descriptor_visit(hold_again);
-		guard_leave();
+	if (!process_is_released() && !fork_memory_is_borrowed())
 		release_undo_exec();
-	}
 	errno = error;
 	return result;
 }
@@ -134,13 +115,13 @@ DEFINE_EXEC_LIST(execlp, execvpe, false)
 static void end_spawn(void *unused)
 {
 	(void)unused;
-	heirs_end_spawn();
+	spawn_end();
 }
 
 /* system() can be cancelled, or left by a handler's jump. */
 static void begin_spawn(abandon_handler *abandon)
 {
-	heirs_begin_spawn();
+	spawn_begin();
 	on_abandon(abandon, end_spawn, NULL);
 	release_for_spawn();
 }
@@ -164,6 +145,24 @@ WRAPPER int posix_spawnp(pid_t *child, const char *file, const posix_spawn_file_
 {
 	RETURN_SPAWN(NEXT(posix_spawnp)(child, file, actions, attributes, argv, envp));
 }
+
+/* glibc has these from 2.39 on. */
+#define DEFINE_PIDFD_SPAWN(name)                                                                   \
+	int exported_##name(int *pidfd, const char *path,                                          \
+			    const posix_spawn_file_actions_t *actions,                             \
+			    const posix_spawnattr_t *attributes, char *const argv[],               \
+			    char *const envp[]) EXPORTED_AS(name);                                 \
+	int exported_##name(                                                                       \
+		int *pidfd, const char *path, const posix_spawn_file_actions_t *actions,           \
+		const posix_spawnattr_t *attributes, char *const argv[], char *const envp[])       \
+	{                                                                                          \
+		if (!NEXT(name))                                                                   \
+			return ENOSYS;                                                             \
+		RETURN_SPAWN(NEXT(name)(pidfd, path, actions, attributes, argv, envp));            \
+	}
+
+DEFINE_PIDFD_SPAWN(pidfd_spawn)
+DEFINE_PIDFD_SPAWN(pidfd_spawnp)
 
 WRAPPER int posix_spawn_file_actions_adddup2(posix_spawn_file_actions_t *actions, int fd,
 					     int target)
@@ -194,7 +193,7 @@ WRAPPER int wordexp(const char *text, wordexp_t *words, int flags)
 	RETURN_SPAWN(NEXT(wordexp)(text, words, flags));
 }
 
-/* The parent leaves by libc's own _exit(), and would take the lanes with it. */
+/* The parent leaves by libc's own _exit(), which would not wait for closed streams. */
 WRAPPER int daemon(int keeps_directory, int keeps_streams)
 {
 	release_everything(REASON_SHARED);

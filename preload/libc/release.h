@@ -5,10 +5,10 @@
 
 #include "core/status/reason.h"
 
-/* From a new one of these, a process cannot reach a relative that has a lane. */
+/* From a new one of these, a process cannot reach its peers or see the other holders. */
 #define NAMESPACES_THAT_PART (CLONE_NEWNET | CLONE_NEWPID)
 
-/* Streams that a new program would inherit, until no heir holds them. */
+/* Streams that a new program would inherit, until it has let go of them. */
 void release_for_spawn(void);
 
 /* The same, and every other lease too, until the exec has failed. */
@@ -18,7 +18,7 @@ void release_undo_exec(void);
 /* Every lane of this process. Its streams may pair again. */
 void release_lanes(enum reason reason);
 
-/* Every stream, even if a relative has the lane or there is none yet. */
+/* Every stream, even if it has no lane yet. */
 void release_streams(enum reason reason);
 
 /* Those on verbs: the kernel ties a device's descriptors to the credentials that opened them. */

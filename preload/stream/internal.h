@@ -1,47 +1,34 @@
 /*
  * The inside of a stream, for the files of this folder. Three objects, with three lifetimes:
  *
- *	stream	the connection: as long as the TCP socket
- *	booking	its claim on one lane: from the start of a pairing until that lane goes
- *	lease	one period on that lane (lease/lease.h)
- *
- *	stream.c    making and freeing a stream, and the calls that change it
- *	transfer.c  moving bytes, and readiness
- *	route.c     its rule, and `rspreload off`
- *	stay.c      why it is on TCP, and asking a lease to leave
- *	schedule.c  when to seek a lane
- *	reuse.c     taking a lane that an earlier connection has left
- *	booking.c   pairing, and one lease after another
- *	closing.c   the last descriptor, and exit
- *	share.c     fork;  heirs.c  other processes that may hold the socket
+ *	stream	  the connection: as long as the TCP socket
+ *	lane job  what our thread does for it: from the start of a pairing until that lane goes
+ *	lease	  one period on that lane (lease/lease.h)
  */
 #pragma once
 
-#include "base/clock.h"
+#include "core/policy.h"
 #include "lease/lease.h"
 #include "peer/habit.h"
 #include "peer/spare.h"
 #include "peer/witness.h"
-#include "stream/heirs.h"
+#include "stream/search.h"
 #include "stream/stream.h"
-#include "transport/shm/doorbell.h"
 
 enum stage {
 	STAGE_NEW, /* not connected */
-	STAGE_TCP, /* on TCP, with no booking */
+	STAGE_TCP, /* on TCP, with no lane job */
 	STAGE_PAIRING,
 	STAGE_IDLE,   /* on TCP, with a lane to return to */
 	STAGE_LANE,   /* it has a lease */
-	STAGE_PINNED, /* on TCP for good, with no booking */
+	STAGE_PINNED, /* on TCP for good, with no lane job */
 };
 
 /* Why it may not have a lease. */
-struct stay {
+struct fallback {
 	enum reason for_good;
 	bool outlasts_connection; /* that reason is the socket's, and holds if it connects again */
 	uint64_t suspensions;	  /* a bit for each reason that stream_resume() is to lift */
-	struct heirs heirs;
-	enum reason heirs_reason; /* REASON_NONE while there are none */
 	enum reason setback;	  /* what ended the last pairing or lease; it forbids nothing */
 };
 
@@ -52,10 +39,15 @@ struct stay {
 struct schedule {
 	_Atomic uint64_t at_bytes, at_time, not_before;
 	_Atomic uint32_t at_calls, calls;
-	uint64_t failing_since; /* 0 unless the last booking ended in a failure */
+	uint64_t failing_since; /* 0 unless the last lane job ended in a failure */
 	bool had_lane;
 	uint64_t young_until;	/* 0 if the rule says when to pair */
 	uint64_t counted_since; /* when the count towards the first attempt began */
+
+	/* About its leases. */
+	uint64_t leased_at, stalled_at;
+	struct usage usage_before; /* of lanes, when the last began */
+	unsigned unpaid;	   /* in a row, that ended before they had paid */
 };
 
 /* The search for a spare lane. */
@@ -75,16 +67,29 @@ enum hint_wish {
 	HINT_WANTED,
 };
 
-struct booking;
-struct share;
-struct share_block;
+/* Other processes that may hold the socket. */
+struct holders {
+	enum reason reason; /* REASON_NONE while there are none */
+	struct suspects suspects;
+	_Atomic int *count; /* of forked ones and this one, in shared memory; or NULL */
+	struct count_block *block;
+	bool has_uncounted;
+};
 
-/* What fork() has made of it. */
-struct sharing {
-	struct share *share;
-	struct share_block *block;
-	bool is_held; /* this process counts among the share's holders */
-	unsigned fork_count;
+/* What shows that a reader would find bytes on the lane. The last two are about one lease. */
+struct evidence {
+	_Atomic bool has_read; /* through us, since the last lease; it stands alone */
+	bool waits_here;
+	unsigned empty_reads;
+};
+
+/* Its place with the timer for stale bytes, whose lock guards changes of the first three. */
+struct freshness {
+	struct link link;
+	_Atomic bool is_listed, is_steady;
+	uint64_t checked_at;	 /* service thread only */
+	struct lane_calls calls; /* at that time */
+	uint64_t moved_at[2];	 /* by direction, under its lock: about when bytes last moved */
 };
 
 /*
@@ -95,9 +100,8 @@ struct stream {
 	struct endpoint endpoint;
 	struct lock rx_lock, tx_lock;
 	struct lease *lease;
-	struct booking *booking;
+	struct lane_job *lane_job;
 	_Atomic enum stage stage;
-	_Atomic bool claimed; /* false from a fork until this process next uses it */
 	_Atomic bool is_in_spawn_action;
 	_Atomic enum tcp_only_option tcp_only_option;
 	_Atomic uint32_t blind_sends;
@@ -105,21 +109,23 @@ struct stream {
 
 	struct leg leg;
 	struct witness witness; /* has its own lock */
-	bool leg_is_parked; /* the leg is a descriptor of ours: the program has closed its own */
-	bool is_draining;   /* closed, with a lease that exit has to wait for */
-	uint64_t inode;	    /* of the socket; 0 until something needs it */
-	struct wishes wishes;
+	bool leg_is_ours; /* the leg is a descriptor of ours: the program has closed its own */
+	bool is_draining; /* closed, with a lease that exit has to wait for */
+	uint64_t inode;	  /* of the socket; 0 until something needs it */
+	struct requests requests;
 	struct record *record;
 	const struct route *route;
 
-	struct stay stay;
+	struct fallback fallback;
 	struct schedule schedule;
 	struct reuse reuse;
-	struct stall_history stalls;
 	struct lane_calls lane_calls;
-	struct sharing sharing;
+	struct evidence evidence;
+	struct freshness freshness;
+	struct holders holders;
+	unsigned fork_number; /* of the last fork that counted it */
 
-	/* A futex, on which callers wait for a lease or a booking to end. */
+	/* A futex, on which callers wait for a lease or a lane job to end. */
 	_Atomic uint32_t progress, progress_waiters;
 };
 
@@ -147,14 +153,24 @@ static inline const struct machine *stream_machine(const struct stream *stream)
 								  : NULL;
 }
 
+static inline bool stream_is_orphaned(const struct stream *stream)
+{
+	return stream_machine(stream) && machine_is_orphaned(stream_machine(stream));
+}
+
 /* Everything below needs both locks, unless it says otherwise. */
 
 /* stream.c */
 
 struct lease_terms stream_terms(struct stream *stream);
 uint64_t stream_inode(struct stream *stream);
-/* Whether `fd` names its socket. Needs no lock, and the inode to be known. */
-bool stream_is_at(const struct stream *stream, int fd);
+struct usage stream_lane_usage(const struct stream *stream);
+
+/* 0 if `fd` is not open. Needs no lock. */
+uint64_t inode_of(int fd);
+
+/* For a forked child, which has neither the lane nor the other threads. Needs no lock. */
+void stream_restart_in_child(struct stream *stream, int fd);
 
 /* transfer.c. The endpoint's operations take the locks themselves. */
 
@@ -169,22 +185,51 @@ void route_take_first(struct stream *stream, const struct route *route);
 bool route_is_to_blame(enum reason reason);
 enum reason route_reason_to_show(const struct stream *stream, enum reason otherwise);
 
-/* stay.c */
+/* fallback.c */
 
 /* REASON_NONE if nothing keeps it on TCP. */
-enum reason stay_reason(const struct stream *stream);
-void stay_for_good(struct stream *stream, enum reason reason);
-void stay_suspend(struct stream *stream, enum reason reason);
-void stay_resume(struct stream *stream, enum reason reason);
-void stay_drop_lane(struct stream *stream, enum reason reason);
-void stay_for_heirs(struct stream *stream, const struct heirs *heirs, enum reason reason);
-/* Puts in the ledger why it is on TCP, unless it has a lease. */
-void stay_show(struct stream *stream);
-/* Service thread only. Lets go of the locks while it looks whether the heirs have gone. */
-void stay_look_for_heirs(struct stream *stream);
-void stay_announce_progress(struct stream *stream);
-/* Needs no lock. Until the lease has stopped or is stranded, or the deadline. */
-void stay_await_stop(struct stream *stream, uint64_t deadline);
+enum reason fallback_reason(const struct stream *stream);
+void fallback_for_good(struct stream *stream, enum reason reason);
+void fallback_suspend(struct stream *stream, enum reason reason);
+void fallback_resume(struct stream *stream, enum reason reason);
+void fallback_drop_lane(struct stream *stream, enum reason reason);
+
+/* Only asks a lease, if there is one, to leave. */
+void fallback_leave(struct stream *stream, enum reason reason, bool hands_over);
+/* Puts in the status table why it is on TCP, unless it has a lease. */
+void fallback_show(struct stream *stream);
+void fallback_announce_progress(struct stream *stream);
+/* These need no lock, and wait: until the lease has stopped; or gone, with its unread bytes. */
+void fallback_await_stop(struct stream *stream);
+void fallback_forsake(struct stream *stream);
+
+/* holders.c */
+void holders_add(struct stream *stream, const struct suspects *suspects, enum reason reason);
+bool fork_is_under_way(void);
+
+/* Service thread only. Forgets the others if they have gone, letting go of the locks to look. */
+void holders_look(struct stream *stream);
+
+/* This process has closed the socket; and its stream is being freed. */
+void holders_let_go(struct stream *stream);
+void holders_forget(struct stream *stream);
+
+/* Before `fd`, whatever it is, is sent to another process. Needs no lock. */
+void holders_mark_passed(int fd);
+
+/* stand_in.c. Replaces the leg of an orphaned lease, which then ends. Takes the locks. */
+void stand_in_install(struct stream *stream);
+
+/* freshness.c. On a thread of the program's, with a hold on ours, before any lease. */
+MUST_CHECK int freshness_prepare(void);
+
+/* With either lock: watches the stream or not, as its lane's bytes need. */
+void freshness_review(struct stream *stream);
+
+/* These need no lock. A stream is watched only while it has a lane job. */
+void freshness_watch(struct stream *stream);
+void freshness_unwatch(struct stream *stream);
+void freshness_forget_in_child(void);
 
 /* schedule.c */
 
@@ -199,7 +244,8 @@ void schedule_nothing(struct stream *stream);
 /* FOREVER lasts until the next pause. */
 void schedule_pause(struct stream *stream, uint64_t duration);
 bool schedule_is_paused(const struct stream *stream);
-void schedule_note_lane(struct stream *stream);
+void schedule_note_lease(struct stream *stream);
+void schedule_note_lease_end(struct stream *stream, enum reason reason);
 /* These need no lock, and seek a lane if it is time. */
 void schedule_count_call(struct stream *stream, enum direction direction);
 void schedule_consider(struct stream *stream);
@@ -211,30 +257,30 @@ void reuse_begin(struct stream *stream, const struct address *local, const struc
 void reuse_search(struct stream *stream, enum direction direction);
 void reuse_end_search(struct stream *stream);
 void reuse_note_close(struct stream *stream);
-/* A booking that began with a pairing has ended. */
+/* A lane job that began with a pairing has ended. */
 void reuse_note_pairing(struct stream *stream, bool is_parked);
 
-/* booking.c */
+/* lane_job.c */
 
-/* Begins a booking and its lease at once. Lets go of the locks for a while. */
-void booking_take_spare(struct stream *stream, struct spare *spare);
+/* Begins a job and its lease at once. Lets go of the locks for a while. */
+void lane_job_take_spare(struct stream *stream, struct spare *spare);
 
-/* Begins a booking, or has an idle one look whether it can take a lease. */
-void booking_seek(struct stream *stream);
-/* These do nothing without a booking. */
-void booking_wake(struct stream *stream);
-void booking_end_soon(struct stream *stream, enum reason reason);
-void booking_note_leg(struct stream *stream);
-bool booking_is_ending(const struct stream *stream);
-const struct lane *booking_lane(const struct stream *stream);
+/* Begins a job, or has an idle one look whether it can take a lease. */
+void lane_job_seek(struct stream *stream);
+/* These do nothing without a job. */
+void lane_job_wake(struct stream *stream);
+void lane_job_end_soon(struct stream *stream, enum reason reason);
+void lane_job_note_leg(struct stream *stream);
+bool lane_job_is_ending(const struct stream *stream);
+const struct lane *lane_job_lane(const struct stream *stream);
 /* Whether its lane was marked for a traffic class that the socket no longer has. */
-bool booking_has_stale_class(const struct stream *stream);
-/* Brings the wishes up to date, before a call on the lease that advances it. */
-void booking_update_wishes(struct stream *stream);
+bool lane_job_has_stale_class(const struct stream *stream);
+/* Brings the requests up to date, before a call on the lease that advances it. */
+void lane_job_update_requests(struct stream *stream);
 /* Advances the lease, if there is one, and acts on what that has brought about. */
-void booking_advance(struct stream *stream);
+void lane_job_advance(struct stream *stream);
 /* For a forked child, which has neither the lane nor our thread. */
-void booking_forget(struct stream *stream);
+void lane_job_forget(struct stream *stream);
 
 /* closing.c. The first two are the endpoint's operations, and take the locks themselves. */
 
@@ -244,6 +290,4 @@ void stream_forget_fd(struct endpoint *endpoint, int fd);
 void closing_check_leg(struct stream *stream);
 /* Once the lease has stopped. */
 void closing_finish(struct stream *stream);
-/* Service thread only: sets a descriptor aside for a leg that must be parked. */
-void closing_keep_spare(void);
 void closing_forget_in_child(void);

@@ -6,6 +6,7 @@
 
 #include <stdlib.h>
 
+#include "base/private_table.h"
 #include "stream/internal.h"
 #include "wait/descriptor.h"
 
@@ -66,7 +67,7 @@ void io_uring_count_gone(void)
 }
 
 /* Whether a ring or a liburing that is not watched is in memory. */
-static bool is_mapped(void)
+static int is_mapped(void *unused)
 {
 	/* Each piece starts with the end of the last: too little to count a ring twice. */
 	const size_t kept = RING_SIGN_BYTES - 1;
@@ -76,6 +77,7 @@ static bool is_mapped(void)
 	bool has_library = false;
 	ssize_t size;
 
+	(void)unused;
 	if (fd < 0)
 		return false;
 	memset(text, ' ', kept);
@@ -98,7 +100,7 @@ static bool shows_a_sign(void)
 	if (clock_until(next_look))
 		return false;
 	uint64_t before = clock_of_thread();
-	bool found = is_mapped();
+	bool found = in_private_table(is_mapped, NULL);
 	uint64_t took = clock_of_thread() - before;
 	next_look = clock_after(took * (took < LONG_LOOK ? LOOK_SHARE : LONG_LOOK_SHARE));
 	return found;
@@ -112,7 +114,7 @@ static void keep_on_tcp(struct endpoint *endpoint, int fd)
 	if (!stream || !stream_has_lane(stream))
 		return;
 	stream_lock(stream);
-	stay_for_good(stream, REASON_IO_URING);
+	fallback_for_good(stream, REASON_IO_URING);
 	stream_unlock(stream);
 }
 

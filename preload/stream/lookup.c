@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/fork.h"
+#include "stream/internal.h"
 
 /* The child runs on its parent's thread, whose next call finds this set and clears it. */
 static _Thread_local bool borrowed __attribute__((tls_model("initial-exec")));
@@ -67,6 +68,11 @@ static void pin(int fd, enum reason reason, enum tcp_only_option option)
 
 void pin_descriptor(int fd, enum reason reason)
 {
+	int saved_errno = errno;
+
+	if (reason == REASON_PASSED)
+		holders_mark_passed(fd);
+	errno = saved_errno;
 	pin(fd, reason, OPTION_NONE);
 }
 
@@ -82,8 +88,8 @@ void share_with_borrower(int fd)
 	struct stream *stream = stream_of(endpoint);
 
 	if (stream && stream_may_be_behind(stream, fd)) {
-		stream_expect_heirs(stream, REASON_EXEC);
-		stream_await_hand_over(stream, FOREVER);
+		stream_expect_holders(stream, REASON_EXEC);
+		stream_await_hand_over(stream, clock_now());
 	}
 	if (endpoint)
 		lookup_end(endpoint);

@@ -1,3 +1,17 @@
-preload_sources += files('booking.c', 'closing.c', 'heirs.c', 'io_uring.c', 'lookup.c', 'queue_hint.c',
-  'remainder.c', 'reuse.c',
-  'route.c', 'schedule.c', 'share.c', 'stay.c', 'stream.c', 'transfer.c')
+preload_sources += files(
+  'closing.c',
+  'fallback.c',
+  'freshness.c',
+  'holders.c',
+  'io_uring.c',
+  'lane_job.c',
+  'lookup.c',
+  'queue_hint.c',
+  'reuse.c',
+  'route.c',
+  'schedule.c',
+  'search.c',
+  'stand_in.c',
+  'stream.c',
+  'transfer.c',
+)

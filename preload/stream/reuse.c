@@ -29,7 +29,7 @@ void reuse_begin(struct stream *stream, const struct address *local, const struc
 	bool is_client = stream->leg.connected_here;
 
 	reuse_end_search(stream);
-	if (stay_reason(stream) || !peer || (!is_client && !local))
+	if (fallback_reason(stream) || !peer || (!is_client && !local))
 		return;
 	reuse->peer = *peer;
 	reuse->local = local ? *local : (struct address){0};
@@ -66,7 +66,7 @@ static void search(struct stream *stream, enum direction direction)
 	const struct ends ends = ends_of(stream);
 	struct spare *spare = NULL;
 
-	if (stream->stage != STAGE_TCP || stay_reason(stream) || stream->wishes.closed) {
+	if (stream->stage != STAGE_TCP || fallback_reason(stream) || stream->requests.closed) {
 		reuse_end_search(stream);
 		return;
 	}
@@ -75,7 +75,7 @@ static void search(struct stream *stream, enum direction direction)
 	if (spare) {
 		reuse->ticket = 0;
 		reuse->is_searching = false;
-		booking_take_spare(stream, spare);
+		lane_job_take_spare(stream, spare);
 	} else if (direction == RECEIVING && ++reuse->receives == RECEIVES_TO_SEARCH) {
 		reuse_end_search(stream);
 		/* There are too few spares, and this connection's lane can be one more. */
@@ -95,17 +95,9 @@ void reuse_search(struct stream *stream, enum direction direction)
 	stream_unlock(stream);
 }
 
-static struct usage usage_of_lanes(const struct stream *stream)
-{
-	const struct record *record = stream->record;
-
-	return (struct usage){stream->lane_calls.sends + stream->lane_calls.receives,
-			      record->lane_sent + record->lane_received};
-}
-
 void reuse_note_close(struct stream *stream)
 {
-	struct usage usage = usage_of_lanes(stream);
+	struct usage usage = stream_lane_usage(stream);
 
 	reuse_end_search(stream);
 	usage.calls += stream->schedule.calls;
@@ -114,9 +106,9 @@ void reuse_note_close(struct stream *stream)
 		habit_note_close(stream->reuse.habit, usage);
 }
 
-void reuse_note_pairing(struct stream *stream, bool is_parked)
+void reuse_note_pairing(struct stream *stream, bool became_spare)
 {
-	bool has_paid = is_parked || habit_repays_pairing(usage_of_lanes(stream));
+	bool has_paid = became_spare || habit_repays_pairing(stream_lane_usage(stream));
 
 	/* Waiting would not have spared an attempt on a connection that lasted. */
 	if (stream->reuse.habit && (has_paid || schedule_is_young(stream)))

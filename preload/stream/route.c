@@ -19,13 +19,13 @@ bool route_is_to_blame(enum reason reason)
 
 enum reason route_reason_to_show(const struct stream *stream, enum reason otherwise)
 {
-	uint64_t standing = stream->stay.suspensions & AGAINST_ANY_LANE;
+	uint64_t standing = stream->fallback.suspensions & AGAINST_ANY_LANE;
 
 	if (standing)
 		return (enum reason)__builtin_ctzll(standing);
 	/* It ended the last lease, and has been lifted. */
 	if (BIT(otherwise) & (AGAINST_ANY_LANE | FOUND_BY_PAIRING | BIT(REASON_OFF)) &&
-	    !stay_reason(stream))
+	    !fallback_reason(stream))
 		return REASON_NOT_BUSY;
 	return otherwise;
 }
@@ -50,10 +50,10 @@ static uint64_t suspension_for(const struct route *route)
 /* Among the reasons in `all`, exactly those in `wanted` are to hold. New ones come first. */
 static void set_suspensions(struct stream *stream, uint64_t all, uint64_t wanted)
 {
-	for (uint64_t bits = wanted & ~stream->stay.suspensions; bits; bits &= bits - 1)
-		stay_suspend(stream, (enum reason)__builtin_ctzll(bits));
-	for (uint64_t bits = all & ~wanted & stream->stay.suspensions; bits; bits &= bits - 1)
-		stay_resume(stream, (enum reason)__builtin_ctzll(bits));
+	for (uint64_t bits = wanted & ~stream->fallback.suspensions; bits; bits &= bits - 1)
+		fallback_suspend(stream, (enum reason)__builtin_ctzll(bits));
+	for (uint64_t bits = all & ~wanted & stream->fallback.suspensions; bits; bits &= bits - 1)
+		fallback_resume(stream, (enum reason)__builtin_ctzll(bits));
 }
 
 static void heed_switch(struct stream *stream)
@@ -65,7 +65,7 @@ void route_take_first(struct stream *stream, const struct route *route)
 {
 	stream->route = route;
 	if (route && route->action == RULE_DIRECT && !pairs(route)) {
-		stay_for_good(stream, process_is_off() ? REASON_OFF : REASON_DIRECT_REFUSED);
+		fallback_for_good(stream, process_is_off() ? REASON_OFF : REASON_DIRECT_REFUSED);
 		return;
 	}
 	set_suspensions(stream, AGAINST_ANY_LANE | FOUND_BY_PAIRING, suspension_for(route));
@@ -77,8 +77,8 @@ void route_take_first(struct stream *stream, const struct route *route)
 static bool agree_on_verbs(const struct route *old, const struct route *next)
 {
 	return next->names_class == old->names_class && next->traffic_class == old->traffic_class &&
-	       next->names_peers >= old->names_peers && next->key_kind == old->key_kind &&
-	       memcmp(next->key, old->key, KEY_BYTES) == 0;
+	       next->names_peers >= old->names_peers && next->cleartext >= old->cleartext &&
+	       next->key_kind == old->key_kind && memcmp(next->key, old->key, KEY_BYTES) == 0;
 }
 
 /* Whether a lane that was made under `old`, or with NULL is being made, may serve under `next`. */
@@ -97,12 +97,12 @@ static void take_another(struct stream *stream, const struct route *route)
 
 	if (route == old)
 		return;
-	/* A booking goes on reading the route, so one that forbids lanes does not replace it. */
+	/* A lane job goes on reading the route, so one that forbids lanes does not replace it. */
 	if (!suspension_for(route)) {
 		stream->route = route;
-		if (stream->booking && !still_fits(booking_lane(stream), old, route))
-			stay_drop_lane(stream, REASON_RELOADED);
-		else if (!stream->booking)
+		if (stream->lane_job && !still_fits(lane_job_lane(stream), old, route))
+			fallback_drop_lane(stream, REASON_RELOADED);
+		else if (!stream->lane_job)
 			schedule_first_attempt(stream);
 		if (stream->lease)
 			stream->endpoint.spin =
@@ -116,7 +116,8 @@ void stream_heed_orders(struct stream *stream)
 	struct address local, peer;
 
 	stream_lock(stream);
-	if (stream->stage == STAGE_NEW || stream->stage == STAGE_PINNED || stream->wishes.closed) {
+	if (stream->stage == STAGE_NEW || stream->stage == STAGE_PINNED ||
+	    stream->requests.closed) {
 		stream_unlock(stream);
 		return;
 	}

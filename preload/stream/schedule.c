@@ -8,39 +8,16 @@
 #include "base/guard.h"
 #include "stream/internal.h"
 
-#define BUSY_BYTES ((uint64_t)64 * 1024)
-#define BUSY_CALLS 32
-/* If that takes longer, the count starts again: minding the lane would cost more than it saves. */
-#define BUSY_SPAN (32 * SECOND)
-/* A connection that is over this soon could not have used its lane. */
-#define BUSY_AGE (2 * MILLISECOND)
-/* Where pairing that early has been wasted, it waits until this age. */
-#define YOUTH (250 * MILLISECOND)
 #define CALL_COUNT_LIMIT (1U << 31)
-/* Calls this large gain only while the lane's memory stays warm: within a pause this long. */
-#define BURST_BYTES ((uint64_t)128 * 1024)
-#define BURST_PAUSE (250 * MILLISECOND)
-/* A request and its reply are still one burst, however long a busy host takes over them. */
-#define CALLS_OF_BURST 2
-#define FIRST_MARK 256
-#define MARK_FACTOR 4
-/* Long enough for the peer to have learnt that its lane is gone. */
-#define PAUSE_AFTER_LANE (100 * MILLISECOND)
 
-/*
- * A period is a power of two, so one end's moments include all those of an end with a longer one.
- */
-#define SHORTEST_PERIOD (2 * SECOND)
-
-/*
- * The period is a part of the time since the failures began. A peer that once paired is worth more.
+/* The period is a part of the time since the failures began. A peer that once paired is worth more.
  */
 static const struct {
 	unsigned share;
 	uint64_t longest;
 } periods[] = {
-	[false] = {2, 256 * SECOND},
-	[true] = {16, 16 * SECOND},
+	[false] = {2, LONGEST_PERIOD},
+	[true] = {16, LONGEST_PERIOD_AFTER_LANE},
 };
 
 static uint64_t bytes_moved(const struct stream *stream)
@@ -88,7 +65,7 @@ bool schedule_is_young(const struct stream *stream)
 
 void schedule_hurry(struct stream *stream)
 {
-	if (!stream->schedule.young_until || stream->stay.heirs_reason)
+	if (!stream->schedule.young_until || stream->holders.reason)
 		return;
 	schedule_at_next_call(stream);
 	schedule_pause(stream, 0);
@@ -104,10 +81,30 @@ void schedule_nothing(struct stream *stream)
 	set(&stream->schedule, UINT64_MAX, UINT32_MAX, FOREVER);
 }
 
-void schedule_note_lane(struct stream *stream)
+void schedule_note_lease(struct stream *stream)
 {
 	stream->schedule.had_lane = true;
 	stream->schedule.failing_since = 0;
+	stream->schedule.leased_at = clock_now();
+	stream->schedule.usage_before = stream_lane_usage(stream);
+}
+
+/* A program that keeps driving its connection off the lane must not pay for that each time. */
+void schedule_note_lease_end(struct stream *stream, enum reason reason)
+{
+	struct schedule *schedule = &stream->schedule;
+	struct usage usage = stream_lane_usage(stream);
+	uint64_t now = clock_now(), cost = reason == REASON_STALLED ? STALL_COST : 1;
+	bool has_paid = usage.calls - schedule->usage_before.calls >= cost * PAYING_CALLS ||
+			usage.bytes - schedule->usage_before.bytes >= cost * PAYING_BYTES ||
+			(now - schedule->leased_at >= PAYING_TIME && reason != REASON_PEER_SILENT);
+
+	if (reason == REASON_STALLED)
+		schedule->stalled_at = now;
+	schedule->unpaid = has_paid ? 0 : schedule->unpaid + 1;
+	if (schedule->unpaid > UNPAID_BY_CHANCE)
+		schedule_pause(stream, FIRST_PAUSE << size_min(schedule->unpaid - UNPAID_BY_CHANCE,
+							       PAUSE_DOUBLINGS));
 }
 
 static uint64_t time_to_next_period(const struct schedule *schedule, uint64_t now)
@@ -117,6 +114,7 @@ static uint64_t time_to_next_period(const struct schedule *schedule, uint64_t no
 			 periods[schedule->had_lane].longest);
 	uint64_t period = SHORTEST_PERIOD;
 
+	/* Powers of two, so that one end's moments include those of an end with a longer period. */
 	while (2 * period <= wanted)
 		period *= 2;
 	return period - clock_of_day() % period;
@@ -126,12 +124,12 @@ void schedule_another_attempt(struct stream *stream)
 {
 	struct schedule *schedule = &stream->schedule;
 	bool has_just_lost_lane = schedule->had_lane && !schedule->failing_since;
-	uint64_t now = clock_now(), mark = FIRST_MARK;
+	uint64_t now = clock_now(), mark = FIRST_RETRY_BYTES;
 
 	if (!schedule->failing_since)
 		schedule->failing_since = now;
 	while (mark <= bytes_moved(stream))
-		mark *= MARK_FACTOR;
+		mark *= RETRY_FACTOR;
 	if (has_just_lost_lane)
 		set(schedule, UINT64_MAX, UINT32_MAX, now + PAUSE_AFTER_LANE);
 	else
@@ -217,7 +215,7 @@ void schedule_consider(struct stream *stream)
 	if (!is_due(stream) || guard_is_in_handler() || fork_memory_is_borrowed())
 		return;
 	stream_lock(stream);
-	if (stream->stay.suspensions)
+	if (stream->fallback.suspensions)
 		schedule_pause(stream, FOREVER);
 	else if (must_grow_older(stream))
 		schedule_pause(stream, clock_until(stream->schedule.young_until));
@@ -225,7 +223,7 @@ void schedule_consider(struct stream *stream)
 		count_again(stream);
 	else if (has_only_burst(stream))
 		see_if_burst_lasts(stream);
-	else if (!stream->wishes.closed && is_due(stream) && !ends_first_burst(stream))
-		booking_seek(stream);
+	else if (!stream->requests.closed && is_due(stream) && !ends_first_burst(stream))
+		lane_job_seek(stream);
 	stream_unlock(stream);
 }

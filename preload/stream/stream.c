@@ -1,41 +1,46 @@
 /* Making and freeing a stream, and the calls of the program's that change it. */
+#include <linux/tcp.h>
 #include <sys/stat.h>
 
 #include "base/pool.h"
 #include "core/control.h"
 #include "lease/plain.h"
 #include "stream/internal.h"
-#include "stream/share.h"
 #include "wait/descriptor.h"
 
 static struct pool stream_pool = {.size = sizeof(struct stream)};
 
-/* For a socket that is not connected, and so not in the ledger. */
+/* For a socket that is not connected, and so not in the status table. */
 static struct record unlisted;
 
 struct lease_terms stream_terms(struct stream *stream)
 {
 	return (struct lease_terms){.endpoint = &stream->endpoint,
 				    .leg = &stream->leg,
-				    .wishes = &stream->wishes,
+				    .requests = &stream->requests,
 				    .record = stream->record,
-				    .stalls = &stream->stalls,
+				    .stalled_at = stream->schedule.stalled_at,
 				    .calls = &stream->lane_calls};
+}
+
+uint64_t inode_of(int fd)
+{
+	struct stat file;
+
+	return fstat(fd, &file) == 0 ? file.st_ino : 0;
 }
 
 uint64_t stream_inode(struct stream *stream)
 {
-	struct stat socket;
-
-	if (!stream->inode && fstat(stream->leg.fd, &socket) == 0)
-		stream->inode = socket.st_ino;
+	if (!stream->inode)
+		stream->inode = inode_of(stream->leg.fd);
 	return stream->inode;
 }
 
-void stream_use(struct stream *stream)
+struct usage stream_lane_usage(const struct stream *stream)
 {
-	if (unlikely(!stream->claimed))
-		share_claim(stream);
+	return (struct usage){stream->lane_calls.sends + stream->lane_calls.receives,
+			      stream->record->lane_sent + stream->record->lane_received};
 }
 
 void stream_note_tcp_only_option(struct stream *stream, enum tcp_only_option option)
@@ -59,17 +64,10 @@ bool stream_is_in_spawn_action(struct stream *stream)
 	return stream->is_in_spawn_action;
 }
 
-bool stream_is_at(const struct stream *stream, int fd)
-{
-	struct stat file;
-
-	return fstat(fd, &file) == 0 && file.st_ino == stream->inode;
-}
-
 bool stream_may_be_behind(struct stream *stream, int fd)
 {
 	/* The inode is written before the stage. */
-	return stream->stage != STAGE_LANE || stream_is_at(stream, fd);
+	return stream->stage != STAGE_LANE || inode_of(fd) == stream->inode;
 }
 
 bool stream_has_lane(struct stream *stream)
@@ -82,19 +80,20 @@ bool stream_has_lane(struct stream *stream)
 bool stream_has_verbs_lane(struct stream *stream)
 {
 	stream_lock(stream);
-	const struct lane *lane = booking_lane(stream);
+	const struct lane *lane = lane_job_lane(stream);
 	bool has = lane && lane->ops->fabric;
 	stream_unlock(stream);
 	return has;
 }
 
-void stream_set_held(struct stream *stream, bool held)
+bool stream_is_dropping_lane(struct stream *stream)
 {
 	stream_lock(stream);
-	const struct machine *machine = stream_machine(stream);
-	if (share_set_held(stream, held) && !held && machine && machine_is_stranded(machine))
-		share_leave_remainder(stream);
+
+	bool is_dropping = lane_job_is_ending(stream);
+
 	stream_unlock(stream);
+	return is_dropping;
 }
 
 void stream_set_route(struct stream *stream, const struct route *route, bool connected_here,
@@ -110,7 +109,7 @@ void stream_set_route(struct stream *stream, const struct route *route, bool con
 		route_take_first(stream, route);
 		reuse_begin(stream, local, peer);
 	}
-	stay_show(stream);
+	fallback_show(stream);
 	stream_unlock(stream);
 	if (route && route->action == RULE_AUTO && route->after == 0)
 		schedule_consider(stream);
@@ -119,7 +118,7 @@ void stream_set_route(struct stream *stream, const struct route *route, bool con
 void stream_prepare_dissolving(struct stream *stream)
 {
 	stream_drop_lane(stream, REASON_SHUT_DOWN);
-	stream_await_tcp(stream, FOREVER);
+	fallback_forsake(stream);
 }
 
 /* What was known of the socket stays, and what was known of its connection goes. */
@@ -133,20 +132,19 @@ void stream_start_over(struct stream *stream, int fd)
 
 		next->tcp_only_option = stream->tcp_only_option;
 		next->is_in_spawn_action = stream->is_in_spawn_action;
-		if (stream->stay.outlasts_connection)
-			stay_for_good(next, stream->stay.for_good);
-		next->stay.outlasts_connection = stream->stay.outlasts_connection;
-		next->stay.suspensions = stream->stay.suspensions;
-		share_give_up(stream);
-		if (stream->stay.heirs_reason)
-			stay_for_heirs(next, &stream->stay.heirs, stream->stay.heirs_reason);
+		if (stream->fallback.outlasts_connection)
+			fallback_for_good(next, stream->fallback.for_good);
+		next->fallback.outlasts_connection = stream->fallback.outlasts_connection;
+		next->fallback.suspensions = stream->fallback.suspensions;
+		if (stream->holders.reason)
+			holders_add(next, &stream->holders.suspects, REASON_EXEC);
 	}
-	/* Only a stranded lease can be left, and the kernel has dropped unread bytes too. */
-	if (stream_machine(stream))
-		lease_drop_remainder(stream->lease);
-	stay_for_good(stream, REASON_SHUT_DOWN);
+	/* Only an orphaned lease can be left, and the kernel has dropped unread bytes too. */
+	if (stream_is_orphaned(stream))
+		lease_take_last_bytes(stream->lease, &(struct last_bytes){0});
+	fallback_for_good(stream, REASON_SHUT_DOWN);
 	stream_unlock(stream);
-	stream_await_tcp(stream, FOREVER);
+	fallback_forsake(stream);
 	if (!endpoint)
 		return;
 	descriptor_replace(&stream->endpoint, endpoint);
@@ -158,7 +156,7 @@ static void advance_now(struct endpoint *endpoint)
 	struct stream *stream = stream_at(endpoint);
 
 	stream_lock(stream);
-	booking_advance(stream);
+	lane_job_advance(stream);
 	stream_unlock(stream);
 }
 
@@ -170,9 +168,9 @@ static void end_blind_send(struct stream *stream)
 	stream_lock(stream);
 	/* It may have found no room, unseen by us. */
 	if (stream->lease)
-		lease_note_output_edge(stream->lease);
+		lease_note_lack_of_room(stream->lease);
 	endpoint_notify(&stream->endpoint);
-	booking_advance(stream);
+	lane_job_advance(stream);
 	stream_unlock(stream);
 }
 
@@ -188,15 +186,10 @@ static bool begin_blind_send(struct stream *stream)
 
 bool stream_begin_blind_call(struct stream *stream, enum direction direction)
 {
-	stream_use(stream);
 	if (stream->endpoint.managed)
 		return false;
-	if (direction == SENDING ? !begin_blind_send(stream)
-				 : !endpoint_begin_blind_wait(&stream->endpoint))
-		return false;
-	/* Another thread may have forked before we were counted. */
-	stream_use(stream);
-	return true;
+	return direction == SENDING ? begin_blind_send(stream)
+				    : endpoint_begin_blind_wait(&stream->endpoint);
 }
 
 void stream_end_blind_call(struct stream *stream, enum direction direction, size_t bytes)
@@ -209,6 +202,7 @@ void stream_end_blind_call(struct stream *stream, enum direction direction, size
 		end_blind_send(stream);
 	} else {
 		leg->received += bytes;
+		atomic_store_explicit(&stream->evidence.has_read, true, memory_order_relaxed);
 		plain_show_received(stream->record, leg);
 		endpoint_end_blind_wait(&stream->endpoint);
 	}
@@ -220,19 +214,15 @@ void stream_end_blind_call(struct stream *stream, enum direction direction, size
 	endpoint_put(&stream->endpoint);
 }
 
+/* The lease leaves, and passes this on to the kernel once the leg carries the stream. */
 static int shut_down_lease(struct stream *stream, const struct machine *machine, int how)
 {
-	struct wishes *wishes = &stream->wishes;
-	bool has_ended = machine->leg_events & POLLHUP || (wishes->shut_write && machine->saw_end);
+	bool has_ended = machine->leg_events & POLLHUP;
 
-	wishes->shut_read |= how != SHUT_WR;
-	wishes->shut_write |= how != SHUT_RD;
+	stream->requests.shut_read |= how != SHUT_WR;
+	stream->requests.shut_write |= how != SHUT_RD;
 	lease_note_shutdown(stream->lease);
-	/* Only the kernel can wake a thread that is blocked there. */
-	if ((wishes->shut_read && stream->endpoint.blind_waits) ||
-	    (wishes->shut_write && stream->blind_sends))
-		stay_for_good(stream, REASON_SHUT_DOWN);
-	booking_advance(stream);
+	lane_job_advance(stream);
 	endpoint_notify(&stream->endpoint);
 	return has_ended ? -ENOTCONN : 0;
 }
@@ -243,16 +233,15 @@ int stream_shutdown(struct stream *stream, int fd, int how)
 
 	if (how != SHUT_RD && how != SHUT_WR && how != SHUT_RDWR)
 		return -EINVAL;
-	stream_use(stream);
 	stream_lock(stream);
-	booking_advance(stream);
+	lane_job_advance(stream);
 	const struct machine *machine = stream_machine(stream);
 	if (machine) {
 		result = shut_down_lease(stream, machine, how);
 	} else {
 		result = (int)sys_call(SYS_shutdown, fd, how);
 		if (!result)
-			stay_for_good(stream, REASON_SHUT_DOWN);
+			fallback_for_good(stream, REASON_SHUT_DOWN);
 	}
 	stream_unlock(stream);
 	return result;
@@ -270,25 +259,39 @@ size_t stream_unsent(struct stream *stream)
 int stream_take_error(struct stream *stream)
 {
 	stream_lock(stream);
-	booking_advance(stream);
+	lane_job_advance(stream);
 	int error = -leg_take_error(&stream->leg);
 	stream_unlock(stream);
 	return error;
 }
 
-void stream_note_low_water(struct stream *stream)
+static uint32_t milliseconds_since(uint64_t time, uint32_t most)
 {
+	return time ? (uint32_t)size_min((clock_now() - time) / MILLISECOND, most) : most;
+}
+
+void stream_correct_info(struct stream *stream, void *info, socklen_t length)
+{
+	const uint64_t *moved_at = stream->freshness.moved_at;
+	struct tcp_info times = {0};
+	size_t size = size_min(length, offsetof(struct tcp_info, tcpi_pmtu));
+
+	memcpy(&times, info, size);
 	stream_lock(stream);
-	if (stream->lease)
-		lease_note_input_edge(stream->lease);
+	times.tcpi_last_data_sent =
+		milliseconds_since(moved_at[SENDING], times.tcpi_last_data_sent);
+	times.tcpi_last_ack_recv = milliseconds_since(moved_at[SENDING], times.tcpi_last_ack_recv);
+	times.tcpi_last_data_recv =
+		milliseconds_since(moved_at[RECEIVING], times.tcpi_last_data_recv);
 	stream_unlock(stream);
+	memcpy(info, &times, size);
 }
 
 void stream_note_class(struct stream *stream)
 {
 	stream_lock(stream);
-	if (booking_has_stale_class(stream))
-		stay_drop_lane(stream, REASON_NEW_CLASS);
+	if (lane_job_has_stale_class(stream))
+		fallback_drop_lane(stream, REASON_NEW_CLASS);
 	stream_unlock(stream);
 }
 
@@ -302,10 +305,6 @@ void stream_load_settings(struct stream *stream, int fd)
 void stream_begin_option_call(struct stream *stream, struct option_call *call)
 {
 	stream_lock(stream);
-	if (call->resizes && stream_machine(stream)) {
-		booking_update_wishes(stream);
-		lease_prepare_resize(stream->lease);
-	}
 	call->ours = leg_reveal_options(&stream->leg);
 }
 
@@ -313,25 +312,36 @@ void stream_end_option_call(struct stream *stream, const struct option_call *cal
 {
 	leg_cover_options(&stream->leg, &call->ours);
 	if (call->resizes && stream_machine(stream)) {
-		lease_finish_resize(stream->lease);
+		lease_resize(stream->lease);
 		endpoint_notify(&stream->endpoint);
 	}
 	stream_unlock(stream);
 }
 
-static void use(struct endpoint *endpoint)
+void stream_restart_in_child(struct stream *stream, int fd)
 {
-	stream_use(stream_at(endpoint));
+	stream->rx_lock = stream->tx_lock = stream->witness.lock = (struct lock){0};
+	stream->blind_sends = stream->progress_waiters = 0;
+	stream->freshness = (struct freshness){0};
+	stream->leg.fd = fd;
+	stream->leg.options = (struct leg_options){0};
+	stream->reuse.ticket = 0;
+	stream->reuse.is_searching = false;
+	/* The parent still waits for a stopped writer, whose bytes will come on the leg. */
+	if (stream->lease && !stream->leg.error)
+		endpoint_set_managed(&stream->endpoint, false);
+	lane_job_forget(stream);
+	fallback_show(stream);
 }
 
 static void free_stream(struct endpoint *endpoint)
 {
 	struct stream *stream = stream_at(endpoint);
 
-	INVARIANT(!stream->booking && !stream->lease && !stream->is_draining);
+	INVARIANT(!stream->lane_job && !stream->lease && !stream->is_draining);
 	if (stream->record != &unlisted)
 		ledger_close(stream->record);
-	share_release(stream);
+	holders_forget(stream);
 	pool_give(&stream_pool, stream);
 }
 
@@ -348,12 +358,10 @@ static bool is_idle(struct endpoint *endpoint)
 
 static bool lingers(struct endpoint *endpoint)
 {
-	const struct stream *stream = stream_at(endpoint);
-	enum stage stage = stream->stage;
+	struct stream *stream = stream_at(endpoint);
 
-	/* Without a lease yet, a relative may be counting on a registration that it shares. */
-	return stage == STAGE_LANE || ((stage == STAGE_PAIRING || stage == STAGE_IDLE) &&
-				       !stream->sharing.share && !stream->stay.heirs_reason);
+	/* Without a lease, another holder may be counting on a registration that it shares. */
+	return stream->stage == STAGE_LANE || (stream_has_lane(stream) && !stream->holders.reason);
 }
 
 struct witness *stream_witness(struct stream *stream)
@@ -371,7 +379,6 @@ static const struct endpoint_ops stream_ops = {
 	.poll = stream_poll,
 	.send = stream_send,
 	.recv = stream_recv,
-	.use = use,
 	.is_idle = is_idle,
 	.lingers = lingers,
 	.clear_own_errors = clear_own_errors,
@@ -390,8 +397,7 @@ struct endpoint *stream_prepare(int fd)
 	stream->leg.fd = fd;
 	stream->leg.witness = &stream->witness;
 	stream->record = &unlisted;
-	stream->stay.setback = REASON_NOT_BUSY;
-	atomic_init(&stream->claimed, true);
+	stream->fallback.setback = REASON_NOT_BUSY;
 	endpoint_init(&stream->endpoint, &stream_ops, false);
 	return &stream->endpoint;
 }
@@ -408,9 +414,8 @@ struct endpoint *stream_create(int fd)
 
 bool stream_is_new(struct stream *stream)
 {
-	stream_use(stream);
 	stream_lock(stream);
-	bool is_new = stream->stage == STAGE_NEW && !stream->stay.heirs_reason;
+	bool is_new = stream->stage == STAGE_NEW && !stream->holders.has_uncounted;
 	stream_unlock(stream);
 	return is_new;
 }

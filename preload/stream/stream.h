@@ -52,8 +52,10 @@ void stream_heed_orders(struct stream *stream);
 void stream_prepare_dissolving(struct stream *stream);
 void stream_start_over(struct stream *stream, int fd);
 
-/* This process is about to use it: after a fork, that may take it from another. */
-void stream_use(struct stream *stream);
+static inline void stream_use(struct stream *stream)
+{
+	(void)stream;
+}
 
 /*
  * A blind call goes straight to the kernel, outside any guard, and no switch happens under it.
@@ -62,25 +64,32 @@ void stream_use(struct stream *stream);
 MUST_CHECK bool stream_begin_blind_call(struct stream *stream, enum direction direction);
 void stream_end_blind_call(struct stream *stream, enum direction direction, size_t bytes);
 
-/*
- * Ways of going back to TCP. Each only asks; stream_await_tcp() then waits for our own thread, and
- * for no peer. A caller with many streams asks them all first.
- */
+/* Ways of going back to TCP. Each only asks, and one of the two waits below follows. */
 
 /* For good. */
 void stream_request_pin(struct stream *stream, enum reason reason);
+
 /* Until no process that is being started now, nor any of its own, holds the socket. */
-void stream_expect_heirs(struct stream *stream, enum reason reason);
-/* For a process that is about to exec, and so to lose the lane: until stream_resume(). */
-void stream_suspend_for_exec(struct stream *stream, enum reason reason);
+void stream_expect_holders(struct stream *stream, enum reason reason);
+
+/* Until stream_resume(). */
+void stream_suspend(struct stream *stream, enum reason reason);
 void stream_resume(struct stream *stream, enum reason reason);
+
 /* Gives the lane itself up. It may pair again later. */
 void stream_drop_lane(struct stream *stream, enum reason reason);
 
-/* Until what was asked for has come about, or the deadline. */
-void stream_await_tcp(struct stream *stream, uint64_t deadline);
-/* The same, and then the socket is fit for a holder that cannot see the lane. */
-void stream_await_hand_over(struct stream *stream, uint64_t deadline);
+/*
+ * Until the socket is fit for a holder that cannot see the lane; and in the second, until the lease
+ * has gone too. Their deadlines count from `began`.
+ */
+void stream_await_hand_over(struct stream *stream, uint64_t began);
+void stream_await_no_lease(struct stream *stream, uint64_t began);
+
+/* Asks all the chosen streams, then waits for them; either may be NULL. Enters its own guard. */
+void streams_release(bool (*chooses)(struct stream *stream, int fd),
+		     void (*ask)(struct stream *stream, enum reason reason),
+		     void (*await_one)(struct stream *stream, uint64_t began), enum reason reason);
 
 /* Asks and waits. */
 void stream_pin(struct stream *stream, enum reason reason);
@@ -99,9 +108,7 @@ bool stream_may_be_behind(struct stream *stream, int fd);
 /* Whether it has a lane or is pairing, and whether it has one that a change of user would break. */
 bool stream_has_lane(struct stream *stream);
 bool stream_has_verbs_lane(struct stream *stream);
-
-/* Counts this process in or out of those that hold the socket, around an exec. */
-void stream_set_held(struct stream *stream, bool held);
+bool stream_is_dropping_lane(struct stream *stream);
 
 MUST_CHECK int stream_shutdown(struct stream *stream, int fd, int how);
 
@@ -116,8 +123,14 @@ MUST_CHECK int stream_take_error(struct stream *stream);
 void stream_add_hint(struct stream *stream, int fd, struct msghdr *message, size_t room);
 void stream_load_hint_wish(struct stream *stream, int fd);
 
-/* As in the kernel, setting SO_RCVLOWAT is an edge: the bytes that are there may now be enough. */
-void stream_note_low_water(struct stream *stream);
+static inline void stream_note_low_water(struct stream *stream)
+{
+	(void)stream;
+}
+
+/* Makes the times in TCP_INFO's answer count the lane's traffic too. */
+void stream_correct_info(struct stream *stream, void *info, socklen_t length);
+
 void stream_note_class(struct stream *stream);
 
 /* endpoint_load_settings(), in step with the start of a lease. */
@@ -138,5 +151,7 @@ void streams_await_closed(uint64_t deadline);
 /* The process is ending: closes every stream, and waits likewise. */
 void streams_finish(uint64_t deadline);
 
-/* Before RLIMIT_NOFILE is set: a number past that limit would be of no use to close(). */
-void streams_prepare_for_descriptor_limit(size_t limit);
+static inline void streams_prepare_for_descriptor_limit(size_t limit)
+{
+	(void)limit;
+}

@@ -2,16 +2,28 @@
 #include "lease/plain.h"
 #include "stream/internal.h"
 
+/* With the direction's lock. A steady stream is looked after by the timer alone. */
+static inline void note_transfer(struct stream *stream, enum direction direction, ssize_t size)
+{
+	if (likely(atomic_load_explicit(&stream->freshness.is_steady, memory_order_relaxed)))
+		return;
+	if (size > 0)
+		stream->freshness.moved_at[direction] = clock_now();
+	freshness_review(stream);
+}
+
 static ssize_t send_unsettled(struct stream *stream, struct io *io, int flags)
 {
 	const struct lease_terms terms = stream_terms(stream);
 
 	if (!stream->lease)
 		return plain_send(&terms, io, flags);
-	booking_update_wishes(stream);
+	lane_job_update_requests(stream);
+
 	ssize_t size = lease_send(stream->lease, io, flags);
+
 	if (lease_has_news(stream->lease))
-		booking_advance(stream);
+		lane_job_advance(stream);
 	return size;
 }
 
@@ -20,18 +32,22 @@ ssize_t stream_send(struct endpoint *endpoint, struct io *io, int flags)
 	struct stream *stream = stream_at(endpoint);
 
 	lock_acquire(&stream->tx_lock);
-	ssize_t size =
-		likely(stream->lease) ? lease_send_settled(stream->lease, io) : LEASE_UNSETTLED;
+
+	ssize_t size = likely(stream->lease) ? lease_send_settled(stream->lease, io, flags)
+					     : LEASE_UNSETTLED;
 	bool is_done = size != LEASE_UNSETTLED && !lease_has_news(stream->lease);
+
+	if (likely(is_done))
+		note_transfer(stream, SENDING, size);
 	lock_release(&stream->tx_lock);
 	if (likely(is_done))
 		return size;
-
 	stream_lock(stream);
 	if (size == LEASE_UNSETTLED)
 		size = send_unsettled(stream, io, flags);
 	else
-		booking_advance(stream);
+		lane_job_advance(stream);
+	note_transfer(stream, SENDING, size);
 	stream_unlock(stream);
 	return size;
 }
@@ -40,8 +56,16 @@ static ssize_t recv_unsettled(struct stream *stream, struct io *io, int flags)
 {
 	const struct lease_terms terms = stream_terms(stream);
 
-	booking_update_wishes(stream);
-	return stream->lease ? lease_recv(stream->lease, io, flags) : plain_recv(&terms, io, flags);
+	if (!stream->lease)
+		return plain_recv(&terms, io, flags);
+	stream->evidence.waits_here |= !(flags & MSG_DONTWAIT) && !stream->endpoint.nonblocking;
+	lane_job_update_requests(stream);
+
+	ssize_t size = lease_recv(stream->lease, io, flags);
+
+	stream->evidence.empty_reads = size == -EAGAIN ? stream->evidence.empty_reads + 1 : 0;
+	stream->evidence.waits_here |= stream->evidence.empty_reads >= POLLING_READS;
+	return size;
 }
 
 ssize_t stream_recv(struct endpoint *endpoint, struct io *io, int flags)
@@ -49,13 +73,17 @@ ssize_t stream_recv(struct endpoint *endpoint, struct io *io, int flags)
 	struct stream *stream = stream_at(endpoint);
 
 	lock_acquire(&stream->rx_lock);
+
 	ssize_t size = likely(stream->lease) ? lease_recv_settled(stream->lease, io, flags)
 					     : LEASE_UNSETTLED;
+
 	if (unlikely(size == LEASE_UNSETTLED)) {
 		lock_acquire(&stream->tx_lock);
 		size = recv_unsettled(stream, io, flags);
 		lock_release(&stream->tx_lock);
 	}
+	if (size > 0)
+		note_transfer(stream, RECEIVING, size);
 	lock_release(&stream->rx_lock);
 	return size;
 }
@@ -65,11 +93,19 @@ static void poll_unsettled(struct stream *stream, uint32_t wanted, bool arm,
 {
 	const struct lease_terms terms = stream_terms(stream);
 
-	booking_update_wishes(stream);
+	stream->evidence.waits_here |= wanted & POLLIN;
+	lane_job_update_requests(stream);
 	if (stream->lease)
 		lease_poll(stream->lease, wanted, arm, ready);
 	else
 		plain_poll(&terms, wanted, ready);
+}
+
+/* The program may leave the bytes that it is told of, and a sleeper has no need of the timer. */
+static inline void note_poll(struct stream *stream, uint32_t wanted, bool arm, uint32_t events)
+{
+	if (arm || events & POLLIN || wanted & ~events & POLLOUT)
+		note_transfer(stream, RECEIVING, 0);
 }
 
 void stream_poll(struct endpoint *endpoint, uint32_t wanted, bool arm, struct readiness *ready)
@@ -79,26 +115,34 @@ void stream_poll(struct endpoint *endpoint, uint32_t wanted, bool arm, struct re
 	struct lock *lock = wanted & (POLLIN | POLLRDNORM) ? &stream->rx_lock : &stream->tx_lock;
 
 	lock_acquire(lock);
+
 	bool is_answered = stream->lease && lease_poll_settled(stream->lease, wanted, arm, ready);
+
+	if (likely(is_answered))
+		note_poll(stream, wanted, arm, ready->events);
 	lock_release(lock);
 	if (likely(is_answered))
 		return;
 	stream_lock(stream);
 	poll_unsettled(stream, wanted, arm, ready);
+	note_poll(stream, wanted, arm, ready->events);
 	stream_unlock(stream);
 }
 
 size_t stream_unread(struct stream *stream, int fd)
 {
 	lock_acquire(&stream->rx_lock);
+
 	ssize_t settled = stream->lease ? lease_unread_settled(stream->lease) : LEASE_UNSETTLED;
+
 	lock_release(&stream->rx_lock);
 	if (likely(settled != LEASE_UNSETTLED))
 		return (size_t)settled;
-
 	stream_lock(stream);
-	booking_update_wishes(stream);
+	lane_job_update_requests(stream);
+
 	size_t unread = stream_machine(stream) ? lease_unread(stream->lease) : leg_unread(fd);
+
 	stream_unlock(stream);
 	return unread;
 }

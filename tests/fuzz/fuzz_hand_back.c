@@ -22,7 +22,7 @@ static struct scripted_lane {
 	bool consumed_before_reached; /* such a peer is resent what the ring holds by then */
 } scripted;
 
-static struct wishes wishes;
+static struct requests requests;
 static char bytes[LANE_BYTES];
 
 /* NOLINTBEGIN(misc-unused-parameters) */
@@ -129,7 +129,7 @@ static size_t moved(ssize_t result)
 
 static void program_sends(struct machine *machine, size_t size)
 {
-	if (wishes.closed || wishes.shut_write)
+	if (requests.closed || requests.shut_write)
 		return;
 	if (machine->tx == TX_TCP)
 		machine->leg->sent += moved(sys_send(machine->leg->fd, bytes, size, MSG_DONTWAIT));
@@ -144,15 +144,15 @@ static void program_receives(struct machine *machine, size_t size)
 	if (machine->rx <= RX_READY)
 		machine->leg->received +=
 			moved(sys_recv(machine->leg->fd, bytes, size, MSG_DONTWAIT));
-	else if (machine_reads_lane(machine))
+	else if (machine_receives(machine) == OVER_LANE)
 		scripted.status.consumed += size_min(size, machine_lane_unread(machine));
 }
 
 static void make_move(struct machine *machine, int peer, enum move move, struct script *script)
 {
-	bool *all[] = {&wishes.may_switch_tx, &wishes.may_switch_rx, &wishes.hands_over,
-		       &wishes.shut_write,    &wishes.shut_read,     &wishes.closed,
-		       &wishes.shared,	      &wishes.forsakes};
+	bool *all[] = {&requests.may_switch_tx, &requests.may_switch_rx, &requests.hands_over,
+		       &requests.shut_write,	&requests.shut_read,	 &requests.closed,
+		       &requests.forsakes};
 
 	switch (move) {
 	case PEER_TELLS:
@@ -198,7 +198,8 @@ static void make_move(struct machine *machine, int peer, enum move move, struct 
 		break;
 	default:
 		*all[script_number(script, 1) % ARRAY_SIZE(all)] = true;
-		wishes.leave = wishes.hands_over || wishes.forsakes ? REASON_EXEC : REASON_NONE;
+		requests.leave =
+			requests.hands_over || requests.forsakes ? REASON_EXEC : REASON_NONE;
 		break;
 	}
 }
@@ -249,8 +250,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	/* libFuzzer's timer can interrupt a call. */
 	while (!connect_leg(&leg.fd, &peer))
 		;
-	wishes = (struct wishes){0};
-	machine_start(&machine, &scripted.lane, &leg, &wishes);
+	requests = (struct requests){0};
+	machine_start(&machine, &scripted.lane, &leg, &requests);
 	while (script.left && !machine_is_finished(&machine)) {
 		uint64_t choice = script_number(&script, 1);
 
@@ -263,8 +264,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 	leg_reset(peer);
 	while (poll(&(struct pollfd){leg.fd, POLLRDHUP, 0}, 1, -1) < 0)
 		;
-	wishes.closed = true;
-	wishes.shared = false;
+	requests.closed = true;
 	/* A real lane delivers a note in the end, or breaks, and a probe finds a dead peer. */
 	for (int look = 0; look < 4 && !machine_is_finished(&machine); look++) {
 		if (scripted.is_undelivered)

@@ -90,7 +90,8 @@ ssize_t ring_write(struct ring_writer *ring, struct io *io)
 		if (offset + size > ring->touched)
 			ring->touched = offset + size;
 	}
-	io_take(io, ring->bytes + offset, size);
+	if (!io_take(io, ring->bytes + offset, size))
+		return 0;
 	prefetch_for_writing(ring->bytes +
 			     ((offset + size + PREFETCH_DISTANCE) & (ring->size - 1)));
 	atomic_store_explicit(&ring->written, written + size, memory_order_relaxed);
@@ -117,8 +118,8 @@ static size_t copy_piece(const struct ring_reader *ring, uint64_t from, struct i
 
 	if (unlikely(discard))
 		io_skip(io, size);
-	else if (size)
-		io_give(io, ring->bytes + offset, size);
+	else if (size && !io_give(io, ring->bytes + offset, size))
+		return 0;
 	return size;
 }
 

@@ -1,9 +1,10 @@
 /* The lane operations over two rings. */
-#include <stdlib.h>
 #include <sys/mman.h>
 
 #include "base/check.h"
+#include "base/heap.h"
 #include "base/lock.h"
+#include "base/pool.h"
 #include "transport/budget.h"
 #include "transport/shm/shm_region.h"
 #include "wait/epoll.h"
@@ -11,13 +12,13 @@
 #include "wait/spin.h"
 #include "wait/waiter.h"
 
-/*
- * On a lane that serves one short connection after another, these are left to the program's own
- * calls. The first three wake nobody, and the last two only a thread that waits for the lane.
- */
+/* On a lane that serves one short connection after another, these wake nobody. */
 #define SWITCHING_NOTES                                                                            \
 	(LANE_HEARD(LANE_NOTE_READY) | LANE_HEARD(LANE_NOTE_SWITCH) | LANE_HEARD(LANE_NOTE_REACHED))
-#define ROUTINE_NOTES (SWITCHING_NOTES | LANE_HEARD(LANE_NOTE_END) | LANE_HEARD(LANE_NOTE_CLOSED))
+
+/* Under a lease these wake nobody either, since another note follows at once. */
+#define LEADING_NOTES                                                                              \
+	(LANE_HEARD(LANE_NOTE_CLOSED) | LANE_HEARD(LANE_NOTE_FOLLOW) | LANE_HEARD(LANE_NOTE_RESEND))
 #define BETWEEN_CONNECTIONS (LANE_HEARD(LANE_NOTE_CLOSED) | LANE_HEARD(LANE_NOTE_HELLO))
 #define ALL_NOTES (LANE_HEARD(LANE_NOTE_COUNT) - 1)
 /* A ring that has never gone past this is not worth trimming. */
@@ -27,21 +28,21 @@ struct shm_lane {
 	struct lane lane;
 	struct shm_end *own, *peer;
 	enum shm_kind kind;
-	_Atomic uint32_t quiet_news; /* bits of an end's news that are routine */
-	bool is_odd;		     /* the epoch; changed under both of the owner's locks */
-	_Atomic uint32_t news; /* all that this epoch has heard, whatever the peer writes later */
-	_Atomic uint32_t told; /* what our end's news must say */
+	_Atomic bool is_reused; /* it has served another connection; relaxed would do */
+	bool is_odd;		/* the epoch; changed under both of the owner's locks */
+	_Atomic uint32_t news;	/* all that this epoch has heard, whatever the peer writes later */
+	_Atomic uint32_t told;	/* what our end's news must say */
 	_Atomic bool wants_times; /* likewise */
 
-	alignas(RING_ALIGNMENT) struct ring_writer writer;
+	alignas(POOL_ALIGNMENT) struct ring_writer writer;
 	bool asked_for_trim;
 	size_t charged; /* to the memory budget, for the pages that the writer has touched */
 	uint64_t written_at_last_trim;
 
-	alignas(RING_ALIGNMENT) struct ring_reader reader;
+	alignas(POOL_ALIGNMENT) struct ring_reader reader;
 	uint64_t written_at_last_read;
 
-	alignas(RING_ALIGNMENT) struct bell bell;
+	alignas(POOL_ALIGNMENT) struct bell bell;
 	uint32_t announced;	 /* the peer's news at the last ring */
 	struct lock notify_lock; /* guards `announced`, and keeps a ring apart from a change of
 				    owner or epoch */
@@ -86,18 +87,19 @@ static bool peer_wants(struct shm_lane *shm, uint32_t event)
 	return atomic_load_explicit(&shm->peer->wants, memory_order_relaxed) & in_every_way(event);
 }
 
-/* Returns whether it took the doorbell. */
+/* Returns whether it took the doorbell, or found a thread asleep. */
 static bool wake_peer(struct shm_lane *shm, uint32_t event)
 {
 	uint32_t wanted = atomic_fetch_and(&shm->peer->wants, ~in_every_way(event));
+	bool has_woken = false;
 
 	for (int word = 0; word < SHM_WAKE_WORDS; word++)
 		if (wanted & SHM_WORD_WANTS(word, event))
-			wake_word_ring(&shm->peer->wake_words[word]);
+			has_woken |= wake_word_ring(&shm->peer->wake_words[word]);
 	if (wanted & in_every_way(event))
 		spin_note_woken_peer();
 	if (!(wanted & event))
-		return false;
+		return has_woken;
 	/* A ring has every waiter look again, and arm again if it goes back to sleep. */
 	if (wanted & ~event & SHM_WANTS_NEWS)
 		shm->peer->wants &= ~SHM_WANTS_NEWS;
@@ -114,17 +116,19 @@ static void publish(struct shm_lane *shm, uint32_t bits)
 	shm->own->news |= atomic_fetch_or(&shm->told, bits) | bits;
 }
 
-static bool wake_peer_for_news(struct shm_lane *shm)
+static void wake_peer_for_news(struct shm_lane *shm)
 {
-	return peer_wants(shm, SHM_WANTS_NEWS) && wake_peer(shm, SHM_WANTS_NEWS);
+	if (peer_wants(shm, SHM_WANTS_NEWS))
+		wake_peer(shm, SHM_WANTS_NEWS);
 }
 
 /* For news that the peer's process must act on, even if none of its threads is waiting. */
 static void announce(struct shm_lane *shm, uint32_t bits)
 {
 	publish(shm, bits);
-	if (!wake_peer_for_news(shm) && shm->bell.peer.name)
-		bell_ring_peer(&shm->bell);
+	if (shm->bell.peer.name)
+		shm->peer->wants |= SHM_WANTS_NEWS;
+	wake_peer_for_news(shm);
 }
 
 static void abandon(struct lane *lane)
@@ -142,8 +146,7 @@ static void arm(struct shm_lane *shm, uint32_t events)
 	int word = !(events & POLLIN);
 
 	events |= SHM_WANTS_NEWS;
-	if (atomic_load_explicit(&shm->peer->rings_words, memory_order_relaxed) &&
-	    wake_word_offer(&shm->words[word]))
+	if (wake_word_offer(&shm->words[word]))
 		events = SHM_WORD_WANTS(word, events);
 	if ((atomic_load_explicit(&shm->own->wants, memory_order_relaxed) & events) != events)
 		shm->own->wants |= events;
@@ -170,6 +173,7 @@ static ssize_t send_bytes(struct lane *lane, struct io *io)
 {
 	struct shm_lane *shm = shm_of(lane);
 	ssize_t total = 0, size = 0;
+	bool woke_reader = false;
 
 	if (unlikely(atomic_load_explicit(&shm->news, memory_order_relaxed) & LANE_BROKEN))
 		return -EPIPE;
@@ -178,15 +182,16 @@ static ssize_t send_bytes(struct lane *lane, struct io *io)
 	while (io->left && (size = ring_write(&shm->writer, io)) > 0) {
 		total += size;
 		if (peer_wants(shm, POLLIN))
-			wake_peer(shm, POLLIN);
+			woke_reader |= wake_peer(shm, POLLIN);
 	}
+	atomic_store_explicit(&lane->woke_reader, woke_reader, memory_order_relaxed);
 	if (unlikely(shm->writer.touched > shm->charged))
 		charge_touched_pages(shm);
 	if (unlikely(size < 0))
 		abandon(lane);
 	if (total || !io->left)
 		return total;
-	return size < 0 ? -EPIPE : -EAGAIN;
+	return size < 0 ? -EPIPE : io->has_faulted ? -EFAULT : -EAGAIN;
 }
 
 static ssize_t consume(struct shm_lane *shm, struct io *io, bool discard)
@@ -220,7 +225,7 @@ static ssize_t recv_bytes(struct lane *lane, struct io *io, int flags)
 
 	if (unlikely(size < 0))
 		abandon(lane);
-	return size > 0 ? size : -EAGAIN;
+	return size > 0 ? size : io->has_faulted ? -EFAULT : -EAGAIN;
 }
 
 static bool is_writable(const struct ring_writer *ring)
@@ -281,8 +286,19 @@ static uint32_t said(struct shm_lane *shm)
 	return (shm->told >> notes_shift(shm->is_odd) & ALL_NOTES) | news(&shm->lane);
 }
 
-/* A lane that is put by is looked at when it is next needed, unless the peer waits for it now. */
-static void put_by(struct shm_lane *shm)
+/*
+ * The notes that are left to the program's own calls. After CLOSED that is all of them, since the
+ * leg's FIN will wake the peer's process in any case.
+ */
+static uint32_t routine_notes(const struct shm_lane *shm, uint32_t notes)
+{
+	if (!shm->is_reused)
+		return 0;
+	return notes & LANE_HEARD(LANE_NOTE_CLOSED) ? ALL_NOTES : SWITCHING_NOTES;
+}
+
+/* A spare is looked at when it is next needed, unless the peer waits for it now. */
+static void renew_as_spare(struct shm_lane *shm)
 {
 	shm->own->wants = 0;
 	publish(shm, LANE_HEARD(LANE_NOTE_RENEW) << notes_shift(shm->is_odd));
@@ -310,13 +326,12 @@ static void tell(struct lane *lane, enum lane_note note, uint64_t value)
 	}
 	bits <<= notes_shift(shm->is_odd);
 	if (note == LANE_NOTE_RENEW && said(shm) & BETWEEN_CONNECTIONS) {
-		put_by(shm);
-	} else if (bits & shm->quiet_news) {
+		renew_as_spare(shm);
+	} else if (shm->kind == SHM_RECOVERABLE && LANE_HEARD(note) & LEADING_NOTES) {
 		publish(shm, bits);
-		/* A writer may be waiting for its leg to drain. */
-		if (note == LANE_NOTE_REACHED)
-			wake_peer(shm, POLLOUT);
-		else if (!(LANE_HEARD(note) & SWITCHING_NOTES))
+	} else if (LANE_HEARD(note) & routine_notes(shm, said(shm))) {
+		publish(shm, bits);
+		if (!(LANE_HEARD(note) & SWITCHING_NOTES))
 			wake_peer_for_news(shm);
 	} else {
 		announce(shm, bits);
@@ -357,8 +372,7 @@ static void renew(struct lane *lane)
 	struct shm_lane *shm = shm_of(lane);
 
 	lane_drop_unread(lane);
-	shm->quiet_news =
-		said(shm) & BETWEEN_CONNECTIONS ? ROUTINE_NOTES << notes_shift(!shm->is_odd) : 0;
+	shm->is_reused = said(shm) & BETWEEN_CONNECTIONS;
 	lock_acquire(&shm->notify_lock);
 	shm->is_odd = !shm->is_odd;
 	shm->announced = 0;
@@ -419,7 +433,7 @@ static void unmap(struct job *job)
 			return;
 		}
 	munmap(shm->region, shm_region_bytes(shm->writer.size));
-	free(shm);
+	heap_give(shm);
 	service_release();
 }
 
@@ -429,7 +443,7 @@ static void destroy(struct lane *lane)
 	uint32_t last_words =
 		said(shm) & (LANE_HEARD(LANE_NOTE_CLOSED) | LANE_HEARD(LANE_NOTE_RENEW));
 
-	/* After CLOSED, the peer has no more use for the lane either, unless it was put by. */
+	/* After CLOSED, the peer has no more use for the lane either, unless it became a spare. */
 	if (last_words != LANE_HEARD(LANE_NOTE_CLOSED) && !(news(lane) & LANE_BROKEN))
 		announce(shm, SHM_NEWS_BROKEN);
 	bell_close(&shm->bell);
@@ -467,8 +481,10 @@ static void rung(struct bell *bell)
 {
 	struct shm_lane *shm = container_of(bell, struct shm_lane, bell);
 	lock_acquire(&shm->notify_lock);
-	uint32_t now = shm->peer->news & (ALL_NOTES << notes_shift(shm->is_odd) | SHM_NEWS_BROKEN);
-	bool has_news = now & ~shm->quiet_news & ~shm->announced;
+	uint32_t word = shm->peer->news;
+	uint32_t now = (word >> notes_shift(shm->is_odd) & ALL_NOTES) | (word & SHM_NEWS_BROKEN);
+	bool has_news = now & ~routine_notes(shm, now) & ~shm->announced;
+
 	shm->lane.notify(shm->lane.owner, has_news ? LANE_EVENT_NEWS : LANE_EVENT_IO);
 	shm->announced = now;
 	lock_release(&shm->notify_lock);
@@ -487,7 +503,6 @@ static void lay_out(struct shm_lane *shm, size_t ring_bytes, int end)
 	shm->reader.bytes = rings + (end ? 0 : ring_bytes);
 	for (int word = 0; word < SHM_WAKE_WORDS; word++)
 		shm->words[word].futex = &shm->own->wake_words[word];
-	shm->own->rings_words = true;
 	shm->charged = UNTRIMMED_BYTES;
 	shm->writer.size = shm->reader.size = ring_bytes;
 	ring_set_window(&shm->writer, ring_bytes);
@@ -504,23 +519,26 @@ int shm_lane_map(int memfd, enum shm_kind kind, size_t ring_bytes, int end, lane
 		budget_refund_lane(bytes);
 		return -ENOMEM;
 	}
-	void *region = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, memfd, 0);
+	/* Under mlockall(), the kernel would fill all the pages of a mapping that can be used. */
+	void *region = mmap(NULL, bytes, PROT_NONE, MAP_SHARED, memfd, 0);
 	if (region == MAP_FAILED) {
 		budget_refund_lane(bytes);
 		return errno == EAGAIN ? -ENOMEM : -errno;
 	}
+	munlock(region, bytes);
 	madvise(region, bytes, MADV_DONTFORK);
+	madvise(region, bytes, MADV_DONTDUMP);
 
-	struct shm_lane *shm = aligned_alloc(alignof(struct shm_lane), sizeof(*shm));
+	struct shm_lane *shm = heap_take(sizeof(*shm));
 	int error = -ENOMEM;
-	if (shm) {
+	if (shm && !mprotect(region, bytes, PROT_READ | PROT_WRITE)) {
 		*shm = (struct shm_lane){
 			.lane = {&shm_ops, notify, owner}, .kind = kind, .region = region};
 		lay_out(shm, ring_bytes, end);
 		error = bell_open(&shm->bell);
 	}
 	if (error) {
-		free(shm);
+		heap_give(shm);
 		munmap(region, bytes);
 		budget_refund_lane(bytes);
 		return error;

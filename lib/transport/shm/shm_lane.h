@@ -16,16 +16,18 @@
 
 #define SHM_RING_MIN ((size_t)16 * 1024)
 #define SHM_RING_DEFAULT ((size_t)1024 * 1024)
-/* As much as TCP's send buffer grows to. Only a reader that falls behind makes it all resident. */
-#define SHM_RING_RECOVERABLE ((size_t)4 * 1024 * 1024)
+/* A recoverable lane holds only what its reader is about to read. */
+#define SHM_RING_RECOVERABLE ((size_t)512 * 1024)
+
 /* The default for a recoverable lane under a limit on address space. */
 #define SHM_RING_TIGHT ((size_t)256 * 1024)
+
 #define SHM_RING_MAX ((size_t)64 * 1024 * 1024)
 
 /* The version in the greeting, on which both ends must agree. */
 enum shm_kind {
 	SHM_PLAIN = 1,	     /* for rsockets, which have no other path */
-	SHM_RECOVERABLE = 2, /* beside a TCP socket, and only within the budget */
+	SHM_RECOVERABLE = 3, /* beside a TCP socket, and only within the budget */
 };
 
 /* `ring_bytes` is for each direction; 0 means the default, and others are brought into range. */

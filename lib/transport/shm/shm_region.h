@@ -26,9 +26,9 @@ struct shm_end {
 		resend_from[2]; /* the notes' values, by epoch likewise */
 	alignas(RING_ALIGNMENT) _Atomic uint32_t wants;
 	_Atomic uint32_t missed;
-	/* An older end leaves these zero. Relaxed: each flag stands alone, and only turns true. */
+	/* Relaxed: each of these stands alone. */
 	_Atomic uint32_t wake_words[SHM_WAKE_WORDS];
-	_Atomic uint32_t rings_words, wants_times;
+	_Atomic uint32_t unused, wants_times;
 };
 
 /* The region is this header, padded, then the offering end's ring and the accepting end's. */

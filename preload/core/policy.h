@@ -1,0 +1,65 @@
+/* Every constant that decides whether a connection is worth a lane, and how long it keeps one. */
+#pragma once
+
+#include "base/clock.h"
+
+/* A connection is busy after either of the first two, if they take no longer than the third. */
+#define BUSY_BYTES ((uint64_t)64 * 1024)
+#define BUSY_CALLS 32
+#define BUSY_SPAN (32 * SECOND)
+
+/* A connection that is over this soon could not have used its lane. */
+#define BUSY_AGE (2 * MILLISECOND)
+
+/* Where pairing that early has been wasted, it waits until this age. */
+#define YOUTH (250 * MILLISECOND)
+
+/* Calls this large gain only while the lane's memory stays warm: within a pause this long. */
+#define BURST_BYTES ((uint64_t)128 * 1024)
+#define BURST_PAUSE (250 * MILLISECOND)
+
+/* A request and its reply are still one burst, however long a busy host takes over them. */
+#define CALLS_OF_BURST 2
+
+/* After a failure, pairing is tried at these byte counts, and at whole multiples of a period. */
+#define FIRST_RETRY_BYTES 256
+#define RETRY_FACTOR 4
+#define SHORTEST_PERIOD (2 * SECOND)
+#define LONGEST_PERIOD (256 * SECOND)
+#define LONGEST_PERIOD_AFTER_LANE (16 * SECOND)
+
+/* Long enough for the peer to have learnt that its lane is gone. */
+#define PAUSE_AFTER_LANE (100 * MILLISECOND)
+
+/* A lane that waits longer than this for its next lease is not worth its memory. */
+#define IDLE_LIMIT (30 * SECOND)
+
+/* A reader that only polls with recv() has shown that after so many calls in a row found nothing.
+ */
+#define POLLING_READS 16
+
+/* Unread bytes are checked this often. They are stale if none is read between two checks, */
+#define FRESH_PERIOD (20 * MILLISECOND)
+
+/* or if one of them is still there after this many. */
+#define FRESH_CHECKS 8
+
+/* A send that cannot wait gives its reader this long to make room, before it goes on over TCP. */
+#define ROOM_WAIT (500 * MICROSECOND)
+
+/* For this long after a reader has stalled, such a send is refused instead. */
+#define STALL_MEMORY (10 * SECOND)
+
+/*
+ * A lease has paid for its start and its end after any of these. An end by stale bytes may have
+ * kept the program waiting, and so needs STALL_COST times the calls or bytes.
+ */
+#define PAYING_CALLS 100
+#define PAYING_BYTES ((uint64_t)1024 * 1024)
+#define PAYING_TIME (500 * MILLISECOND)
+#define STALL_COST 40
+
+/* After so many in a row that did not pay, TCP is kept for a pause that doubles each time. */
+#define UNPAID_BY_CHANCE 2
+#define FIRST_PAUSE (10 * MILLISECOND)
+#define PAUSE_DOUBLINGS 7

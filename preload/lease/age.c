@@ -1,0 +1,126 @@
+/*
+ * A lane holds only fresh bytes. If they lie unread, the lease leaves and they go onto TCP. So a
+ * reader that we cannot see is delayed and never stuck, and a slow one is the kernel's business.
+ */
+#include "lease/internal.h"
+
+/* Where a writer learns only late what has been read, it acts only when the lane is full. */
+static bool sees_reader(const struct lease *lease)
+{
+	return lease->flow.lane->ops->is_unattended;
+}
+
+static bool has_room(struct lease *lease)
+{
+	struct lane_status status;
+
+	lease->flow.lane->ops->status(lease->flow.lane, POLLOUT, false, &status);
+	return status.writable;
+}
+
+static bool has_waiting_output(struct lease *lease)
+{
+	struct kept kept = machine_kept(&lease->machine);
+
+	if (machine_sends(&lease->machine) == NOWHERE_YET)
+		return lease->flow.lacks_room;
+	if (lease->flow.lacks_room && machine_sends(&lease->machine) == OVER_LANE &&
+	    !has_room(lease))
+		return true;
+	/* A reader that was waiting sees to it from there. */
+	return sees_reader(lease) && kept.from != kept.to && !lease->flow.lane->woke_reader;
+}
+
+bool lease_has_waiting_bytes(struct lease *lease)
+{
+	struct lane_status status;
+
+	if (!machine_is_running(&lease->machine))
+		return false;
+	/* Such a writer does not act for us, so we have to hear of the next arrival. */
+	lease->flow.lane->ops->status(lease->flow.lane, POLLIN, !sees_reader(lease), &status);
+	return status.arrived != status.consumed || has_waiting_output(lease);
+}
+
+/* The queue has been read to `from`, and ends at `to`. */
+static bool is_stale(struct age *age, uint64_t from, uint64_t to, unsigned patience)
+{
+	if (from >= age->mark || from == to) {
+		*age = (struct age){.read_to = from, .mark = to};
+		return false;
+	}
+	age->idle_checks = from == age->read_to ? age->idle_checks + 1 : 0;
+	age->read_to = from;
+	return age->idle_checks >= patience || ++age->checks >= patience * FRESH_CHECKS;
+}
+
+static bool has_stale_input(struct lease *lease)
+{
+	struct lane_status status;
+	uint64_t on_leg = lease->terms.leg->received;
+
+	lease->flow.lane->ops->status(lease->flow.lane, 0, false, &status);
+	return is_stale(&lease->unread_age, on_leg + status.consumed, on_leg + status.arrived, 1);
+}
+
+static bool has_stale_output(struct lease *lease)
+{
+	const struct leg *leg = lease->terms.leg;
+	struct kept kept = machine_kept(&lease->machine);
+	unsigned patience = sees_reader(lease) ? 1 : FRESH_CHECKS;
+
+	if (!has_waiting_output(lease))
+		return is_stale(&lease->kept_age, kept.to, kept.to, patience);
+	if (machine_sends(&lease->machine) != NOWHERE_YET)
+		return is_stale(&lease->kept_age, kept.from, kept.to, patience);
+	/* The writer waits for its leg to drain, of which it may not be told. */
+	service_post(lease->terms.job);
+	return is_stale(&lease->backlog_age, leg->sent - leg_unacknowledged(leg->fd), leg->sent,
+			patience);
+}
+
+void lease_check_age(struct lease *lease)
+{
+	if (!machine_is_running(&lease->machine) || lease->own_reason ||
+	    !(has_stale_input(lease) || has_stale_output(lease)))
+		return;
+	lease->own_reason = REASON_STALLED;
+	service_post(lease->terms.job);
+}
+
+/* The call has filled the lane by itself, and the kernel would have taken more. */
+static bool is_large_call(const struct lease *lease, int flags)
+{
+	struct kept kept = machine_kept(&lease->machine);
+
+	return flags & IO_KEEP_ERROR && 2 * lease->call_bytes >= kept.to - kept.from &&
+	       lease->call_bytes < leg_send_buffer(lease->terms.leg->fd);
+}
+
+/*
+ * On one host, programs count on TCP taking megabytes in one go. Between hosts it takes them only
+ * over several round trips, and so may we. A connection that keeps stalling is refused as well.
+ */
+bool lease_finds_room(struct lease *lease, int flags)
+{
+	struct lane *lane = lease->flow.lane;
+
+	if (!sees_reader(lease) || machine_sends(&lease->machine) != OVER_LANE)
+		return false;
+
+	uint64_t stalled_at = lease->terms.stalled_at;
+	bool may_leave = !stalled_at || !clock_until(stalled_at + STALL_MEMORY);
+
+	if (!is_large_call(lease, flags) && !(may_leave && lane->ops->is_unattended(lane)))
+		return false;
+	for (uint64_t deadline = clock_after(ROOM_WAIT); clock_until(deadline);) {
+		sys_call(SYS_sched_yield);
+		if (has_room(lease))
+			return true;
+	}
+	if (may_leave) {
+		lease->own_reason = REASON_STALLED;
+		lease_advance(lease);
+	}
+	return may_leave;
+}

@@ -1,0 +1,182 @@
+/*
+ * The timer behind the rule that a lane holds only fresh bytes (lease/age.c). It runs for the
+ * streams on a list: those whose lanes hold bytes that no waiting reader has been woken for.
+ *
+ * With sparse traffic the program's own calls start and stop the timer, so it never fires. With
+ * more, that would cost more than letting it run: the process is then busy, and a stream with
+ * traffic is steady. It stays on the list, and its calls pay one test.
+ */
+#include <sys/epoll.h>
+#include <sys/timerfd.h>
+
+#include "base/own_fd.h"
+#include "stream/internal.h"
+
+/* A process is busy from so many starts of the timer in a period, while one has so many calls. */
+#define STARTS_WHEN_BUSY 8
+#define CALLS_WHEN_BUSY 16
+
+static struct aging {
+	struct lock lock; /* guards the rest and the links; only the service's is taken under it */
+	struct list streams;
+	struct job job; /* its function is set while `timer` is open */
+	int timer;
+	bool is_running, is_checking;
+	_Atomic bool is_busy; /* a hint outside the lock */
+	unsigned starts;
+	uint64_t counted_since;
+} aging;
+
+static void set_timer(bool runs)
+{
+	struct itimerspec timer = {.it_value = clock_to_timespec(runs ? FRESH_PERIOD : 0)};
+
+	aging.is_running = !sys_call(SYS_timerfd_settime, aging.timer, 0, &timer, NULL) && runs;
+}
+
+static void start_timer(void)
+{
+	uint64_t now = clock_now();
+
+	if (now - aging.counted_since > FRESH_PERIOD) {
+		aging.counted_since = now;
+		aging.starts = 0;
+	}
+	aging.is_busy = ++aging.starts >= STARTS_WHEN_BUSY;
+	set_timer(true);
+}
+
+void freshness_watch(struct stream *stream)
+{
+	lock_acquire(&aging.lock);
+	if (!stream->freshness.link.list)
+		list_append(&aging.streams, &stream->freshness.link);
+	if (!aging.is_running)
+		start_timer();
+	stream->freshness.is_listed = true;
+	stream->freshness.is_steady = aging.is_busy;
+	lock_release(&aging.lock);
+}
+
+void freshness_unwatch(struct stream *stream)
+{
+	lock_acquire(&aging.lock);
+	list_remove(&stream->freshness.link);
+	stream->freshness.is_listed = stream->freshness.is_steady = false;
+	if (aging.is_running && !aging.is_checking && !aging.streams.first)
+		set_timer(false);
+	lock_release(&aging.lock);
+}
+
+static bool has_waiting_bytes(const struct stream *stream)
+{
+	return stream->lease && lease_has_waiting_bytes(stream->lease);
+}
+
+/* Bytes that come just before it is off the list are found by the second look. */
+void freshness_review(struct stream *stream)
+{
+	if (!has_waiting_bytes(stream)) {
+		if (!stream->freshness.is_listed || aging.is_busy)
+			return;
+		freshness_unwatch(stream);
+		if (!has_waiting_bytes(stream))
+			return;
+	}
+	if (!stream->freshness.is_listed || aging.is_busy)
+		freshness_watch(stream);
+}
+
+/* Returns how many calls it has had since the last check. */
+static uint64_t check(struct stream *stream, uint64_t now)
+{
+	struct freshness *freshness = &stream->freshness;
+
+	stream_lock(stream);
+
+	uint64_t sends = stream->lane_calls.sends - freshness->calls.sends;
+	uint64_t receives = stream->lane_calls.receives - freshness->calls.receives;
+
+	freshness->calls = stream->lane_calls;
+	if (sends && freshness->is_steady)
+		freshness->moved_at[SENDING] = now;
+	if (receives && freshness->is_steady)
+		freshness->moved_at[RECEIVING] = now;
+	if (stream->lease)
+		lease_check_age(stream->lease);
+	freshness_unwatch(stream);
+	if (has_waiting_bytes(stream) || (aging.is_busy && sends + receives))
+		freshness_watch(stream);
+	stream_unlock(stream);
+	return sends + receives;
+}
+
+/* Only our thread frees a stream that has a lane, so one that was listed stays valid. */
+static void check_all(struct job *job)
+{
+	uint64_t now = clock_now(), calls = 0;
+	struct stream *stream;
+
+	(void)job;
+	lock_acquire(&aging.lock);
+	aging.is_checking = aging.is_running = true;
+	while ((stream = list_first(&aging.streams, struct stream, freshness.link)) &&
+	       stream->freshness.checked_at != now) {
+		stream->freshness.checked_at = now;
+		lock_release(&aging.lock);
+		calls += check(stream, now);
+		lock_acquire(&aging.lock);
+	}
+	aging.is_checking = aging.is_running = false;
+	aging.is_busy = calls >= CALLS_WHEN_BUSY;
+	if (aging.streams.first)
+		set_timer(true);
+	lock_release(&aging.lock);
+}
+
+static void close_timer(struct job *job)
+{
+	(void)job;
+	lock_acquire(&aging.lock);
+	service_cancel(&aging.job);
+	own_fd_close(aging.timer);
+	aging.job.run = NULL;
+	aging.is_running = false;
+	lock_release(&aging.lock);
+}
+
+static int open_timer(void)
+{
+	static struct job cleanup = {.run = close_timer};
+	int timer = own_fd((int)sys_call(SYS_timerfd_create, CLOCK_MONOTONIC, TFD_CLOEXEC));
+
+	if (timer < 0)
+		return timer;
+
+	/* Each expiry is an edge, so the timer is never read. */
+	int error = service_watch_new(timer, EPOLLIN | EPOLLET, &aging.job);
+
+	if (error) {
+		own_fd_close(timer);
+		return error;
+	}
+	aging.timer = timer;
+	aging.job.run = check_all;
+	service_on_stop(&cleanup);
+	return 0;
+}
+
+int freshness_prepare(void)
+{
+	lock_acquire(&aging.lock);
+
+	int error = aging.job.run ? 0 : open_timer();
+
+	lock_release(&aging.lock);
+	return error;
+}
+
+void freshness_forget_in_child(void)
+{
+	aging = (struct aging){0};
+}

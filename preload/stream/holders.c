@@ -1,0 +1,293 @@
+/*
+ * Other processes that hold a stream's socket. They know only the leg, and must be able to use it
+ * while we are stopped or dead. So a fork or a spawn first moves the connection to TCP, where it
+ * stays until every other holder is known to have let go:
+ *
+ * - Forked processes keep a count in shared memory, from which each takes itself as it closes.
+ * - One that is killed, or runs another program, leaves the count too high. /proc then decides.
+ * - One that passes the socket on marks it, for good.
+ */
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include "base/fork.h"
+#include "base/pool.h"
+#include "core/process.h"
+#include "stream/internal.h"
+#include "wait/descriptor.h"
+
+/* They are looked for again after this part of the time that they have had the socket. */
+#define PAUSE_SHARE 4
+#define SHORTEST_PAUSE (2 * MILLISECOND)
+#define LONGEST_PAUSE (2 * SECOND)
+
+/* The mark is a value of TCP_SYNCNT, which every holder can read and a connection never uses. */
+#define PASSED_MARK 127
+
+/* This process's view of the counts that one fork made. Its references keep the mapping. */
+struct count_block {
+	_Atomic size_t references;
+	_Atomic int *counts; /* sequentially consistent, though each stands alone */
+	size_t used, capacity;
+};
+
+static struct pool block_pool = {.size = sizeof(struct count_block)};
+
+/* Under way. Sequentially consistent: a lease that begins sees it, or is seen by the fork. */
+static _Atomic unsigned forks;
+
+/* These are used only between the steps of a fork, which the service's lock keeps apart. */
+static struct count_block *new_block;
+static size_t uncounted;
+static unsigned fork_number;
+
+void holders_add(struct stream *stream, const struct suspects *suspects, enum reason reason)
+{
+	struct holders *holders = &stream->holders;
+
+	if (!holders->reason) {
+		holders->suspects = *suspects;
+		holders->reason = reason;
+	}
+	holders->has_uncounted |= reason != REASON_SHARED;
+	suspects_merge(&holders->suspects, suspects);
+	schedule_pause(stream, SHORTEST_PAUSE);
+	fallback_leave(stream, reason, true);
+}
+
+static void put_block(struct count_block *block)
+{
+	if (!block || --block->references)
+		return;
+	munmap(block->counts, block->capacity * sizeof(*block->counts));
+	pool_give(&block_pool, block);
+}
+
+void holders_forget(struct stream *stream)
+{
+	put_block(stream->holders.block);
+	stream->holders = (struct holders){0};
+}
+
+void holders_let_go(struct stream *stream)
+{
+	struct holders *holders = &stream->holders;
+
+	/* Whatever we have started, or passed the socket to, takes our place. */
+	if (holders->count && !holders->has_uncounted && !stream->fallback.for_good)
+		--*holders->count;
+	holders->count = NULL;
+}
+
+void holders_mark_passed(int fd)
+{
+	struct stat file;
+
+	if (!process_is_released() && fstat(fd, &file) == 0 && S_ISSOCK(file.st_mode) &&
+	    process_may_follow())
+		sys_set_int_option(fd, IPPROTO_TCP, TCP_SYNCNT, PASSED_MARK);
+}
+
+static bool are_counted_out(const struct stream *stream)
+{
+	const struct holders *holders = &stream->holders;
+
+	return holders->count && *holders->count == 1 && !holders->has_uncounted &&
+	       !spawn_is_under_way();
+}
+
+void holders_look(struct stream *stream)
+{
+	struct holders *holders = &stream->holders;
+	const struct suspects suspects = holders->suspects;
+
+	if (holders->reason && !are_counted_out(stream)) {
+		uint64_t inode = stream_inode(stream);
+
+		stream_unlock(stream);
+		bool may_hold = suspects_may_hold(&suspects, inode);
+		stream_lock(stream);
+		if (may_hold || holders->suspects.latest != suspects.latest) {
+			uint64_t pause = (clock_now() - holders->suspects.latest) / PAUSE_SHARE;
+
+			schedule_pause(stream, size_min(SHORTEST_PAUSE + pause, LONGEST_PAUSE));
+			return;
+		}
+	}
+	if (!holders->reason)
+		return;
+	holders_forget(stream);
+	stream->leg.sent_is_stale = stream->leg.received_is_stale = true;
+	if (sys_get_int_option(stream->leg.fd, IPPROTO_TCP, TCP_SYNCNT) == PASSED_MARK)
+		fallback_for_good(stream, REASON_PASSED);
+}
+
+/* Forking. */
+
+static void add_fork(struct stream *stream, const struct suspects *spawns, pid_t forker)
+{
+	struct suspects suspects = *spawns;
+
+	suspects.forker = forker;
+	if (stream->stage != STAGE_PINNED)
+		holders_add(stream, &suspects, REASON_SHARED);
+}
+
+static void ask_for_fork(struct stream *stream, enum reason reason)
+{
+	const struct suspects spawns = suspects_of_spawns();
+
+	(void)reason;
+	stream_lock(stream);
+	add_fork(stream, &spawns, fork_memory_owner());
+	stream_unlock(stream);
+}
+
+static bool has_lane(struct stream *stream, int fd)
+{
+	(void)fd;
+	return stream_has_lane(stream);
+}
+
+bool fork_is_under_way(void)
+{
+	return forks;
+}
+
+static void end_fork(void)
+{
+	forks--;
+	spawn_end();
+}
+
+static void hand_over_for_fork(void)
+{
+	forks++;
+	spawn_begin();
+	streams_release(has_lane, ask_for_fork, stream_await_hand_over, REASON_SHARED);
+}
+
+static struct count_block *make_block(size_t capacity)
+{
+	struct count_block *block = capacity ? pool_take(&block_pool) : NULL;
+
+	if (!block)
+		return NULL;
+	block->counts = mmap(NULL, capacity * sizeof(*block->counts), PROT_READ | PROT_WRITE,
+			     MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	if (block->counts == MAP_FAILED) {
+		pool_give(&block_pool, block);
+		return NULL;
+	}
+	block->references = 1;
+	block->capacity = capacity;
+	return block;
+}
+
+static void tally(struct endpoint *endpoint, int fd)
+{
+	const struct stream *stream = stream_of(endpoint);
+
+	(void)fd;
+	uncounted += stream && stream->stage != STAGE_PINNED && !stream->holders.count;
+}
+
+/* With both locks. False for one that has been met under another descriptor. */
+static bool is_new_to_fork(struct stream *stream)
+{
+	bool is_new = stream->fork_number != fork_number;
+
+	stream->fork_number = fork_number;
+	return is_new && stream->stage != STAGE_PINNED;
+}
+
+static void count_child(struct endpoint *endpoint, int fd)
+{
+	struct stream *stream = stream_of(endpoint);
+	const struct suspects spawns = suspects_of_spawns();
+
+	(void)fd;
+	if (!stream)
+		return;
+	stream_lock(stream);
+	if (is_new_to_fork(stream)) {
+		struct holders *holders = &stream->holders;
+
+		add_fork(stream, &spawns, fork_memory_owner());
+		if (!holders->block && new_block && new_block->used < new_block->capacity) {
+			holders->block = new_block;
+			holders->block->references++;
+			holders->count = &new_block->counts[new_block->used++];
+			*holders->count = 1;
+		}
+		if (holders->count)
+			++*holders->count;
+		else
+			holders->has_uncounted = true;
+	}
+	stream_unlock(stream);
+}
+
+/* For the streams that another thread makes between the count and the fork itself. */
+static struct suspects this_fork;
+
+static void count_children(void)
+{
+	int saved_errno = errno;
+
+	fork_number++;
+	this_fork = suspects_of_spawns();
+	this_fork.forker = fork_memory_owner();
+	uncounted = 0;
+	descriptor_visit(tally);
+	new_block = make_block(uncounted);
+	descriptor_visit(count_child);
+	put_block(new_block);
+	errno = saved_errno;
+}
+
+static void note_latecomer(struct endpoint *endpoint, int fd)
+{
+	struct stream *stream = stream_of(endpoint);
+
+	(void)fd;
+	if (!stream || stream->fork_number == fork_number)
+		return;
+	stream_lock(stream);
+	if (is_new_to_fork(stream)) {
+		add_fork(stream, &this_fork, this_fork.forker);
+		stream->holders.has_uncounted = true;
+	}
+	stream_unlock(stream);
+}
+
+static void finish_in_parent(void)
+{
+	descriptor_visit(note_latecomer);
+}
+
+static void restart_stream(struct endpoint *endpoint, int fd)
+{
+	if (stream_of(endpoint))
+		stream_restart_in_child(stream_of(endpoint), fd);
+	note_latecomer(endpoint, fd);
+}
+
+static void finish_in_child(void)
+{
+	forks = 0;
+	closing_forget_in_child();
+	freshness_forget_in_child();
+	descriptor_visit(restart_stream);
+}
+
+__attribute__((constructor)) static void register_fork_hooks(void)
+{
+	static const struct fork_hooks leases = {hand_over_for_fork, end_fork, NULL};
+	static const struct fork_hooks counts = {count_children, finish_in_parent, finish_in_child};
+
+	fork_register(FORK_HAND_OVER, &leases);
+	fork_register(FORK_STREAMS, &counts);
+}
