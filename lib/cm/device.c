@@ -21,7 +21,6 @@
 static struct lock devices_lock;
 static struct list devices;
 static _Atomic bool saw_iwarp; /* publishes nothing but itself */
-static unsigned lists_held;    /* by the program, from rdma_get_devices() */
 
 /* libibverbs has cancellation points, which would leave the lock held. */
 static int lock_devices(void)
@@ -108,10 +107,16 @@ static int open_device(struct ibv_device *source, struct cm_device **opened)
 	return 0;
 }
 
-static int find_or_open(struct ibv_device *source, struct cm_device **found)
+/* The kernel refuses some commands on an inherited context, so rsockets open one of their own. */
+static bool may_serve(const struct cm_device *device, bool for_program)
+{
+	return !device->removed && (for_program || !device->inherited);
+}
+
+static int find_or_open(struct ibv_device *source, bool for_program, struct cm_device **found)
 {
 	list_each(device, &devices, struct cm_device, link) {
-		if (device->verbs->device == source && !device->removed) {
+		if (device->verbs->device == source && may_serve(device, for_program)) {
 			*found = device;
 			return 0;
 		}
@@ -198,19 +203,19 @@ static bool is_named(const struct cm_device *device, __be64 guid, uint32_t index
 {
 	struct ibv_device_attr unused;
 
-	if (device->removed || device->guid != guid || !may_be_same_index(device->index, index))
+	if (device->guid != guid || !may_be_same_index(device->index, index))
 		return false;
 	return (device->index == index && index != CM_NO_INDEX) ||
 	       !ibv_query_device(device->verbs, &unused);
 }
 
-static int find_named(__be64 guid, uint32_t index, struct cm_device **found)
+static int find_named(__be64 guid, uint32_t index, bool for_program, struct cm_device **found)
 {
 	int error = -ENODEV;
 	int count;
 
 	list_each(device, &devices, struct cm_device, link) {
-		if (is_named(device, guid, index)) {
+		if (may_serve(device, for_program) && is_named(device, guid, index)) {
 			*found = device;
 			return 0;
 		}
@@ -219,21 +224,22 @@ static int find_named(__be64 guid, uint32_t index, struct cm_device **found)
 	for (int at = 0; at < count && error; at++)
 		if (ibv_get_device_guid(present[at]) == guid &&
 		    may_be_same_index((uint32_t)ibv_get_device_index(present[at]), index))
-			error = find_or_open(present[at], found);
+			error = find_or_open(present[at], for_program, found);
 	end_scan(present);
 	return error;
 }
 
-int cm_device_hold(__be64 guid, uint32_t index, struct cm_device **held)
+int cm_device_hold(__be64 guid, uint32_t index, bool for_program, struct cm_device **held)
 {
 	struct cm_device *device = NULL;
 	int cancel_state = lock_devices();
-	int error = find_named(guid, index, &device);
+	int error = find_named(guid, index, for_program, &device);
 
 	if (device && !device->pd)
 		device->pd = fresh_errno(ibv_alloc_pd(device->verbs));
 	if (device && device->pd) {
 		device->holds++;
+		device->is_known_to_program |= for_program;
 		*held = device;
 	} else if (device) {
 		error = cm_last_error();
@@ -302,14 +308,14 @@ struct ibv_context **rdma_get_devices(int *num_devices)
 	for (int at = 0; list && at < count; at++) {
 		struct cm_device *device = NULL;
 
-		error = find_or_open(present[at], &device);
+		error = find_or_open(present[at], true, &device);
 		if (device) {
 			device->holds++;
+			device->is_known_to_program = true;
 			list[usable++] = device->verbs;
 		}
 	}
 	end_scan(present);
-	lists_held += usable > 0;
 	unlock_devices(cancel_state);
 	if (num_devices)
 		*num_devices = usable;
@@ -328,7 +334,6 @@ void rdma_free_devices(struct ibv_context **list)
 		list_each(device, &devices, struct cm_device, link)
 			if (device->verbs == *verbs)
 				release_locked(device);
-	lists_held -= list && lists_held;
 	unlock_devices(cancel_state);
 	free(list);
 }
@@ -346,8 +351,8 @@ static void after_fork(void)
 }
 
 /*
- * The kernel refuses some commands on an inherited context, so the child opens its own, unless the
- * program has a list to compare them with. Closing the old ones would unmap and close by numbers
+ * The program may have made a domain or a queue on a context that it has seen, so the child's ids
+ * must get the same one. The others are forgotten: closing them would unmap and close by numbers
  * that are no longer theirs.
  */
 static void after_fork_in_child(void)
@@ -356,7 +361,7 @@ static void after_fork_in_child(void)
 
 	list_each(device, &devices, struct cm_device, link) {
 		device->inherited = true;
-		if (own_fd_claims_devices || !lists_held) {
+		if (!device->is_known_to_program) {
 			list_remove(&device->link);
 			list_append(&forgotten, &device->link);
 		}

@@ -22,14 +22,15 @@ struct cm_device {
 	struct ibv_xrcd *xrcd;
 	unsigned holds;
 	bool removed;
-	bool inherited; /* through fork(): its domains are the parent's */
+	bool is_known_to_program; /* through an id or a list, now or earlier */
+	bool inherited;		  /* through fork(): its domains are the parent's */
 };
 
 /* 0 if there is a device. Else -ENODEV, or -ENOMEM if too little memory may be locked. */
 int cm_check_devices(void);
 
 /* Finds and holds the device that the kernel names. It then has its default domain. */
-int cm_device_hold(__be64 guid, uint32_t index, struct cm_device **held);
+int cm_device_hold(__be64 guid, uint32_t index, bool for_program, struct cm_device **held);
 void cm_device_release(struct cm_device *device);
 
 /* A device of the same name that appears later is another. */

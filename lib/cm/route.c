@@ -2,6 +2,7 @@
 #include <infiniband/ib.h>
 #include <stdlib.h>
 
+#include "base/own_fd.h"
 #include "cm/acm.h"
 #include "cm/id.h"
 
@@ -60,7 +61,8 @@ static int tie_to_device(struct cm_id *id, __be64 guid, uint32_t index, uint8_t 
 {
 	if (id->device || !port)
 		return 0;
-	int error = cm_device_hold(guid, index, &id->device);
+	/* The channels that lanes and rsockets use have descriptors of our own. */
+	int error = cm_device_hold(guid, index, !own_fd_is(id->public.channel->fd), &id->device);
 	if (error)
 		return error;
 	id->public.verbs = id->device->verbs;

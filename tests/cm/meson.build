@@ -12,9 +12,16 @@ foreach name, suites : {
   test('cm-' + name.replace('_', '-'), program, suite: suites, timeout: 300, is_parallel: name != 'devices')
 endforeach
 
+# Without a run path, so that the test chooses the library.
+cm_daemon = executable('test_daemon', 'test_daemon.c',
+  include_directories: public_includes,
+  link_args: librdmacm.full_path(),
+  link_depends: librdmacm,
+  dependencies: [test_support, ibverbs])
+
 foreach name, how : {'programs': ['Connections', []], 'roce-programs': ['BeyondIwarp', ['roce']]}
   test('cm-' + name, python, args: [files('test_programs.py'), how[0]], env: test_env,
-    depends: librdmacm, suite: ['two-hosts'] + how[1], timeout: 600)
+    depends: [librdmacm, cm_daemon], suite: ['two-hosts'] + how[1], timeout: 600)
 endforeach
 
 # The stand-ins come first on the link line, so the real node and libibverbs are left out.

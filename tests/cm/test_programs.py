@@ -5,13 +5,16 @@ import unittest
 
 from support.hosts import LOCAL, PEER
 from support.interop import (
+    OURS,
     PAIRINGS,
+    SYSTEM,
     finish_on,
     library_env,
     loaded_library,
     run_pair,
     wait_for_listener,
 )
+from support.product import build_path
 
 HERE = os.environ["TEST_RDMA_ADDRESS"]
 THERE = os.environ["TEST_PEER_ADDRESS"]
@@ -36,6 +39,15 @@ class Connections(Programs):
     def test_rping(self) -> None:
         options = "-p 7101 -C 3 -v -V"
         self.check(f"rping -s {options}", f"rping -c -a {THERE} {options}", 7101, "rdma-ping-2")
+
+    def test_a_daemon_keeps_what_it_made_before_it_forked(self) -> None:
+        for library in (SYSTEM, OURS):
+            env = library_env(library) | {"ASAN_OPTIONS": "detect_leaks=0"}
+            with (
+                self.subTest(library),
+                LOCAL.start([build_path("tests/cm/test_daemon")], env) as daemon,
+            ):
+                finish_on(library, daemon)
 
     def test_ucmatose_with_migration(self) -> None:
         options = "-p 7103 -c 3 -C 4 -t 32 -a 14 -m"

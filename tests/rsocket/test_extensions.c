@@ -205,6 +205,23 @@ START_TEST(a_child_cannot_use_or_harm_what_it_inherits)
 	client_of(name_of(listener));
 }
 
+/* Software devices do not send on an inherited context, which the program's own ids must keep. */
+START_TEST(a_child_sends_though_its_parent_had_listed_the_devices)
+{
+	rdma_free_devices(rdma_get_devices(NULL));
+
+	pid_t child = fork();
+	if (!child) {
+		struct pair pair = connected_pair();
+
+		is_child = true;
+		send_text(pair.client, "anew");
+		expect_text(pair.server, "anew");
+		exit(0);
+	}
+	expect_exit(child, 0);
+}
+
 static int count_descriptors(void)
 {
 	DIR *folder = opendir("/proc/self/fd");
@@ -377,6 +394,7 @@ void add_extension_tests(Suite *suite)
 	tcase_add_test(tests, sizes_are_capped_and_then_fixed);
 	tcase_add_test(tests, a_killed_peer_resets_after_what_arrived);
 	tcase_add_test(tests, a_child_cannot_use_or_harm_what_it_inherits);
+	tcase_add_test(tests, a_child_sends_though_its_parent_had_listed_the_devices);
 	tcase_add_test(tests, closing_leaves_no_descriptor);
 	tcase_add_test(tests, a_connection_takes_one_descriptor);
 	tcase_add_loop_test(tests, settings_outlast_a_change_of_descriptors, 0, 2);
