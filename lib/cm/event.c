@@ -121,15 +121,15 @@ static void handle_written(struct rdma_cm_event *event, const struct ucma_abi_ev
 
 static bool handle_carrier(struct cm_event *event)
 {
-	struct cm_note note;
+	struct cm_own_event own;
 
-	event->counted = cm_note_receive(event->counted, &note);
+	event->counted = cm_own_event_receive(event->counted, &own);
 	if (!event->counted)
 		return false;
 	event->public.id = &event->counted->public;
-	event->public.event = note.type;
-	event->public.status = note.status;
-	event->public.param.arg = note.arg;
+	event->public.event = own.type;
+	event->public.status = own.status;
+	event->public.param.arg = own.arg;
 	return true;
 }
 

@@ -164,7 +164,7 @@ int rdma_destroy_id(struct rdma_cm_id *id)
 {
 	if (!id)
 		return with_errno(-EINVAL);
-	cm_notes_cancel(cm_id_of(id));
+	cm_own_events_cancel(cm_id_of(id));
 	return with_errno(cm_id_destroy(cm_id_of(id)));
 }
 
@@ -198,7 +198,7 @@ static int migrate(struct cm_id *id, struct rdma_event_channel *channel)
 		return error;
 	}
 	id->synchronous = synchronous;
-	cm_notes_move(id);
+	cm_own_events_move(id);
 	cm_drop_event(id);
 	cm_await_acknowledgements(&id->acknowledged, events);
 	rdma_destroy_event_channel(owned);

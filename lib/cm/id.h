@@ -21,7 +21,7 @@
 extern struct lock cm_ids_lock;
 
 /* An event of our own making. */
-struct cm_note {
+struct cm_own_event {
 	enum rdma_cm_event_type type;
 	int status;
 	uint64_t arg;
@@ -60,9 +60,9 @@ struct cm_id {
 	bool resolving; /* from rdma_resolve_addrinfo() until failure or collection */
 	struct rdma_addrinfo *resolved;
 
-	/* For a carrier; see note.c. */
+	/* For a carrier; see own_event.c. */
 	bool is_carrier;
-	struct cm_note note;
+	struct cm_own_event own;
 	struct cm_id *owner; /* cm_ids_lock */
 	struct link link;    /* cm_ids_lock */
 };
@@ -157,14 +157,14 @@ void cm_group_acknowledge(struct cm_group *group);
 void cm_groups_detach(struct cm_id *id); /* under id->qp_lock */
 void cm_groups_free(struct cm_id *id);
 
-/* note.c */
+/* own_event.c */
 
-int cm_note_post(struct cm_id *id, struct cm_note note);
+int cm_own_event_post(struct cm_id *id, struct cm_own_event own);
 
-/* Handles a carrier's event. Returns whose note it was, or NULL if there is nothing to report. */
-struct cm_id *cm_note_receive(struct cm_id *carrier, struct cm_note *note);
-void cm_notes_move(struct cm_id *id);
-void cm_notes_cancel(struct cm_id *id);
+/* Handles a carrier's event. Returns whose event it carried, or NULL if there is nothing to report. */
+struct cm_id *cm_own_event_receive(struct cm_id *carrier, struct cm_own_event *own);
+void cm_own_events_move(struct cm_id *id);
+void cm_own_events_cancel(struct cm_id *id);
 
 /* lookup.c */
 

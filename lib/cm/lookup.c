@@ -77,7 +77,8 @@ static int look_up_name(struct cm_id *id, const char *node, const char *service,
 	if (code)
 		return error_of_lookup(code);
 	set_result(id, result);
-	return cm_note_post(id, (struct cm_note){.type = RDMA_CM_EVENT_ADDRINFO_RESOLVED});
+	return cm_own_event_post(id,
+				 (struct cm_own_event){.type = RDMA_CM_EVENT_ADDRINFO_RESOLVED});
 }
 
 static int describe_service(const char *service, struct ucma_abi_ib_service *to)

@@ -10,7 +10,7 @@ lib_sources += files(
   'lookup.c',
   'multicast.c',
   'node.c',
-  'note.c',
+  'own_event.c',
   'qp.c',
   'route.c',
 )

@@ -4,26 +4,19 @@
 /* A port that is free locally may be taken in the connection manager. */
 #define EPHEMERAL_ATTEMPTS 16
 
-struct bind_call {
-	struct rsocket *rsocket;
-	union name name;
-	struct bind_options options;
-};
-
-struct bind_options rsocket_bind_options(const struct rsocket *rsocket, int fd)
+static struct rsocket_options options_of(struct rsocket *rsocket)
 {
-	return (struct bind_options){
-		.v6_only = rsocket->family == AF_INET6 &&
-			   sys_get_int_option(fd, IPPROTO_IPV6, IPV6_V6ONLY) > 0,
-		.reuses_address = sys_get_int_option(fd, SOL_SOCKET, SO_REUSEADDR) > 0,
-	};
+	lock_acquire(&rsocket->send_lock);
+	struct rsocket_options options = rsocket->options;
+	lock_release(&rsocket->send_lock);
+	return options;
 }
 
-int rsocket_bind_id(struct rsocket *rsocket, const union name *name, struct bind_options options)
+int rsocket_bind_id(struct rsocket *rsocket, const union name *name, bool reuses_address)
 {
 	union name address = name_for_cm(name);
-	int one_family = address.any.sa_family == AF_INET || options.v6_only;
-	int reuses = options.reuses_address;
+	int one_family = address.any.sa_family == AF_INET || options_of(rsocket).v6_only;
+	int reuses = reuses_address;
 	int error = verbs_id_open(&rsocket->id, RDMA_PS_TCP, rsocket_on_listener_event);
 
 	if (error)
@@ -42,7 +35,7 @@ int rsocket_bind_id(struct rsocket *rsocket, const union name *name, struct bind
 	return error;
 }
 
-static int bind_ip(struct rsocket *rsocket, union name *name, struct bind_options options)
+static int bind_ip(struct rsocket *rsocket, union name *name, struct rsocket_options options)
 {
 	enum rsocket_via via = rsocket->settings.via;
 	struct local_port port = {.address = name_to_address(name)};
@@ -61,7 +54,7 @@ static int bind_ip(struct rsocket *rsocket, union name *name, struct bind_option
 	union name bound = name_of_address(&port.address, rsocket->family);
 	/* The connection manager takes a loopback address for the wildcard, open to everyone. */
 	if (via != RSOCKET_VIA_SHM && !address_is_loopback(&port.address))
-		error = rsocket_bind_id(rsocket, &bound, options);
+		error = rsocket_bind_id(rsocket, &bound, options.reuses_address);
 	else if (via == RSOCKET_VIA_VERBS)
 		error = -ENODEV;
 	if (error == -EADDRINUSE || (error && via == RSOCKET_VIA_VERBS)) {
@@ -72,55 +65,45 @@ static int bind_ip(struct rsocket *rsocket, union name *name, struct bind_option
 	return 0;
 }
 
-static int bind_name(struct rsocket *rsocket, union name *name, struct bind_options options)
+int rsocket_claim_port(struct rsocket *rsocket, union name name)
 {
+	struct rsocket_options options = options_of(rsocket);
 	int error;
 
 	if (rsocket->family == AF_IB) {
-		error = rsocket_bind_id(rsocket, name, options);
+		error = rsocket_bind_id(rsocket, &name, options.reuses_address);
 		if (!error)
-			*name = name_from_cm(rdma_get_local_addr(rsocket->id.cm), AF_IB);
-		return error;
+			name = name_from_cm(rdma_get_local_addr(rsocket->id.cm), AF_IB);
+	} else {
+		int attempts = name_to_address(&name).port ? 1 : EPHEMERAL_ATTEMPTS;
+
+		do
+			error = bind_ip(rsocket, &name, options);
+		while (error == -EADDRINUSE && --attempts);
 	}
-	int attempts = name_to_address(name).port ? 1 : EPHEMERAL_ATTEMPTS;
-	do
-		error = bind_ip(rsocket, name, options);
-	while (error == -EADDRINUSE && --attempts);
+	if (!error)
+		rsocket_set_local_name(rsocket, name);
 	return error;
-}
-
-int rsocket_claim_port(struct rsocket *rsocket, const union name *name, struct bind_options options)
-{
-	union name bound = *name;
-	int error = bind_name(rsocket, &bound, options);
-
-	if (error)
-		return error;
-	rsocket_lock(rsocket);
-	rsocket->local = bound;
-	rsocket->bound = true;
-	rsocket_unlock(rsocket);
-	return 0;
 }
 
 static int run_bind(void *argument)
 {
-	struct bind_call *call = argument;
-	int error = rsocket_tend(call->rsocket);
+	struct name_call *call = argument;
+	int error = rsocket_hold_service(call->rsocket);
 
 	if (error)
 		return error;
-	if (call->rsocket->bound || call->rsocket->state != RSOCKET_IDLE)
+	if (call->rsocket->state != RSOCKET_IDLE || rsocket_is_bound(call->rsocket))
 		return -EINVAL;
-	error = rsocket_claim_port(call->rsocket, &call->name, call->options);
+	error = rsocket_claim_port(call->rsocket, call->name);
 	if (error)
-		rsocket_stop_tending(call->rsocket);
+		rsocket_release_service(call->rsocket);
 	return error;
 }
 
-int rsocket_bind(struct rsocket *rsocket, int fd, const struct sockaddr *address, socklen_t length)
+int rsocket_bind(struct rsocket *rsocket, const struct sockaddr *address, socklen_t length)
 {
-	struct bind_call call = {.rsocket = rsocket, .options = rsocket_bind_options(rsocket, fd)};
+	struct name_call call = {.rsocket = rsocket};
 	int error = name_take(&call.name, rsocket->family, address, length);
 
 	return error ? error : service_call(run_bind, &call);

@@ -1,32 +1,25 @@
 /* Connecting: by shared memory if the listener is on this host, and by verbs otherwise. */
 #include <sys/epoll.h>
 
+#include "rsocket/common/waiting.h"
 #include "rsocket/internal.h"
 #include "transport/shm/shm_lane.h"
-#include "wait/blocking.h"
 
 #define FULL_BACKLOG_RETRY (20 * MILLISECOND)
 
-struct connect_call {
-	struct rsocket *rsocket;
-	union name destination;
-	bool v6_only;
-};
-
-static void set_local_name(struct rsocket *rsocket, union name name)
+void rsocket_set_local_name(struct rsocket *rsocket, union name name)
 {
 	rsocket_lock(rsocket);
 	rsocket->local = name;
 	rsocket_unlock(rsocket);
 }
 
-static void succeed(struct rsocket *rsocket, struct lane *lane, const union name *local)
+static void succeed(struct rsocket *rsocket, struct lane *lane)
 {
-	set_local_name(rsocket, *local);
-	if (rsocket->settled)
-		rsocket->settled(rsocket, lane, 0);
-	rsocket_establish(rsocket, lane, local, &rsocket->peer);
-	rsocket_fold(rsocket);
+	if (rsocket->setup.ended)
+		rsocket->setup.ended(rsocket, lane, 0);
+	rsocket_establish(rsocket, lane);
+	single_fd_begin(rsocket);
 	endpoint_notify(&rsocket->endpoint);
 }
 
@@ -38,15 +31,14 @@ static void give_up(struct rsocket *rsocket, int error)
 	rsocket_lock(rsocket);
 	if (rsocket->state == RSOCKET_CONNECTING)
 		rsocket->state = RSOCKET_IDLE;
-	rsocket->bound = false;
-	rsocket->error = -error;
-	rsocket->local = rsocket->source;
+	rsocket->setup.error = -error;
+	rsocket->local = rsocket->setup.source;
 	rsocket_publish(rsocket);
 }
 
 void rsocket_fail(struct rsocket *rsocket, int error)
 {
-	give_up(rsocket, rsocket->settled ? rsocket->settled(rsocket, NULL, error) : error);
+	give_up(rsocket, rsocket->setup.ended ? rsocket->setup.ended(rsocket, NULL, error) : error);
 }
 
 static bool is_shortage(int error)
@@ -76,25 +68,25 @@ static int dial_locally(struct rsocket *rsocket)
 	int error = local_connect(&rsocket->unix_fd, &rsocket->port, &destination);
 	struct address source = local_source(&rsocket->port.address, &destination);
 
-	set_local_name(rsocket, name_of_address(&source, rsocket->family));
+	rsocket_set_local_name(rsocket, name_of_address(&source, rsocket->family));
 	if (error == -EAGAIN) {
 		service_post_at(&rsocket->job, clock_after(FULL_BACKLOG_RETRY));
 		return 0;
 	}
 	if (!error)
 		error = shm_lane_offer(rsocket->unix_fd, SHM_PLAIN, ring_bytes(rsocket),
-				       rsocket_notify, rsocket, &rsocket->offered_lane);
+				       rsocket_notify, rsocket, &rsocket->setup.offered_lane);
 	if (!error)
 		error = service_watch(rsocket->unix_fd, EPOLLIN, &rsocket->job);
 	if (!error)
-		service_post_at(&rsocket->job, rsocket->deadline);
+		service_post_at(&rsocket->job, rsocket->setup.deadline);
 	return error == -EPIPE || error == -ECONNRESET ? error_of_hang_up(error) : error;
 }
 
 void rsocket_continue_connect(struct rsocket *rsocket)
 {
-	struct lane *lane = rsocket->offered_lane;
-	bool late = !clock_until(rsocket->deadline);
+	struct lane *lane = rsocket->setup.offered_lane;
+	bool late = !clock_until(rsocket->setup.deadline);
 	int error;
 
 	if (rsocket->unix_fd < 0)
@@ -107,8 +99,8 @@ void rsocket_continue_connect(struct rsocket *rsocket)
 	}
 	error = shm_lane_confirm(rsocket->unix_fd, SHM_PLAIN, lane);
 	if (!error) {
-		rsocket->offered_lane = NULL;
-		succeed(rsocket, lane, &rsocket->local);
+		rsocket->setup.offered_lane = NULL;
+		succeed(rsocket, lane);
 	} else if (error != -EAGAIN) {
 		rsocket_fail(rsocket, error_of_hang_up(error));
 	} else if (late) {
@@ -121,25 +113,26 @@ void rsocket_connected_by_verbs(struct verbs_setup *setup, struct lane *lane, in
 	struct rsocket *rsocket = setup->owner;
 
 	if (error) {
-		rsocket_fail(rsocket,
-			     error == -ENODEV && rsocket->peer_is_local ? -ECONNREFUSED : error);
+		rsocket_fail(rsocket, error == -ENODEV && rsocket->setup.peer_is_local
+					      ? -ECONNREFUSED
+					      : error);
 		return;
 	}
-	union name local = name_from_cm((struct sockaddr *)&setup->local, rsocket->family);
-	succeed(rsocket, lane, &local);
+	rsocket_set_local_name(rsocket, name_from_cm(&setup->local, rsocket->family));
+	succeed(rsocket, lane);
 }
 
 /* Binding first names our end at once, as TCP does, and fails fast where no device serves it. */
 static int bind_source(struct rsocket *rsocket)
 {
-	struct address source = name_to_address(&rsocket->source);
+	struct address source = name_to_address(&rsocket->setup.source);
 	struct address destination = name_to_address(&rsocket->peer);
 	uint16_t port = source.port;
 	int error = address_is_wildcard(&source) ? address_of_source(&destination, &source) : 0;
 
 	source.port = port;
 	union name name = name_of_address(&source, rsocket->family);
-	return error ? error : rsocket_bind_id(rsocket, &name, (struct bind_options){0});
+	return error ? error : rsocket_bind_id(rsocket, &name, false);
 }
 
 static int dial_by_verbs(struct rsocket *rsocket)
@@ -156,10 +149,10 @@ static int dial_by_verbs(struct rsocket *rsocket)
 		error = -EPROTOTYPE;
 	rsocket_prepare_setup(rsocket, rsocket_connected_by_verbs);
 	if (!error)
-		error = verbs_connect(&rsocket->setup, &rsocket->id, NULL, &destination.any);
+		error = verbs_connect(&rsocket->setup.verbs, &rsocket->id, NULL, &destination.any);
 	if (!error)
-		set_local_name(rsocket, name_from_cm((struct sockaddr *)&rsocket->setup.local,
-						     rsocket->family));
+		rsocket_set_local_name(rsocket,
+				       name_from_cm(&rsocket->setup.verbs.local, rsocket->family));
 	return error;
 }
 
@@ -167,15 +160,16 @@ static int dial(struct rsocket *rsocket)
 {
 	enum rsocket_via via = rsocket->settings.via;
 
+	rsocket->setup.deadline = clock_after(rsocket->settings.timeout);
 	if (rsocket->family == AF_IB || via == RSOCKET_VIA_VERBS)
 		return dial_by_verbs(rsocket);
 
 	struct address destination = name_to_address(&rsocket->peer);
-	rsocket->peer_is_local = address_is_local(&destination);
-	if (!rsocket->peer_is_local)
+	rsocket->setup.peer_is_local = address_is_local(&destination);
+	if (!rsocket->setup.peer_is_local)
 		return via == RSOCKET_VIA_SHM ? -ENETUNREACH : dial_by_verbs(rsocket);
-	if (!rsocket->bound) {
-		struct address wanted = name_to_address(&rsocket->source);
+	if (!rsocket_is_bound(rsocket)) {
+		struct address wanted = name_to_address(&rsocket->setup.source);
 
 		rsocket->port = (struct local_port){.address = local_source(&wanted, &destination)};
 	}
@@ -190,65 +184,52 @@ static int dial(struct rsocket *rsocket)
 void rsocket_dial(struct rsocket *rsocket)
 {
 	rsocket_close_unix(rsocket);
-	rsocket->prelude = NULL;
-	rsocket->deadline = clock_after(rsocket->settings.timeout);
+	rsocket->setup.handshake = NULL;
 
 	int error = dial(rsocket);
 	if (error)
 		rsocket_fail(rsocket, error);
 }
 
-static int check_destination(struct connect_call *call)
+/* Hold both locks. */
+static int set_destination(struct rsocket *rsocket, union name name)
 {
-	const struct rsocket *rsocket = call->rsocket;
+	if (rsocket->family != AF_IB) {
+		struct address to = address_as_destination(name_to_address(&name));
+		struct address from = name_to_address(&rsocket->local);
 
-	if (rsocket->family == AF_IB)
-		return 0;
-
-	struct address to = address_as_destination(name_to_address(&call->destination));
-	struct address from = name_to_address(&rsocket->local);
-	call->destination = name_of_address(&to, rsocket->family);
-	if (address_is_v4(&to) && call->v6_only)
-		return -ENETUNREACH;
-	if (!address_is_wildcard(&from) && address_is_v4(&from) != address_is_v4(&to))
-		return -ENETUNREACH;
+		if ((address_is_v4(&to) && rsocket->options.v6_only) ||
+		    (!address_is_wildcard(&from) && address_is_v4(&from) != address_is_v4(&to)))
+			return -ENETUNREACH;
+		name = name_of_address(&to, rsocket->family);
+	}
+	rsocket->state = RSOCKET_CONNECTING;
+	rsocket->peer = name;
+	rsocket->setup.source = rsocket->local;
+	rsocket->setup.owes_success = true;
 	return 0;
 }
 
 static int run_connect(void *argument)
 {
-	struct connect_call *call = argument;
+	struct name_call *call = argument;
 	struct rsocket *rsocket = call->rsocket;
-	int error = rsocket_tend(rsocket);
+	int error = rsocket_hold_service(rsocket);
 
-	if (!error)
-		error = check_destination(call);
 	if (error)
 		return error;
 	rsocket_lock(rsocket);
-	if (rsocket->state != RSOCKET_IDLE) {
-		rsocket_unlock(rsocket);
-		return -EALREADY;
-	}
-	rsocket->state = RSOCKET_CONNECTING;
-	rsocket->peer = call->destination;
-	rsocket->source = rsocket->local;
-	rsocket->deadline = clock_after(rsocket->settings.timeout);
-	rsocket->owes_success = true;
+	error = rsocket->state == RSOCKET_IDLE ? set_destination(rsocket, call->name) : -EALREADY;
 	rsocket_unlock(rsocket);
-
-	error = dial(rsocket);
-	if (error)
+	if (!error && (error = dial(rsocket)))
 		give_up(rsocket, 0);
 	return error;
 }
 
-int rsocket_begin_connect(struct rsocket *rsocket, int fd, const struct sockaddr *address,
-			  socklen_t length)
+int rsocket_begin_connect(struct rsocket *rsocket, const struct sockaddr *address, socklen_t length)
 {
-	struct connect_call call = {.rsocket = rsocket,
-				    .v6_only = rsocket_bind_options(rsocket, fd).v6_only};
-	int error = name_take(&call.destination, rsocket->family, address, length);
+	struct name_call call = {.rsocket = rsocket};
+	int error = name_take(&call.name, rsocket->family, address, length);
 
 	return error ? error : service_call(run_connect, &call);
 }
@@ -256,22 +237,21 @@ int rsocket_begin_connect(struct rsocket *rsocket, int fd, const struct sockaddr
 int rsocket_await_connect(struct rsocket *rsocket, int fd, bool first)
 {
 	struct endpoint *endpoint = &rsocket->endpoint;
-	uint64_t timeout = endpoint->send_timeout;
-	uint64_t deadline = timeout ? clock_after(timeout) : FOREVER;
+	uint64_t deadline = FOREVER;
 	int unfinished = first ? -EINPROGRESS : -EALREADY;
 
 	if (endpoint->nonblocking && (first || rsocket->state == RSOCKET_CONNECTING))
 		return unfinished;
 	while (rsocket->state == RSOCKET_CONNECTING && endpoint->managed) {
-		int error = blocking_wait(endpoint, fd, POLLOUT, deadline);
+		int error = wait_to_retry(endpoint, fd, POLLOUT, 0, &deadline);
 
 		if (error)
 			return error == -EAGAIN ? unfinished : error;
 	}
 	if (rsocket->state == RSOCKET_CONNECTED)
-		return atomic_exchange(&rsocket->owes_success, false) ? 0 : -EISCONN;
+		return atomic_exchange(&rsocket->setup.owes_success, false) ? 0 : -EISCONN;
 
-	int error = atomic_exchange(&rsocket->error, 0);
+	int error = atomic_exchange(&rsocket->setup.error, 0);
 	return error ? -error : -ECONNABORTED;
 }
 
@@ -280,7 +260,7 @@ int rsocket_connect(struct rsocket *rsocket, int fd, const struct sockaddr *addr
 {
 	switch (atomic_load(&rsocket->state)) {
 	case RSOCKET_IDLE:
-		if (!rsocket->error)
+		if (!rsocket->setup.error)
 			break;
 		/* fall through */
 	case RSOCKET_CONNECTING:
@@ -292,12 +272,12 @@ int rsocket_connect(struct rsocket *rsocket, int fd, const struct sockaddr *addr
 		return -EBADF;
 	}
 
-	int error = rsocket_begin_connect(rsocket, fd, address, length);
+	int error = rsocket_begin_connect(rsocket, address, length);
 	if (error != -ECONNREFUSED || !rsocket->endpoint.nonblocking)
 		return error ? error : rsocket_await_connect(rsocket, fd, true);
 	/* As in TCP, a refusal is the peer's answer, and comes after the call. */
 	rsocket_lock(rsocket);
-	rsocket->error = ECONNREFUSED;
+	rsocket->setup.error = ECONNREFUSED;
 	rsocket_publish(rsocket);
 	return -EINPROGRESS;
 }

@@ -3,6 +3,17 @@
 
 #include "rsocket/socket.h"
 
+static inline bool rsocket_is_on_verbs(const struct rsocket *rsocket)
+{
+	return rsocket->flow.lane->ops->transport == LANE_VERBS;
+}
+
+/* The error of a call that does not suit the rsocket's state. */
+static inline int rsocket_refusal(const struct rsocket *rsocket, int usual)
+{
+	return rsocket->state == RSOCKET_INHERITED ? -EBADF : usual;
+}
+
 /* Ends a change under both locks: counts it, unlocks, and wakes the waiters. */
 void rsocket_publish(struct rsocket *rsocket);
 
@@ -12,12 +23,8 @@ int rsocket_take_error(struct rsocket *rsocket);
 /* 0 if bytes may be sent now, 1 if they are to be dropped, or an error. Hold `send_lock`. */
 int rsocket_check_send(struct rsocket *rsocket, int flags);
 
-ssize_t rsocket_send(struct endpoint *endpoint, struct io *io, int flags);
-ssize_t rsocket_recv(struct endpoint *endpoint, struct io *io, int flags);
-void rsocket_poll(struct endpoint *endpoint, uint32_t wanted, bool arm, struct readiness *ready);
-
 /* Tells the peer that we have closed. Hold both locks. */
-void rsocket_say_farewell(struct rsocket *rsocket);
+void rsocket_tell_closed(struct rsocket *rsocket);
 
 /* Takes in the peer's mappings and writes. False once the peer has gone, or talks nonsense. */
 bool local_iomap_receive(struct rsocket *rsocket);
@@ -26,15 +33,21 @@ int64_t local_iomap_map(struct rsocket *rsocket, void *buffer, size_t size, bool
 int local_iomap_unmap(struct rsocket *rsocket, void *buffer, size_t size);
 ssize_t local_iomap_write(struct rsocket *rsocket, const void *buffer, size_t size,
 			  uint64_t offset);
-void local_iomap_clear(struct local_iomap *iomap);
+void local_iomap_clear(struct rsocket_iomap *iomap);
 
 /* The rest is for the service thread. */
 
+/* For an rsocket that is not connected. */
+static inline bool rsocket_is_bound(const struct rsocket *rsocket)
+{
+	return rsocket->unix_fd >= 0 || rsocket->id.cm;
+}
+
 /* Call it before giving an rsocket a job, a descriptor or an id. -EBADF if it has been closed. */
-int rsocket_tend(struct rsocket *rsocket);
+int rsocket_hold_service(struct rsocket *rsocket);
 
 /* Lets the thread go, for an rsocket that has released everything and is idle. */
-void rsocket_stop_tending(struct rsocket *rsocket);
+void rsocket_release_service(struct rsocket *rsocket);
 
 /* Closes whatever it has open but its lane, and cancels a set-up. */
 void rsocket_release_transports(struct rsocket *rsocket);
@@ -45,11 +58,10 @@ void rsocket_prepare_setup(struct rsocket *rsocket,
 			   void (*done)(struct verbs_setup *setup, struct lane *lane, int error));
 void rsocket_notify(void *owner, enum lane_event event);
 
-/* Gives it its lane and names. Waiters learn of it at the caller's endpoint_notify(). */
-void rsocket_establish(struct rsocket *rsocket, struct lane *lane, const union name *local,
-		       const union name *peer);
+/* Gives it its lane. Waiters learn of it at the caller's endpoint_notify(). */
+void rsocket_establish(struct rsocket *rsocket, struct lane *lane);
 
-/* Ways for a `prelude` to end: by connecting, as the `done` of a set-up, or by failing. */
+/* Ways for a handshake to end: by connecting, as the `done` of a set-up, or by failing. */
 void rsocket_dial(struct rsocket *rsocket);
 void rsocket_connected_by_verbs(struct verbs_setup *setup, struct lane *lane, int error);
 void rsocket_fail(struct rsocket *rsocket, int error);
@@ -62,12 +74,12 @@ void rsocket_admit_clients(struct rsocket *listener);
 void rsocket_dismiss_clients(struct rsocket *listener);
 void rsocket_on_listener_event(struct verbs_id *id, const struct rdma_cm_event *event);
 
-/* The options that decide what a bind covers. */
-struct bind_options {
-	bool v6_only, reuses_address;
-};
+void rsocket_set_local_name(struct rsocket *rsocket, union name name);
+int rsocket_bind_id(struct rsocket *rsocket, const union name *name, bool reuses_address);
+int rsocket_claim_port(struct rsocket *rsocket, union name name);
 
-struct bind_options rsocket_bind_options(const struct rsocket *rsocket, int fd);
-int rsocket_bind_id(struct rsocket *rsocket, const union name *name, struct bind_options options);
-int rsocket_claim_port(struct rsocket *rsocket, const union name *name,
-		       struct bind_options options);
+/* What bind() and connect() pass to the service thread. */
+struct name_call {
+	struct rsocket *rsocket;
+	union name name;
+};

@@ -5,7 +5,6 @@
 #include "rsocket/internal.h"
 #include "transport/shm/meeting.h"
 #include "transport/shm/shm_lane.h"
-#include "wait/blocking.h"
 
 /* A verbs client that finds the queue full is refused, where TCP's would try again. */
 #define BACKLOG_MIN 128
@@ -14,16 +13,11 @@
 /* A listener that is full, or out of descriptors, looks again this often. */
 #define PAUSE (20 * MILLISECOND)
 
-struct listen_call {
-	struct rsocket *rsocket;
-	struct bind_options options;
-	int backlog;
-};
-
 static bool is_full(struct rsocket *listener)
 {
 	lock_acquire(&listener->recv_lock);
-	bool full = listener->accepted.count + listener->arriving.count >= listener->backlog;
+	bool full = listener->listener.accepted.count + listener->listener.arriving.count >=
+		    listener->listener.backlog;
 	lock_release(&listener->recv_lock);
 	return full;
 }
@@ -32,55 +26,52 @@ static struct rsocket *begin_arrival(struct rsocket *listener)
 {
 	lock_acquire(&listener->recv_lock);
 	struct rsocket_settings settings = listener->settings;
-	uint8_t traffic_class = listener->traffic_class;
+	struct rsocket_options options = listener->options;
 	lock_release(&listener->recv_lock);
 
-	struct rsocket *client = rsocket_create(listener->family, &settings);
+	struct rsocket *client = rsocket_create(-1, listener->family, &settings);
 	if (!client)
 		return NULL;
-	if (rsocket_tend(client)) {
+	if (rsocket_hold_service(client)) {
 		rsocket_discard(client);
 		return NULL;
 	}
 	client->state = RSOCKET_ARRIVING;
-	client->traffic_class = traffic_class;
-	client->listener = listener;
-	client->deadline = clock_after(ARRIVAL_LIMIT);
-	list_append(&listener->arriving, &client->queued);
+	client->options = options;
+	client->setup.listener = listener;
+	client->setup.deadline = clock_after(ARRIVAL_LIMIT);
+	list_append(&listener->listener.arriving, &client->setup.queued);
 	return client;
 }
 
 static void dismiss(struct rsocket *client)
 {
-	list_remove(&client->queued);
-	verbs_cancel(&client->setup);
+	list_remove(&client->setup.queued);
+	verbs_cancel(&client->setup.verbs);
 	rsocket_lock(client);
-	client->resets_on_close = true;
+	client->options.resets_on_close = true;
 	rsocket_unlock(client);
 	rsocket_discard(client);
 }
 
-static void queue(struct rsocket *client, struct lane *lane, const union name *local,
-		  const union name *peer)
+static void queue(struct rsocket *client, struct lane *lane)
 {
-	struct rsocket *listener = client->listener;
+	struct rsocket *listener = client->setup.listener;
 
-	rsocket_establish(client, lane, local, peer);
-	list_remove(&client->queued);
-	lock_acquire(&listener->recv_lock);
-	list_append(&listener->accepted, &client->queued);
-	listener->arrivals++;
-	lock_release(&listener->recv_lock);
-	endpoint_notify(&listener->endpoint);
+	rsocket_establish(client, lane);
+	list_remove(&client->setup.queued);
+	rsocket_lock(listener);
+	list_append(&listener->listener.accepted, &client->setup.queued);
+	rsocket_publish(listener);
 }
 
 static bool admits(const struct rsocket *listener, const union name *local, const union name *peer)
 {
-	if (!listener->admits)
+	if (!listener->listener.admits)
 		return true;
 
 	struct address ours = name_to_address(local), theirs = name_to_address(peer);
-	return listener->admits(&ours, &theirs);
+	return listener->listener.admits(&ours, &theirs);
 }
 
 void rsocket_continue_arrival(struct rsocket *client)
@@ -88,21 +79,23 @@ void rsocket_continue_arrival(struct rsocket *client)
 	struct lane *lane = NULL;
 	int error = 0;
 
-	if (!client->has_met_peer) {
+	/* The client names itself first, and then offers a lane. */
+	if (!client->peer.any.sa_family) {
 		struct address local = {0}, peer = {0};
 
-		error = local_meet(client->unix_fd, &client->listener->port, &local, &peer);
-		client->has_met_peer = !error;
-		client->local = name_of_address(&local, client->family);
-		client->peer = name_of_address(&peer, client->family);
+		error = local_meet(client->unix_fd, &client->setup.listener->port, &local, &peer);
+		if (!error) {
+			client->local = name_of_address(&local, client->family);
+			client->peer = name_of_address(&peer, client->family);
+		}
 	}
-	if (!error && !admits(client->listener, &client->local, &client->peer))
+	if (!error && !admits(client->setup.listener, &client->local, &client->peer))
 		error = -EACCES;
 	if (!error)
 		error = shm_lane_accept(client->unix_fd, SHM_PLAIN, rsocket_notify, client, &lane);
 	if (!error)
-		queue(client, lane, &client->local, &client->peer);
-	else if (error != -EAGAIN || !clock_until(client->deadline))
+		queue(client, lane);
+	else if (error != -EAGAIN || !clock_until(client->setup.deadline))
 		dismiss(client);
 }
 
@@ -121,7 +114,7 @@ static int admit_client(struct rsocket *listener)
 		return -ENOMEM;
 	}
 	client->unix_fd = fd;
-	service_post_at(&client->job, client->deadline);
+	service_post_at(&client->job, client->setup.deadline);
 	if (service_watch(fd, EPOLLIN, &client->job))
 		dismiss(client);
 	return 0;
@@ -142,15 +135,10 @@ void rsocket_admit_clients(struct rsocket *listener)
 
 static void arrived_by_verbs(struct verbs_setup *setup, struct lane *lane, int error)
 {
-	struct rsocket *client = setup->owner;
-
-	if (error) {
-		dismiss(client);
-		return;
-	}
-	union name local = name_from_cm((struct sockaddr *)&setup->local, client->family);
-	union name peer = name_from_cm((struct sockaddr *)&setup->peer, client->family);
-	queue(client, lane, &local, &peer);
+	if (error)
+		dismiss(setup->owner);
+	else
+		queue(setup->owner, lane);
 }
 
 void rsocket_on_listener_event(struct verbs_id *id, const struct rdma_cm_event *event)
@@ -168,17 +156,20 @@ void rsocket_on_listener_event(struct verbs_id *id, const struct rdma_cm_event *
 	struct rsocket *client = admits(listener, &local, &peer) ? begin_arrival(listener) : NULL;
 	if (!client)
 		return;
+	client->local = local;
+	client->peer = peer;
 	rsocket_prepare_setup(client, arrived_by_verbs);
-	if (verbs_accept(&client->setup, event))
+	if (verbs_accept(&client->setup.verbs, event))
 		dismiss(client);
 }
 
 static struct rsocket *dequeue(struct rsocket *listener)
 {
 	lock_acquire(&listener->recv_lock);
-	struct rsocket *client = list_first(&listener->accepted, struct rsocket, queued);
+	struct rsocket *client =
+		list_first(&listener->listener.accepted, struct rsocket, setup.queued);
 	if (client)
-		list_remove(&client->queued);
+		list_remove(&client->setup.queued);
 	lock_release(&listener->recv_lock);
 	return client;
 }
@@ -187,7 +178,7 @@ void rsocket_dismiss_clients(struct rsocket *listener)
 {
 	struct rsocket *client;
 
-	while ((client = list_first(&listener->arriving, struct rsocket, queued)) ||
+	while ((client = list_first(&listener->listener.arriving, struct rsocket, setup.queued)) ||
 	       (client = dequeue(listener)))
 		dismiss(client);
 }
@@ -203,7 +194,7 @@ static int open_doors(struct rsocket *listener)
 			return -errno;
 		verbs_id_close(&listener->id);
 	}
-	listener->listens_on_verbs = listener->id.cm != NULL;
+	listener->listener.is_on_verbs = listener->id.cm != NULL;
 	if (!local)
 		return 0;
 
@@ -213,14 +204,13 @@ static int open_doors(struct rsocket *listener)
 
 static int run_listen(void *argument)
 {
-	const struct listen_call *call = argument;
-	struct rsocket *listener = call->rsocket;
-	int error = rsocket_tend(listener);
+	struct rsocket *listener = argument;
+	int error = rsocket_hold_service(listener);
 
 	if (!error && listener->state != RSOCKET_IDLE && listener->state != RSOCKET_LISTENING)
 		error = -EINVAL;
-	if (!error && !listener->bound)
-		error = rsocket_claim_port(listener, &listener->local, call->options);
+	if (!error && listener->state == RSOCKET_IDLE && !rsocket_is_bound(listener))
+		error = rsocket_claim_port(listener, listener->local);
 	if (!error && listener->state == RSOCKET_IDLE)
 		error = open_doors(listener);
 	if (error)
@@ -228,58 +218,44 @@ static int run_listen(void *argument)
 	rsocket_lock(listener);
 	if (listener->state == RSOCKET_IDLE)
 		listener->state = RSOCKET_LISTENING;
-	listener->backlog = size_min((unsigned)call->backlog, BACKLOG_LIMIT);
-	if (listener->backlog < BACKLOG_MIN)
-		listener->backlog = BACKLOG_MIN;
 	rsocket_publish(listener);
 	return 0;
 }
 
-int rsocket_listen(struct rsocket *rsocket, int fd, int backlog)
+int rsocket_listen(struct rsocket *rsocket, int backlog)
 {
-	struct listen_call call = {rsocket, rsocket_bind_options(rsocket, fd), backlog};
-
-	return service_call(run_listen, &call);
+	rsocket->listener.backlog = (unsigned)backlog < BACKLOG_MIN
+					    ? BACKLOG_MIN
+					    : size_min((unsigned)backlog, BACKLOG_LIMIT);
+	return service_call(run_listen, rsocket);
 }
 
-int rsocket_take_connection(struct rsocket *listener, int fd, int flags, struct rsocket **accepted)
+int rsocket_take_connection(struct rsocket *listener, int fd, struct accept_call *call)
 {
+	struct usual_options options;
+
+	if (call->from && (!call->length || (int)*call->length < 0))
+		return call->length ? -EINVAL : -EFAULT;
 	lock_acquire(&listener->recv_lock);
-	enum rsocket_state state = listener->state;
-	bool any = listener->accepted.count;
+	bool any = listener->listener.accepted.count;
 	lock_release(&listener->recv_lock);
-	if (state != RSOCKET_LISTENING)
-		return state == RSOCKET_INHERITED ? -EBADF : -EINVAL;
-	if (!any)
-		return -EAGAIN;
+	if (listener->state != RSOCKET_LISTENING)
+		return rsocket_refusal(listener, -EINVAL);
 
 	/* The descriptor comes first, so that without one the client stays in the queue. */
-	int client_fd = rsocket_open_placeholder(listener->family, flags);
+	int client_fd = any ? rsocket_open_placeholder(listener->family, call->flags) : -EAGAIN;
 	if (client_fd < 0)
 		return client_fd;
-	*accepted = dequeue(listener);
-	if (!*accepted) {
+	struct rsocket *client = call->accepted = dequeue(listener);
+	if (!client) {
 		sys_close(client_fd);
 		return -EAGAIN;
 	}
-
-	struct usual_options options;
+	client->fd = client_fd;
 	usual_options_read(&options, fd);
 	usual_options_write(&options, client_fd);
-	rsocket_load_options(*accepted, client_fd);
-	return client_fd;
-}
-
-int rsocket_accept(struct rsocket *listener, int fd,
-		   int (*take)(struct rsocket *listener, int fd, void *argument), void *argument)
-{
-	uint64_t timeout = listener->endpoint.recv_timeout;
-	uint64_t deadline = timeout ? clock_after(timeout) : FOREVER;
-	int result;
-
-	while ((result = take(listener, fd, argument)) == -EAGAIN &&
-	       !listener->endpoint.nonblocking)
-		if ((result = blocking_wait(&listener->endpoint, fd, POLLIN, deadline)))
-			break;
-	return result;
+	rsocket_load_options(client, client_fd);
+	if (call->from)
+		name_give(&client->peer, call->from, call->length);
+	return 0;
 }

@@ -64,7 +64,7 @@ static struct mapping *find(const struct list *list, uint64_t offset)
 	return NULL;
 }
 
-void local_iomap_clear(struct local_iomap *iomap)
+void local_iomap_clear(struct rsocket_iomap *iomap)
 {
 	list_each(mapping, &iomap->own, struct mapping, link)
 		drop(mapping);
@@ -73,7 +73,7 @@ void local_iomap_clear(struct local_iomap *iomap)
 }
 
 /* A write that crossed an unmapping is dropped. Programs poll the last byte, so it comes last. */
-static size_t aim_write(const struct local_iomap *iomap, const struct message *message,
+static size_t aim_write(const struct rsocket_iomap *iomap, const struct message *message,
 			struct iovec *parts)
 {
 	const struct mapping *target = find(&iomap->own, message->offset);
@@ -88,7 +88,7 @@ static size_t aim_write(const struct local_iomap *iomap, const struct message *m
 	return 2;
 }
 
-static int receive_one(struct local_iomap *iomap, int fd)
+static int receive_one(struct rsocket_iomap *iomap, int fd)
 {
 	struct message message = {0}, again;
 	struct iovec parts[3] = {{&again, sizeof(again)}};
@@ -146,10 +146,10 @@ static int send_message(struct rsocket *rsocket, enum message_kind kind, uint64_
 	if (result != -EAGAIN)
 		return result < 0 ? (int)result : 0;
 	/* POLLOUT would not wait for a peer that has closed, or after our own shutdown. */
-	if (rsocket->writes_ended ||
-	    rsocket->lane->ops->news(rsocket->lane) & (LANE_HEARD(LANE_NOTE_CLOSED) | LANE_BROKEN))
+	if (rsocket->ending.writes_ended ||
+	    flow_news(&rsocket->flow) & (LANE_HEARD(LANE_NOTE_CLOSED) | LANE_BROKEN))
 		return -EPIPE;
-	rsocket->iowrite_pending = true;
+	rsocket->iomap.write_is_pending = true;
 	service_watch(rsocket->unix_fd, EPOLLIN | EPOLLOUT, &rsocket->job);
 	return -EAGAIN;
 }
@@ -157,7 +157,7 @@ static int send_message(struct rsocket *rsocket, enum message_kind kind, uint64_
 int64_t local_iomap_map(struct rsocket *rsocket, void *buffer, size_t size, bool remote,
 			int64_t offset)
 {
-	struct local_iomap *iomap = &rsocket->iomap;
+	struct rsocket_iomap *iomap = &rsocket->iomap;
 	struct mapping *mapping = NULL;
 
 	if (offset == -1)
@@ -178,7 +178,7 @@ int64_t local_iomap_map(struct rsocket *rsocket, void *buffer, size_t size, bool
 
 int local_iomap_unmap(struct rsocket *rsocket, void *buffer, size_t size)
 {
-	struct local_iomap *iomap = &rsocket->iomap;
+	struct rsocket_iomap *iomap = &rsocket->iomap;
 	int error = -EINVAL;
 
 	lock_acquire(&iomap->lock);
@@ -197,7 +197,7 @@ int local_iomap_unmap(struct rsocket *rsocket, void *buffer, size_t size)
 	return error;
 }
 
-static size_t room_at(struct local_iomap *iomap, uint64_t offset)
+static size_t room_at(struct rsocket_iomap *iomap, uint64_t offset)
 {
 	lock_acquire(&iomap->lock);
 	const struct mapping *target = find(&iomap->peers, offset);

@@ -12,19 +12,23 @@ void rsocket_load_options(struct rsocket *rsocket, int fd)
 {
 	bool probes = sys_get_int_option(fd, SOL_SOCKET, SO_KEEPALIVE) > 0;
 	int idle = probes ? sys_get_int_option(fd, IPPROTO_TCP, TCP_KEEPIDLE) : 0;
-	uint64_t keep_alive = idle > 0 ? (uint64_t)idle * SECOND : 0;
-	uint8_t traffic_class = socket_traffic_class(fd);
 	struct linger linger = {0};
 
 	endpoint_load_settings(&rsocket->endpoint, fd);
 	sys_getsockopt(fd, SOL_SOCKET, SO_LINGER, &linger, sizeof(linger));
+	struct rsocket_options options = {
+		.keep_alive = idle > 0 ? (uint64_t)idle * SECOND : 0,
+		.traffic_class = socket_traffic_class(fd),
+		.resets_on_close = linger.l_onoff && !linger.l_linger,
+		.v6_only = rsocket->family == AF_INET6 &&
+			   sys_get_int_option(fd, IPPROTO_IPV6, IPV6_V6ONLY) > 0,
+		.reuses_address = sys_get_int_option(fd, SOL_SOCKET, SO_REUSEADDR) > 0,
+	};
 	rsocket_lock(rsocket);
-	struct lane *lane = rsocket->lane;
-	if (lane && keep_alive != rsocket->keep_alive)
-		lane->ops->keep_alive(lane, keep_alive);
-	rsocket->keep_alive = keep_alive;
-	rsocket->traffic_class = traffic_class;
-	rsocket->resets_on_close = linger.l_onoff && !linger.l_linger;
+	struct lane *lane = rsocket->flow.lane;
+	if (lane && options.keep_alive != rsocket->options.keep_alive)
+		lane->ops->keep_alive(lane, options.keep_alive);
+	rsocket->options = options;
 	rsocket_unlock(rsocket);
 	/* A lower SO_RCVLOWAT may have made it readable. */
 	endpoint_notify(&rsocket->endpoint);
@@ -40,24 +44,23 @@ static int set_route(struct rsocket *rsocket, bool fixed, const void *value, soc
 	void *route = pages_take(length);
 	if (!route)
 		return -ENOMEM;
-	pages_give(rsocket->route, rsocket->route_bytes);
-	rsocket->route = memcpy(route, value, length);
-	rsocket->route_bytes = length;
+	pages_give(rsocket->route.iov_base, rsocket->route.iov_len);
+	rsocket->route = (struct iovec){memcpy(route, value, length), length};
 	return 0;
 }
 
 static int set_in_kernel(struct rsocket *rsocket, int fd, int level, int name, const void *value,
 			 socklen_t length)
 {
-	int error = option_is_usual(level, name) ? 0 : rsocket_unfold(rsocket);
-	int placeholder = error ? error : fold_borrow_placeholder(rsocket, fd);
+	int error = option_is_usual(level, name) ? 0 : single_fd_end(rsocket);
+	int placeholder = error ? error : single_fd_borrow_placeholder(rsocket, fd);
 
 	if (placeholder < 0)
 		return placeholder;
 	error = sys_setsockopt(placeholder, level, name, value, length);
 	if (!error)
 		rsocket_load_options(rsocket, placeholder);
-	fold_return_placeholder(rsocket, placeholder);
+	single_fd_return_placeholder(rsocket, placeholder);
 	return error;
 }
 
@@ -82,7 +85,8 @@ int rsocket_set_option(struct rsocket *rsocket, int fd, int level, int name, con
 static int get_locked(struct rsocket *rsocket, int level, int name, void *value, socklen_t *length)
 {
 	if (level == SOL_RDMA && name == RDMA_ROUTE)
-		return option_give_bytes(rsocket->route, rsocket->route_bytes, value, length);
+		return option_give_bytes(rsocket->route.iov_base, rsocket->route.iov_len, value,
+					 length);
 	if (option_is_size(level, name))
 		return option_get_size(&rsocket->settings.sizes, level, name, value, length);
 	if (name == SO_ERROR)
@@ -106,11 +110,11 @@ int rsocket_get_option(struct rsocket *rsocket, int fd, int level, int name, voi
 		return error;
 	}
 
-	int placeholder = fold_borrow_placeholder(rsocket, fd);
+	int placeholder = single_fd_borrow_placeholder(rsocket, fd);
 	if (placeholder < 0)
 		return placeholder;
 	error = (int)sys_call(SYS_getsockopt, placeholder, level, name, value, length);
-	fold_return_placeholder(rsocket, placeholder);
+	single_fd_return_placeholder(rsocket, placeholder);
 	if (!error && level == IPPROTO_TCP && name == TCP_INFO && *length &&
 	    rsocket->state == RSOCKET_CONNECTED)
 		*((uint8_t *)value + offsetof(struct tcp_info, tcpi_state)) = TCP_ESTABLISHED;

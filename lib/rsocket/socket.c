@@ -47,21 +47,21 @@ static void trim(struct job *job)
 	struct rsocket *rsocket = container_of(job, struct rsocket, trimmer);
 
 	lock_acquire(&rsocket->send_lock);
-	struct lane *lane = rsocket->lane;
+	struct lane *lane = rsocket->flow.lane;
 	if (lane && lane->ops->trim && !lane->ops->trim(lane))
 		service_post_at(job, clock_after(TRIM_INTERVAL));
 	lock_release(&rsocket->send_lock);
 }
 
-int rsocket_tend(struct rsocket *rsocket)
+int rsocket_hold_service(struct rsocket *rsocket)
 {
 	int error = 0;
 
 	rsocket_lock(rsocket);
 	if (rsocket->state == RSOCKET_CLOSED || rsocket->state == RSOCKET_INHERITED) {
 		error = -EBADF;
-	} else if (!rsocket->tended && !(error = service_hold())) {
-		rsocket->tended = true;
+	} else if (!rsocket->holds_service && !(error = service_hold())) {
+		rsocket->holds_service = true;
 		endpoint_get(&rsocket->endpoint);
 	}
 	rsocket_unlock(rsocket);
@@ -76,11 +76,11 @@ static void leave_service(struct rsocket *rsocket)
 	endpoint_put(&rsocket->endpoint);
 }
 
-void rsocket_stop_tending(struct rsocket *rsocket)
+void rsocket_release_service(struct rsocket *rsocket)
 {
 	rsocket_lock(rsocket);
-	bool stops = rsocket->tended && rsocket->state == RSOCKET_IDLE;
-	rsocket->tended &= !stops;
+	bool stops = rsocket->holds_service && rsocket->state == RSOCKET_IDLE;
+	rsocket->holds_service &= !stops;
 	rsocket_unlock(rsocket);
 	if (stops)
 		leave_service(rsocket);
@@ -90,36 +90,32 @@ void rsocket_prepare_setup(struct rsocket *rsocket,
 			   void (*done)(struct verbs_setup *setup, struct lane *lane, int error))
 {
 	lock_acquire(&rsocket->send_lock);
-	rsocket->setup = (struct verbs_setup){.settings = rsocket->settings.sizes,
-					      .timeout = clock_until(rsocket->deadline),
-					      .route = rsocket->route,
-					      .route_bytes = rsocket->route_bytes,
-					      .notify = rsocket_notify,
-					      .owner = rsocket,
-					      .done = done};
-	if (!rsocket->setup.settings.traffic_class)
-		rsocket->setup.settings.traffic_class = rsocket->traffic_class;
+	rsocket->setup.verbs = (struct verbs_setup){.settings = rsocket->settings.sizes,
+						    .timeout = clock_until(rsocket->setup.deadline),
+						    .route = rsocket->route.iov_base,
+						    .route_bytes = rsocket->route.iov_len,
+						    .notify = rsocket_notify,
+						    .owner = rsocket,
+						    .done = done};
+	if (!rsocket->setup.verbs.settings.traffic_class)
+		rsocket->setup.verbs.settings.traffic_class = rsocket->options.traffic_class;
 	lock_release(&rsocket->send_lock);
 
-	uint32_t *buffer = &rsocket->setup.settings.recv_buffer;
+	uint32_t *buffer = &rsocket->setup.verbs.settings.recv_buffer;
 	if (*buffer && *buffer < 2 * LOW_WATER_LIMIT)
 		*buffer = 2 * LOW_WATER_LIMIT;
 }
 
-void rsocket_establish(struct rsocket *rsocket, struct lane *lane, const union name *local,
-		       const union name *peer)
+void rsocket_establish(struct rsocket *rsocket, struct lane *lane)
 {
 	service_post_at(&rsocket->job, FOREVER);
 	rsocket_lock(rsocket);
-	rsocket->lane = lane;
-	rsocket->local = *local;
-	rsocket->peer = *peer;
-	if (lane->ops->transport == LANE_VERBS) {
-		rsocket->settings.sizes = rsocket->setup.settings;
-		verbs_lane_keep_alive(lane, rsocket->keep_alive);
-	}
+	rsocket->flow.lane = lane;
+	if (rsocket_is_on_verbs(rsocket))
+		rsocket->settings.sizes = rsocket->setup.verbs.settings;
+	lane->ops->keep_alive(lane, rsocket->options.keep_alive);
 	if (rsocket->state == RSOCKET_CLOSED)
-		rsocket_say_farewell(rsocket);
+		rsocket_tell_closed(rsocket);
 	else
 		rsocket->state = RSOCKET_CONNECTED;
 	rsocket->changes++;
@@ -128,8 +124,8 @@ void rsocket_establish(struct rsocket *rsocket, struct lane *lane, const union n
 
 void rsocket_close_unix(struct rsocket *rsocket)
 {
-	/* A prelude keeps the program's own TCP socket there, which must not be shut down. */
-	if (rsocket->prelude && rsocket->unix_fd >= 0) {
+	/* A handshake keeps the program's own TCP socket there, which must not be shut down. */
+	if (rsocket->setup.handshake && rsocket->unix_fd >= 0) {
 		service_unwatch(rsocket->unix_fd);
 		own_fd_close(rsocket->unix_fd);
 		rsocket->unix_fd = -1;
@@ -139,11 +135,11 @@ void rsocket_close_unix(struct rsocket *rsocket)
 
 void rsocket_release_transports(struct rsocket *rsocket)
 {
-	if (rsocket->offered_lane)
-		rsocket->offered_lane->ops->destroy(rsocket->offered_lane);
-	rsocket->offered_lane = NULL;
+	if (rsocket->setup.offered_lane)
+		rsocket->setup.offered_lane->ops->destroy(rsocket->setup.offered_lane);
+	rsocket->setup.offered_lane = NULL;
 	rsocket_close_unix(rsocket);
-	verbs_cancel(&rsocket->setup);
+	verbs_cancel(&rsocket->setup.verbs);
 	verbs_id_close(&rsocket->id);
 }
 
@@ -155,10 +151,10 @@ static void attend_to_local_peer(struct rsocket *rsocket)
 	lock_acquire(&rsocket->send_lock);
 	if (!lives) {
 		service_unwatch(rsocket->unix_fd);
-		rsocket->lane->ops->abandon(rsocket->lane);
-	} else if (rsocket->iowrite_pending && sys_poll_now(rsocket->unix_fd, POLLOUT)) {
+		rsocket->flow.lane->ops->abandon(rsocket->flow.lane);
+	} else if (rsocket->iomap.write_is_pending && sys_poll_now(rsocket->unix_fd, POLLOUT)) {
 		service_watch(rsocket->unix_fd, EPOLLIN, &rsocket->job);
-		rsocket->iowrite_pending = false;
+		rsocket->iomap.write_is_pending = false;
 		endpoint_notify(&rsocket->endpoint);
 	}
 	lock_release(&rsocket->send_lock);
@@ -167,7 +163,7 @@ static void attend_to_local_peer(struct rsocket *rsocket)
 /* Hold a lock. */
 static bool is_delivering(struct rsocket *rsocket)
 {
-	struct lane *lane = rsocket->lane;
+	struct lane *lane = rsocket->flow.lane;
 
 	return lane && !(lane->ops->news(lane) & LANE_BROKEN) && !lane->ops->delivered(lane);
 }
@@ -175,14 +171,14 @@ static bool is_delivering(struct rsocket *rsocket)
 static void end(struct rsocket *rsocket)
 {
 	rsocket_lock(rsocket);
-	struct lane *lane = rsocket->lane;
-	if (is_delivering(rsocket) && clock_until(rsocket->deadline)) {
-		service_post_at(&rsocket->job, rsocket->deadline);
+	struct lane *lane = rsocket->flow.lane;
+	if (is_delivering(rsocket) && clock_until(rsocket->setup.deadline)) {
+		service_post_at(&rsocket->job, rsocket->setup.deadline);
 		rsocket_unlock(rsocket);
 		return;
 	}
-	rsocket->lane = NULL;
-	rsocket->tended = false;
+	rsocket->flow.lane = NULL;
+	rsocket->holds_service = false;
 	rsocket_unlock(rsocket);
 
 	if (lane)
@@ -206,17 +202,18 @@ static void run(struct job *job)
 		rsocket_admit_clients(rsocket);
 		break;
 	case RSOCKET_CONNECTING:
-		(rsocket->prelude ? rsocket->prelude : rsocket_continue_connect)(rsocket);
+		(rsocket->setup.handshake ? rsocket->setup.handshake
+					  : rsocket_continue_connect)(rsocket);
 		break;
 	case RSOCKET_ARRIVING:
 		rsocket_continue_arrival(rsocket);
 		break;
 	case RSOCKET_CONNECTED:
-		if (rsocket->lane->ops->transport != LANE_VERBS)
+		if (!rsocket_is_on_verbs(rsocket))
 			attend_to_local_peer(rsocket);
 		break;
 	case RSOCKET_CLOSED:
-		rsocket->deadline = clock_after(CLOSE_LIMIT);
+		rsocket->setup.deadline = clock_after(CLOSE_LIMIT);
 		job->run = run_end;
 		end(rsocket);
 		break;
@@ -225,32 +222,34 @@ static void run(struct job *job)
 	}
 }
 
-static void forget_fd(struct endpoint *endpoint, int fd)
+void rsocket_forget_fd(struct endpoint *endpoint, int fd)
 {
 	struct rsocket *rsocket = rsocket_of(endpoint);
 
-	(void)fd;
-	lock_acquire(&rsocket->fold.lock);
+	lock_acquire(&rsocket->single_fd.lock);
 	rsocket_lock(rsocket);
-	fold_let_go(rsocket, true);
+	single_fd_let_go(rsocket, true);
+	if (rsocket->fd == fd)
+		rsocket->fd = descriptor_next(0, endpoint);
 	rsocket_unlock(rsocket);
-	lock_release(&rsocket->fold.lock);
+	lock_release(&rsocket->single_fd.lock);
 }
 
-static void close_rsocket(struct endpoint *endpoint)
+void rsocket_close(struct endpoint *endpoint)
 {
 	struct rsocket *rsocket = rsocket_of(endpoint);
 
-	lock_acquire(&rsocket->fold.lock);
+	lock_acquire(&rsocket->single_fd.lock);
 	rsocket_lock(rsocket);
 	if (rsocket->state == RSOCKET_CONNECTED)
-		rsocket_say_farewell(rsocket);
+		rsocket_tell_closed(rsocket);
 	rsocket->state = RSOCKET_CLOSED;
-	fold_let_go(rsocket, false);
-	if (rsocket->tended)
+	single_fd_let_go(rsocket, false);
+	rsocket->fd = -1;
+	if (rsocket->holds_service)
 		service_post(&rsocket->job);
 	rsocket_unlock(rsocket);
-	lock_release(&rsocket->fold.lock);
+	lock_release(&rsocket->single_fd.lock);
 }
 
 static void free_rsocket(struct endpoint *endpoint)
@@ -261,7 +260,7 @@ static void free_rsocket(struct endpoint *endpoint)
 	list_remove(&rsocket->registered);
 	lock_release(&registry.lock);
 	local_iomap_clear(&rsocket->iomap);
-	pages_give(rsocket->route, rsocket->route_bytes);
+	pages_give(rsocket->route.iov_base, rsocket->route.iov_len);
 	pool_give(&rsocket_pool, rsocket);
 }
 
@@ -270,12 +269,12 @@ const struct endpoint_ops rsocket_ops = {
 	.poll = rsocket_poll,
 	.send = rsocket_send,
 	.recv = rsocket_recv,
-	.forget_fd = forget_fd,
-	.close = close_rsocket,
+	.forget_fd = rsocket_forget_fd,
+	.close = rsocket_close,
 	.free = free_rsocket,
 };
 
-struct rsocket *rsocket_create(int family, const struct rsocket_settings *settings)
+struct rsocket *rsocket_create(int fd, int family, const struct rsocket_settings *settings)
 {
 	struct rsocket *rsocket = pool_take(&rsocket_pool);
 
@@ -283,7 +282,8 @@ struct rsocket *rsocket_create(int family, const struct rsocket_settings *settin
 		return NULL;
 	rsocket->family = rsocket->local.any.sa_family = family;
 	rsocket->settings = *settings;
-	rsocket->unix_fd = rsocket->fold.fd = -1;
+	rsocket->fd = fd;
+	rsocket->unix_fd = -1;
 	rsocket->job.run = run;
 	rsocket->trimmer.run = trim;
 	endpoint_init(&rsocket->endpoint, &rsocket_ops, true);
@@ -297,12 +297,13 @@ struct rsocket *rsocket_create(int family, const struct rsocket_settings *settin
 
 void rsocket_discard(struct rsocket *rsocket)
 {
-	close_rsocket(&rsocket->endpoint);
+	rsocket_close(&rsocket->endpoint);
 	endpoint_put(&rsocket->endpoint);
 }
 
-int rsocket_install(struct rsocket *rsocket, int fd)
+int rsocket_install(struct rsocket *rsocket)
 {
+	int fd = rsocket->fd;
 	int error = descriptor_install(fd, &rsocket->endpoint);
 
 	if (!error) {
@@ -314,16 +315,6 @@ int rsocket_install(struct rsocket *rsocket, int fd)
 	return error;
 }
 
-void rsocket_renew(struct rsocket *rsocket)
-{
-	rsocket_lock(rsocket);
-	if (rsocket->state == RSOCKET_INHERITED) {
-		rsocket->state = RSOCKET_IDLE;
-		rsocket->bound = false;
-	}
-	rsocket_unlock(rsocket);
-}
-
 int rsocket_open_placeholder(int family, int flags)
 {
 	return (int)sys_call(SYS_socket, family == AF_IB ? AF_INET : family, SOCK_STREAM | flags,
@@ -331,19 +322,19 @@ int rsocket_open_placeholder(int family, int flags)
 }
 
 /* Closes what is still open, for the peer. True if any of them has bytes on their way. */
-static bool say_all_farewells(void)
+static bool close_all(void)
 {
 	bool delivering = false;
 
 	lock_acquire(&registry.lock);
 	list_each(rsocket, &registry.all, struct rsocket, registered) {
 		rsocket_lock(rsocket);
-		if (rsocket->state == RSOCKET_CONNECTED && !rsocket->exiting) {
-			rsocket->exiting = true;
-			rsocket_say_farewell(rsocket);
+		if (rsocket->state == RSOCKET_CONNECTED && !rsocket->ending.exiting) {
+			rsocket->ending.exiting = true;
+			rsocket_tell_closed(rsocket);
 		}
-		if (rsocket->lane)
-			rsocket->lane->ops->refresh(rsocket->lane);
+		if (rsocket->flow.lane)
+			rsocket->flow.lane->ops->refresh(rsocket->flow.lane);
 		delivering |= is_delivering(rsocket);
 		rsocket_unlock(rsocket);
 	}
@@ -357,8 +348,7 @@ __attribute__((destructor)) void rsockets_finish(void)
 	if (!registry.was_used || guard.depth || fork_memory_is_borrowed())
 		return;
 	guard_enter();
-	for (uint64_t deadline = clock_after(EXIT_LIMIT);
-	     say_all_farewells() && clock_until(deadline);)
+	for (uint64_t deadline = clock_after(EXIT_LIMIT); close_all() && clock_until(deadline);)
 		clock_sleep(MILLISECOND);
 	guard_leave();
 }
@@ -377,17 +367,20 @@ static void unlock_registry(void)
 static void disown_in_child(void)
 {
 	list_each(rsocket, &registry.all, struct rsocket, registered) {
-		fold_disown_in_child(rsocket);
-		rsocket->send_lock = rsocket->recv_lock = (struct lock){0};
-		rsocket->iomap = (struct local_iomap){0};
-		rsocket->accepted = rsocket->arriving = (struct list){0};
-		rsocket->id = (struct verbs_id){0};
-		rsocket->setup = (struct verbs_setup){0};
-		rsocket->lane = rsocket->offered_lane = NULL;
-		rsocket->unix_fd = -1;
-		rsocket->tended = false;
-		if (rsocket->state != RSOCKET_IDLE || rsocket->bound)
+		/* The preload's listener has a kernel socket to serve, and may bind anew. */
+		if (rsocket->listener.admits)
+			rsocket->state = RSOCKET_IDLE;
+		else if (rsocket->state != RSOCKET_IDLE || rsocket_is_bound(rsocket))
 			rsocket->state = RSOCKET_INHERITED;
+		single_fd_disown_in_child(rsocket);
+		rsocket->send_lock = rsocket->recv_lock = (struct lock){0};
+		rsocket->iomap = (struct rsocket_iomap){0};
+		rsocket->listener.accepted = rsocket->listener.arriving = (struct list){0};
+		rsocket->id = (struct verbs_id){0};
+		rsocket->setup.verbs = (struct verbs_setup){0};
+		rsocket->flow.lane = rsocket->setup.offered_lane = NULL;
+		rsocket->unix_fd = -1;
+		rsocket->holds_service = false;
 	}
 	unlock_registry();
 }

@@ -1,17 +1,17 @@
 /*
  * Stream rsockets as endpoints, for the r* calls and for the preload's `direct` mode.
  *
- * The program's descriptor is a kernel TCP socket that carries nothing, but checks and keeps the
- * ordinary options. Binding, listening, connecting and ending run on the service thread. Call these
- * functions inside a guard, with a reference and no lock; `fd` is the program's descriptor. Errors
- * are negative numbers.
+ * The program's descriptor is a placeholder: a kernel TCP socket that carries nothing, but checks
+ * and keeps the ordinary options. Binding, listening, connecting and ending run on the service
+ * thread. Call these functions inside a guard, with a reference and no lock; `fd` is the descriptor
+ * that the program passed. Errors are negative numbers.
  */
 #pragma once
 
 #include "rsocket/common/settings.h"
-#include "rsocket/fold.h"
+#include "rsocket/flow.h"
 #include "rsocket/local.h"
-#include "wait/endpoint.h"
+#include "rsocket/single_fd.h"
 
 enum rsocket_state {
 	RSOCKET_IDLE, /* new, bound, or after a connect that failed */
@@ -23,80 +23,95 @@ enum rsocket_state {
 	RSOCKET_INHERITED, /* it belongs to the parent process */
 };
 
-/* What riomap() has mapped at either end of a shared-memory lane. */
-struct local_iomap {
+/* Our copy of those of the placeholder's options that we act on. */
+struct rsocket_options {
+	uint64_t keep_alive;   /* nanoseconds between probes, or 0 */
+	uint8_t traffic_class; /* the settings' own comes first */
+	bool resets_on_close, v6_only, reuses_address;
+};
+
+/* How far a connection has ended. A change takes both locks, unless the member is atomic. */
+struct rsocket_ending {
+	bool reads_ended, writes_ended, exiting;
+	_Atomic bool wrote_to_nobody;	/* after the peer had closed */
+	_Atomic bool reset_is_reported; /* so now it reads as the end of the file */
+};
+
+/* What riomap() has mapped. A verbs lane keeps its own lists. */
+struct rsocket_iomap {
 	struct lock lock; /* guards the lists, and reading from the Unix socket */
 	struct list own, peers;
 	_Atomic bool expects_writes;
+	_Atomic bool write_is_pending; /* holds POLLOUT back */
+};
+
+struct rsocket_listener {
+	struct list arriving; /* the service thread's */
+	struct list accepted; /* under `recv_lock` */
+	_Atomic size_t backlog;
+	_Atomic bool is_on_verbs;
+	/* For the preload: whether a client may come. It runs on the service thread. */
+	bool (*admits)(const struct address *local, const struct address *peer);
+};
+
+/* A connection in the making, at either end. The service thread's, but for what is atomic. */
+struct rsocket_setup {
+	uint64_t deadline;
+	struct verbs_setup verbs;
+	struct lane *offered_lane;
+	union name source; /* `local` as it was before the connect */
+	bool peer_is_local;
+	_Atomic int error;	   /* of a connect, until it is reported */
+	_Atomic bool owes_success; /* a connect has not reported its end yet */
+	struct rsocket *listener;  /* while it is arriving */
+	struct link queued;	   /* in the listener's `arriving`, then its `accepted` */
+
+	/* For the preload: learns first how a connect has ended, and gives the program's error. */
+	int (*ended)(struct rsocket *rsocket, const struct lane *lane, int error);
+	/* Likewise: the job of a connecting rsocket, until it calls rsocket_dial(). */
+	void (*handshake)(struct rsocket *rsocket);
 };
 
 struct rsocket {
 	struct endpoint endpoint;
+	int family;
+	void *context; /* the preload's */
+	struct link registered;
 
 	/* Changing this group takes both locks, `recv_lock` first, so either is enough to read. */
 	struct lock send_lock, recv_lock;
 	_Atomic enum rsocket_state state;
-	struct lane *lane;
-	int family;
+	uint64_t changes; /* for edge-triggered waiters */
+	_Atomic int fd;	  /* one of the program's descriptors, or -1 */
 	union name local, peer;
 	struct rsocket_settings settings;
-	uint64_t keep_alive;   /* nanoseconds between probes, or 0 */
-	uint8_t traffic_class; /* the socket's, which `settings` may override */
-	void *route;	       /* RDMA_ROUTE, in pages */
-	size_t route_bytes;
-	bool tended; /* the service thread has a reference, and we have a hold on it */
-	bool reads_ended, writes_ended, exiting, resets_on_close;
-	uint64_t changes; /* of this group, for edge-triggered waiters */
+	struct rsocket_options options;
+	struct iovec route; /* RDMA_ROUTE, in pages */
+	bool holds_service; /* and the service thread has a reference */
+	struct flow flow;
 
-	/* A listener's, guarded by `recv_lock`. */
-	struct list accepted;
-	uint64_t arrivals;
-	size_t backlog;
-
-	/* Each of these stands alone. */
-	_Atomic int error;		/* of a connect, until it is reported */
-	_Atomic bool owes_success;	/* a connect has not reported its end yet */
-	_Atomic bool wrote_to_nobody;	/* after the peer had closed */
-	_Atomic bool reset_is_reported; /* so now it reads as the end of the file */
-	_Atomic bool listens_on_verbs;
-	_Atomic bool lacked_room;
-	_Atomic bool iowrite_pending; /* holds POLLOUT back */
-	_Atomic uint64_t room_returns;
-
-	struct local_iomap iomap;
-	struct fold fold;
+	struct rsocket_ending ending;
+	struct rsocket_iomap iomap;
+	struct rsocket_listener listener;
+	struct rsocket_setup setup;
+	struct single_fd single_fd;
 
 	/* The service thread's. */
 	struct job job, trimmer;
 	struct local_port port;
-	bool bound;
-	/* Holds the name, then shows that the peer lives; or -1. A fold changes it under all locks.
-	 */
+	struct verbs_id id; /* holds the port in the connection manager */
+	/* Holds the port's local name, then shows that the peer lives; or -1. See single_fd.h. */
 	int unix_fd;
-	struct verbs_id id; /* holds the port */
-	struct verbs_setup setup;
-	struct lane *offered_lane;
-	union name source; /* `local` as it was before the connect */
-	bool has_met_peer, peer_is_local;
-	uint64_t deadline;
-	struct rsocket *listener; /* while it is arriving */
-	struct list arriving;
-	struct link queued; /* in the listener's `arriving`, then its `accepted` */
-
-	struct link registered;
-
-	/*
-	 * For the preload; these run on the service thread. `settled` learns first how a connect
-	 * has ended, with a lane or an error, and returns the error that the program is to see.
-	 */
-	int (*settled)(struct rsocket *rsocket, const struct lane *lane, int error);
-	/* If set, it is the job of a connecting rsocket, until it calls rsocket_dial(). */
-	void (*prelude)(struct rsocket *rsocket);
-	bool (*admits)(const struct address *local, const struct address *peer);
-	void *context;
 };
 
 extern const struct endpoint_ops rsocket_ops;
+
+/* Its members, for operations that add to them. */
+ssize_t rsocket_send(struct endpoint *endpoint, struct io *io, int flags);
+ssize_t rsocket_recv(struct endpoint *endpoint, struct io *io, int flags);
+void rsocket_poll(struct endpoint *endpoint, uint32_t wanted, bool arm, struct readiness *ready);
+void rsocket_forget_fd(struct endpoint *endpoint, int fd);
+void rsocket_close(struct endpoint *endpoint);
 
 static inline struct rsocket *rsocket_of(struct endpoint *endpoint)
 {
@@ -115,31 +130,32 @@ static inline void rsocket_unlock(struct rsocket *rsocket)
 	lock_release(&rsocket->recv_lock);
 }
 
-/* Gives one reference, or NULL. One that never gets a descriptor ends with rsocket_discard(). */
-struct rsocket *rsocket_create(int family, const struct rsocket_settings *settings);
+/* Gives one reference, or NULL. One that is never installed ends with rsocket_discard(). */
+struct rsocket *rsocket_create(int fd, int family, const struct rsocket_settings *settings);
+
+/* Both take the reference. The first returns the descriptor, or closes it and gives an error. */
+int rsocket_install(struct rsocket *rsocket);
 void rsocket_discard(struct rsocket *rsocket);
 
-/* Makes `fd` name it, taking over both. Returns `fd`, or an error after closing both. */
-int rsocket_install(struct rsocket *rsocket, int fd);
-
-/* Makes one that was inherited a new one, unbound. */
-void rsocket_renew(struct rsocket *rsocket);
-
-/* A new kernel socket to stand for an rsocket. `flags` are SOCK_NONBLOCK and SOCK_CLOEXEC. */
+/* A new placeholder. `flags` are SOCK_NONBLOCK and SOCK_CLOEXEC. */
 int rsocket_open_placeholder(int family, int flags);
 
-int rsocket_bind(struct rsocket *rsocket, int fd, const struct sockaddr *address, socklen_t length);
-int rsocket_listen(struct rsocket *rsocket, int fd, int backlog);
+int rsocket_bind(struct rsocket *rsocket, const struct sockaddr *address, socklen_t length);
+int rsocket_listen(struct rsocket *rsocket, int backlog);
 
-/* The next connection, with a reference, and a descriptor that the caller installs; or -EAGAIN. */
-int rsocket_take_connection(struct rsocket *listener, int fd, int flags, struct rsocket **accepted);
+/* The arguments of accept4(), and its result: a connection that the caller installs. */
+struct accept_call {
+	struct sockaddr *from;
+	socklen_t *length;
+	int flags;
+	struct rsocket *accepted;
+};
 
-/* Runs `take`, waiting for clients as accept() does. May give -ERESTART (wait/blocking.h). */
-int rsocket_accept(struct rsocket *listener, int fd,
-		   int (*take)(struct rsocket *listener, int fd, void *argument), void *argument);
+/* -EAGAIN if no client waits. */
+int rsocket_take_connection(struct rsocket *listener, int fd, struct accept_call *call);
 
-/* 0 if it has begun, or has ended well. `settled` runs only after that result. */
-int rsocket_begin_connect(struct rsocket *rsocket, int fd, const struct sockaddr *address,
+/* 0 if it has begun, or has ended well. `setup.ended` runs only after that result. */
+int rsocket_begin_connect(struct rsocket *rsocket, const struct sockaddr *address,
 			  socklen_t length);
 
 /* Waits as connect() does; `first` says that this call began the attempt. May give -ERESTART. */
@@ -157,18 +173,11 @@ int rsocket_set_option(struct rsocket *rsocket, int fd, int level, int name, con
 int rsocket_get_option(struct rsocket *rsocket, int fd, int level, int name, void *value,
 		       socklen_t *length);
 
-/* Takes up the options that the kernel's socket keeps for us. */
+/* Takes up the options that the placeholder keeps for us. */
 void rsocket_load_options(struct rsocket *rsocket, int fd);
 
-/* Bytes that wait to be read, and bytes that the peer is not known to have read. */
-void rsocket_queued(struct rsocket *rsocket, int *input, int *output);
-
-/* These three wait as a send does, and may give -ERESTART. */
-int64_t rsocket_map(struct rsocket *rsocket, int fd, void *buffer, size_t size, bool remote,
-		    int64_t offset);
-int rsocket_unmap(struct rsocket *rsocket, int fd, void *buffer, size_t size);
-ssize_t rsocket_write_mapped(struct rsocket *rsocket, int fd, const void *buffer, size_t size,
-			     uint64_t offset, int flags);
+/* What FIONREAD gives. */
+int rsocket_unread(struct rsocket *rsocket);
 
 /*
  * The process is about to end: closes every connection, and waits a bounded time until the peers

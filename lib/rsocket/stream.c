@@ -1,35 +1,32 @@
-/* TCP's behaviour on top of a lane: bytes, readiness, half-closes and resets. */
+/* What an rsocket adds to its flow: TCP's half-closes and resets, and the states without a lane. */
 #include <limits.h>
 
 #include "rsocket/internal.h"
 
 #define HEARD_END (LANE_HEARD(LANE_NOTE_END) | LANE_HEARD(LANE_NOTE_CLOSED))
 #define HEARD_CLOSED LANE_HEARD(LANE_NOTE_CLOSED)
-#define READABLE (POLLIN | POLLRDNORM)
-#define WRITABLE (POLLOUT | POLLWRNORM)
 
 /* Whether TCP would have had a reset by now. */
 static bool is_reset(const struct rsocket *rsocket, uint32_t news)
 {
-	return news & HEARD_CLOSED ? rsocket->wrote_to_nobody : news & LANE_BROKEN;
+	return news & HEARD_CLOSED ? rsocket->ending.wrote_to_nobody : news & LANE_BROKEN;
 }
 
 static int take_reset(struct rsocket *rsocket, uint32_t news, int flags)
 {
-	if (!is_reset(rsocket, news) || rsocket->reset_is_reported)
+	if (!is_reset(rsocket, news) || rsocket->ending.reset_is_reported)
 		return 0;
-	if (!(flags & IO_KEEP_ERROR) && atomic_exchange(&rsocket->reset_is_reported, true))
+	if (!(flags & IO_KEEP_ERROR) && atomic_exchange(&rsocket->ending.reset_is_reported, true))
 		return 0;
 	return news & HEARD_END ? EPIPE : ECONNRESET;
 }
 
 int rsocket_take_error(struct rsocket *rsocket)
 {
-	struct lane *lane = rsocket->lane;
-
 	if (rsocket->state == RSOCKET_CONNECTED)
-		return take_reset(rsocket, lane->ops->news(lane), 0);
-	return rsocket->state == RSOCKET_INHERITED ? EBADF : atomic_exchange(&rsocket->error, 0);
+		return take_reset(rsocket, flow_news(&rsocket->flow), 0);
+	return rsocket->state == RSOCKET_INHERITED ? EBADF
+						   : atomic_exchange(&rsocket->setup.error, 0);
 }
 
 static int refusal_without_lane(struct rsocket *rsocket, int otherwise)
@@ -48,42 +45,41 @@ int rsocket_check_send(struct rsocket *rsocket, int flags)
 	if (unlikely(rsocket->state != RSOCKET_CONNECTED))
 		return refusal_without_lane(rsocket, -EPIPE);
 	/* Not EPIPE: a thread that outlasts exit() must not end the process by a signal. */
-	if (unlikely(rsocket->exiting))
+	if (unlikely(rsocket->ending.exiting))
 		return -ECONNRESET;
 
-	uint32_t news = rsocket->lane->ops->news(rsocket->lane);
-	if (likely(!(news & (HEARD_CLOSED | LANE_BROKEN)) && !rsocket->writes_ended))
+	uint32_t news = flow_news(&rsocket->flow);
+	if (likely(!(news & (HEARD_CLOSED | LANE_BROKEN)) && !rsocket->ending.writes_ended))
 		return 0;
 
 	int error = take_reset(rsocket, news, flags);
-	if (error || rsocket->writes_ended || is_reset(rsocket, news))
-		return error ? -error : -EPIPE;
-	/* TCP takes one write after the peer's close, and fails only once a reset answers it. */
-	rsocket->wrote_to_nobody = true;
+	if (error)
+		return -error;
+	return rsocket->ending.writes_ended || is_reset(rsocket, news) ? -EPIPE : 1;
+}
+
+/* TCP takes one write after the peer's close, and fails only once a reset answers it. */
+static ssize_t send_to_nobody(struct rsocket *rsocket, struct io *io)
+{
+	size_t dropped = size_min(io->left, BUFFER_SIZE_MIN);
+
+	io_skip(io, dropped);
+	rsocket->ending.wrote_to_nobody = dropped;
 	endpoint_notify(&rsocket->endpoint);
-	return 1;
+	return (ssize_t)dropped;
 }
 
 static ssize_t send_locked(struct rsocket *rsocket, struct io *io, int flags)
 {
 	ssize_t result = rsocket_check_send(rsocket, flags);
 
-	if (likely(!result && io->left)) {
-		result = rsocket->lane->ops->send(rsocket->lane, io);
-		if (io->left)
-			atomic_store_explicit(&rsocket->lacked_room, true, memory_order_relaxed);
+	if (likely(!result)) {
+		result = flow_send(&rsocket->flow, io);
 		if (likely(result != -EPIPE))
 			return result;
 		result = rsocket_check_send(rsocket, flags);
-		if (!result)
-			return -EPIPE;
 	}
-	if (result <= 0)
-		return result;
-
-	size_t dropped = size_min(io->left, BUFFER_SIZE_MIN);
-	io_skip(io, dropped);
-	return (ssize_t)dropped;
+	return result > 0 ? send_to_nobody(rsocket, io) : result ? result : -EPIPE;
 }
 
 ssize_t rsocket_send(struct endpoint *endpoint, struct io *io, int flags)
@@ -100,23 +96,19 @@ ssize_t rsocket_send(struct endpoint *endpoint, struct io *io, int flags)
 
 static ssize_t recv_locked(struct rsocket *rsocket, struct io *io, int flags)
 {
-	struct lane *lane = rsocket->lane;
-
 	if (unlikely(rsocket->state != RSOCKET_CONNECTED))
 		return refusal_without_lane(rsocket, -ENOTCONN);
-	if (unlikely(!io->left))
-		return 0;
 
-	ssize_t size = lane->ops->recv(lane, io, flags);
-	if (size > 0)
+	ssize_t size = flow_recv(&rsocket->flow, io, flags);
+	if (size != -EAGAIN)
 		return size;
 
-	uint32_t news = lane->ops->news(lane);
+	uint32_t news = flow_news(&rsocket->flow);
 	if (likely(!(news & (HEARD_END | LANE_BROKEN))))
-		return rsocket->reads_ended ? 0 : -EAGAIN;
+		return rsocket->ending.reads_ended ? 0 : -EAGAIN;
 	/* The last bytes may have come between the first look and the news. */
-	size = lane->ops->recv(lane, io, flags);
-	if (size > 0)
+	size = flow_recv(&rsocket->flow, io, flags);
+	if (size != -EAGAIN)
 		return size;
 	return news & HEARD_END ? 0 : -take_reset(rsocket, news, flags);
 }
@@ -136,54 +128,45 @@ ssize_t rsocket_recv(struct endpoint *endpoint, struct io *io, int flags)
 	return result;
 }
 
-static bool has_room(struct rsocket *rsocket, const struct lane_status *status)
+/* A riowrite() that is still under way counts as a lack of room. */
+static void hold_back_room(struct rsocket *rsocket, struct readiness *ready)
 {
-	struct lane *lane = rsocket->lane;
-
-	if (unlikely(rsocket->iowrite_pending) && lane->ops->transport == LANE_VERBS)
-		rsocket->iowrite_pending = verbs_lane_writing(lane);
-
-	bool room = status->writable && !rsocket->iowrite_pending;
-	if (room && rsocket->lacked_room)
-		rsocket->room_returns++;
-	atomic_store_explicit(&rsocket->lacked_room, !room, memory_order_relaxed);
-	return room;
+	if (rsocket_is_on_verbs(rsocket))
+		rsocket->iomap.write_is_pending = verbs_lane_writing(rsocket->flow.lane);
+	if (!rsocket->iomap.write_is_pending)
+		return;
+	ready->events &= ~FLOW_WRITABLE;
+	flow_note_room(&rsocket->flow, false);
 }
 
 static void poll_connected(struct rsocket *rsocket, uint32_t wanted, bool arm,
 			   struct readiness *ready)
 {
-	uint32_t asked = (wanted & READABLE ? POLLIN : 0) | (wanted & WRITABLE ? POLLOUT : 0);
-	struct lane_status status = {0};
+	uint32_t news = flow_poll(&rsocket->flow, &rsocket->endpoint, wanted, arm, ready).news;
+	bool reset = is_reset(rsocket, news);
+	bool input_ended = reset || rsocket->ending.reads_ended || news & HEARD_END;
+	bool output_ended = reset || rsocket->ending.writes_ended;
 
-	rsocket->lane->ops->status(rsocket->lane, asked, arm, &status);
-
-	uint64_t queued = status.arrived - status.consumed;
-	bool reset = is_reset(rsocket, status.news);
-	bool input_ended = reset || rsocket->reads_ended || status.news & HEARD_END;
-	bool output_ended = reset || rsocket->writes_ended;
-	if (endpoint_has_enough(&rsocket->endpoint, queued))
-		ready->events |= READABLE;
+	if (unlikely(rsocket->iomap.write_is_pending) && wanted & FLOW_WRITABLE)
+		hold_back_room(rsocket, ready);
 	if (input_ended)
-		ready->events |= READABLE | POLLRDHUP;
-	if (output_ended || status.news & HEARD_CLOSED ||
-	    (asked & POLLOUT && has_room(rsocket, &status)))
-		ready->events |= WRITABLE;
+		ready->events |= FLOW_READABLE | POLLRDHUP;
+	if (output_ended || news & HEARD_CLOSED)
+		ready->events |= FLOW_WRITABLE;
 	if (input_ended && output_ended)
 		ready->events |= POLLHUP;
-	if (reset && !rsocket->reset_is_reported)
+	if (reset && !rsocket->ending.reset_is_reported)
 		ready->events |= POLLERR;
 
-	uint64_t endings = reset + !!(status.news & HEARD_END) + !!(status.news & HEARD_CLOSED);
-	ready->unread_since = status.unread_since;
-	ready->input_edge += endings + status.arrived;
-	ready->output_edge += endings + rsocket->room_returns;
+	uint64_t endings = reset + !!(news & HEARD_END) + !!(news & HEARD_CLOSED);
+	ready->input_edge += endings;
+	ready->output_edge += endings;
 }
 
 void rsocket_poll(struct endpoint *endpoint, uint32_t wanted, bool arm, struct readiness *ready)
 {
 	struct rsocket *rsocket = rsocket_of(endpoint);
-	bool for_output = wanted & WRITABLE && rsocket->state != RSOCKET_LISTENING;
+	bool for_output = wanted & FLOW_WRITABLE && rsocket->state != RSOCKET_LISTENING;
 	struct lock *lock = for_output ? &rsocket->send_lock : &rsocket->recv_lock;
 
 	lock_acquire(lock);
@@ -193,69 +176,56 @@ void rsocket_poll(struct endpoint *endpoint, uint32_t wanted, bool arm, struct r
 		poll_connected(rsocket, wanted, arm, ready);
 		break;
 	case RSOCKET_LISTENING:
-		if (!for_output) {
-			ready->events = rsocket->accepted.count ? READABLE : 0;
-			ready->input_edge += rsocket->arrivals;
-		}
+		if (!for_output && rsocket->listener.accepted.count)
+			ready->events = FLOW_READABLE;
 		break;
 	case RSOCKET_CONNECTING:
 		break;
 	default:
-		ready->events = WRITABLE | POLLHUP;
-		if (rsocket->error || rsocket->state == RSOCKET_INHERITED)
-			ready->events |= READABLE | POLLRDHUP | POLLERR;
+		ready->events = FLOW_WRITABLE | POLLHUP;
+		if (rsocket->setup.error || rsocket->state == RSOCKET_INHERITED)
+			ready->events |= FLOW_READABLE | POLLRDHUP | POLLERR;
 	}
 	lock_release(lock);
 }
 
-void rsocket_queued(struct rsocket *rsocket, int *input, int *output)
+int rsocket_unread(struct rsocket *rsocket)
 {
-	struct lane_status status = {0};
-	uint64_t sent = 0, released = 0;
-
-	rsocket_lock(rsocket);
-	struct lane *lane = rsocket->lane;
-	if (lane) {
-		lane->ops->refresh(lane);
-		lane->ops->status(lane, 0, false, &status);
-		lane->ops->sent(lane, &sent, &released);
-	}
-	rsocket_unlock(rsocket);
-	*input = (int)size_min(status.arrived - status.consumed, INT_MAX);
-	*output = (int)size_min(sent - released, INT_MAX);
+	lock_acquire(&rsocket->recv_lock);
+	size_t unread = rsocket->flow.lane ? flow_unread(&rsocket->flow) : 0;
+	lock_release(&rsocket->recv_lock);
+	return (int)size_min(unread, INT_MAX);
 }
 
 /*
  * TCP resets when unread bytes are thrown away. On verbs a reset would also lose our own bytes that
  * are still on their way, so there only SO_LINGER asks for one.
  */
-void rsocket_say_farewell(struct rsocket *rsocket)
+void rsocket_tell_closed(struct rsocket *rsocket)
 {
-	struct lane *lane = rsocket->lane;
-	struct lane_status status = {0};
+	struct lane *lane = rsocket->flow.lane;
 
-	lane->ops->status(lane, 0, false, &status);
-	if (rsocket->resets_on_close ||
-	    (lane->ops->is_lossless && status.arrived != status.consumed))
+	if (rsocket->options.resets_on_close ||
+	    (!rsocket_is_on_verbs(rsocket) && flow_unread(&rsocket->flow)))
 		lane->ops->abandon(lane);
-	else if (!rsocket->reads_ended || !rsocket->writes_ended)
+	else if (!rsocket->ending.reads_ended || !rsocket->ending.writes_ended)
 		lane->ops->tell(lane, LANE_NOTE_CLOSED, 0);
 }
 
 static int shut_down(struct rsocket *rsocket, bool reads, bool writes)
 {
-	struct lane *lane = rsocket->lane;
+	struct lane *lane = rsocket->flow.lane;
 
 	if (rsocket->state != RSOCKET_CONNECTED)
-		return rsocket->state == RSOCKET_INHERITED ? -EBADF : -ENOTCONN;
-	if (is_reset(rsocket, lane->ops->news(lane)))
+		return rsocket_refusal(rsocket, -ENOTCONN);
+	if (is_reset(rsocket, flow_news(&rsocket->flow)))
 		return -ENOTCONN;
-	reads |= rsocket->reads_ended;
-	writes |= rsocket->writes_ended;
-	if (writes && (reads != rsocket->reads_ended || !rsocket->writes_ended))
+	reads |= rsocket->ending.reads_ended;
+	writes |= rsocket->ending.writes_ended;
+	if (writes && (reads != rsocket->ending.reads_ended || !rsocket->ending.writes_ended))
 		lane->ops->tell(lane, reads ? LANE_NOTE_CLOSED : LANE_NOTE_END, 0);
-	rsocket->reads_ended = reads;
-	rsocket->writes_ended = writes;
+	rsocket->ending.reads_ended = reads;
+	rsocket->ending.writes_ended = writes;
 	return 0;
 }
 
@@ -269,14 +239,13 @@ static int stop_waiting_for_peers(void *argument)
 	if (stops)
 		rsocket->state = RSOCKET_IDLE;
 	if (state == RSOCKET_CONNECTING)
-		rsocket->error = ECONNRESET;
+		rsocket->setup.error = ECONNRESET;
 	rsocket_publish(rsocket);
 	if (!stops)
 		return -ENOTCONN;
 	rsocket_dismiss_clients(rsocket);
 	rsocket_release_transports(rsocket);
-	rsocket->bound = false;
-	rsocket_stop_tending(rsocket);
+	rsocket_release_service(rsocket);
 	return 0;
 }
 
@@ -300,8 +269,7 @@ int rsocket_shutdown(struct rsocket *rsocket, int how)
 int rsocket_name(struct rsocket *rsocket, bool of_peer, struct sockaddr *to, socklen_t *length)
 {
 	lock_acquire(&rsocket->recv_lock);
-	struct lane *lane = rsocket->lane;
-	bool has_peer = lane && !is_reset(rsocket, lane->ops->news(lane));
+	bool has_peer = rsocket->flow.lane && !is_reset(rsocket, flow_news(&rsocket->flow));
 	union name name = of_peer ? rsocket->peer : rsocket->local;
 	lock_release(&rsocket->recv_lock);
 	return of_peer && !has_peer ? -ENOTCONN : name_give(&name, to, length);

@@ -1,4 +1,4 @@
-/* The options that pass from a listener to its connections, and that a folded rsocket can keep. */
+/* The options that pass from a listener to its connections, and that single_fd.h can save. */
 #pragma once
 
 #include <stdbool.h>

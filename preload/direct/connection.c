@@ -1,4 +1,4 @@
-/* Direct connections: connecting, falling back to TCP, and counting bytes for the ledger. */
+/* Direct connections: connecting, falling back to TCP, and counting bytes for the status table. */
 
 #include "base/log.h"
 #include "core/process.h"
@@ -32,15 +32,15 @@ static ssize_t count(struct endpoint *endpoint, ssize_t result, bool sent)
 
 static ssize_t send_counted(struct endpoint *endpoint, struct io *io, int flags)
 {
-	direct_begin_prelude(endpoint);
-	return count(endpoint, rsocket_ops.send(endpoint, io, flags), true);
+	direct_begin_handshake(endpoint);
+	return count(endpoint, rsocket_send(endpoint, io, flags), true);
 }
 
 static ssize_t recv_counted(struct endpoint *endpoint, struct io *io, int flags)
 {
-	direct_begin_prelude(endpoint);
+	direct_begin_handshake(endpoint);
 
-	ssize_t result = rsocket_ops.recv(endpoint, io, flags);
+	ssize_t result = rsocket_recv(endpoint, io, flags);
 
 	return result > 0 && flags & MSG_PEEK ? result : count(endpoint, result, false);
 }
@@ -50,7 +50,7 @@ static void poll_connection(struct endpoint *endpoint, uint32_t wanted, bool arm
 {
 	struct direct *direct = direct_of(endpoint);
 
-	rsocket_ops.poll(endpoint, wanted, arm, ready);
+	rsocket_poll(endpoint, wanted, arm, ready);
 	if (unlikely(direct->fell_back)) {
 		ready->events = sys_poll_now(direct->tcp_fd, wanted);
 		ready->kernel_events = wanted;
@@ -62,9 +62,9 @@ const struct endpoint_ops direct_connection_ops = {
 	.poll = poll_connection,
 	.send = send_counted,
 	.recv = recv_counted,
-	.use = direct_begin_prelude,
-	.forget_fd = direct_forget_fd,
-	.close = direct_close,
+	.use = direct_begin_handshake,
+	.forget_fd = rsocket_forget_fd,
+	.close = rsocket_close,
 	.free = direct_free,
 };
 
@@ -104,16 +104,14 @@ void direct_fall_back(struct rsocket *rsocket, int fd, int error)
 	direct->is_replaced = true;
 }
 
-static int settle(struct rsocket *rsocket, const struct lane *lane, int error)
+static int end_setup(struct rsocket *rsocket, const struct lane *lane, int error)
 {
-	struct direct *direct = rsocket->context;
-
 	if (lane) {
 		direct_open_record(rsocket, lane);
 		return 0;
 	}
 	rsocket_lock(rsocket);
-	int fd = direct->fd;
+	int fd = rsocket->fd;
 	int tcp_error = connect_by_tcp(fd, &rsocket->peer);
 	rsocket_unlock(rsocket);
 	if (!tcp_error)
@@ -139,14 +137,14 @@ static bool begin(struct endpoint *endpoint, int fd, struct connect_call *call)
 	struct rsocket *rsocket = direct_create(fd, route, &direct_connection_ops);
 	if (!rsocket)
 		return false;
-	rsocket->settled = settle;
+	rsocket->setup.ended = end_setup;
 	rsocket->peer = name_of_address(&peer, rsocket->family);
 	call->nonblocking = rsocket->endpoint.nonblocking;
 	descriptor_replace(endpoint, &rsocket->endpoint);
 
 	int error = direct_bind_alike(rsocket, fd);
 	if (!error)
-		error = rsocket_begin_connect(rsocket, fd, call->to, call->length);
+		error = rsocket_begin_connect(rsocket, call->to, call->length);
 	if (error)
 		direct_fall_back(rsocket, fd, error);
 	endpoint_put(&rsocket->endpoint);
@@ -165,7 +163,7 @@ static ssize_t run_connect(struct endpoint *endpoint, int fd, void *argument)
 		return call->nonblocking ? -EINPROGRESS : -ERESTART;
 	}
 	if (endpoint->ops != &direct_connection_ops || !endpoint->managed ||
-	    direct_is_in_prelude(endpoint)) {
+	    direct_is_in_handshake(endpoint)) {
 		call->is_for_kernel = true;
 		return 0;
 	}

@@ -1,7 +1,6 @@
 /* The rsocket behind a direct socket, and the calls that only pass through to it. */
 #include "direct/direct.h"
 
-#include <linux/sockios.h>
 #include <rdma/rsocket.h>
 #include <stdlib.h>
 #include <sys/ioctl.h>
@@ -63,7 +62,7 @@ static struct rsocket_settings settings_for(const struct route *route)
 	return settings;
 }
 
-bool direct_adopt(struct rsocket *rsocket, int fd, const struct route *route,
+bool direct_adopt(struct rsocket *rsocket, const struct route *route,
 		  const struct endpoint_ops *ops)
 {
 	struct direct *direct = pool_take(&direct_pool);
@@ -72,7 +71,6 @@ bool direct_adopt(struct rsocket *rsocket, int fd, const struct route *route,
 		return false;
 	is_in_use = true;
 	direct->route = route;
-	direct->fd = fd;
 	rsocket->context = direct;
 	rsocket->endpoint.ops = ops;
 	return true;
@@ -82,11 +80,11 @@ struct rsocket *direct_create(int fd, const struct route *route, const struct en
 {
 	struct rsocket_settings settings = settings_for(route);
 	struct rsocket *rsocket =
-		rsocket_create(sys_get_int_option(fd, SOL_SOCKET, SO_DOMAIN), &settings);
+		rsocket_create(fd, sys_get_int_option(fd, SOL_SOCKET, SO_DOMAIN), &settings);
 
 	if (!rsocket)
 		return NULL;
-	if (!direct_adopt(rsocket, fd, route, ops)) {
+	if (!direct_adopt(rsocket, route, ops)) {
 		rsocket_discard(rsocket);
 		return NULL;
 	}
@@ -102,7 +100,7 @@ int direct_bind_alike(struct rsocket *rsocket, int fd)
 		return 0;
 
 	union name name = name_of_address(&local, rsocket->family);
-	return rsocket_bind(rsocket, fd, &name.any, name_length(rsocket->family));
+	return rsocket_bind(rsocket, &name.any, name_length(rsocket->family));
 }
 
 void direct_open_record(struct rsocket *rsocket, const struct lane *lane)
@@ -111,28 +109,10 @@ void direct_open_record(struct rsocket *rsocket, const struct lane *lane)
 	struct address local = name_to_address(&rsocket->local);
 	struct address peer = name_to_address(&rsocket->peer);
 
-	direct->record = ledger_open(direct->fd, &local, &peer);
+	direct->record = ledger_open(rsocket->fd, &local, &peer);
 	if (lane->ops->fabric)
 		direct->record->fabric = lane->ops->fabric(lane);
 	direct->record->path = direct->record->lane_path = path_of_lane(lane);
-}
-
-void direct_forget_fd(struct endpoint *endpoint, int fd)
-{
-	struct direct *direct = direct_of(endpoint);
-
-	rsocket_lock(rsocket_of(endpoint));
-	if (direct->fd == fd)
-		direct->fd = descriptor_next(0, endpoint);
-	rsocket_unlock(rsocket_of(endpoint));
-}
-
-void direct_close(struct endpoint *endpoint)
-{
-	rsocket_lock(rsocket_of(endpoint));
-	direct_of(endpoint)->fd = -1;
-	rsocket_unlock(rsocket_of(endpoint));
-	rsocket_ops.close(endpoint);
 }
 
 void direct_free(struct endpoint *endpoint)
@@ -165,17 +145,19 @@ static struct endpoint *lookup_direct(int fd)
 
 	if (!endpoint || is_datagram(endpoint) ||
 	    (endpoint->ops == &direct_connection_ops && endpoint->managed &&
-	     !direct_is_in_prelude(endpoint)))
+	     !direct_is_in_handshake(endpoint)))
 		return endpoint;
 	lookup_end(endpoint);
 	return NULL;
 }
 
-static bool answer(struct endpoint *endpoint, int outcome, int *result)
+bool direct_is_rsocket(int fd)
 {
-	*result = (int)with_errno(outcome);
-	lookup_end(endpoint);
-	return true;
+	struct endpoint *endpoint = lookup_direct(fd);
+
+	if (endpoint)
+		lookup_end(endpoint);
+	return endpoint;
 }
 
 bool direct_shutdown(int fd, int how, int *result)
@@ -186,74 +168,42 @@ bool direct_shutdown(int fd, int how, int *result)
 		direct_of(endpoint)->next_start = FOREVER;
 		rsocket_shutdown(rsocket_of(endpoint), how);
 	}
-	if (endpoint && endpoint->ops == &direct_connection_ops && direct_is_in_prelude(endpoint))
-		direct_finish_prelude(endpoint);
+	if (endpoint && endpoint->ops == &direct_connection_ops && direct_is_in_handshake(endpoint))
+		direct_finish_handshake(endpoint);
 	if (endpoint)
 		lookup_end(endpoint);
-	endpoint = lookup_direct(fd);
-	return endpoint &&
-	       answer(endpoint,
-		      is_datagram(endpoint) ? datagram_shutdown(endpoint, fd, how)
-					    : rsocket_shutdown(rsocket_of(endpoint), how),
-		      result);
+	if (!direct_is_rsocket(fd))
+		return false;
+	*result = rshutdown(fd, how);
+	return true;
 }
 
 bool direct_name(int fd, bool of_peer, struct sockaddr *name, socklen_t *length, int *result)
 {
-	struct endpoint *endpoint = lookup_direct(fd);
-
-	if (endpoint && is_datagram(endpoint)) {
-		lookup_end(endpoint);
-		return false;
-	}
-	return endpoint &&
-	       answer(endpoint, rsocket_name(rsocket_of(endpoint), of_peer, name, length), result);
+	return direct_is_rsocket(fd) &&
+	       (*result = (of_peer ? rgetpeername : rgetsockname)(fd, name, length), true);
 }
 
 bool direct_set_option(int fd, int level, int name, const void *value, socklen_t length,
 		       int *result)
 {
-	struct endpoint *endpoint = lookup_direct(fd);
-
-	if (!endpoint)
-		return false;
-	if (is_datagram(endpoint))
-		return answer(endpoint,
-			      datagram_set_option(endpoint, fd, level, name, value, length),
-			      result);
-	return answer(endpoint,
-		      rsocket_set_option(rsocket_of(endpoint), fd, level, name, value, length),
-		      result);
+	return direct_is_rsocket(fd) &&
+	       (*result = rsetsockopt(fd, level, name, value, length), true);
 }
 
 bool direct_get_option(int fd, int level, int name, void *value, socklen_t *length, int *result)
 {
-	struct endpoint *endpoint = lookup_direct(fd);
-
-	if (!endpoint)
-		return false;
-	if (is_datagram(endpoint))
-		return answer(endpoint,
-			      datagram_get_option(endpoint, fd, level, name, value, length),
-			      result);
-	return answer(endpoint,
-		      rsocket_get_option(rsocket_of(endpoint), fd, level, name, value, length),
-		      result);
+	return direct_is_rsocket(fd) &&
+	       (*result = rgetsockopt(fd, level, name, value, length), true);
 }
 
 void direct_correct_count(int fd, unsigned request, int *count)
 {
-	bool asks = request == FIONREAD || request == SIOCOUTQ;
-	struct endpoint *endpoint = asks ? lookup_direct(fd) : NULL;
-	int input, output;
+	struct endpoint *endpoint = request == FIONREAD ? lookup_direct(fd) : NULL;
 
 	if (!endpoint)
 		return;
-	if (!is_datagram(endpoint)) {
-		rsocket_queued(rsocket_of(endpoint), &input, &output);
-		*count = request == FIONREAD ? input : output;
-	} else if (request == FIONREAD) {
-		*count = datagram_next_size(endpoint);
-	}
+	*count = is_datagram(endpoint) ? datagram_next_size(endpoint)
+				       : rsocket_unread(rsocket_of(endpoint));
 	lookup_end(endpoint);
 }

@@ -33,6 +33,9 @@ bool direct_take_over(struct endpoint *stream, int fd, const struct route *route
 void direct_pause_listeners(void);
 void direct_pause_verbs_listeners(void);
 
+/* Whether the r* calls answer for the socket's names and options. */
+bool direct_is_rsocket(int fd);
+
 bool direct_accept(int fd, struct sockaddr *from, socklen_t *length, int flags, int *result);
 bool direct_connect(int fd, const struct sockaddr *to, socklen_t length, int *result);
 bool direct_shutdown(int fd, int how, int *result);
@@ -41,5 +44,5 @@ bool direct_set_option(int fd, int level, int name, const void *value, socklen_t
 		       int *result);
 bool direct_get_option(int fd, int level, int name, void *value, socklen_t *length, int *result);
 
-/* The kernel has answered an ioctl() on the socket; corrects the counts of queued bytes. */
+/* The kernel has answered an ioctl() on the socket; corrects the count of unread bytes. */
 void direct_correct_count(int fd, unsigned request, int *count);

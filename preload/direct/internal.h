@@ -9,14 +9,13 @@
 struct direct {
 	uint64_t kept_by_pool;
 	const struct route *route;
-	_Atomic int fd; /* one of the program's, or -1; it changes under the rsocket's locks */
 
 	struct record *record; /* set before the connection can be used */
 	int tcp_fd;	       /* for calls that were waiting when it fell back; set first */
 	_Atomic bool fell_back, is_replaced;
 
-	/* For a connection that began on TCP (prelude.c). */
-	void (*_Atomic prelude)(struct rsocket *rsocket); /* until it is first used */
+	/* For a connection that began on TCP (handshake.c). */
+	void (*_Atomic handshake)(struct rsocket *rsocket); /* until it is first used */
 	bool began_on_tcp, was_accepted;
 
 	/* A listener's. Each stands alone. */
@@ -35,7 +34,7 @@ static inline struct direct *direct_of(struct endpoint *endpoint)
 }
 
 /* Gives the rsocket its context and `ops`. False if there is no memory. */
-bool direct_adopt(struct rsocket *rsocket, int fd, const struct route *route,
+bool direct_adopt(struct rsocket *rsocket, const struct route *route,
 		  const struct endpoint_ops *ops);
 
 /* An rsocket to stand behind the kernel's TCP socket `fd`, with a reference; or NULL. */
@@ -47,13 +46,13 @@ int direct_bind_alike(struct rsocket *rsocket, int fd);
 /* Makes it an ordinary TCP socket again. */
 void direct_fall_back(struct rsocket *rsocket, int fd, int error);
 
-/* The program is about to use a connection: begins its prelude, if one is waiting. */
-void direct_begin_prelude(struct endpoint *endpoint);
+/* The program is about to use a connection: begins its handshake, if one is waiting. */
+void direct_begin_handshake(struct endpoint *endpoint);
 /* The same, and waits for its end, since a shutdown must go the way that the bytes would. */
-void direct_finish_prelude(struct endpoint *endpoint);
+void direct_finish_handshake(struct endpoint *endpoint);
 
 /* While this holds, the kernel's socket answers for names and options. */
-static inline bool direct_is_in_prelude(struct endpoint *endpoint)
+static inline bool direct_is_in_handshake(struct endpoint *endpoint)
 {
 	enum rsocket_state state = rsocket_of(endpoint)->state;
 
@@ -63,6 +62,4 @@ static inline bool direct_is_in_prelude(struct endpoint *endpoint)
 
 void direct_open_record(struct rsocket *rsocket, const struct lane *lane);
 
-void direct_forget_fd(struct endpoint *endpoint, int fd);
-void direct_close(struct endpoint *endpoint);
 void direct_free(struct endpoint *endpoint);

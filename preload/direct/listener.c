@@ -13,17 +13,13 @@
 #include "core/process.h"
 #include "direct/direct.h"
 #include "direct/internal.h"
+#include "rsocket/common/waiting.h"
 #include "stream/lookup.h"
-#include "wait/blocking.h"
 
 #define START_INTERVAL SECOND
 
-struct accept_call {
-	struct sockaddr *from;
-	socklen_t *length;
-	int flags;
-	bool is_for_kernel;
-};
+/* No error number and no descriptor: the wrapper is to take a TCP client, outside the guard. */
+#define FOR_KERNEL INT_MIN
 
 static _Atomic bool any_listener;
 
@@ -55,13 +51,13 @@ static void start(struct rsocket *listener, int fd)
 	if (listener->state == RSOCKET_LISTENING || clock_until(direct->next_start) ||
 	    !process_rules() || !process_allows_direct() || table_is_borrowed())
 		return;
-	rsocket_renew(listener);
+	rsocket_load_options(listener, fd);
 
 	int error = direct_bind_alike(listener, fd);
 	if (!error || error == -EINVAL) {
-		error = rsocket_listen(listener, fd, direct->backlog);
+		error = rsocket_listen(listener, direct->backlog);
 		if (error == -EADDRINUSE && give_up_tcp(direct, fd))
-			error = rsocket_listen(listener, fd, direct->backlog);
+			error = rsocket_listen(listener, direct->backlog);
 	}
 	if (!error)
 		return;
@@ -74,7 +70,7 @@ static void start(struct rsocket *listener, int fd)
 static void use(struct endpoint *endpoint)
 {
 	direct_of(endpoint)->was_used = true;
-	start(rsocket_of(endpoint), direct_of(endpoint)->fd);
+	start(rsocket_of(endpoint), rsocket_of(endpoint)->fd);
 }
 
 /* How many clients wait in the kernel's queue, or -1 if it does not listen. */
@@ -92,9 +88,9 @@ static void poll_listener(struct endpoint *endpoint, uint32_t wanted, bool arm,
 			  struct readiness *ready)
 {
 	struct direct *direct = direct_of(endpoint);
-	int clients = tcp_clients(direct, direct->fd);
+	int clients = tcp_clients(direct, rsocket_of(endpoint)->fd);
 
-	rsocket_ops.poll(endpoint, POLLIN, arm, ready);
+	rsocket_poll(endpoint, POLLIN, arm, ready);
 	if (ready->events & POLLHUP)
 		ready->events = 0;
 	if (clients)
@@ -104,26 +100,14 @@ static void poll_listener(struct endpoint *endpoint, uint32_t wanted, bool arm,
 	ready->input_edge += (direct->accepts << 32) + (uint32_t)clients;
 }
 
-static ssize_t refuse_send(struct endpoint *endpoint, struct io *io, int flags)
-{
-	(void)endpoint, (void)io, (void)flags;
-	return -EPIPE;
-}
-
-static ssize_t refuse_recv(struct endpoint *endpoint, struct io *io, int flags)
-{
-	(void)endpoint, (void)io, (void)flags;
-	return -ENOTCONN;
-}
-
 const struct endpoint_ops direct_listener_ops = {
 	.kind = ENDPOINT_RSOCKET,
 	.poll = poll_listener,
-	.send = refuse_send,
-	.recv = refuse_recv,
+	.send = rsocket_send,
+	.recv = rsocket_recv,
 	.use = use,
-	.forget_fd = direct_forget_fd,
-	.close = direct_close,
+	.forget_fd = rsocket_forget_fd,
+	.close = rsocket_close,
 	.free = direct_free,
 };
 
@@ -144,7 +128,7 @@ static bool add_rsocket(struct endpoint *endpoint, int fd, int backlog)
 	if (!listener)
 		return false;
 	any_listener = true;
-	listener->admits = admits;
+	listener->listener.admits = admits;
 	/* Each look at the kernel's queue is a system call. */
 	listener->endpoint.spin = 0;
 	direct_of(&listener->endpoint)->backlog = backlog;
@@ -170,68 +154,60 @@ bool direct_listen(int fd, int backlog)
 	return is_direct;
 }
 
-static int take_rsocket_client(struct rsocket *listener, int fd, const struct accept_call *call)
+static int take_rsocket_client(struct rsocket *listener, int fd, struct accept_call *call)
 {
 	const struct direct *direct = listener->context;
-	struct rsocket *client;
+	int error = rsocket_take_connection(listener, fd, call);
+	struct rsocket *client = call->accepted;
 
-	if (call->from && (!call->length || (int)*call->length < 0))
-		return call->length ? -EINVAL : -EFAULT;
-
-	int client_fd = rsocket_take_connection(listener, fd, call->flags, &client);
-
-	/* Another process has the rsocket, or nobody has. */
-	if (client_fd < 0)
-		return listener->state == RSOCKET_LISTENING ? client_fd : -EAGAIN;
-	if (!direct_adopt(client, client_fd, direct->route, &direct_connection_ops)) {
+	/* Another process may have the rsocket, or nobody. */
+	if (error)
+		return listener->state == RSOCKET_LISTENING ? error : -EAGAIN;
+	if (!direct_adopt(client, direct->route, &direct_connection_ops)) {
+		sys_close(client->fd);
 		rsocket_discard(client);
-		sys_close(client_fd);
 		return -ENOMEM;
 	}
-	direct_open_record(client, client->lane);
-	if (call->from)
-		name_give(&client->peer, call->from, call->length);
-	return rsocket_install(client, client_fd);
+	direct_open_record(client, client->flow.lane);
+	return rsocket_install(client);
 }
 
-/* The two kinds of client take turns. The wrapper takes a TCP client, outside the guard. */
-static int take_client(struct rsocket *listener, int fd, void *argument)
+/* The two kinds of client take turns. */
+static int take_client(struct rsocket *listener, int fd, struct accept_call *call)
 {
 	struct direct *direct = listener->context;
-	struct accept_call *call = argument;
 	bool tcp_is_ready = tcp_clients(direct, fd) != 0;
 	bool tcp_is_first = direct->accepts++ % 2 && tcp_is_ready;
 	int result = tcp_is_first ? -EAGAIN : take_rsocket_client(listener, fd, call);
 
-	call->is_for_kernel = result == -EAGAIN && tcp_is_ready;
-	return call->is_for_kernel ? 0 : result;
+	return result == -EAGAIN && tcp_is_ready ? FOR_KERNEL : result;
 }
 
-static ssize_t run_accept(struct endpoint *endpoint, int fd, void *argument)
+static ssize_t run_accept(struct endpoint *endpoint, int fd, void *call)
 {
-	struct accept_call *call = argument;
+	uint64_t deadline = FOREVER;
+	int result;
 
-	if (endpoint->ops != &direct_listener_ops) {
-		call->is_for_kernel = true;
-		return 0;
-	}
+	if (endpoint->ops != &direct_listener_ops)
+		return FOR_KERNEL;
 	use(endpoint);
-	return rsocket_accept(rsocket_of(endpoint), fd, take_client, call);
+	do
+		result = take_client(rsocket_of(endpoint), fd, call);
+	while (result == -EAGAIN && !(result = wait_to_retry(endpoint, fd, POLLIN, 0, &deadline)));
+	return result;
 }
 
 bool direct_accept(int fd, struct sockaddr *from, socklen_t *length, int flags, int *result)
 {
-	struct accept_call call = {from, length, flags, false};
-
 	if (!any_listener || !descriptor_peek(fd) || flags & ~(SOCK_NONBLOCK | SOCK_CLOEXEC) ||
 	    table_was_borrowed())
 		return false;
 
-	ssize_t outcome = blocking_call(fd, run_accept, &call);
-	if (call.is_for_kernel)
-		return false;
-	*result = (int)with_errno(outcome);
-	return true;
+	ssize_t outcome =
+		blocking_call(fd, run_accept, &(struct accept_call){from, length, .flags = flags});
+	if (outcome != FOR_KERNEL)
+		*result = (int)with_errno(outcome);
+	return outcome != FOR_KERNEL;
 }
 
 static void pause_listener(struct endpoint *endpoint, int fd)
@@ -243,7 +219,7 @@ static void pause_listener(struct endpoint *endpoint, int fd)
 
 static void pause_if_on_verbs(struct endpoint *endpoint, int fd)
 {
-	if (endpoint->ops == &direct_listener_ops && rsocket_of(endpoint)->listens_on_verbs)
+	if (endpoint->ops == &direct_listener_ops && rsocket_of(endpoint)->listener.is_on_verbs)
 		pause_listener(endpoint, fd);
 }
 
@@ -253,7 +229,7 @@ static void pause_if_unused(struct endpoint *endpoint, int fd)
 
 	if (endpoint->ops != &direct_listener_ops || direct_of(endpoint)->was_used)
 		return;
-	rsocket_ops.poll(endpoint, POLLIN, false, &ready);
+	rsocket_poll(endpoint, POLLIN, false, &ready);
 	if (!ready.events)
 		pause_listener(endpoint, fd);
 }

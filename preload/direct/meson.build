@@ -1,1 +1,1 @@
-wrapper_sources += files('connection.c', 'direct.c', 'listener.c', 'prelude.c')
+wrapper_sources += files('connection.c', 'direct.c', 'listener.c', 'handshake.c')

@@ -101,6 +101,23 @@ START_TEST(flags_peek_discard_and_do_not_wait)
 	expect_text(pair.server, "cdef");
 }
 
+START_TEST(a_recv_into_no_room_tells_whether_bytes_wait)
+{
+	struct pair pair = connected_pair();
+	char byte;
+
+	assert_fails(rrecv(pair.server, &byte, 0, MSG_DONTWAIT), EAGAIN);
+	ck_assert_int_eq(rread(pair.server, &byte, 0), 0);
+	ck_assert_int_eq(rreadv(pair.server, &(struct iovec){&byte, 0}, 1), 0);
+	send_text(pair.client, "x");
+	await(pair.server, POLLIN);
+	ck_assert_int_eq(rrecv(pair.server, &byte, 0, MSG_DONTWAIT), 0);
+	expect_text(pair.server, "x");
+	assert_ok(rclose(pair.client));
+	await(pair.server, POLLRDHUP);
+	ck_assert_int_eq(rrecv(pair.server, &byte, 0, MSG_DONTWAIT), 0);
+}
+
 START_TEST(a_full_stream_takes_more_once_it_is_read)
 {
 	struct pair pair = connected_pair();
@@ -204,6 +221,7 @@ START_TEST(only_the_second_write_to_a_closed_peer_fails)
 
 	assert_ok(rclose(pair.server));
 	ck_assert_int_eq(rread(pair.client, &byte, 1), 0);
+	ck_assert_int_eq(rsend(pair.client, "", 0, 0), 0);
 	ck_assert_int_eq(events_now(pair.client), POLLIN | POLLOUT | POLLRDHUP);
 	send_text(pair.client, "x");
 	await(pair.client, POLLERR | POLLHUP);
@@ -296,6 +314,7 @@ void add_stream_tests(Suite *suite)
 	tcase_add_test(tests, every_buffer_of_a_vector_is_used);
 	tcase_add_test(tests, a_stream_ignores_addresses);
 	tcase_add_test(tests, flags_peek_discard_and_do_not_wait);
+	tcase_add_test(tests, a_recv_into_no_room_tells_whether_bytes_wait);
 	tcase_add_test(tests, a_full_stream_takes_more_once_it_is_read);
 	tcase_add_test(tests, nonblocking_mode_and_timeouts_end_a_wait);
 	tcase_add_test(tests, a_signal_interrupts_a_wait);

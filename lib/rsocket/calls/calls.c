@@ -1,4 +1,7 @@
-/* The public calls that open, name and close rsockets, and those that wait. */
+/*
+ * The public calls that open, name and close rsockets, and those that wait. The preload makes some
+ * of them too, and its rsocket may become a TCP socket at any time: then the kernel answers.
+ */
 #include <rdma/rsocket.h>
 #include <stdarg.h>
 
@@ -11,12 +14,9 @@
 
 #define TYPE_FLAGS (SOCK_NONBLOCK | SOCK_CLOEXEC)
 
-struct arguments {
-	int level, name; /* or a call's only number */
-	const void *in;
-	socklen_t in_length;
-	void *out;
-	socklen_t *out_length;
+struct connect_call {
+	const struct sockaddr *to;
+	socklen_t length;
 };
 
 ssize_t public_call(int fd, ssize_t (*body)(struct endpoint *endpoint, int fd, void *argument),
@@ -32,14 +32,14 @@ static int open_stream(int family, int flags)
 	if (fd < 0)
 		return fd;
 
-	struct rsocket *rsocket = rsocket_create(family, rsocket_default_settings());
+	struct rsocket *rsocket = rsocket_create(fd, family, rsocket_default_settings());
 	if (!rsocket) {
 		sys_close(fd);
 		return -ENOMEM;
 	}
 	rsocket->endpoint.nonblocking = flags & SOCK_NONBLOCK;
-	rsocket->fold.fd = fd;
-	return rsocket_install(rsocket, fd);
+	rsocket->single_fd.is_allowed = true;
+	return rsocket_install(rsocket);
 }
 
 static int open_datagram(int family, int flags)
@@ -82,161 +82,152 @@ int rclose(int fd)
 	return (int)with_errno(result);
 }
 
-static ssize_t run_bind(struct endpoint *endpoint, int fd, void *argument)
+/* For a call that never sleeps: enters a guard and takes a reference, or sets errno. */
+static struct endpoint *enter(int fd)
 {
-	const struct arguments *call = argument;
+	guard_enter();
+	struct endpoint *endpoint = descriptor_get(fd);
+	if (!endpoint) {
+		guard_leave();
+		errno = EBADF;
+	}
+	return endpoint;
+}
 
-	if (!is_stream(endpoint))
-		return sys_call(SYS_bind, fd, call->in, call->in_length);
-	return rsocket_bind(rsocket_of(endpoint), fd, call->in, call->in_length);
+static int leave(struct endpoint *endpoint, long result)
+{
+	endpoint_put(endpoint);
+	guard_leave();
+	return (int)with_errno(result);
 }
 
 int rbind(int fd, const struct sockaddr *address, socklen_t length)
 {
-	return (int)public_call(fd, run_bind, &(struct arguments){.in = address, length});
-}
+	struct endpoint *endpoint = enter(fd);
 
-static ssize_t run_listen(struct endpoint *endpoint, int fd, void *argument)
-{
-	const int *backlog = argument;
-
-	if (!is_stream(endpoint))
-		return refusal_of_non_stream(endpoint);
-	return rsocket_listen(rsocket_of(endpoint), fd, *backlog);
+	if (!endpoint)
+		return -1;
+	return leave(endpoint, is_stream(endpoint)
+				       ? rsocket_bind(rsocket_of(endpoint), address, length)
+				       : sys_call(SYS_bind, fd, address, length));
 }
 
 int rlisten(int fd, int backlog)
 {
-	return (int)public_call(fd, run_listen, &backlog);
-}
+	struct endpoint *endpoint = enter(fd);
 
-static int take_connection(struct rsocket *listener, int fd, void *argument)
-{
-	const struct arguments *call = argument;
-	struct rsocket *accepted;
-
-	if (call->out && (!call->out_length || (int)*call->out_length < 0))
-		return call->out_length ? -EINVAL : -EFAULT;
-
-	int result = rsocket_take_connection(listener, fd, 0, &accepted);
-	if (result < 0)
-		return result;
-	if (call->out)
-		name_give(&accepted->peer, call->out, call->out_length);
-	accepted->fold.fd = result;
-	rsocket_fold(accepted);
-	return rsocket_install(accepted, result);
+	if (!endpoint)
+		return -1;
+	return leave(endpoint, is_stream(endpoint) ? rsocket_listen(rsocket_of(endpoint), backlog)
+						   : refusal_of_non_stream(endpoint));
 }
 
 static ssize_t run_accept(struct endpoint *endpoint, int fd, void *argument)
 {
+	struct accept_call *call = argument;
+	uint64_t deadline = FOREVER;
+	int error;
+
 	if (!is_stream(endpoint))
 		return refusal_of_non_stream(endpoint);
-	return rsocket_accept(rsocket_of(endpoint), fd, take_connection, argument);
+	while ((error = rsocket_take_connection(rsocket_of(endpoint), fd, call)))
+		if (error != -EAGAIN || (error = wait_to_retry(endpoint, fd, POLLIN, 0, &deadline)))
+			return error;
+	call->accepted->single_fd.is_allowed = true;
+	single_fd_begin(call->accepted);
+	return rsocket_install(call->accepted);
 }
 
 int raccept(int fd, struct sockaddr *address, socklen_t *length)
 {
-	return (int)public_call(fd, run_accept, &(struct arguments){.out = address, length});
+	return (int)public_call(fd, run_accept, &(struct accept_call){.from = address, length});
 }
 
 static ssize_t run_connect(struct endpoint *endpoint, int fd, void *argument)
 {
-	const struct arguments *call = argument;
+	const struct connect_call *call = argument;
 
 	if (is_datagram(endpoint))
-		return datagram_connect(endpoint, fd, call->in, call->in_length);
+		return datagram_connect(endpoint, fd, call->to, call->length);
 	if (!is_stream(endpoint))
 		return -ENOTSOCK;
-	return rsocket_connect(rsocket_of(endpoint), fd, call->in, call->in_length);
+	return rsocket_connect(rsocket_of(endpoint), fd, call->to, call->length);
 }
 
 int rconnect(int fd, const struct sockaddr *address, socklen_t length)
 {
-	return (int)public_call(fd, run_connect, &(struct arguments){.in = address, length});
-}
-
-static ssize_t run_shutdown(struct endpoint *endpoint, int fd, void *argument)
-{
-	const int *how = argument;
-
-	if (is_datagram(endpoint))
-		return datagram_shutdown(endpoint, fd, *how);
-	return is_stream(endpoint) ? rsocket_shutdown(rsocket_of(endpoint), *how) : -ENOTSOCK;
+	return (int)public_call(fd, run_connect, &(struct connect_call){address, length});
 }
 
 int rshutdown(int fd, int how)
 {
-	return (int)public_call(fd, run_shutdown, &how);
+	struct endpoint *endpoint = enter(fd);
+
+	if (!endpoint)
+		return -1;
+	if (is_stream(endpoint))
+		return leave(endpoint, rsocket_shutdown(rsocket_of(endpoint), how));
+	return leave(endpoint, is_datagram(endpoint) ? datagram_shutdown(endpoint, fd, how)
+						     : sys_call(SYS_shutdown, fd, how));
 }
 
-static ssize_t run_get_name(struct endpoint *endpoint, int fd, void *argument)
+static int get_name(int fd, bool of_peer, struct sockaddr *to, socklen_t *length)
 {
-	const struct arguments *call = argument;
+	struct endpoint *endpoint = enter(fd);
 
-	if (!is_stream(endpoint))
-		return sys_call(call->name, fd, call->out, call->out_length);
-	return rsocket_name(rsocket_of(endpoint), call->name == SYS_getpeername, call->out,
-			    call->out_length);
+	if (!endpoint)
+		return -1;
+	if (is_stream(endpoint))
+		return leave(endpoint, rsocket_name(rsocket_of(endpoint), of_peer, to, length));
+	return leave(endpoint,
+		     sys_call(of_peer ? SYS_getpeername : SYS_getsockname, fd, to, length));
 }
 
 int rgetsockname(int fd, struct sockaddr *address, socklen_t *length)
 {
-	struct arguments call = {.name = SYS_getsockname, .out = address, length};
-
-	return (int)public_call(fd, run_get_name, &call);
+	return get_name(fd, false, address, length);
 }
 
 int rgetpeername(int fd, struct sockaddr *address, socklen_t *length)
 {
-	struct arguments call = {.name = SYS_getpeername, .out = address, length};
-
-	return (int)public_call(fd, run_get_name, &call);
-}
-
-static ssize_t run_set_option(struct endpoint *endpoint, int fd, void *argument)
-{
-	const struct arguments *call = argument;
-
-	if (is_datagram(endpoint))
-		return datagram_set_option(endpoint, fd, call->level, call->name, call->in,
-					   call->in_length);
-	if (!is_stream(endpoint))
-		return -ENOTSOCK;
-	return rsocket_set_option(rsocket_of(endpoint), fd, call->level, call->name, call->in,
-				  call->in_length);
+	return get_name(fd, true, address, length);
 }
 
 int rsetsockopt(int fd, int level, int name, const void *value, socklen_t length)
 {
-	struct arguments call = {level, name, .in = value, length};
+	struct endpoint *endpoint = enter(fd);
+	long result;
 
-	return (int)public_call(fd, run_set_option, &call);
-}
-
-static ssize_t run_get_option(struct endpoint *endpoint, int fd, void *argument)
-{
-	const struct arguments *call = argument;
-
-	if (is_datagram(endpoint))
-		return datagram_get_option(endpoint, fd, call->level, call->name, call->out,
-					   call->out_length);
-	if (!is_stream(endpoint))
-		return -ENOTSOCK;
-	return rsocket_get_option(rsocket_of(endpoint), fd, call->level, call->name, call->out,
-				  call->out_length);
+	if (!endpoint)
+		return -1;
+	if (is_stream(endpoint))
+		result = rsocket_set_option(rsocket_of(endpoint), fd, level, name, value, length);
+	else if (is_datagram(endpoint))
+		result = datagram_set_option(endpoint, fd, level, name, value, length);
+	else
+		result = sys_setsockopt(fd, level, name, value, length);
+	return leave(endpoint, result);
 }
 
 int rgetsockopt(int fd, int level, int name, void *value, socklen_t *length)
 {
-	struct arguments call = {level, name, .out = value, length};
+	struct endpoint *endpoint = enter(fd);
+	long result;
 
-	return (int)public_call(fd, run_get_option, &call);
+	if (!endpoint)
+		return -1;
+	if (is_stream(endpoint))
+		result = rsocket_get_option(rsocket_of(endpoint), fd, level, name, value, length);
+	else if (is_datagram(endpoint))
+		result = datagram_get_option(endpoint, fd, level, name, value, length);
+	else
+		result = sys_call(SYS_getsockopt, fd, level, name, value, length);
+	return leave(endpoint, result);
 }
 
 static int duplicate(struct endpoint *endpoint, int fd, int command, int lowest)
 {
-	int error = is_stream(endpoint) ? rsocket_unfold(rsocket_of(endpoint)) : 0;
+	int error = is_stream(endpoint) ? single_fd_end(rsocket_of(endpoint)) : 0;
 	int copy = error ? error : sys_fcntl(fd, command, lowest);
 
 	if (copy < 0)
@@ -247,18 +238,16 @@ static int duplicate(struct endpoint *endpoint, int fd, int command, int lowest)
 	return error ? error : copy;
 }
 
-static ssize_t run_control(struct endpoint *endpoint, int fd, void *argument)
+static int control(struct endpoint *endpoint, int fd, int command, int value)
 {
-	const int *words = argument;
-	int command = words[0], value = words[1];
-
 	if (command == F_DUPFD || command == F_DUPFD_CLOEXEC)
 		return duplicate(endpoint, fd, command, value);
 	if (command != F_GETFL && command != F_SETFL && command != F_GETFD && command != F_SETFD)
 		return -EINVAL;
 
-	int result = is_stream(endpoint) ? fold_control(rsocket_of(endpoint), fd, command, value)
-					 : sys_fcntl(fd, command, value);
+	int result = is_stream(endpoint)
+			     ? single_fd_control(rsocket_of(endpoint), fd, command, value)
+			     : sys_fcntl(fd, command, value);
 	if (result >= 0 && command == F_SETFL)
 		endpoint->nonblocking = value & O_NONBLOCK;
 	return result;
@@ -266,15 +255,17 @@ static ssize_t run_control(struct endpoint *endpoint, int fd, void *argument)
 
 int rfcntl(int fd, int command, ...)
 {
-	int words[2] = {command};
+	int value = 0;
 	va_list rest;
 
 	va_start(rest, command);
 	if (command == F_SETFL || command == F_SETFD || command == F_DUPFD ||
 	    command == F_DUPFD_CLOEXEC)
-		words[1] = va_arg(rest, int);
+		value = va_arg(rest, int);
 	va_end(rest);
-	return (int)public_call(fd, run_control, words);
+
+	struct endpoint *endpoint = enter(fd);
+	return endpoint ? leave(endpoint, control(endpoint, fd, command, value)) : -1;
 }
 
 int rpoll(struct pollfd *fds, nfds_t count, int timeout)

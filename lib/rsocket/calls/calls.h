@@ -1,8 +1,8 @@
 /* What the public calls share. */
 #pragma once
 
+#include "rsocket/common/waiting.h"
 #include "rsocket/socket.h"
-#include "wait/blocking.h"
 
 static inline bool is_stream(const struct endpoint *endpoint)
 {

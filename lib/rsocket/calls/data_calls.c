@@ -15,13 +15,6 @@ struct buffer_call {
 	int flags;
 };
 
-struct mapped_range {
-	void *buffer;
-	size_t size;
-	off_t offset;
-	int flags;
-};
-
 static ssize_t run_send(struct endpoint *endpoint, int fd, void *argument)
 {
 	const struct transfer *call = argument;
@@ -54,6 +47,16 @@ static ssize_t run_recv(struct endpoint *endpoint, int fd, void *argument)
 	if (result >= 0)
 		message->msg_namelen = message->msg_controllen = message->msg_flags = 0;
 	return result;
+}
+
+/* Unlike a recv, a read into no room returns at once, and takes no datagram. */
+static ssize_t run_read(struct endpoint *endpoint, int fd, void *argument)
+{
+	const struct msghdr *message = ((const struct transfer *)argument)->message;
+	struct io io;
+	int error = io_init(&io, message->msg_iov, message->msg_iovlen);
+
+	return error || !io.left ? error : run_recv(endpoint, fd, argument);
 }
 
 static ssize_t transfer(int fd, ssize_t (*run)(struct endpoint *endpoint, int fd, void *argument),
@@ -132,7 +135,7 @@ ssize_t rrecv(int fd, void *buffer, size_t size, int flags)
 
 ssize_t rread(int fd, void *buffer, size_t size)
 {
-	return rrecv(fd, buffer, size, 0);
+	return size ? rrecv(fd, buffer, size, 0) : rreadv(fd, NULL, 0);
 }
 
 static ssize_t transfer_vector(int fd,
@@ -153,53 +156,5 @@ ssize_t rwritev(int fd, const struct iovec *vector, int count)
 
 ssize_t rreadv(int fd, const struct iovec *vector, int count)
 {
-	return transfer_vector(fd, run_recv, vector, count);
-}
-
-static ssize_t run_map(struct endpoint *endpoint, int fd, void *argument)
-{
-	const struct mapped_range *call = argument;
-
-	if (!is_stream(endpoint))
-		return refusal_of_non_stream(endpoint);
-	if (call->flags & ~(PROT_READ | PROT_WRITE))
-		return -EINVAL;
-	return rsocket_map(rsocket_of(endpoint), fd, call->buffer, call->size,
-			   call->flags & PROT_WRITE, call->offset);
-}
-
-off_t riomap(int fd, void *buffer, size_t size, int protection, int flags, off_t offset)
-{
-	(void)flags;
-	return public_call(fd, run_map, &(struct mapped_range){buffer, size, offset, protection});
-}
-
-static ssize_t run_unmap(struct endpoint *endpoint, int fd, void *argument)
-{
-	const struct mapped_range *call = argument;
-
-	if (!is_stream(endpoint))
-		return refusal_of_non_stream(endpoint);
-	return rsocket_unmap(rsocket_of(endpoint), fd, call->buffer, call->size);
-}
-
-int riounmap(int fd, void *buffer, size_t size)
-{
-	return (int)public_call(fd, run_unmap, &(struct mapped_range){.buffer = buffer, size});
-}
-
-static ssize_t run_write_mapped(struct endpoint *endpoint, int fd, void *argument)
-{
-	const struct mapped_range *call = argument;
-
-	if (!is_stream(endpoint))
-		return refusal_of_non_stream(endpoint);
-	return rsocket_write_mapped(rsocket_of(endpoint), fd, call->buffer, call->size,
-				    call->offset, call->flags);
-}
-
-size_t riowrite(int fd, const void *buffer, size_t size, off_t offset, int flags)
-{
-	return public_call(fd, run_write_mapped,
-			   &(struct mapped_range){(void *)buffer, size, offset, flags});
+	return transfer_vector(fd, run_read, vector, count);
 }

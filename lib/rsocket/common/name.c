@@ -75,12 +75,12 @@ union name name_for_cm(const union name *name)
 	return name_of_address(&address, AF_UNSPEC);
 }
 
-union name name_from_cm(const struct sockaddr *from, int family)
+union name name_from_cm(const void *from, int family)
 {
 	union name name = {.ib = {0}};
 
-	memcpy(&name, from, name_length(from->sa_family));
-	if (from->sa_family == AF_IB)
+	memcpy(&name, from, name_length(((const struct sockaddr *)from)->sa_family));
+	if (name.any.sa_family == AF_IB)
 		return name;
 
 	struct address address = name_to_address(&name);

@@ -27,7 +27,7 @@ struct address name_to_address(const union name *name);
 
 /* The connection manager knows no mapped addresses. These convert to its form and back. */
 union name name_for_cm(const union name *name);
-union name name_from_cm(const struct sockaddr *from, int family);
+union name name_from_cm(const void *from, int family);
 
 bool address_is_wildcard(const struct address *address);
 

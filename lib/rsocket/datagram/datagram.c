@@ -7,8 +7,8 @@
 #include "base/pool.h"
 #include "rsocket/common/name.h"
 #include "rsocket/common/sizes.h"
+#include "rsocket/common/waiting.h"
 #include "rsocket/datagram/peers.h"
-#include "wait/blocking.h"
 #include "wait/descriptor.h"
 
 /* Bounds the time that a flood of packets without payload can take from one call. */
@@ -190,18 +190,6 @@ static ssize_t recv_plainly(struct endpoint *endpoint, struct io *io, int flags)
 	return recv_from(datagram_of(endpoint), io, flags, &sender, &cut);
 }
 
-static int wait_for(struct endpoint *endpoint, int fd, uint32_t events, int flags,
-		    uint64_t *deadline)
-{
-	uint64_t timeout = events & POLLIN ? endpoint->recv_timeout : endpoint->send_timeout;
-
-	if (flags & MSG_DONTWAIT || endpoint->nonblocking)
-		return -EAGAIN;
-	if (timeout && *deadline == FOREVER)
-		*deadline = clock_after(timeout);
-	return blocking_wait(endpoint, fd, events, *deadline);
-}
-
 static int take_destination(const struct datagram *datagram, const struct msghdr *message,
 			    struct address *to)
 {
@@ -230,7 +218,8 @@ ssize_t datagram_send(struct endpoint *endpoint, int fd, const struct msghdr *me
 		return result;
 	do
 		result = send_to(datagram, &io, flags, message->msg_name ? &to : NULL);
-	while (result == -EAGAIN && !(result = wait_for(endpoint, fd, POLLOUT, flags, &deadline)));
+	while (result == -EAGAIN &&
+	       !(result = wait_to_retry(endpoint, fd, POLLOUT, flags, &deadline)));
 	return result;
 }
 
@@ -247,7 +236,8 @@ ssize_t datagram_recv(struct endpoint *endpoint, int fd, struct msghdr *message,
 		return result ? result : -EAGAIN;
 	do
 		result = recv_from(datagram, &io, flags, &sender, &cut);
-	while (result == -EAGAIN && !(result = wait_for(endpoint, fd, POLLIN, flags, &deadline)));
+	while (result == -EAGAIN &&
+	       !(result = wait_to_retry(endpoint, fd, POLLIN, flags, &deadline)));
 	if (result < 0)
 		return result;
 
@@ -357,7 +347,7 @@ static void close_datagram(struct endpoint *endpoint)
 		own_fd_close(datagram->fd);
 	datagram->fd = -1;
 	datagram->closed = datagram->udp_only = true;
-	if (datagram->tended)
+	if (datagram->holds_service)
 		service_post(&datagram->job);
 	lock_release(&datagram->lock);
 }
@@ -387,7 +377,7 @@ int datagram_install(int fd, int family, const struct rsocket_settings *settings
 	datagram->family = family;
 	datagram->sizes = settings->sizes;
 	datagram->udp_only = settings->via == RSOCKET_VIA_SHM;
-	datagram->job.run = peers_tend;
+	datagram->job.run = peers_run;
 	endpoint_init(&datagram->endpoint, &datagram_ops, true);
 	endpoint_load_settings(&datagram->endpoint, fd);
 	datagram->endpoint.spin = settings->spin;
@@ -407,8 +397,8 @@ static void keep_only_udp(struct endpoint *endpoint, int fd)
 	datagram->lock = (struct lock){0};
 	datagram->queues = (struct list){0};
 	datagram->fd = fd;
-	datagram->udp_only |= datagram->tended;
-	datagram->owns_fd = datagram->staged = datagram->tended = false;
+	datagram->udp_only |= datagram->holds_service;
+	datagram->owns_fd = datagram->staged = datagram->holds_service = false;
 }
 
 static void disown_in_child(void)

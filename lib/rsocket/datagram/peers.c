@@ -17,10 +17,10 @@ static struct pool peer_pool = {.size = sizeof(struct peer)};
 
 static void wake_service(struct datagram *datagram)
 {
-	if (!datagram->tended) {
+	if (!datagram->holds_service) {
 		if (service_hold())
 			return;
-		datagram->tended = true;
+		datagram->holds_service = true;
 		endpoint_get(&datagram->endpoint);
 	}
 	service_post(&datagram->job);
@@ -191,7 +191,7 @@ static void resolve(struct peer *peer)
 }
 
 /* Forgetting a silent peer also gives what failed for it another try. */
-static void tend_peer(struct peer *peer)
+static void advance_peer(struct peer *peer)
 {
 	if (peer->datagram->closed || clock_now() - peer->heard_at > FORGOTTEN_AFTER) {
 		forget(peer);
@@ -207,14 +207,14 @@ static void tend_peer(struct peer *peer)
 	}
 }
 
-void peers_tend(struct job *job)
+void peers_run(struct job *job)
 {
 	struct datagram *datagram = container_of(job, struct datagram, job);
 
 	lock_acquire(&datagram->lock);
 	for (size_t i = 0; i < PEER_BUCKETS; i++)
 		list_each(peer, &datagram->peers[i], struct peer, link)
-			tend_peer(peer);
+			advance_peer(peer);
 	if (!datagram->closed) {
 		service_post_at(job, datagram->peer_count ? clock_after(FORGOTTEN_AFTER) : FOREVER);
 		lock_release(&datagram->lock);

@@ -44,7 +44,7 @@ struct datagram {
 	size_t start, size;
 	uint8_t packet[PACKET_BYTES];
 
-	bool tended; /* the service thread has a reference, and we have a hold on it */
+	bool holds_service; /* and the service thread has a reference */
 	struct job job;
 	struct list queues;
 	struct list peers[PEER_BUCKETS];
@@ -67,4 +67,4 @@ ssize_t peer_send_by_udp(struct datagram *datagram, const struct peer *peer,
 			 const struct address *to, enum udp_operation operation, struct io io);
 
 /* The datagram's job. After the socket has closed, it frees everything. */
-void peers_tend(struct job *job);
+void peers_run(struct job *job);

@@ -1,6 +1,6 @@
 /*
  * Direct connections that begin on TCP. Nothing happens until the program first uses one, so that
- * it may fork first. Then it reads as connecting, while our thread plays one of three preludes:
+ * it may fork first. Then it reads as connecting, while our thread runs one of three handshakes:
  *
  *	invite     handshake=fork, accepted: listens by rsocket on the same port, sends four zero
  *	           bytes, and takes the client's request
@@ -8,7 +8,7 @@
  *	screen     accepted on an iWARP host: an rsocket client arrives at the TCP listener there,
  *	           and is reset before the program can read its request
  *
- * A prelude that meets anything else leaves the connection on TCP, with every byte.
+ * A handshake that meets anything else leaves the connection on TCP, with every byte.
  */
 #include <sys/epoll.h>
 #include <sys/ioctl.h>
@@ -30,15 +30,13 @@
 static const char invitation[INVITATION_BYTES];
 static const char mpa_request[] = "MPA ID Req Frame";
 
-static int settle(struct rsocket *rsocket, const struct lane *lane, int error)
+static int end_setup(struct rsocket *rsocket, const struct lane *lane, int error)
 {
-	struct direct *direct = rsocket->context;
-
 	rsocket_close_unix(rsocket);
 	verbs_id_close(&rsocket->id);
 	/* The locks keep the descriptor open. */
 	rsocket_lock(rsocket);
-	int fd = direct->fd;
+	int fd = rsocket->fd;
 	if (lane)
 		sys_call(SYS_shutdown, fd, SHUT_RDWR);
 	rsocket_unlock(rsocket);
@@ -69,8 +67,8 @@ static bool peer_began_with(const struct rsocket *rsocket, const char *bytes, si
 
 static void screen(struct rsocket *rsocket)
 {
-	if (!peer_has_spoken(rsocket) && clock_until(rsocket->deadline)) {
-		service_post_at(&rsocket->job, rsocket->deadline);
+	if (!peer_has_spoken(rsocket) && clock_until(rsocket->setup.deadline)) {
+		service_post_at(&rsocket->job, rsocket->setup.deadline);
 		return;
 	}
 	const struct sockaddr nobody = {.sa_family = AF_UNSPEC};
@@ -101,24 +99,23 @@ static void take_request(struct verbs_id *id, const struct rdma_cm_event *event)
 		return;
 	if (event->event == RDMA_CM_EVENT_DEVICE_REMOVAL)
 		rsocket_fail(rsocket, -ENODEV);
-	if (event->event != RDMA_CM_EVENT_CONNECT_REQUEST || rsocket->setup.id.cm)
+	if (event->event != RDMA_CM_EVENT_CONNECT_REQUEST || rsocket->setup.verbs.id.cm)
 		return;
 
 	union name name = name_from_cm(rdma_get_peer_addr(event->id), rsocket->family);
 	struct address from = name_to_address(&name), client = name_to_address(&rsocket->peer);
 	if (!address_same_host(&from, &client))
 		return;
-	rsocket->deadline = clock_after(rsocket->settings.timeout);
+	rsocket->setup.deadline = clock_after(rsocket->settings.timeout);
 	rsocket_prepare_setup(rsocket, rsocket_connected_by_verbs);
 	/* A client that is refused goes on over TCP, and one that is not closes it. */
-	if (!verbs_accept(&rsocket->setup, event))
+	if (!verbs_accept(&rsocket->setup.verbs, event))
 		rsocket_close_unix(rsocket);
 }
 
 static int listen_for_client(struct rsocket *rsocket)
 {
-	int error = rsocket_bind_id(rsocket, &rsocket->local,
-				    (struct bind_options){.reuses_address = true});
+	int error = rsocket_bind_id(rsocket, &rsocket->local, true);
 
 	if (error)
 		return error;
@@ -132,7 +129,7 @@ static void invite(struct rsocket *rsocket)
 {
 	int error = 0;
 
-	if (rsocket->setup.id.cm)
+	if (rsocket->setup.verbs.id.cm)
 		return;
 	if (peer_has_spoken(rsocket)) {
 		error = -ECONNREFUSED;
@@ -150,15 +147,15 @@ static void invite(struct rsocket *rsocket)
 	}
 }
 
-static int run_prelude(void *argument)
+static int run_handshake(void *argument)
 {
 	struct rsocket *rsocket = argument;
 	struct direct *direct = rsocket->context;
 
-	if (!direct->prelude || rsocket_tend(rsocket))
+	if (!direct->handshake || rsocket_hold_service(rsocket))
 		return 0;
 	rsocket_lock(rsocket);
-	int fd = own_fd_duplicate(direct->fd);
+	int fd = own_fd_duplicate(rsocket->fd);
 	if (rsocket->state == RSOCKET_IDLE)
 		rsocket->state = RSOCKET_CONNECTING;
 	rsocket_unlock(rsocket);
@@ -166,8 +163,8 @@ static int run_prelude(void *argument)
 	if (fd >= 0)
 		rsocket_load_options(rsocket, fd);
 	rsocket->unix_fd = fd < 0 ? -1 : fd;
-	rsocket->deadline = clock_after(SCREEN_TIME);
-	rsocket->prelude = atomic_exchange(&direct->prelude, NULL);
+	rsocket->setup.deadline = clock_after(SCREEN_TIME);
+	rsocket->setup.handshake = atomic_exchange(&direct->handshake, NULL);
 
 	int error = fd < 0 ? fd : service_watch(fd, EPOLLIN, &rsocket->job);
 	if (error)
@@ -177,20 +174,21 @@ static int run_prelude(void *argument)
 	return 0;
 }
 
-void direct_begin_prelude(struct endpoint *endpoint)
+void direct_begin_handshake(struct endpoint *endpoint)
 {
 	struct direct *direct = direct_of(endpoint);
-	int error = unlikely(direct->prelude) ? service_call(run_prelude, rsocket_of(endpoint)) : 0;
+	int error =
+		unlikely(direct->handshake) ? service_call(run_handshake, rsocket_of(endpoint)) : 0;
 
-	if (error && atomic_exchange(&direct->prelude, NULL))
-		direct_fall_back(rsocket_of(endpoint), direct->fd, error);
+	if (error && atomic_exchange(&direct->handshake, NULL))
+		direct_fall_back(rsocket_of(endpoint), rsocket_of(endpoint)->fd, error);
 }
 
-void direct_finish_prelude(struct endpoint *endpoint)
+void direct_finish_handshake(struct endpoint *endpoint)
 {
-	direct_begin_prelude(endpoint);
-	while (direct_is_in_prelude(endpoint) && endpoint->managed &&
-	       !blocking_wait(endpoint, direct_of(endpoint)->fd, POLLOUT, FOREVER))
+	direct_begin_handshake(endpoint);
+	while (direct_is_in_handshake(endpoint) && endpoint->managed &&
+	       !blocking_wait(endpoint, rsocket_of(endpoint)->fd, POLLOUT, FOREVER))
 		;
 }
 
@@ -211,13 +209,13 @@ bool direct_take_over(struct endpoint *stream, int fd, const struct route *route
 	address_of_local_end(&local, fd);
 	rsocket->local = name_of_address(&local, rsocket->family);
 	local.port = 0;
-	rsocket->source = name_of_address(&local, rsocket->family);
+	rsocket->setup.source = name_of_address(&local, rsocket->family);
 	rsocket->peer = name_of_address(peer, rsocket->family);
 	rsocket->settings.via = RSOCKET_VIA_VERBS;
-	rsocket->settled = settle;
+	rsocket->setup.ended = end_setup;
 	direct->began_on_tcp = true;
 	direct->was_accepted = accepted;
-	direct->prelude = !forks ? screen : accepted ? invite : follow;
+	direct->handshake = !forks ? screen : accepted ? invite : follow;
 	descriptor_replace(stream, &rsocket->endpoint);
 	endpoint_put(&rsocket->endpoint);
 	return true;

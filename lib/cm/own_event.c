@@ -2,7 +2,7 @@
  * Events of our own making. They must make the channel's descriptor readable, and that descriptor
  * is the kernel's. A recent kernel queues them on request. For any other we make a carrier: a
  * hidden id on the same channel that resolves a local address, which sends nothing and soon gives
- * an event. Whoever fetches that event gets the note instead, and destroys the carrier.
+ * an event. Whoever fetches that event gets ours instead, and destroys the carrier.
  */
 #include <ifaddrs.h>
 #include <net/if.h>
@@ -14,16 +14,16 @@
 /* A kernel thread queues the carrier's event. This bounds the wait for it. */
 #define ARRIVAL_LIMIT (100 * MILLISECOND)
 
-static int write_to_kernel(struct cm_id *id, struct cm_note note)
+static int write_to_kernel(struct cm_id *id, struct cm_own_event own)
 {
 	struct ucma_abi_write_cm_event command;
-	bool from_user = note.type == RDMA_CM_EVENT_USER;
+	bool from_user = own.type == RDMA_CM_EVENT_USER;
 
 	memset(&command, 0, sizeof(command));
 	command.id = id->handle;
 	command.event = from_user ? RDMA_CM_EVENT_USER : RDMA_CM_EVENT_INTERNAL;
-	command.status = (uint32_t)note.status;
-	command.param.arg = from_user ? note.arg : note.type;
+	command.status = (uint32_t)own.status;
+	command.param.arg = from_user ? own.arg : own.type;
 	/* The kernel's form ends before our padding. */
 	return cm_submit(id->public.channel, UCMA_CMD_WRITE_CM_EVENT, &command,
 			 offsetof(struct ucma_abi_write_cm_event, param.ud.reserved2), 0);
@@ -71,7 +71,7 @@ static int provoke_event(struct cm_id *carrier)
 	return error == -ENODEV ? resolve(carrier, (struct sockaddr *)&destination) : error;
 }
 
-/* Counts the notes that were fetched, to tell a writer that its own may have been. */
+/* Counts the events that were fetched, to tell a writer that its own may have been. */
 static _Atomic unsigned received;
 
 /* So that a caller who polls right after writing finds the event, as with a recent kernel. */
@@ -88,7 +88,7 @@ static void await_arrival(int fd, unsigned received_before)
 	}
 }
 
-static int send_carrier(struct cm_id *id, struct cm_note note)
+static int send_carrier(struct cm_id *id, struct cm_own_event own)
 {
 	struct rdma_event_channel *channel = id->public.channel;
 	struct cm_id *carrier = NULL;
@@ -101,7 +101,7 @@ static int send_carrier(struct cm_id *id, struct cm_note note)
 		return error;
 	lock_acquire(&cm_ids_lock);
 	carrier->is_carrier = true;
-	carrier->note = note;
+	carrier->own = own;
 	carrier->owner = id;
 	list_append(&id->carriers, &carrier->link);
 	lock_release(&cm_ids_lock);
@@ -118,21 +118,21 @@ static int send_carrier(struct cm_id *id, struct cm_note note)
 	return error;
 }
 
-int cm_note_post(struct cm_id *id, struct cm_note note)
+int cm_own_event_post(struct cm_id *id, struct cm_own_event own)
 {
-	int error = id->unaccepted ? -EINVAL : write_to_kernel(id, note);
+	int error = id->unaccepted ? -EINVAL : write_to_kernel(id, own);
 
-	return error == -EINVAL ? send_carrier(id, note) : error;
+	return error == -EINVAL ? send_carrier(id, own) : error;
 }
 
 /* Whoever takes a carrier off its owner's list destroys it. */
-struct cm_id *cm_note_receive(struct cm_id *carrier, struct cm_note *note)
+struct cm_id *cm_own_event_receive(struct cm_id *carrier, struct cm_own_event *own)
 {
 	lock_acquire(&cm_ids_lock);
 	struct cm_id *owner = carrier->link.list ? carrier->owner : NULL;
 	if (owner) {
 		list_remove(&carrier->link);
-		*note = carrier->note;
+		*own = carrier->own;
 		/* The kernel does not count this event for the owner, but its ack will. */
 		owner->acknowledged--;
 		received++;
@@ -145,7 +145,7 @@ struct cm_id *cm_note_receive(struct cm_id *carrier, struct cm_note *note)
 	return owner;
 }
 
-void cm_notes_move(struct cm_id *id)
+void cm_own_events_move(struct cm_id *id)
 {
 	lock_acquire(&cm_ids_lock);
 	list_each(carrier, &id->carriers, struct cm_id, link)
@@ -153,7 +153,7 @@ void cm_notes_move(struct cm_id *id)
 	lock_release(&cm_ids_lock);
 }
 
-void cm_notes_cancel(struct cm_id *id)
+void cm_own_events_cancel(struct cm_id *id)
 {
 	for (;;) {
 		lock_acquire(&cm_ids_lock);
@@ -172,5 +172,6 @@ int rdma_write_cm_event(struct rdma_cm_id *id, enum rdma_cm_event_type event, in
 {
 	if (!id || event != RDMA_CM_EVENT_USER)
 		return with_errno(-EINVAL);
-	return with_errno(cm_note_post(cm_id_of(id), (struct cm_note){event, status, arg}));
+	return with_errno(
+		cm_own_event_post(cm_id_of(id), (struct cm_own_event){event, status, arg}));
 }
