@@ -4,26 +4,21 @@
 #include <limits.h>
 #include <netinet/in.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <sys/un.h>
 
 #include "base/clock.h"
 #include "base/sys.h"
+#include "base/text.h"
 
 const char *acm_run_directory = "/run";
 
 /* 0 unless the daemon listens on TCP. */
 static uint16_t read_port(void)
 {
-	char path[PATH_MAX], text[16] = "";
+	char path[PATH_MAX];
 
 	snprintf(path, sizeof(path), "%s/ibacm.port", acm_run_directory);
-	int fd = sys_open(path, O_RDONLY | O_NONBLOCK, 0);
-	if (fd < 0)
-		return 0;
-	sys_read(fd, text, sizeof(text) - 1);
-	sys_close(fd);
-	unsigned long port = strtoul(text, NULL, 10);
+	unsigned long port = text_file_number(path, 0);
 	return port <= UINT16_MAX ? (uint16_t)port : 0;
 }
 
@@ -69,25 +64,20 @@ static bool await(int fd, short events, uint64_t deadline)
 	return ready > 0;
 }
 
-static bool receive_all(int fd, void *buffer, size_t size, uint64_t deadline)
+/* How many bytes came: a whole message, unless the daemon failed. */
+static size_t receive_reply(int fd, struct acm_msg *reply, uint64_t deadline)
 {
-	for (size_t have = 0; have < size;) {
-		ssize_t got = await(fd, POLLIN, deadline)
-				      ? sys_recv(fd, (char *)buffer + have, size - have, 0)
-				      : -ETIMEDOUT;
+	size_t have = 0;
+
+	while ((have < sizeof(reply->hdr) || have < reply->hdr.length) &&
+	       await(fd, POLLIN, deadline)) {
+		ssize_t got = sys_recv(fd, (char *)reply + have, sizeof(*reply) - have, 0);
 
 		if (got <= 0)
-			return false;
+			break;
 		have += (size_t)got;
 	}
-	return true;
-}
-
-static bool receive_reply(int fd, struct acm_msg *reply, uint64_t deadline)
-{
-	return receive_all(fd, &reply->hdr, sizeof(reply->hdr), deadline) &&
-	       reply->hdr.length >= sizeof(reply->hdr) && reply->hdr.length <= sizeof(*reply) &&
-	       receive_all(fd, reply->data, reply->hdr.length - sizeof(reply->hdr), deadline);
+	return have;
 }
 
 bool acm_resolve(const struct acm_question *question, int timeout_ms, struct acm_answer *answer)
@@ -99,9 +89,9 @@ bool acm_resolve(const struct acm_question *question, int timeout_ms, struct acm
 
 	if (fd < 0)
 		return false;
-	bool answered = await(fd, POLLOUT, deadline) &&
-			sys_send(fd, &message, size, 0) == (ssize_t)size &&
-			receive_reply(fd, &message, deadline);
+	bool asked =
+		await(fd, POLLOUT, deadline) && sys_send(fd, &message, size, 0) == (ssize_t)size;
+	size = asked ? receive_reply(fd, &message, deadline) : 0;
 	sys_close(fd);
-	return answered && acm_decode(&message, message.hdr.length, answer);
+	return acm_decode(&message, size, answer);
 }

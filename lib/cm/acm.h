@@ -1,5 +1,4 @@
-/* The client of ibacm, the daemon that caches InfiniBand paths. It is optional: failures are
- * silent. */
+/* The client of ibacm, the optional daemon that caches InfiniBand paths. Failures are silent. */
 #pragma once
 
 #include <infiniband/acm.h>

@@ -1,6 +1,4 @@
 /* rdma_getaddrinfo(): the system's resolver gives the addresses, and ibacm may add a route. */
-#include "cm/addrinfo.h"
-
 #include <infiniband/ib.h>
 #include <netdb.h>
 #include <stdlib.h>
@@ -183,15 +181,6 @@ static struct rdma_addrinfo *native_twin(const struct rdma_addrinfo *ip,
 	return NULL;
 }
 
-static bool kernel_has_af_ib(void)
-{
-	struct rdma_event_channel *channel = rdma_create_event_channel();
-	bool has = channel && cm_kernel_has_af_ib(channel);
-
-	rdma_destroy_event_channel(channel);
-	return has;
-}
-
 /* A hint's route is one bare record, or an array with flags. */
 static const struct ibv_path_record *hinted_path(const struct rdma_addrinfo *hints)
 {
@@ -227,8 +216,7 @@ static struct rdma_addrinfo *add_route(struct rdma_addrinfo *info,
 	if (!info->ai_src_addr)
 		cm_addrinfo_set_source(info, source, cm_address_size(source));
 
-	struct rdma_addrinfo *twin =
-		kernel_has_af_ib() ? native_twin(info, &answer.paths[0].path) : NULL;
+	struct rdma_addrinfo *twin = native_twin(info, &answer.paths[0].path);
 	if (!twin)
 		return info;
 	twin->ai_next = info;

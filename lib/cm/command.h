@@ -3,7 +3,6 @@
 
 #include <rdma/rdma_cma.h>
 #include <rdma/rdma_cma_abi.h>
-#include <stdbool.h>
 #include <string.h>
 
 #include "cm/node.h"
@@ -27,15 +26,3 @@ static inline int cm_submit(const struct rdma_event_channel *channel, uint32_t n
 #define cm_ask(channel, number, command, reply)                                                    \
 	((command)->response = (uintptr_t)(reply),                                                 \
 	 cm_submit(channel, number, command, sizeof(*(command)), sizeof(*(reply))))
-
-/*
- * AF_IB came with the commands that take any address, and with UCMA_CMD_QUERY. A kernel that knows
- * a command objects to a wrong handle with ENOENT, and one that does not to the command itself.
- */
-static inline bool cm_kernel_has_af_ib(const struct rdma_event_channel *channel)
-{
-	struct ucma_abi_query command = {.id = CM_NO_HANDLE};
-	struct ucma_abi_query_addr_resp reply;
-
-	return cm_ask(channel, UCMA_CMD_QUERY, &command, &reply) != -EINVAL;
-}

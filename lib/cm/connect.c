@@ -177,9 +177,7 @@ int cm_finish_connect(struct cm_id *id)
 		cm_qp_stop(id, IBV_QPS_ERR);
 		return -EINVAL;
 	}
-	int error = cm_qp_adopt_ece(id);
-	if (!error)
-		error = cm_qp_connect(id, RDMA_MAX_RESP_RES, RDMA_MAX_INIT_DEPTH);
+	int error = cm_qp_connect(id, RDMA_MAX_RESP_RES, RDMA_MAX_INIT_DEPTH);
 	if (!error)
 		error = confirm(id);
 	if (error)

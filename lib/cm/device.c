@@ -10,6 +10,7 @@
 #include "base/fork.h"
 #include "base/lock.h"
 #include "base/own_fd.h"
+#include "base/private_table.h"
 #include "cm/id.h"
 #include "cm/internal.h"
 #include "cm/node.h"
@@ -56,7 +57,7 @@ static void close_device(struct cm_device *device)
 	own_fd_disown(device->verbs->async_fd);
 	ibv_close_device(device->verbs);
 	list_remove(&device->link);
-	free(device);
+	heap_give(device);
 }
 
 /* After a refused open, libibverbs waits for seconds for another node to appear. */
@@ -81,13 +82,13 @@ static int open_device(struct ibv_device *source, struct cm_device **opened)
 
 	if (error)
 		return error;
-	struct cm_device *device = calloc(1, sizeof(*device));
+	struct cm_device *device = heap_take(sizeof(*device));
 	if (!device)
 		return -ENOMEM;
 	device->verbs = fresh_errno(ibv_open_device(source));
 	if (!device->verbs) {
 		error = cm_last_error();
-		free(device);
+		heap_give(device);
 		return error;
 	}
 	if (own_fd_claims_devices) {
@@ -143,15 +144,22 @@ static bool may_start_verbs(void)
 	return fd >= 0 && !sys_close(fd);
 }
 
+static int list_devices(void *list)
+{
+	int count = 0;
+
+	*(struct ibv_device ***)list = may_start_verbs() ? ibv_get_device_list(&count) : NULL;
+	return count;
+}
+
 /* The devices that exist now, or NULL. Those of ours that have gone are noted or closed. */
 static struct ibv_device **scan(int *count)
 {
-	struct ibv_device **present = may_start_verbs() ? ibv_get_device_list(count) : NULL;
+	struct ibv_device **present;
 
-	if (!present) {
-		*count = 0;
+	*count = in_private_table(list_devices, &present);
+	if (!present)
 		return NULL;
-	}
 	for (int at = 0; at < *count; at++)
 		if (present[at]->transport_type == IBV_TRANSPORT_IWARP)
 			saw_iwarp = true;
@@ -357,14 +365,10 @@ static void after_fork(void)
  */
 static void after_fork_in_child(void)
 {
-	static struct list forgotten;
-
 	list_each(device, &devices, struct cm_device, link) {
 		device->inherited = true;
-		if (!device->is_known_to_program) {
+		if (!device->is_known_to_program)
 			list_remove(&device->link);
-			list_append(&forgotten, &device->link);
-		}
 	}
 	after_fork();
 }

@@ -1,6 +1,5 @@
 /* Endpoints: synchronous ids that are set up from a struct rdma_addrinfo. */
 #include <rdma/rdma_verbs.h>
-#include <stdlib.h>
 
 #include "cm/id.h"
 
@@ -20,7 +19,7 @@ static int prepare_listener(struct cm_id *id, const struct rdma_addrinfo *info, 
 		id->public.pd = pd;
 	if (!attr)
 		return 0;
-	id->request_qp = malloc(sizeof(*attr));
+	id->request_qp = heap_take(sizeof(*attr));
 	if (!id->request_qp)
 		return -ENOMEM;
 	*id->request_qp = *attr;
@@ -46,7 +45,7 @@ static int prepare_connector(struct cm_id *id, const struct rdma_addrinfo *info,
 	if (info->ai_connect_len) {
 		if (!info->ai_connect || info->ai_connect_len > UINT8_MAX)
 			return -EINVAL;
-		id->connect_prefix = malloc(info->ai_connect_len);
+		id->connect_prefix = heap_take(info->ai_connect_len);
 		if (!id->connect_prefix)
 			return -ENOMEM;
 		memcpy(id->connect_prefix, info->ai_connect, info->ai_connect_len);

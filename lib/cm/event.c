@@ -1,6 +1,4 @@
 /* Fetching events, and the work that each of them asks of the library. */
-#include <stdlib.h>
-
 #include "base/guard.h"
 #include "cm/id.h"
 
@@ -57,7 +55,7 @@ static bool adopt_request(struct rdma_event_channel *channel, struct cm_event *e
 			  const struct ucma_abi_event_resp *reply)
 {
 	struct cm_id *listener = event->counted;
-	struct cm_id *id = calloc(1, sizeof(*id));
+	struct cm_id *id = heap_take(sizeof(*id));
 
 	if (!id) {
 		cm_release_handle(channel, UCMA_CMD_DESTROY_ID, reply->id, &(uint32_t){0});
@@ -68,7 +66,6 @@ static bool adopt_request(struct rdma_event_channel *channel, struct cm_event *e
 	id->public.ps = listener->public.ps;
 	id->public.qp_type = listener->public.qp_type;
 	id->handle = reply->id;
-	id->ip_only = listener->ip_only;
 	id->unaccepted = true;
 	id->remote_ece = ece_of(reply);
 	if (!cm_is_datagram(id)) {
@@ -219,12 +216,12 @@ struct fetch {
 
 static void end_fetch(struct undo *undo)
 {
-	free(container_of(undo, struct fetch, undo)->event);
+	heap_give(container_of(undo, struct fetch, undo)->event);
 }
 
 static int next_event(struct rdma_event_channel *channel, struct rdma_cm_event **fetched)
 {
-	struct fetch fetch = {.event = malloc(sizeof(struct cm_event))};
+	struct fetch fetch = {.event = heap_take(sizeof(struct cm_event))};
 	int error = fetch.event ? 0 : -ENOMEM;
 
 	undo_push(&fetch.undo, end_fetch);
@@ -256,7 +253,7 @@ int rdma_ack_cm_event(struct rdma_cm_event *event)
 	if (!event)
 		return with_errno(-EINVAL);
 	acknowledge((struct cm_event *)event);
-	free(event);
+	heap_give(event);
 	return 0;
 }
 

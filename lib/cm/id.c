@@ -1,8 +1,6 @@
 /* The life of channels and ids. */
 #include "cm/id.h"
 
-#include <stdlib.h>
-
 #include "base/clock.h"
 #include "base/own_fd.h"
 
@@ -47,7 +45,7 @@ static int open_channel(struct rdma_event_channel **opened)
 	if (fd < 0)
 		return fd;
 	int error = cm_check_devices();
-	*opened = error ? NULL : malloc(sizeof(**opened));
+	*opened = error ? NULL : heap_take(sizeof(**opened));
 	if (!*opened) {
 		own_fd_close(fd);
 		return error ? error : -ENOMEM;
@@ -68,35 +66,28 @@ void rdma_destroy_event_channel(struct rdma_event_channel *channel)
 {
 	if (channel)
 		own_fd_close(channel->fd);
-	free(channel);
+	heap_give(channel);
 }
 
 static void free_id(struct cm_id *id)
 {
-	static struct list abandoned;
-
 	cm_groups_free(id);
 	if (id->device)
 		cm_device_release(id->device);
 	if (id->synchronous)
 		rdma_destroy_event_channel(id->public.channel);
 	rdma_freeaddrinfo(id->resolved);
-	free(id->public.route.path_rec);
-	free(id->request_qp);
-	free(id->connect_prefix);
-	if (!id->abandoned) {
-		free(id);
-		return;
-	}
-	lock_acquire(&cm_ids_lock);
-	list_append(&abandoned, &id->link);
-	lock_release(&cm_ids_lock);
+	heap_give(id->public.route.path_rec);
+	heap_give(id->request_qp);
+	heap_give(id->connect_prefix);
+	if (!id->abandoned)
+		heap_give(id);
 }
 
 int cm_id_create(struct rdma_event_channel *channel, enum rdma_port_space space,
 		 enum ibv_qp_type qp_type, struct cm_id **created)
 {
-	struct cm_id *id = calloc(1, sizeof(*id));
+	struct cm_id *id = heap_take(sizeof(*id));
 	struct ucma_abi_create_id command = {.uid = (uintptr_t)id, .ps = space, .qp_type = qp_type};
 	struct ucma_abi_create_id_resp reply = {0};
 
@@ -112,7 +103,6 @@ int cm_id_create(struct rdma_event_channel *channel, enum rdma_port_space space,
 		return error;
 	}
 	id->handle = reply.id;
-	id->ip_only = !cm_kernel_has_af_ib(id->public.channel);
 	*created = id;
 	return 0;
 }

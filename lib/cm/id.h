@@ -2,6 +2,8 @@
  * An id, and what the connection manager's files offer each other. They give 0 or a negative error
  * number.
  *
+ * Ids, channels, events and devices also serve our own thread, so they come from base/heap.h.
+ *
  * An event names its id by address, so the id must outlive it. The kernel says how many events it
  * has handed out when it lets go of an id, and we then wait until as many are acknowledged.
  */
@@ -11,6 +13,7 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
+#include "base/heap.h"
 #include "base/list.h"
 #include "base/lock.h"
 #include "cm/command.h"
@@ -32,7 +35,6 @@ struct cm_id {
 	uint32_t handle;
 	struct cm_device *device;
 	bool synchronous; /* it owns its channel */
-	bool ip_only;	  /* the kernel predates AF_IB */
 
 	/* Set by whichever thread learns it; each publishes nothing but itself. */
 	atomic_bool unaccepted;	  /* a request, for which the kernel has no address of ours yet */
@@ -139,9 +141,6 @@ bool cm_is_on_infiniband(const struct cm_id *id);
 int cm_qp_connect(struct cm_id *id, uint8_t responder_resources, uint8_t initiator_depth);
 int cm_qp_stop(struct cm_id *id, enum ibv_qp_state state);
 
-/* Gives the QP the peer's options, if they are of its own vendor. Connect it next. */
-int cm_qp_adopt_ece(struct cm_id *id);
-
 void cm_copy_ah_attr(struct ibv_ah_attr *to, const struct ib_uverbs_ah_attr *from);
 
 /* connect.c */
@@ -161,12 +160,22 @@ void cm_groups_free(struct cm_id *id);
 
 int cm_own_event_post(struct cm_id *id, struct cm_own_event own);
 
-/* Handles a carrier's event. Returns whose event it carried, or NULL if there is nothing to report. */
+/* Handles a carrier's event. Returns whose event it carried, or NULL if there is nothing to report.
+ */
 struct cm_id *cm_own_event_receive(struct cm_id *carrier, struct cm_own_event *own);
 void cm_own_events_move(struct cm_id *id);
 void cm_own_events_cancel(struct cm_id *id);
 
+/* addrinfo.c. These replace an address with a copy, or with nothing. False without memory. */
+
+bool cm_addrinfo_set_source(struct rdma_addrinfo *info, const void *address, socklen_t size);
+bool cm_addrinfo_set_destination(struct rdma_addrinfo *info, const void *address, socklen_t size);
+
 /* lookup.c */
+
+/* Asks the subnet administrator through each active port in turn. */
+int cm_lookup_service(const char *node, const char *service, const struct rdma_addrinfo *hints,
+		      struct rdma_addrinfo **found);
 
 /* Handles the kernel's answer to a service lookup. Returns the event's status. */
 int cm_lookup_finish(struct cm_id *id, int status);

@@ -4,7 +4,6 @@
 #include <netdb.h>
 #include <stdlib.h>
 
-#include "cm/addrinfo.h"
 #include "cm/id.h"
 
 /* As many as fit the 16-bit size of a reply. */

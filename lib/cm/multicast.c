@@ -1,6 +1,5 @@
 /* Multicast groups. Their events name the group, and count for both it and its id. */
 #include <infiniband/ib.h>
-#include <stdlib.h>
 
 #include "cm/id.h"
 
@@ -77,7 +76,7 @@ void cm_groups_free(struct cm_id *id)
 	if (id->abandoned)
 		return;
 	list_each(group, &id->groups, struct cm_group, link)
-		free(group);
+		heap_give(group);
 }
 
 static void set_listed(struct cm_group *group, bool listed)
@@ -94,7 +93,7 @@ static void set_listed(struct cm_group *group, bool listed)
 static int ask_to_join(struct cm_group *group)
 {
 	struct cm_id *id = group->id;
-	struct ucma_abi_join_mcast any = {
+	struct ucma_abi_join_mcast command = {
 		.uid = (uintptr_t)group,
 		.id = id->handle,
 		.addr_size = cm_address_size((struct sockaddr *)&group->address),
@@ -102,14 +101,8 @@ static int ask_to_join(struct cm_group *group)
 					       : RDMA_MC_JOIN_FLAG_FULLMEMBER,
 		.addr = group->address,
 	};
-	struct ucma_abi_join_ip_mcast ip = {.uid = any.uid, .id = any.id};
 
-	if (!id->ip_only)
-		return cm_ask(id->public.channel, UCMA_CMD_JOIN_MCAST, &any, &group->handle);
-	if (group->address.ss_family == AF_IB || group->send_only)
-		return -EOPNOTSUPP;
-	memcpy(&ip.addr, &any.addr, any.addr_size);
-	return cm_ask(id->public.channel, UCMA_CMD_JOIN_IP_MCAST, &ip, &group->handle);
+	return cm_ask(id->public.channel, UCMA_CMD_JOIN_MCAST, &command, &group->handle);
 }
 
 static int join(struct cm_id *id, const struct sockaddr *address, bool send_only, void *context)
@@ -117,7 +110,7 @@ static int join(struct cm_id *id, const struct sockaddr *address, bool send_only
 	if (!id || !cm_address_size(address))
 		return -EINVAL;
 	struct cm_id *waiter = cm_waiter(id);
-	struct cm_group *group = malloc(sizeof(*group));
+	struct cm_group *group = heap_take(sizeof(*group));
 	if (!group)
 		return -ENOMEM;
 	*group = (struct cm_group){.id = id, .context = context, .send_only = send_only};
@@ -126,7 +119,7 @@ static int join(struct cm_id *id, const struct sockaddr *address, bool send_only
 	int error = ask_to_join(group);
 	if (error) {
 		set_listed(group, false);
-		free(group);
+		heap_give(group);
 	}
 	return cm_complete(waiter, error);
 }
@@ -191,6 +184,6 @@ int rdma_leave_multicast(struct rdma_cm_id *id, struct sockaddr *addr)
 	if (id->event && ((struct cm_event *)id->event)->group == group)
 		cm_drop_event(cm_id_of(id));
 	cm_await_acknowledgements(&group->acknowledged, events);
-	free(group);
+	heap_give(group);
 	return 0;
 }

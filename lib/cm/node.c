@@ -5,12 +5,12 @@
 #include <rdma/rdma_cma_abi.h>
 #include <rdma/rdma_netlink.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 
 #include "base/guard.h"
-#include "base/sys.h"
+#include "base/private_table.h"
+#include "base/text.h"
 
 #define NAME_BYTES 64
 
@@ -44,7 +44,7 @@ static bool parse_netlink_reply(struct nlmsghdr *reply, ssize_t size, struct nod
  * Asking also loads the kernel's module. The socket is not libnl's, which would go through the
  * preload's wrappers. The kernel has answered by the time that the send returns.
  */
-static bool ask_netlink(struct node *node)
+static int ask_netlink(void *node)
 {
 	union {
 		struct nlmsghdr header;
@@ -67,20 +67,6 @@ static bool ask_netlink(struct node *node)
 	return found;
 }
 
-static bool read_abi(const char *path, uint64_t *abi)
-{
-	char text[24] = "";
-	int fd = sys_open(path, O_RDONLY, 0);
-
-	if (fd < 0)
-		return false;
-	bool found = sys_read(fd, text, sizeof(text) - 1) > 0;
-	sys_close(fd);
-	if (found)
-		*abi = strtoull(text, NULL, 10);
-	return found;
-}
-
 static int open_if_numbered(const char *path, dev_t number)
 {
 	struct stat status;
@@ -95,11 +81,12 @@ static int open_if_numbered(const char *path, dev_t number)
 
 int cm_node_open(void)
 {
-	struct node node = {.name = "rdma_cm", .abi = RDMA_USER_CM_MAX_ABI_VERSION};
+	struct node node = {.name = "rdma_cm"};
 	char path[sizeof("/dev/infiniband/") + NAME_BYTES];
 
-	if (!ask_netlink(&node) && !read_abi("/sys/class/misc/rdma_cm/abi_version", &node.abi))
-		read_abi("/sys/class/infiniband_ucma/abi_version", &node.abi);
+	if (!in_private_table(ask_netlink, &node))
+		node.abi = text_file_number("/sys/class/misc/rdma_cm/abi_version",
+					    RDMA_USER_CM_MAX_ABI_VERSION);
 	if (node.abi < RDMA_USER_CM_MIN_ABI_VERSION || node.abi > RDMA_USER_CM_MAX_ABI_VERSION)
 		return -EPERM;
 

@@ -101,29 +101,6 @@ static int set_state(struct ibv_qp *qp, enum ibv_qp_state state, int zeroed_attr
 	return verb_error(ibv_modify_qp(qp, &attr, IBV_QP_STATE | zeroed_attributes));
 }
 
-int cm_qp_connect(struct cm_id *id, uint8_t responder_resources, uint8_t initiator_depth)
-{
-	lock_acquire(&id->qp_lock);
-	struct ibv_qp *qp = id->public.qp;
-	/* INIT once more, since the access rights are known only now. */
-	int error = qp ? advance(id, qp, IBV_QPS_INIT, RDMA_MAX_RESP_RES) : 0;
-
-	if (qp && !error)
-		error = advance(id, qp, IBV_QPS_RTR, responder_resources);
-	if (qp && !error)
-		error = advance(id, qp, IBV_QPS_RTS, initiator_depth);
-	lock_release(&id->qp_lock);
-	return error;
-}
-
-int cm_qp_stop(struct cm_id *id, enum ibv_qp_state state)
-{
-	lock_acquire(&id->qp_lock);
-	int error = id->public.qp ? set_state(id->public.qp, state, 0) : 0;
-	lock_release(&id->qp_lock);
-	return error;
-}
-
 static int unless_unsupported(int error)
 {
 	return error == -EOPNOTSUPP ? 0 : error;
@@ -147,10 +124,34 @@ static int adopt_ece(struct cm_id *id, struct ibv_qp *qp)
 	return unless_unsupported(verb_error(ibv_set_ece(qp, &ece)));
 }
 
-int cm_qp_adopt_ece(struct cm_id *id)
+static int connect_qp(struct cm_id *id, struct ibv_qp *qp, uint8_t responder_resources,
+		      uint8_t initiator_depth)
+{
+	/* The accepting end has had the peer's options since it made the QP. */
+	int error = id->unaccepted ? 0 : adopt_ece(id, qp);
+
+	/* INIT once more, since the access rights are known only now. */
+	if (!error)
+		error = advance(id, qp, IBV_QPS_INIT, RDMA_MAX_RESP_RES);
+	if (!error)
+		error = advance(id, qp, IBV_QPS_RTR, responder_resources);
+	return error ? error : advance(id, qp, IBV_QPS_RTS, initiator_depth);
+}
+
+int cm_qp_connect(struct cm_id *id, uint8_t responder_resources, uint8_t initiator_depth)
 {
 	lock_acquire(&id->qp_lock);
-	int error = id->public.qp ? adopt_ece(id, id->public.qp) : 0;
+	int error = id->public.qp
+			    ? connect_qp(id, id->public.qp, responder_resources, initiator_depth)
+			    : 0;
+	lock_release(&id->qp_lock);
+	return error;
+}
+
+int cm_qp_stop(struct cm_id *id, enum ibv_qp_state state)
+{
+	lock_acquire(&id->qp_lock);
+	int error = id->public.qp ? set_state(id->public.qp, state, 0) : 0;
 	lock_release(&id->qp_lock);
 	return error;
 }

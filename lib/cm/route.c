@@ -1,6 +1,5 @@
 /* Binding, and resolving addresses and routes. */
 #include <infiniband/ib.h>
-#include <stdlib.h>
 
 #include "base/own_fd.h"
 #include "cm/acm.h"
@@ -72,14 +71,6 @@ static int tie_to_device(struct cm_id *id, __be64 guid, uint32_t index, uint8_t 
 	return 0;
 }
 
-static int make_room_for_paths(struct rdma_route *route, uint32_t count)
-{
-	free(route->path_rec);
-	route->path_rec = count ? calloc(count, sizeof(*route->path_rec)) : NULL;
-	route->num_paths = route->path_rec ? (int)count : 0;
-	return count && !route->path_rec ? -ENOMEM : 0;
-}
-
 /* In the subnet administrator's form, a two-bit selector sits above each six-bit value. */
 static struct ibv_sa_path_rec path_from_wire(const struct ibv_path_data *data)
 {
@@ -109,56 +100,6 @@ static struct ibv_sa_path_rec path_from_wire(const struct ibv_path_data *data)
 	};
 }
 
-static struct ibv_sa_path_rec path_from_kernel(const struct ib_user_path_rec *path)
-{
-	struct ibv_sa_path_rec result = {
-		.dlid = path->dlid,
-		.slid = path->slid,
-		.raw_traffic = (int)path->raw_traffic,
-		.flow_label = path->flow_label,
-		.hop_limit = path->hop_limit,
-		.traffic_class = path->traffic_class,
-		.reversible = (int)path->reversible,
-		.numb_path = path->numb_path,
-		.pkey = path->pkey,
-		.sl = path->sl,
-		.mtu_selector = path->mtu_selector,
-		.mtu = (uint8_t)path->mtu,
-		.rate_selector = path->rate_selector,
-		.rate = path->rate,
-		.packet_life_time_selector = path->packet_life_time_selector,
-		.packet_life_time = path->packet_life_time,
-		.preference = path->preference,
-	};
-
-	memcpy(&result.dgid, path->dgid, sizeof(result.dgid));
-	memcpy(&result.sgid, path->sgid, sizeof(result.sgid));
-	return result;
-}
-
-/* A kernel without AF_IB tells everything in one reply. */
-static int learn_ip_route(struct cm_id *id)
-{
-	struct ucma_abi_query command = {.id = id->handle};
-	struct ucma_abi_query_route_resp reply = {.ibdev_index = CM_NO_INDEX};
-	struct rdma_route *route = &id->public.route;
-	int error = cm_ask(id->public.channel, UCMA_CMD_QUERY_ROUTE, &command, &reply);
-
-	if (error)
-		return error;
-	struct ibv_sa_path_rec first = path_from_kernel(&reply.ib_route[0]);
-	route->addr.addr.ibaddr = (struct rdma_ib_addr){first.sgid, first.dgid, first.pkey};
-	route->addr.src_sin6 = reply.src_addr;
-	route->addr.dst_sin6 = reply.dst_addr;
-	error = make_room_for_paths(route, reply.num_paths < ARRAY_SIZE(reply.ib_route)
-						   ? reply.num_paths
-						   : ARRAY_SIZE(reply.ib_route));
-	for (int at = 0; at < route->num_paths; at++)
-		route->path_rec[at] = path_from_kernel(&reply.ib_route[at]);
-	return error ? error
-		     : tie_to_device(id, reply.node_guid, reply.ibdev_index, reply.port_num);
-}
-
 static int learn_gids(struct cm_id *id)
 {
 	struct ucma_abi_query command = {.id = id->handle, .option = UCMA_QUERY_GID};
@@ -181,8 +122,6 @@ int cm_learn_addresses(struct cm_id *id)
 	struct ucma_abi_query_addr_resp reply = {.ibdev_index = CM_NO_INDEX};
 	struct rdma_addr *addresses = &id->public.route.addr;
 
-	if (id->ip_only)
-		return learn_ip_route(id);
 	int error = cm_ask(id->public.channel, UCMA_CMD_QUERY, &command, &reply);
 	if (error)
 		return error;
@@ -202,57 +141,30 @@ int cm_learn_paths(struct cm_id *id)
 	} reply = {0};
 	struct rdma_route *route = &id->public.route;
 
-	if (id->ip_only)
-		return learn_ip_route(id);
 	if (!id->device || !cm_device_has_paths(id->device))
 		return 0;
 	int error = cm_ask(id->public.channel, UCMA_CMD_QUERY, &command, &reply);
 	if (error)
 		return error;
-	error = make_room_for_paths(route, reply.head.num_paths < MAX_PATHS ? reply.head.num_paths
-									    : MAX_PATHS);
+	size_t count = reply.head.num_paths < MAX_PATHS ? reply.head.num_paths : MAX_PATHS;
+	heap_give(route->path_rec);
+	route->path_rec = count ? heap_take(count * sizeof(*route->path_rec)) : NULL;
+	route->num_paths = route->path_rec ? (int)count : 0;
 	for (int at = 0; at < route->num_paths; at++)
 		route->path_rec[at] = path_from_wire(&reply.paths[at]);
-	return error;
-}
-
-static int bind_ip(struct cm_id *id, const struct sockaddr *address)
-{
-	struct ucma_abi_bind_ip command = {.id = id->handle};
-
-	if (address->sa_family == AF_IB)
-		return -EAFNOSUPPORT;
-	memcpy(&command.addr, address, cm_address_size(address));
-	return cm_tell(id->public.channel, UCMA_CMD_BIND_IP, &command);
-}
-
-static int bind_any(struct cm_id *id, const struct sockaddr *address)
-{
-	struct ucma_abi_bind command = {.id = id->handle, .addr_size = cm_address_size(address)};
-
-	memcpy(&command.addr, address, command.addr_size);
-	return cm_tell(id->public.channel, UCMA_CMD_BIND, &command);
+	return count && !route->path_rec ? -ENOMEM : 0;
 }
 
 int rdma_bind_addr(struct rdma_cm_id *id, struct sockaddr *addr)
 {
-	struct cm_id *self = cm_id_of(id);
-
 	if (!id || !cm_address_size(addr))
 		return with_errno(-EINVAL);
-	int error = self->ip_only ? bind_ip(self, addr) : bind_any(self, addr);
-	return with_errno(error ? error : cm_learn_addresses(self));
-}
+	struct ucma_abi_bind command = {.id = cm_id_of(id)->handle,
+					.addr_size = cm_address_size(addr)};
 
-static int resolve_ip(struct cm_id *id, const struct ucma_abi_resolve_addr *any)
-{
-	struct ucma_abi_resolve_ip command = {.id = any->id, .timeout_ms = any->timeout_ms};
-
-	if (any->src_addr.ss_family == AF_IB || any->dst_addr.ss_family == AF_IB)
-		return -EAFNOSUPPORT;
-	memcpy(&command.src_addr, &any->src_addr, any->src_size);
-	memcpy(&command.dst_addr, &any->dst_addr, any->dst_size);
-	return cm_tell(id->public.channel, UCMA_CMD_RESOLVE_IP, &command);
+	memcpy(&command.addr, addr, command.addr_size);
+	int error = cm_tell(id->channel, UCMA_CMD_BIND, &command);
+	return with_errno(error ? error : cm_learn_addresses(cm_id_of(id)));
 }
 
 int rdma_resolve_addr(struct rdma_cm_id *id, struct sockaddr *src_addr, struct sockaddr *dst_addr,
@@ -277,8 +189,7 @@ int rdma_resolve_addr(struct rdma_cm_id *id, struct sockaddr *src_addr, struct s
 	struct sockaddr_storage previous = id->route.addr.dst_storage;
 	struct cm_id *waiter = cm_waiter(self);
 	id->route.addr.dst_storage = command.dst_addr;
-	int error = self->ip_only ? resolve_ip(self, &command)
-				  : cm_tell(id->channel, UCMA_CMD_RESOLVE_ADDR, &command);
+	int error = cm_tell(id->channel, UCMA_CMD_RESOLVE_ADDR, &command);
 	if (error)
 		id->route.addr.dst_storage = previous;
 	return with_errno(cm_complete(waiter, error));

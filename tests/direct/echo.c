@@ -4,13 +4,15 @@
  *	echo serve STYLE ADDRESS PORT CLIENTS	returns what each client sends
  *	echo call STYLE ADDRESS PORT BYTES	checks that its bytes come back
  *
- * STYLE is blocking, poll, epoll (edge-triggered), prefork, forking, setuid or datagram. For each
- * connection it prints whether the kernel's socket was connected, "tcp", or not, "rsocket".
+ * STYLE is blocking, poll, epoll (edge-triggered), prefork, forking, setuid, datagram or counting.
+ * For each connection it prints whether the kernel's socket was connected, "tcp", or not,
+ * "rsocket".
  */
 #include <arpa/inet.h>
 #include <err.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/sockios.h>
 #include <netdb.h>
 #include <poll.h>
 #include <stdbool.h>
@@ -18,6 +20,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
+#include <sys/ioctl.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -117,6 +120,30 @@ static void describe(int fd)
 	       ntohs(peer.sin6_port), sizes[0], sizes[1], sizes[2]);
 }
 
+static void await_count(int fd, unsigned long request, int wanted)
+{
+	int count = -1;
+
+	for (int tries = 0; must(ioctl(fd, request, &count)), count != wanted; tries++) {
+		if (tries == 20000)
+			errx(EXIT_FAILURE, "%d bytes are queued, not %d", count, wanted);
+		usleep(1000);
+	}
+}
+
+/* The server reads nothing, and closes only when its client has seen an empty queue. */
+static void count_queues(int fd, bool is_server)
+{
+	if (is_server) {
+		await_count(fd, FIONREAD, 5);
+		must(poll(&(struct pollfd){.fd = fd, .events = POLLRDHUP}, 1, -1));
+	} else {
+		send_all(fd, "bytes", 5);
+		await_count(fd, SIOCOUTQ, 0);
+	}
+	exit(EXIT_SUCCESS);
+}
+
 static void serve_datagrams(int fd)
 {
 	char bytes[BLOCK_BYTES];
@@ -158,6 +185,8 @@ static void serve(int listener, long clients)
 			continue;
 		}
 		describe(fd);
+		if (is("counting"))
+			count_queues(fd, true);
 		for (long size; (size = patiently(read(fd, bytes, sizeof(bytes)), fd, POLLIN));)
 			send_all(fd, bytes, size);
 		must(close(fd));
@@ -194,6 +223,8 @@ static void call(int fd, long total)
 
 	connect_to_service(fd);
 	describe(fd);
+	if (is("counting"))
+		count_queues(fd, false);
 	for (long size; total > 0; total -= size) {
 		size = 1 + rand_r(&seed) % BLOCK_BYTES;
 		for (long i = 0; i < size; i++)

@@ -66,6 +66,10 @@ class SharedMemory(Direct):
                 with self.subTest(address=self.address, style=style):
                     self.exchange(direct(), direct(), "rsocket", style)
 
+    def test_queues_are_counted_as_on_tcp(self):
+        self.exchange(PLAIN, PLAIN, "tcp", "counting")
+        self.exchange(direct(), direct(), "rsocket", "counting")
+
     def test_a_listener_takes_both_kinds_of_client(self):
         for style in STYLES:
             with self.subTest(style):

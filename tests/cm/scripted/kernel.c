@@ -39,10 +39,8 @@ static const struct {
 	[RDMA_USER_CM_CMD_CREATE_ID] = {sizeof(struct rdma_ucm_create_id), -1},
 	[RDMA_USER_CM_CMD_GET_EVENT] = {sizeof(struct rdma_ucm_get_event), -1},
 	[RDMA_USER_CM_CMD_DESTROY_ID] = FORM(rdma_ucm_destroy_id),
-	[RDMA_USER_CM_CMD_BIND_IP] = FORM(rdma_ucm_bind_ip),
 	[RDMA_USER_CM_CMD_RESOLVE_IP] = FORM(rdma_ucm_resolve_ip),
 	[RDMA_USER_CM_CMD_RESOLVE_ROUTE] = FORM(rdma_ucm_resolve_route),
-	[RDMA_USER_CM_CMD_QUERY_ROUTE] = FORM(rdma_ucm_query),
 	[RDMA_USER_CM_CMD_CONNECT] = FORM(rdma_ucm_connect),
 	[RDMA_USER_CM_CMD_LISTEN] = FORM(rdma_ucm_listen),
 	[RDMA_USER_CM_CMD_ACCEPT] = FORM(rdma_ucm_accept),
@@ -51,7 +49,6 @@ static const struct {
 	[RDMA_USER_CM_CMD_INIT_QP_ATTR] = FORM(rdma_ucm_init_qp_attr),
 	[RDMA_USER_CM_CMD_SET_OPTION] = FORM(rdma_ucm_set_option),
 	[RDMA_USER_CM_CMD_NOTIFY] = FORM(rdma_ucm_notify),
-	[RDMA_USER_CM_CMD_JOIN_IP_MCAST] = FORM(rdma_ucm_join_ip_mcast),
 	[RDMA_USER_CM_CMD_LEAVE_MCAST] = FORM(rdma_ucm_destroy_id),
 	[RDMA_USER_CM_CMD_MIGRATE_ID] = FORM(rdma_ucm_migrate_id),
 	[RDMA_USER_CM_CMD_QUERY] = FORM(rdma_ucm_query),
@@ -151,21 +148,6 @@ static void query(struct kernel_id *id, const struct rdma_ucm_query *command, si
 	answer(command->response, room, &addresses, sizeof(addresses));
 }
 
-/* As from a kernel that is too old to give the device's index. */
-static void query_route(struct kernel_id *id, uint64_t response, size_t room)
-{
-	struct rdma_ucm_query_route_resp reply = {
-		.node_guid = id->on_device ? kernel.guid : 0,
-		.ib_route = {{.dlid = kernel.paths[0].path.dlid}},
-		.num_paths = kernel.path_count,
-		.port_num = id->on_device ? 2 : 0,
-	};
-
-	memcpy(&reply.src_addr, &id->source, sizeof(reply.src_addr));
-	memcpy(&reply.dst_addr, &id->destination, sizeof(reply.dst_addr));
-	answer(response, room, &reply, offsetof(struct rdma_ucm_query_route_resp, ibdev_index));
-}
-
 static void resolve_to(struct kernel_id *id, const void *destination, size_t size)
 {
 	id->on_device = true;
@@ -206,10 +188,6 @@ static void run(uint32_t number, struct kernel_id *id, const union command *comm
 		id->on_device = true;
 		memcpy(&id->source, &command->bind.addr, command->bind.addr_size);
 		break;
-	case RDMA_USER_CM_CMD_BIND_IP:
-		id->on_device = true;
-		memcpy(&id->source, &command->bind_ip.addr, sizeof(command->bind_ip.addr));
-		break;
 	case RDMA_USER_CM_CMD_RESOLVE_ADDR:
 		resolve_to(id, &command->resolve.dst_addr, command->resolve.dst_size);
 		break;
@@ -228,9 +206,6 @@ static void run(uint32_t number, struct kernel_id *id, const union command *comm
 	case RDMA_USER_CM_CMD_QUERY:
 		query(id, &command->query, room);
 		break;
-	case RDMA_USER_CM_CMD_QUERY_ROUTE:
-		query_route(id, command->query.response, room);
-		break;
 	case RDMA_USER_CM_CMD_INIT_QP_ATTR:
 		answer(command->qp_attr.response, room, &attr, sizeof(attr));
 		break;
@@ -240,9 +215,6 @@ static void run(uint32_t number, struct kernel_id *id, const union command *comm
 		break;
 	case RDMA_USER_CM_CMD_JOIN_MCAST:
 		join(id, command->join.response, room, command->join.uid);
-		break;
-	case RDMA_USER_CM_CMD_JOIN_IP_MCAST:
-		join(id, command->join_ip.response, room, command->join_ip.uid);
 		break;
 	case CMD_RESOLVE_SERVICE:
 		post(id, (struct rdma_ucm_event_resp){

@@ -69,7 +69,6 @@ struct service_record {
 union command {
 	struct rdma_ucm_create_id create;
 	struct rdma_ucm_destroy_id destroy;
-	struct rdma_ucm_bind_ip bind_ip;
 	struct rdma_ucm_bind bind;
 	struct rdma_ucm_resolve_ip resolve_ip;
 	struct rdma_ucm_resolve_addr resolve;
@@ -82,7 +81,6 @@ union command {
 	struct rdma_ucm_disconnect disconnect;
 	struct rdma_ucm_init_qp_attr qp_attr;
 	struct rdma_ucm_notify notify;
-	struct rdma_ucm_join_ip_mcast join_ip;
 	struct rdma_ucm_join_mcast join;
 	struct rdma_ucm_get_event get_event;
 	struct rdma_ucm_set_option option;

@@ -292,26 +292,6 @@ START_TEST(the_subnet_administrator_names_services)
 }
 END_TEST
 
-START_TEST(a_kernel_without_af_ib_gets_the_ip_commands)
-{
-	kernel.known_commands = RDMA_USER_CM_CMD_QUERY;
-	kernel.paths[0].path.dlid = htobe16(7);
-	struct rdma_cm_id *id = new_id(RDMA_PS_UDP);
-	struct sockaddr_ib native = {.sib_family = AF_IB};
-
-	expect_errno(rdma_bind_addr(id, (struct sockaddr *)&native), EAFNOSUPPORT);
-	expect_ok(rdma_bind_addr(id, ip("2001:db8::1", htons(5))));
-	ck_assert(id->verbs && ntohs(rdma_get_src_port(id)) == 5);
-	resolve(id, PEER);
-	expect_address(rdma_get_peer_addr(id), PEER);
-	ck_assert_uint_eq(be16toh(id->route.path_rec->dlid), 7);
-	expect_ok(rdma_join_multicast(id, ip("239.1.1.1", 0), NULL));
-	expect_address((struct sockaddr *)&LAST(JOIN_IP_MCAST).join_ip.addr, ip("239.1.1.1", 0));
-	expect_event(id, RDMA_CM_EVENT_MULTICAST_JOIN);
-	finish(id);
-}
-END_TEST
-
 START_TEST(devices_come_and_go)
 {
 	struct rdma_cm_id *old = NULL;
@@ -404,5 +384,4 @@ SUITE_OF("scripted-kernel", infiniband_paths_are_unpacked,
 	 the_accepting_end_agrees_on_ece_and_depths,
 	 a_failure_in_the_library_becomes_an_error_event, a_device_may_have_no_guid,
 	 xrc_gets_a_default_domain_and_only_the_queues_it_has, a_recent_kernel_queues_our_events,
-	 the_subnet_administrator_names_services, a_kernel_without_af_ib_gets_the_ip_commands,
-	 devices_come_and_go, bad_arguments_are_refused)
+	 the_subnet_administrator_names_services, devices_come_and_go, bad_arguments_are_refused)
