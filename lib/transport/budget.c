@@ -22,7 +22,6 @@
 #define FREE_SHARE 3
 /* Threads start only while at most a quarter of a limit on tasks is used, and plenty are free. */
 #define TASK_SHARE 4
-#define FEWEST_FREE_TASKS 32
 #define QUIET_LANE_MEMORY ((size_t)16 * 1024)
 #define CGROUP_ROOT "/sys/fs/cgroup"
 #define TEXT_BYTES 4096
@@ -159,7 +158,7 @@ static int find_memory_share(void *unused)
 
 static bool tasks_are_spare(size_t used, size_t limit)
 {
-	return used <= limit / TASK_SHARE && limit - used >= FEWEST_FREE_TASKS;
+	return used <= limit / TASK_SHARE && limit - used >= BUDGET_FREE_TASKS;
 }
 
 static int add_own_tasks(int proc, const char *name, void *total)
@@ -216,11 +215,6 @@ bool budget_allows_threads(void)
 	if (!allows)
 		refuses_until = clock_after(SECOND);
 	return allows;
-}
-
-bool budget_allows_thread(void)
-{
-	return true;
 }
 
 bool budget_is_tight(void)

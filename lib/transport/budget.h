@@ -12,7 +12,8 @@
 
 #include "base/check.h"
 
-MUST_CHECK bool budget_allows_thread(void);
+/* Our threads start only where a limit on tasks leaves so many free. */
+#define BUDGET_FREE_TASKS 32
 
 /* Whether RLIMIT_NPROC and the cgroup have tasks to spare. It reads several files. */
 MUST_CHECK bool budget_allows_threads(void);

@@ -171,13 +171,13 @@ void before_limit(pid_t pid, unsigned resource, const struct rlimit *limit)
 	/* haproxy forbids itself to fork in this way, after which no thread can start either. */
 	if (resource == RLIMIT_NPROC && limit->rlim_cur <= 1)
 		exit_keep_our_thread();
+	else if (resource == RLIMIT_NPROC && limit->rlim_cur < BUDGET_FREE_TASKS)
+		step_aside();
 	if (resource == RLIMIT_AS && budget_exceeds(limit->rlim_cur) && !fork_memory_is_borrowed())
 		release_lanes(REASON_NO_MEMORY);
 	/* poll() then refuses even one descriptor, and a lease could not watch its leg. */
 	if (resource == RLIMIT_NOFILE && !limit->rlim_cur && !fork_memory_is_borrowed())
 		release_lanes(REASON_NO_DESCRIPTORS);
-	if (resource == RLIMIT_NOFILE && !fork_memory_is_borrowed())
-		streams_prepare_for_descriptor_limit(limit->rlim_cur);
 	errno = saved_errno;
 }
 

@@ -206,10 +206,13 @@ START_TEST(a_lane_fits_into_a_small_address_space)
 }
 END_TEST
 
+/* In the second row, our threads are running as the limit is set. */
 START_TEST(no_thread_starts_under_a_low_limit_on_processes)
 {
 	/* The limit does not bind root. */
 	expect_true(geteuid() || setuid(STRANGER) == 0);
+	if (_i)
+		pair_open(&pair);
 	expect(setrlimit(RLIMIT_NPROC, &(struct rlimit){10, 10}), 0);
 	pair_connect(&pair);
 	for (int i = 0; i < 100; i++, usleep(1000))
@@ -228,7 +231,7 @@ Suite *test_suite(void)
 	add_table(suite, "rights", our_threads_keep_no_right_and_the_lane_returns, COUNT(changes),
 		  8);
 	add_table(suite, "policy", our_threads_have_the_usual_policy, 2, 2);
-	add_table(suite, "tasks", no_thread_starts_under_a_low_limit_on_processes, 1, 1);
+	add_table(suite, "tasks", no_thread_starts_under_a_low_limit_on_processes, 2, 2);
 #ifndef __SANITIZE_ADDRESS__
 	add_table(suite, "space", a_lane_fits_into_a_small_address_space, 1, 1);
 #endif

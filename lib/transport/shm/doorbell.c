@@ -78,21 +78,15 @@ static socklen_t name_socket(struct sockaddr_un *address, uint64_t name)
 	return (socklen_t)(digits + NAME_DIGITS - (char *)address);
 }
 
-static long try_ring(int fd, const struct bell_address *to, const struct bell_line *line)
+/* False if it is worth trying again. A peer that has gone is noticed by other means. */
+static bool send_ring(int fd, const struct bell_address *to, const struct bell_line *line)
 {
 	struct ring_message message = {to->secret, to->number};
 	struct sockaddr_un address;
 	socklen_t length = name_socket(&address, to->name);
-
-	return line ? sys_send(line->fd, &message, sizeof(message), MSG_DONTWAIT)
-		    : sys_call(SYS_sendto, fd, &message, sizeof(message),
-			       MSG_DONTWAIT | MSG_NOSIGNAL, &address, length);
-}
-
-/* False if it is worth trying again. A peer that has gone is noticed by other means. */
-static bool send_ring(int fd, const struct bell_address *to, const struct bell_line *line)
-{
-	long result = try_ring(fd, to, line);
+	long result = line ? sys_send(line->fd, &message, sizeof(message), MSG_DONTWAIT)
+			   : sys_call(SYS_sendto, fd, &message, sizeof(message),
+				      MSG_DONTWAIT | MSG_NOSIGNAL, &address, length);
 
 	return result != -EAGAIN && result != -ENOBUFS && result != -ENOMEM;
 }
@@ -112,17 +106,6 @@ void bell_ring_peer(struct bell *bell)
 	if (!bell->retry.list)
 		list_append(&doorbell.retries, &bell->retry);
 	lock_release(&doorbell.retry_lock);
-}
-
-bool bell_ring_once(const struct bell_address *address)
-{
-	int fd = sys_socket(AF_UNIX, SOCK_DGRAM, 0);
-
-	if (fd < 0)
-		return true;
-	long result = try_ring(fd, address, NULL);
-	sys_close(fd);
-	return result != -ECONNREFUSED;
 }
 
 /* Unread datagrams count against their sender, so stopped peers may have used up our socket. */

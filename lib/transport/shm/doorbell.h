@@ -44,7 +44,3 @@ int doorbell_handle(int directory);
 
 /* Never fails: a ring that cannot be sent now is sent again until it arrives. */
 void bell_ring_peer(struct bell *bell);
-
-/* One try, from any process and thread, without a bell of one's own. False if nobody has
- * that doorbell any more. */
-bool bell_ring_once(const struct bell_address *address);
