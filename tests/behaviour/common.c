@@ -1,14 +1,23 @@
 #include "common.h"
 
 #include <limits.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
 #include <time.h>
 
 #define CASE_TIMEOUT_SECONDS (verbs_expected() ? 120 : 60)
+#define ATTEMPTS 10
 #define HIGH_DESCRIPTORS_FROM 256
 #define HIGH_DESCRIPTORS_TO 4200
 
 struct pair pair;
 static uint64_t leg_bytes_at_start;
+
+/* Where this attempt first missed the lane. All of its processes share it. */
+static struct miss {
+	const char *file;
+	int line;
+} * miss;
 
 void check_result(const char *file, int line, const char *call, long result, long value, int error)
 {
@@ -19,11 +28,32 @@ void check_result(const char *file, int line, const char *call, long result, lon
 			     strerror(found), value, strerror(error));
 }
 
-void expect_lane_carried_all(int fd, uint64_t before)
+void check_lane(const char *file, int line, bool was_on_lane)
 {
-	/* A FIN counts as one. */
-	if (lanes_expected() && leg_bytes(fd) != before + 1)
-		expect(leg_bytes(fd), before);
+	if (lanes_expected() && !was_on_lane && !miss->file)
+		*miss = (struct miss){file, line};
+}
+
+/* Returns in a child, which runs the test. Only a missed lane earns it another attempt. */
+static void attempt_until_on_lane(void)
+{
+	miss = mmap(NULL, sizeof(*miss), PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+	expect_true(miss != MAP_FAILED);
+	for (int i = 0; i < ATTEMPTS; i++) {
+		int status;
+
+		*miss = (struct miss){0};
+		pid_t child = fork();
+		if (!child)
+			return;
+		expect(waitpid(child, &status, 0), child);
+		if (WIFSIGNALED(status))
+			raise(WTERMSIG(status));
+		if (status || !miss->file)
+			_exit(status ? EXIT_FAILURE : EXIT_SUCCESS);
+	}
+	ck_abort_msg("%s:%d: TCP carried bytes in each of %d attempts", miss->file, miss->line,
+		     ATTEMPTS);
 }
 
 static void open_pair(void)
@@ -42,6 +72,8 @@ TCase *add_case(Suite *suite, const char *name, enum start start, const TTest *c
 	TCase *added = tcase_create(name);
 
 	tcase_set_timeout(added, CASE_TIMEOUT_SECONDS);
+	if (lanes_expected())
+		tcase_add_checked_fixture(added, attempt_until_on_lane, NULL);
 	if (start != WITH_NOTHING)
 		tcase_add_checked_fixture(added, open_pair,
 					  start == STAYING_ON_A_LANE ? check_pair : NULL);

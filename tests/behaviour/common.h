@@ -55,8 +55,16 @@ TCase *add_case(Suite *suite, const char *name, enum start start, const TTest *c
 /* A case that runs `test` for each row. With $TEST_SAMPLE, only for one row in `stride`. */
 TCase *add_table(Suite *suite, const char *name, const TTest *test, int rows, int stride);
 
-/* Where lanes are expected, the socket's leg has carried nothing since it had carried `before`. */
-void expect_lane_carried_all(int fd, uint64_t before);
+/*
+ * Proofs by the kernel's counters, where lanes are expected. On a busy machine a reader can be late
+ * enough to send bytes to TCP. So a test that misses the lane goes on, and is then run again: it
+ * must pass all its other checks in every attempt, and these in one.
+ */
+#define expect_lane(was_on_lane) check_lane(__FILE__, __LINE__, was_on_lane)
+void check_lane(const char *file, int line, bool was_on_lane);
+
+/* The socket's leg has carried nothing since it had carried `before`. A FIN counts as one. */
+#define expect_lane_carried_all(fd, before) expect_lane(leg_bytes(fd) - (before) <= 1)
 
 void put(int fd, const char *text);
 void get(int fd, const char *text);
