@@ -4,7 +4,7 @@
 #include <ucontext.h>
 #include <unistd.h>
 
-_Thread_local struct guard guard __attribute__((tls_model("initial-exec")));
+_Thread_local struct guard guard;
 bool guard_sees_signals;
 _Atomic bool guard_expects_cancellation;
 

@@ -50,7 +50,7 @@ struct guard {
 	struct held_signal held;
 };
 
-extern _Thread_local struct guard guard __attribute__((tls_model("initial-exec")));
+extern _Thread_local struct guard guard __attribute__((visibility("hidden")));
 
 /* True once the preload wraps signal handlers. */
 extern bool guard_sees_signals;

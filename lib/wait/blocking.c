@@ -7,6 +7,7 @@
 #define ALWAYS_REPORTED (POLLERR | POLLHUP)
 /* The kernel cannot wake us for "more than is there now", so a peek for more looks this often. */
 #define PEEK_INTERVAL MILLISECOND
+#define SURVEY_INTERVAL (5 * SECOND)
 
 /* A call's wait on one endpoint. It spans several waits, and holds the file open throughout. */
 struct block {
@@ -20,6 +21,7 @@ struct block {
 	bool wants_more; /* input is there, and only a new arrival will do */
 	uint64_t seen_edge;
 	bool saw_end;
+	bool is_accept; /* it may sleep for long, while the program changes its handlers */
 	struct pollfd fds[1 + WAITER_SPARE_FDS];
 };
 
@@ -69,7 +71,7 @@ static bool begin(struct block *block, struct endpoint *endpoint, int fd, uint32
 	block->fd = fd;
 	block->events = events;
 	block->deadline = deadline;
-	block->wants_more = block->saw_end = false;
+	block->wants_more = block->saw_end = block->is_accept = false;
 	block->seen_edge = 0;
 	undo_push(&block->undo, release);
 	return true;
@@ -82,23 +84,47 @@ static ssize_t end(const struct block *block, size_t moved, ssize_t result)
 	return moved ? (ssize_t)moved : result;
 }
 
-/* Without wrapped handlers we cannot tell which signal came, so all of them must agree. */
-static bool every_handler_restarts(void)
+/*
+ * Without the preload we cannot tell which handler has ended a ppoll(). That matters only if some
+ * have SA_RESTART and some lack it. Relaxed: an old survey is as good as one made a moment earlier.
+ */
+static struct {
+	_Atomic uint64_t due;
+	_Atomic bool differ;
+} handlers;
+
+/* Returns whether every handler restarts. */
+static bool survey_handlers(void)
 {
+	bool restarts = false, interrupts = false;
+
 	for (int signal = 1; signal < NSIG; signal++) {
 		struct {
 			void (*handler)(int);
 			unsigned long flags, restorer, mask;
 		} action = {0};
-
-		sys_call(SYS_rt_sigaction, signal, NULL, &action, KERNEL_SIGSET_BYTES);
 		bool is_fault = signal == SIGSEGV || signal == SIGBUS || signal == SIGFPE ||
 				signal == SIGILL || signal == SIGABRT;
-		if (!is_fault && action.handler != SIG_DFL && action.handler != SIG_IGN &&
-		    !(action.flags & SA_RESTART))
-			return false;
+
+		sys_call(SYS_rt_sigaction, signal, NULL, &action, KERNEL_SIGSET_BYTES);
+		if (is_fault || action.handler == SIG_DFL || action.handler == SIG_IGN)
+			continue;
+		interrupts |= !(action.flags & SA_RESTART);
+		/* libc's own signals come too seldom to be worth a slower sleep. */
+		restarts |= action.flags & SA_RESTART && (signal <= SIGSYS || signal >= SIGRTMIN);
 	}
-	return true;
+	handlers.differ = restarts && interrupts;
+	handlers.due = clock_after(SURVEY_INTERVAL);
+	return !interrupts;
+}
+
+static bool needs_kernels_restart(const struct block *block)
+{
+	if (guard_sees_signals || block->deadline != FOREVER)
+		return false;
+	if (!clock_until(handlers.due))
+		survey_handlers();
+	return handlers.differ || block->is_accept;
 }
 
 static int wait_once(struct block *block)
@@ -106,6 +132,7 @@ static int wait_once(struct block *block)
 	uint64_t left = clock_until(block->deadline);
 
 	block->wait.timeout = block->wants_more ? size_min(left, PEEK_INTERVAL) : left;
+	block->wait.waiter.needs_kernels_restart = needs_kernels_restart(block);
 	int result = wait_run(&block->wait);
 	if (result == 0)
 		return block->wait.timeout == left ? -EAGAIN : 0;
@@ -114,7 +141,7 @@ static int wait_once(struct block *block)
 	/* As in the kernel, a call with a timeout is never restarted. */
 	if (block->deadline != FOREVER)
 		return -EINTR;
-	return guard_sees_signals || every_handler_restarts() ? -ERESTART : -EINTR;
+	return guard_sees_signals || survey_handlers() ? -ERESTART : -EINTR;
 }
 
 static int wait_for(struct block *block, struct endpoint *endpoint, int fd, uint32_t events,
@@ -248,6 +275,7 @@ int blocking_wait(struct endpoint *endpoint, int fd, uint32_t events, uint64_t d
 
 	if (!begin(&block, endpoint, fd, events, deadline))
 		return -EBADF;
+	block.is_accept = events & POLLIN && endpoint->ops->kind != ENDPOINT_DATAGRAM;
 	return (int)end(&block, 0, wait_once(&block));
 }
 

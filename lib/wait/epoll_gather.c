@@ -382,9 +382,12 @@ void epoll_set_gather(struct epoll_set *set, struct epoll_batch *batch, struct w
 void epoll_set_publish(struct epoll_set *set)
 {
 	heat_woken(set);
-	list_each(item, &set->hot, struct epoll_item, active)
-		examine(item, true);
-	if (set->hot.first || set->queue.first) {
+	/* One is enough, since whoever comes for it publishes again. The others go cold. */
+	struct epoll_item *item;
+	while (((item = first_of(&set->queue)) || (item = first_of(&set->hot))) &&
+	       !examine(item, true))
+		;
+	if (item) {
 		if (set->exposed)
 			epoll_set_kick(set);
 		epoll_set_wake_one(set);

@@ -67,9 +67,11 @@ void epoll_item_wake(struct listener *listener)
 	if (!item->woken.list)
 		list_append(&set->woken, &item->woken);
 	set->any_woken = true;
-	if (set->exposed)
-		set_kick(set, true);
 	lock_release(&set->woken_lock);
+	/* Not every notification is an event, and the locks that would tell cannot be taken here.
+	 */
+	if (set->exposed)
+		epoll_publish_soon();
 	if (!set->is_looked_at)
 		epoll_set_wake_one(set);
 }

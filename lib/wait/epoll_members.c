@@ -6,6 +6,7 @@
 #include "wait/descriptor.h"
 #include "wait/epoll.h"
 #include "wait/epoll_set.h"
+#include "wait/service.h"
 
 #define EXCLUSIVE_ALLOWS                                                                           \
 	(EPOLLIN | EPOLLOUT | EPOLLERR | EPOLLHUP | EPOLLWAKEUP | EPOLLET | EPOLLEXCLUSIVE)
@@ -69,9 +70,9 @@ static void announce(struct epoll_item *item)
 	if (!item->active.list)
 		item->ready_since = set->looked_at;
 	epoll_item_heat(item);
-	if (set->sleepers)
+	if (set->sleepers || set->exposed)
 		epoll_set_publish(set);
-	if (set->endpoint.unreferenced_waits || set->exposed)
+	if (set->endpoint.unreferenced_waits)
 		epoll_set_kick(set);
 }
 
@@ -493,6 +494,27 @@ static void expose(struct endpoint *endpoint)
 		epoll_set_publish(set);
 	}
 	lock_release(&set->lock);
+}
+
+static void publish_woken(struct job *job)
+{
+	(void)job;
+	lock_acquire(&all_sets_lock);
+	list_each(set, &all_sets, struct epoll_set, in_process) {
+		if (!set->exposed || !set->any_woken)
+			continue;
+		lock_acquire(&set->lock);
+		epoll_set_publish(set);
+		lock_release(&set->lock);
+	}
+	lock_release(&all_sets_lock);
+}
+
+static struct job publishing = {.run = publish_woken};
+
+void epoll_publish_soon(void)
+{
+	service_post(&publishing);
 }
 
 static void set_fd(struct epoll_set *set, int fd)

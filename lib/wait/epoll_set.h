@@ -149,6 +149,9 @@ void epoll_set_use_members(struct epoll_set *set);
 /* The program waits on it through us, so its sockets may leave the kernel's set. */
 void epoll_set_note_seen(struct epoll_set *set);
 
+/* Has our thread publish every exposed set that has woken items. Safe under any lock. */
+void epoll_publish_soon(void);
+
 /* These need the set's lock. */
 struct epoll_item *epoll_item_find(struct epoll_set *set, struct endpoint *endpoint, int fd);
 void epoll_item_heat(struct epoll_item *item);
@@ -173,5 +176,5 @@ struct wait;
 void epoll_set_gather(struct epoll_set *set, struct epoll_batch *batch, struct wait *wait,
 		      bool arm);
 
-/* Arms whatever is not ready, and if something is, tells a sleeper and any poller. */
+/* If something is ready, tells a sleeper and any poller. Otherwise every item ends up armed. */
 void epoll_set_publish(struct epoll_set *set);

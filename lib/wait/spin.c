@@ -24,14 +24,14 @@ static _Thread_local struct {
 	uint64_t balance;
 	bool woke_peer;
 	unsigned sleeps;
-} habit __attribute__((tls_model("initial-exec")));
+} history;
 
 /* A running median of the sleeper's CPU for one sleep. Relaxed: a lost sample does no harm. */
 static _Atomic uint64_t sleep_cost = SHORTEST_BUDGET;
 
 void spin_note_woken_peer(void)
 {
-	habit.woke_peer = true;
+	history.woke_peer = true;
 }
 
 /* The waker pays about as much as the sleeper. */
@@ -45,10 +45,10 @@ static uint64_t worth_of_spin(void)
 uint64_t spin_budget(uint64_t limit, bool is_busy)
 {
 	/* Across a fabric, a sender cannot tell whether it has woken anybody. */
-	bool peer_slept = habit.woke_peer || sources_reach_other_hosts();
-	struct rest *rest = habit.current = &habit.rests[peer_slept];
+	bool peer_slept = history.woke_peer || sources_reach_other_hosts();
+	struct rest *rest = history.current = &history.rests[peer_slept];
 
-	habit.woke_peer = false;
+	history.woke_peer = false;
 	if (rest->left) {
 		rest->left--;
 		return 0;
@@ -62,16 +62,16 @@ uint64_t spin_budget(uint64_t limit, bool is_busy)
 
 void spin_record(uint64_t limit, uint64_t spent, bool has_found)
 {
-	struct rest *rest = habit.current;
+	struct rest *rest = history.current;
 	uint64_t worth = limit == DEFAULT_SPIN ? worth_of_spin() : limit;
-	uint64_t means = habit.balance + (has_found ? worth : 0);
+	uint64_t means = history.balance + (has_found ? worth : 0);
 
 	if (spent > means) {
-		habit.balance = 0;
+		history.balance = 0;
 		rest->left = rest->length = (unsigned)size_min(2 * rest->length + 1, LONGEST_REST);
 		return;
 	}
-	habit.balance = size_min(means - spent, TOP_BALANCE + worth);
+	history.balance = size_min(means - spent, TOP_BALANCE + worth);
 	if (has_found && spent <= worth)
 		rest->length /= 2;
 }
@@ -86,7 +86,7 @@ static uint64_t thread_cpu_time(void)
 
 uint64_t spin_begin_sleep(void)
 {
-	return habit.sleeps++ % SLEEPS_PER_SAMPLE ? 0 : thread_cpu_time();
+	return history.sleeps++ % SLEEPS_PER_SAMPLE ? 0 : thread_cpu_time();
 }
 
 void spin_end_sleep(uint64_t begun)

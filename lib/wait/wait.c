@@ -27,7 +27,7 @@ static _Thread_local struct {
 	uint64_t lent;	      /* the part of this spin in which other threads had the core */
 	unsigned quiet_waits; /* in a row, close together, with nothing from the kernel */
 	uint64_t last_wait, kernel_asked, last_ended;
-} habit __attribute__((tls_model("initial-exec")));
+} history;
 
 static void wake_wait(struct listener *listener)
 {
@@ -53,13 +53,13 @@ void wait_unlisten(struct wait_listener *listener, struct endpoint *endpoint)
 void wait_note_kernel(const struct wait *wait, bool had_events)
 {
 	if (had_events)
-		habit.quiet_waits = 0;
-	habit.kernel_asked = wait->now;
+		history.quiet_waits = 0;
+	history.kernel_asked = wait->now;
 }
 
 static enum asking ask_when_due(const struct wait *wait)
 {
-	return wait->now - habit.kernel_asked > KERNEL_INTERVAL ? ASK_NOW : ASK_AT_WILL;
+	return wait->now - history.kernel_asked > KERNEL_INTERVAL ? ASK_NOW : ASK_AT_WILL;
 }
 
 static int look(struct wait *wait, enum asking asking, bool insist)
@@ -79,11 +79,11 @@ static int look_first(struct wait *wait)
 	if (!wait->fd_count)
 		return look(wait, ASK_NOT, true);
 
-	if (wait->now - habit.last_wait > KERNEL_INTERVAL)
-		habit.quiet_waits = 0;
-	habit.last_wait = wait->now;
-	bool asks = habit.quiet_waits < QUIET_WAITS || ask_when_due(wait) == ASK_NOW;
-	habit.quiet_waits += habit.quiet_waits < QUIET_WAITS;
+	if (wait->now - history.last_wait > KERNEL_INTERVAL)
+		history.quiet_waits = 0;
+	history.last_wait = wait->now;
+	bool asks = history.quiet_waits < QUIET_WAITS || ask_when_due(wait) == ASK_NOW;
+	history.quiet_waits += history.quiet_waits < QUIET_WAITS;
 	if (asks)
 		return look(wait, wait->timeout ? ASK_IF_READY : ASK_NOW, true);
 	int ready = look(wait, ASK_FOR_ORDER, true);
@@ -100,9 +100,9 @@ static bool yield(struct wait *wait)
 	wait->now = clock_now();
 	uint64_t took = wait->now - before;
 	if (took > LOST_YIELD)
-		habit.no_yield_until =
+		history.no_yield_until =
 			wait->now + size_min(took * LOST_YIELD_PENALTY, LOST_YIELD_PENALTY_LIMIT);
-	habit.lent += took > SHARED_CORE_YIELD ? took - SHARED_CORE_YIELD : 0;
+	history.lent += took > SHARED_CORE_YIELD ? took - SHARED_CORE_YIELD : 0;
 	return took > SHARED_CORE_YIELD;
 }
 
@@ -129,7 +129,7 @@ static int spin_politely(struct wait *wait, uint64_t until)
 	unsigned yields = 0;
 	int ready = 0;
 
-	while (!ready && wait->now < until && wait->now >= habit.no_yield_until &&
+	while (!ready && wait->now < until && wait->now >= history.no_yield_until &&
 	       !guard.interrupted) {
 		others_ran |= yield(wait);
 		yields++;
@@ -139,16 +139,16 @@ static int spin_politely(struct wait *wait, uint64_t until)
 	}
 	bool shares_core = others_ran || (ready && yields == 1);
 	if (!shares_core && yields)
-		habit.crowded = 0;
-	else if (shares_core && !habit.crowded)
-		habit.crowded = CROWDED_WAITS;
+		history.crowded = 0;
+	else if (shares_core && !history.crowded)
+		history.crowded = CROWDED_WAITS;
 	return ready;
 }
 
 static int spin(struct wait *wait, uint64_t until)
 {
-	if (habit.crowded) {
-		habit.crowded--;
+	if (history.crowded) {
+		history.crowded--;
 		return spin_politely(wait, until);
 	}
 	/* Part of the time is left for a yield, which is how a shared core is found out. */
@@ -185,7 +185,7 @@ static int sleep_once(struct wait *wait, uint64_t deadline)
 
 	spin_end_sleep(begun);
 	wait->now = clock_now();
-	habit.quiet_waits = 0;
+	history.quiet_waits = 0;
 	return error;
 }
 
@@ -217,20 +217,20 @@ int wait_run(struct wait *wait)
 	sources_attend();
 	int ready = look_first(wait);
 	if (ready || !wait->timeout) {
-		habit.last_ended = start;
+		history.last_ended = start;
 		return ready;
 	}
 
 	uint64_t deadline = clock_add(start, wait->timeout);
-	bool is_busy = start - habit.last_ended < BUSY_PAUSE;
+	bool is_busy = start - history.last_ended < BUSY_PAUSE;
 	uint64_t budget = wait->spin ? spin_budget(wait->spin, is_busy) : 0;
 	if (budget) {
-		habit.lent = 0;
+		history.lent = 0;
 		ready = spin(wait, size_min(deadline, clock_add(start, budget)));
-		spin_record(wait->spin, wait->now - start - habit.lent, ready);
+		spin_record(wait->spin, wait->now - start - history.lent, ready);
 	}
 	if (!ready)
 		ready = sleep_until_ready(wait, deadline);
-	habit.last_ended = wait->now;
+	history.last_ended = wait->now;
 	return ready;
 }

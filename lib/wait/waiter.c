@@ -32,7 +32,7 @@ static struct {
 
 static _Atomic bool has_signalfd;
 
-static _Thread_local struct waiter *inviting __attribute__((tls_model("initial-exec")));
+static _Thread_local struct waiter *inviting;
 
 struct sleep {
 	struct undo undo;
@@ -207,10 +207,11 @@ static int sleep_on_futex(struct waiter *waiter, uint64_t timeout)
 	if (!set_timeout(timeout))
 		return -EINTR;
 	const struct wake_word *word = waiter->word;
+	bool is_endless = timeout == FOREVER && !guard_sees_signals;
 	long result = guard_cancellable_call(SYS_futex, (long)(word ? word->futex : &waiter->state),
 					     word ? FUTEX_WAIT : FUTEX_WAIT_PRIVATE,
 					     word ? waiter->word_value : WAITER_ASLEEP,
-					     (long)&guard.sleep, 0);
+					     is_endless ? 0 : (long)&guard.sleep, 0);
 	return result == -EINTR ? -EINTR : 0;
 }
 
@@ -320,7 +321,7 @@ int waiter_sleep(struct waiter *waiter, struct pollfd *fds, size_t count, uint64
 	if (sleep.needs_sources && sources_begin_sleep(waiter))
 		sleep.source_count = sources_describe(sleep.sources);
 	count += sleep.source_count;
-	waiter->wake_fd = count ? take_wake_fd() : -1;
+	waiter->wake_fd = count && !waiter->needs_kernels_restart ? take_wake_fd() : -1;
 	undo_push(&sleep.undo, end_sleep);
 	if (atomic_compare_exchange_strong(&waiter->state, &running, WAITER_ASLEEP))
 		result = sleep_somehow(&sleep, fds, count, deadline, mask);

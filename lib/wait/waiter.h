@@ -36,6 +36,8 @@ struct waiter {
 	int wake_fd; /* -1 in a futex sleep */
 	struct wake_word *word;
 	uint32_t word_value;
+	/* The kernel applies SA_RESTART only to a futex without a timeout, so sleep in that. */
+	bool needs_kernels_restart;
 };
 
 /* Forgets earlier wake-ups. Call it before looking for the last time. */

@@ -1,4 +1,4 @@
-/* Asynchronous I/O, which libc's threads or the kernel do out of our sight. */
+/* I/O that libc, its threads or the kernel do out of our sight. */
 #include "libc/asynchronous.h"
 
 #include "core/next.h"
@@ -28,6 +28,12 @@
 
 DEFINE_AIO()
 DEFINE_AIO(64)
+
+WRAPPER void backtrace_symbols_fd(void *const *addresses, int count, int fd)
+{
+	pin_descriptor(fd, REASON_HIDDEN_IO);
+	NEXT(backtrace_symbols_fd)(addresses, count, fd);
+}
 
 void pin_submitted_descriptors(long count, struct iocb *const requests[])
 {

@@ -15,8 +15,8 @@ PRELOAD, *ARCHIVES = sys.argv[1:]
 NEWER = {"_Fork", "close_range", "closefrom", "epoll_pwait2", "execveat"}
 NEWER |= {"pidfd_getfd", "pidfd_spawn", "pidfd_spawnp"}
 # The guard switches asynchronous cancellation off through the wrapper, which lets it pass.
-# The mask is changed around the start of a thread.
-MEANT = {"pthread_setcanceltype", "pthread_sigmask"}
+# The mask is changed around the start of a thread, and a clone() that shares memory passes too.
+MEANT = {"pthread_setcanceltype", "pthread_sigmask", "__clone"}
 
 
 def symbols(*arguments):

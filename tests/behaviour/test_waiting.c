@@ -315,13 +315,11 @@ static void wait_for_set(void)
 {
 	struct pollfd entry = {.fd = set, .events = POLLIN};
 
-	/* Over verbs, a lane's own traffic can come at any time, and end a wait early. */
-	do {
-		if (outer)
-			expect(epoll_wait(outer, &(struct epoll_event){0}, 1, PATIENCE_MS), 1);
-		else
-			expect(poll(&entry, 1, PATIENCE_MS), 1);
-	} while (verbs_expected() && !next_events(SERVER, 0));
+	if (outer)
+		expect(epoll_wait(outer, &(struct epoll_event){0}, 1, PATIENCE_MS), 1);
+	else
+		expect(poll(&entry, 1, PATIENCE_MS), 1);
+	expect(next_events(SERVER, 0), EPOLLIN);
 }
 
 START_TEST(a_set_can_be_polled_or_nested)
@@ -334,9 +332,11 @@ START_TEST(a_set_can_be_polled_or_nested)
 		       0);
 	}
 	for (int round = 0; round < 3; round++) {
-		/* A lane's own traffic can make the set readable for a moment. */
-		for (int64_t started = now_ms(); events_now(set);)
-			expect_true(now_ms() - started < PATIENCE_MS);
+		expect(events_now(set), 0);
+		/* Traffic the other way is no event. */
+		put(SERVER, "b");
+		get(CLIENT, "b");
+		expect(events_now(set), 0);
 		task_start_blocked(&task, wait_for_set);
 		put(CLIENT, "a");
 		task_join(&task);

@@ -1,0 +1,220 @@
+/* A bad address in a call is EFAULT, and the program's own faults stay its own. */
+#include <setjmp.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/uio.h>
+#include <sys/wait.h>
+
+#include "behaviour/common.h"
+
+#define PAGE ((size_t)getpagesize())
+
+static volatile sig_atomic_t handled;
+static sigjmp_buf escape;
+static struct task task;
+
+static void *forbidden_page(int protection)
+{
+	return mmap(NULL, PAGE, protection, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+}
+
+static void *page_of_shrunk_file(void)
+{
+	int file = memfd_create("shrunk", 0);
+
+	expect(ftruncate(file, (off_t)PAGE), 0);
+	void *page = mmap(NULL, PAGE, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+	expect(ftruncate(file, 0), 0);
+	return page;
+}
+
+static void expect_faults_at(void *bad)
+{
+	char good[4] = "";
+	struct iovec parts[] = {{good, 2}, {bad, 2}};
+
+	expect_error(write(CLIENT, bad, 100), EFAULT);
+	expect_error(send(CLIENT, bad, PAGE, MSG_DONTWAIT), EFAULT);
+	expect_error(writev(CLIENT, parts, COUNT(parts)), EFAULT);
+	put(CLIENT, "kept");
+	await_unread(SERVER, 4);
+	expect_error(read(SERVER, bad, 4), EFAULT);
+	expect_error(recv(SERVER, bad, 4, MSG_PEEK), EFAULT);
+	expect_error(readv(SERVER, parts, COUNT(parts)), EFAULT);
+	get(SERVER, "kept");
+	expect_error(recv(SERVER, good, 1, MSG_DONTWAIT), EAGAIN);
+}
+
+static void expect_both_faults(void)
+{
+	expect_faults_at(forbidden_page(PROT_NONE));
+	expect_faults_at(page_of_shrunk_file());
+}
+
+START_TEST(a_bad_buffer_leaves_the_stream_intact)
+{
+	expect_both_faults();
+}
+END_TEST
+
+START_TEST(a_long_write_stops_short_of_a_bad_page)
+{
+	const size_t good = 10 * PAGE;
+	char *bytes =
+		mmap(NULL, good + PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+	seeded_fill(pair.client.out, bytes, good);
+	expect(mprotect(bytes + good, PAGE, PROT_NONE), 0);
+	ssize_t size = write(CLIENT, bytes, good + PAGE);
+	expect_true(size > 0 ? (size_t)size <= good : errno == EFAULT);
+	pair.client.out.offset += size > 0 ? (size_t)size : 0;
+	end_receive(&pair.server, size > 0 ? (size_t)size : 0);
+	put(CLIENT, "next");
+	get(SERVER, "next");
+}
+END_TEST
+
+START_TEST(bad_arguments_are_refused)
+{
+	void *bad = forbidden_page(PROT_NONE);
+	struct msghdr message = {.msg_iov = bad, .msg_iovlen = 1};
+	int set = epoll_create1(0);
+
+	put(CLIENT, "kept");
+	await_unread(SERVER, 4);
+	expect_error(writev(CLIENT, bad, 1), EFAULT);
+	expect_error(readv(SERVER, bad, 1), EFAULT);
+	expect_error(sendmsg(CLIENT, bad, 0), EFAULT);
+	expect_error(sendmsg(CLIENT, &message, 0), EFAULT);
+	expect_error(recvmsg(SERVER, bad, 0), EFAULT);
+	expect_error(recvmsg(SERVER, &message, 0), EFAULT);
+	expect_error(sendmmsg(CLIENT, bad, 1, 0), EFAULT);
+	expect_error(recvmmsg(SERVER, bad, 1, 0, NULL), EFAULT);
+	expect_error(sendto(CLIENT, "a", 1, 0, bad, 16), EFAULT);
+	expect_error(ioctl(SERVER, FIONREAD, bad), EFAULT);
+	expect_error(setsockopt(SERVER, SOL_SOCKET, SO_RCVLOWAT, bad, sizeof(int)), EFAULT);
+	expect_error(poll(bad, 1, 0), EFAULT);
+	expect_error(select(SERVER + 1, bad, NULL, NULL, NULL), EFAULT);
+	expect_error(epoll_ctl(set, EPOLL_CTL_ADD, SERVER, bad), EFAULT);
+	expect(epoll_ctl(set, EPOLL_CTL_ADD, SERVER, &(struct epoll_event){.events = EPOLLIN}), 0);
+	expect_error(epoll_wait(set, forbidden_page(PROT_READ), 1, 0), EFAULT);
+	get(SERVER, "kept");
+}
+END_TEST
+
+static void fault_with_everything_blocked(void)
+{
+	sigset_t mask;
+
+	expect_both_faults();
+	sigfillset(&mask);
+	expect(pthread_sigmask(SIG_BLOCK, &mask, NULL), 0);
+	expect_both_faults();
+	expect(pthread_sigmask(SIG_BLOCK, NULL, &mask), 0);
+	expect_true(sigismember(&mask, SIGSEGV) && sigismember(&mask, SIGBUS));
+	expect_both_faults();
+}
+
+START_TEST(a_thread_may_block_the_signals)
+{
+	task_start(&task, fault_with_everything_blocked);
+	task_join(&task);
+}
+END_TEST
+
+static void jump_out(int signal, siginfo_t *info, void *context)
+{
+	(void)context;
+	handled = info->si_signo == signal ? signal : -1;
+	siglongjmp(escape, 1);
+}
+
+static int signal_from_touching(volatile char *page)
+{
+	handled = 0;
+	if (!sigsetjmp(escape, true))
+		*page = 1;
+	return handled;
+}
+
+/* In the first round the handlers are there before the lane. */
+START_TEST(the_programs_handlers_get_only_its_own_faults)
+{
+	struct sigaction own = {.sa_sigaction = jump_out, .sa_flags = SA_SIGINFO}, seen;
+
+	if (_i)
+		pair_open(&pair);
+	expect(sigaction(SIGSEGV, &own, NULL), 0);
+	own.sa_flags |= (int)SA_RESETHAND;
+	expect(sigaction(SIGBUS, &own, NULL), 0);
+	if (!_i)
+		pair_open(&pair);
+	expect_both_faults();
+	expect(handled, 0);
+	expect(sigaction(SIGSEGV, NULL, &seen), 0);
+	expect_true(seen.sa_sigaction == jump_out && !(seen.sa_flags & SA_ONSTACK));
+	expect(signal_from_touching(forbidden_page(PROT_NONE)), SIGSEGV);
+	expect(signal_from_touching(page_of_shrunk_file()), SIGBUS);
+	expect_true(signal(SIGBUS, SIG_DFL) == SIG_DFL);
+	expect_both_faults();
+}
+END_TEST
+
+static void die_by(int way)
+{
+	sigset_t all;
+
+	setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0});
+	signal(SIGSEGV, way == 2 ? SIG_IGN : SIG_DFL);
+	signal(SIGBUS, SIG_DFL);
+	if (way == 3) {
+		sigaction(SIGSEGV, &(struct sigaction){.sa_sigaction = jump_out}, NULL);
+		sigfillset(&all);
+		sigprocmask(SIG_BLOCK, &all, NULL);
+	}
+	pair_open(&pair);
+	expect_both_faults();
+	if (way == 4)
+		kill(getpid(), SIGSEGV);
+	else
+		signal_from_touching(way == 1 ? page_of_shrunk_file() : forbidden_page(PROT_NONE));
+	_exit(EXIT_SUCCESS);
+}
+
+START_TEST(a_fault_of_the_programs_still_kills_it)
+{
+	int status;
+	pid_t child = fork();
+
+	if (!child)
+		die_by(_i);
+	expect(waitpid(child, &status, 0), child);
+	expect(WIFSIGNALED(status) ? WTERMSIG(status) : 0, _i == 1 ? SIGBUS : SIGSEGV);
+}
+END_TEST
+
+START_TEST(a_blocked_signal_that_is_sent_stays_pending)
+{
+	sigset_t only;
+
+	sigemptyset(&only);
+	sigaddset(&only, SIGBUS);
+	expect(sigprocmask(SIG_BLOCK, &only, NULL), 0);
+	put(CLIENT, "a");
+	expect(raise(SIGBUS), 0);
+	get(SERVER, "a");
+	expect(sigtimedwait(&only, NULL, &(struct timespec){0}), SIGBUS);
+}
+END_TEST
+
+Suite *test_suite(void)
+{
+	Suite *suite = suite_create("faults");
+
+	ADD_CASE(suite, "calls", WITH_A_LANE, a_bad_buffer_leaves_the_stream_intact,
+		 a_long_write_stops_short_of_a_bad_page, bad_arguments_are_refused,
+		 a_thread_may_block_the_signals, a_blocked_signal_that_is_sent_stays_pending);
+	add_table(suite, "handlers", the_programs_handlers_get_only_its_own_faults, 2, 1);
+	add_table(suite, "deaths", a_fault_of_the_programs_still_kills_it, 5, 3);
+	return suite;
+}

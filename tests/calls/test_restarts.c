@@ -1,0 +1,63 @@
+/* Without the preload, a blocked r* call obeys the SA_RESTART of the one handler that ran. */
+#include <pthread.h>
+
+#include "rsocket/fixture.h"
+
+#define SIGNALS 20
+
+static pthread_t blocked;
+static struct place destination;
+static _Atomic bool was_interrupted;
+
+static void do_nothing(int signal)
+{
+	(void)signal;
+}
+
+static void disturb(void)
+{
+	for (int i = 0; i < SIGNALS; i++) {
+		usleep(2000);
+		pthread_kill(blocked, SIGUSR1);
+	}
+}
+
+static void *call_between_signals(void *unused)
+{
+	disturb();
+	int fd = client_of(destination);
+	disturb();
+	send_text(fd, "a");
+	for (; !was_interrupted; usleep(20000))
+		pthread_kill(blocked, SIGUSR2);
+	return unused;
+}
+
+START_TEST(each_handler_decides_for_itself)
+{
+	int listener = listener_at(here(AF_INET));
+	pthread_t caller;
+	char byte;
+
+	sigaction(SIGUSR1, &(struct sigaction){.sa_handler = do_nothing, .sa_flags = SA_RESTART},
+		  NULL);
+	sigaction(SIGUSR2, &(struct sigaction){.sa_handler = do_nothing}, NULL);
+	blocked = pthread_self();
+	destination = name_of(listener);
+	assert_ok(pthread_create(&caller, NULL, call_between_signals, NULL));
+	int fd = raccept(listener, NULL, NULL);
+	ck_assert_int_ge(fd, 0);
+	ck_assert_int_eq(rrecv(fd, &byte, 1, 0), 1);
+	assert_fails(rrecv(fd, &byte, 1, 0), EINTR);
+	assert_fails(raccept(listener, NULL, NULL), EINTR);
+	was_interrupted = true;
+	pthread_join(caller, NULL);
+}
+
+Suite *test_suite(void)
+{
+	Suite *suite = suite_create("restarts");
+
+	tcase_add_test(add_case(suite, "restarts"), each_handler_decides_for_itself);
+	return suite;
+}
