@@ -58,7 +58,7 @@
 	X(syscall) X(system) X(sysv_signal) X(unshare) X(vdprintf) X(write) X(writev) X(epoll_wait) \
 	X(getpeername) X(getsockname) X(aio_read) X(aio_read64) X(aio_write) X(aio_write64) \
 	X(lio_listio) X(lio_listio64) X(clone) X(thrd_exit) X(wordexp) X(setrlimit) X(prlimit) \
-	X(pthread_cancel) X(pthread_sigmask) X(sigprocmask) X(signalfd) X(backtrace_symbols_fd)
+	X(pthread_cancel) X(pthread_sigmask) X(sigprocmask) X(signalfd) X(chroot) X(backtrace_symbols_fd)
 #define UNDECLARED_FUNCTIONS(X) \
 	X(sigset) X(siginterrupt) X(_Fork) X(__vdprintf_chk) X(epoll_pwait2) X(pidfd_spawn) \
 	X(pidfd_spawnp)
@@ -80,13 +80,17 @@ struct next_functions {
 
 extern struct next_functions next_functions __attribute__((visibility("hidden")));
 
-/* NULL if there is none. */
+/* NULL if there is none. For a name that we export use NEXT(), since libc's table may lead to us.
+ */
 void *next_definition(const char *name);
 
-/* Looks them all up, since dlsym() may not be called in a signal handler. */
+/* Looks them all up, before libc's table is changed. */
 void next_resolve(void);
 
-/* Other libraries' constructors may call a wrapper before ours has run. */
+void *next_fill(void *slot, const char *name);
+
+/* Relaxed: a slot publishes nothing but itself. */
 #define NEXT(name)                                                                                 \
-	(likely(next_functions.next_##name) ? next_functions.next_##name                           \
-					    : (next_resolve(), next_functions.next_##name))
+	(__atomic_load_n(&next_functions.next_##name, __ATOMIC_RELAXED)                            \
+		 ?: (__typeof__(next_functions.next_##name))next_fill(&next_functions.next_##name, \
+								      #name))

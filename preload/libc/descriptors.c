@@ -11,6 +11,7 @@
 #include "libc/options.h"
 #include "libc/release.h"
 #include "stream/lookup.h"
+#include "wait/service.h"
 
 void forget_descriptor(int fd)
 {
@@ -169,16 +170,19 @@ static bool vacate(int fd)
 /* Clears the way for a copy of `fd` at `target`. False, with errno, if that cannot be done. */
 static bool prepare_target(int fd, int target)
 {
-	if (fd == target ||
-	    !(descriptor_peek(fd) || descriptor_peek(target) || own_fd_is(target)) ||
-	    sys_fcntl(fd, F_GETFD, 0) < 0)
+	bool may_concern_us = descriptor_peek(fd) || descriptor_peek(target) || own_fd_next(0) >= 0;
+
+	if (fd == target || !may_concern_us || sys_fcntl(fd, F_GETFD, 0) < 0)
 		return true;
 	if (own_fd_is(target) && !vacate(target)) {
 		errno = EBUSY;
 		return false;
 	}
-	/* Other threads may be using the number, and only the kernel can swap it under them. */
-	if (!table_is_borrowed() && sys_fcntl(target, F_GETFD, 0) >= 0) {
+	if (sys_fcntl(target, F_GETFD, 0) < 0) {
+		service_reserve_number(fd, target);
+	} else if ((descriptor_peek(fd) || descriptor_peek(target)) && !table_is_borrowed()) {
+		/* Other threads may be using the number, and only the kernel swaps it in one step.
+		 */
 		pin_for_option(target, OPTION_DUP2);
 		if (target > STDERR_FILENO)
 			pin_for_option(fd, OPTION_DUP2);

@@ -183,7 +183,7 @@ void before_limit(pid_t pid, unsigned resource, const struct rlimit *limit)
 
 CALLED_BY_SANITIZERS WRAPPER int setrlimit(__rlimit_resource_t resource, const struct rlimit *limit)
 {
-	if (!next_functions.next_setrlimit)
+	if (!guard_sees_signals)
 		return (int)with_errno(sys_call(SYS_prlimit64, 0, resource, limit, NULL));
 	before_limit(0, resource, limit);
 	return NEXT(setrlimit)(resource, limit);
@@ -193,7 +193,7 @@ ALIAS(setrlimit64, setrlimit);
 CALLED_BY_SANITIZERS WRAPPER int prlimit(pid_t pid, __rlimit_resource_t resource,
 					 const struct rlimit *limit, struct rlimit *previous)
 {
-	if (!next_functions.next_prlimit)
+	if (!guard_sees_signals)
 		return (int)with_errno(sys_call(SYS_prlimit64, pid, resource, limit, previous));
 	before_limit(pid, resource, limit);
 	return NEXT(prlimit)(pid, resource, limit, previous);

@@ -27,17 +27,14 @@ static void apply_orders(bool have_changed)
 /* The rules may be out of sight afterwards. */
 WRAPPER int chroot(const char *path)
 {
-	int (*next)(const char *) = next_definition("chroot");
-
 	process_read_settings();
-	return next(path);
+	return NEXT(chroot)(path);
 }
 
 __attribute__((constructor)) static void start_up(void)
 {
 	int saved_errno = errno;
 
-	next_resolve();
 	own_fd_claims_devices = true;
 	guard_sees_signals = true;
 	log_configure();

@@ -223,16 +223,8 @@ static void make_way(long number, const long a[ARGUMENT_COUNT])
 	case SYS_prlimit64:
 		before_limit(INT(0), (unsigned)a[1], POINTER(2));
 		break;
-	case SYS_setuid:
-	case SYS_setgid:
-	case SYS_setreuid:
-	case SYS_setregid:
-	case SYS_setresuid:
-	case SYS_setresgid:
-	case SYS_setgroups:
-		release_verbs_lanes();
-		break;
 	default:
+		before_rights_change(number, a);
 		break;
 	}
 }

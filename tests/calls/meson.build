@@ -18,7 +18,7 @@ foreach subject : ['binding', 'faults', 'kernels_part']
   endforeach
 endforeach
 
-restarts = executable('test_restarts', 'test_restarts.c', '../rsocket/fixture.c',
+restarts = executable('test_restarts', 'test_restarts.c',
   include_directories: public_includes,
   link_with: librdmacm,
   dependencies: test_support)

@@ -1,4 +1,5 @@
 /* Without the preload, a blocked r* call obeys the SA_RESTART of the one handler that ran. */
+#include <arpa/inet.h>
 #include <pthread.h>
 
 #include "rsocket/fixture.h"
@@ -6,7 +7,7 @@
 #define SIGNALS 20
 
 static pthread_t blocked;
-static struct place destination;
+static struct sockaddr_in address = {.sin_family = AF_INET};
 static _Atomic bool was_interrupted;
 
 static void do_nothing(int signal)
@@ -25,9 +26,10 @@ static void disturb(void)
 static void *call_between_signals(void *unused)
 {
 	disturb();
-	int fd = client_of(destination);
+	int fd = rsocket(AF_INET, SOCK_STREAM, 0);
+	assert_ok(rconnect(fd, (struct sockaddr *)&address, sizeof(address)));
 	disturb();
-	send_text(fd, "a");
+	ck_assert_int_eq(rsend(fd, "a", 1, 0), 1);
 	for (; !was_interrupted; usleep(20000))
 		pthread_kill(blocked, SIGUSR2);
 	return unused;
@@ -35,7 +37,7 @@ static void *call_between_signals(void *unused)
 
 START_TEST(each_handler_decides_for_itself)
 {
-	int listener = listener_at(here(AF_INET));
+	int listener = rsocket(AF_INET, SOCK_STREAM, 0);
 	pthread_t caller;
 	char byte;
 
@@ -43,7 +45,12 @@ START_TEST(each_handler_decides_for_itself)
 		  NULL);
 	sigaction(SIGUSR2, &(struct sigaction){.sa_handler = do_nothing}, NULL);
 	blocked = pthread_self();
-	destination = name_of(listener);
+	inet_pton(AF_INET, getenv("RSPRELOAD_VIA") ? getenv("TEST_RDMA_ADDRESS") : "127.0.0.1",
+		  &address.sin_addr);
+	assert_ok(rbind(listener, (struct sockaddr *)&address, sizeof(address)));
+	assert_ok(rlisten(listener, 1));
+	assert_ok(
+		rgetsockname(listener, (struct sockaddr *)&address, &(socklen_t){sizeof(address)}));
 	assert_ok(pthread_create(&caller, NULL, call_between_signals, NULL));
 	int fd = raccept(listener, NULL, NULL);
 	ck_assert_int_ge(fd, 0);
@@ -57,7 +64,10 @@ START_TEST(each_handler_decides_for_itself)
 Suite *test_suite(void)
 {
 	Suite *suite = suite_create("restarts");
+	TCase *tests = tcase_create("restarts");
 
-	tcase_add_test(add_case(suite, "restarts"), each_handler_decides_for_itself);
+	tcase_set_timeout(tests, 60);
+	tcase_add_test(tests, each_handler_decides_for_itself);
+	suite_add_tcase(suite, tests);
 	return suite;
 }
