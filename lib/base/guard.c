@@ -212,7 +212,10 @@ static long call_cancellably(bool checks, long number, long a, long b, long c, l
 
 	pthread_cleanup_push(unwind, NULL);
 	set_cancel_type(PTHREAD_CANCEL_ASYNCHRONOUS, &type);
-	result = checks ? call_unless_interrupted(&guard, number, a, b, c, d, e)
+	/* Finding a thread's variable may take a call, which would spoil the registers just set. */
+	struct guard *own = &guard;
+	__asm__ volatile("" : "+r"(own), "+r"(c), "+r"(d));
+	result = checks ? call_unless_interrupted(own, number, a, b, c, d, e)
 			: sys_call(number, a, b, c, d, e);
 	set_cancel_type(type, NULL);
 	await_cancellation_signal();

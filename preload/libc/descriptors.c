@@ -5,6 +5,7 @@
 
 #include "base/own_fd.h"
 #include "core/next.h"
+#include "core/process.h"
 #include "core/status/ledger.h"
 #include "libc/descriptors.h"
 #include "libc/fortify.h"
@@ -170,7 +171,8 @@ static bool vacate(int fd)
 /* Clears the way for a copy of `fd` at `target`. False, with errno, if that cannot be done. */
 static bool prepare_target(int fd, int target)
 {
-	bool may_concern_us = descriptor_peek(fd) || descriptor_peek(target) || own_fd_next(0) >= 0;
+	bool may_concern_us = descriptor_peek(fd) || descriptor_peek(target) || own_fd_is(target) ||
+			      (!process_is_released() && own_fd_next(0) >= 0);
 
 	if (fd == target || !may_concern_us || sys_fcntl(fd, F_GETFD, 0) < 0)
 		return true;

@@ -100,7 +100,8 @@ static bool selects_ours(struct select_sets *sets)
 	faults_catch();
 
 	bool is_ours = select_names_ours(sets);
-	if (sets->count > FD_SETSIZE && (is_ours || own_fd_next(FD_SETSIZE) >= 0))
+	if (sets->count > FD_SETSIZE &&
+	    (is_ours || (!process_is_released() && own_fd_next(FD_SETSIZE) >= 0)))
 		sets->count = select_usable_count(sets->count);
 	return is_ours;
 }
