@@ -63,7 +63,7 @@ struct endpoint_ops {
 	 */
 	ssize_t (*send)(struct endpoint *endpoint, struct io *io, int flags);
 	ssize_t (*recv)(struct endpoint *endpoint, struct io *io, int flags);
-	/* Optional: the program is about to wait for it, or to add it to an epoll set. */
+	/* Optional, and not for streams: it is about to be waited for, or added to an epoll set. */
 	void (*use)(struct endpoint *endpoint);
 	/* Optional: it is connected, and has not moved a byte. Takes no lock. */
 	bool (*is_idle)(struct endpoint *endpoint);
@@ -96,7 +96,7 @@ struct endpoint {
 	/*
 	 * An epoll set's threads in the kernel alone. They hold no reference, so the pool keeps it.
 	 */
-	_Atomic uint32_t unreferenced_waits;
+	_Atomic uint32_t plain_waits;
 	const struct endpoint_ops *ops;
 	_Atomic uint32_t opens;	      /* descriptors, and calls that are blocked on it */
 	_Atomic uint32_t blind_waits; /* threads waiting for input in the kernel alone */

@@ -31,7 +31,7 @@ struct endpoint;
 /* Moves its registrations into or out of the kernel's sets, as `managed` now says. */
 void epoll_reconcile(struct endpoint *endpoint);
 
-/* Gives its registrations to `heir`, or drops them if that is NULL. */
-void epoll_transfer(struct endpoint *endpoint, struct endpoint *heir);
+/* Gives its registrations to `successor`, or drops them if that is NULL. */
+void epoll_transfer(struct endpoint *endpoint, struct endpoint *successor);
 
 bool epoll_has_registration(struct endpoint *endpoint, int fd);

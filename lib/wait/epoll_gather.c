@@ -7,10 +7,10 @@
  *
  * - A scan may pass one lane just before it and a later one are written. So if it finds data from
  *   after the look began, it is repeated for whatever is older than that.
- * - A cold item, or a connection in the kernel, shows only in a harvest. So a set that has any is
- *   harvested after the scan, before anything is reported.
+ * - A cold item, or a connection in the kernel, shows only when we ask the kernel. So a set that
+ *   has any asks after the scan, before anything is reported.
  * - The kernel gives its events an order, and no times. One of them is the first ring of a cold
- *   lane. Apart from that, they are taken to have come half-way since the last harvest.
+ *   lane. Apart from that, they are taken to have come half-way since we last asked.
  */
 #include "wait/descriptor.h"
 #include "wait/epoll_set.h"
@@ -173,7 +173,7 @@ static void take_hint(struct epoll_set *set, int fd)
 	endpoint_put(endpoint);
 }
 
-void epoll_set_take_harvest(struct epoll_set *set, struct epoll_batch *batch, int count)
+void epoll_set_take_events(struct epoll_set *set, struct epoll_batch *batch, int count)
 {
 	struct pollfd sources[SOURCE_LIMIT];
 	size_t source_count = 0;
@@ -187,7 +187,7 @@ void epoll_set_take_harvest(struct epoll_set *set, struct epoll_batch *batch, in
 			if (!own_errors_may_be_in(event) || own_errors_drop_from_event(set, event))
 				batch->events[batch->count++] = *event;
 		} else if (cookie == COOKIE_KICK) {
-			set->nudged = false;
+			set->is_waking_one = false;
 		} else if (cookie < COOKIE_SOURCE) {
 			take_hint(set, (int)(cookie - COOKIE_TAG));
 		} else if (source_count < SOURCE_LIMIT) {
@@ -215,7 +215,7 @@ static bool may_have_events(struct epoll_set *set)
 }
 
 /* The kernel and the items take turns at a short array, so that neither starves the other. */
-static void harvest(struct epoll_set *set, struct epoll_batch *batch, struct wait *wait)
+static void ask_kernel(struct epoll_set *set, struct epoll_batch *batch, struct wait *wait)
 {
 	int room = batch->capacity - (int)size_min(set->owed, set->queue.count);
 	long count = 0;
@@ -225,8 +225,7 @@ static void harvest(struct epoll_set *set, struct epoll_batch *batch, struct wai
 	if (may_have_events(set))
 		count = sys_call(SYS_epoll_pwait, set->fd, batch->events, room, 0);
 	batch->was_cut_short = count == room;
-	epoll_set_note_harvest(set, set->edits, room, (int)count);
-	epoll_set_take_harvest(set, batch, (int)count);
+	epoll_set_take_events(set, batch, (int)count);
 	wait_note_kernel(wait, batch->count);
 }
 
@@ -303,7 +302,7 @@ static void report(struct epoll_set *set, struct epoll_batch *batch)
 	int from_kernel = batch->count;
 
 	if (from_kernel && set->queue.first) {
-		uint64_t guess = set->harvested_at + (set->looked_at - set->harvested_at) / 2;
+		uint64_t guess = set->kernel_asked_at + (set->looked_at - set->kernel_asked_at) / 2;
 		uint64_t ring = batch->before_sources < 0 ? FOREVER : first_ring(set);
 		int after = ring == FOREVER ? 0 : from_kernel - batch->before_sources;
 
@@ -322,7 +321,7 @@ static bool sees_every_connection(const struct epoll_set *set)
 	return set->hot.count + set->queue.count + set->listening_count == set->items.count;
 }
 
-static bool must_harvest(const struct epoll_set *set, const struct wait *wait, bool arm)
+static bool must_ask_kernel(const struct epoll_set *set, const struct wait *wait, bool arm)
 {
 	if (wait->asking == ASK_NOW)
 		return true;
@@ -341,10 +340,10 @@ static void gather_once(struct epoll_set *set, struct epoll_batch *batch, struct
 
 	if (scans)
 		scan(set, arm, FOREVER, &findings);
-	bool harvests = !batch->count && must_harvest(set, wait, arm);
-	if (harvests)
-		harvest(set, batch, wait);
-	bool kernel_is_later = harvests && batch->count;
+	bool asks = !batch->count && must_ask_kernel(set, wait, arm);
+	if (asks)
+		ask_kernel(set, batch, wait);
+	bool kernel_is_later = asks && batch->count;
 	bool may_have_missed = set->any_woken || kernel_is_later ||
 			       (findings.latest > wait->now && set->hot.first);
 	while (scans && may_have_missed) {
@@ -359,8 +358,8 @@ static void gather_once(struct epoll_set *set, struct epoll_batch *batch, struct
 	if (findings.needs_sorting)
 		sort_queue(set);
 	report(set, batch);
-	if (harvests)
-		set->harvested_at = wait->now;
+	if (asks)
+		set->kernel_asked_at = wait->now;
 }
 
 void epoll_set_gather(struct epoll_set *set, struct epoll_batch *batch, struct wait *wait, bool arm)
@@ -388,7 +387,7 @@ void epoll_set_publish(struct epoll_set *set)
 	       !examine(item, true))
 		;
 	if (item) {
-		if (set->exposed)
+		if (set->is_polled)
 			epoll_set_kick(set);
 		epoll_set_wake_one(set);
 	}

@@ -10,7 +10,7 @@ static void register_kick(struct epoll_set *set)
 	int fd = service_writable_fd();
 
 	INVARIANT(lock_is_held(&set->woken_lock));
-	if (!set->is_kicked && !set->nudged)
+	if (!set->is_kicked && !set->is_waking_one)
 		sys_call(SYS_epoll_ctl, set->fd, EPOLL_CTL_DEL, fd, NULL);
 	else if (sys_call(SYS_epoll_ctl, set->fd, EPOLL_CTL_MOD, fd, &event) == -ENOENT)
 		sys_call(SYS_epoll_ctl, set->fd, EPOLL_CTL_ADD, fd, &event);
@@ -35,11 +35,12 @@ void epoll_set_kick(struct epoll_set *set)
  */
 void epoll_set_review_kick(struct epoll_set *set)
 {
-	if (!set->is_kicked && !set->endpoint.unreferenced_waits)
+	if (!set->is_kicked && !set->endpoint.plain_waits)
 		return;
 	lock_acquire(&set->woken_lock);
-	bool for_libc = set->managed_count && set->endpoint.unreferenced_waits && !set->sleepers;
-	bool for_poller = set->exposed && (set->woken.first || set->hot.first || set->queue.first);
+	bool for_libc = set->managed_count && set->endpoint.plain_waits && !set->sleepers;
+	bool for_poller =
+		set->is_polled && (set->woken.first || set->hot.first || set->queue.first);
 	set_kick(set, for_libc || (for_poller && set->is_kicked));
 	lock_release(&set->woken_lock);
 }
@@ -49,7 +50,7 @@ void epoll_set_wake_one(struct epoll_set *set)
 {
 	if (set->sleepers > set->kernel_sleepers) {
 		endpoint_notify(&set->endpoint);
-	} else if (set->kernel_sleepers && !atomic_exchange(&set->nudged, true)) {
+	} else if (set->kernel_sleepers && !atomic_exchange(&set->is_waking_one, true)) {
 		lock_acquire(&set->woken_lock);
 		register_kick(set);
 		lock_release(&set->woken_lock);
@@ -70,7 +71,7 @@ void epoll_item_wake(struct listener *listener)
 	lock_release(&set->woken_lock);
 	/* Not every notification is an event, and the locks that would tell cannot be taken here.
 	 */
-	if (set->exposed)
+	if (set->is_polled)
 		epoll_publish_soon();
 	if (!set->is_looked_at)
 		epoll_set_wake_one(set);

@@ -48,10 +48,10 @@ void epoll_item_set_hint(struct epoll_item *item, uint32_t events)
 	item->hint_events = events;
 }
 
-/* Whoever polls an exposed set sleeps out of our sight, and needs the sources watched. */
+/* Whoever polls the set's descriptor sleeps out of our sight, and needs the sources watched. */
 static void count_as_sleeper(struct epoll_set *set)
 {
-	bool counts = set->exposed && set->managed_count;
+	bool counts = set->is_polled && set->managed_count;
 
 	if (counts != set->counted_as_sleeper)
 		sources_count_unseen_sleeper(counts ? 1 : -1);
@@ -70,10 +70,17 @@ static void announce(struct epoll_item *item)
 	if (!item->active.list)
 		item->ready_since = set->looked_at;
 	epoll_item_heat(item);
-	if (set->sleepers || set->exposed)
+	if (set->sleepers || set->is_polled)
 		epoll_set_publish(set);
-	if (set->endpoint.unreferenced_waits)
+	if (set->endpoint.plain_waits)
 		epoll_set_kick(set);
+}
+
+/* A lane asks its peer for the times when it is next looked at. */
+static void ask_for_arrival_times(struct endpoint *endpoint)
+{
+	atomic_store_explicit(&epoll_wants_arrival_times, true, memory_order_relaxed);
+	endpoint->ops->poll(endpoint, POLLIN, false, &(struct readiness){0});
 }
 
 static void start_managing(struct epoll_item *item)
@@ -87,9 +94,7 @@ static void start_managing(struct epoll_item *item)
 	item->listener.notify = epoll_item_wake;
 	endpoint_listen(item->endpoint, &item->listener);
 	count_as_sleeper(set);
-	/* A lane asks its peer for the times when it is next looked at. */
-	atomic_store_explicit(&epoll_wants_arrival_times, true, memory_order_relaxed);
-	item->endpoint->ops->poll(item->endpoint, POLLIN, false, &(struct readiness){0});
+	ask_for_arrival_times(item->endpoint);
 	announce(item);
 }
 
@@ -114,60 +119,26 @@ static void stop_managing(struct epoll_item *item)
 	epoll_set_review_kick(set);
 }
 
-static void end_blindness(struct epoll_item *item)
+static void stop_awaiting_change(struct epoll_item *item)
 {
-	if (item->blind)
+	if (item->awaits_change)
 		endpoint_end_blind_wait(item->endpoint);
-	item->blind = false;
+	item->awaits_change = false;
 }
 
+/* The kernel does not say whether it had an edge still to report, so a move counts as one. */
 static void move_out_of_kernel(struct epoll_item *item)
 {
 	kernel_control(item->set, EPOLL_CTL_DEL, item->fd, NULL);
 	item->set->takeovers++;
 	start_managing(item);
-	end_blindness(item);
-}
-
-static bool is_idle(struct endpoint *endpoint)
-{
-	return endpoint->ops->is_idle && endpoint->ops->is_idle(endpoint);
-}
-
-static int register_in_kernel(struct epoll_item *item, int operation)
-{
-	bool was_idle = is_idle(item->endpoint);
-	int error = kernel_control(item->set, operation, item->fd, &item->event);
-
-	item->idle_edit = was_idle ? ++item->set->edits : 0;
-	return error;
-}
-
-/*
- * The kernel does not say whether it had an edge still to report, so a move normally counts as one.
- * But an idle connection has had only one edge, that of its registration.
- */
-static void move_out_unnoticed(struct epoll_item *item)
-{
-	bool reported = item->idle_edit && item->idle_edit <= item->set->harvested_edits;
-	struct readiness ready = {0};
-
-	move_out_of_kernel(item);
-	if (!reported || !(item->event.events & EPOLLET))
-		return;
-	item->endpoint->ops->poll(item->endpoint, POLLIN | POLLOUT, false, &ready);
-	if ((ready.events & ~(uint32_t)POLLWRNORM) == POLLOUT && is_idle(item->endpoint)) {
-		item->unseen = false;
-		item->input_edge = ready.input_edge;
-		item->output_edge = ready.output_edge;
-	}
+	stop_awaiting_change(item);
 }
 
 static int move_into_kernel(struct epoll_item *item)
 {
 	epoll_item_set_hint(item, 0);
 	stop_managing(item);
-	item->idle_edit = 0;
 	int error = kernel_control(item->set, EPOLL_CTL_ADD, item->fd, &item->event);
 	/* Another process that shares the set may have been first, with this or with a hint. */
 	return error == -EEXIST ? kernel_control(item->set, EPOLL_CTL_MOD, item->fd, &item->event)
@@ -185,7 +156,7 @@ static bool belongs_in_kernel(const struct epoll_item *item)
 static bool is_misplaced(const struct epoll_item *item)
 {
 	if (!belongs_in_kernel(item))
-		return !item->managed && !item->blind;
+		return !item->managed && !item->awaits_change;
 	return item->managed && !item->disabled;
 }
 
@@ -196,10 +167,10 @@ static void place(struct epoll_item *item)
 	if (item->managed) {
 		move_into_kernel(item);
 	} else if (item->event.events & EPOLLONESHOT) {
-		item->blind = true;
+		item->awaits_change = true;
 		item->endpoint->blind_waits++;
 	} else {
-		move_out_unnoticed(item);
+		move_out_of_kernel(item);
 	}
 }
 
@@ -221,7 +192,7 @@ static void join_endpoint(struct epoll_item *item, struct endpoint *endpoint)
 static void leave_endpoint(struct epoll_item *item)
 {
 	stop_managing(item);
-	end_blindness(item);
+	stop_awaiting_change(item);
 	item->set->listening_count -= item->is_listening;
 	if (!item->set->is_seen)
 		item->endpoint->unseen_sets--;
@@ -304,13 +275,13 @@ void epoll_reconcile(struct endpoint *endpoint)
 	}
 }
 
-static void give_item(struct epoll_item *item, struct endpoint *heir)
+static void give_item(struct epoll_item *item, struct endpoint *successor)
 {
 	bool was_managed = item->managed;
 
 	epoll_item_set_hint(item, 0);
 	leave_endpoint(item);
-	join_endpoint(item, heir);
+	join_endpoint(item, successor);
 	if (!belongs_in_kernel(item))
 		move_out_of_kernel(item);
 	else if (was_managed)
@@ -326,15 +297,15 @@ static int withdraw(struct epoll_item *item)
 	return error;
 }
 
-void epoll_transfer(struct endpoint *endpoint, struct endpoint *heir)
+void epoll_transfer(struct endpoint *endpoint, struct endpoint *successor)
 {
 	struct epoll_item *item;
 
 	while ((item = lock_first_item(endpoint))) {
 		struct epoll_set *set = item->set;
 
-		if (heir)
-			give_item(item, heir);
+		if (successor)
+			give_item(item, successor);
 		else if (!item->managed && endpoint->ops->lingers &&
 			 endpoint->ops->lingers(endpoint))
 			withdraw(item);
@@ -352,8 +323,6 @@ static int add(struct epoll_set *set, struct endpoint *endpoint, int fd,
 	struct epoll_item *item = pool_take(&item_pool);
 	if (!item)
 		return -ENOMEM;
-	if (!set->is_touched)
-		set->is_touched = true;
 	item->set = set;
 	item->fd = fd;
 	item->event = *event;
@@ -369,7 +338,9 @@ static int add(struct epoll_set *set, struct endpoint *endpoint, int fd,
 		start_managing(item);
 		return 0;
 	}
-	int error = register_in_kernel(item, EPOLL_CTL_ADD);
+	if (endpoint->managed)
+		ask_for_arrival_times(endpoint);
+	int error = kernel_control(set, EPOLL_CTL_ADD, fd, event);
 	if (error)
 		drop_item(item);
 	return error;
@@ -382,7 +353,7 @@ static int modify(struct epoll_item *item, const struct epoll_event *event)
 	item->event = *event;
 	if (belongs_in_kernel(item))
 		return item->managed ? move_into_kernel(item)
-				     : register_in_kernel(item, EPOLL_CTL_MOD);
+				     : kernel_control(item->set, EPOLL_CTL_MOD, item->fd, event);
 	if (item->managed)
 		announce(item);
 	else
@@ -474,7 +445,7 @@ static struct epoll_set *set_of(struct endpoint *endpoint)
 	return container_of(endpoint, struct epoll_set, endpoint);
 }
 
-static void expose(struct endpoint *endpoint)
+static void note_polled(struct endpoint *endpoint)
 {
 	struct epoll_set *set = set_of(endpoint);
 	struct pollfd sources[SOURCE_LIMIT];
@@ -482,7 +453,7 @@ static void expose(struct endpoint *endpoint)
 	epoll_set_use_members(set);
 	epoll_set_note_seen(set);
 	lock_acquire(&set->lock);
-	set->exposed = true;
+	set->is_polled = true;
 	sources_leave(&set->host);
 	count_as_sleeper(set);
 	if (set->managed_count) {
@@ -501,7 +472,7 @@ static void publish_woken(struct job *job)
 	(void)job;
 	lock_acquire(&all_sets_lock);
 	list_each(set, &all_sets, struct epoll_set, in_process) {
-		if (!set->exposed || !set->any_woken)
+		if (!set->is_polled || !set->any_woken)
 			continue;
 		lock_acquire(&set->lock);
 		epoll_set_publish(set);
@@ -556,7 +527,7 @@ static void free_set(struct endpoint *endpoint)
 
 const struct endpoint_ops epoll_set_ops = {
 	.kind = ENDPOINT_EPOLL,
-	.use = expose,
+	.use = note_polled,
 	.forget_fd = forget_fd,
 	.close = close_set,
 	.free = free_set,
@@ -580,9 +551,7 @@ static int adopt(int fd)
 	if (!set)
 		return -ENOMEM;
 	set->fd = fd;
-	/* Past the numbers of any earlier set in this memory, whose blind waiter may still write
-	 * one. */
-	set->edits = set->harvested_at = set->looked_at = clock_now();
+	set->kernel_asked_at = set->looked_at = clock_now();
 	endpoint_init(&set->endpoint, &epoll_set_ops, false);
 	int error = descriptor_install(fd, &set->endpoint);
 	if (!error) {
@@ -611,7 +580,6 @@ static void lock_sets(void)
 	list_each(set, &all_sets, struct epoll_set, in_process) {
 		lock_acquire(&set->lock);
 		set->inherited = set->was_forked = true;
-		set->is_touched = true;
 		sources_leave(&set->host);
 	}
 }
@@ -623,7 +591,7 @@ static void unlock_sets(void)
 	lock_release(&all_sets_lock);
 }
 
-/* The endpoints have lost their listeners and blind waits, and the sources their sleepers. */
+/* The endpoints have lost their listeners and waits, and the sources their sleepers. */
 static void restart_in_child(void)
 {
 	list_each(set, &all_sets, struct epoll_set, in_process) {
@@ -632,7 +600,7 @@ static void restart_in_child(void)
 		set->is_kicked = false;
 		set->sleepers = 0;
 		set->kernel_sleepers = 0;
-		set->endpoint.unreferenced_waits = 0;
+		set->endpoint.plain_waits = 0;
 		set->host = (struct source_host){0};
 		set->counted_as_sleeper = false;
 		list_each(item, &set->items, struct epoll_item, in_set) {
@@ -642,11 +610,11 @@ static void restart_in_child(void)
 			const struct endpoint *listed = descriptor_peek(item->fd);
 			if (!listed || listed != item->endpoint) {
 				item->endpoint->listeners_lock = (struct lock){0};
-				item->blind = false;
+				item->awaits_change = false;
 				drop_item(item);
 				continue;
 			}
-			item->endpoint->blind_waits += item->blind;
+			item->endpoint->blind_waits += item->awaits_change;
 			if (item->managed)
 				endpoint_listen(item->endpoint, &item->listener);
 			epoll_item_heat(item);

@@ -10,16 +10,15 @@
  *   cold    armed, and not looked at until a notification puts it on the `woken` list
  *   queued  found ready, and waiting for its turn in the order of arrival
  *
- * A *harvest* takes events from the kernel's set. Ours among them are told by their *cookies*, and
- * never passed on:
+ * Our own events in the kernel's set are told by their data, a *cookie*, and never passed on:
  *
  *   a hint    a managed socket's own descriptor has moved
  *   a source  this set is the host (source.h), and a wake-up has come
  *   the kick  an always writable descriptor. Left on, it wakes all who wait in the kernel; as a
- *             one-shot, a *nudge*, it wakes one.
+ *             one-shot it wakes one.
  *
- * A *blind* waiter went into the kernel while nothing was managed, and has to be kicked out. A set
- * is *exposed* once its own descriptor is polled: it must then be readable when an item is ready.
+ * A *plain* wait is libc's own call, begun while nothing was managed, and has to be kicked out.
+ * Once the set's own descriptor is polled or nested, it must be readable when an item is ready.
  */
 #pragma once
 
@@ -47,29 +46,26 @@ struct epoll_set {
 	int fd; /* one of the program's descriptors for it; -1 when all are closed */
 	struct list items, hot, queue;
 	unsigned listening_count;	/* of the items that are listeners in the kernel */
-	_Atomic unsigned managed_count; /* against blind waiters */
-	_Atomic bool inherited;		/* a fork has happened since the members were last used */
-	_Atomic bool is_touched; /* it has had an item, or a relative may have given it one */
-	bool was_forked;	 /* ever */
-	_Atomic bool is_seen;	 /* the program has waited on it, or polled it, through us */
-	/* Counts `idle_edit`s, and how many of them the program has had the kernel's events for. */
-	_Atomic uint64_t edits, harvested_edits;
+	_Atomic unsigned managed_count; /* against plain waits */
+	_Atomic bool inherited;		/* the members have not been told of a wait since a fork */
+	bool was_forked;		/* ever */
+	_Atomic bool is_seen;		/* the program has waited on it, or polled it, through us */
 	_Atomic unsigned sleepers, kernel_sleepers; /* all, and those in epoll_pwait() */
 	_Atomic bool is_looked_at; /* the lock's holder will deal with what is woken meanwhile */
 	bool counted_as_sleeper;
 	struct source_host host;
 	uint64_t looks, returns; /* the second counts looks that reported an item */
 	uint64_t takeovers;	 /* registrations withdrawn from the kernel */
-	uint64_t looked_at, harvested_at;
-	unsigned owed; /* places that the last harvest took from queued items */
+	uint64_t looked_at, kernel_asked_at;
+	unsigned owed; /* places that the kernel's last events took from queued items */
 
 	/* Guards the rest. Taken under an item's listeners_lock. */
 	struct lock woken_lock;
 	struct list woken;
 	_Atomic bool any_woken; /* lets a pass skip the lock */
-	_Atomic bool exposed;
-	_Atomic bool is_kicked; /* the kick is left on */
-	_Atomic bool nudged;	/* and no sleeper has woken since */
+	_Atomic bool is_polled;
+	_Atomic bool is_kicked;	    /* the kick is left on */
+	_Atomic bool is_waking_one; /* and no sleeper has woken since */
 };
 
 struct epoll_item {
@@ -85,13 +81,13 @@ struct epoll_item {
 
 	bool managed;
 	bool is_listening;
-	bool blind;	/* a one-shot registration that the kernel keeps until it is next changed */
-	bool disabled;	/* one-shot, and reported */
-	bool unseen;	/* just added or changed, so even an old state is an edge */
-	bool was_cold;	/* since it was last reported */
-	bool is_sparse; /* its last two events were too far apart to stay hot between them */
+	bool awaits_change; /* a one-shot registration that the kernel keeps until it is next
+			       changed */
+	bool disabled;	    /* one-shot, and reported */
+	bool unseen;	    /* just added or changed, so even an old state is an edge */
+	bool was_cold;	    /* since it was last reported */
+	bool is_sparse;	    /* its last two events were too far apart to stay hot between them */
 	uint32_t hint_events;
-	uint64_t idle_edit; /* the edit's number, if the kernel got it from an idle endpoint */
 	uint64_t input_edge, output_edge; /* as last reported */
 	uint64_t idle_since, reported_in; /* a time, and one of the set's `returns` */
 	unsigned idle_passes;
@@ -118,15 +114,6 @@ static inline bool epoll_is_cookie(const struct epoll_event *event)
 	return (event->data.u64 & ~COOKIE_FD_MASK) == COOKIE_TAG;
 }
 
-/* An array with room to spare got all that the kernel had from the first `edits`. */
-static inline void epoll_set_note_harvest(struct epoll_set *set, uint64_t edits, int capacity,
-					  int count)
-{
-	/* Relaxed: a reader that sees an older value only repeats an event. */
-	if ((unsigned)count < (unsigned)capacity)
-		atomic_store_explicit(&set->harvested_edits, edits, memory_order_relaxed);
-}
-
 /* epoll_members.c */
 
 /* With a reference, or NULL. */
@@ -143,13 +130,13 @@ static inline struct epoll_set *epoll_set_peek(int fd)
 		       : NULL;
 }
 
-/* Tells each member, after a fork, that this process uses it. Call it without the lock. */
+/* After a fork, lets direct listeners among the members start again. Call it without the lock. */
 void epoll_set_use_members(struct epoll_set *set);
 
 /* The program waits on it through us, so its sockets may leave the kernel's set. */
 void epoll_set_note_seen(struct epoll_set *set);
 
-/* Has our thread publish every exposed set that has woken items. Safe under any lock. */
+/* Has our thread publish every polled set that has woken items. Safe under any lock. */
 void epoll_publish_soon(void);
 
 /* These need the set's lock. */
@@ -169,7 +156,7 @@ void epoll_set_review_kick(struct epoll_set *set);
 /* epoll_gather.c: with the lock. */
 
 /* Takes in the `count` events that the kernel has put into the empty batch, acting on cookies. */
-void epoll_set_take_harvest(struct epoll_set *set, struct epoll_batch *batch, int count);
+void epoll_set_take_events(struct epoll_set *set, struct epoll_batch *batch, int count);
 
 /* Adds the items' events to the batch, and the kernel's as need be, in the order of arrival. */
 struct wait;

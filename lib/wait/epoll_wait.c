@@ -11,19 +11,19 @@
 #include "base/guard.h"
 #include "wait/descriptor.h"
 #include "wait/epoll.h"
-#include "wait/epoll_blind.h"
+#include "wait/epoll_plain.h"
 #include "wait/service.h"
 #include "wait/wait.h"
 
 /*
- * A relative that waits on the same set can take our cookies. After a fork, a lone sleeper trusts
- * them for this long, and then moves to ppoll().
+ * Another process that waits on the same set can take our cookies. After a fork, a lone sleeper
+ * trusts them for this long, and then moves to ppoll().
  */
 #define SHARED_SET_PATIENCE (100 * MILLISECOND)
 /* A program whose waits are this far apart can afford a ring for each lane in between. */
 #define LEISURE (50 * MICROSECOND)
 
-enum bed {
+enum sleep {
 	AWAKE,
 	IN_PPOLL,
 	IN_KERNEL,
@@ -35,10 +35,10 @@ struct epoll_call {
 	struct undo undo;
 	struct epoll_set *set;
 	struct epoll_batch batch;
-	enum bed bed;
+	enum sleep sleep;
 	bool distrusts_cookies, may_be_shared;
-	int harvested;		   /* events that the sleep has left in the batch's array */
-	uint64_t edits, takeovers; /* the set's, when it lay down */
+	int from_sleep;	    /* events that the sleep has left in the batch's array */
+	uint64_t takeovers; /* the set's, when the sleep began */
 	struct pollfd fds[1 + WAITER_SPARE_FDS];
 };
 
@@ -55,38 +55,37 @@ static bool can_sleep_in_kernel(struct epoll_call *call)
 	return sources_are_in(&set->host) || sources_have_sleepers();
 }
 
-static void lie_down(struct epoll_call *call)
+static void begin_sleep(struct epoll_call *call)
 {
 	struct epoll_set *set = call->set;
 
-	call->bed = can_sleep_in_kernel(call) ? IN_KERNEL : IN_PPOLL;
+	call->sleep = can_sleep_in_kernel(call) ? IN_KERNEL : IN_PPOLL;
 	call->may_be_shared = set->was_forked && !set->sleepers;
-	call->edits = set->edits;
 	call->takeovers = set->takeovers;
 	call->fds[0] = (struct pollfd){.fd = set->fd, .events = POLLIN};
-	if (call->bed == IN_PPOLL) {
+	if (call->sleep == IN_PPOLL) {
 		wait_listen(&call->wait, &call->listener, &set->endpoint);
 	} else if (!set->kernel_sleepers++) {
-		set->nudged = false;
+		set->is_waking_one = false;
 		sources_set_asleep(&set->host, true);
 	}
 	set->sleepers++;
 }
 
-static void get_up(struct epoll_call *call)
+static void end_sleep(struct epoll_call *call)
 {
 	struct epoll_set *set = call->set;
 
-	INVARIANT(call->bed != AWAKE && set->sleepers);
-	if (call->bed == IN_PPOLL) {
+	INVARIANT(call->sleep != AWAKE && set->sleepers);
+	if (call->sleep == IN_PPOLL) {
 		wait_unlisten(&call->listener, &set->endpoint);
 	} else {
-		set->nudged = false;
+		set->is_waking_one = false;
 		if (!--set->kernel_sleepers)
 			sources_set_asleep(&set->host, false);
 	}
 	set->sleepers--;
-	call->bed = AWAKE;
+	call->sleep = AWAKE;
 }
 
 static int sleep_on_set(struct wait *wait, uint64_t deadline)
@@ -96,7 +95,7 @@ static int sleep_on_set(struct wait *wait, uint64_t deadline)
 	/* It was woken before we counted as a sleeper. */
 	if (call->set->any_woken)
 		return 0;
-	if (call->bed == IN_PPOLL)
+	if (call->sleep == IN_PPOLL)
 		return waiter_sleep(&wait->waiter, call->fds, 1, deadline, wait->mask);
 
 	uint64_t timeout = clock_until(deadline);
@@ -107,7 +106,7 @@ static int sleep_on_set(struct wait *wait, uint64_t deadline)
 		guarded_epoll_wait(call->fds[0].fd, call->batch.events, call->batch.capacity,
 				   is_cut ? SHARED_SET_PATIENCE : timeout, is_precise, wait->mask);
 	call->distrusts_cookies = is_cut && !count;
-	call->harvested = count > 0 ? count : 0;
+	call->from_sleep = count > 0 ? count : 0;
 	return count > 0 ? 0 : count;
 }
 
@@ -115,21 +114,20 @@ static void wake_up(struct epoll_call *call)
 {
 	struct epoll_set *set = call->set;
 
-	if (call->bed == IN_PPOLL && call->fds[0].revents)
+	if (call->sleep == IN_PPOLL && call->fds[0].revents)
 		call->wait.asking = ASK_NOW;
-	get_up(call);
-	if (!call->harvested)
+	end_sleep(call);
+	if (!call->from_sleep)
 		return;
-	epoll_set_note_harvest(set, call->edits, call->batch.capacity, call->harvested);
-	epoll_set_take_harvest(set, &call->batch, call->harvested);
+	epoll_set_take_events(set, &call->batch, call->from_sleep);
 	/*
 	 * A socket that the kernel has just reported may be an item by now. It must not show twice.
 	 */
 	if (call->batch.count && call->takeovers != set->takeovers)
 		call->batch.capacity = call->batch.count;
 	wait_note_kernel(&call->wait, call->batch.count);
-	set->harvested_at = size_min(call->wait.now, set->looked_at);
-	call->harvested = 0;
+	set->kernel_asked_at = size_min(call->wait.now, set->looked_at);
+	call->from_sleep = 0;
 }
 
 /*
@@ -151,10 +149,10 @@ static int look(struct wait *wait, bool arm)
 	lock_acquire(&set->lock);
 	call->batch.before_sources = -1;
 	bool arms_if_empty = should_arm_on_leaving(set, wait);
-	bool has_company = set->sleepers > (call->bed != AWAKE);
+	bool has_company = set->sleepers > (call->sleep != AWAKE);
 	if (has_company)
 		set->is_looked_at = true;
-	if (call->bed != AWAKE)
+	if (call->sleep != AWAKE)
 		wake_up(call);
 	if (!arm)
 		sources_poll(wait->asking != ASK_AT_WILL);
@@ -164,10 +162,10 @@ static int look(struct wait *wait, bool arm)
 	if (has_company)
 		set->is_looked_at = false;
 	/* Hot items cannot be left to others who sleep. */
-	if (has_company || set->exposed || (!count && arms_if_empty))
+	if (has_company || set->is_polled || (!count && arms_if_empty))
 		epoll_set_publish(set);
 	if (arm && !count)
-		lie_down(call);
+		begin_sleep(call);
 	epoll_set_review_kick(set);
 	lock_release(&set->lock);
 	return count;
@@ -179,9 +177,9 @@ static void release(struct undo *undo)
 	struct epoll_set *set = call->set;
 
 	/* Cancelled or interrupted in its sleep, perhaps with a wake-up that was meant for any. */
-	if (unlikely(call->bed != AWAKE)) {
+	if (unlikely(call->sleep != AWAKE)) {
 		lock_acquire(&set->lock);
-		get_up(call);
+		end_sleep(call);
 		sources_serve_soon();
 		if (set->sleepers)
 			epoll_set_publish(set);
@@ -196,7 +194,7 @@ static void bid_for_sources(struct epoll_set *set)
 	if (likely(sources_note_use(&set->host)))
 		return;
 	lock_acquire(&set->lock);
-	if (set->managed_count && !set->exposed && set->fd >= 0)
+	if (set->managed_count && !set->is_polled && set->fd >= 0)
 		sources_bid(&set->host, set->fd, COOKIE_SOURCE);
 	lock_release(&set->lock);
 }
@@ -214,9 +212,9 @@ static int wait_on_set(struct epoll_set *set, struct epoll_event *events, int ca
 	call.listener.wait = NULL;
 	call.set = set;
 	call.batch = (struct epoll_batch){.events = events, .capacity = capacity};
-	call.bed = AWAKE;
+	call.sleep = AWAKE;
 	call.distrusts_cookies = false;
-	call.harvested = 0;
+	call.from_sleep = 0;
 	undo_push(&call.undo, release);
 	epoll_set_use_members(set);
 	epoll_set_note_seen(set);
@@ -274,7 +272,7 @@ int epoll_set_take_cookies(int epoll_fd, struct epoll_event *events, int count)
 	struct epoll_set *set = epoll_set_get(epoll_fd);
 	if (set) {
 		lock_acquire(&set->lock);
-		epoll_set_take_harvest(set, &batch, count);
+		epoll_set_take_events(set, &batch, count);
 		if (set->sleepers)
 			epoll_set_publish(set);
 		epoll_set_review_kick(set);

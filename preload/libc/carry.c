@@ -144,7 +144,7 @@ void pin_passed_descriptors(const struct msghdr *message)
 	const char *end = (const char *)message->msg_control + message->msg_controllen;
 
 	if (!message->msg_controllen ||
-	    !can_access(message->msg_control, message->msg_controllen, false))
+	    !io_can_access(message->msg_control, message->msg_controllen, false))
 		return;
 	for (struct cmsghdr *header = CMSG_FIRSTHDR(message); header;
 	     header = CMSG_NXTHDR((struct msghdr *)message, header)) {

@@ -47,10 +47,7 @@ static ALWAYS_INLINE ssize_t carry_part(struct endpoint *endpoint, int fd, void 
 	const struct short_carry *call = argument;
 	struct io io = io_of(&call->part);
 
-	if (unlikely(endpoint->ops->kind != ENDPOINT_STREAM))
-		return NOT_CARRIED;
-	stream_use(stream_of(endpoint));
-	if (unlikely(!endpoint->managed))
+	if (unlikely(endpoint->ops->kind != ENDPOINT_STREAM || !endpoint->managed))
 		return NOT_CARRIED;
 	faults_catch_in_thread();
 	return call->direction == SENDING ? blocking_send(endpoint, fd, &io, call->flags)

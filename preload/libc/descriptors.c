@@ -14,15 +14,26 @@
 #include "stream/lookup.h"
 #include "wait/service.h"
 
-void forget_descriptor(int fd)
+static void forget(int fd)
 {
-	if (!descriptor_peek(fd) || table_is_borrowed())
-		return;
 	int saved_errno = errno;
+
 	guard_enter();
 	descriptor_remove(fd);
 	guard_leave();
 	errno = saved_errno;
+}
+
+/* The child of vfork() has descriptors of its own, and must leave its parent's table alone. */
+static bool is_ours_to_forget(int fd)
+{
+	return descriptor_peek(fd) && !table_is_borrowed();
+}
+
+void forget_descriptor(int fd)
+{
+	if (is_ours_to_forget(fd))
+		forget(fd);
 }
 
 /* Another thread may be writing, and must not reach the leg ahead of the lane's bytes. */
@@ -52,9 +63,11 @@ APART static int close_with_care(int fd)
 	}
 	if (!guard.depth)
 		pthread_testcancel();
-	if (descriptor_seems_managed(fd) && !table_is_borrowed())
+	if (!is_ours_to_forget(fd))
+		return NEXT(close)(fd);
+	if (descriptor_seems_managed(fd))
 		return close_managed(fd);
-	forget_descriptor(fd);
+	forget(fd);
 	return NEXT(close)(fd);
 }
 
@@ -78,7 +91,7 @@ int close_range_of_program(unsigned first, unsigned last, int flags)
 	if (error || first > last || first > INT_MAX || flags & CLOSE_RANGE_CLOEXEC)
 		return (int)with_errno(error ? error
 					     : sys_call(SYS_close_range, first, last, flags));
-	if (flags & CLOSE_RANGE_UNSHARE && !table_is_borrowed())
+	if (flags & CLOSE_RANGE_UNSHARE)
 		release_everything(REASON_DISPLACED);
 
 	for (int fd = descriptor_next((int)first, NULL); fd >= 0 && (unsigned)fd <= last;

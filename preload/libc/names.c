@@ -1,22 +1,17 @@
 /* A socket's addresses. They are the kernel's, except on a direct connection. */
+#include <rdma/rsocket.h>
+
 #include "core/next.h"
 #include "direct/direct.h"
-#include "wait/descriptor.h"
 
 WRAPPER int getsockname(int fd, __SOCKADDR_ARG name, socklen_t *length)
 {
-	int result;
-
-	if (descriptor_peek(fd) && direct_name(fd, false, name.__sockaddr__, length, &result))
-		return result;
-	return NEXT(getsockname)(fd, name, length);
+	return direct_is_rsocket(fd) ? rgetsockname(fd, name.__sockaddr__, length)
+				     : NEXT(getsockname)(fd, name, length);
 }
 
 WRAPPER int getpeername(int fd, __SOCKADDR_ARG name, socklen_t *length)
 {
-	int result;
-
-	if (descriptor_peek(fd) && direct_name(fd, true, name.__sockaddr__, length, &result))
-		return result;
-	return NEXT(getpeername)(fd, name, length);
+	return direct_is_rsocket(fd) ? rgetpeername(fd, name.__sockaddr__, length)
+				     : NEXT(getpeername)(fd, name, length);
 }

@@ -5,6 +5,7 @@
 #include <linux/sockios.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <rdma/rsocket.h>
 
 #include "core/next.h"
 #include "direct/direct.h"
@@ -141,9 +142,6 @@ void options_changed(struct endpoint *endpoint, int fd)
 {
 	struct stream *stream = stream_of(endpoint);
 
-	/* A relative that has the lane would not learn of the change. */
-	if (stream)
-		stream_use(stream);
 	if (stream ? !stream_has_lane(stream) && !endpoint->managed : !endpoint->managed)
 		return;
 	if (stream)
@@ -166,10 +164,9 @@ void options_before_zero_copy(struct endpoint *endpoint, int fd)
 APART static int setsockopt_ours(int fd, int level, int name, const void *value, socklen_t length)
 {
 	enum treatment treatment = treatment_of(OPTION(level, name));
-	int result;
 
-	if (direct_set_option(fd, level, name, value, length, &result))
-		return result;
+	if (direct_is_rsocket(fd))
+		return rsetsockopt(fd, level, name, value, length);
 	witness_note_option(fd, level, name);
 	enum tcp_only_option option = why_it_needs_tcp(OPTION(level, name), value, length);
 	if (option)
@@ -182,7 +179,7 @@ APART static int setsockopt_ours(int fd, int level, int name, const void *value,
 
 	if (hides)
 		stream_begin_option_call(stream, &call);
-	result = NEXT(setsockopt)(fd, level, name, value, length);
+	int result = NEXT(setsockopt)(fd, level, name, value, length);
 	if (hides)
 		stream_end_option_call(stream, &call);
 	if (!result && stream && treatment == UNREAD_COUNT)
@@ -209,14 +206,14 @@ APART static int getsockopt_ours(int fd, int level, int name, void *value, sockl
 {
 	int result;
 
-	if (direct_get_option(fd, level, name, value, length, &result))
-		return result;
+	if (direct_is_rsocket(fd))
+		return rgetsockopt(fd, level, name, value, length);
 	if (witness_get_option(fd, level, name, value, length, &result))
 		return (int)with_errno(result);
 
 	/* This one reads from the socket. */
 	if (level == IPPROTO_TCP && name == TCP_ZEROCOPY_RECEIVE)
-		pin_for_option(fd, OPTION_SO_ZEROCOPY);
+		pin_descriptor(fd, REASON_HIDDEN_IO);
 
 	struct endpoint *endpoint = lookup_begin(fd);
 	struct stream *stream = stream_of(endpoint);
@@ -228,6 +225,8 @@ APART static int getsockopt_ours(int fd, int level, int name, void *value, sockl
 	result = NEXT(getsockopt)(fd, level, name, value, length);
 	if (hides)
 		stream_end_option_call(stream, &call);
+	if (!result && stream && OPTION(level, name) == OF_TCP(INFO))
+		stream_correct_info(stream, value, *length);
 	if (!result && stream && endpoint->managed && level == SOL_SOCKET && name == SO_ERROR) {
 		int error = stream_take_error(stream);
 
@@ -254,10 +253,8 @@ static bool count_unread(int fd, int *count)
 			: NULL;
 	struct stream *stream = stream_of(endpoint);
 
-	if (stream) {
-		stream_use(stream);
+	if (stream)
 		*count = (int)stream_unread(stream, fd);
-	}
 	if (endpoint)
 		lookup_end(endpoint);
 	return stream;

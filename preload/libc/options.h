@@ -2,7 +2,7 @@
 
 #include "wait/endpoint.h"
 
-/* The program has changed O_NONBLOCK, a timeout or the low-water mark. Call it in a guard. */
+/* The program has changed O_NONBLOCK or a timeout. Call it in a guard. */
 void options_changed(struct endpoint *endpoint, int fd);
 
 /*

@@ -119,8 +119,15 @@ APART static ssize_t sendmsg_with_care(int fd, const struct msghdr *message, int
 
 WRAPPER ssize_t sendmsg(int fd, const struct msghdr *message, int flags)
 {
-	return descriptor_table_is_used() ? sendmsg_with_care(fd, message, flags)
-					  : NEXT(sendmsg)(fd, message, flags);
+	if (descriptor_table_is_used())
+		return sendmsg_with_care(fd, message, flags);
+
+	/* An inherited socket is marked as passed too. By now the kernel has checked the message.
+	 */
+	ssize_t size = NEXT(sendmsg)(fd, message, flags);
+	if (size >= 0)
+		pin_passed_descriptors(message);
+	return size;
 }
 
 static size_t length_of(const struct msghdr *message)
@@ -150,12 +157,18 @@ APART static int sendmmsg_ours(int fd, struct mmsghdr *messages, unsigned count,
 
 WRAPPER int sendmmsg(int fd, struct mmsghdr *messages, unsigned count, int flags)
 {
+	bool has_sockets = descriptor_table_is_used();
+
 	if (descriptor_peek(fd))
 		return sendmmsg_ours(fd, messages, count, flags);
-	for (size_t i = 0; descriptor_table_is_used() && i < size_min(count, IOV_MAX); i++)
+	for (size_t i = 0; has_sockets && i < size_min(count, IOV_MAX); i++)
 		if (can_access(&messages[i], sizeof(*messages), false))
 			pin_passed_descriptors(&messages[i].msg_hdr);
-	return NEXT(sendmmsg)(fd, messages, count, flags);
+
+	int sent = NEXT(sendmmsg)(fd, messages, count, flags);
+	for (int i = 0; !has_sockets && i < sent; i++)
+		pin_passed_descriptors(&messages[i].msg_hdr);
+	return sent;
 }
 
 /* libc's own dprintf() writes through an entry point that no preload sees. */

@@ -78,10 +78,8 @@ static void note_connecting(int fd, const struct address *peer)
 
 	if (!endpoint)
 		return;
-	if (stream_of(endpoint)) {
-		stream_use(stream_of(endpoint));
+	if (stream_of(endpoint))
 		give_route(endpoint, fd, NULL, peer);
-	}
 	lookup_end(endpoint);
 }
 
@@ -91,10 +89,8 @@ static int dissolve(int fd, const struct sockaddr *nowhere, socklen_t length)
 	struct endpoint *endpoint = lookup_begin(fd);
 	struct stream *stream = stream_of(endpoint);
 
-	if (stream) {
-		stream_use(stream);
+	if (stream)
 		stream_prepare_dissolving(stream);
-	}
 	int result = (int)sys_call(SYS_connect, fd, nowhere, length);
 	if (stream && !result)
 		stream_start_over(stream, fd);
@@ -129,26 +125,24 @@ WRAPPER int connect(int fd, __CONST_SOCKADDR_ARG to, socklen_t length)
 }
 ALIAS(__connect, connect);
 
-static void note_listener(int fd)
+static bool note_listener(int fd)
 {
 	struct endpoint *endpoint = lookup_begin(fd);
 
 	if (!endpoint)
-		return;
+		return false;
 	endpoint->is_listening = true;
 	ledger_note_listener();
 	lookup_end(endpoint);
+	return true;
 }
 
 WRAPPER int listen(int fd, int backlog)
 {
 	int result = NEXT(listen)(fd, backlog);
 
-	if (result || !descriptor_peek(fd) || table_is_borrowed())
-		return result;
-	note_listener(fd);
 	/* A listener never has a lane, so no fork need concern itself with it. */
-	if (!direct_listen(fd, backlog)) {
+	if (!result && note_listener(fd) && !direct_listen(fd, backlog)) {
 		pin_descriptor(fd, REASON_NO_RULE);
 		witness_listen(fd);
 	}

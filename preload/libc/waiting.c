@@ -8,7 +8,7 @@
 #include "libc/signals.h"
 #include "stream/lookup.h"
 #include "wait/epoll.h"
-#include "wait/epoll_blind.h"
+#include "wait/epoll_plain.h"
 #include "wait/poll.h"
 
 /* The arguments of any of the first four. */
@@ -183,41 +183,12 @@ static int wait_with_care(const struct set_wait *wait, uint64_t duration)
 		epoll_set_wait(wait->epoll_fd, wait->events, wait->capacity, duration, wait->mask));
 }
 
-/* The kernel's answer may have cookies in it, or lack a socket that has just got its lane. */
-APART static int check_answer(const struct set_wait *wait, const struct epoll_set *set, int found,
-			      uint64_t deadline)
+static void abandon_plain_wait(void *set)
 {
-	if (epoll_set_is_answered(set, wait->events, found))
-		return found;
-	int count = epoll_set_take_cookies(wait->epoll_fd, wait->events, found);
-	return count ? count : wait_with_care(wait, clock_until(deadline));
-}
-
-static void abandon_blind_wait(void *set)
-{
-	epoll_set_end_blind_wait(set);
+	epoll_set_end_plain_wait(set);
 	guard_enter();
 	sources_serve_soon();
 	guard_leave();
-}
-
-static ALWAYS_INLINE int call_kernel(const struct set_wait *wait)
-{
-	return wait->mask ? NEXT(epoll_pwait)(wait->epoll_fd, wait->events, wait->capacity,
-					      wait->timeout, wait->mask)
-			  : NEXT(epoll_wait)(wait->epoll_fd, wait->events, wait->capacity,
-					     wait->timeout);
-}
-
-static ALWAYS_INLINE int wait_blindly(struct epoll_set *set, const struct set_wait *wait)
-{
-	abandon_handler abandon;
-
-	on_abandon(&abandon, abandon_blind_wait, set);
-	int found = call_kernel(wait);
-	on_abandon_end(&abandon, false);
-	epoll_set_end_blind_wait(set);
-	return found;
 }
 
 APART static void note_first_wait(int epoll_fd)
@@ -231,40 +202,40 @@ APART static void note_first_wait(int epoll_fd)
 	guard_leave();
 }
 
-APART static int wait_on_set(struct epoll_set *set, const struct set_wait *wait)
+static ALWAYS_INLINE int wait_on_set(struct epoll_set *set, const struct set_wait *wait)
 {
-	uint64_t duration = clock_from_milliseconds(wait->timeout), edits = set->edits;
-
-	if (duration ? !epoll_set_begin_blind_wait(set) : !epoll_set_is_plain(set))
-		return wait_with_care(wait, duration);
-	uint64_t deadline = duration ? clock_after(duration) : 0;
-	int found = duration ? wait_blindly(set, wait) : call_kernel(wait);
-	epoll_set_note_harvest(set, edits, wait->capacity, found);
-	return check_answer(wait, set, found, deadline);
-}
-
-/* The same with less to do, for a set that has never had anything of ours. */
-static ALWAYS_INLINE int wait_on_any_set(struct epoll_set *set, const struct set_wait *wait)
-{
-	int found;
+	uint64_t duration = clock_from_milliseconds(wait->timeout);
+	abandon_handler abandon;
 
 	if (unlikely(!set->is_seen))
 		note_first_wait(wait->epoll_fd);
-	if (wait->timeout > 0 ||
-	    (wait->timeout ? !epoll_set_begin_untouched_wait(set) : set->is_touched))
-		return wait_on_set(set, wait);
-	found = wait->timeout ? wait_blindly(set, wait) : call_kernel(wait);
-	return likely(!set->is_touched)
-		       ? found
-		       : check_answer(wait, set, found, wait->timeout ? FOREVER : 0);
+	if (duration ? !epoll_set_begin_plain_wait(set) : !epoll_set_is_plain(set))
+		return wait_with_care(wait, duration);
+
+	uint64_t deadline = wait->timeout > 0 ? clock_after(duration) : duration;
+	if (duration)
+		on_abandon(&abandon, abandon_plain_wait, set);
+	int found = wait->mask ? NEXT(epoll_pwait)(wait->epoll_fd, wait->events, wait->capacity,
+						   wait->timeout, wait->mask)
+			       : NEXT(epoll_wait)(wait->epoll_fd, wait->events, wait->capacity,
+						  wait->timeout);
+	if (duration) {
+		on_abandon_end(&abandon, false);
+		epoll_set_end_plain_wait(set);
+	}
+	/* The kernel's answer may have cookies in it, or lack a socket that has just got its lane.
+	 */
+	if (likely(epoll_set_is_answered(set, wait->events, found)))
+		return found;
+	found = epoll_set_take_cookies(wait->epoll_fd, wait->events, found);
+	return found ? found : wait_with_care(wait, clock_until(deadline));
 }
 
 WRAPPER int epoll_wait(int epoll_fd, struct epoll_event *events, int capacity, int timeout)
 {
 	struct epoll_set *set = epoll_set_peek(epoll_fd);
 
-	return set ? wait_on_any_set(set,
-				     &(struct set_wait){epoll_fd, capacity, timeout, events, NULL})
+	return set ? wait_on_set(set, &(struct set_wait){epoll_fd, capacity, timeout, events, NULL})
 		   : NEXT(epoll_wait)(epoll_fd, events, capacity, timeout);
 }
 
@@ -273,8 +244,7 @@ WRAPPER int epoll_pwait(int epoll_fd, struct epoll_event *events, int capacity, 
 {
 	struct epoll_set *set = epoll_set_peek(epoll_fd);
 
-	return set ? wait_on_any_set(set,
-				     &(struct set_wait){epoll_fd, capacity, timeout, events, mask})
+	return set ? wait_on_set(set, &(struct set_wait){epoll_fd, capacity, timeout, events, mask})
 		   : NEXT(epoll_pwait)(epoll_fd, events, capacity, timeout, mask);
 }
 

@@ -21,8 +21,12 @@ static void join(int index, uint32_t mode)
 {
 	struct epoll_event event = {EPOLLIN | mode, {.u32 = (uint32_t)index}};
 
-	if (!set)
+	if (!set) {
 		set = epoll_create1(0);
+		/* A socket keeps its lane only in a set that is known to be waited on through libc.
+		 */
+		expect(epoll_wait(set, &(struct epoll_event){0}, 1, 0), 0);
+	}
 	set_option(pairs[index].client.fd, IPPROTO_TCP, TCP_NODELAY, true);
 	expect(epoll_ctl(set, EPOLL_CTL_ADD, pairs[index].server.fd, &event), 0);
 }

@@ -35,10 +35,17 @@ static void control(int operation, int fd, uint32_t events)
 	expect(epoll_ctl(set, operation, fd, &(struct epoll_event){events, {.fd = fd}}), 0);
 }
 
+/* A socket keeps its lane only in a set that is known to be waited on through libc. */
+static void open_set(void)
+{
+	set = epoll_create1(0);
+	expect(epoll_wait(set, &(struct epoll_event){0}, 1, 0), 0);
+}
+
 static void watch(int fd, uint32_t events)
 {
 	if (!set)
-		set = epoll_create1(0);
+		open_set();
 	control(EPOLL_CTL_ADD, fd, events);
 }
 
@@ -459,7 +466,7 @@ START_TEST(closing_removes_a_one_shot_from_before_the_lane)
 	int listener = listener_open(AF_INET);
 	uint64_t before;
 
-	set = epoll_create1(0);
+	open_set();
 	pair.client = end_connect(AF_INET, local_port(listener));
 	expect(epoll_ctl(set, EPOLL_CTL_ADD, CLIENT, &event), 0);
 	pair.server = end_accept(listener);
@@ -477,11 +484,11 @@ END_TEST
 Suite *test_suite(void)
 {
 	Suite *suite = suite_create("waiting");
-	TCase *on_lane = ADD_CASE(
-		suite, "on_a_lane", STAYING_ON_A_LANE, every_wait_sees_input,
-		select_takes_high_descriptors_and_updates_its_timeout, poll_answers_for_each_entry,
-		epoll_ctl_refuses_what_the_kernel_does, each_arrival_is_one_edge,
-		one_shot_fires_once, a_copy_of_a_set_is_the_same_set, a_busy_lane_starves_nothing);
+	TCase *on_lane = ADD_CASE(suite, "on_a_lane", STAYING_ON_A_LANE, every_wait_sees_input,
+				  select_takes_high_descriptors_and_updates_its_timeout,
+				  poll_answers_for_each_entry,
+				  epoll_ctl_refuses_what_the_kernel_does, one_shot_fires_once,
+				  a_copy_of_a_set_is_the_same_set, a_busy_lane_starves_nothing);
 	TCase *switching = ADD_CASE(suite, "switching", WITH_NOTHING,
 				    closing_removes_a_one_shot_from_before_the_lane);
 
@@ -489,9 +496,9 @@ Suite *test_suite(void)
 	tcase_add_loop_test(switching, a_wait_from_before_the_lane_sees_input, 0, 3);
 	tcase_add_loop_test(switching,
 			    a_registration_lasts_from_before_the_connect_to_after_the_lane, 0, 3);
-	ADD_CASE(suite, "leaving", WITH_A_LANE, room_after_a_lack_is_an_edge,
-		 a_registration_follows_the_open_file, a_set_that_is_passed_on_works,
-		 a_closed_lane_burns_nothing);
+	ADD_CASE(suite, "leaving", WITH_A_LANE, each_arrival_is_one_edge,
+		 room_after_a_lack_is_an_edge, a_registration_follows_the_open_file,
+		 a_set_that_is_passed_on_works, a_closed_lane_burns_nothing);
 	if (!HAS_THREAD_SANITIZER)
 		ADD_CASE(suite, "forking", WITH_A_LANE, an_inherited_set_works,
 			 a_thread_that_never_sleeps_still_hands_back);

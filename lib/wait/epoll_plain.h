@@ -12,35 +12,23 @@ static inline bool epoll_set_is_plain(const struct epoll_set *set)
 	return likely(!set->managed_count && !set->inherited);
 }
 
-static inline void epoll_set_end_blind_wait(struct epoll_set *set)
+static inline void epoll_set_end_plain_wait(struct epoll_set *set)
 {
-	set->endpoint.unreferenced_waits--;
+	set->endpoint.plain_waits--;
 }
 
 /*
  * For a wait that may sleep; false unless the set is plain. Sequentially consistent: a thread that
  * adds a managed member is seen here, or sees this wait and kicks it.
  */
-MUST_CHECK static inline bool epoll_set_begin_blind_wait(struct epoll_set *set)
+MUST_CHECK static inline bool epoll_set_begin_plain_wait(struct epoll_set *set)
 {
 	if (!epoll_set_is_plain(set))
 		return false;
-	set->endpoint.unreferenced_waits++;
+	set->endpoint.plain_waits++;
 	if (likely(!set->managed_count))
 		return true;
-	epoll_set_end_blind_wait(set);
-	return false;
-}
-
-/* The same for a set that is not `is_touched`. If it still is not afterwards, the result stands. */
-MUST_CHECK static inline bool epoll_set_begin_untouched_wait(struct epoll_set *set)
-{
-	if (unlikely(set->is_touched))
-		return false;
-	set->endpoint.unreferenced_waits++;
-	if (likely(!set->is_touched))
-		return true;
-	epoll_set_end_blind_wait(set);
+	epoll_set_end_plain_wait(set);
 	return false;
 }
 
