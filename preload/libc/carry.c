@@ -19,7 +19,13 @@ static const int carried_flags[] = {
 	[RECEIVING] = SHORT_CARRY_FLAGS | MSG_PEEK | MSG_TRUNC | MSG_CMSG_CLOEXEC,
 };
 
-static bool leaves_it_to_kernel(struct endpoint *endpoint, struct carry *carry)
+void pin_for_call(int fd, enum tcp_only_option option)
+{
+	pin_for_option(fd, option);
+	pin_descriptor(fd, REASON_HIDDEN_IO);
+}
+
+static bool leaves_it_to_kernel(struct endpoint *endpoint, int fd, struct carry *carry)
 {
 	struct stream *stream = stream_of(endpoint);
 
@@ -29,10 +35,9 @@ static bool leaves_it_to_kernel(struct endpoint *endpoint, struct carry *carry)
 	if (unlikely(carry->flags & ~carried_flags[carry->direction] || carry->sends_control)) {
 		if (carry->direction == RECEIVING && carry->flags & BESIDE_THE_STREAM)
 			return true;
-		if (!(carry->flags & MSG_OOB))
-			stream_note_tcp_only_option(stream, OPTION_UNKNOWN);
-		stream_pin(stream,
-			   carry->flags & MSG_OOB ? REASON_URGENT_DATA : REASON_SOCKET_OPTION);
+		if (carry->flags & MSG_OOB)
+			stream_pin(stream, REASON_URGENT_DATA);
+		pin_for_call(fd, carry->flags & MSG_OOB ? OPTION_NONE : OPTION_UNKNOWN);
 	}
 	if (!stream_begin_blind_call(stream, carry->direction))
 		return false;
@@ -51,7 +56,7 @@ static ALWAYS_INLINE ssize_t move(struct endpoint *endpoint, int fd, void *argum
 		return -EAGAIN;
 	if (unlikely(carry->flags & MSG_ZEROCOPY) && carry->direction == SENDING)
 		options_before_zero_copy(endpoint, fd);
-	if (leaves_it_to_kernel(endpoint, carry))
+	if (leaves_it_to_kernel(endpoint, fd, carry))
 		return carry->blind ? BLOCKING_KEEPS_REFERENCE : NOT_CARRIED;
 	if (!message)
 		return 0;
@@ -163,7 +168,7 @@ void pin_passed_descriptors(const struct msghdr *message)
 int carry_vector_flags(int fd, int flags)
 {
 	if (flags & ~(RWF_NOWAIT | RWF_HIPRI | RWF_DSYNC | RWF_SYNC | RWF_APPEND))
-		pin_for_option(fd, OPTION_RWF_FLAGS);
+		pin_for_call(fd, OPTION_RWF_FLAGS);
 	return flags & RWF_NOWAIT ? MSG_DONTWAIT : 0;
 }
 

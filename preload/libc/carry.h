@@ -70,6 +70,9 @@ static ALWAYS_INLINE ssize_t carry_shortly(int fd, enum direction direction, con
 								   : with_errno(result);
 }
 
+/* Before a call that only the kernel can make. Unlike an option, it waits for the lane's bytes. */
+void pin_for_call(int fd, enum tcp_only_option option);
+
 /* send() for a wrapper that works in pieces. */
 ssize_t carry_send(int fd, const void *buffer, size_t size, int flags);
 

@@ -7,6 +7,7 @@
 #include "core/next.h"
 #include "core/process.h"
 #include "core/status/ledger.h"
+#include "libc/carry.h"
 #include "libc/descriptors.h"
 #include "libc/fortify.h"
 #include "libc/options.h"
@@ -200,7 +201,7 @@ static bool prepare_target(int fd, int target)
 		 */
 		pin_for_option(target, OPTION_DUP2);
 		if (target > STDERR_FILENO)
-			pin_for_option(fd, OPTION_DUP2);
+			pin_for_call(fd, OPTION_DUP2);
 	}
 	forget_descriptor(target);
 	return true;

@@ -10,8 +10,8 @@
 #include "core/next.h"
 #include "direct/direct.h"
 #include "lease/leg.h"
+#include "libc/carry.h"
 #include "libc/options.h"
-#include "libc/signals.h"
 #include "libc/witnessing.h"
 #include "stream/lookup.h"
 #include "transport/shm/shm_lane.h"
@@ -158,7 +158,7 @@ void options_before_zero_copy(struct endpoint *endpoint, int fd)
 
 	if (stream && !stream_tcp_only_option(stream) &&
 	    sys_get_int_option(fd, SOL_SOCKET, SO_ZEROCOPY) > 0)
-		pin_for_option(fd, OPTION_SO_ZEROCOPY);
+		pin_for_call(fd, OPTION_SO_ZEROCOPY);
 }
 
 APART static int setsockopt_ours(int fd, int level, int name, const void *value, socklen_t length)
@@ -213,7 +213,7 @@ APART static int getsockopt_ours(int fd, int level, int name, void *value, sockl
 
 	/* This one reads from the socket. */
 	if (level == IPPROTO_TCP && name == TCP_ZEROCOPY_RECEIVE)
-		pin_descriptor(fd, REASON_HIDDEN_IO);
+		pin_for_call(fd, OPTION_SO_ZEROCOPY);
 
 	struct endpoint *endpoint = lookup_begin(fd);
 	struct stream *stream = stream_of(endpoint);

@@ -17,12 +17,9 @@ struct buffer {
 static struct pool buffer_pool = {.size = sizeof(struct buffer), .skips_zeroing = true};
 
 /* False for a direct connection, which has no TCP to go back to. */
-static bool leave_to_kernel(int fd, enum direction direction)
+static bool leave_to_kernel(int fd)
 {
-	if (direction == RECEIVING)
-		pin_descriptor(fd, REASON_HIDDEN_IO);
-	else
-		pin_for_option(fd, OPTION_SPLICE);
+	pin_for_call(fd, OPTION_SPLICE);
 
 	struct endpoint *endpoint = lookup_begin(fd);
 	bool is_direct = endpoint && endpoint->managed && !stream_of(endpoint);
@@ -34,8 +31,8 @@ static bool leave_to_kernel(int fd, enum direction direction)
 WRAPPER ssize_t splice(int from, off64_t *from_offset, int to, off64_t *to_offset, size_t size,
 		       unsigned flags)
 {
-	if ((descriptor_peek(from) && !leave_to_kernel(from, RECEIVING)) ||
-	    (descriptor_peek(to) && !leave_to_kernel(to, SENDING)))
+	if ((descriptor_peek(from) && !leave_to_kernel(from)) ||
+	    (descriptor_peek(to) && !leave_to_kernel(to)))
 		return with_errno(-EINVAL);
 	return NEXT(splice)(from, from_offset, to, to_offset, size, flags);
 }
@@ -106,15 +103,14 @@ APART static ssize_t sendfile_ours(int to, int from, off_t *offset, size_t size)
 	/* The kernel gives most of its errors for no bytes too, and these need cost no lane. */
 	if (NEXT(sendfile)(to, from, offset, 0) < 0)
 		return -1;
-	return leave_to_kernel(to, SENDING) ? NEXT(sendfile)(to, from, offset, size)
-					    : with_errno(-EINVAL);
+	return leave_to_kernel(to) ? NEXT(sendfile)(to, from, offset, size) : with_errno(-EINVAL);
 }
 
 WRAPPER ssize_t sendfile(int to, int from, off_t *offset, size_t size)
 {
 	if (descriptor_peek(to))
 		return sendfile_ours(to, from, offset, size);
-	if (descriptor_peek(from) && !leave_to_kernel(from, RECEIVING))
+	if (descriptor_peek(from) && !leave_to_kernel(from))
 		return with_errno(-EINVAL);
 	return NEXT(sendfile)(to, from, offset, size);
 }

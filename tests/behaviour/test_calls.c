@@ -369,9 +369,9 @@ Suite *test_suite(void)
 		 a_stream_has_no_sender_and_no_control_data, calls_for_no_bytes,
 		 bad_arguments_lose_nothing, recvmmsg_can_wait_for_just_one,
 		 success_leaves_errno_alone);
-	ADD_CASE(suite, "files", STAYING_ON_A_LANE, sendfile_keeps_the_offsets,
-		 sendfile_sends_what_fits_without_blocking);
+	ADD_CASE(suite, "files", STAYING_ON_A_LANE, sendfile_keeps_the_offsets);
 	tcase_add_loop_test(ADD_CASE(suite, "leaving", WITH_A_LANE, the_kernel_judges_unknown_flags,
+				     sendfile_sends_what_fits_without_blocking,
 				     sendfile_refuses_what_the_kernel_does,
 				     splice_takes_only_what_it_can_give, splice_relays_a_stream),
 			    a_call_on_a_pipe_goes_to_tcp, 0, 4);

@@ -167,7 +167,7 @@ START_TEST(tls_without_keys_costs_no_lane)
 	/* A kernel may lack the module. */
 	expect_true(setsockopt(CLIENT, IPPROTO_TCP, TCP_ULP, "tls", sizeof("tls")) == 0 ||
 		    errno == ENOENT);
-	expect(pair_is_on_lane(&pair), lanes_expected());
+	expect_lane(pair_is_on_lane(&pair));
 }
 END_TEST
 
@@ -184,7 +184,7 @@ START_TEST(an_unlimited_rate_costs_no_lane)
 
 	expect(setsockopt(CLIENT, SOL_SOCKET, SO_MAX_PACING_RATE, &rate, sizeof(rate)), 0);
 	set_option(SERVER, SOL_SOCKET, SO_MAX_PACING_RATE, -1);
-	expect(pair_is_on_lane(&pair), lanes_expected());
+	expect_lane(pair_is_on_lane(&pair));
 }
 END_TEST
 

@@ -62,7 +62,7 @@ START_TEST(a_copy_that_fails_changes_nothing)
 	expect_error(close_range((unsigned)SERVER, (unsigned)SERVER, 1 << 20), EINVAL);
 	expect(close_range((unsigned)SERVER, (unsigned)SERVER, CLOSE_RANGE_CLOEXEC), 0);
 	expect(fcntl(SERVER, F_GETFD), FD_CLOEXEC);
-	expect(pair_is_on_lane(&pair), lanes_expected());
+	expect_lane(pair_is_on_lane(&pair));
 }
 END_TEST
 

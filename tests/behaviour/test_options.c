@@ -255,7 +255,7 @@ START_TEST(names_and_options_are_the_programs)
 	expect(get_option(CLIENT, SOL_SOCKET, SO_KEEPALIVE), true);
 	expect_error(connect(CLIENT, (struct sockaddr *)&peer, sizeof(peer)), EISCONN);
 	expect_error(listen(CLIENT, 1), EINVAL);
-	expect(pair_is_on_lane(&pair), lanes_expected());
+	expect_lane(pair_is_on_lane(&pair));
 }
 END_TEST
 
@@ -263,7 +263,7 @@ START_TEST(an_option_that_is_switched_off_costs_no_lane)
 {
 	set_option(SERVER, SOL_SOCKET, SO_TIMESTAMP, false);
 	set_option(SERVER, IPPROTO_TCP, TCP_INQ, false);
-	expect(pair_is_on_lane(&pair), lanes_expected());
+	expect_lane(pair_is_on_lane(&pair));
 }
 END_TEST
 
@@ -365,8 +365,7 @@ Suite *test_suite(void)
 	Suite *suite = suite_create("options");
 
 	ADD_CASE(suite, "flags", STAYING_ON_A_LANE, a_peek_consumes_nothing, waitall_waits_for_all,
-		 a_peek_can_wait_for_all, waitall_stops_at_a_timeout_and_at_the_end, trunc_discards,
-		 more_and_cork_hold_nothing_back_for_good);
+		 a_peek_can_wait_for_all, trunc_discards, more_and_cork_hold_nothing_back_for_good);
 	ADD_CASE(suite, "state", STAYING_ON_A_LANE, nonblocking_belongs_to_the_open_file,
 		 the_queues_are_counted, names_and_options_are_the_programs,
 		 an_option_that_is_switched_off_costs_no_lane);
@@ -374,7 +373,8 @@ Suite *test_suite(void)
 				     settings_from_before_the_lane_hold,
 				     such_an_option_is_inherited_from_the_listener),
 			    the_end_is_readable_below_the_low_water_mark, 0, 2);
-	tcase_add_loop_test(ADD_CASE(suite, "beyond", WITH_A_LANE, a_send_times_out,
+	tcase_add_loop_test(ADD_CASE(suite, "beyond", WITH_A_LANE,
+				     waitall_stops_at_a_timeout_and_at_the_end, a_send_times_out,
 				     the_low_water_mark_holds_back_waits_and_reads,
 				     an_option_that_needs_tcp_gets_it,
 				     such_an_option_can_be_set_after_the_peer_has_gone, sigio_comes,

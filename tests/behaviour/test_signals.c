@@ -181,7 +181,7 @@ START_TEST(a_handler_can_jump_out_of_a_call)
 				     round % 2 ? read(SERVER, &byte, 1)
 					       : poll(&(struct pollfd){SERVER, POLLIN, 0}, 1, -1));
 		}
-		expect(pair_is_on_lane(&pair), lanes_expected());
+		expect_lane(pair_is_on_lane(&pair));
 	}
 	end_close(&pair.server, 0);
 	end_expect(&pair.client, 0);
@@ -292,7 +292,7 @@ START_TEST(a_jump_out_of_a_read_on_tcp_does_not_keep_it_there)
 	}
 	pair.server = end_accept(listener);
 	pair_reach_lane(&pair);
-	expect(pair_is_on_lane(&pair), lanes_expected());
+	expect_lane(pair_is_on_lane(&pair));
 }
 END_TEST
 
@@ -304,7 +304,7 @@ START_TEST(our_thread_takes_no_signal)
 	sigaddset(&awaited, SIGTERM);
 	sigprocmask(SIG_BLOCK, &awaited, NULL);
 	kill(getpid(), SIGTERM);
-	expect(pair_is_on_lane(&pair), lanes_expected());
+	expect_lane(pair_is_on_lane(&pair));
 	expect(sigwaitinfo(&awaited, NULL), SIGTERM);
 }
 END_TEST

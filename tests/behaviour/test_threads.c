@@ -208,7 +208,7 @@ START_TEST(a_blocked_call_is_a_cancellation_point)
 	for (int i = 0; i < COUNT(bodies); i++) {
 		task_start_blocked(&tasks[0], bodies[i]);
 		cancel(&tasks[0]);
-		expect(pair_is_on_lane(&pair), lanes_expected());
+		expect_lane(pair_is_on_lane(&pair));
 	}
 	end_close(&pair.server, 0);
 	end_expect(&pair.client, 0);
@@ -249,6 +249,7 @@ START_TEST(forks_disturb_no_busy_thread)
 		child_await(child);
 	}
 	join_all();
+	pair_reach_lane(&pair);
 }
 END_TEST
 
@@ -258,9 +259,10 @@ Suite *test_suite(void)
 
 	ADD_CASE(suite, "sharing", STAYING_ON_A_LANE, one_reads_while_another_writes,
 		 two_write_at_once, each_of_two_readers_is_woken, a_shutdown_wakes_a_reader,
-		 a_registration_wakes_a_waiter, forks_disturb_no_busy_thread);
+		 a_registration_wakes_a_waiter);
 	ADD_CASE(suite, "ending", WITH_A_LANE, the_hand_back_comes_under_busy_threads,
-		 a_shutdown_wakes_a_writer, a_close_leaves_a_reader_waiting);
+		 forks_disturb_no_busy_thread, a_shutdown_wakes_a_writer,
+		 a_close_leaves_a_reader_waiting);
 	ADD_CASE(suite, "switching", WITH_NOTHING, the_switch_comes_under_busy_threads);
 	ADD_CASE(suite, "cancelling", WITH_A_LANE, a_blocked_call_is_a_cancellation_point,
 		 a_busy_thread_can_be_cancelled_at_any_moment);

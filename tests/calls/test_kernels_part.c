@@ -98,7 +98,7 @@ START_TEST(what_services_set_costs_no_lane)
 	expect(get_option(CLIENT, IPPROTO_TCP, TCP_USER_TIMEOUT), 20000);
 	expect(ioctl(CLIENT, FIOCLEX), 0);
 	expect_error(ioctl(CLIENT, TCGETS, (char[64]){0}), ENOTTY);
-	expect(pair_is_on_lane(&pair), lanes_expected());
+	expect_lane(pair_is_on_lane(&pair));
 }
 END_TEST
 
