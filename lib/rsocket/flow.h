@@ -77,8 +77,9 @@ static inline ssize_t flow_recv(struct flow *flow, struct io *io, int flags)
  * Adds the lane's part to the events and the edges in `ready`, and arms it as an endpoint's poll
  * does. The result has the news, which the caller must look at.
  */
-static inline struct lane_status flow_poll(struct flow *flow, const struct endpoint *endpoint,
-					   uint32_t wanted, bool arm, struct readiness *ready)
+static ALWAYS_INLINE struct lane_status flow_poll(struct flow *flow,
+						  const struct endpoint *endpoint, uint32_t wanted,
+						  bool arm, struct readiness *ready)
 {
 	uint32_t asked =
 		(wanted & FLOW_READABLE ? POLLIN : 0) | (wanted & FLOW_WRITABLE ? POLLOUT : 0);

@@ -148,9 +148,16 @@ void machine_stop_lingering(struct machine *machine)
 		machine->rx = RX_DONE;
 }
 
+/* A lane that goes takes its undelivered notes with it. */
+static bool has_resent(const struct machine *machine)
+{
+	return machine->tx == TX_DONE && (!has_told(machine, LANE_NOTE_RESEND) ||
+					  machine->is_delivered || is_broken(machine));
+}
+
 bool machine_is_released(const struct machine *machine)
 {
-	if (machine->tx != TX_DONE)
+	if (!has_resent(machine))
 		return false;
 	if (machine->rx == RX_SKIP)
 		return machine->next_on_leg == lane_status(machine).consumed;
@@ -174,10 +181,7 @@ bool machine_may_wait_in_vain(const struct machine *machine)
 
 bool machine_is_finished(const struct machine *machine)
 {
-	if (machine->tx != TX_DONE)
-		return false;
-	/* A lane that goes takes its undelivered notes with it. */
-	if (has_told(machine, LANE_NOTE_RESEND) && !machine->is_delivered && !is_broken(machine))
+	if (!has_resent(machine))
 		return false;
 	/* Bytes that came after the kernel had been shut down would make it reset. */
 	if (machine->rx == RX_DONE)

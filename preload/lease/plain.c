@@ -5,10 +5,20 @@
 /* Keeps the events apart from the byte count in an edge. */
 #define EVENTS_SHIFT 48
 
-/* The process is exiting, and the peer has been told that nothing more comes. */
-static ssize_t refuse_after_close(const struct leg *leg)
+/*
+ * Without a leg, the number may name another file by now, and the call starts again. With one, the
+ * process is exiting, and the peer has been told that nothing more comes.
+ */
+static bool is_closed(const struct lease_terms *terms)
 {
-	return leg->fd < 0 ? -EBADF : -EAGAIN;
+	return terms->requests->closed || terms->leg->fd < 0;
+}
+
+static ssize_t refuse_after_close(const struct lease_terms *terms)
+{
+	if (!terms->requests->closed)
+		return -ERESTART;
+	return terms->leg->fd < 0 ? -EBADF : -EAGAIN;
 }
 
 static ssize_t report_error(struct leg *leg, int flags)
@@ -26,8 +36,8 @@ ssize_t plain_send(const struct lease_terms *terms, struct io *io, int flags)
 {
 	struct leg *leg = terms->leg;
 
-	if (terms->requests->closed)
-		return refuse_after_close(leg);
+	if (is_closed(terms))
+		return refuse_after_close(terms);
 	if (leg->error)
 		return report_error(leg, flags);
 	if (must_keep_kernels_error(leg, flags))
@@ -49,8 +59,8 @@ ssize_t plain_recv(const struct lease_terms *terms, struct io *io, int flags)
 {
 	struct leg *leg = terms->leg;
 
-	if (terms->requests->closed)
-		return refuse_after_close(leg);
+	if (is_closed(terms))
+		return refuse_after_close(terms);
 	if (!leg_unread(leg->fd)) {
 		if (leg->error)
 			return report_error(leg, flags);
@@ -64,7 +74,7 @@ void plain_poll(const struct lease_terms *terms, uint32_t wanted, struct readine
 {
 	const struct leg *leg = terms->leg;
 
-	if (terms->requests->closed) {
+	if (is_closed(terms)) {
 		ready->events = leg->fd < 0 ? POLLHUP : 0;
 		return;
 	}

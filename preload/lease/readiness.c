@@ -10,18 +10,19 @@
 
 bool lease_poll_settled(struct lease *lease, uint32_t wanted, bool arm, struct readiness *ready)
 {
-	struct readiness found = {.input_edge = lease->terms.leg->received};
+	if (unlikely(!lease->rx_settled && (wanted & FLOW_READABLE || !lease->tx_settled)) ||
+	    unlikely(!lease->tx_settled && wanted & FLOW_WRITABLE))
+		return false;
+	ready->input_edge = lease->terms.leg->received;
 
-	if ((!lease->rx_settled && (wanted & FLOW_READABLE || !lease->tx_settled)) ||
-	    (wanted & FLOW_WRITABLE && !lease->tx_settled))
-		return false;
-	if (unlikely(flow_poll(&lease->flow, lease->terms.endpoint, wanted, arm, &found).news !=
-		     lease->machine.news))
-		return false;
-	if (wanted & FLOW_READABLE && !found.events && lease_is_due_to_look(lease))
-		return false;
-	*ready = found;
-	return true;
+	uint32_t news = flow_poll(&lease->flow, lease->terms.endpoint, wanted, arm, ready).news;
+
+	if (likely(news == lease->machine.news &&
+		   (ready->events & POLLIN || !(wanted & FLOW_READABLE) ||
+		    !lease_is_due_to_look(lease))))
+		return true;
+	*ready = (struct readiness){0};
+	return false;
 }
 
 /* The bytes that reads would return now. `on_leg` was taken before the machine ran. */
@@ -105,7 +106,7 @@ void lease_poll(struct lease *lease, uint32_t wanted, bool arm, struct readiness
 				   lease->tx_settled ? wanted : wanted & ~(uint32_t)FLOW_WRITABLE,
 				   arm, &on_lane);
 	} while (status.news & ~machine->news && !lease->stopped);
-	if (lease->requests.closed) {
+	if (lease->requests.closed || leg->fd < 0) {
 		plain_poll(&lease->terms, wanted, ready);
 		return;
 	}

@@ -17,7 +17,7 @@ bool lease_has_news(const struct lease *lease)
 	return flow_news(&lease->flow) != lease->machine.news;
 }
 
-static ssize_t send_on_lane(struct lease *lease, struct io *io, int flags)
+static ALWAYS_INLINE ssize_t send_on_lane(struct lease *lease, struct io *io, int flags)
 {
 	ssize_t size = flow_send(&lease->flow, io);
 
@@ -31,7 +31,7 @@ static ssize_t send_on_lane(struct lease *lease, struct io *io, int flags)
 
 ssize_t lease_send_settled(struct lease *lease, struct io *io, int flags)
 {
-	if (unlikely(!lease->tx_settled || lease_has_news(lease)))
+	if (unlikely(!lease->tx_settled))
 		return LEASE_UNSETTLED;
 
 	ssize_t size = send_on_lane(lease, io, flags);
@@ -68,7 +68,7 @@ ssize_t lease_send(struct lease *lease, struct io *io, int flags)
 	return size;
 }
 
-static ssize_t recv_from_lane(struct lease *lease, struct io *io, int flags)
+static ALWAYS_INLINE ssize_t recv_from_lane(struct lease *lease, struct io *io, int flags)
 {
 	_Atomic uint64_t *received = &lease->terms.record->lane_received;
 	ssize_t size = flow_recv(&lease->flow, io, flags);

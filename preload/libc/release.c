@@ -70,7 +70,7 @@ void release_for_spawn(void)
 void release_for_exec(void)
 {
 	streams_release(is_inherited, stream_expect_holders, NULL, REASON_EXEC);
-	streams_release(has_lane, stream_suspend, stream_await_no_lease, REASON_EXEC);
+	streams_release(has_lane, stream_suspend, stream_await_hand_over, REASON_EXEC);
 }
 
 void release_undo_exec(void)

@@ -14,6 +14,49 @@
 static _Atomic uint32_t draining_count;
 static _Atomic bool has_been_awaited;
 
+/* A number for a leg to stay open on when the program has used up the rest, or -1. */
+static _Atomic int reserve = -1;
+
+static void replace_reserve(int fd)
+{
+	own_fd_close(atomic_exchange(&reserve, fd < 0 ? -1 : fd));
+}
+
+static void close_reserve(struct job *job)
+{
+	(void)job;
+	replace_reserve(-1);
+}
+
+void closing_prepare(void)
+{
+	static struct job cleanup = {.run = close_reserve};
+
+	if (reserve < 0)
+		replace_reserve(own_fd(sys_socket(AF_UNIX, SOCK_DGRAM, 0)));
+	service_on_stop(&cleanup);
+}
+
+void streams_prepare_for_descriptor_limit(size_t limit)
+{
+	int fd = reserve;
+
+	if (fd >= 0 && (size_t)fd >= limit)
+		replace_reserve(own_fd_duplicate_if_spare(fd, limit));
+}
+
+static int copy_leg(int fd)
+{
+	int copy = own_fd_duplicate(fd);
+
+	if (copy < 0 && (copy = atomic_exchange(&reserve, -1)) >= 0 &&
+	    sys_call(SYS_dup3, fd, copy, O_CLOEXEC) < 0) {
+		own_fd_close(copy);
+		return -1;
+	}
+	return copy;
+}
+
 static void set_leg(struct stream *stream, int fd)
 {
 	if (stream->lease)
@@ -38,12 +81,20 @@ void closing_finish(struct stream *stream)
 
 void closing_check_leg(struct stream *stream)
 {
+	int fd = 0;
+
 	if (!stream_has_lane(stream) || stream->leg.fd < 0 ||
 	    inode_of(stream->leg.fd) == stream->inode)
 		return;
+	while ((fd = descriptor_next(fd, &stream->endpoint)) >= 0 && inode_of(fd) != stream->inode)
+		fd++;
 	stream->leg.fd = -1;
-	if (stream->lease)
+	set_leg(stream, fd);
+	if (stream->lease && fd < 0) {
 		lease_reset(stream->lease, REASON_HIDDEN_IO);
+		/* Calls on the number are for whatever has it now. */
+		stream->leg.error = 0;
+	}
 	fallback_for_good(stream, REASON_HIDDEN_IO);
 }
 
@@ -68,7 +119,7 @@ static void begin_closing(struct stream *stream)
 /* The leg's descriptor is about to close, with no other to take its place. */
 static void keep_leg_open(struct stream *stream)
 {
-	int own = own_fd_duplicate(stream->leg.fd);
+	int own = copy_leg(stream->leg.fd);
 
 	if (own < 0 && stream_machine(stream)) {
 		begin_closing(stream);
@@ -152,4 +203,5 @@ void streams_finish(uint64_t deadline)
 void closing_forget_in_child(void)
 {
 	draining_count = 0;
+	reserve = -1;
 }

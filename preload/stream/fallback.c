@@ -103,27 +103,26 @@ void stream_expect_holders(struct stream *stream, enum reason reason)
 	stream_unlock(stream);
 }
 
-static void with_locks(struct stream *stream, void (*change)(struct stream *, enum reason),
-		       enum reason reason)
-{
-	stream_lock(stream);
-	change(stream, reason);
-	stream_unlock(stream);
-}
-
 void stream_suspend(struct stream *stream, enum reason reason)
 {
-	with_locks(stream, fallback_suspend, reason);
+	stream_lock(stream);
+	fallback_suspend(stream, reason);
+	fallback_leave(stream, reason, true);
+	stream_unlock(stream);
 }
 
 void stream_resume(struct stream *stream, enum reason reason)
 {
-	with_locks(stream, fallback_resume, reason);
+	stream_lock(stream);
+	fallback_resume(stream, reason);
+	stream_unlock(stream);
 }
 
 void stream_drop_lane(struct stream *stream, enum reason reason)
 {
-	with_locks(stream, fallback_drop_lane, reason);
+	stream_lock(stream);
+	fallback_drop_lane(stream, reason);
+	stream_unlock(stream);
 }
 
 void fallback_announce_progress(struct stream *stream)

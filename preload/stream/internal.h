@@ -290,4 +290,6 @@ void stream_forget_fd(struct endpoint *endpoint, int fd);
 void closing_check_leg(struct stream *stream);
 /* Once the lease has stopped. */
 void closing_finish(struct stream *stream);
+/* On a thread of the program's, with a hold on ours. */
+void closing_prepare(void);
 void closing_forget_in_child(void);

@@ -301,7 +301,8 @@ static void retire_lease(struct lane_job *self)
 		endpoint_set_managed(&stream->endpoint, false);
 		stream_lock(stream);
 	}
-	stream->evidence = (struct evidence){.has_read = !machine_lane_unread(machine)};
+	stream->evidence.has_read = !machine_lane_unread(machine);
+	stream->evidence.waits_here = false;
 	lease_destroy(stream->lease);
 	stream->lease = NULL;
 	stream->requests = (struct requests){.closed = requests->closed};
@@ -512,6 +513,8 @@ static enum reason hold_thread(const struct pairing *pairing)
 
 	if (error)
 		service_release();
+	else if (!reason)
+		closing_prepare();
 	return error ? pairing_reason_for(error) : reason;
 }
 

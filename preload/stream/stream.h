@@ -52,11 +52,6 @@ void stream_heed_orders(struct stream *stream);
 void stream_prepare_dissolving(struct stream *stream);
 void stream_start_over(struct stream *stream, int fd);
 
-static inline void stream_use(struct stream *stream)
-{
-	(void)stream;
-}
-
 /*
  * A blind call goes straight to the kernel, outside any guard, and no switch happens under it.
  * begin is false if the stream is managed; otherwise end drops the caller's reference.
@@ -123,11 +118,6 @@ MUST_CHECK int stream_take_error(struct stream *stream);
 void stream_add_hint(struct stream *stream, int fd, struct msghdr *message, size_t room);
 void stream_load_hint_wish(struct stream *stream, int fd);
 
-static inline void stream_note_low_water(struct stream *stream)
-{
-	(void)stream;
-}
-
 /* Makes the times in TCP_INFO's answer count the lane's traffic too. */
 void stream_correct_info(struct stream *stream, void *info, socklen_t length);
 
@@ -151,7 +141,5 @@ void streams_await_closed(uint64_t deadline);
 /* The process is ending: closes every stream, and waits likewise. */
 void streams_finish(uint64_t deadline);
 
-static inline void streams_prepare_for_descriptor_limit(size_t limit)
-{
-	(void)limit;
-}
+/* Before RLIMIT_NOFILE is set: a number past that limit would be of no use to close(). */
+void streams_prepare_for_descriptor_limit(size_t limit);

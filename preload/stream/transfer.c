@@ -12,7 +12,8 @@ static inline void note_transfer(struct stream *stream, enum direction direction
 	freshness_review(stream);
 }
 
-static ssize_t send_unsettled(struct stream *stream, struct io *io, int flags)
+__attribute__((noinline)) static ssize_t send_unsettled(struct stream *stream, struct io *io,
+							int flags)
 {
 	const struct lease_terms terms = stream_terms(stream);
 
@@ -52,7 +53,8 @@ ssize_t stream_send(struct endpoint *endpoint, struct io *io, int flags)
 	return size;
 }
 
-static ssize_t recv_unsettled(struct stream *stream, struct io *io, int flags)
+__attribute__((noinline)) static ssize_t recv_unsettled(struct stream *stream, struct io *io,
+							int flags)
 {
 	const struct lease_terms terms = stream_terms(stream);
 
@@ -88,8 +90,8 @@ ssize_t stream_recv(struct endpoint *endpoint, struct io *io, int flags)
 	return size;
 }
 
-static void poll_unsettled(struct stream *stream, uint32_t wanted, bool arm,
-			   struct readiness *ready)
+__attribute__((noinline)) static void poll_unsettled(struct stream *stream, uint32_t wanted,
+						     bool arm, struct readiness *ready)
 {
 	const struct lease_terms terms = stream_terms(stream);
 
