@@ -47,7 +47,7 @@ missing_packages() {
 	dpkg-query -W -f '${db:Status-Status} ${Package} ${Provides}\n' | awk -v groups=" $* " '
 		NR == FNR { if ($1 == "installed") for (i = 2; i <= NF; i++) { sub(",", "", $i); have[$i] } next }
 		{ sub(/ *#.*/, "") }
-		/^\[/ { wanted = index(groups, " " substr($1, 2, length($1) - 2) " "); next }
+		/^\[/ { gsub(/[][]/, ""); wanted = 0; for (i = 1; i <= NF; i++) wanted += index(groups, " " $i " "); next }
 		wanted && NF { for (i = 1; i <= NF; i++) if ($i in have) next; if (!seen[$0]++) print }
 	' - "$root/scripts/packages"
 }
@@ -68,13 +68,7 @@ install_packages() {
 		package=$(first_available $choices) || die "this distribution has no package $choices"
 		chosen+=("$package")
 	done
-	as_root env DEBIAN_FRONTEND=noninteractive ${SYSTEMD_OFFLINE:+SYSTEMD_OFFLINE=1} \
-		apt-get -qq -o DPkg::Lock::Timeout=300 install --no-install-recommends "${chosen[@]}" >&2
-}
-
-# The tests start servers of their own, so systemd is told to start none for the installers.
-install_services() {
-	SYSTEMD_OFFLINE=1 install_packages services
+	as_root "$root/scripts/lib/apt-install" "${chosen[@]}" >&2
 }
 
 # build FOLDER [MESON OPTION...]: configures if need be, and builds. It is quiet unless it fails.
