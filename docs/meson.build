@@ -1,4 +1,9 @@
 install_man('man/librspreload.7', 'man/rspreload-rules.5', 'man/rspreload.1')
+install_subdir('.',
+  install_dir: get_option('datadir') / 'doc/rspreload/manual',
+  strip_directory: true,
+  exclude_directories: 'man',
+  exclude_files: ['meson.build', 'contributing.md'])
 
 # Pages with the names of the system's go in a folder of our own, for `man -M`, unless asked.
 rdmacm_mandir = get_option('replace_system') ? get_option('mandir') : get_option('datadir') / 'rspreload/man'

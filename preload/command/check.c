@@ -4,15 +4,42 @@
 #include <string.h>
 
 #include "command/command.h"
-#include "command/slips.h"
+#include "command/mistakes.h"
 
 struct rules *read_rules(struct rules_reader *reader, const char *path)
 {
 	return allocated(path ? rules_read_file(reader, path) : rules_read_usual(reader));
 }
 
+char *closed_to_others(const struct rules *rules)
+{
+	char folder[] = SETTINGS_DIR, *slash;
+	struct bundle_entry entry;
+	struct stat file;
+
+	if (rules && bundle_find(&rules->bundle, rules->source, &entry) && !entry.head.error &&
+	    !(entry.head.mode & S_IROTH))
+		return formatted("other users cannot read %s", rules->source);
+	if (rules && strcmp(rules->source, BUILT_IN_SOURCE) != 0 && !strstr(rules->source, folder))
+		return NULL;
+	for (; (slash = strrchr(folder, '/')); *slash = '\0')
+		if (!stat(folder, &file) && !(file.st_mode & S_IXOTH))
+			return formatted("other users cannot enter %s", folder);
+	return NULL;
+}
+
+static bool is_special(char c)
+{
+	return c == '*' || c == '?' || c == '[' || c == '\\';
+}
+
 static bool covers_glob(const char *outer, const char *inner)
 {
+	/* Most pairs differ before any wildcard, and a long list has millions of pairs. */
+	while (*outer == *inner && *outer && !is_special(*outer))
+		outer++, inner++;
+	if (*outer != *inner && !is_special(*outer))
+		return false;
 	/* A `*` in the inner glob is matched only by a `*`, unless the outer has `?` or a class. */
 	bool comparable =
 		!strpbrk(inner, "*?[\\") || !(strpbrk(outer, "?[\\") || strpbrk(inner, "[\\"));
@@ -92,20 +119,63 @@ static const struct rule *find_shadow(const struct rules *rules, const struct ru
 	return taker;
 }
 
+/* Whether a connection can meet both, as far as one rule's lists can be compared with another's. */
+static bool overlap(const struct rule *a, const struct rule *b)
+{
+	bool ports = false, programs = !a->program_count, peers = !a->peer_count;
+
+	for (size_t i = 0; i < a->port_count * b->port_count; i++) {
+		struct port_range x = a->ports[i / b->port_count], y = b->ports[i % b->port_count];
+
+		ports |= x.first <= y.last && y.first <= x.last;
+	}
+	if (!ports || !(a->role & b->role) || !networks_overlap(&a->network, &b->network))
+		return false;
+	for (size_t i = 0; i < a->program_count; i++)
+		programs |= has_programs(b, a->programs[i]);
+	for (size_t i = 0; i < a->peer_count; i++)
+		peers |= has_peers(b, &a->peers[i]);
+	return programs && peers;
+}
+
+/* An earlier rule that moves some of what a `tcp` rule names, and is not just an exception to it.
+ */
+static const struct rule *find_overrider(const struct rules *rules, const struct rule *rule)
+{
+	for (const struct rule *earlier = rules->list; earlier < rule; earlier++) {
+		if (earlier->route.action == RULE_TCP ||
+		    !(overlap(earlier, rule) || overlap(rule, earlier)))
+			continue;
+		struct rule swapped[] = {*rule, *earlier};
+		if (!find_shadow(&(struct rules){.list = swapped}, &swapped[1]))
+			return earlier;
+	}
+	return NULL;
+}
+
+/* Frees `cause`, which may be NULL. */
+static void warn_of(const struct rules *rules, unsigned line, char *cause, const char *hint)
+{
+	if (cause)
+		print_problem(NULL,
+			      &(struct rule_problem){false, rules->source, line, cause, hint});
+	free(cause);
+}
+
 static void review(const struct rules *rules, const struct rule *rule)
 {
-	struct rule_problem problem = {.source = rules->source, .line = rule->line};
-	const struct rule *shadow = find_shadow(rules, rule);
-	char *cause =
-		shadow ? formatted("this rule can never match: line %u comes first", shadow->line)
-		       : find_slip(rule, &problem.hint);
+	const char *hint = "the first matching rule wins, so put the narrower one above";
+	const struct rule *other = find_shadow(rules, rule);
+	char *cause;
 
-	if (shadow)
-		problem.hint = "the first matching rule wins, so put the narrower one above";
-	problem.cause = cause;
-	if (cause)
-		print_problem(NULL, &problem);
-	free(cause);
+	if (other)
+		cause = formatted("this rule can never match: line %u comes first", other->line);
+	else if (rule->route.action == RULE_TCP && (other = find_overrider(rules, rule)))
+		cause = formatted("line %u comes first, and moves some of what this rule names",
+				  other->line);
+	else
+		cause = find_mistake(rule, &hint);
+	warn_of(rules, rule->line, cause, hint);
 }
 
 static int check(int argc, char **argv)
@@ -117,6 +187,11 @@ static int check(int argc, char **argv)
 	struct rules *rules = read_rules(&reader, argv[optind]);
 	for (size_t i = 0; i < rules->count; i++)
 		review(rules, &rules->list[i]);
+	char *closed = closed_to_others(rules);
+	if (closed)
+		warn_of(rules, 0, formatted("%s, so their programs stay on TCP", closed),
+			OPEN_TO_OTHERS);
+	free(closed);
 	if (reader.errors)
 		say(stdout, "%s: %u error%s; programs would stay on TCP", rules->source,
 		    reader.errors, reader.errors == 1 ? "" : "s");

@@ -49,5 +49,13 @@ char *formatted(const char *format, ...) __attribute__((format(printf, 1, 2)));
 /* A rules_reader's `report` that prints to standard error. */
 void print_problem(struct rules_reader *reader, const struct rule_problem *problem);
 
+/* Open to all, whatever the umask, because every program looks there. */
+void make_settings_dir(void);
+
+/* What keeps other users from these rules, or with NULL from the settings' folder; or NULL. */
+char *closed_to_others(const struct rules *rules);
+#define OPEN_TO_OTHERS                                                                             \
+	"make the file readable with `chmod o+r`, and its folders open with `chmod o+x`"
+
 /* Reads `path`, or with NULL what a program would. */
 struct rules *read_rules(struct rules_reader *reader, const char *path);

@@ -11,7 +11,8 @@ _rspreload() {
 		case ${COMP_WORDS[1]} in
 		run) options='--rules --rule --summary --' kind=-c ;;
 		status) options='--json --watch --prometheus' choices=$(cd /proc && echo [0-9]*) ;;
-		off | on | reload) options=--all choices=$(cd /proc && echo [0-9]*) ;;
+		off | on) options='--all --host' choices=$(cd /proc && echo [0-9]*) ;;
+		reload) options=--all choices=$(cd /proc && echo [0-9]*) ;;
 		doctor) choices=$(cd /proc && echo [0-9]*) ;;
 		probe) options='--listen --service --program --port --json' ;;
 		explain) options='--rules --peer' choices='listen connect' ;;

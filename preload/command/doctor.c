@@ -12,6 +12,7 @@
 #include "command/process_rules.h"
 #include "command/program.h"
 
+#define LOADER_LIST "/etc/ld.so.preload"
 #define MIB (1ULL << 20)
 #define AMPLE_LOCKED_MEMORY (64 * MIB)
 
@@ -32,16 +33,53 @@ void finding(enum verdict verdict, const char *remedy, const char *format, ...)
 		say(stdout, "%-8sto mend: %s", "", remedy);
 }
 
+static void examine_loader_list(const char *preload)
+{
+	char *right = preload_for_any_class(preload), *line = NULL, *rest = NULL;
+	char *remedy = formatted("write %s there", right);
+	FILE *list = fopen(LOADER_LIST, "re");
+	bool is_named = false;
+
+	for (size_t size; list && getline(&line, &size, list) > 0;) {
+		line[strcspn(line, "#")] = '\0';
+		for (char *name = line; (name = strtok_r(name, " \t\n:", &rest)); name = NULL) {
+			if (!strstr(name, "librspreload"))
+				continue;
+			is_named = true;
+			const char *fault = !process_has_preload(getpid())
+						    ? "cannot be loaded, so every program complains"
+					    : !strstr(name, "$LIB")
+						    ? "makes 32-bit programs complain"
+						    : NULL;
+			finding(fault ? VERDICT_PROBLEM : VERDICT_OK, remedy,
+				"preload: in " LOADER_LIST ", %s %s", name,
+				fault ? fault : "serves every program");
+		}
+	}
+	if (!is_named)
+		finding(VERDICT_OK, NULL, "preload: not in " LOADER_LIST ", whose line would be %s",
+			right);
+	if (list)
+		fclose(list);
+	free(line);
+	free(remedy);
+	free(right);
+}
+
 static void examine_preload(void)
 {
 	char *preload = find_preload();
 
-	if (preload)
+	if (preload) {
 		finding(VERDICT_OK, NULL, "preload: %s", preload);
-	else
+		examine_loader_list(preload);
+	} else {
 		finding(VERDICT_PROBLEM, "install rspreload again",
 			"preload: not found beside this command");
+	}
 	free(preload);
+	if (host_is_off())
+		finding(VERDICT_NOTE, "run `rspreload on --host`", "host: it is turned off");
 }
 
 static void report_problem(struct rules_reader *reader, const struct rule_problem *problem)
@@ -138,8 +176,14 @@ static bool examine_rules(const struct process *process)
 	if (!reader.errors && (rules_use(rules, RULE_AUTO) || rules_use(rules, RULE_DIRECT)))
 		finding(VERDICT_OK, NULL, "rules: %zu from %s", rules->count, rules->source);
 	else if (!reader.errors)
-		finding(VERDICT_PROBLEM, "add a rule such as `auto any *:6379`",
+		finding(rules->count ? VERDICT_NOTE : VERDICT_PROBLEM,
+			"add a rule such as `auto any *:6379`",
 			"rules: none from %s takes a connection off TCP", rules->source);
+	char *closed = process ? NULL : closed_to_others(rules);
+	if (closed)
+		finding(setting(CONFIG_VARIABLE, "")[0] ? VERDICT_NOTE : VERDICT_PROBLEM,
+			OPEN_TO_OTHERS, "rules: %s, so their programs stay on TCP", closed);
+	free(closed);
 	for (size_t i = 0; i < rules->count; i++) {
 		const struct rule *rule = &rules->list[i];
 
@@ -162,13 +206,9 @@ static bool examine_rules(const struct process *process)
 
 static void examine_locked_memory(pid_t pid, bool has_devices)
 {
-	static const char label[] = "Max locked memory";
-	char *line = process_line(pid, "limits", label), *end;
+	unsigned long long limit = process_limit(pid, "Max locked memory", false);
 
-	if (!line)
-		return;
-	unsigned long long limit = strtoull(line + strlen(label), &end, 10);
-	if (end == line + strlen(label))
+	if (limit == UINT64_MAX)
 		finding(VERDICT_OK, NULL, "locked memory: unlimited");
 	else if (limit >= AMPLE_LOCKED_MEMORY || !has_devices)
 		finding(VERDICT_OK, NULL, "locked memory: %llu KiB; only verbs needs any",
@@ -178,7 +218,6 @@ static void examine_locked_memory(pid_t pid, bool has_devices)
 			"set LimitMEMLOCK=infinity in the unit, or memlock in "
 			"/etc/security/limits.conf",
 			"locked memory: %llu KiB; connections past that stay on TCP", limit >> 10);
-	free(line);
 }
 
 static int doctor(int argc, char **argv)

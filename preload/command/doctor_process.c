@@ -6,7 +6,8 @@
 
 #include "command/command.h"
 #include "command/doctor.h"
-#include "command/process.h"
+#include "command/process_list.h"
+#include "command/program.h"
 
 #define DROP_IN "add the systemd drop-in, " DROP_IN_PATH
 
@@ -55,18 +56,53 @@ static void examine_sandbox(const struct process *process, bool has_devices)
 		finding(VERDICT_OK, NULL, "sandbox: none found");
 }
 
+static void examine_loading(const struct process *process)
+{
+	pid_t pid = process->pid;
+	char *program = formatted("/proc/%d/exe", pid);
+	const char *obstacle = process->has_ledger ? NULL : program_obstacle(program);
+
+	/* /etc/ld.so.preload does reach a set-uid program. */
+	if (obstacle && (!process->library || !strstr(obstacle, "LD_PRELOAD")))
+		finding(VERDICT_PROBLEM, NULL, "process: %d cannot use the preload: it %s", pid,
+			obstacle);
+	else if (!process->library)
+		finding(VERDICT_PROBLEM, "start it with `rspreload run`",
+			"process: %d has not loaded the preload", pid);
+	else if (!process->has_ledger && !process_file_has(pid, "maps", MAIN_LIBRARY))
+		finding(VERDICT_PROBLEM, "see \"A program is not listed\" in the manual",
+			"process: %d has not loaded " MAIN_LIBRARY ": a sanitizer, another libc or "
+			"a seccomp filter keeps it out, or it runs release 0.1.0",
+			pid);
+	else
+		finding(VERDICT_OK, NULL, "process: %d has loaded the preload", pid);
+	free(program);
+	if (process->library && process_limit(pid, "Max file locks", true) != UINT64_MAX)
+		finding(VERDICT_NOTE, "restart it without LimitLOCKS=",
+			"process: it cannot be turned off, since its limit on file locks is fixed");
+}
+
+static void examine_children(const struct process *process)
+{
+	struct process_list all = process_list_read();
+
+	for (size_t i = 0; process->library && i < all.count; i++) {
+		pid_t child = all.items[i].pid;
+
+		if (all.items[i].parent == process->pid && process_file_has(child, "maps", "/") &&
+		    !process_has_preload(child))
+			finding(VERDICT_PROBLEM, "keep LD_PRELOAD in its environment",
+				"process: its child %d has not loaded the preload", child);
+	}
+	free(all.items);
+}
+
 void examine_process(const struct process *process, bool has_devices)
 {
 	const struct ledger_totals *totals = &process->ledger.totals;
-	pid_t pid = process->pid;
 
-	if (process->library)
-		finding(VERDICT_OK, NULL, "process: %d has loaded the preload", pid);
-	else
-		finding(VERDICT_PROBLEM,
-			"start it with `rspreload run`, which also says if it is static, set-uid "
-			"or Go",
-			"process: %d has not loaded the preload", pid);
+	examine_loading(process);
+	examine_children(process);
 	if (process_library_is_old(process))
 		finding(VERDICT_NOTE, "restart it", "process: it still runs an old library: %s%s",
 			process->library, process->library_is_replaced ? " has been replaced" : "");

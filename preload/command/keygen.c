@@ -10,8 +10,7 @@
 
 #define USUAL_KEY SETTINGS_DIR "/key"
 
-/* Open to all, whatever the umask, because every program looks for its rules here. */
-static void make_settings_dir(void)
+void make_settings_dir(void)
 {
 	char path[] = USUAL_KEY;
 	mode_t mask = umask(S_IWGRP | S_IWOTH);

@@ -83,6 +83,18 @@ static const struct target *master_of(const struct campaign *campaign, const str
 		       : NULL;
 }
 
+static void warn_if_file_is_gone(const struct process *process)
+{
+	struct rules_reader reader = {.report = ignore_problem};
+	struct rules *old = process_rules_shown(process, &reader);
+
+	if (old && strcmp(old->source, BUILT_IN_SOURCE) != 0)
+		complain("warning: %s is gone, so process %d (%s) now has the built-in rule, "
+			 "`" DEFAULT_RULE "`, for every port",
+			 old->source, process->pid, process->name);
+	rules_free(old);
+}
+
 static bool read_rules_for(struct campaign *campaign, struct target *target,
 			   const struct process *process)
 {
@@ -104,9 +116,12 @@ static bool read_rules_for(struct campaign *campaign, struct target *target,
 	target->has_bad_rules = reader.errors;
 	if (!target->rules)
 		fail(campaign, target, -errno);
-	else if (target->is_named && strcmp(target->rules->source, RULES_VARIABLE) == 0)
-		printf("process %d has its rules in " RULES_VARIABLE ", so only keys can change\n",
-		       process->pid);
+	else if (strcmp(target->rules->source, RULES_VARIABLE) == 0)
+		say(stdout,
+		    "process %d (%s) has its rules in " RULES_VARIABLE ", so only keys can change",
+		    process->pid, process->name);
+	else if (strcmp(target->rules->source, BUILT_IN_SOURCE) == 0)
+		warn_if_file_is_gone(process);
 	if (reader.errors) {
 		complain("process %d keeps its old rules", process->pid);
 		campaign->failed = true;
@@ -363,16 +378,49 @@ static void await_answer(const struct target *target, uint64_t deadline)
 		close(ledger);
 }
 
+/* The file is on the disk before anybody is told that the host is off. */
+static bool set_host_switch(bool off)
+{
+	if (off)
+		make_settings_dir();
+	int error = off ? mknod(HOST_SWITCH, S_IFREG | S_IRUSR | S_IWUSR, 0) : unlink(HOST_SWITCH);
+	if (error && errno != (off ? EEXIST : ENOENT)) {
+		complain("cannot %s " HOST_SWITCH ": %s%s", off ? "make" : "remove",
+			 strerror(errno), geteuid() ? "; run this as root" : "");
+		return false;
+	}
+	int folder = open(SETTINGS_DIR, O_RDONLY | O_CLOEXEC);
+	if (folder >= 0) {
+		fsync(folder);
+		close(folder);
+	}
+	return true;
+}
+
 static int order(enum verb verb, int argc, char **argv)
 {
-	static const struct option options[] = {{"all", no_argument, NULL, 'a'}, {0}};
+	const struct option options[] = {
+		{"all", no_argument, NULL, 'a'},
+		{verb == VERB_RELOAD ? NULL : "host", no_argument, NULL, 'H'},
+		{0}};
 	static const char *const outcomes[] = {"turned off", "turned on", "reloaded"};
 	struct campaign campaign = {.verb = verb};
-	bool all = false;
+	bool all = false, host = false;
 
-	while (next_option(argc, argv, options, false) != -1)
-		all = true;
+	for (int option; (option = next_option(argc, argv, options, false)) != -1; all = true)
+		host |= option == 'H';
 	expect_operands(argc, argv, all ? 0 : 1, all ? 0 : INT_MAX);
+	if (host && !set_host_switch(verb == VERB_OFF))
+		return EXIT_FAILURE;
+	if (verb == VERB_ON && host_is_off()) {
+		complain("the whole host is turned off; run `rspreload on --host`");
+		return EXIT_FAILURE;
+	}
+	char *closed = host && verb == VERB_OFF ? closed_to_others(NULL) : NULL;
+	if (closed)
+		complain("%s, so their later programs will not see the switch", closed);
+	campaign.failed = closed;
+	free(closed);
 	IGNORE_RESULT(getrandom(&campaign.stamp, sizeof(campaign.stamp), 0));
 	campaign.stamp = (campaign.stamp & ORDERS_STAMP_MASK) | 1;
 	if (!all)
@@ -398,6 +446,9 @@ static int order(enum verb verb, int argc, char **argv)
 	if (campaign.obeyed || !campaign.failed)
 		printf("%zu process%s %s\n", campaign.obeyed, campaign.obeyed == 1 ? "" : "es",
 		       outcomes[verb]);
+	if (host)
+		puts(verb == VERB_OFF ? "The host is off, and stays so until `rspreload on --host`."
+				      : "The host is on.");
 	return campaign.failed ? EXIT_FAILURE : EXIT_SUCCESS;
 }
 
@@ -420,15 +471,18 @@ static int reload(int argc, char **argv)
 #define WHOM                                                                                       \
 	"It covers each process's descendants, present and future. Only a process's own user\n"    \
 	"and root may do it.\n"                                                                    \
-	"  --all  every process under the preload that the caller may see\n"
+	"  --all   every process under the preload that the caller may see\n"
+#define HOST "  --host  those, and every later one, across reboots and whatever its rules\n"
 
 const struct command off_command = {
-	"off", ARGUMENTS, "Move a running process's connections to TCP, and keep them there",
+	"off", ARGUMENTS " | --host",
+	"Move a running process's connections to TCP, and keep them there",
 	"No byte is lost. Open connections of a direct rule have no TCP to move to, and "
-	"stay.\n" WHOM,
+	"stay.\n" WHOM HOST,
 	off};
 
-const struct command on_command = {"on", ARGUMENTS, "Let them have lanes again", WHOM, on};
+const struct command on_command = {"on", ARGUMENTS " | --host", "Let them have lanes again",
+				   WHOM HOST, on};
 
 const struct command reload_command = {"reload", ARGUMENTS,
 				       "Read a running process's rules and keys again",

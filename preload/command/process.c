@@ -175,14 +175,15 @@ static void read_library(struct process *process)
 	free(line);
 }
 
-static struct standing_order read_order(pid_t pid)
+uint64_t process_limit(pid_t pid, const char *label, bool is_hard)
 {
-	static const char label[] = "Max file locks";
-	char *line = process_line(pid, "limits", label);
-	uint64_t limit = line ? strtoull(line + strlen(label), NULL, 10) : 0;
+	char *line = process_line(pid, "limits", label), values[2][sizeof("18446744073709551615")];
+	bool is_number = line &&
+			 sscanf(line + strlen(label), "%20s %20s", values[0], values[1]) == 2 &&
+			 isdigit((unsigned char)values[is_hard][0]);
 
 	free(line);
-	return order_from_limit(limit);
+	return is_number ? strtoull(values[is_hard], NULL, 10) : UINT64_MAX;
 }
 
 /* New rules that it has not yet taken will be in force at its next call. */
@@ -211,7 +212,7 @@ int process_read(struct process *process, pid_t pid)
 		return ledger;
 	read_name(process);
 	read_library(process);
-	process->order = read_order(pid);
+	process->order = order_from_limit(process_limit(pid, "Max file locks", false));
 	if (ledger < 0)
 		return 0;
 	process->has_ledger = ledger_view_read(&process->ledger, ledger) == 0;

@@ -48,6 +48,9 @@ char *process_line(pid_t pid, const char *name, const char *text);
 /* Reads the numbers on a line of /proc/PID/status. Returns how many, or -1. */
 int process_ids(pid_t pid, const char *label, unsigned *ids, int most);
 
+/* A line of /proc/PID/limits. UINT64_MAX if unlimited. */
+uint64_t process_limit(pid_t pid, const char *label, bool is_hard);
+
 /* The target of /proc/PID/NAME, from malloc(); or NULL. */
 char *process_link(pid_t pid, const char *name);
 

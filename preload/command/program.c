@@ -58,6 +58,11 @@ char *find_preload(void)
 	return found;
 }
 
+char *preload_for_any_class(const char *preload)
+{
+	return formatted("%.*s$LIB/" PRELOAD_FILE, (int)(basename(preload) - preload), preload);
+}
+
 static bool is_program(const char *path)
 {
 	struct stat file;
@@ -116,7 +121,7 @@ static const char *elf_obstacle(int fd)
 	if (!read_at(fd, &elf, sizeof(elf), 0) || memcmp(elf.e_ident, ELFMAG, SELFMAG) != 0)
 		return NULL;
 	if (elf.e_ident[EI_CLASS] != ELFCLASS64)
-		return "is a 32-bit program";
+		return OTHER_CLASS;
 	if (has_go_section(fd, &elf))
 		return "is a Go program, which makes its system calls without libc";
 	for (size_t i = 0; i < elf.e_phnum; i++)

@@ -81,7 +81,9 @@ static struct rules *rules_of(const struct process *process, size_t *count, bool
 
 static bool is_off(const struct process *process)
 {
-	return process->order.off && process_takes_orders(process);
+	/* Before its first socket, a process has not yet looked at the host's switch. */
+	return process->has_ledger ? process->order.off && process_takes_orders(process)
+				   : process->order.off || host_is_off();
 }
 
 static void print_process(const struct process *process, bool with_rules)
@@ -89,9 +91,7 @@ static void print_process(const struct process *process, bool with_rules)
 	size_t count;
 	bool are_bad;
 	struct rules *rules = rules_of(process, &count, &are_bad);
-	char *summary = !rules	  ? formatted(process->has_ledger || !process_takes_orders(process)
-						      ? "not shown"
-						      : "not yet in use")
+	char *summary = !rules	  ? formatted(process->has_ledger ? "not shown" : "not yet in use")
 			: are_bad ? formatted("none: %s has an error", rules->source)
 				  : formatted("%zu from %s", count, rules->source);
 
@@ -122,6 +122,8 @@ void report_table(const struct survey *survey)
 		printf("\n%-7s %-15s STATE LIBRARY RULES\n", "PID", "PROGRAM");
 	for (size_t i = 0; i < count; i++)
 		print_process(&processes[i], survey->is_detailed);
+	if (host_is_off())
+		puts("\nThe whole host is turned off, until `rspreload on --host`.");
 }
 
 /* For printable ASCII, JSON and Prometheus quote alike. What is not UTF-8 is replaced. */
@@ -234,7 +236,9 @@ void report_json(const struct survey *survey)
 		fputs(i ? "," : "", stdout);
 		print_json_process(&processes[i]);
 	}
-	printf("],\"unseen_processes\":%zu}\n", survey->unseen);
+	printf("],\"unseen_processes\":%zu", survey->unseen);
+	print_flag("host_off", host_is_off());
+	puts("}");
 }
 
 static void print_sample(const char *metric, const struct process *process, const char *label,
@@ -328,4 +332,6 @@ void report_prometheus(const struct survey *survey)
 		    process_library_is_old);
 	print_heading("unseen_processes", "gauge", "Processes that the caller may not look into.");
 	printf("rspreload_unseen_processes %zu\n", survey->unseen);
+	print_heading("host_off", "gauge", "Whether the whole host is turned off.");
+	printf("rspreload_host_off %d\n", host_is_off());
 }

@@ -100,12 +100,18 @@ static bool lists_library(const char *list, const char *library)
 }
 
 /* Ours goes last: sanitizers and allocators expect to be first. */
-static bool use_preload(void)
+static bool use_preload(bool is_other_class)
 {
 	const char *others = setting("LD_PRELOAD", "");
 	char *preload = find_preload();
 	bool usable = preload && !strpbrk(preload, " :");
 
+	if (usable && is_other_class) {
+		char *plain = preload;
+
+		preload = preload_for_any_class(plain);
+		free(plain);
+	}
 	if (!preload) {
 		complain("cannot find librspreload.so beside this command; install it again");
 	} else if (!usable) {
@@ -216,12 +222,12 @@ static int run(int argc, char **argv)
 	}
 	expect_operands(argc, argv, 1, INT_MAX);
 	char **command = argv + optind;
-	bool ready = (!(texts || path) || use_rules(texts, path, command[0])) && use_preload();
+	const char *obstacle = program_obstacle(command[0]);
+	bool ready = (!(texts || path) || use_rules(texts, path, command[0])) &&
+		     use_preload(obstacle && strcmp(obstacle, OTHER_CLASS) == 0);
 	free(texts);
 	if (!ready)
 		return EXIT_NOT_STARTED;
-
-	const char *obstacle = program_obstacle(command[0]);
 	if (obstacle)
 		complain("warning: %s %s, so it cannot be accelerated", command[0], obstacle);
 	return summarises ? supervise(command) : become(command);

@@ -28,9 +28,6 @@
 	X(struct nl_msg *, nlmsg_alloc_simple, (int a, int b), (a, b))
 
 #define FOLLOWERS(X) \
-	X(int, _ibv_query_gid_ex, \
-	  (struct ibv_context *a, uint32_t b, uint32_t c, struct ibv_gid_entry *d, uint32_t e, size_t f), \
-	  (a, b, c, d, e, f)) \
 	X(void, ibv_ack_async_event, (struct ibv_async_event *a), (a)) \
 	X(void, ibv_ack_cq_events, (struct ibv_cq *a, unsigned b), (a, b)) \
 	X(struct ibv_pd *, ibv_alloc_pd, (struct ibv_context *a), (a)) \
@@ -64,13 +61,10 @@
 	  (struct ibv_comp_channel *a, struct ibv_cq **b, void **c), \
 	  (a, b, c)) \
 	X(__be64, ibv_get_device_guid, (struct ibv_device *a), (a)) \
-	X(int, ibv_get_device_index, (struct ibv_device *a), (a)) \
 	X(const char *, ibv_get_device_name, (struct ibv_device *a), (a)) \
-	X(enum ibv_fork_status, ibv_is_fork_initialized, (void), ()) \
 	X(int, ibv_modify_qp, (struct ibv_qp *a, struct ibv_qp_attr *b, int c), (a, b, c)) \
 	X(struct ibv_context *, ibv_open_device, (struct ibv_device *a), (a)) \
 	X(int, ibv_query_device, (struct ibv_context *a, struct ibv_device_attr *b), (a, b)) \
-	X(int, ibv_query_ece, (struct ibv_qp *a, struct ibv_ece *b), (a, b)) \
 	X(int, ibv_query_gid, \
 	  (struct ibv_context *a, uint8_t b, int c, union ibv_gid *d), \
 	  (a, b, c, d)) \
@@ -84,10 +78,6 @@
 	X(struct ibv_mr *, ibv_reg_mr, \
 	  (struct ibv_pd *a, void *b, size_t c, int d), \
 	  (a, b, c, d)) \
-	X(struct ibv_mr *, ibv_reg_mr_iova2, \
-	  (struct ibv_pd *a, void *b, size_t c, uint64_t d, unsigned e), \
-	  (a, b, c, d, e)) \
-	X(int, ibv_set_ece, (struct ibv_qp *a, struct ibv_ece *b), (a, b)) \
 	X(const char *, ibv_port_state_str, (enum ibv_port_state a), (a)) \
 	X(const char *, ibv_wc_status_str, (enum ibv_wc_status a), (a)) \
 	X(uint64_t, nla_get_u64, (const struct nlattr *a), (a)) \
@@ -99,15 +89,29 @@
 	X(int, nlmsg_parse, \
 	  (struct nlmsghdr *a, int b, struct nlattr **c, int d, const struct nla_policy *e), \
 	  (a, b, c, d, e))
+
+/* These came with rdma-core 28 to 35. The last column stands in for one that is missing. */
+#define OPTIONALS(X) \
+	X(int, _ibv_query_gid_ex, \
+	  (struct ibv_context *a, uint32_t b, uint32_t c, struct ibv_gid_entry *d, uint32_t e, size_t f), \
+	  (a, b, c, d, e, f), EOPNOTSUPP) \
+	X(int, ibv_get_device_index, (struct ibv_device *a), (a), -1) \
+	X(enum ibv_fork_status, ibv_is_fork_initialized, (void), (), IBV_FORK_DISABLED) \
+	X(int, ibv_query_ece, (struct ibv_qp *a, struct ibv_ece *b), (a, b), EOPNOTSUPP) \
+	X(int, ibv_set_ece, (struct ibv_qp *a, struct ibv_ece *b), (a, b), EOPNOTSUPP) \
+	X(struct ibv_mr *, ibv_reg_mr_iova2, \
+	  (struct ibv_pd *a, void *b, size_t c, uint64_t d, unsigned e), \
+	  (a, b, c, d, e), ibv_reg_mr(a, b, c, (int)e))
 /* clang-format on */
 
 /* NOLINTBEGIN(bugprone-macro-parentheses,readability-inconsistent-declaration-parameter-name) */
 
 /* Two threads that load at once store the same values. */
 static struct {
-#define MEMBER(type, name, parameters, arguments) __typeof__(name) *_Atomic name;
+#define MEMBER(type, name, ...) __typeof__(name) *_Atomic name;
 	LOADERS(MEMBER)
 	FOLLOWERS(MEMBER)
+	OPTIONALS(MEMBER)
 } real;
 static _Atomic bool loaded, verbs_is_programs;
 
@@ -145,6 +149,9 @@ static bool load(void)
 	LOADERS(FIND)
 	FOLLOWERS(FIND)
 	if (found) {
+#define TRY(type, name, ...) real.name = (__typeof__(name) *)dlsym(verbs, #name);
+		OPTIONALS(TRY)
+		dlerror();
 		quiet_verbs();
 		loaded = true;
 		return true;
@@ -169,7 +176,14 @@ static bool load(void)
 		return atomic_load(&real.name) arguments;                                          \
 	}
 
+#define OPTIONAL(type, name, parameters, arguments, otherwise)                                     \
+	type name parameters                                                                       \
+	{                                                                                          \
+		return real.name ? atomic_load(&real.name) arguments : otherwise;                  \
+	}
+
 LOADERS(LOADER)
+OPTIONALS(OPTIONAL)
 FOLLOWERS(FOLLOWER)
 
 /* NOLINTEND(bugprone-macro-parentheses,readability-inconsistent-declaration-parameter-name) */

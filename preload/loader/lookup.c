@@ -100,14 +100,23 @@ void *loader_find_in(const struct link_map *object, const char *name)
 
 /* NOLINTEND(performance-no-int-to-ptr) */
 
+static bool is_ours(const struct link_map *object)
+{
+	struct tables tables = tables_of(object);
+
+	return object->l_ld == _DYNAMIC ||
+	       (tables.soname && loader_names_equal(tables.strings + tables.soname, LOADER_NAME));
+}
+
 void *loader_find_after(const struct link_map *object, const char *name)
 {
-	void *function = NULL;
+	while (object && (object = object->l_next)) {
+		void *function = loader_find_in(object, name);
 
-	while (!function && object && (object = object->l_next))
-		if (object->l_ld != _DYNAMIC)
-			function = loader_find_in(object, name);
-	return function;
+		if (function && !is_ours(object))
+			return function;
+	}
+	return NULL;
 }
 
 static const struct link_map *first_object(void)
@@ -136,13 +145,8 @@ const struct link_map *loader_first_of_ours(void)
 
 	if (object)
 		return object;
-	for (object = first_object(); object && object->l_ld != _DYNAMIC; object = object->l_next) {
-		struct tables tables = tables_of(object);
-
-		if (tables.soname &&
-		    loader_names_equal(tables.strings + tables.soname, LOADER_NAME))
-			break;
-	}
+	for (object = first_object(); object && !is_ours(object);)
+		object = object->l_next;
 	__atomic_store_n(&known, object, __ATOMIC_RELAXED);
 	return object;
 }

@@ -19,7 +19,7 @@ const struct link_map *loader_self(void);
 /* The default version of a function in one object, or NULL. */
 void *loader_find_in(const struct link_map *object, const char *name);
 
-/* The same in the objects that were loaded after `object`, but for our own. */
+/* The same in the objects that were loaded after `object`, but for copies of ours. */
 void *loader_find_after(const struct link_map *object, const char *name);
 
 bool loader_names_equal(const char *a, const char *b);

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
@@ -42,6 +43,27 @@ def environment(**more: str) -> dict[str, str]:
     if runtime := os.environ.get("TEST_SANITIZER_RUNTIME"):
         env |= preload_env() | {"LD_PRELOAD": runtime}
     return env | more
+
+
+class Actor(subprocess.Popen[str]):
+    """A running actor.py. Calling it gives an expression's value there."""
+
+    def __init__(self, env: dict[str, str], folder: Path | None = None) -> None:
+        command = [sys.executable, "-S", str(Path(__file__).with_name("actor.py"))]
+        pipe = subprocess.PIPE
+        super().__init__(
+            command, env=env, cwd=folder, stdin=pipe, stdout=pipe, text=True, start_new_session=True
+        )
+        self("0")
+
+    def __call__(self, expression: str) -> Any:
+        assert self.stdout
+        print(expression, file=self.stdin, flush=True)
+        return json.loads(self.stdout.readline())
+
+    def end(self) -> None:
+        os.killpg(self.pid, signal.SIGKILL)
+        self.communicate()
 
 
 class CommandTest(unittest.TestCase):

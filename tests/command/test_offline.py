@@ -1,5 +1,6 @@
 """The subcommands that need no running program."""
 
+import re
 import subprocess
 import unittest
 from pathlib import Path
@@ -41,6 +42,7 @@ class Usage(CommandTest):
             "status --json --prometheus": "neither",
             "off": "an argument is missing",
             "on --all 1": "unexpected argument '1'",
+            "reload --host": "unknown option --host",
             "reload redis": "not a process id",
             "check a b": "unexpected argument 'b'",
             "explain x any 1.2.3.4:1": "listen or connect",
@@ -98,7 +100,30 @@ class Check(CommandTest):
             errors = self.rspreload("check", RSPRELOAD_RULES=rules)[1]
             self.assertEqual("can never match" in errors, never, rules)
 
-    def test_slips_are_named(self):
+    def test_a_tcp_rule_that_is_dead_in_part(self):
+        for rules, is_named in {
+            "auto any 10.0.0.0/8:*; tcp any *:22": True,
+            "auto listen *:*; tcp any *:22": True,
+            "auto any *:6379; tcp any 10.0.0.5:*": True,
+            "auto any *:1-30 program=ssh*; tcp any *:22,40 program=sshd": True,
+            "auto any *:6379; tcp any *:*": False,
+            "auto any *:6379; tcp any *:22": False,
+            "auto any *:* program=psql; tcp any *:22 program=ssh": False,
+        }.items():
+            errors = self.rspreload("check", RSPRELOAD_RULES=rules)[1]
+            self.assertEqual("moves some of what" in errors, is_named, rules)
+
+    def test_doctor_takes_tcp_for_everything_as_meant(self):
+        report = self.rspreload("doctor", RSPRELOAD_RULES="tcp any *:*")[0]
+        self.assertIn("note    rules: none", report)
+
+    def test_ten_thousand_rules_for_programs(self):
+        names = [f"service-{number}-*" for number in range(9999)] + ["service-7-b"]
+        self.write("r", "".join(f"tcp any *:* program={name}\n" for name in names))
+        [warning] = re.findall("r:.*", self.rspreload("check", "r")[1])
+        self.assertRegex(warning, "r:10000: .*never match: line 8 ")
+
+    def test_mistakes_are_named(self):
         for rule, warning in {
             "*:1 program=a,b; tcp any *:1 program=b": "can never match",
             "10.0.0.1:1 peer=fd00::1": "can never match",

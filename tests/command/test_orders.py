@@ -11,7 +11,7 @@ import time
 import unittest
 from pathlib import Path
 
-from command.harness import RSPRELOAD, CommandTest, environment
+from command.harness import RSPRELOAD, Actor, CommandTest, environment
 from support import preload_env, wait_until
 
 TRANSPORT = os.environ["TEST_TRANSPORT"]
@@ -37,16 +37,6 @@ def knocks(pid):
     raise AssertionError("no ledger")
 
 
-class Actor(subprocess.Popen):
-    def __call__(self, expression):
-        print(expression, file=self.stdin, flush=True)
-        return json.loads(self.stdout.readline())
-
-    def end(self):
-        os.killpg(self.pid, signal.SIGKILL)
-        self.communicate()
-
-
 class Orders(CommandTest):
     def setUp(self):
         super().setUp()
@@ -55,17 +45,9 @@ class Orders(CommandTest):
         self.write("client.conf", AUTO)
 
     def actor(self, rules):
-        actor = Actor(
-            [sys.executable, "-S", Path(__file__).with_name("actor.py")],
-            env=environment(**preload_env(RSPRELOAD_CONFIG=f"{self.folder}/{rules}")),
-            cwd=self.folder,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            start_new_session=True,
-        )
+        env = preload_env(RSPRELOAD_CONFIG=f"{self.folder}/{rules}")
+        actor = Actor(environment(**env), self.folder)
         self.addCleanup(actor.end)
-        actor("0")
         return actor
 
     def start_both(self, serving="serve()"):

@@ -3,6 +3,7 @@
 import os
 import signal
 import subprocess
+import sys
 import unittest
 
 from command.harness import CommandTest, environment
@@ -50,7 +51,10 @@ class Run(CommandTest):
 
     def test_the_preload_refuses_bad_rules_in_one_line(self):
         rules = self.write("r", "auto any *:1\nauto any *:0\nworse\n")
-        output, errors = self.rspreload("run", "echo", "ran", RSPRELOAD_CONFIG=rules)
+        program = [sys.executable, "-Sc", "import socket; socket.socket(); print('ran')"]
+        output, errors = self.rspreload(
+            "run", "--", *program, RSPRELOAD_CONFIG=rules, RSPRELOAD_LOG="error"
+        )
         self.assertEqual(output, "ran\n")
         self.assertRegex(errors, rf"^rspreload\[\d+\]: {rules}:2: bad port '0'.*\n$")
 

@@ -126,7 +126,9 @@ class Status(CommandTest):
 
     def test_a_replaced_library_is_named(self):
         library = str(build_path("preload/librspreload.so"))
-        copy = shutil.copy(library, self.folder)
+        for part in build_path("preload").glob("librspreload*.so"):
+            shutil.copy(part, self.folder)
+        copy = f"{self.folder}/librspreload.so"
         env = preload_env()
         pid = str(
             self.start_redis(**env | {"LD_PRELOAD": env["LD_PRELOAD"].replace(library, copy)}).pid

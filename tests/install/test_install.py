@@ -126,6 +126,7 @@ class Install(unittest.TestCase):
         listed = {name[1:].removesuffix(".gz") for name in run(*rpm, "--list").split()}
         self.assertLessEqual(set(files_under(self.folder / "first")), listed)
         self.assertNotIn("librdmacm", run(*rpm, "--provides"))
+        self.assertIn("/etc/ld.so.preload", run(*rpm, "--scripts"))
 
     def test_a_plain_setup_needs_nothing_that_only_tests_do(self):
         hiding = self.folder / "pkg-config"
@@ -173,12 +174,20 @@ class Install(unittest.TestCase):
             dpkg = ["unshare", "--map-root-user", *dpkg]
 
         self.assertIn("/rsocket/librspreload.so", run(*dpkg, "--listfiles", "librdmacm1", env=env))
+        loader_list = root / "etc/ld.so.preload"
+        lines = "/lib/a.so /usr/lib/rspreload/rsocket/librspreload.so\n# b\n\n"
+        loader_list.write_text(lines + "/usr/lib/rspreload/rsocket/$LIB/librspreload.so\n")
+        dpkg.append("--force-script-chrootless")
         for package in self.packages:
             run(*dpkg, "--install", package, env=env)
+        self.assertEqual(loader_list.read_text().count("librspreload.so"), 2)
+        manual = root / "usr/share/doc/rspreload/manual"
+        self.assertIn("| `peer-silent` |", (manual / "troubleshooting.md").read_text())
         self.do_the_main_job(root / "usr/bin/rspreload")
         run(*dpkg, "--purge", "rspreload", env=env)
         left = [name for name in files_under(root) if not name.startswith("var/lib/dpkg/")]
-        self.assertEqual(left, ["etc/rdma/rsocket/rules.conf"])
+        self.assertEqual(left, ["etc/ld.so.preload", "etc/rdma/rsocket/rules.conf"])
+        self.assertEqual(loader_list.read_text(), "/lib/a.so \n# b\n\n")
         self.assertEqual(rules.read_text(), "tcp any *:22\n")
         self.assertEqual(list(root.rglob("*rspreload*")), [])
 

@@ -1,1 +1,14 @@
-# Tests of this area.
+# A sanitized build has no first stage.
+if has_loader
+  foreach name, arguments : {
+    'any-program': [files('test_any_program.py'), 'AnyProgram', 'Silence'],
+    'portable': [files('test_any_program.py'), 'OldGlibc'],
+    'host-switch': files('test_host_switch.py'),
+  }
+    test('loading-' + name, python,
+      args: arguments,
+      env: test_env,
+      suite: name == 'portable' ? ['host', 'long'] : 'host',
+      timeout: 300)
+  endforeach
+endif

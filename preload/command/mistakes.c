@@ -1,4 +1,4 @@
-#include "command/slips.h"
+#include "command/mistakes.h"
 
 #include <ctype.h>
 #include <string.h>
@@ -9,7 +9,7 @@
 #define HOST_PREFIX 128
 #define LAST_BYTE 15
 
-static bool overlaps(const struct network *a, const struct network *b)
+bool networks_overlap(const struct network *a, const struct network *b)
 {
 	return network_covers(a, b) || network_covers(b, a);
 }
@@ -18,7 +18,7 @@ static bool overlaps(const struct network *a, const struct network *b)
 static bool excludes_own_address(const struct rule *rule)
 {
 	for (size_t i = 0; i < rule->peer_count; i++)
-		if (rule->role == ROLE_CONNECT ? overlaps(&rule->peers[i], &rule->network)
+		if (rule->role == ROLE_CONNECT ? networks_overlap(&rule->peers[i], &rule->network)
 					       : rule->peers[i].families & rule->network.families)
 			return false;
 	return rule->peer_count;
@@ -91,7 +91,7 @@ static const char *idle_option(const struct rule *rule)
 	return NULL;
 }
 
-char *find_slip(const struct rule *rule, const char **hint)
+char *find_mistake(const struct rule *rule, const char **hint)
 {
 	if (excludes_own_address(rule)) {
 		*hint = "a peer has the address's family, and for connect it is the destination";
