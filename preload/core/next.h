@@ -2,6 +2,7 @@
 #pragma once
 
 #include <aio.h>
+#include <dlfcn.h>
 #include <execinfo.h>
 #include <fcntl.h>
 #include <grp.h>
@@ -58,7 +59,7 @@
 	X(syscall) X(system) X(sysv_signal) X(unshare) X(vdprintf) X(write) X(writev) X(epoll_wait) \
 	X(getpeername) X(getsockname) X(aio_read) X(aio_read64) X(aio_write) X(aio_write64) \
 	X(lio_listio) X(lio_listio64) X(clone) X(thrd_exit) X(wordexp) X(setrlimit) X(prlimit) \
-	X(pthread_cancel) X(pthread_sigmask) X(sigprocmask) X(signalfd) X(chroot) X(backtrace_symbols_fd)
+	X(pthread_cancel) X(pthread_sigmask) X(sigprocmask) X(signalfd) X(chroot) X(dlopen) X(backtrace_symbols_fd)
 #define UNDECLARED_FUNCTIONS(X) \
 	X(sigset) X(siginterrupt) X(_Fork) X(__vdprintf_chk) X(epoll_pwait2) X(pidfd_spawn) \
 	X(pidfd_spawnp)

@@ -94,7 +94,7 @@ static void bind_names(void)
 	linkage_redirect(changes, (size_t)(end - changes));
 }
 
-bool binding_prepare(void)
+APART bool binding_prepare(void)
 {
 	/* Other threads need not wait: it takes far less time than a connection to become busy. */
 	static _Atomic bool has_begun;
@@ -115,3 +115,25 @@ bool binding_prepare(void)
 	guard_leave();
 	return true;
 }
+
+/* A sanitizer wraps dlopen() itself, and its code could not end in a jump. */
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+#ifdef __clang__
+#define MAKES_TAIL_CALLS
+#define TAIL_CALL __attribute__((musttail))
+#else
+#define MAKES_TAIL_CALLS __attribute__((optimize("O2", "optimize-sibling-calls")))
+#define TAIL_CALL
+#endif
+
+/*
+ * A pointer that is taken from a handle cannot be changed later, so this cannot wait for a socket.
+ * libc finds the caller's search path by the return address, which must stay the program's.
+ */
+MAKES_TAIL_CALLS WRAPPER void *dlopen(const char *path, int flags)
+{
+	if (path && !process_is_released())
+		binding_prepare();
+	TAIL_CALL return NEXT(dlopen)(path, flags);
+}
+#endif

@@ -204,12 +204,8 @@ WRAPPER int setsockopt(int fd, int level, int name, const void *value, socklen_t
 
 APART static int getsockopt_ours(int fd, int level, int name, void *value, socklen_t *length)
 {
-	int result;
-
 	if (direct_is_rsocket(fd))
 		return rgetsockopt(fd, level, name, value, length);
-	if (witness_get_option(fd, level, name, value, length, &result))
-		return (int)with_errno(result);
 
 	/* This one reads from the socket. */
 	if (level == IPPROTO_TCP && name == TCP_ZEROCOPY_RECEIVE)
@@ -222,7 +218,7 @@ APART static int getsockopt_ours(int fd, int level, int name, void *value, sockl
 
 	if (hides)
 		stream_begin_option_call(stream, &call);
-	result = NEXT(getsockopt)(fd, level, name, value, length);
+	int result = NEXT(getsockopt)(fd, level, name, value, length);
 	if (hides)
 		stream_end_option_call(stream, &call);
 	if (!result && stream && OPTION(level, name) == OF_TCP(INFO))

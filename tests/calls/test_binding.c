@@ -14,8 +14,14 @@ static void *in_libc(const char *name)
 
 START_TEST(a_name_from_libcs_handle_uses_the_lane)
 {
-	expect(((write_fn *)in_libc("write"))(CLIENT, "hello", 5), 5);
+	/* Without a sanitizer, also one that is taken before the first socket. */
+	write_fn *early = getenv("TEST_SANITIZED") ? NULL : (write_fn *)in_libc("write");
+
+	pair_open(&pair);
+	uint64_t before = leg_bytes(SERVER);
+	expect((early ? early : (write_fn *)in_libc("write"))(CLIENT, "hello", 5), 5);
 	get(SERVER, "hello");
+	expect_lane_carried_all(SERVER, before);
 }
 END_TEST
 
@@ -23,10 +29,12 @@ END_TEST
 START_TEST(a_deeply_bound_plug_in_uses_the_lane)
 {
 	int flags = RTLD_DEEPBIND | (_i & 1 ? RTLD_LAZY : RTLD_NOW);
-	void *plug_in = _i & 2 ? dlopen(sibling_path("libplug_in.so"), flags) : NULL;
+	/* libc expands this for the caller of dlopen(), which must not seem to be the preload. */
+	const char *path = "$ORIGIN/libplug_in.so";
+	void *plug_in = _i & 2 ? dlopen(path, flags) : NULL;
 
 	pair_open(&pair);
-	plug_in = plug_in ? plug_in : dlopen(sibling_path("libplug_in.so"), flags);
+	plug_in = plug_in ? plug_in : dlopen(path, flags);
 	expect_true(plug_in);
 
 	uint64_t before = leg_bytes(SERVER);
@@ -88,7 +96,7 @@ Suite *test_suite(void)
 {
 	Suite *suite = suite_create("binding");
 
-	ADD_CASE(suite, "handle", STAYING_ON_A_LANE, a_name_from_libcs_handle_uses_the_lane);
+	ADD_CASE(suite, "handle", WITH_NOTHING, a_name_from_libcs_handle_uses_the_lane);
 	tcase_add_loop_test(ADD_CASE(suite, "leaving", WITH_A_LANE,
 				     a_file_that_follows_such_a_close_gets_its_own_bytes,
 				     a_socket_taken_from_its_own_process_works),
