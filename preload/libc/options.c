@@ -169,7 +169,10 @@ APART static int setsockopt_ours(int fd, int level, int name, const void *value,
 		return rsetsockopt(fd, level, name, value, length);
 	witness_note_option(fd, level, name);
 	enum tcp_only_option option = why_it_needs_tcp(OPTION(level, name), value, length);
-	if (option)
+	/* These decide when the very next read returns. */
+	if (option == OPTION_NEGATIVE_TIMEOUT || option == OPTION_SO_RCVLOWAT)
+		pin_for_call(fd, option);
+	else if (option)
 		pin_for_option(fd, option);
 
 	struct endpoint *endpoint = treatment > KERNELS_ALONE ? lookup_begin(fd) : NULL;
