@@ -209,6 +209,5 @@ bool machine_needs_probes(const struct machine *machine)
 
 uint32_t machine_leg_interest(const struct machine *machine)
 {
-	return EPOLLRDHUP | (machine->rx >= RX_LANE ? EPOLLIN : 0) |
-	       (machine->tx == TX_RESEND ? EPOLLOUT : 0);
+	return EPOLLRDHUP | EPOLLOUT | (machine->rx >= RX_LANE ? EPOLLIN : 0);
 }

@@ -5,16 +5,12 @@
  *
  * - Forked processes keep a count in shared memory, from which each takes itself as it closes.
  * - One that is killed, or runs another program, leaves the count too high. /proc then decides.
- * - One that passes the socket on marks it, for good.
+ * - One that passes the socket on marks it, for good (passing.c).
  */
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
 
 #include "base/fork.h"
 #include "base/pool.h"
-#include "core/process.h"
 #include "stream/internal.h"
 #include "wait/descriptor.h"
 
@@ -22,9 +18,6 @@
 #define PAUSE_SHARE 4
 #define SHORTEST_PAUSE (2 * MILLISECOND)
 #define LONGEST_PAUSE (2 * SECOND)
-
-/* The mark is a value of TCP_SYNCNT, which every holder can read and a connection never uses. */
-#define PASSED_MARK 127
 
 /* This process's view of the counts that one fork made. Its references keep the mapping. */
 struct count_block {
@@ -81,15 +74,6 @@ void holders_let_go(struct stream *stream)
 	holders->count = NULL;
 }
 
-void holders_mark_passed(int fd)
-{
-	struct stat file;
-
-	if (!process_is_released() && fstat(fd, &file) == 0 && S_ISSOCK(file.st_mode) &&
-	    process_may_follow())
-		sys_set_int_option(fd, IPPROTO_TCP, TCP_SYNCNT, PASSED_MARK);
-}
-
 static bool are_counted_out(const struct stream *stream)
 {
 	const struct holders *holders = &stream->holders;
@@ -120,8 +104,7 @@ void holders_look(struct stream *stream)
 		return;
 	holders_forget(stream);
 	stream->leg.sent_is_stale = stream->leg.received_is_stale = true;
-	if (sys_get_int_option(stream->leg.fd, IPPROTO_TCP, TCP_SYNCNT) == PASSED_MARK)
-		fallback_for_good(stream, REASON_PASSED);
+	passing_check(stream);
 }
 
 /* Forking. */

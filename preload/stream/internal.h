@@ -123,6 +123,7 @@ struct stream {
 	struct evidence evidence;
 	struct freshness freshness;
 	struct holders holders;
+	int syn_count;	      /* the program's TCP_SYNCNT, during a lease */
 	unsigned fork_number; /* of the last fork that counted it */
 
 	/* A futex, on which callers wait for a lease or a lane job to end. */
@@ -214,8 +215,13 @@ void holders_look(struct stream *stream);
 void holders_let_go(struct stream *stream);
 void holders_forget(struct stream *stream);
 
-/* Before `fd`, whatever it is, is sent to another process. Needs no lock. */
-void holders_mark_passed(int fd);
+/* passing.c. Before another process uses `fd`, whatever it is. Needs no lock, and may wait. */
+void passing_announce(int fd);
+
+/* Goes back to TCP for good if some process has announced that. Returns TCP_SYNCNT. */
+int passing_check(struct stream *stream);
+void passing_begin_lease(struct stream *stream);
+void passing_end_lease(struct stream *stream);
 
 /* stand_in.c. Replaces the leg of an orphaned lease, which then ends. Takes the locks. */
 void stand_in_install(struct stream *stream);

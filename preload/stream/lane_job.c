@@ -264,6 +264,7 @@ static enum reason begin_lease(struct lane_job *self)
 		stream->endpoint.spin = stream->route->spin;
 	stream->lease = lease;
 	stream->stage = STAGE_LANE;
+	passing_begin_lease(stream);
 	schedule_note_lease(stream);
 	show_lease(stream, self->lane);
 
@@ -288,6 +289,7 @@ static void retire_lease(struct lane_job *self)
 
 	self->has_closed_lane = (machine->told | machine->news) & LANE_HEARD(LANE_NOTE_CLOSED);
 	stream->fallback.setback = reason;
+	passing_end_lease(stream);
 	fallback_show(stream);
 	if (!requests->closed)
 		log_info("descriptor %d is back on tcp: %s", stream->leg.fd, reason_name(reason));
@@ -494,6 +496,8 @@ static void run(struct job *job)
 		return;
 	}
 	closing_check_leg(stream);
+	if (stream_machine(stream))
+		passing_check(stream);
 	lane_job_advance(stream);
 	if (stream->lease && lease_has_stopped(stream->lease))
 		retire_lease(self);

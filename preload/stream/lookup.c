@@ -70,10 +70,10 @@ void pin_descriptor(int fd, enum reason reason)
 {
 	int saved_errno = errno;
 
-	if (reason == REASON_PASSED)
-		holders_mark_passed(fd);
-	errno = saved_errno;
 	pin(fd, reason, OPTION_NONE);
+	if (reason == REASON_PASSED)
+		passing_announce(fd);
+	errno = saved_errno;
 }
 
 void pin_for_option(int fd, enum tcp_only_option option)

@@ -6,6 +6,7 @@ preload_sources += files(
   'io_uring.c',
   'lane_job.c',
   'lookup.c',
+  'passing.c',
   'queue_hint.c',
   'reuse.c',
   'route.c',
