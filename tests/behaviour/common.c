@@ -106,24 +106,30 @@ void get(int fd, const char *text)
 		ck_abort_msg("read \"%s\", not \"%s\"", found, text);
 }
 
-/* Room comes back for a while, as the bytes move on to the receiver's buffer. */
-size_t fill(struct end *end)
+size_t send_until_refused(struct end *end)
 {
-	struct pollfd room = {.fd = end->fd, .events = POLLOUT};
 	uint64_t start = end->out.offset;
 	char piece[32 * KIB];
 	ssize_t size;
 
 	do {
-		do {
-			seeded_fill(end->out, piece, sizeof(piece));
-			size = send(end->fd, piece, sizeof(piece), MSG_DONTWAIT);
-			end->out.offset += size > 0 ? (size_t)size : 0;
-		} while (size > 0);
-		expect_error(size, EAGAIN);
-	} while (poll(&room, 1, 3 * MOMENT_MS) ||
-		 ((size = send(end->fd, piece, sizeof(piece), MSG_DONTWAIT)) > 0 &&
-		  (end->out.offset += (size_t)size)));
+		seeded_fill(end->out, piece, sizeof(piece));
+		size = send(end->fd, piece, sizeof(piece), MSG_DONTWAIT);
+		end->out.offset += size > 0 ? (size_t)size : 0;
+	} while (size > 0);
+	expect_error(size, EAGAIN);
+	return end->out.offset - start;
+}
+
+/* Room comes back for a while, as the bytes move on to the receiver's buffer. */
+size_t fill(struct end *end)
+{
+	struct pollfd room = {.fd = end->fd, .events = POLLOUT};
+	uint64_t start = end->out.offset;
+
+	do
+		send_until_refused(end);
+	while (poll(&room, 1, 3 * MOMENT_MS) || send_until_refused(end));
 	return end->out.offset - start;
 }
 

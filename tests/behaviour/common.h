@@ -69,7 +69,8 @@ void check_lane(const char *file, int line, bool was_on_lane);
 void put(int fd, const char *text);
 void get(int fd, const char *text);
 
-/* Writes the stream without blocking until there is no room, and returns how much. */
+/* Both write the stream without blocking, and return how much. fill() goes on while room comes. */
+size_t send_until_refused(struct end *end);
 size_t fill(struct end *end);
 
 /* Reads the stream to its end. Returns 0 for end of file, or the error that ended it. */

@@ -30,6 +30,6 @@ extern const struct mover through_libc;
 /* Returns an exit status, and explains a failure on standard error. */
 int errand_run(const struct errand *errand, const struct mover *mover);
 
-/* As an argument for the `heir` program. The text is static. */
+/* As an argument for the `holder` program. The text is static. */
 char *errand_to_text(const struct errand *errand);
 struct errand errand_from_text(const char *text);

@@ -7,10 +7,10 @@ other_programs = [
   executable('talker', 'talker.c', seeded_source,
     include_directories: test_includes,
     override_options: unsanitized),
-  executable('heir', 'heir.c', errand_sources,
+  executable('holder', 'holder.c', errand_sources,
     include_directories: test_includes,
     override_options: unsanitized),
-  executable('static_heir', 'heir.c', errand_sources,
+  executable('static_holder', 'holder.c', errand_sources,
     include_directories: test_includes,
     link_args: '-static',
     override_options: unsanitized + ['b_pie=false']),
@@ -151,7 +151,7 @@ foreach transport, suites : {'shm': ['host'], 'verbs': ['verbs', 'long']}
     timeout: 180)
 endforeach
 
-# Emulation is slow, so these two run only a sample of their tables on verbs unless asked.
+# Emulation is slow, so these two run only a sample of tholder tables on verbs unless asked.
 foreach subject : ['hand_back', 'mixes']
   test('behaviour-@0@-verbs-all'.format(subject.replace('_', '-')), programs[subject],
     env: common_env + lane_env['verbs'],
@@ -159,12 +159,6 @@ foreach subject : ['hand_back', 'mixes']
     suite: ['verbs', 'long'],
     timeout: 1200)
 endforeach
-
-# The lab's kernel keeps a Unix socket's buffer smaller than a lane.
-test('behaviour-hand-back-full-shm', programs['hand_back'],
-  env: common_env + lane_env['shm'] + {'CK_RUN_CASE': 'full'},
-  depends: librspreload,
-  suite: 'two-hosts')
 
 test('behaviour-liburing-files', programs['liburing'],
   env: common_env + lane_env['shm'] + {'RSPRELOAD_IO_URING': 'files'},

@@ -2,6 +2,8 @@
  * A connection takes as much unread data as TCP would. Each case first measures a twin that has the
  * same options and history and is kept on TCP, and then asks for most of what the twin took.
  */
+#include <sys/param.h>
+
 #include "common.h"
 
 /* How far TCP's buffers grow by themselves depends on timing, so no more than this is asked. */
@@ -93,15 +95,18 @@ static struct end open_with_history(struct peer *peer, bool is_twin)
 	return end;
 }
 
-static size_t what_tcp_takes(void)
+/* Once a writer has blocked, TCP wakes it only when a third of its buffer is free. */
+static size_t what_tcp_takes(end_action *writer)
 {
 	struct peer peer;
 	struct end twin = open_with_history(&peer, true);
-	size_t size = fill(&twin) / 4 * 3;
+	size_t at_once = send_until_refused(&twin), size = (at_once + fill(&twin)) / 4 * 3;
 
+	if (writer == end_send)
+		size = MIN(size, at_once / 8 * 7);
 	peer_finish(&peer);
 	end_close(&twin, 0);
-	return size < MOST_ASKED ? size : MOST_ASKED;
+	return MIN(size, MOST_ASKED);
 }
 
 static void send_without_blocking(struct end *end, size_t size)
@@ -133,7 +138,7 @@ START_TEST(both_write_before_either_reads)
 	struct peer peer;
 
 	setting = &settings[_i / COUNT(writers)];
-	size_t size = what_tcp_takes();
+	size_t size = what_tcp_takes(writer);
 	struct end end = open_with_history(&peer, false);
 	for (int round = 0; round < 2; round++) {
 		peer_begin(&peer, writer, size);
@@ -148,13 +153,14 @@ END_TEST
 
 START_TEST(a_stopped_reader_is_sent_as_much)
 {
+	end_action *writer = writers[_i % COUNT(writers)];
 	struct peer peer;
 
 	setting = &settings[_i / COUNT(writers)];
-	size_t size = what_tcp_takes();
+	size_t size = what_tcp_takes(writer);
 	struct end end = open_with_history(&peer, false);
 	peer_stop(&peer);
-	writers[_i % COUNT(writers)](&end, size);
+	writer(&end, size);
 	peer_continue(&peer);
 	peer_do(&peer, end_receive, size);
 	peer_reach_lane(&peer, &end);
@@ -167,7 +173,7 @@ START_TEST(one_thread_writes_at_both_ends)
 	end_action *writer = writers[_i];
 
 	setting = &settings[0];
-	size_t size = what_tcp_takes();
+	size_t size = what_tcp_takes(writer);
 	pair_open(&pair);
 	writer(&pair.client, size);
 	writer(&pair.server, size);

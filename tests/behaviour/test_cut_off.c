@@ -242,7 +242,7 @@ START_TEST(the_program_sees_its_own_options)
 		       0);
 		expect_options(get_option, values);
 	}
-	/* And so does an heir, which asks the kernel. */
+	/* And so does another holder, which asks the kernel. */
 	end_send(&end, KIB);
 	expect_true(fdopen(end.fd, "r"));
 	expect_options(sys_get_int_option, values);

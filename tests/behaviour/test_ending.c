@@ -1,11 +1,7 @@
 /* Shutting down, closing and exiting, and what the other end then sees. */
-#include <sys/wait.h>
-
 #include "common.h"
 
 #define UNREAD 30000
-/* A verbs lane starts small, and a stopped peer cannot let it grow. */
-#define FITS_ANY_LANE 2000
 
 static struct peer peer;
 static struct end end;
@@ -162,6 +158,7 @@ START_TEST(a_killed_peer_ends_a_blocked_read)
 	kill(peer.pid, SIGKILL);
 	end_receive(&end, UNREAD);
 	ssize_t size = read(end.fd, &byte, 1);
+	/* Forced: over verbs a killed writer may have lost bytes, so its reader gets a reset. */
 	if (size != 0 && verbs_expected())
 		expect_error(size, ECONNRESET);
 	else
@@ -204,20 +201,14 @@ START_TEST(one_end_leaves_as_the_other_closes)
 }
 END_TEST
 
-static void stop_peer(void)
-{
-	kill(peer.pid, SIGSTOP);
-	expect(waitpid(peer.pid, NULL, WUNTRACED), peer.pid);
-}
-
 START_TEST(a_stopped_peer_holds_up_no_close)
 {
 	open_peer();
-	stop_peer();
-	end_send(&end, FITS_ANY_LANE);
+	peer_stop(&peer);
+	end_send(&end, UNREAD);
 	end_close(&end, 0);
-	kill(peer.pid, SIGCONT);
-	peer_do(&peer, end_receive, FITS_ANY_LANE);
+	peer_continue(&peer);
+	peer_do(&peer, end_receive, UNREAD);
 	peer_do(&peer, end_expect, 0);
 }
 END_TEST
@@ -225,7 +216,7 @@ END_TEST
 static void resume_peer(void)
 {
 	usleep(10 * MOMENT_MS * 1000);
-	kill(peer.pid, SIGCONT);
+	peer_continue(&peer);
 }
 
 START_TEST(a_hand_back_sits_out_a_short_stop)
@@ -234,13 +225,13 @@ START_TEST(a_hand_back_sits_out_a_short_stop)
 
 	open_peer();
 	peer_do(&peer, end_send, UNREAD);
-	stop_peer();
-	end_send(&end, FITS_ANY_LANE);
+	peer_stop(&peer);
+	end_send(&end, UNREAD);
 	task_start(&task, resume_peer);
 	hand_back(&end, 0);
 	task_join(&task);
 	end_receive(&end, UNREAD);
-	peer_do(&peer, end_receive, FITS_ANY_LANE);
+	peer_do(&peer, end_receive, UNREAD);
 }
 END_TEST
 
@@ -259,7 +250,7 @@ START_TEST(a_writer_can_count_on_tcps_buffers)
 }
 END_TEST
 
-START_TEST(a_full_lane_is_handed_back_whole)
+START_TEST(full_buffers_are_handed_back_whole)
 {
 	size_t forth = fill(&pair.client), back = fill(&pair.server);
 
@@ -274,13 +265,13 @@ Suite *test_suite(void)
 {
 	Suite *suite = suite_create("ending");
 
-	ADD_CASE(suite, "shutdown", STAYING_ON_A_LANE, a_half_close_leaves_the_other_direction,
+	ADD_CASE(suite, "shutdown", WITH_A_LANE, a_half_close_leaves_the_other_direction,
 		 shutting_down_reading_keeps_what_has_come,
 		 writing_after_a_shutdown_raises_sigpipe);
 	ADD_CASE(suite, "close", WITH_A_LANE, the_second_write_to_a_closed_peer_fails,
 		 closing_with_unread_bytes_resets, closing_without_lingering_resets,
 		 a_lingering_close_delivers, disconnecting_resets,
-		 a_full_lane_is_handed_back_whole);
+		 full_buffers_are_handed_back_whole);
 	tcase_add_loop_test(
 		ADD_CASE(suite, "exit", WITH_NOTHING, a_killed_peer_ends_a_blocked_read),
 		what_was_written_outlives_the_process, 0, 6);

@@ -10,6 +10,7 @@
 #include "common.h"
 
 #define NOBODY 65534
+#define OUR_THREADS 2
 
 static struct task task;
 
@@ -45,7 +46,7 @@ START_TEST(a_child_has_nothing_of_the_lanes)
 	if (!child) {
 		int descriptors = 0;
 
-		/* Its own ledger is the one that remains. */
+		/* Its own status table is the one that remains. */
 		for (int fd = 0; (fd = next_high_descriptor(fd)) >= 0; fd++)
 			descriptors++;
 		expect_true(descriptors <= 1);
@@ -53,7 +54,7 @@ START_TEST(a_child_has_nothing_of_the_lanes)
 		_exit(EXIT_SUCCESS);
 	}
 	child_await(child);
-	expect(pair_is_on_lane(&pair), lanes_expected());
+	pair_reach_lane(&pair);
 }
 END_TEST
 
@@ -66,7 +67,7 @@ START_TEST(a_child_gets_lanes_of_its_own)
 		exit(EXIT_SUCCESS);
 	}
 	child_await(child);
-	expect(pair_is_on_lane(&pair), lanes_expected());
+	pair_reach_lane(&pair);
 }
 END_TEST
 
@@ -115,7 +116,7 @@ static void use_a_new_lane(void)
 	pair_open(&later);
 	end_send(&later.client, 50 * KIB);
 	end_receive(&later.server, 50 * KIB);
-	expect(pair_is_on_lane(&later), lanes_expected());
+	expect_lane(pair_is_on_lane(&later));
 	pair_close(&later);
 }
 
@@ -173,7 +174,7 @@ START_TEST(forbidding_forks_leaves_no_needless_thread)
 		int listener = listener_open(AF_INET);
 
 		forbid_forks(false);
-		expect(thread_count(), 1 + lanes_expected());
+		expect(thread_count(), 1 + (lanes_expected() ? OUR_THREADS : 0));
 		close(listener);
 		pthread_exit(NULL);
 	}
@@ -206,7 +207,7 @@ START_TEST(an_older_thread_loses_nothing_after_setuid)
 	pair_open(&pair);
 	close(gate[1]);
 	task_join(&task);
-	expect_true(pair_is_on_lane(&pair) == lanes_expected() || verbs_expected());
+	pair_reach_lane(&pair);
 }
 END_TEST
 
@@ -293,8 +294,7 @@ START_TEST(a_program_without_sockets_gets_no_thread)
 }
 END_TEST
 
-/* A difference from TCP: the bytes died with the process that had the lane. */
-START_TEST(a_child_whose_parent_was_killed_gets_a_reset)
+START_TEST(a_child_whose_parent_was_killed_loses_nothing)
 {
 	int status;
 
@@ -306,7 +306,9 @@ START_TEST(a_child_whose_parent_was_killed_gets_a_reset)
 		if (fork())
 			raise(SIGKILL);
 		expect(read(gate[0], &(char){0}, 1), 1);
-		end_expect(&pair.server, ECONNRESET);
+		get(SERVER, "unread");
+		put(SERVER, "reply");
+		get(CLIENT, "reply");
 		_exit(EXIT_SUCCESS);
 	}
 	expect_true(wait(&status) > 0 && WIFSIGNALED(status));
@@ -322,7 +324,7 @@ START_TEST(libuv_is_refused_its_ring_and_keeps_its_lanes)
 
 	uv_loop_init(&ring);
 	expect(ring < 0, lanes_expected());
-	expect(pair_is_on_lane(&pair), lanes_expected());
+	expect_lane(pair_is_on_lane(&pair));
 }
 END_TEST
 
@@ -346,10 +348,8 @@ Suite *test_suite(void)
 	TCase *others = ADD_CASE(
 		suite, "others", WITH_NOTHING, a_worker_gets_a_lane_for_an_inherited_connection,
 		connections_work_after_chroot, a_program_without_sockets_gets_no_thread,
-		calls_before_start_up_work);
+		a_child_whose_parent_was_killed_loses_nothing, calls_before_start_up_work);
 	tcase_add_loop_test(others, the_process_ends_with_the_programs_last_thread, 0, 3);
-	if (lanes_expected())
-		tcase_add_test(others, a_child_whose_parent_was_killed_gets_a_reset);
 	TCase *ordinary = ADD_CASE(suite, "setuid", WITH_NOTHING, lanes_come_again_after_setuid,
 				   connections_work_with_no_memory_to_lock,
 				   an_older_thread_loses_nothing_after_setuid,

@@ -4,6 +4,7 @@
 #include <sys/resource.h>
 #include <sys/wait.h>
 
+#include "base/sys.h"
 #include "common.h"
 #include "spawns.h"
 
@@ -148,7 +149,36 @@ START_TEST(after_both_ends_have_dropped_privileges)
 }
 END_TEST
 
-START_TEST(after_a_stall)
+static void await_on_tcp(struct end *end, size_t size)
+{
+	int unread = 0;
+
+	for (int64_t began = now_ms(); (size_t)unread < size; usleep(1000)) {
+		expect(sys_call(SYS_ioctl, end->fd, FIONREAD, &unread), 0);
+		expect_true(now_ms() - began < PATIENCE_MS);
+	}
+}
+
+/* Neither end makes a call of ours while the bytes lie there. */
+START_TEST(after_unread_bytes_have_gone_to_tcp)
+{
+	struct peer peer;
+	struct end end = peer_open(&peer);
+
+	for (int round = 0; round < 3; round++) {
+		uint64_t before = leg_bytes(end.fd);
+
+		end_send(&end, UNREAD);
+		expect_lane_carried_all(end.fd, before);
+		peer_do(&peer, await_on_tcp, UNREAD);
+		peer_do(&peer, end_receive, UNREAD);
+		peer_reach_lane(&peer, &end);
+	}
+	peer_finish(&peer);
+}
+END_TEST
+
+START_TEST(after_the_buffers_were_full)
 {
 	struct peer peer;
 	struct end end = peer_open(&peer);
@@ -168,6 +198,37 @@ static void expect_tcp_for_a_while(struct peer *peer, struct end *end)
 		usleep(1000);
 	}
 }
+
+static void wait_at_gate(int gate)
+{
+	expect(read(gate, &(char){0}, 1), 1);
+}
+
+/* The child never touches the socket. It closes it and lives on, or it starts a program. */
+START_TEST(only_when_a_forked_child_has_let_go)
+{
+	struct peer peer;
+	struct end end = peer_open(&peer);
+	int gate[2];
+
+	expect(pipe(gate), 0);
+	expect(fcntl(end.fd, F_SETFD, FD_CLOEXEC), 0);
+	pid_t child = fork();
+	if (!child) {
+		wait_at_gate(gate[0]);
+		if (_i)
+			execlp("sleep", "sleep", "60", NULL);
+		end_close(&end, 0);
+		wait_at_gate(gate[0]);
+	}
+	expect_tcp_for_a_while(&peer, &end);
+	put(gate[1], "a");
+	peer_reach_lane(&peer, &end);
+	expect(waitpid(child, NULL, WNOHANG), 0);
+	expect(kill(child, SIGKILL), 0);
+	peer_finish(&peer);
+}
+END_TEST
 
 static void get_late_word(struct end *end, size_t unused)
 {
@@ -309,7 +370,9 @@ Suite *test_suite(void)
 
 	add_table(suite, "causes", after_a_cause_that_has_passed, COUNT(causes) * 2 - 1, 7);
 	add_table(suite, "privileges", after_both_ends_have_dropped_privileges, 1, 1);
-	add_table(suite, "stall", after_a_stall, 1, 1);
+	add_table(suite, "stale", after_unread_bytes_have_gone_to_tcp, 1, 1);
+	add_table(suite, "full", after_the_buffers_were_full, 1, 1);
+	add_table(suite, "child", only_when_a_forked_child_has_let_go, 2, 2);
 	add_table(suite, "grandchild", only_when_a_grandchild_has_gone, 2, 2);
 	add_table(suite, "shortage", after_a_shortage, COUNT(shortages) * 2, 4);
 	add_table(suite, "reconnect", when_the_socket_is_connected_again, 2, 2);

@@ -51,7 +51,7 @@ START_TEST(work_on_files_costs_no_lane)
 	fixed->flags |= IOSQE_FIXED_FILE;
 	expect(submitted(), 5);
 	ck_assert_str_eq(bytes, "words");
-	expect(pair_is_on_lane(&pair), lanes_expected());
+	expect_lane(pair_is_on_lane(&pair));
 	io_uring_queue_exit(&ring);
 	pair_open(&pair);
 }

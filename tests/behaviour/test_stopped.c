@@ -12,7 +12,9 @@
 
 #define UNREAD 20000
 #define SENT_AFTERWARDS 9000
+#define NEARLY_A_LANE (480 * KIB)
 #define WAY_LIMIT 100
+#define NOBODY 65534
 
 /* What is unread when the other end stops: bits of a row's number. */
 enum {
@@ -187,11 +189,13 @@ START_TEST(what_was_accepted_arrives)
 	int ending = drain(&end);
 
 	/*
-	 * Closing with unread bytes is a reset. Where they were on their way back to TCP, or behind
-	 * a shutdown, the end of the stream can come first.
+	 * Closing with unread bytes is a reset, though a FIN that has been sent comes first.
+	 * Forced: once the socket may be given away, those bytes reach it only when their writer
+	 * runs.
 	 */
-	bool resets = situation & BY_THE_RUNNING_END &&
-		      (ending || departure == by_close || departure == by_exit);
+	bool surely_resets = departure == by_close || departure == by_exit ||
+			     departure == by_close_and_bare_exit;
+	bool resets = situation & BY_THE_RUNNING_END && (ending || surely_resets);
 	expect(ending, resets ? ECONNRESET : 0);
 	if (!resets)
 		expect(end.in.offset, *accepted);
@@ -280,7 +284,8 @@ static bool read_in_cat(const struct peer *writer, struct end *end)
 static bool (*const readers[])(const struct peer *writer, struct end *end) = {
 	read_in_cat, read_after_fdopen, read_after_a_spawn};
 
-START_TEST(a_killed_writers_debt_is_no_clean_end)
+/* Forced: the writer dies just as its fresh bytes have to go to TCP, which may end in a reset. */
+START_TEST(a_stream_that_a_kill_has_cut_has_no_clean_end)
 {
 	struct peer writer;
 
@@ -292,6 +297,37 @@ START_TEST(a_killed_writers_debt_is_no_clean_end)
 }
 END_TEST
 
+static void write_and_die(struct end *end, size_t size)
+{
+	uint64_t before = leg_bytes(end->fd);
+
+	end_send(end, size);
+	expect_lane_carried_all(end->fd, before);
+	raise(SIGKILL);
+}
+
+START_TEST(a_new_holder_gets_what_a_dead_writer_left)
+{
+	size_t size = verbs_expected() ? UNREAD : NEARLY_A_LANE;
+	struct peer writer;
+	struct end end = peer_open(&writer);
+	uint64_t whole = end.in.offset + size;
+
+	peer_begin(&writer, write_and_die, size);
+	expect(waitpid(writer.pid, NULL, 0), writer.pid);
+	/* Root may enlarge any buffer. A user namespace may have no other user, nor that right. */
+	if (seteuid(NOBODY) != 0)
+		expect_true(errno == EPERM || errno == EINVAL);
+	expect_true(fdopen(end.fd, "r"));
+	int ending = drain(&end);
+	/* Forced: over verbs a killed writer's last bytes may be lost, with a reset. */
+	if (ending == ECONNRESET && verbs_expected())
+		return;
+	expect(ending, 0);
+	expect(end.in.offset, whole);
+}
+END_TEST
+
 Suite *test_suite(void)
 {
 	Suite *suite = suite_create("stopped");
@@ -300,6 +336,8 @@ Suite *test_suite(void)
 	add_table(suite, "writer", what_was_accepted_arrives,
 		  COUNT(departures) * 2 * SITUATION_COUNT, 21);
 	add_table(suite, "reader", unread_bytes_can_be_read_after_a_spawn, SPAWN_COUNT * 2, 7);
-	add_table(suite, "killed", a_killed_writers_debt_is_no_clean_end, COUNT(readers) * 2, 3);
+	add_table(suite, "killed", a_stream_that_a_kill_has_cut_has_no_clean_end,
+		  COUNT(readers) * 2, 3);
+	add_table(suite, "dead", a_new_holder_gets_what_a_dead_writer_left, 1, 1);
 	return suite;
 }

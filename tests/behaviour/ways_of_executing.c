@@ -8,7 +8,7 @@
 
 #define SPARE_FD 77
 
-static char **heir_for(const struct errand *errand, const char *program)
+static char **holder_for(const struct errand *errand, const char *program)
 {
 	static char *arguments[3];
 
@@ -17,61 +17,61 @@ static char **heir_for(const struct errand *errand, const char *program)
 	return arguments;
 }
 
-static char **heir(const struct errand *errand)
+static char **holder(const struct errand *errand)
 {
-	return heir_for(errand, "heir");
+	return holder_for(errand, "holder");
 }
 
 static int by_execve(struct errand *errand)
 {
-	return execve(heir(errand)[0], heir(errand), environ);
+	return execve(holder(errand)[0], holder(errand), environ);
 }
 
 static int by_execv_of_a_static_program(struct errand *errand)
 {
-	char **arguments = heir_for(errand, "static_heir");
+	char **arguments = holder_for(errand, "static_holder");
 
 	return execv(arguments[0], arguments);
 }
 
 static int by_execvp(struct errand *errand)
 {
-	return execvp(heir(errand)[0], heir(errand));
+	return execvp(holder(errand)[0], holder(errand));
 }
 
 static int by_execvpe(struct errand *errand)
 {
-	return execvpe(heir(errand)[0], heir(errand), environ);
+	return execvpe(holder(errand)[0], holder(errand), environ);
 }
 
 static int by_execl(struct errand *errand)
 {
-	return execl(heir(errand)[0], "heir", heir(errand)[1], NULL);
+	return execl(holder(errand)[0], "holder", holder(errand)[1], NULL);
 }
 
 static int by_execle_without_the_preload(struct errand *errand)
 {
-	return execle(heir(errand)[0], "heir", heir(errand)[1], NULL, (char *[]){NULL});
+	return execle(holder(errand)[0], "holder", holder(errand)[1], NULL, (char *[]){NULL});
 }
 
 static int by_execlp(struct errand *errand)
 {
-	return execlp(heir(errand)[0], "heir", heir(errand)[1], NULL);
+	return execlp(holder(errand)[0], "holder", holder(errand)[1], NULL);
 }
 
 static int by_fexecve(struct errand *errand)
 {
-	return fexecve(open(heir(errand)[0], O_RDONLY | O_CLOEXEC), heir(errand), environ);
+	return fexecve(open(holder(errand)[0], O_RDONLY | O_CLOEXEC), holder(errand), environ);
 }
 
 static int by_execveat(struct errand *errand)
 {
-	return execveat(AT_FDCWD, heir(errand)[0], heir(errand), environ, 0);
+	return execveat(AT_FDCWD, holder(errand)[0], holder(errand), environ, 0);
 }
 
 static int by_raw_execve(struct errand *errand)
 {
-	return (int)syscall(SYS_execve, heir(errand)[0], heir(errand), environ);
+	return (int)syscall(SYS_execve, holder(errand)[0], holder(errand), environ);
 }
 
 static int after_a_failed_exec(struct errand *errand)
@@ -94,7 +94,7 @@ static int by_fork_and_exec(struct errand *errand)
 
 static int by_vfork(struct errand *errand)
 {
-	char **arguments = heir(errand);
+	char **arguments = holder(errand);
 	pid_t child = vfork();
 
 	if (!child)
@@ -111,7 +111,7 @@ static int by_vfork_onto_standard_input(struct errand *errand)
 	fcntl(fd, F_SETFD, FD_CLOEXEC);
 	errand->fd = STDIN_FILENO;
 	errand->report = STDOUT_FILENO;
-	char **arguments = heir_for(errand, "static_heir");
+	char **arguments = holder_for(errand, "static_holder");
 	pid_t child = vfork();
 	if (!child) {
 		dup2(fd, STDIN_FILENO);
@@ -127,7 +127,7 @@ static int by_vfork_onto_standard_input(struct errand *errand)
 /* The child's own descriptors take the numbers of ours, by which it would wake our thread. */
 static int by_vfork_over_our_descriptors(struct errand *errand)
 {
-	char **arguments = heir_for(errand, "static_heir");
+	char **arguments = holder_for(errand, "static_holder");
 	int null = open("/dev/null", O_RDWR);
 	pid_t child = vfork();
 
@@ -168,12 +168,12 @@ static int spawn(__typeof__(posix_spawn) call, const posix_spawn_file_actions_t 
 
 static int by_posix_spawn(struct errand *errand)
 {
-	return spawn(posix_spawn, NULL, heir_for(errand, "static_heir"));
+	return spawn(posix_spawn, NULL, holder_for(errand, "static_holder"));
 }
 
 static int by_posix_spawnp(struct errand *errand)
 {
-	return spawn(posix_spawnp, NULL, heir(errand));
+	return spawn(posix_spawnp, NULL, holder(errand));
 }
 
 static int by_a_spawn_action(struct errand *errand)
@@ -184,7 +184,7 @@ static int by_a_spawn_action(struct errand *errand)
 	posix_spawn_file_actions_init(&actions);
 	posix_spawn_file_actions_adddup2(&actions, errand->fd, SPARE_FD);
 	errand->fd = SPARE_FD;
-	return spawn(posix_spawn, &actions, heir(errand));
+	return spawn(posix_spawn, &actions, holder(errand));
 }
 
 static int after_a_spawn_that_leaves_it_out(struct errand *errand)
@@ -196,9 +196,9 @@ static int after_a_spawn_that_leaves_it_out(struct errand *errand)
 
 static const char *command(const struct errand *errand)
 {
-	setenv("HEIR", heir(errand)[0], true);
-	setenv("ERRAND", heir(errand)[1], true);
-	return "\"$HEIR\" $ERRAND";
+	setenv("HOLDER", holder(errand)[0], true);
+	setenv("ERRAND", holder(errand)[1], true);
+	return "\"$HOLDER\" $ERRAND";
 }
 
 static int by_system(struct errand *errand)

@@ -23,8 +23,7 @@
 #define PIECE 32768
 #define FLOOD ((size_t)64 * 1024 * 1024)
 #define FEW_BYTES 5000
-/* With this many unread, setting SO_SNDBUF leaves the lane, and on the calling thread. */
-#define UNFITTING_BYTES 300000
+#define MORE_THAN_A_LANE ((size_t)1024 * 1024)
 #define KILLS_IN_A_CASE 10
 
 struct killer {
@@ -59,19 +58,27 @@ static void expect_prompt_news(struct killer *killer)
 	ck_assert_uint_lt(learned_at, killer->dead_at + SECOND);
 }
 
-/* Each of these returns only when the peer has died, and leaves its error in place if it can. */
+/* Forced: over verbs a killed writer may have lost bytes, so its reader gets a reset. */
+static void expect_end_of_stream(ssize_t size)
+{
+	if (size < 0 && verbs_expected())
+		ck_assert_int_eq(errno, ECONNRESET);
+	else
+		ck_assert_int_eq(size, 0);
+}
+
+/* Each of these returns only when the peer has died. */
 
 static void block_in_peek(int fd)
 {
 	char bytes[2];
-	ssize_t size = recv(fd, bytes, sizeof(bytes), MSG_PEEK | MSG_WAITALL);
 
-	ck_assert_int_eq(size, verbs_expected() ? -1 : 0);
+	expect_end_of_stream(recv(fd, bytes, sizeof(bytes), MSG_PEEK | MSG_WAITALL));
 }
 
 static void block_in_read(int fd)
 {
-	end_expect(&(struct end){.fd = fd}, verbs_expected() ? ECONNRESET : 0);
+	expect_end_of_stream(read(fd, &(char){0}, 1));
 }
 
 static void block_in_splice(int fd)
@@ -79,7 +86,7 @@ static void block_in_splice(int fd)
 	int ends[2];
 
 	ck_assert_int_eq(pipe(ends), 0);
-	ck_assert_int_eq(splice(fd, NULL, ends[1], NULL, 1, 0), verbs_expected() ? -1 : 0);
+	expect_end_of_stream(splice(fd, NULL, ends[1], NULL, 1, 0));
 }
 
 static void block_in_poll(int fd)
@@ -189,23 +196,17 @@ START_TEST(bytes_that_arrived_outlive_their_sender)
 	block_in_read(end.fd);
 }
 
-static void stop(pid_t process)
-{
-	kill(process, SIGSTOP);
-	ck_assert_int_eq(waitpid(process, NULL, WUNTRACED), process);
-}
-
 START_TEST(a_stopped_peer_holds_up_no_close)
 {
 	struct peer peer;
 	struct end end = peer_open(&peer);
 
-	stop(peer.pid);
+	peer_stop(&peer);
 	end_send(&end, FEW_BYTES);
 	if (_i)
 		end_shut_down(&end, SHUT_WR);
 	end_close(&end, 0);
-	kill(peer.pid, SIGCONT);
+	peer_continue(&peer);
 	peer_do(&peer, end_receive, FEW_BYTES);
 	peer_do(&peer, end_expect, 0);
 	peer_finish(&peer);
@@ -302,8 +303,22 @@ START_TEST(a_stopped_peer_holds_up_no_exit)
 enum {
 	VICTIM_IS_STOPPED = 1,
 	SURVIVOR_SENDS = 2,
-	LEAVE_VARIANTS = 4
+	LEAVES_BY_SHUTDOWN = 4,
+	LEAVE_VARIANTS = 6
 };
+
+/* Both leave the lane on the calling thread. Returns whether the call has reported the reset. */
+static bool leave(int fd, int variant)
+{
+	static char bytes[MORE_THAN_A_LANE];
+
+	if (variant & LEAVES_BY_SHUTDOWN) {
+		shutdown(fd, SHUT_WR);
+		return false;
+	}
+	return send(fd, bytes, sizeof(bytes), MSG_DONTWAIT | MSG_NOSIGNAL) < 0 &&
+	       errno == ECONNRESET;
+}
 
 /* The tracer kills the peer somewhere between the two stops. */
 static _Noreturn void leave_under_trace(_Atomic pid_t *victim, int variant)
@@ -313,17 +328,17 @@ static _Noreturn void leave_under_trace(_Atomic pid_t *victim, int variant)
 
 	*victim = peer.pid;
 	if (variant & VICTIM_IS_STOPPED)
-		stop(peer.pid);
-	end_send(&end, UNFITTING_BYTES);
+		peer_stop(&peer);
+	end_send(&end, FEW_BYTES);
 	ck_assert_int_eq(ptrace(PTRACE_TRACEME, 0, NULL, NULL), 0);
 	(void)raise(SIGSTOP);
-	setsockopt(end.fd, SOL_SOCKET, SO_SNDBUF, &(int){UNFITTING_BYTES}, sizeof(int));
+	bool was_reset = leave(end.fd, variant);
 	(void)raise(SIGURG);
 	ck_assert_int_eq(poll(&(struct pollfd){end.fd, POLLRDHUP, 0}, 1, -1), 1);
-	if (variant & SURVIVOR_SENDS)
+	if (variant & SURVIVOR_SENDS && !was_reset)
 		block_in_send(end.fd);
 	else
-		end_expect(&end, ECONNRESET);
+		end_expect(&end, was_reset ? 0 : ECONNRESET);
 	_exit(0);
 }
 
