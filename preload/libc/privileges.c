@@ -4,6 +4,7 @@
 #include <linux/capability.h>
 #include <linux/seccomp.h>
 #include <sys/fsuid.h>
+#include <sys/mman.h>
 
 #include "base/fork.h"
 #include "base/guard.h"
@@ -21,9 +22,6 @@
 #ifndef SYS_landlock_restrict_self
 #define SYS_landlock_restrict_self 446
 #endif
-
-/* libc changes these in every thread, ours included. */
-#define AS_ANOTHER_USER(call) (process_read_settings(), release_verbs_lanes(), call)
 
 /*
  * The kernel changes a right in the calling thread alone. Our threads must not keep more, and libc
@@ -66,6 +64,11 @@ void before_rights_change(long number, const long *arguments)
 	case SYS_landlock_restrict_self:
 		step_aside();
 		break;
+	case SYS_mlockall:
+		/* It would fill and pin every ring. Those of later lanes are unlocked. */
+		if (arguments[0] & MCL_CURRENT && !guard.depth && !fork_memory_is_borrowed())
+			release_lanes(REASON_NO_MEMORY);
+		break;
 	default:
 		break;
 	}
@@ -91,54 +94,32 @@ WRAPPER int capset(cap_user_header_t header, cap_user_data_t data)
 	return (int)with_errno(sys_call(SYS_capset, header, data));
 }
 
-WRAPPER int setuid(uid_t user)
-{
-	return AS_ANOTHER_USER(NEXT(setuid)(user));
-}
+/* libc repeats these in every thread, ours included. */
+#define FOR_ALL_THREADS(name, parameters, arguments)                                               \
+	WRAPPER int name parameters                                                                \
+	{                                                                                          \
+		process_read_settings();                                                           \
+		release_verbs_lanes();                                                             \
+		return NEXT(name) arguments;                                                       \
+	}
 
-WRAPPER int seteuid(uid_t user)
-{
-	return AS_ANOTHER_USER(NEXT(seteuid)(user));
-}
+/* NOLINTBEGIN(bugprone-macro-parentheses) */
+FOR_ALL_THREADS(setuid, (uid_t user), (user))
+FOR_ALL_THREADS(seteuid, (uid_t user), (user))
+FOR_ALL_THREADS(setreuid, (uid_t real, uid_t effective), (real, effective))
+FOR_ALL_THREADS(setresuid, (uid_t real, uid_t effective, uid_t saved), (real, effective, saved))
+FOR_ALL_THREADS(setgid, (gid_t group), (group))
+FOR_ALL_THREADS(setegid, (gid_t group), (group))
+FOR_ALL_THREADS(setregid, (gid_t real, gid_t effective), (real, effective))
+FOR_ALL_THREADS(setresgid, (gid_t real, gid_t effective, gid_t saved), (real, effective, saved))
+FOR_ALL_THREADS(setgroups, (size_t count, const gid_t *groups), (count, groups))
+FOR_ALL_THREADS(initgroups, (const char *user, gid_t group), (user, group))
+/* NOLINTEND(bugprone-macro-parentheses) */
 
-WRAPPER int setreuid(uid_t real, uid_t effective)
+WRAPPER int mlockall(int flags)
 {
-	return AS_ANOTHER_USER(NEXT(setreuid)(real, effective));
-}
-
-WRAPPER int setresuid(uid_t real, uid_t effective, uid_t saved)
-{
-	return AS_ANOTHER_USER(NEXT(setresuid)(real, effective, saved));
-}
-
-WRAPPER int setgid(gid_t group)
-{
-	return AS_ANOTHER_USER(NEXT(setgid)(group));
-}
-
-WRAPPER int setegid(gid_t group)
-{
-	return AS_ANOTHER_USER(NEXT(setegid)(group));
-}
-
-WRAPPER int setregid(gid_t real, gid_t effective)
-{
-	return AS_ANOTHER_USER(NEXT(setregid)(real, effective));
-}
-
-WRAPPER int setresgid(gid_t real, gid_t effective, gid_t saved)
-{
-	return AS_ANOTHER_USER(NEXT(setresgid)(real, effective, saved));
-}
-
-WRAPPER int setgroups(size_t count, const gid_t *groups)
-{
-	return AS_ANOTHER_USER(NEXT(setgroups)(count, groups));
-}
-
-WRAPPER int initgroups(const char *user, gid_t group)
-{
-	return AS_ANOTHER_USER(NEXT(initgroups)(user, group));
+	before_rights_change(SYS_mlockall, &(long){flags});
+	return (int)with_errno(sys_call(SYS_mlockall, flags));
 }
 
 /* These refuse a process with two threads, or would part it from its peers' doorbells. */
@@ -178,6 +159,8 @@ void before_limit(pid_t pid, unsigned resource, const struct rlimit *limit)
 	/* poll() then refuses even one descriptor, and a lease could not watch its leg. */
 	if (resource == RLIMIT_NOFILE && !limit->rlim_cur && !fork_memory_is_borrowed())
 		release_lanes(REASON_NO_DESCRIPTORS);
+	if (resource == RLIMIT_NOFILE && !fork_memory_is_borrowed())
+		streams_prepare_for_descriptor_limit(limit->rlim_cur);
 	errno = saved_errno;
 }
 

@@ -11,5 +11,6 @@ void before_limit(pid_t pid, unsigned resource, const struct rlimit *limit);
 /* `number` is the call that installs it. `filter` is NULL for seccomp's strict mode. */
 void before_filter(long number, const struct sock_fprog *filter);
 
-/* Before any system call that libc does not repeat in our threads. It ignores most numbers. */
+/* Before a change of rights that libc does not repeat in our threads, or mlockall(). It ignores
+ * most numbers. */
 void before_rights_change(long number, const long *arguments);

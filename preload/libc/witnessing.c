@@ -104,9 +104,3 @@ void witness_note_option(int fd, int level, int name)
 	if (level == IPPROTO_TCP && name == TCP_SAVE_SYN)
 		witness_leave_syns();
 }
-
-bool witness_get_option(int fd, int level, int name, void *value, socklen_t *length, int *result)
-{
-	(void)fd, (void)level, (void)name, (void)value, (void)length, (void)result;
-	return false;
-}

@@ -17,6 +17,3 @@ bool error_queue_is_ours(struct endpoint *endpoint, int fd);
 
 /* Before the program sets an option. */
 void witness_note_option(int fd, int level, int name);
-
-/* True if it has answered the program's getsockopt(), with a negative error number or 0. */
-bool witness_get_option(int fd, int level, int name, void *value, socklen_t *length, int *result);

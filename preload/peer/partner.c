@@ -1,11 +1,11 @@
 /*
- * Keeping spare lanes. A lane that is parked for the first time is a newcomer, and spends one
+ * Keeping spare lanes. A lane that is kept for the first time spends one
  * epoch on introductions, which our thread sees to:
  *
  *	both	tell HELLO
  *	worker	sends its token
- *	client	sends its own, and a number for the lane: 0, if it has no desk for that worker yet
- *	both	tell RENEW, unless the lane is now the desk
+ *	client	sends its own, and a number for the lane: 0, if it has no control lane for that
+ *worker yet both	tell RENEW, unless the lane is now the control lane
  */
 #include "peer/partner.h"
 
@@ -22,10 +22,10 @@
 #define IDLE_LIMIT (2 * SECOND)
 #define PARTNER_LIMIT 64
 #define SPARE_LIMIT 512
-/* What a worker that accepts nothing may have on its desk. */
-#define DESK_BYTES ((size_t)16 * 1024)
-#define SLIPS_AT_ONCE 64
-#define DESK_NUMBER 0
+/* What a worker that accepts nothing may have on its control lane. */
+#define CONTROL_BYTES ((size_t)16 * 1024)
+#define MESSAGES_AT_ONCE 64
+#define CONTROL_NUMBER 0
 
 /* Little-endian. */
 struct introduction {
@@ -36,17 +36,18 @@ struct partners partners;
 
 /* Service thread only. */
 static struct keeping {
-	struct list newcomers;
-	struct list doomed; /* spares to destroy once the lock is let go, since that can be slow */
+	struct list new_lanes;
+	struct list
+		to_destroy; /* spares to destroy once the lock is let go, since that can be slow */
 	uint64_t token, last_id;
 	uint32_t last_number;
 	bool is_sweeping;
 } keeping;
 
-static void introduce_newcomers(struct job *job);
+static void introduce_new_lanes(struct job *job);
 static void sweep(struct job *job);
 
-static struct job newcomers_job = {.run = introduce_newcomers}, sweep_job = {.run = sweep};
+static struct job new_lanes_job = {.run = introduce_new_lanes}, sweep_job = {.run = sweep};
 
 static void ignore(void *owner, enum lane_event event)
 {
@@ -54,11 +55,11 @@ static void ignore(void *owner, enum lane_event event)
 	(void)event;
 }
 
-static void wake_for_newcomers(void *owner, enum lane_event event)
+static void wake_for_new_lanes(void *owner, enum lane_event event)
 {
 	(void)owner;
 	if (event != LANE_EVENT_TRIM)
-		service_post(&newcomers_job);
+		service_post(&new_lanes_job);
 }
 
 static bool is_spoilt(struct lane *lane)
@@ -93,10 +94,10 @@ static bool receive_whole(struct lane *lane, void *bytes, size_t size)
 	       (ssize_t)size;
 }
 
-bool partner_send(struct partner *partner, struct slip slip)
+bool partner_send(struct partner *partner, struct message message)
 {
-	slip = (struct slip){htole32(slip.ticket), htole32(slip.value)};
-	return send_whole(partner->desk->lane, &slip, sizeof(slip));
+	message = (struct message){htole32(message.ticket), htole32(message.value)};
+	return send_whole(partner->control->lane, &message, sizeof(message));
 }
 
 int partners_find_owner(const struct ends *ends, struct socket_owner *owner)
@@ -112,40 +113,42 @@ int partners_find_owner(const struct ends *ends, struct socket_owner *owner)
 
 void spare_spoil(struct spare *spare)
 {
-	spare->parked_at = 0;
+	spare->kept_at = 0;
 	spare->ticket = UINT32_MAX;
 	service_post(&sweep_job);
 }
 
 /* The worker has begun a lease on it, which only breaking the lane will end. */
-static void take_claim(struct partner *partner, struct slip slip)
+static void take_claim(struct partner *partner, struct message message)
 {
 	list_each(spare, &partner->spares, struct spare, link) {
-		if (spare->number != slip.value)
+		if (spare->number != message.value)
 			continue;
-		spare->ticket = slip.ticket;
-		if (!spare_is_awaited(slip.ticket))
+		spare->ticket = message.ticket;
+		if (!spare_is_awaited(message.ticket))
 			spare_spoil(spare);
 		return;
 	}
 }
 
-void partner_read_desk(struct partner *partner)
+void partner_receive(struct partner *partner)
 {
-	struct slip slips[SLIPS_AT_ONCE];
-	size_t left = size_min(unread(partner->desk->lane, false), DESK_BYTES) / sizeof(*slips);
+	struct message messages[MESSAGES_AT_ONCE];
+	size_t left =
+		size_min(unread(partner->control->lane, false), CONTROL_BYTES) / sizeof(*messages);
 
 	for (size_t count; left; left -= count) {
-		count = size_min(left, SLIPS_AT_ONCE);
-		if (!receive_whole(partner->desk->lane, slips, count * sizeof(*slips)))
+		count = size_min(left, MESSAGES_AT_ONCE);
+		if (!receive_whole(partner->control->lane, messages, count * sizeof(*messages)))
 			return;
 		for (size_t i = 0; i < count; i++) {
-			struct slip slip = {le32toh(slips[i].ticket), le32toh(slips[i].value)};
+			struct message message = {le32toh(messages[i].ticket),
+						  le32toh(messages[i].value)};
 
-			if (partner->kin.is_client)
-				take_claim(partner, slip);
+			if (partner->key.is_client)
+				take_claim(partner, message);
 			else
-				partner->proposals[slip.value % PROPOSAL_COUNT] = slip;
+				partner->proposals[message.value % PROPOSAL_COUNT] = message;
 		}
 	}
 }
@@ -176,12 +179,12 @@ void spare_discard(struct spare *spare)
 static void destroy_spare(struct spare *spare)
 {
 	list_remove(&spare->link);
-	list_append(&keeping.doomed, &spare->link);
+	list_append(&keeping.to_destroy, &spare->link);
 }
 
 static void unlock_and_tidy(void)
 {
-	bool has_any = partners.all.first || keeping.newcomers.first || partners.given_up.first;
+	bool has_any = partners.all.first || keeping.new_lanes.first || partners.given_up.first;
 
 	if (!partners.all.first && partners.has_owner_socket) {
 		own_fd_close(partners.owner_socket);
@@ -191,14 +194,14 @@ static void unlock_and_tidy(void)
 	if (has_any && !keeping.is_sweeping)
 		service_post_at(&sweep_job, clock_after(SWEEP_INTERVAL));
 	keeping.is_sweeping = has_any;
-	list_each(spare, &keeping.doomed, struct spare, link) {
+	list_each(spare, &keeping.to_destroy, struct spare, link) {
 		list_remove(&spare->link);
 		spare->lane->ops->destroy(spare->lane);
 		heap_give(spare);
 	}
 	/* With no lane, nothing holds the thread for these. */
 	if (!has_any) {
-		service_cancel(&newcomers_job);
+		service_cancel(&new_lanes_job);
 		service_cancel(&sweep_job);
 	}
 }
@@ -214,7 +217,7 @@ static void destroy_partner(struct partner *partner)
 		destroy_spare(spare);
 	list_remove(&partner->link);
 	count_partners();
-	destroy_spare(partner->desk);
+	destroy_spare(partner->control);
 	heap_give(partner);
 }
 
@@ -223,24 +226,24 @@ static bool same_address(const struct address *a, const struct address *b)
 	return address_same_host(a, b) && a->port == b->port && a->scope == b->scope;
 }
 
-static bool same_kinship(const struct kinship *a, const struct kinship *b)
+static bool same_key(const struct spare_key *a, const struct spare_key *b)
 {
 	return a->is_client == b->is_client && a->route == b->route && a->way == b->way &&
 	       a->user == b->user && a->traffic_class == b->traffic_class &&
 	       same_address(&a->server, &b->server) && same_address(&a->client, &b->client);
 }
 
-static struct partner *find_partner(const struct kinship *kin, uint64_t token)
+static struct partner *find_partner(const struct spare_key *key, uint64_t token)
 {
 	list_each(partner, &partners.all, struct partner, link)
-		if (partner->token == token && same_kinship(&partner->kin, kin))
+		if (partner->token == token && same_key(&partner->key, key))
 			return partner;
 	return NULL;
 }
 
-static void make_desk(struct spare *spare, uint64_t token)
+static void make_control_lane(struct spare *spare, uint64_t token)
 {
-	struct partner *old = find_partner(&spare->kin, token);
+	struct partner *old = find_partner(&spare->key, token);
 	struct lane *lane = spare->lane;
 
 	if (old)
@@ -253,17 +256,17 @@ static void make_desk(struct spare *spare, uint64_t token)
 	}
 	partner->id = ++keeping.last_id;
 	partner->token = token;
-	partner->kin = spare->kin;
-	partner->desk = spare;
+	partner->key = spare->key;
+	partner->control = spare;
 	partner->useful_at = clock_now();
 	lane->ops->hand_over(lane, ignore, NULL);
-	lane->ops->limit(lane, DESK_BYTES);
+	lane->ops->limit(lane, CONTROL_BYTES);
 	list_append(&partners.all, &partner->link);
 	count_partners();
 	list_remove(&spare->link);
 }
 
-static void shelve(struct spare *spare, struct partner *partner)
+static void keep(struct spare *spare, struct partner *partner)
 {
 	list_remove(&spare->link);
 	if (!partner || partner->spares.count >= SPARE_LIMIT) {
@@ -272,7 +275,7 @@ static void shelve(struct spare *spare, struct partner *partner)
 	}
 	spare->partner_id = partner->id;
 	spare->ticket = 0;
-	spare->parked_at = partner->useful_at = clock_now();
+	spare->kept_at = partner->useful_at = clock_now();
 	spare->lane->ops->hand_over(spare->lane, ignore, NULL);
 	spare->lane->ops->tell(spare->lane, LANE_NOTE_RENEW, 0);
 	list_append(&partner->spares, &spare->link);
@@ -282,25 +285,25 @@ static bool speak(struct spare *spare)
 {
 	struct introduction ours = {htole64(keeping.token), htole64(spare->number)};
 
-	spare->introduction = NEWCOMER_HAS_SPOKEN;
+	spare->introduction = NEW_HAS_SPOKEN;
 	return send_whole(spare->lane, &ours, sizeof(ours));
 }
 
 static void hear(struct spare *spare, struct introduction theirs)
 {
 	uint64_t token = le64toh(theirs.token);
-	struct partner *partner = find_partner(&spare->kin, token);
+	struct partner *partner = find_partner(&spare->key, token);
 
-	if (!spare->kin.is_client)
+	if (!spare->key.is_client)
 		spare->number = (uint32_t)le64toh(theirs.number);
 	else if (partner)
 		spare->number = ++keeping.last_number | 1U << 31;
-	if (spare->kin.is_client && !speak(spare))
+	if (spare->key.is_client && !speak(spare))
 		destroy_spare(spare);
-	else if (spare->number == DESK_NUMBER)
-		make_desk(spare, token);
+	else if (spare->number == CONTROL_NUMBER)
+		make_control_lane(spare, token);
 	else
-		shelve(spare, partner);
+		keep(spare, partner);
 }
 
 static void introduce(struct spare *spare)
@@ -310,27 +313,27 @@ static void introduce(struct spare *spare)
 
 	/* Armed first, so that nothing which comes after the looks below is missed. */
 	unread(lane, true);
-	if (spare->introduction == NEWCOMER_PARKED) {
+	if (spare->introduction == NEW_SILENT) {
 		if (!spare_renew(spare))
 			return;
 		lane->ops->tell(lane, LANE_NOTE_HELLO, 0);
-		spare->introduction = NEWCOMER_GREETING;
+		spare->introduction = NEW_GREETING;
 	}
 	/* Bytes that came before the peer's renewal would be dropped with the last connection's. */
 	if (!(lane->ops->news(lane) & LANE_HEARD(LANE_NOTE_HELLO)))
 		return;
-	if (!spare->kin.is_client && spare->introduction == NEWCOMER_GREETING && !speak(spare))
+	if (!spare->key.is_client && spare->introduction == NEW_GREETING && !speak(spare))
 		destroy_spare(spare);
 	else if (unread(lane, true) >= sizeof(theirs) &&
 		 receive_whole(lane, &theirs, sizeof(theirs)))
 		hear(spare, theirs);
 }
 
-static void introduce_newcomers(struct job *job)
+static void introduce_new_lanes(struct job *job)
 {
 	(void)job;
 	lock_acquire(&partners.lock);
-	list_each(spare, &keeping.newcomers, struct spare, link)
+	list_each(spare, &keeping.new_lanes, struct spare, link)
 		introduce(spare);
 	unlock_and_tidy();
 }
@@ -338,7 +341,7 @@ static void introduce_newcomers(struct job *job)
 static void destroy_old_spares(struct list *spares, uint64_t oldest)
 {
 	list_each(spare, spares, struct spare, link)
-		if (spare->parked_at <= oldest || is_spoilt(spare->lane))
+		if (spare->kept_at <= oldest || is_spoilt(spare->lane))
 			destroy_spare(spare);
 }
 
@@ -346,10 +349,10 @@ static void destroy_older_than(uint64_t oldest)
 {
 	lock_acquire(&partners.lock);
 	destroy_old_spares(&partners.given_up, oldest);
-	destroy_old_spares(&keeping.newcomers, oldest);
+	destroy_old_spares(&keeping.new_lanes, oldest);
 	list_each(partner, &partners.all, struct partner, link) {
-		partner_read_desk(partner);
-		if (partner->useful_at <= oldest || is_spoilt(partner->desk->lane))
+		partner_receive(partner);
+		if (partner->useful_at <= oldest || is_spoilt(partner->control->lane))
 			destroy_partner(partner);
 		else
 			destroy_old_spares(&partner->spares, oldest);
@@ -391,7 +394,7 @@ bool spare_can_come_of(const struct pairing *pairing)
 	return pairing->way == WAY_FABRIC || (pairing->way == WAY_NAMESPACE && pairing->knows_user);
 }
 
-static struct spare *make_newcomer(struct lane *lane, const struct pairing *pairing)
+static struct spare *make_spare(struct lane *lane, const struct pairing *pairing)
 {
 	struct spare *spare = heap_take(sizeof(*spare));
 
@@ -401,8 +404,8 @@ static struct spare *make_newcomer(struct lane *lane, const struct pairing *pair
 		return NULL;
 	}
 	spare->lane = lane;
-	spare->parked_at = clock_now();
-	spare->kin = (struct kinship){
+	spare->kept_at = clock_now();
+	spare->key = (struct spare_key){
 		.is_client = pairing->offers,
 		.server = pairing->offers ? pairing->peer : pairing->local,
 		.client = pairing->offers ? pairing->local : pairing->peer,
@@ -411,7 +414,7 @@ static struct spare *make_newcomer(struct lane *lane, const struct pairing *pair
 		.user = pairing->user,
 		.traffic_class = pairing->socket_class,
 	};
-	spare->kin.client.port = 0;
+	spare->key.client.port = 0;
 	return spare;
 }
 
@@ -425,17 +428,17 @@ static struct partner *partner_with_id(uint64_t id)
 
 void spare_park(struct spare *spare, struct lane *lane, const struct pairing *pairing)
 {
-	if (!spare && !(spare = make_newcomer(lane, pairing))) {
+	if (!spare && !(spare = make_spare(lane, pairing))) {
 		lane->ops->destroy(lane);
 		return;
 	}
 	lock_acquire(&partners.lock);
 	if (spare->partner_id) {
-		shelve(spare, partner_with_id(spare->partner_id));
+		keep(spare, partner_with_id(spare->partner_id));
 	} else {
-		lane->ops->hand_over(lane, wake_for_newcomers, NULL);
+		lane->ops->hand_over(lane, wake_for_new_lanes, NULL);
 		lane->ops->tell(lane, LANE_NOTE_RENEW, 0);
-		list_append(&keeping.newcomers, &spare->link);
+		list_append(&keeping.new_lanes, &spare->link);
 		introduce(spare);
 	}
 	unlock_and_tidy();

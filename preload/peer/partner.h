@@ -8,7 +8,7 @@
 #define PROPOSAL_COUNT 256
 
 /* What must be the same for a lane to serve another connection. */
-struct kinship {
+struct spare_key {
 	bool is_client;
 	struct address server, client; /* the client's port is 0 */
 	const struct route *route;
@@ -18,7 +18,7 @@ struct kinship {
 };
 
 /* Little-endian. A proposal has a port, with ticket 0 to withdraw it; a claim, a spare's number. */
-struct slip {
+struct message {
 	uint32_t ticket, value;
 };
 
@@ -26,31 +26,31 @@ struct slip {
 struct partner {
 	struct link link;
 	uint64_t id;	/* ours for it, never used again */
-	uint64_t token; /* its own for itself; only tells apart the processes of one kinship */
-	struct kinship kin;
-	struct spare *desk;
-	struct list spares; /* the last was parked last */
+	uint64_t token; /* its own for itself; only tells apart the processes of one key */
+	struct spare_key key;
+	struct spare *control;
+	struct list spares; /* the last was kept last */
 	uint64_t useful_at;
-	struct slip proposals[PROPOSAL_COUNT]; /* at a server, in host order, by port */
+	struct message proposals[PROPOSAL_COUNT]; /* at a server, in host order, by port */
 };
 
 struct spare {
 	struct link link;
 	struct lane *lane;
-	struct kinship kin;
+	struct spare_key key;
 	uint64_t partner_id; /* 0 until the two ends have introduced themselves on it */
 	uint32_t number;     /* the client's name for it */
 	uint32_t ticket;     /* at a client: it has been claimed for this proposal */
-	uint64_t parked_at;
+	uint64_t kept_at;
 	enum {
-		NEWCOMER_PARKED,
-		NEWCOMER_GREETING,
-		NEWCOMER_HAS_SPOKEN
+		NEW_SILENT,
+		NEW_GREETING,
+		NEW_HAS_SPOKEN
 	} introduction;
 };
 
 extern struct partners {
-	/* Guards every partner and parked spare, and serves as the owner's lock of their lanes. */
+	/* Guards every partner and kept spare, and serves as the owner's lock of their lanes. */
 	struct lock lock;
 	struct list all, given_up;
 	bool has_owner_socket;
@@ -60,19 +60,19 @@ extern struct partners {
 
 /* The rest need the lock. */
 
-/* A desk that does not take a whole slip is given up. */
-bool partner_send(struct partner *partner, struct slip slip);
+/* A control lane that does not take a whole message is given up. */
+bool partner_send(struct partner *partner, struct message message);
 
 /* The user who has the connection's other socket. 0 or a negative error number. */
 int partners_find_owner(const struct ends *ends, struct socket_owner *owner);
 
-/* Takes in the slips on its desk. */
-void partner_read_desk(struct partner *partner);
+/* Takes in the messages on its control lane. */
+void partner_receive(struct partner *partner);
 
 /* Starts the lane's next epoch, if the partner has let go of the last. */
 MUST_CHECK bool spare_renew(struct spare *spare);
 
-/* Has a parked spare destroyed. */
+/* Has a kept spare destroyed. */
 void spare_spoil(struct spare *spare);
 
 /* In spare.c: whether a client still waits for a claim with this ticket. */

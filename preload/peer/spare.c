@@ -16,7 +16,7 @@ bool spare_is_awaited(uint32_t ticket)
 
 int spare_class(const struct spare *spare)
 {
-	return spare->kin.traffic_class;
+	return spare->key.traffic_class;
 }
 
 struct lane *spare_lane(const struct spare *spare)
@@ -28,21 +28,21 @@ static bool could_be_at(const struct partner *partner, const struct ends *ends)
 {
 	const struct address *server = ends->is_client ? &ends->peer : &ends->local;
 	const struct address *client = ends->is_client ? &ends->local : &ends->peer;
-	const struct kinship *kin = &partner->kin;
+	const struct spare_key *key = &partner->key;
 
-	return kin->is_client == ends->is_client && kin->route == ends->route &&
-	       kin->server.port == server->port && kin->server.scope == server->scope &&
-	       address_same_host(&kin->server, server) && address_same_host(&kin->client, client);
+	return key->is_client == ends->is_client && key->route == ends->route &&
+	       key->server.port == server->port && key->server.scope == server->scope &&
+	       address_same_host(&key->server, server) && address_same_host(&key->client, client);
 }
 
 /* A lane's traffic class is fixed when it is made. */
-static bool is_proved(const struct kinship *kin, const struct ends *ends)
+static bool is_proved(const struct spare_key *key, const struct ends *ends)
 {
 	struct socket_owner owner;
 
-	if (kin->way == WAY_FABRIC)
-		return socket_traffic_class(ends->leg) == kin->traffic_class;
-	return partners_find_owner(ends, &owner) == 0 && owner.user == kin->user;
+	if (key->way == WAY_FABRIC)
+		return socket_traffic_class(ends->leg) == key->traffic_class;
+	return partners_find_owner(ends, &owner) == 0 && owner.user == key->user;
 }
 
 static struct spare *take(struct partner *partner, struct spare *spare)
@@ -60,7 +60,7 @@ uint32_t spare_propose(const struct ends *ends)
 	uint32_t ticket = last_ticket = last_ticket % (TICKET_LIMIT - 1) + 1;
 	list_each(partner, &partners.all, struct partner, link)
 		if (could_be_at(partner, ends) && partner->spares.first)
-			is_out |= partner_send(partner, (struct slip){ticket, ends->local.port});
+			is_out |= partner_send(partner, (struct message){ticket, ends->local.port});
 	if (is_out)
 		awaited[ticket % AWAITED_COUNT] = ticket;
 	lock_release(&partners.lock);
@@ -69,7 +69,7 @@ uint32_t spare_propose(const struct ends *ends)
 
 static struct spare *find_claimed(struct partner *partner, uint32_t ticket)
 {
-	partner_read_desk(partner);
+	partner_receive(partner);
 	/* The worker takes the newest. */
 	for (struct link *link = partner->spares.last; link; link = link->previous)
 		if (container_of(link, struct spare, link)->ticket == ticket)
@@ -88,7 +88,7 @@ struct spare *spare_collect(const struct ends *ends, uint32_t ticket)
 
 		if (!spare)
 			continue;
-		if (!is_proved(&partner->kin, ends)) {
+		if (!is_proved(&partner->key, ends)) {
 			spare_spoil(spare);
 		} else if (spare_renew(spare)) {
 			collected = take(partner, spare);
@@ -110,7 +110,7 @@ void spare_withdraw(const struct ends *ends, uint32_t ticket)
 		if (spare)
 			spare_spoil(spare);
 		else
-			partner_send(partner, (struct slip){.value = ends->local.port});
+			partner_send(partner, (struct message){.value = ends->local.port});
 	}
 	if (spare_is_awaited(ticket))
 		awaited[ticket % AWAITED_COUNT] = 0;
@@ -133,16 +133,16 @@ static struct spare *find_ready(struct partner *partner)
 
 static struct spare *claim_from(struct partner *partner, const struct ends *ends)
 {
-	struct slip *proposal = &partner->proposals[ends->peer.port % PROPOSAL_COUNT];
+	struct message *proposal = &partner->proposals[ends->peer.port % PROPOSAL_COUNT];
 
-	partner_read_desk(partner);
+	partner_receive(partner);
 	uint32_t ticket = proposal->value == ends->peer.port ? proposal->ticket : 0;
 	struct spare *spare = ticket ? find_ready(partner) : NULL;
 	if (!spare)
 		return NULL;
 	proposal->ticket = 0;
-	if (!is_proved(&partner->kin, ends) ||
-	    !partner_send(partner, (struct slip){ticket, spare->number}))
+	if (!is_proved(&partner->key, ends) ||
+	    !partner_send(partner, (struct message){ticket, spare->number}))
 		return NULL;
 	if (spare_renew(spare))
 		return take(partner, spare);

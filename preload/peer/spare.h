@@ -3,13 +3,14 @@
  * later connection between the same two processes takes it, with no pairing and no thread switch.
  *
  * A client cannot know which of a server's workers will accept, nor a worker which process has
- * connected. So two such processes, partners, keep one lane as a desk for slips of eight bytes:
+ * connected. So two such processes, partners, keep one lane as a control lane for messages of eight
+ *bytes:
  *
- *	client	proposes its new connection, by port, on the desk of each worker that it knows
- *	worker	finds the proposal for what it has accepted, and claims a spare on that desk
+ *	client	proposes its new connection, by port, on the control lane of each worker that it
+ *knows worker	finds the proposal for what it has accepted, and claims a spare on that control lane
  *	client	collects the claim at one of its next calls
  *
- * Nobody is woken for a slip. On one host, each end then checks that its partner's user owns the
+ * Nobody is woken for a message. On one host, each end then checks that its partner's user owns the
  * other TCP socket, as pairing does. Between hosts, the lane has proved the key and both hosts.
  *
  * Call these inside a guard, and outside signal handlers.

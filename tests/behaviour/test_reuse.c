@@ -1,8 +1,10 @@
 /* Lanes that outlive their connections. Each case runs at default settings. */
 #include <sched.h>
 #include <sys/fsuid.h>
+#include <sys/un.h>
 #include <sys/wait.h>
 
+#include "../../lib/base/sys.h"
 #include "common.h"
 
 #define WORKERS 3
@@ -14,6 +16,7 @@
 
 static pid_t workers[WORKERS];
 static unsigned port;
+static bool prevents_pairing;
 static uint64_t next_seed = 1;
 
 /* Each connection has streams of its own, so a byte of an earlier one cannot pass for right. */
@@ -67,11 +70,25 @@ static void ask(struct end *end, int rounds)
 	}
 }
 
+/* Takes the name of the connection's offer, so that only a spare could give it a lane. */
+static void prevent_pairing(int fd)
+{
+	struct sockaddr_un name = {.sun_family = AF_UNIX};
+	int length = snprintf(name.sun_path + 1, sizeof(name.sun_path) - 1,
+			      "rspreload/127.0.0.1:%u-127.0.0.1:%u", local_port(fd), port);
+
+	expect(bind(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0), (struct sockaddr *)&name,
+		    (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + (size_t)length)),
+	       0);
+}
+
 static struct visit begin_visit(void)
 {
 	struct visit visit = {.end = end_connect(AF_INET, port)};
 	uint64_t number = next_seed++;
 
+	if (prevents_pairing)
+		prevent_pairing(visit.end.fd);
 	expect(write(visit.end.fd, &number, sizeof(number)), sizeof(number));
 	expect(recv(visit.end.fd, &visit.worker, sizeof(pid_t), MSG_WAITALL), sizeof(pid_t));
 	seed(&visit.end, number, true);
@@ -212,8 +229,10 @@ START_TEST(each_connection_is_proved)
 {
 	start_workers(1);
 	await_reuse(1, pay_visit);
-	setfsuid(NOBODY);
-	expect(setfsuid(NOBODY), NOBODY);
+	/* Unseen, since a change that the preload sees ends all spares. */
+	sys_call(SYS_setfsuid, NOBODY);
+	expect(setfsuid((uid_t)-1), NOBODY);
+	prevents_pairing = true;
 	for (int i = 0; i < CONNECTIONS_TO_SEE; i++)
 		expect(pay_visit().was_early, false);
 }

@@ -118,15 +118,11 @@ class WithBystander(unittest.TestCase):
             self.assertFalse(any(peer.memory[2 * shm.END_BYTES :]))
 
     def test_end_that_overtakes_its_bytes_causes_no_spin(self):
-        self.server.ask("blocking", 100)
-        # A reader that is blocked on the leg alone would put the switch off.
-        self.server.ask("deaf", 1)
         with shm.ShmPeer(self.port) as peer:
             peer.pair()
             wait_until(lambda: peer.load(shm.END_BYTES + shm.NEWS) & 1 << shm.READY, "READY")
             peer.tell(shm.SWITCH, 1)
             peer.tell(shm.END)
-            self.server.ask("deaf", 0)
             time.sleep(0.1)
             self.expect_rest()
 
