@@ -201,7 +201,7 @@ static bool step_leaving(struct machine *machine)
 /* The leader reads on, and reports it, until it hears FOLLOW. So its position is taken after. */
 static bool step_following(struct machine *machine)
 {
-	if (!machine->is_delivered && !is_broken(machine) && keeps_bytes(machine))
+	if (!machine->is_delivered && !is_broken(machine))
 		return false;
 	begin_resending(machine, machine_kept(machine).from, false);
 	return true;

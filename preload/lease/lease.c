@@ -185,9 +185,12 @@ void lease_take_last_bytes(struct lease *lease, struct last_bytes *into)
 	if (is_whole && io.left)
 		flow_recv(&lease->flow, &io, 0);
 	into->size -= io.left;
-	into->is_cut = !is_whole || machine_lane_unread(machine) || machine->cut ||
-		       machine->leg->error ||
-		       (!machine->reset_is_ours && leg_poll(machine->leg, 0) & POLLERR);
+	into->error = sys_get_int_option(machine->leg->fd, SOL_SOCKET, SO_ERROR);
+	into->was_reset = leg_poll(machine->leg, 0) & POLLHUP && !machine->sent_fin;
+	if (machine->reset_is_ours)
+		into->error = into->was_reset = 0;
+	if (!is_whole || machine_lane_unread(machine) || machine->cut || machine->leg->error)
+		into->error = ECONNRESET;
 	machine->leg->error = 0;
 	machine_drop_unread(machine);
 	lease_advance(lease);

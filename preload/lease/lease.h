@@ -100,7 +100,8 @@ void lease_watch_leg(struct lease *lease);
 struct last_bytes {
 	char *bytes;
 	size_t size;
-	bool is_cut;
+	bool was_reset;
+	int error; /* that the program has yet to get, or 0 */
 };
 
 /* The second takes them out of the lease, which then ends. */

@@ -32,6 +32,14 @@ static bool must_keep_kernels_error(const struct leg *leg, int flags)
 	return flags & IO_KEEP_ERROR && leg_poll(leg, 0) & POLLERR;
 }
 
+/* An error can also come between that look and the call. */
+static ssize_t keep_error(struct leg *leg, ssize_t result, int flags)
+{
+	if (flags & IO_KEEP_ERROR && (result == -ECONNRESET || result == -ETIMEDOUT))
+		leg->error = (int)-result;
+	return result;
+}
+
 ssize_t plain_send(const struct lease_terms *terms, struct io *io, int flags)
 {
 	struct leg *leg = terms->leg;
@@ -44,7 +52,7 @@ ssize_t plain_send(const struct lease_terms *terms, struct io *io, int flags)
 		return -EPIPE;
 	ssize_t size = leg_send(leg, io, flags);
 	plain_show_sent(terms->record, leg);
-	return size;
+	return keep_error(leg, size, flags);
 }
 
 ssize_t plain_recv_some(const struct lease_terms *terms, struct io *io, size_t limit, int flags)
@@ -67,7 +75,7 @@ ssize_t plain_recv(const struct lease_terms *terms, struct io *io, int flags)
 		if (must_keep_kernels_error(leg, flags))
 			return 0;
 	}
-	return plain_recv_some(terms, io, SIZE_MAX, flags);
+	return keep_error(leg, plain_recv_some(terms, io, SIZE_MAX, flags), flags);
 }
 
 void plain_poll(const struct lease_terms *terms, uint32_t wanted, struct readiness *ready)

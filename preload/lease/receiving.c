@@ -122,7 +122,7 @@ static bool step_rx_ready_left(struct machine *machine)
 	else if (is_hung_up(machine))
 		lose_peer(machine);
 	else if (peer_resends && !machine_tcp_left(machine))
-		begin_skipping(machine, 0, machine->rx_start);
+		machine->rx = RX_LANE; /* with no REACHED; RESEND will say where the leg resumes */
 	else
 		return false;
 	return true;

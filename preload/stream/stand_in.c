@@ -57,9 +57,15 @@ static int make_socket(const struct last_bytes *last)
 	}
 	leg_tune_receive_buffer(near, 2 * last->size);
 	leg_make_room(far, last->size);
-	if (sys_send(far, last->bytes, last->size, 0) != (ssize_t)last->size || last->is_cut)
+	if (sys_send(far, last->bytes, last->size, 0) != (ssize_t)last->size ||
+	    (last->error && last->error != EPIPE))
 		leg_set_aborting(&(struct leg){.fd = far}, true);
 	sys_close(far);
+	/* A write after the FIN draws a reset, as it did on the leg. */
+	if (last->error == EPIPE || (last->was_reset && !last->error))
+		sys_send(near, "", 1, 0);
+	if (last->was_reset && !last->error)
+		sys_get_int_option(near, SOL_SOCKET, SO_ERROR);
 	return near;
 }
 
