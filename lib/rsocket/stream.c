@@ -40,18 +40,24 @@ static int refusal_without_lane(struct rsocket *rsocket, int otherwise)
 	return error ? -error : otherwise;
 }
 
+static ALWAYS_INLINE bool may_send(const struct rsocket *rsocket)
+{
+	return rsocket->state == RSOCKET_CONNECTED && !rsocket->ending.writes_ended &&
+	       !rsocket->ending.exiting &&
+	       !(flow_news(&rsocket->flow) & (HEARD_CLOSED | LANE_BROKEN));
+}
+
 int rsocket_check_send(struct rsocket *rsocket, int flags)
 {
-	if (unlikely(rsocket->state != RSOCKET_CONNECTED))
+	if (may_send(rsocket))
+		return 0;
+	if (rsocket->state != RSOCKET_CONNECTED)
 		return refusal_without_lane(rsocket, -EPIPE);
 	/* Not EPIPE: a thread that outlasts exit() must not end the process by a signal. */
-	if (unlikely(rsocket->ending.exiting))
+	if (rsocket->ending.exiting)
 		return -ECONNRESET;
 
 	uint32_t news = flow_news(&rsocket->flow);
-	if (likely(!(news & (HEARD_CLOSED | LANE_BROKEN)) && !rsocket->ending.writes_ended))
-		return 0;
-
 	int error = take_reset(rsocket, news, flags);
 	if (error)
 		return -error;
@@ -59,37 +65,31 @@ int rsocket_check_send(struct rsocket *rsocket, int flags)
 }
 
 /* TCP takes one write after the peer's close, and fails only once a reset answers it. */
-static ssize_t send_to_nobody(struct rsocket *rsocket, struct io *io)
+static __attribute__((noinline)) ssize_t refuse_send(struct rsocket *rsocket, struct io *io,
+						     int flags)
 {
+	int result = rsocket_check_send(rsocket, flags);
 	size_t dropped = size_min(io->left, BUFFER_SIZE_MIN);
 
+	if (result <= 0)
+		return result ? result : -EPIPE;
 	io_skip(io, dropped);
 	rsocket->ending.wrote_to_nobody = dropped;
 	endpoint_notify(&rsocket->endpoint);
 	return (ssize_t)dropped;
 }
 
-static ssize_t send_locked(struct rsocket *rsocket, struct io *io, int flags)
-{
-	ssize_t result = rsocket_check_send(rsocket, flags);
-
-	if (likely(!result)) {
-		result = flow_send(&rsocket->flow, io);
-		if (likely(result != -EPIPE))
-			return result;
-		result = rsocket_check_send(rsocket, flags);
-	}
-	return result > 0 ? send_to_nobody(rsocket, io) : result ? result : -EPIPE;
-}
-
-ssize_t rsocket_send(struct endpoint *endpoint, struct io *io, int flags)
+/* Inline, for rsend() in a build that is optimised as one. */
+inline ssize_t rsocket_send(struct endpoint *endpoint, struct io *io, int flags)
 {
 	struct rsocket *rsocket = rsocket_of(endpoint);
 
 	if (unlikely(flags & MSG_OOB))
 		return -EOPNOTSUPP;
 	lock_acquire(&rsocket->send_lock);
-	ssize_t result = send_locked(rsocket, io, flags);
+	ssize_t result = likely(may_send(rsocket)) ? flow_send(&rsocket->flow, io) : -EPIPE;
+	if (unlikely(result == -EPIPE))
+		result = refuse_send(rsocket, io, flags);
 	lock_release(&rsocket->send_lock);
 	return result;
 }

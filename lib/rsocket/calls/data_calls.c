@@ -81,24 +81,29 @@ ssize_t rsendto(int fd, const void *buffer, size_t size, int flags, const struct
 	return transfer(fd, run_send, &message, flags);
 }
 
+/* blocking_send(), with a direct call, which lets the compiler make one function of it all. */
 static ALWAYS_INLINE ssize_t send_buffer(struct endpoint *endpoint, int fd, void *argument)
 {
 	const struct buffer_call *call = argument;
 	struct io io = io_of(&call->part);
 
-	return likely(is_stream(endpoint)) ? blocking_send(endpoint, fd, &io, call->flags)
-					   : -ENOTSOCK;
+	if (unlikely(!is_stream(endpoint)))
+		return -ENOTSOCK;
+	ssize_t result = rsocket_send(endpoint, &io, call->flags);
+	return likely(!io.left) ? result
+				: blocking_send_rest(endpoint, fd, &io, call->flags, result);
 }
 
 /* The usual call needs no message, and no look at its vector. */
 ssize_t rsend(int fd, const void *buffer, size_t size, int flags)
 {
-	struct buffer_call call = {{(void *)buffer, size}, flags};
+	struct buffer_call call = {{(void *)buffer, size}, flags & ~IO_KEEP_ERROR};
 	ssize_t result = likely(io_is_simple(buffer, size)) ? blocking_call(fd, send_buffer, &call)
 							    : -ENOTSOCK;
 
-	return likely(result != -ENOTSOCK) ? with_errno(result)
-					   : rsendto(fd, buffer, size, flags, NULL, 0);
+	return likely(result != -ENOTSOCK)
+		       ? with_errno(result)
+		       : rsendto(fd, call.part.iov_base, call.part.iov_len, call.flags, NULL, 0);
 }
 
 ssize_t rwrite(int fd, const void *buffer, size_t size)
@@ -128,9 +133,23 @@ ssize_t rrecvfrom(int fd, void *buffer, size_t size, int flags, struct sockaddr 
 	return result;
 }
 
+static ALWAYS_INLINE ssize_t recv_buffer(struct endpoint *endpoint, int fd, void *argument)
+{
+	const struct buffer_call *call = argument;
+	struct io io = io_of(&call->part);
+
+	return likely(is_stream(endpoint)) ? blocking_recv(endpoint, fd, &io, call->flags)
+					   : -ENOTSOCK;
+}
+
 ssize_t rrecv(int fd, void *buffer, size_t size, int flags)
 {
-	return rrecvfrom(fd, buffer, size, flags, NULL, NULL);
+	struct buffer_call call = {{buffer, size}, flags};
+	bool is_usual = io_is_simple(buffer, size) && !(flags & MSG_ERRQUEUE);
+	ssize_t result = likely(is_usual) ? blocking_call(fd, recv_buffer, &call) : -ENOTSOCK;
+
+	return likely(result != -ENOTSOCK) ? with_errno(result)
+					   : rrecvfrom(fd, buffer, size, flags, NULL, NULL);
 }
 
 ssize_t rread(int fd, void *buffer, size_t size)
