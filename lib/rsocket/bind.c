@@ -44,8 +44,7 @@ static int bind_ip(struct rsocket *rsocket, union name *name, struct rsocket_opt
 	if (v4 && options.v6_only)
 		return -EINVAL;
 	port.dual_stack = !v4 && !options.v6_only && address_is_wildcard(&port.address);
-	int error = local_check_bind(&port.address);
-	int fd = error ? error : local_bind(&port);
+	int fd = local_bind(&port), error = 0;
 	if (fd < 0)
 		return fd;
 	rsocket->unix_fd = fd;

@@ -144,7 +144,7 @@ static int dial_by_verbs(struct rsocket *rsocket)
 		rsocket_release_transports(rsocket);
 		error = bind_source(rsocket);
 	}
-	if (!error && rsocket->settings.spares_tcp && rsocket->id.cm->verbs &&
+	if (!error && rsocket->settings.avoids_tcp_ports && rsocket->id.cm->verbs &&
 	    verbs_is_iwarp(rsocket->id.cm))
 		error = -EPROTOTYPE;
 	rsocket_prepare_setup(rsocket, rsocket_connected_by_verbs);

@@ -188,7 +188,7 @@ static int open_doors(struct rsocket *listener)
 	bool local = listener->unix_fd >= 0 && listener->settings.via != RSOCKET_VIA_VERBS;
 
 	if (listener->id.cm && rdma_listen(listener->id.cm, BACKLOG_LIMIT) != 0) {
-		bool is_tcps = listener->settings.spares_tcp && cm_saw_iwarp();
+		bool is_tcps = listener->settings.avoids_tcp_ports && cm_saw_iwarp();
 
 		if ((errno == EADDRINUSE && !is_tcps) || !local)
 			return -errno;

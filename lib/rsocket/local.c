@@ -34,7 +34,7 @@ static struct meeting_place place_of(const struct local_port *port)
 	return meeting_abstract(NAME_PREFIX "%s", port->address.port, host);
 }
 
-bool local_port_covers(const struct local_port *port, const struct address *address)
+static bool port_covers(const struct local_port *port, const struct address *address)
 {
 	if (port->address.port != address->port)
 		return false;
@@ -51,7 +51,7 @@ static bool is_privileged(uint16_t port)
 }
 
 /* The kernel checks the address and the privilege before it looks for a conflict. */
-int local_check_bind(const struct address *address)
+static int check_bind(const struct address *address)
 {
 	struct address trial = *address;
 	union socket_address name;
@@ -84,7 +84,7 @@ static bool line_overlaps(const char *line, const char *prefix, const struct loc
 	if (other.dual_stack == port->dual_stack &&
 	    address_same_host(&other.address, &port->address))
 		return false;
-	return local_port_covers(port, &other.address) || local_port_covers(&other, &port->address);
+	return port_covers(port, &other.address) || port_covers(&other, &port->address);
 }
 
 /* Our own name is taken first, so of two that race, at least one sees the other. */
@@ -143,7 +143,9 @@ static int take_port(struct local_port *port, bool exclusive)
 
 int local_bind(struct local_port *port)
 {
-	return take_port(port, true);
+	int error = check_bind(&port->address);
+
+	return error ? error : take_port(port, true);
 }
 
 static bool may_use_port(int fd, uint16_t port)
@@ -233,7 +235,7 @@ int local_meet(int fd, const struct local_port *listener, struct address *local,
 		return -EPROTO;
 	*local = (struct address){hello.destination, hello.scope, hello.destination_port};
 	*peer = (struct address){hello.source, hello.scope, hello.source_port};
-	bool possible = local_port_covers(listener, local) && address_is_local(local) &&
+	bool possible = port_covers(listener, local) && address_is_local(local) &&
 			address_is_v4(local) == address_is_v4(peer) && address_is_local(peer);
 	return possible && may_use_port(fd, peer->port) ? 0 : -EACCES;
 }

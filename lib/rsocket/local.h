@@ -14,10 +14,10 @@ struct local_port {
 	bool dual_stack; /* the IPv6 wildcard, taking IPv4 too */
 };
 
-/* Whether the kernel would let the caller bind the address and port, were they free. */
-int local_check_bind(const struct address *address);
-
-/* Takes the port's name, unless it overlaps one that is taken. Port 0 becomes a free one. */
+/*
+ * Takes the port's name, if the kernel would let the caller bind it, and it overlaps none that is
+ * taken. Port 0 becomes a free one.
+ */
 int local_bind(struct local_port *port);
 
 /*
@@ -33,5 +33,3 @@ struct address local_source(const struct address *bound, const struct address *d
 /* Reads and checks an accepted client's introduction: -EAGAIN until it is there. */
 int local_meet(int fd, const struct local_port *listener, struct address *local,
 	       struct address *peer);
-
-bool local_port_covers(const struct local_port *port, const struct address *address);

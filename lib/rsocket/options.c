@@ -3,7 +3,6 @@
 #include <rdma/rsocket.h>
 
 #include "base/pool.h"
-#include "rsocket/common/sizes.h"
 #include "rsocket/internal.h"
 
 #define ROUTE_BYTES_LIMIT 4096
@@ -88,7 +87,7 @@ static int get_locked(struct rsocket *rsocket, int level, int name, void *value,
 		return option_give_bytes(rsocket->route.iov_base, rsocket->route.iov_len, value,
 					 length);
 	if (option_is_size(level, name))
-		return option_get_size(&rsocket->settings.sizes, level, name, value, length);
+		return option_get_size(rsocket->settings.sizes, level, name, value, length);
 	if (name == SO_ERROR)
 		return option_give_number(rsocket_take_error(rsocket), value, length);
 	if (name == SO_ACCEPTCONN)

@@ -2,14 +2,12 @@
 #include "direct/direct.h"
 
 #include <rdma/rsocket.h>
-#include <stdlib.h>
 #include <sys/ioctl.h>
 
 #include "base/pool.h"
 #include "core/process.h"
 #include "direct/internal.h"
 #include "rsocket/calls/calls.h"
-#include "rsocket/common/sizes.h"
 #include "rsocket/datagram/datagram.h"
 #include "stream/lookup.h"
 
@@ -20,28 +18,11 @@ static struct pool direct_pool = {.size = sizeof(struct direct)};
 /* Set before the first direct endpoint enters the table. Spares other programs a lookup. */
 static _Atomic bool is_in_use;
 
-/* As if the program had set the SOL_RDMA option. What is no positive number is ignored. */
-static void size_from_environment(struct verbs_settings *sizes, const char *variable, int option)
-{
-	const char *text = secure_getenv(variable);
-	char *end;
-
-	if (!text)
-		return;
-
-	long number = strtol(text, &end, 10);
-	if (number > 0 && !*end)
-		option_set_size(sizes, false, SOL_RDMA, option,
-				&(uint32_t){size_min(number, QUEUE_SIZE_LIMIT)}, sizeof(uint32_t));
-}
-
 static struct rsocket_settings preload_settings(void)
 {
 	struct rsocket_settings settings = *rsocket_default_settings();
 
-	size_from_environment(&settings.sizes, "RS_SQ_SIZE", RDMA_SQSIZE);
-	size_from_environment(&settings.sizes, "RS_RQ_SIZE", RDMA_RQSIZE);
-	size_from_environment(&settings.sizes, "RS_INLINE", RDMA_INLINE);
+	rsocket_sizes_from_environment(&settings.sizes);
 	return settings;
 }
 
@@ -54,7 +35,7 @@ static struct rsocket_settings settings_for(const struct route *route)
 	if (route->buffer != RULE_UNSET)
 		settings.sizes.send_buffer = settings.sizes.recv_buffer =
 			size_min(route->buffer, BUFFER_SIZE_LIMIT);
-	settings.spares_tcp = route->handshake != HANDSHAKE_MPA;
+	settings.avoids_tcp_ports = route->handshake != HANDSHAKE_MPA;
 	settings.sizes.traffic_class = route->traffic_class;
 	if (route->spin != RULE_UNSET)
 		settings.spin = route->spin;

@@ -4,8 +4,8 @@
  *	echo serve STYLE ADDRESS PORT CLIENTS	returns what each client sends
  *	echo call STYLE ADDRESS PORT BYTES	checks that its bytes come back
  *
- * STYLE is blocking, poll, epoll (edge-triggered), prefork, forking, setuid, datagram or counting.
- * For each connection it prints whether the kernel's socket was connected, "tcp", or not,
+ * STYLE is blocking, poll, epoll (edge-triggered), prefork, forking, setuid, datagram, counting or
+ * faulting. For each connection it prints whether the kernel's socket was connected, "tcp", or not,
  * "rsocket".
  */
 #include <arpa/inet.h>
@@ -21,6 +21,7 @@
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/ioctl.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -216,6 +217,20 @@ static void connect_to_service(int fd)
 		err(EXIT_FAILURE, "connect");
 }
 
+/* The server is one of datagrams. UDP loses a datagram that it could not deliver. */
+static void meet_faults(int fd)
+{
+	char *barred = mmap(NULL, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), got = 0;
+
+	if (write(fd, barred, 1) != -1 || errno != EFAULT)
+		errx(EXIT_FAILURE, "a write did not fault");
+	send_all(fd, "a", 1);
+	if (read(fd, barred, 1) != -1 || errno != EFAULT)
+		errx(EXIT_FAILURE, "a read did not fault");
+	send_all(fd, "b", 1);
+	exit(must(read(fd, &got, 1)) != 1 || got != 'b');
+}
+
 static void call(int fd, long total)
 {
 	char sent[BLOCK_BYTES], got[BLOCK_BYTES];
@@ -225,6 +240,8 @@ static void call(int fd, long total)
 	describe(fd);
 	if (is("counting"))
 		count_queues(fd, false);
+	if (is("faulting"))
+		meet_faults(fd);
 	for (long size; total > 0; total -= size) {
 		size = 1 + rand_r(&seed) % BLOCK_BYTES;
 		for (long i = 0; i < size; i++)
@@ -250,7 +267,8 @@ int main(int count, char **words)
 	style = words[2];
 
 	struct addrinfo hints = {.ai_flags = AI_NUMERICHOST,
-				 .ai_socktype = is("datagram") ? SOCK_DGRAM : SOCK_STREAM};
+				 .ai_socktype = is("datagram") || is("faulting") ? SOCK_DGRAM
+										 : SOCK_STREAM};
 	if (getaddrinfo(words[3], words[4], &hints, &service))
 		errx(EXIT_FAILURE, "bad address");
 	(void)setvbuf(stdout, NULL, _IOLBF, 0);

@@ -142,8 +142,10 @@ class SharedMemory(Direct):
         config.write_text("echo inet dgram udp\n")
         self.exchange(env, env, "tcp")
         self.assertTrue(self.datagrams_have_headers(env))
-        self.serve(env, "datagram")
-        self.call(env, "datagram")
+        for each in (PLAIN, env):
+            self.serve(each, "datagram")
+            self.call(each, "datagram")
+            self.call(each, "faulting")
 
     def datagrams_have_headers(self, env):
         with socket.socket(type=socket.SOCK_DGRAM) as plain:

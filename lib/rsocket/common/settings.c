@@ -2,6 +2,7 @@
 
 #include <limits.h>
 #include <pthread.h>
+#include <rdma/rsocket.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <strings.h>
@@ -11,15 +12,47 @@
 
 /* About as long as TCP repeats its SYN. */
 #define CONNECT_TIMEOUT (120 * SECOND)
+#define QUEUE_SIZE_LIMIT 65534
 #define IOMAP_EXACT_LIMIT 128
 #define IOMAP_STEP 256
 #define IOMAP_LIMIT (127 * IOMAP_STEP)
 
-uint32_t rsocket_round_iomap_size(uint32_t entries)
+#define MEMBER(name) offsetof(struct verbs_settings, name)
+
+static const struct size {
+	size_t member;
+	int level, option;
+	const char *file, *variable; /* those with a variable come first */
+	uint32_t least, most;
+	int usual; /* what is reported while it is left to the transport */
+} all_sizes[] = {
+	{MEMBER(send_queue), SOL_RDMA, RDMA_SQSIZE, "sqsize_default", "RS_SQ_SIZE", 0,
+	 QUEUE_SIZE_LIMIT, 384},
+	{MEMBER(recv_queue), SOL_RDMA, RDMA_RQSIZE, "rqsize_default", "RS_RQ_SIZE", 0,
+	 QUEUE_SIZE_LIMIT, 384},
+	{MEMBER(inline_bytes), SOL_RDMA, RDMA_INLINE, "inline_default", "RS_INLINE", 1,
+	 QUEUE_SIZE_LIMIT, 64},
+	{MEMBER(iomap_entries), SOL_RDMA, RDMA_IOMAPSIZE, "iomap_size", NULL, 0, IOMAP_LIMIT, 0},
+	{MEMBER(send_buffer), SOL_SOCKET, SO_SNDBUF, "wmem_default", NULL, BUFFER_SIZE_MIN,
+	 BUFFER_SIZE_LIMIT, 131072},
+	{MEMBER(recv_buffer), SOL_SOCKET, SO_RCVBUF, "mem_default", NULL, BUFFER_SIZE_MIN,
+	 BUFFER_SIZE_LIMIT, 131072},
+};
+
+static uint32_t *place_of(struct verbs_settings *sizes, const struct size *size)
 {
-	if (entries < IOMAP_STEP)
-		return size_min(entries, IOMAP_EXACT_LIMIT);
-	return size_min(entries, IOMAP_LIMIT) / IOMAP_STEP * IOMAP_STEP;
+	return (uint32_t *)((char *)sizes + size->member);
+}
+
+static void set_size(struct verbs_settings *sizes, const struct size *size, size_t wanted)
+{
+	size_t number = wanted < size->least ? size->least : size_min(wanted, size->most);
+
+	/* The wire can announce only some sizes of the table. */
+	if (size->member == MEMBER(iomap_entries))
+		number = number < IOMAP_STEP ? size_min(number, IOMAP_EXACT_LIMIT)
+					     : number / IOMAP_STEP * IOMAP_STEP;
+	*place_of(sizes, size) = number;
 }
 
 static long read_number(const char *directory, const char *file)
@@ -28,15 +61,6 @@ static long read_number(const char *directory, const char *file)
 
 	(void)snprintf(path, sizeof(path), "%s/%s", directory, file);
 	return text_file_number(path, -1);
-}
-
-static uint32_t read_size(const char *directory, const char *file, long least, long most)
-{
-	long size = read_number(directory, file);
-
-	if (size < 0)
-		return 0;
-	return size_min(size < least ? least : size, most);
 }
 
 static enum rsocket_via via_from_environment(void)
@@ -51,24 +75,19 @@ static enum rsocket_via via_from_environment(void)
 struct rsocket_settings rsocket_settings_read(const char *directory)
 {
 	long spin = read_number(directory, "polling_time");
-	struct verbs_settings sizes = {
-		.send_queue = read_size(directory, "sqsize_default", 1, QUEUE_SIZE_LIMIT),
-		.recv_queue = read_size(directory, "rqsize_default", 1, QUEUE_SIZE_LIMIT),
-		.inline_bytes = read_size(directory, "inline_default", 1, QUEUE_SIZE_LIMIT),
-		.send_buffer =
-			read_size(directory, "wmem_default", BUFFER_SIZE_MIN, BUFFER_SIZE_LIMIT),
-		.recv_buffer =
-			read_size(directory, "mem_default", BUFFER_SIZE_MIN, BUFFER_SIZE_LIMIT),
-		.iomap_entries =
-			rsocket_round_iomap_size(read_size(directory, "iomap_size", 0, INT_MAX)),
-	};
-
-	return (struct rsocket_settings){
-		.sizes = sizes,
+	struct rsocket_settings settings = {
 		.via = via_from_environment(),
 		.spin = spin < 0 ? DEFAULT_SPIN : size_min(spin, INT_MAX) * MICROSECOND,
 		.timeout = CONNECT_TIMEOUT,
 	};
+
+	for (size_t i = 0; i < ARRAY_SIZE(all_sizes); i++) {
+		long number = read_number(directory, all_sizes[i].file);
+
+		if (number >= 0)
+			set_size(&settings.sizes, &all_sizes[i], number);
+	}
+	return settings;
 }
 
 static struct rsocket_settings defaults;
@@ -84,4 +103,74 @@ const struct rsocket_settings *rsocket_default_settings(void)
 
 	pthread_once(&once, read_defaults);
 	return &defaults;
+}
+
+void rsocket_sizes_from_environment(struct verbs_settings *sizes)
+{
+	for (const struct size *size = all_sizes; size->variable; size++) {
+		char *text = secure_getenv(size->variable), *end = NULL;
+		long number = text ? strtol(text, &end, 10) : 0;
+
+		if (number > 0 && !*end)
+			set_size(sizes, size, number);
+	}
+}
+
+int option_give_bytes(const void *from, size_t size, void *value, socklen_t *length)
+{
+	if (!length || (!value && *length))
+		return -EFAULT;
+	if ((int)*length < 0)
+		return -EINVAL;
+	*length = size_min(*length, size);
+	if (value && from)
+		memcpy(value, from, *length);
+	return 0;
+}
+
+int option_give_number(int number, void *value, socklen_t *length)
+{
+	return option_give_bytes(&number, sizeof(number), value, length);
+}
+
+static const struct size *find_size(int level, int name)
+{
+	for (size_t i = 0; i < ARRAY_SIZE(all_sizes); i++)
+		if (all_sizes[i].level == level && all_sizes[i].option == name)
+			return &all_sizes[i];
+	return NULL;
+}
+
+bool option_is_size(int level, int name)
+{
+	return level == SOL_RDMA || find_size(level, name);
+}
+
+int option_set_size(struct verbs_settings *sizes, bool fixed, int level, int name,
+		    const void *value, socklen_t length)
+{
+	const struct size *size = find_size(level, name);
+	uint32_t number;
+
+	if (!size)
+		return -ENOPROTOOPT;
+	if ((int)length < (int)sizeof(number) || (level == SOL_RDMA && fixed))
+		return -EINVAL;
+	if (!value)
+		return -EFAULT;
+	memcpy(&number, value, sizeof(number));
+	/* The kernel doubles a buffer's size too. */
+	set_size(sizes, size, level == SOL_SOCKET ? 2 * (size_t)number : number);
+	return 0;
+}
+
+int option_get_size(struct verbs_settings sizes, int level, int name, void *value,
+		    socklen_t *length)
+{
+	const struct size *size = find_size(level, name);
+
+	if (!size)
+		return -ENOPROTOOPT;
+	int number = (int)*place_of(&sizes, size);
+	return option_give_number(number ? number : size->usual, value, length);
 }

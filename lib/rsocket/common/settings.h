@@ -1,10 +1,9 @@
-/* What a new rsocket starts with: the one-value files, and RSPRELOAD_VIA. */
+/* An rsocket's sizes and other settings, from the one-value files, variables and options. */
 #pragma once
 
 #include "base/clock.h"
 #include "transport/verbs/verbs_lane.h"
 
-#define QUEUE_SIZE_LIMIT 65534
 #define BUFFER_SIZE_MIN 4096
 #define BUFFER_SIZE_LIMIT (1 << 30)
 
@@ -18,7 +17,7 @@ struct rsocket_settings {
 	struct verbs_settings sizes; /* 0 leaves a size to the transport */
 	enum rsocket_via via;
 	/* A TCP program may have the port at either end, and iWARP's ports are TCP's own. */
-	bool spares_tcp;
+	bool avoids_tcp_ports;
 	uint64_t spin;	  /* nanoseconds */
 	uint64_t timeout; /* of a connect */
 };
@@ -28,5 +27,18 @@ struct rsocket_settings rsocket_settings_read(const char *directory);
 /* Read once, from the installed directory. */
 const struct rsocket_settings *rsocket_default_settings(void);
 
-/* The nearest size, at most `entries`, that the wire can announce. */
-uint32_t rsocket_round_iomap_size(uint32_t entries);
+/* RS_SQ_SIZE and its kin, which only the preload obeys. What is no positive number is ignored. */
+void rsocket_sizes_from_environment(struct verbs_settings *sizes);
+
+/* SO_SNDBUF, SO_RCVBUF and all of SOL_RDMA. */
+bool option_is_size(int level, int name);
+
+/* `fixed` says that the queues exist already. */
+int option_set_size(struct verbs_settings *sizes, bool fixed, int level, int name,
+		    const void *value, socklen_t length);
+int option_get_size(struct verbs_settings sizes, int level, int name, void *value,
+		    socklen_t *length);
+
+/* As getsockopt() gives a value. */
+int option_give_bytes(const void *from, size_t size, void *value, socklen_t *length);
+int option_give_number(int number, void *value, socklen_t *length);

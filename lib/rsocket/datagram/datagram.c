@@ -6,7 +6,6 @@
 #include "base/own_fd.h"
 #include "base/pool.h"
 #include "rsocket/common/name.h"
-#include "rsocket/common/sizes.h"
 #include "rsocket/common/waiting.h"
 #include "rsocket/datagram/peers.h"
 #include "wait/descriptor.h"
@@ -162,12 +161,14 @@ static ssize_t recv_from(struct datagram *datagram, struct io *io, int flags,
 	lock_acquire(&datagram->lock);
 	if (stage(datagram)) {
 		size_t size = size_min(datagram->size, io->left);
+		bool is_copied = io_give_scattered(io, datagram->packet + datagram->start, size);
 
-		io_give_scattered(io, datagram->packet + datagram->start, size);
 		*sender = datagram->sender;
 		*cut = size < datagram->size;
 		datagram->staged = flags & MSG_PEEK;
-		result = (ssize_t)(flags & MSG_TRUNC ? datagram->size : size);
+		/* As in UDP, a datagram that meets a fault is lost. */
+		result =
+			!is_copied ? -EFAULT : (ssize_t)(flags & MSG_TRUNC ? datagram->size : size);
 	} else if (datagram->error) {
 		result = -take_error(datagram);
 	} else if (datagram->reads_ended) {
@@ -315,7 +316,7 @@ int datagram_get_option(struct endpoint *endpoint, int fd, int level, int name, 
 
 	lock_acquire(&datagram->lock);
 	if (level == SOL_RDMA)
-		error = option_get_size(&datagram->sizes, level, name, value, length);
+		error = option_get_size(datagram->sizes, level, name, value, length);
 	else if (level == SOL_SOCKET && name == SO_ERROR && datagram->error)
 		error = option_give_number(take_error(datagram), value, length);
 	else

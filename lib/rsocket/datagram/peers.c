@@ -59,7 +59,8 @@ ssize_t peer_send_by_udp(struct datagram *datagram, const struct peer *peer,
 	size_t start = udp_header_encode(packet, address_is_v4(to), header,
 					 queue ? &queue->address : &(struct address){0});
 
-	io_take_scattered(&io, packet + start, size);
+	if (!io_take_scattered(&io, packet + start, size))
+		return -EFAULT;
 	long result = sys_call(SYS_sendto, datagram->fd, packet, start + size,
 			       MSG_DONTWAIT | MSG_NOSIGNAL, &name, name_length(datagram->family));
 	return result < 0 ? result : (ssize_t)size;

@@ -1,5 +1,6 @@
 #include "rsocket/datagram/queue.h"
 
+#include <rdma/rdma_verbs.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
 
@@ -30,12 +31,9 @@ static uint32_t count_slots(uint32_t entries, uint32_t bytes, int device_limit)
 	return size_min(entries ? size_min(entries, count) : count, device_limit);
 }
 
-static int post_receive(struct queue *queue, size_t index)
+static int post_receive(struct queue *queue, uint8_t *into)
 {
-	struct ibv_sge part = {(uintptr_t)slot(queue, index), SLOT_BYTES, queue->memory->lkey};
-	struct ibv_recv_wr request = {.wr_id = index, .sg_list = &part, .num_sge = 1}, *failed;
-
-	return verb_result(ibv_post_recv(queue->id.cm->qp, &request, &failed));
+	return rdma_post_recv(queue->id.cm, into, into, SLOT_BYTES, queue->memory) ? -errno : 0;
 }
 
 static int measure(struct queue *queue, const struct verbs_settings *sizes)
@@ -75,10 +73,14 @@ static int create_queues(struct queue *queue)
 		.qp_type = IBV_QPT_UD,
 		.sq_sig_all = true,
 	};
-	if (rdma_create_qp(id, NULL, &wanted) == 0)
-		return 0;
-	wanted.cap.max_inline_data = queue->inline_bytes = 0;
-	return rdma_create_qp(id, NULL, &wanted) ? -errno : 0;
+	/* Some drivers refuse too much inline data, and others grant less in silence. */
+	if (rdma_create_qp(id, NULL, &wanted)) {
+		wanted.cap.max_inline_data = 0;
+		if (rdma_create_qp(id, NULL, &wanted))
+			return -errno;
+	}
+	queue->inline_bytes = wanted.cap.max_inline_data;
+	return 0;
 }
 
 static int create_slots(struct queue *queue)
@@ -89,12 +91,11 @@ static int create_slots(struct queue *queue)
 	if (!queue->slots)
 		return -ENOMEM;
 	madvise(queue->slots, memory_bytes(queue), MADV_DONTFORK);
-	queue->memory = ibv_reg_mr(queue->id.cm->qp->pd, queue->slots, memory_bytes(queue),
-				   IBV_ACCESS_LOCAL_WRITE);
+	queue->memory = rdma_reg_msgs(queue->id.cm, queue->slots, memory_bytes(queue));
 	if (!queue->memory)
 		return -ENOMEM;
 	for (size_t i = 0; i < queue->recv_slots && !error; i++)
-		error = post_receive(queue, i);
+		error = post_receive(queue, slot(queue, i));
 	return error;
 }
 
@@ -121,8 +122,7 @@ int queue_open(struct queue *queue, const struct verbs_settings *sizes, verbs_ev
 
 void queue_close(struct queue *queue)
 {
-	if (queue->id.cm && queue->id.cm->qp)
-		rdma_destroy_qp(queue->id.cm);
+	rdma_destroy_qp(queue->id.cm);
 	if (queue->memory)
 		ibv_dereg_mr(queue->memory);
 	pages_give(queue->slots, memory_bytes(queue));
@@ -228,20 +228,13 @@ bool queue_send(struct queue *queue, struct ibv_ah *handle, uint32_t queue_pair,
 
 	uint8_t *packet = slot(queue, queue->recv_slots + queue->posted % queue->send_slots);
 	size_t header = ud_header_encode(packet, &queue->address);
-	struct ibv_sge part = {(uintptr_t)packet, header + io.left, queue->memory->lkey};
-	struct ibv_send_wr *failed,
-		request = {
-			.sg_list = &part,
-			.num_sge = 1,
-			.opcode = IBV_WR_SEND,
-			.send_flags = part.length <= queue->inline_bytes ? IBV_SEND_INLINE : 0,
-			.wr.ud = {handle, queue_pair, RDMA_UDP_QKEY},
-		};
+	size_t size = header + io.left;
+	int flags = size <= queue->inline_bytes ? IBV_SEND_INLINE : 0;
 
-	if (part.length > size_min(queue->mtu, PACKET_BYTES))
-		return false;
-	io_take_scattered(&io, packet + header, io.left);
-	if (ibv_post_send(queue->id.cm->qp, &request, &failed))
+	if (size > size_min(queue->mtu, PACKET_BYTES) ||
+	    !io_take_scattered(&io, packet + header, io.left) ||
+	    rdma_post_ud_send(queue->id.cm, NULL, packet, size, queue->memory, flags, handle,
+			      queue_pair))
 		return false;
 	queue->posted++;
 	return true;
@@ -252,7 +245,8 @@ ssize_t queue_recv(struct queue *queue, uint8_t *payload, struct address *source
 	struct ibv_wc completion;
 
 	while (ibv_poll_cq(queue->receives, 1, &completion) > 0) {
-		const uint8_t *packet = slot(queue, completion.wr_id) + sizeof(struct ibv_grh);
+		uint8_t *filled = (uint8_t *)(uintptr_t)completion.wr_id;
+		const uint8_t *packet = filled + sizeof(struct ibv_grh);
 		size_t size = completion.byte_len - sizeof(struct ibv_grh);
 		bool whole = completion.status == IBV_WC_SUCCESS && size <= PACKET_BYTES;
 		size_t header = whole ? ud_header_decode(packet, size, source) : 0;
@@ -260,7 +254,7 @@ ssize_t queue_recv(struct queue *queue, uint8_t *payload, struct address *source
 		if (header)
 			memcpy(payload, packet + header, size - header);
 		if (completion.status != IBV_WC_WR_FLUSH_ERR)
-			post_receive(queue, completion.wr_id);
+			post_receive(queue, filled);
 		if (header) {
 			source->scope = queue->address.scope;
 			return (ssize_t)(size - header);

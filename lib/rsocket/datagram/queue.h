@@ -33,7 +33,7 @@ void queue_acknowledge_events(struct queue *queue);
 
 void queue_arm(struct queue *queue);
 
-/* Sends all of `io`. False if it does not fit the port's MTU, or no slot is free. */
+/* Sends all of `io`. False if it faults or exceeds the port's MTU, or no slot is free. */
 bool queue_send(struct queue *queue, struct ibv_ah *handle, uint32_t queue_pair, struct io io);
 
 /* Copies the next payload, of at most PACKET_BYTES: its size, or -EAGAIN. */
