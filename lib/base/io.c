@@ -96,7 +96,8 @@ static struct iovec next_run(struct io *io, size_t limit)
 	return run;
 }
 
-static bool copy_scattered(struct io *io, char *ours, size_t size, bool takes)
+__attribute__((noinline)) static bool copy_scattered(struct io *io, char *ours, size_t size,
+						     bool takes)
 {
 	struct io rest = *io;
 

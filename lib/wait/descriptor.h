@@ -37,8 +37,10 @@ static inline descriptor_slot *descriptor_slot_of(int fd)
 /* Whether `fd` is ours. The result may be stale and must not be followed. */
 static inline struct endpoint *descriptor_peek(int fd)
 {
-	descriptor_slot *slot = descriptor_slot_of(fd);
+	if (likely((unsigned)fd < DESCRIPTORS_IN_BLOCK))
+		return atomic_load_explicit(&descriptor_first_block[fd], memory_order_relaxed);
 
+	descriptor_slot *slot = descriptor_slot_of(fd);
 	return slot ? atomic_load_explicit(slot, memory_order_relaxed) : NULL;
 }
 

@@ -59,7 +59,7 @@ static bool has_edge(const struct epoll_item *item, const struct readiness *read
 }
 
 /* Whether the item has something to report. An armed item that has nothing goes cold. */
-static bool examine(struct epoll_item *item, bool arm)
+static ALWAYS_INLINE bool examine(struct epoll_item *item, bool arm)
 {
 	uint32_t wanted = item->event.events & ~(uint32_t)MODE_FLAGS;
 	struct readiness ready = {0};
@@ -113,7 +113,7 @@ static struct epoll_item *merge(struct epoll_item *a, struct epoll_item *b)
 	return first;
 }
 
-static void sort_queue(struct epoll_set *set)
+__attribute__((noinline)) static void sort_queue(struct epoll_set *set)
 {
 	/* runs[i] holds 2^i items, or none. */
 	struct epoll_item *runs[32], *sorted = NULL;
@@ -142,7 +142,8 @@ struct findings {
 };
 
 /* Queues the hot items that have been ready since `limit` or before. */
-static void scan(struct epoll_set *set, bool arm, uint64_t limit, struct findings *findings)
+static ALWAYS_INLINE void scan(struct epoll_set *set, bool arm, uint64_t limit,
+			       struct findings *findings)
 {
 	heat_woken(set);
 	list_each(item, &set->hot, struct epoll_item, active) {
@@ -215,7 +216,8 @@ static bool may_have_events(struct epoll_set *set)
 }
 
 /* The kernel and the items take turns at a short array, so that neither starves the other. */
-static void ask_kernel(struct epoll_set *set, struct epoll_batch *batch, struct wait *wait)
+__attribute__((noinline)) static void ask_kernel(struct epoll_set *set, struct epoll_batch *batch,
+						 struct wait *wait)
 {
 	int room = batch->capacity - (int)size_min(set->owed, set->queue.count);
 	long count = 0;
@@ -246,7 +248,8 @@ static void mark_reported(struct epoll_item *item, uint64_t now)
 }
 
 /* Reports the queued items that have been ready since before `time`, and returns how many. */
-static int report_until(struct epoll_set *set, struct epoll_batch *batch, uint64_t time)
+static ALWAYS_INLINE int report_until(struct epoll_set *set, struct epoll_batch *batch,
+				      uint64_t time)
 {
 	int before = batch->count;
 	struct epoll_item *item;
@@ -276,8 +279,8 @@ static void reverse(struct epoll_event *events, int count)
 }
 
 /* Reports what is older than `time`, in front of the last `behind` events of the batch. */
-static void report_in_front(struct epoll_set *set, struct epoll_batch *batch, uint64_t time,
-			    int behind)
+__attribute__((noinline)) static void
+report_in_front(struct epoll_set *set, struct epoll_batch *batch, uint64_t time, int behind)
 {
 	int added = behind ? report_until(set, batch, time) : 0;
 	struct epoll_event *start = batch->events + batch->count - added - behind;

@@ -27,13 +27,6 @@ static int kernel_control(const struct epoll_set *set, int operation, int fd,
 	return (int)sys_call(SYS_epoll_ctl, set->fd, operation, fd, event);
 }
 
-void epoll_item_heat(struct epoll_item *item)
-{
-	item->idle_passes = 0;
-	if (item->managed && !item->disabled && !item->active.list)
-		list_append(&item->set->hot, &item->active);
-}
-
 void epoll_item_set_hint(struct epoll_item *item, uint32_t events)
 {
 	struct epoll_event hint = {.events = events | EPOLLET,
@@ -419,25 +412,45 @@ void epoll_set_note_seen(struct epoll_set *set)
 	lock_release(&set->lock);
 }
 
-void epoll_set_use_members(struct epoll_set *set)
+/* Each member in turn, with a reference; or NULL. */
+static struct endpoint *next_member(struct epoll_set *set)
 {
-	if (likely(!set->inherited) || !atomic_exchange(&set->inherited, false))
-		return;
 	lock_acquire(&set->lock);
-	for (size_t left = set->items.count; left && set->items.first; left--) {
-		struct epoll_item *item = list_first(&set->items, struct epoll_item, in_set);
-		struct endpoint *endpoint = item->endpoint;
-
+	struct epoll_item *item = list_first(&set->items, struct epoll_item, in_set);
+	struct endpoint *endpoint = item ? item->endpoint : NULL;
+	if (item) {
 		list_remove(&item->in_set);
 		list_append(&set->items, &item->in_set);
 		endpoint_get(endpoint);
-		lock_release(&set->lock);
-		if (endpoint->ops->use)
-			endpoint->ops->use(endpoint);
-		endpoint_put(endpoint);
-		lock_acquire(&set->lock);
 	}
 	lock_release(&set->lock);
+	return endpoint;
+}
+
+void epoll_set_use_members(struct epoll_set *set)
+{
+	struct endpoint *member;
+
+	if (likely(!set->inherited) || !atomic_exchange(&set->inherited, false))
+		return;
+	lock_acquire(&set->lock);
+	size_t left = set->items.count;
+	lock_release(&set->lock);
+	for (; left && (member = next_member(set)); left--) {
+		if (member->ops->use)
+			member->ops->use(member);
+		endpoint_put(member);
+	}
+}
+
+void epoll_set_advance_member(struct epoll_set *set)
+{
+	struct endpoint *member = next_member(set);
+
+	if (member && member->managed && member->ops->blind_wait_ended)
+		member->ops->blind_wait_ended(member);
+	if (member)
+		endpoint_put(member);
 }
 
 static struct epoll_set *set_of(struct endpoint *endpoint)

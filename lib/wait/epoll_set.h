@@ -54,8 +54,9 @@ struct epoll_set {
 	_Atomic bool is_looked_at; /* the lock's holder will deal with what is woken meanwhile */
 	bool counted_as_sleeper;
 	struct source_host host;
-	uint64_t looks, returns; /* the second counts looks that reported an item */
-	uint64_t takeovers;	 /* registrations withdrawn from the kernel */
+	const void *_Atomic checked_array; /* the last that was found writable; relaxed */
+	uint64_t looks, returns;	   /* the second counts looks that reported an item */
+	uint64_t takeovers;		   /* registrations withdrawn from the kernel */
 	uint64_t looked_at, kernel_asked_at;
 	unsigned owed; /* places that the kernel's last events took from queued items */
 
@@ -133,6 +134,9 @@ static inline struct epoll_set *epoll_set_peek(int fd)
 /* After a fork, lets direct listeners among the members start again. Call it without the lock. */
 void epoll_set_use_members(struct epoll_set *set);
 
+/* Lets the next member catch up with its leg. Likewise without the lock. */
+void epoll_set_advance_member(struct epoll_set *set);
+
 /* The program waits on it through us, so its sockets may leave the kernel's set. */
 void epoll_set_note_seen(struct epoll_set *set);
 
@@ -141,8 +145,14 @@ void epoll_publish_soon(void);
 
 /* These need the set's lock. */
 struct epoll_item *epoll_item_find(struct epoll_set *set, struct endpoint *endpoint, int fd);
-void epoll_item_heat(struct epoll_item *item);
 void epoll_item_set_hint(struct epoll_item *item, uint32_t events);
+
+static inline void epoll_item_heat(struct epoll_item *item)
+{
+	item->idle_passes = 0;
+	if (item->managed && !item->disabled && !item->active.list)
+		list_append(&item->set->hot, &item->active);
+}
 
 /* epoll_kick.c: with or without the lock, but for the last. */
 

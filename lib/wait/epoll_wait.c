@@ -23,6 +23,8 @@
 /* A program whose waits are this far apart can afford a ring for each lane in between. */
 #define LEISURE (50 * MICROSECOND)
 
+#define EMPTY_POLLS_PER_MEMBER 256
+
 enum sleep {
 	AWAKE,
 	IN_PPOLL,
@@ -55,7 +57,7 @@ static bool can_sleep_in_kernel(struct epoll_call *call)
 	return sources_are_in(&set->host) || sources_have_sleepers();
 }
 
-static void begin_sleep(struct epoll_call *call)
+__attribute__((noinline)) static void begin_sleep(struct epoll_call *call)
 {
 	struct epoll_set *set = call->set;
 
@@ -110,7 +112,7 @@ static int sleep_on_set(struct wait *wait, uint64_t deadline)
 	return count > 0 ? 0 : count;
 }
 
-static void wake_up(struct epoll_call *call)
+__attribute__((noinline)) static void wake_up(struct epoll_call *call)
 {
 	struct epoll_set *set = call->set;
 
@@ -166,7 +168,8 @@ static int look(struct wait *wait, bool arm)
 		epoll_set_publish(set);
 	if (arm && !count)
 		begin_sleep(call);
-	epoll_set_review_kick(set);
+	if (unlikely(set->is_kicked || set->endpoint.plain_waits))
+		epoll_set_review_kick(set);
 	lock_release(&set->lock);
 	return count;
 }
@@ -199,16 +202,31 @@ static void bid_for_sources(struct epoll_set *set)
 	lock_release(&set->lock);
 }
 
-static int wait_on_set(struct epoll_set *set, struct epoll_event *events, int capacity,
-		       uint64_t timeout, const sigset_t *mask)
+/* A program passes the same array again and again. */
+static bool can_report_to(struct epoll_set *set, struct epoll_event *events)
+{
+	if (likely(events &&
+		   events == atomic_load_explicit(&set->checked_array, memory_order_relaxed)))
+		return true;
+	if (!io_can_access(events, sizeof(*events), true))
+		return false;
+	atomic_store_explicit(&set->checked_array, events, memory_order_relaxed);
+	return true;
+}
+
+static ALWAYS_INLINE int wait_on_set(struct epoll_set *set, struct epoll_event *events,
+				     int capacity, uint64_t timeout, const sigset_t *mask)
 {
 	struct epoll_call call;
 
-	call.wait = (struct wait){.look = look,
-				  .sleep = sleep_on_set,
-				  .fd_count = 1,
-				  .timeout = timeout,
-				  .mask = mask};
+	/* One by one, since clearing the whole takes far longer. */
+	call.wait.look = look;
+	call.wait.sleep = sleep_on_set;
+	call.wait.fd_count = 1;
+	call.wait.timeout = timeout;
+	call.wait.mask = mask;
+	call.wait.is_for_one = false;
+	call.wait.waiter = (struct waiter){0};
 	call.listener.wait = NULL;
 	call.set = set;
 	call.batch = (struct epoll_batch){.events = events, .capacity = capacity};
@@ -216,17 +234,23 @@ static int wait_on_set(struct epoll_set *set, struct epoll_event *events, int ca
 	call.distrusts_cookies = false;
 	call.from_sleep = 0;
 	undo_push(&call.undo, release);
-	epoll_set_use_members(set);
-	epoll_set_note_seen(set);
+	if (unlikely(set->inherited || !set->is_seen)) {
+		epoll_set_use_members(set);
+		epoll_set_note_seen(set);
+	}
 	bid_for_sources(set);
 	/* Beside sleepers every item is armed, so a spin would save nobody a wake-up. */
 	call.wait.spin = set->managed_count && !set->sleepers ? set->endpoint.spin : 0;
 
 	int result = -EINVAL;
 	if (capacity > 0 && (size_t)capacity <= INT_MAX / sizeof(*events))
-		result = io_can_access(events, sizeof(*events), true) ? wait_run(&call.wait)
-								      : -EFAULT;
-	undo_pop();
+		result = can_report_to(set, events) ? wait_run(&call.wait) : -EFAULT;
+	/* A loop at real-time priority may starve our thread, which watches for dead peers. */
+	static _Thread_local unsigned empty_polls;
+	if (!result && !timeout && ++empty_polls % EMPTY_POLLS_PER_MEMBER == 0)
+		epoll_set_advance_member(set);
+	guard.undo = call.undo.outer;
+	release(&call.undo);
 	return result;
 }
 

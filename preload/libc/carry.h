@@ -38,14 +38,14 @@ ssize_t carry_end(struct carry *carry, ssize_t result);
 
 struct short_carry {
 	enum direction direction;
-	struct iovec part;
+	const struct iovec *part;
 	int flags;
 };
 
 static ALWAYS_INLINE ssize_t carry_part(struct endpoint *endpoint, int fd, void *argument)
 {
 	const struct short_carry *call = argument;
-	struct io io = io_of(&call->part);
+	struct io io = io_of(call->part);
 
 	if (unlikely(endpoint->ops->kind != ENDPOINT_STREAM || !endpoint->managed))
 		return NOT_CARRIED;
@@ -65,7 +65,8 @@ static ALWAYS_INLINE ssize_t carry_shortly(int fd, enum direction direction, con
 	    unlikely(!io_is_simple(buffer, size) || table_was_borrowed()))
 		return NOT_CARRIED;
 	ssize_t result = blocking_call(
-		fd, carry_part, &(struct short_carry){direction, {(void *)buffer, size}, flags});
+		fd, carry_part,
+		&(struct short_carry){direction, &(struct iovec){(void *)buffer, size}, flags});
 	return unlikely(result == NOT_CARRIED || result == -EBADF) ? NOT_CARRIED
 								   : with_errno(result);
 }

@@ -176,7 +176,7 @@ struct set_wait {
 	const sigset_t *mask;
 };
 
-static int wait_with_care(const struct set_wait *wait, uint64_t duration)
+static ALWAYS_INLINE int wait_with_care(const struct set_wait *wait, uint64_t duration)
 {
 	faults_catch();
 	return (int)with_errno(
@@ -202,7 +202,7 @@ APART static void note_first_wait(int epoll_fd)
 	guard_leave();
 }
 
-static ALWAYS_INLINE int wait_on_set(struct epoll_set *set, const struct set_wait *wait)
+APART static int wait_in_libc(struct epoll_set *set, const struct set_wait *wait)
 {
 	uint64_t duration = clock_from_milliseconds(wait->timeout);
 	abandon_handler abandon;
@@ -229,6 +229,12 @@ static ALWAYS_INLINE int wait_on_set(struct epoll_set *set, const struct set_wai
 		return found;
 	found = epoll_set_take_cookies(wait->epoll_fd, wait->events, found);
 	return found ? found : wait_with_care(wait, clock_until(deadline));
+}
+
+static ALWAYS_INLINE int wait_on_set(struct epoll_set *set, const struct set_wait *wait)
+{
+	return set->managed_count ? wait_with_care(wait, clock_from_milliseconds(wait->timeout))
+				  : wait_in_libc(set, wait);
 }
 
 WRAPPER int epoll_wait(int epoll_fd, struct epoll_event *events, int capacity, int timeout)
