@@ -1,7 +1,6 @@
 /* Duplicating and closing descriptors, and keeping the program away from our own. */
 #include <limits.h>
 #include <linux/close_range.h>
-#include <sys/stat.h>
 
 #include "base/own_fd.h"
 #include "core/next.h"
@@ -149,20 +148,13 @@ WRAPPER int dup(int fd)
 	return descriptor_peek(fd) ? note_copy(fd, NEXT(dup)(fd)) : NEXT(dup)(fd);
 }
 
-/*
- * The copy stays unknown to us. A socket of this process goes to TCP for it. Another process's
- * leaves its lane when the bytes lie unread there.
- */
+/* The copy stays unknown to us, and the process that it came from leaves the lane. */
 int pidfd_getfd_of_program(int process, int fd, unsigned flags)
 {
 	int copy = (int)sys_call(SYS_pidfd_getfd, process, fd, flags);
-	struct stat own, taken;
 
-	if (copy >= 0 && descriptor_peek(fd) && !fstat(fd, &own) && !fstat(copy, &taken) &&
-	    own.st_ino == taken.st_ino) {
-		pin_descriptor(fd, REASON_PASSED);
-		sys_call(SYS_dup3, fd, copy, O_CLOEXEC);
-	}
+	if (copy >= 0)
+		pin_descriptor(copy, REASON_PASSED);
 	return (int)with_errno(copy);
 }
 ALIAS(pidfd_getfd, pidfd_getfd_of_program);

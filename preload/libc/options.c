@@ -138,6 +138,13 @@ static enum tcp_only_option why_it_needs_tcp(uint64_t option, const void *value,
 	return option >> 32 == SOL_TLS ? OPTION_TCP_ULP : OPTION_UNKNOWN;
 }
 
+/* A lease keeps a mark of its own in this one, which means nothing to a connection. */
+static void clear_mark(int fd, uint64_t option)
+{
+	if (option == OF_TCP(SYNCNT) && descriptor_seems_managed(fd))
+		pin_for_call(fd, OPTION_UNKNOWN);
+}
+
 void options_changed(struct endpoint *endpoint, int fd)
 {
 	struct stream *stream = stream_of(endpoint);
@@ -168,6 +175,7 @@ APART static int setsockopt_ours(int fd, int level, int name, const void *value,
 	if (direct_is_rsocket(fd))
 		return rsetsockopt(fd, level, name, value, length);
 	witness_note_option(fd, level, name);
+	clear_mark(fd, OPTION(level, name));
 	enum tcp_only_option option = why_it_needs_tcp(OPTION(level, name), value, length);
 	/* These decide when the very next read returns. */
 	if (option == OPTION_NEGATIVE_TIMEOUT || option == OPTION_SO_RCVLOWAT)
@@ -209,7 +217,7 @@ APART static int getsockopt_ours(int fd, int level, int name, void *value, sockl
 {
 	if (direct_is_rsocket(fd))
 		return rgetsockopt(fd, level, name, value, length);
-
+	clear_mark(fd, OPTION(level, name));
 	/* This one reads from the socket. */
 	if (level == IPPROTO_TCP && name == TCP_ZEROCOPY_RECEIVE)
 		pin_for_call(fd, OPTION_SO_ZEROCOPY);

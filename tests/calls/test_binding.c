@@ -92,6 +92,32 @@ START_TEST(a_socket_taken_from_its_own_process_works)
 }
 END_TEST
 
+static void tell_number(struct end *end, size_t unused)
+{
+	(void)unused;
+	expect(write(end->fd, &end->fd, sizeof(end->fd)), sizeof(end->fd));
+}
+
+START_TEST(a_socket_taken_from_another_process_works)
+{
+	struct peer peer;
+	struct end end = peer_open(&peer);
+	int number = -1;
+
+	peer_do(&peer, end_send, 100);
+	peer_begin(&peer, tell_number, 0);
+	end_receive(&end, 100);
+	expect(read(end.fd, &number, sizeof(number)), sizeof(number));
+	peer_await(&peer);
+	long copy = syscall(SYS_pidfd_getfd, syscall(SYS_pidfd_open, peer.pid, 0), number, 0);
+	put((int)copy, "hello");
+	get(end.fd, "hello");
+	put(end.fd, "reply");
+	get((int)copy, "reply");
+	peer_finish(&peer);
+}
+END_TEST
+
 Suite *test_suite(void)
 {
 	Suite *suite = suite_create("binding");
@@ -101,6 +127,7 @@ Suite *test_suite(void)
 				     a_file_that_follows_such_a_close_gets_its_own_bytes,
 				     a_socket_taken_from_its_own_process_works),
 			    stdio_works_on_a_socket_put_under_a_file, 0, 4);
+	ADD_CASE(suite, "taking", WITH_NOTHING, a_socket_taken_from_another_process_works);
 	/* The sanitizers refuse RTLD_DEEPBIND. */
 	if (!getenv("TEST_SANITIZED"))
 		add_table(suite, "plug_in", a_deeply_bound_plug_in_uses_the_lane, 4, 2);
