@@ -22,7 +22,11 @@ static enum reason bind_to_device(const struct pairing *pairing, struct rdma_cm_
 		return REASON_NO_DEVICE;
 	if (pairing->route->action == RULE_DIRECT && cm->verbs && !verbs_is_iwarp(cm))
 		return REASON_DIRECT_REFUSED;
-	return verbs_check_subnet(pairing);
+	/* A lane for later connections alone is checked as each of them takes it. */
+	int leg = pairing->leg;
+	enum reason reason = leg < 0 ? REASON_NONE : verbs_check_encryption(leg, pairing->route);
+
+	return reason ? reason : verbs_check_subnet(pairing);
 }
 
 enum reason verbs_pairing_bind(struct pairing *pairing, struct verbs_id *id,

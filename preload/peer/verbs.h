@@ -13,6 +13,13 @@ extern const struct pairing_method verbs_offer, verbs_claim;
 enum reason verbs_pairing_bind(struct pairing *pairing, struct verbs_id *id,
 			       const struct address *address, verbs_event_fn *handle);
 
+/*
+ * REASON_ENCRYPTED if IPsec or a tunnel carries the connection, and its rule forbids cleartext.
+ * Another reason if that cannot be told now. A new policy shows once the leg has sent a packet.
+ * This one is for any thread, outside signal handlers, and costs about 15 system calls.
+ */
+enum reason verbs_check_encryption(int leg, const struct route *route);
+
 /* Starts a transcript with a fresh nonce of this end's. */
 enum reason verbs_pairing_begin(const struct pairing *pairing, struct transcript *transcript);
 

@@ -1,18 +1,11 @@
 /*
- * The claiming end. It is rejected until the offer listens, and tries again each time. A try is:
- *
- *	a knock    only on siw, whose rdma_connect() would hold our thread until TCP gave up
- *	a request  which a reply, a rejection or silence answers
- *	a trial    of full-sized packets on the new lane
+ * The claiming end. It is rejected until the offer listens, and tries again each time. A try is a
+ * request, which a reply, a rejection or silence answers, and then a trial of full-sized packets.
  *
  * Silence or an error on one path to the peer moves on to the next, if there is one.
  */
-#include <netinet/tcp.h>
-#include <sys/epoll.h>
-
 #include "base/clock.h"
 #include "base/heap.h"
-#include "base/own_fd.h"
 #include "peer/verbs.h"
 #include "peer/verbs_paths.h"
 
@@ -22,14 +15,13 @@
  * Among several paths, one gets this part of the lane's patience, 250 ms, and more each time round.
  */
 #define PATH_SHARE 8
-/* A trial gets this part of the patience: 400 ms as a rule, in which a lost packet is resent. */
+/* A trial gets this part of the patience: 400 ms as a rule. */
 #define TRIAL_SHARE 5
 /* After 1.9 s the device gives up first, and that says nothing about the size of packets. */
 #define LONGEST_TRIAL (1200 * MILLISECOND)
 #define LONG_PAUSE (256 * MILLISECOND)
 /* The only claim to a host that seems plain waits this long, for an offer to be there. */
 #define LONE_CLAIM_DELAY (100 * MILLISECOND)
-#define SIW_VENDOR 0x626d74
 
 struct claim {
 	struct pairing *pairing;
@@ -43,12 +35,11 @@ struct claim {
 	size_t path_count;
 	unsigned turn;
 	struct verbs_id id; /* until the request takes it */
-	int knock;	    /* a socket, or -1 */
 	struct verbs_setup setup;
 	struct transcript transcript;
 	struct lane *lane;	   /* on trial */
 	uint64_t due;		   /* when it is given up, or before a try when that starts */
-	uint64_t unanswered_since; /* 0 if no knock or request is out */
+	uint64_t unanswered_since; /* 0 if no request is out */
 };
 
 static struct verbs_host *host_of(const struct claim *claim)
@@ -64,17 +55,8 @@ static void wait_until_due(struct claim *claim)
 		service_post_at(&pairing->job, claim->due);
 }
 
-static void end_knock(struct claim *claim)
-{
-	if (claim->knock >= 0)
-		service_unwatch(claim->knock);
-	own_fd_close(claim->knock);
-	claim->knock = -1;
-}
-
 static void end_try(struct claim *claim)
 {
-	end_knock(claim);
 	verbs_id_close(&claim->id);
 	verbs_cancel(&claim->setup);
 	if (claim->lane)
@@ -134,6 +116,7 @@ static void judge_trial(struct claim *claim)
 	lane->ops->refresh(lane);
 	enum verbs_trial trial = verbs_lane_trial(lane);
 	if (trial == VERBS_TRIAL_PASSED) {
+		verbs_host_carried(host_of(claim), verbs_lane_fabric(lane).mtu);
 		succeed(claim);
 		return;
 	}
@@ -218,19 +201,14 @@ static void connected(struct verbs_setup *setup, struct lane *lane, int error)
 	}
 }
 
-static void await_answer(struct claim *claim)
-{
-	if (!claim->unanswered_since)
-		claim->unanswered_since = clock_now();
-}
-
 static void compose_claim(struct verbs_setup *setup)
 {
 	struct claim *claim = container_of(setup, struct claim, setup);
 
 	claim->transcript.ends = setup->ends;
 	proof_write_claim(&claim->transcript, setup->extra);
-	await_answer(claim);
+	if (!claim->unanswered_since)
+		claim->unanswered_since = clock_now();
 }
 
 static int send_request(struct claim *claim)
@@ -239,52 +217,6 @@ static int send_request(struct claim *claim)
 
 	address_to_socket(&claim->path.to, &offer);
 	return verbs_connect(&claim->setup, &claim->id, NULL, &offer.any);
-}
-
-static bool needs_knock(struct rdma_cm_id *cm)
-{
-	struct ibv_device_attr device;
-
-	return verbs_is_iwarp(cm) && !ibv_query_device(cm->verbs, &device) &&
-	       device.vendor_id == SIW_VENDOR;
-}
-
-static int knock(struct claim *claim)
-{
-	union socket_address from, to;
-	socklen_t length = address_to_socket(&claim->path.to, &to);
-	int fd = own_fd(sys_socket(to.any.sa_family, SOCK_STREAM | SOCK_NONBLOCK, 0));
-
-	if (fd < 0)
-		return fd;
-	claim->knock = fd;
-	await_answer(claim);
-	/*
-	 * The handshake's last packet is held back, and a reset goes in its place. siw frees its
-	 * listener twice if a connection ends while it waits to be accepted.
-	 */
-	sys_set_int_option(fd, IPPROTO_TCP, TCP_DEFER_ACCEPT, 1);
-	sys_setsockopt(fd, SOL_SOCKET, SO_LINGER, &(struct linger){1, 0}, sizeof(struct linger));
-	address_to_socket(&claim->path.from, &from);
-	long error = sys_call(SYS_bind, fd, &from, length);
-	if (!error)
-		error = sys_call(SYS_connect, fd, &to, length);
-	if (error && error != -EINPROGRESS)
-		return (int)error;
-	return service_watch(fd, EPOLLOUT, &claim->pairing->job);
-}
-
-static void take_knocks_answer(struct claim *claim)
-{
-	int error = -sys_get_int_option(claim->knock, SOL_SOCKET, SO_ERROR);
-
-	end_knock(claim);
-	if (!error)
-		error = send_request(claim);
-	if (error)
-		take_error(claim, error);
-	else
-		wait_until_due(claim);
 }
 
 static void prepare_setup(struct claim *claim, const struct verbs_host *host)
@@ -323,7 +255,7 @@ static void begin_try(struct claim *claim)
 			     ? FOREVER
 			     : clock_after(claim->setup.patience / PATH_SHARE *
 					   (1 + claim->paths_left / claim->path_count));
-	int error = needs_knock(claim->id.cm) ? knock(claim) : send_request(claim);
+	int error = send_request(claim);
 	if (error)
 		take_error(claim, error);
 	else
@@ -339,7 +271,6 @@ static struct claim *begin(struct pairing *pairing)
 		return NULL;
 	claim->pairing = pairing;
 	claim->wish = verbs_pairing_class(pairing);
-	claim->knock = -1;
 	claim->is_lone = verbs_host_seems_plain(host);
 	if (claim->is_lone && !verbs_host_refusal(host))
 		claim->due = clock_after(LONE_CLAIM_DELAY);
@@ -354,11 +285,9 @@ static void step(struct pairing *pairing)
 		pairing_fail(pairing, REASON_NO_MEMORY);
 	else if (claim->lane)
 		judge_trial(claim);
-	else if (claim->knock >= 0 && sys_poll_now(claim->knock, POLLOUT))
-		take_knocks_answer(claim);
 	else if (clock_until(claim->due))
 		wait_until_due(claim);
-	else if (claim->knock >= 0 || claim->setup.id.cm)
+	else if (claim->setup.id.cm)
 		leave_path(claim, REASON_PEER_SILENT);
 	else
 		begin_try(claim);

@@ -98,10 +98,20 @@ void verbs_host_only_rejected(struct verbs_host *host)
 					     PAUSE_DOUBLINGS));
 }
 
+/* An adapter may resend later than a trial ends, so one failure may be a lost packet. */
 void verbs_host_dropped(struct verbs_host *host, enum ibv_mtu mtu)
 {
+	bool is_repeated = host->dropped_mtu == mtu;
+
+	host->dropped_mtu = mtu;
 	host->mtu = SAFE_MTU;
-	host->mtu_until = clock_after(MTU_MEMORY);
-	if (mtu <= SAFE_MTU)
+	host->mtu_until = clock_after(is_repeated ? MTU_MEMORY : SILENCE_MEMORY);
+	if (is_repeated && mtu <= SAFE_MTU)
 		shun(host, REASON_LARGE_PACKETS, MTU_MEMORY);
+}
+
+void verbs_host_carried(struct verbs_host *host, enum ibv_mtu mtu)
+{
+	if (mtu >= host->dropped_mtu)
+		host->dropped_mtu = 0;
 }

@@ -25,6 +25,7 @@ struct verbs_host {
 	/* Until then, larger packets are taken to be dropped on the way. */
 	uint64_t mtu_until;
 	enum ibv_mtu mtu;
+	enum ibv_mtu dropped_mtu; /* of the last trial that failed, until as large a one passes */
 };
 
 /* Its record, which is new if need be. Keep it no longer than the present job. */
@@ -42,6 +43,7 @@ void verbs_host_paired(struct verbs_host *host, const struct addresses *others);
 void verbs_host_was_silent(struct verbs_host *host);
 void verbs_host_only_rejected(struct verbs_host *host);
 void verbs_host_dropped(struct verbs_host *host, enum ibv_mtu mtu);
+void verbs_host_carried(struct verbs_host *host, enum ibv_mtu mtu);
 
 /* Puts an address first in the list. The last makes way if there is no room. */
 void addresses_add(struct addresses *list, const struct in6_addr *host);

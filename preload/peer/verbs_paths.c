@@ -2,8 +2,12 @@
 
 #include <ifaddrs.h>
 #include <net/if.h>
+#include <sys/ioctl.h>
+#include <sys/stat.h>
 
 #include "base/clock.h"
+#include "base/private_table.h"
+#include "peer/verbs.h"
 #include "rsocket/common/name.h"
 
 #define SURVEY_INTERVAL (5 * SECOND)
@@ -29,6 +33,27 @@ static bool covers(const struct subnet *subnet, const struct address *other)
 	return true;
 }
 
+static int ask_for_interfaces(void *all)
+{
+	return getifaddrs(all) ? cm_last_error() : 0;
+}
+
+static int list_interfaces(struct ifaddrs **all)
+{
+	return in_private_table(ask_for_interfaces, all);
+}
+
+static uint32_t bound_interface(int leg)
+{
+	struct ifreq request = {0};
+
+	sys_call(SYS_getsockopt, leg, SOL_SOCKET, SO_BINDTODEVICE, request.ifr_name,
+		 &(socklen_t){IFNAMSIZ});
+	return *request.ifr_name && !sys_call(SYS_ioctl, leg, SIOCGIFINDEX, &request)
+		       ? (uint32_t)request.ifr_ifindex
+		       : 0;
+}
+
 enum reason verbs_check_subnet(const struct pairing *pairing)
 {
 	enum reason reason = REASON_OFF_SUBNET;
@@ -37,8 +62,9 @@ enum reason verbs_check_subnet(const struct pairing *pairing)
 
 	if (pairing->route->names_peers || address_same_host(&pairing->local, &pairing->peer))
 		return REASON_NONE;
-	if (getifaddrs(&all))
-		return pairing_reason_for(cm_last_error());
+	int error = list_interfaces(&all);
+	if (error)
+		return pairing_reason_for(error);
 	for (const struct ifaddrs *entry = all; entry; entry = entry->ifa_next)
 		if (read_subnet(&subnet, entry) &&
 		    address_same_host(&subnet.address, &pairing->local) &&
@@ -46,6 +72,75 @@ enum reason verbs_check_subnet(const struct pairing *pairing)
 			reason = REASON_NONE;
 	freeifaddrs(all);
 	return reason;
+}
+
+/*
+ * A lane leaves by the port that has the local address. So must the connection, or by another port
+ * on that subnet. A tunnel has no broadcasts.
+ */
+static enum reason check_interface(uint32_t index, const char *name, const struct address *local)
+{
+	/* The last to pass, which spares the list. Relaxed: the word is all that there is. */
+	static _Atomic uint64_t passed[8];
+	const uint32_t *words = local->host.s6_addr32;
+	uint64_t pair = (uint64_t)index << 32 | (words[0] ^ words[1] ^ words[2] ^ words[3]);
+	_Atomic uint64_t *known = &passed[index % ARRAY_SIZE(passed)];
+	enum reason reason = REASON_ENCRYPTED;
+	struct subnet subnet;
+	struct ifaddrs *all;
+
+	if (atomic_load_explicit(known, memory_order_relaxed) == pair)
+		return REASON_NONE;
+	int error = list_interfaces(&all);
+	if (error)
+		return pairing_reason_for(error);
+	for (const struct ifaddrs *entry = all; entry; entry = entry->ifa_next)
+		if (strcspn(entry->ifa_name, ":") == strlen(name) &&
+		    !strncmp(entry->ifa_name, name, strlen(name)) &&
+		    entry->ifa_flags & IFF_BROADCAST && read_subnet(&subnet, entry) &&
+		    covers(&subnet, local))
+			reason = REASON_NONE;
+	freeifaddrs(all);
+	if (!reason)
+		atomic_store_explicit(known, pair, memory_order_relaxed);
+	return reason;
+}
+
+/*
+ * Only root may read IPsec's policies. But the routing table answers before them and the socket's
+ * MTU after them, so their headers show as a difference.
+ */
+enum reason verbs_check_encryption(int leg, const struct route *route)
+{
+	if (route->cleartext || route->action == RULE_DIRECT)
+		return REASON_NONE;
+	struct packet_kind kind = {.protocol = IPPROTO_TCP,
+				   .tos = socket_traffic_class(leg),
+				   .interface = bound_interface(leg),
+				   .mark = (uint32_t)sys_get_int_option(leg, SOL_SOCKET, SO_MARK)};
+	struct next_hop hop;
+	struct stat owner;
+
+	if (!address_of_local_end(&kind.from, leg) || !address_of_peer(&kind.to, leg) ||
+	    fstat(leg, &owner))
+		return REASON_PEER_SILENT;
+	kind.user = owner.st_uid;
+	int error = next_hop_of(&kind, &hop);
+	if (error || hop.is_local)
+		return error ? pairing_reason_for(error) : REASON_NONE;
+
+	struct ifreq link = {.ifr_ifindex = (int)hop.interface};
+	error = (int)sys_call(SYS_ioctl, leg, SIOCGIFNAME, &link);
+	if (!error)
+		error = (int)sys_call(SYS_ioctl, leg, SIOCGIFMTU, &link);
+	if (error)
+		return pairing_reason_for(error);
+	/* This serves IPv6 too. It fails from a change of options until the next packet. */
+	int mtu = sys_get_int_option(leg, IPPROTO_IP, IP_MTU);
+	if (mtu > 0 && (size_t)mtu < size_min(hop.mtu ? hop.mtu : UINT16_MAX, (size_t)link.ifr_mtu))
+		return REASON_ENCRYPTED;
+	enum reason reason = check_interface(hop.interface, link.ifr_name, &kind.from);
+	return reason || mtu > 0 ? reason : REASON_PEER_SILENT;
 }
 
 /* A link-local address means nothing without its interface, which a peer cannot name. */
@@ -80,7 +175,7 @@ void verbs_other_addresses(const struct pairing *pairing, struct addresses *othe
 	struct subnet subnet;
 	struct ifaddrs *all;
 
-	if (!clock_until(survey->next) && !getifaddrs(&all)) {
+	if (!clock_until(survey->next) && !list_interfaces(&all)) {
 		survey->next = clock_after(SURVEY_INTERVAL);
 		for (const struct ifaddrs *entry = all; entry; entry = entry->ifa_next)
 			if (is_other_port(&subnet, entry, &pairing->local) &&
@@ -135,7 +230,8 @@ size_t verbs_paths(const struct pairing *pairing, const struct verbs_host *host,
 	struct ifaddrs *all;
 
 	add_path(&list, pairing->local, &pairing->peer);
-	if (!host->has_paired || getifaddrs(&all))
+	/* A socket that is bound to an interface, or is in a VRF, must not stray to another. */
+	if (!host->has_paired || bound_interface(pairing->leg) || list_interfaces(&all))
 		return list.count;
 	for (size_t i = 0; i < ADDRESS_COUNT; i++) {
 		struct address to = {.host = host->others.hosts[i], .port = pairing->peer.port};

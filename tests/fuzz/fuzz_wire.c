@@ -8,7 +8,6 @@
 #include <endian.h>
 #include <stdlib.h>
 
-#include "base/pool.h"
 #include "transport/verbs/state.h"
 
 #define QUEUE_ENTRIES 16
@@ -77,6 +76,11 @@ void device_leave(struct device_share *share)
 size_t device_count_shares(void)
 {
 	return 0;
+}
+
+void device_destroy_queue_pair(const struct device_share *share, struct rdma_cm_id *cm)
+{
+	(void)share, (void)cm;
 }
 
 void device_poll(const struct device_share *share)
@@ -345,9 +349,9 @@ static void close_side(struct side *side)
 	struct verbs_lane *lane = &side->lane;
 
 	service_cancel(&lane->chores);
-	pages_give(lane->memory.area.bytes, lane->memory.area.size);
-	pages_give(lane->grown_send.area.bytes, lane->grown_send.area.size);
-	pages_give(lane->grown_recv.area.bytes, lane->grown_recv.area.size);
+	verbs_region_unmap(&lane->memory);
+	verbs_region_unmap(&lane->grown_send);
+	verbs_region_unmap(&lane->grown_recv);
 }
 
 static void play(void)

@@ -3,12 +3,15 @@
 import contextlib
 import json
 import os
+import socket
 import unittest
 from collections.abc import Iterator
 
 from apps.deployment import Deployment
 from support import LOCAL, PEER, Host, build_path
 
+ALL_PROTOCOLS = 3
+SO_RCVBUFFORCE = 33
 HOSTS = (LOCAL, PEER)
 IS_IWARP = os.environ.get("TEST_RDMA_KIND") == "siw"
 
@@ -26,6 +29,22 @@ def changed(host: Host, change: str, undo: str) -> Iterator[None]:
         yield
     finally:
         host.run(undo)
+
+
+@contextlib.contextmanager
+def capture() -> Iterator[list[tuple[bytes, bool]]]:
+    """Once the block has ended, the list has each frame of eth0, and whether it went out."""
+    frames: list[tuple[bytes, bool]] = []
+    with socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(ALL_PROTOCOLS)) as tap:
+        tap.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 64 << 20)
+        tap.bind(("eth0", 0))
+        yield frames
+        tap.bind(("lo", ALL_PROTOCOLS))
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                frame, source = tap.recvfrom(9100, socket.MSG_DONTWAIT)
+                if source[0] == "eth0":
+                    frames.append((frame, source[2] == socket.PACKET_OUTGOING))
 
 
 def dropping(host: Host, match: str) -> contextlib.AbstractContextManager[None]:

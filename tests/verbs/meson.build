@@ -43,6 +43,7 @@ test('verbs-lanes-strict', lanes,
 # Each has a few cases in the usual run, and all of them in suite `long`.
 foreach name, how : {
   'paths': [['roce'], ['Classes.test_either_rule_marks_both_directions', 'Paths.test_unequal_mtus']],
+  'encryption': [['roce'], ['Encryption.test_esp_beside_an_unprotected_connection']],
   'probe': [[], ['Probe.test_a_good_path', 'Probe.test_a_wrong_key', 'Probe.test_no_rule']],
 }
   script = files('test_@0@.py'.format(name))

@@ -4,7 +4,9 @@
  *
  *	- A poll gives one completion at a time, and no length for a write with an immediate.
  *	- A message that finds no receive is not sent again.
- *	- Nothing goes inline, and the limits are small.
+ *	- Nothing goes inline: queue pairs in turn refuse it, and grant none in silence.
+ *	- The limits are small, and a lost packet is resent after half a second at the soonest.
+ *	- A key of 0 is refused, even for an empty write.
  *	- A receive's list of parts is read, however long it is said to be.
  *	- A failure leaves errno stale or negative, in turn.
  *	- Queues lock memory.
@@ -15,6 +17,9 @@
  *
  *	gone        destroying gives EIO, as after a device has been removed by force
  *	lenient     plain Soft-RoCE, for a program that cannot run on such an adapter
+ *	hns         32 bytes go inline, and more are cut to that in silence
+ *	slow        destroying a queue pair takes until the word is taken back
+ *	unlocked    a poll beside the destruction of a queue pair aborts the program
  *	infiniband  ports are InfiniBand's, so that ibacm is asked
  *
  * The distribution's librdmacm is a peer and not under test, so its programs get plain Soft-RoCE.
@@ -29,6 +34,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #undef ibv_query_port
 #undef ibv_reg_mr
@@ -39,6 +45,9 @@
 #define QUEUE_PAIR_BYTES (8 * 1024)
 #define VENDOR 0x15B3
 #define QUEUE_LIMIT 4096
+#define CLAMPED_INLINE 32
+/* 4.096 microseconds times 2 to this power. */
+#define LEAST_TIMEOUT 17
 
 static void *real_dlopen(const char *file, int mode)
 {
@@ -102,7 +111,7 @@ static void *refuse(int error, int stale)
 static struct queue {
 	void *_Atomic owner;
 	struct ibv_mr *locked;
-	uint32_t options, asked_options;
+	uint32_t options, asked_options, inline_bytes;
 } queues[QUEUE_LIMIT];
 
 static struct queue *queue_of(const void *owner)
@@ -158,9 +167,12 @@ static void *give_to(struct queue *queue, void *owner)
 }
 
 static struct ibv_context_ops device;
+static struct ibv_cq *_Atomic losing_a_queue_pair;
 
 static int poll_one(struct ibv_cq *cq, int room, struct ibv_wc *completion)
 {
+	if (cq == losing_a_queue_pair)
+		abort();
 	int count = device.poll_cq(cq, room > 0, completion);
 
 	if (count > 0 && completion->opcode == IBV_WC_RECV_RDMA_WITH_IMM)
@@ -170,9 +182,15 @@ static int poll_one(struct ibv_cq *cq, int room, struct ibv_wc *completion)
 
 static int post_send(struct ibv_qp *qp, struct ibv_send_wr *first, struct ibv_send_wr **refused)
 {
-	for (*refused = first; *refused; *refused = (*refused)->next)
-		if ((*refused)->send_flags & IBV_SEND_INLINE)
+	for (*refused = first; *refused; *refused = (*refused)->next) {
+		const struct ibv_send_wr *request = *refused;
+
+		if (request->send_flags & IBV_SEND_INLINE &&
+		    (!request->num_sge || request->sg_list->length > queue_of(qp)->inline_bytes))
 			return -EINVAL;
+		if (request->opcode == IBV_WR_RDMA_WRITE && !request->wr.rdma.rkey)
+			return -EINVAL;
+	}
 	return device.post_send(qp, first, refused);
 }
 
@@ -259,14 +277,20 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *wan
 
 	if (is_lenient)
 		return REAL(ibv_create_qp)(domain, wanted);
-	if (sizes->max_inline_data || sizes->max_send_wr > MOST_REQUESTS ||
+	static _Atomic unsigned turn;
+	bool refuses_inline = sizes->max_inline_data && !plays("hns") && turn++ % 3 == 0;
+	uint32_t inline_bytes = plays("hns") ? CLAMPED_INLINE : 0;
+
+	if (sizes->max_inline_data < inline_bytes)
+		inline_bytes = sizes->max_inline_data;
+	if (refuses_inline || sizes->max_send_wr > MOST_REQUESTS ||
 	    sizes->max_recv_wr > MOST_REQUESTS)
 		return refuse(EINVAL, stale);
 	struct queue *queue = lock_memory(domain->context, QUEUE_PAIR_BYTES);
 	if (!queue)
 		return refuse(ENOMEM, stale);
 	struct ibv_qp *qp = REAL(ibv_create_qp)(domain, wanted);
-	wanted->cap.max_inline_data = 0;
+	wanted->cap.max_inline_data = queue->inline_bytes = inline_bytes;
 	/* Queue pairs differ in what they can do. */
 	queue->options = queue->asked_options = qp && qp->qp_num % 2 ? 0x3 : 0x5;
 	return give_to(queue, qp);
@@ -275,6 +299,14 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *wan
 int ibv_destroy_qp(struct ibv_qp *qp)
 {
 	struct queue *queue = queue_of(qp);
+
+	while (plays("slow"))
+		usleep(1000);
+	if (plays("unlocked")) {
+		losing_a_queue_pair = qp->recv_cq;
+		usleep(100000);
+		losing_a_queue_pair = NULL;
+	}
 	int error = REAL(ibv_destroy_qp)(qp);
 
 	if (error)
@@ -316,6 +348,8 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *attributes, int mask)
 	changed.rq_psn ^= queue->options << 16;
 	changed.sq_psn ^= queue->options << 16;
 	changed.rnr_retry = 0;
+	if (changed.timeout && changed.timeout < LEAST_TIMEOUT)
+		changed.timeout = LEAST_TIMEOUT;
 	return REAL(ibv_modify_qp)(qp, &changed, mask);
 }
 

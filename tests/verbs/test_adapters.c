@@ -80,6 +80,60 @@ START_TEST(a_dead_path_shows_whatever_the_device_does)
 	ck_assert_str_eq(lane->failure, "its path answers nothing");
 }
 
+START_TEST(a_smaller_inline_size_is_heeded)
+{
+	setenv("TEST_STRICT", "hns", 1);
+	rig_pair(&a, &b, _i ? &recoverable : &plain);
+	ck_assert_uint_eq(a.setup.settings.inline_bytes, 32);
+	rig_exchange(&a, &b, 200 * KIB);
+}
+
+START_TEST(a_probe_names_a_key)
+{
+	rig_pair(&a, &b, _i ? &recoverable : &plain);
+	const struct verbs_lane *lane = verbs_lane_of(a.lane);
+
+	a.lane->ops->keep_alive(a.lane, MILLISECOND);
+	await(lane->queue.marks_done > 1 || end_news(&a));
+	ck_assert_uint_eq(end_news(&a), 0);
+}
+
+START_TEST(a_slow_destroy_holds_up_nothing_else)
+{
+	static char words[] = "TEST_STRICT=slow";
+	struct end c, d;
+
+	rig_pair(&a, &b, &recoverable);
+	size_t pinned = rig_pinned_memory();
+	putenv(words);
+	a.lane->ops->abandon(a.lane);
+	await(!verbs_lane_of(a.lane)->qp);
+	if (_i)
+		rig_destroy(&a);
+	rig_pair(&c, &d, &recoverable);
+	rig_exchange(&c, &d, KIB);
+	ck_assert_uint_ge(rig_pinned_memory(), pinned);
+	*strchr(words, 's') = 0;
+	await(end_news(&b) & LANE_BROKEN);
+	for (struct end **end = (struct end *[]){&a, &b, &c, &d, NULL}; *end; end++)
+		rig_destroy(*end);
+	await(rig_pinned_memory() == 0);
+}
+
+START_TEST(no_poll_runs_beside_a_destroy_on_iwarp)
+{
+	struct end c, d;
+
+	rig_pair(&a, &b, &recoverable);
+	rig_pair(&c, &d, &recoverable);
+	struct verbs_lane *lane = verbs_lane_of(a.lane);
+	lane->cm->verbs->device->transport_type = IBV_TRANSPORT_IWARP;
+	setenv("TEST_STRICT", "unlocked", 1);
+	a.lane->ops->abandon(a.lane);
+	await((a.lane->ops->refresh(a.lane), end_news(&b) & LANE_BROKEN));
+	rig_exchange(&c, &d, KIB);
+}
+
 /* A datagram's source GID is the one of this interface. Both have the source address. */
 START_TEST(the_route_names_the_interface)
 {
@@ -113,6 +167,10 @@ Suite *test_suite(void)
 	tcase_add_test(all, an_old_kernel_is_guarded_against_fork);
 	tcase_add_loop_test(all, queues_that_cannot_be_locked_are_named, 0, 4);
 	tcase_add_test(all, a_dead_path_shows_whatever_the_device_does);
+	tcase_add_loop_test(all, a_smaller_inline_size_is_heeded, 0, 2);
+	tcase_add_loop_test(all, a_probe_names_a_key, 0, 2);
+	tcase_add_loop_test(all, a_slow_destroy_holds_up_nothing_else, 0, 2);
+	tcase_add_test(all, no_poll_runs_beside_a_destroy_on_iwarp);
 	tcase_add_loop_test(all, the_route_names_the_interface, 0, 2);
 	return suite;
 }

@@ -309,7 +309,8 @@ static const struct {
 	{true, MESSAGE(2, LANE_NOTE_LEAVE), MESSAGE(2, LANE_NOTE_LEAVE)},
 	{true, MESSAGE(2, 0x100 + 63), 0},
 	{true, MESSAGE(2, 0x100 + 28), MESSAGE(2, 0x100 + 28)},
-	{true, MESSAGE(3, 1), 0},
+	{true, MESSAGE(3, 0), 0},
+	{true, MESSAGE(5, 1), 0},
 	{true, MESSAGE(7, 2), MESSAGE(0, 1)},
 };
 

@@ -370,16 +370,13 @@ START_TEST(a_report_releases_what_was_consumed)
 	ck_assert_uint_eq(end_released(&a), 30);
 }
 
-START_TEST(the_writer_learns_that_all_was_consumed)
+START_TEST(a_stream_may_end_one_way)
 {
 	rig_pair(&a, &b, &recoverable);
 	end_send_all(&a, 100);
-	if (_i)
-		end_recv_all(&b, 100);
 	tell(&a, LANE_NOTE_END, 0);
 	await(end_news(&b) == LANE_HEARD(LANE_NOTE_END));
-	end_recv_all(&b, 100 - b.received);
-	await(end_released(&a) == 100);
+	end_recv_all(&b, 100);
 	end_send_all(&b, 200 * KIB);
 	end_recv_all(&a, 200 * KIB);
 }
@@ -457,7 +454,7 @@ START_TEST(a_queue_pair_error_breaks_both_ends)
 START_TEST(a_black_hole_is_noticed)
 {
 	rig_pair(&a, &b, &recoverable);
-	verbs_lane_keep_alive(a.lane, _i ? 20 * MILLISECOND : 0);
+	a.lane->ops->keep_alive(a.lane, _i ? 20 * MILLISECOND : 0);
 	rig_pause(100 * MILLISECOND);
 	ck_assert_uint_eq(end_news(&a) | end_news(&b), 0);
 	set_state(&b, IBV_QPS_RESET);
@@ -709,7 +706,7 @@ Suite *test_suite(void)
 	tcase_add_test(streams, notes_follow_the_bytes_before_them);
 	tcase_add_test(streams, a_new_epoch_forgets_notes_and_unread_bytes);
 	tcase_add_test(streams, a_report_releases_what_was_consumed);
-	tcase_add_loop_test(streams, the_writer_learns_that_all_was_consumed, 0, 2);
+	tcase_add_test(streams, a_stream_may_end_one_way);
 	tcase_add_loop_test(breakage, a_closed_peer_leaves_its_bytes, 0, 2);
 	tcase_add_test(breakage, an_abandoned_lane_keeps_its_memory);
 	tcase_add_test(breakage, a_queue_pair_error_breaks_both_ends);

@@ -11,10 +11,16 @@ import unittest
 
 from faults.workload import Streams, finish
 from support import LOCAL, PEER, free_port, wait_until
-from verbs.fabric_case import HOSTS, FabricCase, changed, connections, dropping_above
+from verbs.fabric_case import (
+    HOSTS,
+    FabricCase,
+    capture,
+    changed,
+    connections,
+    dropping,
+    dropping_above,
+)
 
-ALL_PROTOCOLS = 3
-SO_RCVBUFFORCE = 33
 ROCE_PORT = 4791
 MANAGEMENT_QUEUE = 1
 CONNECT_REQUEST = b"\x00\x10"
@@ -62,16 +68,9 @@ def parse(frame, outgoing):
 def captured():
     """The list has the RoCE packets of eth0 once the block has ended."""
     packets = []
-    with socket.socket(socket.AF_PACKET, socket.SOCK_RAW, socket.htons(ALL_PROTOCOLS)) as tap:
-        tap.setsockopt(socket.SOL_SOCKET, SO_RCVBUFFORCE, 64 << 20)
-        tap.bind(("eth0", 0))
+    with capture() as frames:
         yield packets
-        tap.bind(("lo", ALL_PROTOCOLS))
-        with contextlib.suppress(BlockingIOError):
-            while True:
-                frame, source = tap.recvfrom(128, socket.MSG_DONTWAIT)
-                if packet := parse(frame, source[2] == socket.PACKET_OUTGOING):
-                    packets.append(packet)
+    packets += filter(None, (parse(*frame) for frame in frames))
 
 
 def on_verbs(host, process):
@@ -177,6 +176,15 @@ class Paths(FabricCase):
             for _ in range(3):
                 packets, _ = self.one_connection(self.reason_is("large-packets"))
             self.assertEqual(packets, [])
+
+    def test_one_trial_that_fails_bans_nobody(self):
+        """Two packets are lost, so that Soft-RoCE resends as late as an adapter does after one."""
+        with (
+            changed(PEER, "ip link set eth0 mtu 1500", "ip link set eth0 mtu 9000"),
+            dropping(PEER, "udp dport 4791 udp length > 1000 quota until 2500 bytes"),
+        ):
+            self.start()
+            self.expect_lane_with(1024)
 
     def test_a_plain_host_soon_gets_few_claims(self):
         self.start(client_env={})

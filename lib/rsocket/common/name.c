@@ -2,8 +2,10 @@
 
 #include <linux/rtnetlink.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/io.h"
+#include "base/private_table.h"
 
 #define V4_WORD 3
 
@@ -143,50 +145,92 @@ bool address_is_local(const struct address *address)
 	return ask_for_route(address, v4, &source) == 0 && address_same_host(&source, address);
 }
 
-struct route_end {
-	struct rtattr header;
-	struct in6_addr host;
+struct route_message {
+	struct nlmsghdr header;
+	struct rtmsg route;
+	char attributes[1024];
 };
 
-/* The kernel takes an IPv4 address from the start of an attribute that is longer. */
-static struct route_end route_end(unsigned short type, const struct address *address)
+static void add_attribute(struct route_message *message, int type, const void *value, size_t size)
 {
-	struct route_end end = {{sizeof(end), type}, address->host};
+	struct rtattr *added = (void *)((char *)message + message->header.nlmsg_len);
 
-	if (address_is_v4(address))
-		end.host.s6_addr32[0] = address->host.s6_addr32[3];
-	return end;
+	*added = (struct rtattr){(unsigned short)RTA_LENGTH(size), (unsigned short)type};
+	memcpy(RTA_DATA(added), value, size);
+	message->header.nlmsg_len += RTA_SPACE(size);
+}
+
+static void add_end(struct route_message *message, int type, int port_type,
+		    const struct address *end)
+{
+	size_t first = address_is_v4(end) ? V4_WORD * sizeof(uint32_t) : 0;
+
+	add_attribute(message, type, end->host.s6_addr + first, sizeof(end->host) - first);
+	add_attribute(message, port_type, &(uint16_t){htons(end->port)}, sizeof(uint16_t));
+}
+
+static int exchange(void *argument)
+{
+	struct route_message *message = argument;
+	int fd = sys_socket(AF_NETLINK, SOCK_RAW | SOCK_NONBLOCK, NETLINK_ROUTE);
+
+	if (fd < 0)
+		return fd;
+	sys_send(fd, message, message->header.nlmsg_len, 0);
+	int size = (int)sys_recv(fd, message, sizeof(*message), 0);
+	sys_close(fd);
+	return size < 0 || message->header.nlmsg_type == RTM_NEWROUTE ? size : -ENETUNREACH;
+}
+
+static struct rtattr *find_attribute(struct rtattr *at, long left, int type)
+{
+	while (RTA_OK(at, left) && at->rta_type != type)
+		at = RTA_NEXT(at, left);
+	return RTA_OK(at, left) ? at : NULL;
+}
+
+static uint32_t number_in(const struct rtattr *attribute)
+{
+	return attribute ? *(const uint32_t *)RTA_DATA(attribute) : 0;
+}
+
+int next_hop_of(const struct packet_kind *kind, struct next_hop *hop)
+{
+	struct route_message message = {
+		{.nlmsg_len = NLMSG_LENGTH(sizeof(message.route)),
+		 .nlmsg_type = RTM_GETROUTE,
+		 .nlmsg_flags = NLM_F_REQUEST},
+		{.rtm_family = address_is_v4(&kind->to) ? AF_INET : AF_INET6, .rtm_tos = kind->tos},
+		{0},
+	};
+
+	add_end(&message, RTA_SRC, RTA_SPORT, &kind->from);
+	add_end(&message, RTA_DST, RTA_DPORT, &kind->to);
+	add_attribute(&message, RTA_IP_PROTO, &kind->protocol, sizeof(kind->protocol));
+	add_attribute(&message, RTA_OIF, &kind->interface, sizeof(kind->interface));
+	add_attribute(&message, RTA_MARK, &kind->mark, sizeof(kind->mark));
+	add_attribute(&message, RTA_UID, &kind->user, sizeof(kind->user));
+	int size = in_private_table(exchange, &message);
+	if (size < 0)
+		return size;
+
+	struct rtattr *all = (void *)message.attributes;
+	long left = size - (long)offsetof(struct route_message, attributes);
+	struct rtattr *metrics = find_attribute(all, left, RTA_METRICS);
+	*hop = (struct next_hop){.interface = number_in(find_attribute(all, left, RTA_OIF)),
+				 .is_local = message.route.rtm_type == RTN_LOCAL};
+	if (metrics)
+		hop->mtu = number_in(
+			find_attribute(RTA_DATA(metrics), (long)RTA_PAYLOAD(metrics), RTAX_MTU));
+	return 0;
 }
 
 uint32_t address_interface(const struct address *source, const struct address *destination)
 {
+	struct packet_kind kind = {*source, *destination, IPPROTO_UDP, .user = geteuid()};
+	struct next_hop hop;
+
 	if (destination->scope || source->scope)
 		return destination->scope ? destination->scope : source->scope;
-
-	struct {
-		struct nlmsghdr header;
-		struct rtmsg route;
-		struct route_end ends[2];
-		char more[1024];
-	} message = {
-		{.nlmsg_len = NLMSG_LENGTH(sizeof(message.route)) + sizeof(message.ends),
-		 .nlmsg_type = RTM_GETROUTE,
-		 .nlmsg_flags = NLM_F_REQUEST},
-		{.rtm_family = address_is_v4(destination) ? AF_INET : AF_INET6},
-		.ends = {route_end(RTA_SRC, source), route_end(RTA_DST, destination)},
-	};
-	int fd = sys_socket(AF_NETLINK, SOCK_RAW | SOCK_NONBLOCK, NETLINK_ROUTE);
-
-	if (fd < 0)
-		return 0;
-	sys_send(fd, &message, message.header.nlmsg_len, 0);
-	long left = sys_recv(fd, &message, sizeof(message), 0) -
-		    (long)NLMSG_LENGTH(sizeof(message.route));
-	sys_close(fd);
-	if (message.header.nlmsg_type != RTM_NEWROUTE)
-		return 0;
-	for (struct rtattr *at = (void *)message.ends; RTA_OK(at, left); at = RTA_NEXT(at, left))
-		if (at->rta_type == RTA_OIF)
-			return *(uint32_t *)RTA_DATA(at);
-	return 0;
+	return next_hop_of(&kind, &hop) ? 0 : hop.interface;
 }

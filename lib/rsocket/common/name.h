@@ -40,5 +40,20 @@ bool address_is_local(const struct address *address);
 /* The address from which the kernel would send to `destination`: 0 or a negative error number. */
 int address_of_source(const struct address *destination, struct address *source);
 
+/* All that routing rules can tell packets apart by. */
+struct packet_kind {
+	struct address from, to;
+	uint8_t protocol, tos;
+	uint32_t interface, mark, user; /* of the socket; an `interface` of 0 is any */
+};
+
+struct next_hop {
+	uint32_t interface, mtu; /* an `mtu` of 0 is the interface's */
+	bool is_local;
+};
+
+/* What the routing table says, before IPsec has its turn: 0 or a negative error number. */
+int next_hop_of(const struct packet_kind *kind, struct next_hop *hop);
+
 /* The index of the interface through which the kernel would send between the two, or 0. */
 uint32_t address_interface(const struct address *source, const struct address *destination);

@@ -52,3 +52,4 @@ static inline bool verbs_is_iwarp(const struct rdma_cm_id *cm)
 
 /* For a forked child. */
 void verbs_channels_forget(void);
+void verbs_asides_forget(void);

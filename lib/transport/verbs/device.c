@@ -313,6 +313,18 @@ int device_reserve(struct device_share *share, struct ibv_context *context, uint
 	return 0;
 }
 
+/* The iWARP providers erdma and cxgb4 free a queue pair without the lock that a poll takes. */
+void device_destroy_queue_pair(const struct device_share *share, struct rdma_cm_id *cm)
+{
+	bool excludes = verbs_is_iwarp(cm);
+
+	if (excludes)
+		lock_acquire(&share->queue->lock);
+	rdma_destroy_qp(cm);
+	if (excludes)
+		lock_release(&share->queue->lock);
+}
+
 void device_unreserve(struct device_share *share)
 {
 	if (!share->link.list)
@@ -346,6 +358,7 @@ static void forget_in_child(void)
 {
 	devices = (struct list){0};
 	verbs_channels_forget();
+	verbs_asides_forget();
 }
 
 __attribute__((constructor)) static void register_fork_hooks(void)

@@ -5,8 +5,8 @@
  */
 #pragma once
 
-#include <infiniband/verbs.h>
 #include <pthread.h>
+#include <rdma/rdma_cma.h>
 
 #include "base/list.h"
 
@@ -36,7 +36,9 @@ void device_leave(struct device_share *share);
 /* The reservations on all devices. */
 size_t device_count_shares(void);
 
-/* Takes in all that the share's queue holds. Any thread; hold no lock that `complete` takes. */
+/* These two are for any thread that holds no lock that `complete` takes. */
+void device_destroy_queue_pair(const struct device_share *share, struct rdma_cm_id *cm);
+/* Takes in all that the share's queue holds. */
 void device_poll(const struct device_share *share);
 
 /*

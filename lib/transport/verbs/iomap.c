@@ -19,7 +19,7 @@ struct mapping {
 };
 
 /* Upstream never returns the credit of a mapping, so it is charged none. */
-void verbs_post_mappings(struct verbs_lane *lane, struct batch *batch)
+void verbs_post_mappings(struct verbs_lane *lane)
 {
 	struct outbound *out = &lane->out;
 
@@ -38,10 +38,9 @@ void verbs_post_mappings(struct verbs_lane *lane, struct batch *batch)
 		out->messages += lane->peer.ours;
 		mapping->unpublished = false;
 		lane->iomap.unpublished--;
-		verbs_post_control(lane, batch, wire_encode(WIRE_TYPE_MAPPING, mapping->index),
-				   &entry, sizeof(entry),
-				   verbs_peer_table_offset(lane) + mapping->index * sizeof(entry),
-				   false);
+		verbs_post_control(
+			lane, wire_encode(WIRE_TYPE_MAPPING, mapping->index), &entry, sizeof(entry),
+			verbs_peer_table_offset(lane) + mapping->index * sizeof(entry), false);
 	}
 }
 
@@ -233,7 +232,7 @@ static uint32_t try_write(struct verbs_lane *lane, struct work work, bool in_pla
 	lock_acquire(&lane->lock);
 	if (verbs_can_post(lane) && (!copies || bounce(lane, &work))) {
 		work.signalled |= in_place;
-		verbs_post_now(lane, &work);
+		verbs_post(lane, &work);
 		if (in_place)
 			lane->iomap.in_place_request = lane->queue.requests;
 	} else {

@@ -13,38 +13,37 @@
 #define REPOST_BATCH 32
 #define PAGE_BYTES 4096
 
-static void post_signal(struct verbs_lane *lane, struct batch *batch, enum wire_signal signal,
-			uint8_t argument)
+static void post_signal(struct verbs_lane *lane, enum wire_signal signal, uint8_t argument)
 {
-	verbs_post_control(lane, batch, wire_encode_signal(signal, argument), NULL, 0, 0, false);
+	verbs_post_control(lane, wire_encode_signal(signal, argument), NULL, 0, 0, false);
 }
 
-static void run_errand(struct verbs_lane *lane, struct batch *batch, enum errand errand)
+static void run_errand(struct verbs_lane *lane, enum errand errand)
 {
 	switch (errand) {
 	case ERRAND_GREET:
-		verbs_post_control(lane, batch, wire_encode_signal(WIRE_SIGNAL_GREETING, 0),
+		verbs_post_control(lane, wire_encode_signal(WIRE_SIGNAL_GREETING, 0),
 				   lane->out.greeting, WIRE_GREETING_BYTES,
 				   verbs_peer_table_offset(lane) +
 					   offsetof(struct wire_mailbox, greeting),
 				   false);
 		break;
 	case ERRAND_ASK_TO_GROW:
-		post_signal(lane, batch, WIRE_SIGNAL_GROW,
+		post_signal(lane, WIRE_SIGNAL_GROW,
 			    (uint8_t)__builtin_ctz(lane->out.ring.capacity));
 		break;
 	case ERRAND_SAY_CRAMPED:
-		post_signal(lane, batch, WIRE_SIGNAL_CRAMPED, 0);
+		post_signal(lane, WIRE_SIGNAL_CRAMPED, 0);
 		break;
 	case ERRAND_PROBE:
-		verbs_post_probe(lane, batch);
+		verbs_post_probe(lane);
 		break;
 	case ERRAND_REPORT:
-		verbs_post_consumed(lane, batch, true);
+		verbs_post_consumed(lane, true);
 		lane->out.last_note_request = lane->queue.requests;
 		break;
 	case ERRAND_CONFIRM:
-		verbs_post_probe(lane, batch);
+		verbs_post_probe(lane);
 		lane->out.last_note_request = lane->out.confirming_request = lane->queue.requests;
 		break;
 	}
@@ -52,18 +51,14 @@ static void run_errand(struct verbs_lane *lane, struct batch *batch, enum errand
 
 static void post_what_is_due(struct verbs_lane *lane)
 {
-	struct batch batch;
-
-	batch.count = 0;
 	while (unlikely(lane->errands) && verbs_can_post(lane)) {
 		enum errand errand = lane->errands & -lane->errands;
 
 		lane->errands &= ~(uint32_t)errand;
-		run_errand(lane, &batch, errand);
+		run_errand(lane, errand);
 	}
-	verbs_post_grants(lane, &batch);
-	verbs_post_notes(lane, &batch);
-	verbs_submit(lane, &batch);
+	verbs_post_grants(lane);
+	verbs_post_notes(lane);
 }
 
 void verbs_settle(struct verbs_lane *lane)
@@ -169,15 +164,18 @@ static void get_sent(struct lane *base, uint64_t *sent, uint64_t *released)
 		*released = reported;
 }
 
-static void report(struct lane *base)
+void verbs_run_errand(struct verbs_lane *lane, enum errand errand)
 {
-	struct verbs_lane *lane = verbs_lane_of(base);
-
 	lock_acquire(&lane->lock);
-	lane->errands |= ERRAND_REPORT;
-	lane->out.awaits_delivery = true;
+	lane->errands |= errand;
+	lane->out.awaits_delivery |= errand == ERRAND_REPORT;
 	verbs_settle(lane);
 	lock_release(&lane->lock);
+}
+
+static void report(struct lane *base)
+{
+	verbs_run_errand(verbs_lane_of(base), ERRAND_REPORT);
 }
 
 static void renew(struct lane *base)
@@ -211,6 +209,24 @@ static bool trim(struct lane *base)
 	return true;
 }
 
+static void keep_alive(struct lane *base, uint64_t interval)
+{
+	struct verbs_lane *lane = verbs_lane_of(base);
+
+	lane->probe_interval = interval;
+	service_post_at(&lane->probe, interval ? clock_after(interval) : FOREVER);
+}
+
+static void probe(struct job *job)
+{
+	struct verbs_lane *lane = container_of(job, struct verbs_lane, probe);
+	uint64_t interval = lane->probe_interval;
+
+	verbs_run_errand(lane, ERRAND_PROBE);
+	if (interval && !(verbs_news(lane) & LANE_BROKEN))
+		service_post_at(job, clock_after(interval));
+}
+
 static const struct lane_ops operations = {
 	.transport = LANE_VERBS,
 	.name = "verbs",
@@ -228,7 +244,7 @@ static const struct lane_ops operations = {
 	.renew = renew,
 	.limit = limit,
 	.trim = trim,
-	.keep_alive = verbs_lane_keep_alive,
+	.keep_alive = keep_alive,
 	.fabric = verbs_lane_fabric,
 	.hand_over = verbs_lane_hand_over,
 	.abandon = verbs_lane_abandon,
@@ -239,11 +255,8 @@ void verbs_lane_greet(struct lane *base, const uint8_t greeting[WIRE_GREETING_BY
 {
 	struct verbs_lane *lane = verbs_lane_of(base);
 
-	lock_acquire(&lane->lock);
 	memcpy(lane->out.greeting, greeting, WIRE_GREETING_BYTES);
-	lane->errands |= ERRAND_GREET;
-	verbs_settle(lane);
-	lock_release(&lane->lock);
+	verbs_run_errand(lane, ERRAND_GREET);
 }
 
 bool verbs_lane_greeting(struct lane *base, uint8_t greeting[WIRE_GREETING_BYTES])
@@ -264,34 +277,6 @@ void verbs_lane_hand_over(struct lane *base, lane_notify_fn *notify, void *owner
 	lock_acquire(&lane->lock);
 	base->notify = notify;
 	base->owner = owner;
-	lock_release(&lane->lock);
-}
-
-static void time_probe(struct verbs_lane *lane)
-{
-	service_post_at(&lane->probe, lane->probe_interval && !lane->failing
-					      ? clock_after(lane->probe_interval)
-					      : FOREVER);
-}
-
-void verbs_lane_keep_alive(struct lane *base, uint64_t interval)
-{
-	struct verbs_lane *lane = verbs_lane_of(base);
-
-	lock_acquire(&lane->lock);
-	lane->probe_interval = interval;
-	time_probe(lane);
-	lock_release(&lane->lock);
-}
-
-static void probe(struct job *job)
-{
-	struct verbs_lane *lane = container_of(job, struct verbs_lane, probe);
-
-	lock_acquire(&lane->lock);
-	lane->errands |= ERRAND_PROBE;
-	verbs_settle(lane);
-	time_probe(lane);
 	lock_release(&lane->lock);
 }
 

@@ -10,6 +10,7 @@
 #include "base/heap.h"
 #include "base/log.h"
 #include "base/pool.h"
+#include "transport/budget.h"
 #include "transport/verbs/state.h"
 
 #define QUEUE_MIN 16
@@ -27,38 +28,19 @@
 #define INLINE_BYTES 220
 #define INLINE_STEP 32
 
-static const struct verbs_settings plain_defaults = {
-	.send_queue = 384,
-	.recv_queue = 384,
-	.inline_bytes = INLINE_BYTES,
-	.send_buffer = 128 * 1024,
-	.recv_buffer = 128 * 1024,
-};
-
 /*
  * A process's first recoverable lanes are roomy: they take what TCP would, at once. The rest lock
  * little, so that 200 fit in 8 MiB, and take less, as TCP does when memory is short.
  */
 #define ROOMY_RING_BYTES (64 * 1024U)
-#define ROOMY_LANE_BYTES (2 * ROOMY_RING_BYTES + QUEUES_BYTES)
+#define ROOMY_LANE_BYTES (2ULL * ROOMY_RING_BYTES + QUEUES_BYTES)
 #define ROOMY_SHARE 4 /* of the limit on locked memory */
 #define MOST_ROOMY_LANES 1024
 
-static const struct verbs_settings roomy_defaults = {
-	.send_queue = 128,
-	.recv_queue = 256,
-	.inline_bytes = INLINE_BYTES,
-	.send_buffer = 256 * 1024,
-	.recv_buffer = 256 * 1024,
-};
-
-static const struct verbs_settings lean_defaults = {
-	.send_queue = 32,
-	.recv_queue = 56,
-	.inline_bytes = INLINE_BYTES,
-	.send_buffer = 256 * 1024,
-	.recv_buffer = 256 * 1024,
-};
+static const struct usual_sizes {
+	uint32_t send_queue, recv_queue, buffer, first_ring;
+} plain = {384, 384, 128 * 1024, 0}, roomy = {128, 256, 256 * 1024, ROOMY_RING_BYTES},
+  lean = {32, 56, 256 * 1024, LEAST_RING_BYTES};
 
 static bool may_be_roomy(void)
 {
@@ -88,10 +70,8 @@ static uint32_t choose_ring(uint32_t asked, uint32_t usual, bool recoverable)
 static int fit_settings(struct verbs_lane *lane, struct ibv_context *context)
 {
 	struct verbs_settings *settings = &lane->settings;
-	bool recoverable = settings->recoverable, roomy = recoverable && may_be_roomy();
-	const struct verbs_settings *usual = roomy	   ? &roomy_defaults
-					     : recoverable ? &lean_defaults
-							   : &plain_defaults;
+	bool recoverable = settings->recoverable;
+	const struct usual_sizes *usual = !recoverable ? &plain : may_be_roomy() ? &roomy : &lean;
 	struct ibv_device_attr device;
 	int error = verb_error(ibv_query_device(context, &device));
 
@@ -101,21 +81,23 @@ static int fit_settings(struct verbs_lane *lane, struct ibv_context *context)
 					   recoverable ? RECOVERABLE_QUEUE_MAX : QUEUE_MAX);
 	settings->send_queue = choose(settings->send_queue, usual->send_queue, QUEUE_MIN, most);
 	settings->recv_queue = choose(settings->recv_queue, usual->recv_queue, QUEUE_MIN, most);
-	settings->inline_bytes = choose(settings->inline_bytes, usual->inline_bytes, 1, INLINE_MAX);
-	settings->send_buffer = choose_ring(settings->send_buffer, usual->send_buffer, recoverable);
-	settings->recv_buffer = choose_ring(settings->recv_buffer, usual->recv_buffer, recoverable);
+	settings->inline_bytes = choose(settings->inline_bytes, INLINE_BYTES, 1, INLINE_MAX);
+	settings->send_buffer = choose_ring(settings->send_buffer, usual->buffer, recoverable);
+	settings->recv_buffer = choose_ring(settings->recv_buffer, usual->buffer, recoverable);
 	settings->iomap_entries = recoverable ? 0 : wire_round_mappings(settings->iomap_entries);
-	lane->first_ring =
-		(uint32_t)size_min(roomy ? ROOMY_RING_BYTES : LEAST_RING_BYTES,
-				   size_min(settings->send_buffer, settings->recv_buffer));
+	lane->first_ring = (uint32_t)size_min(
+		usual->first_ring, size_min(settings->send_buffer, settings->recv_buffer));
 	return 0;
 }
 
 /* Fresh pages show the peer nothing, and a fork must not copy them because they are pinned. */
-static int map_region(struct region *region, size_t size)
+static int map_region(const struct verbs_lane *lane, struct region *region, size_t size)
 {
 	region->area = (struct area){.bytes = pages_take(size), .size = (uint32_t)size};
-	if (!region->area.bytes)
+	bool may_be_mapped = budget_charge_lane(size), may_be_resident = budget_charge_memory(size);
+
+	if (!region->area.bytes ||
+	    (lane->settings.recoverable && !(may_be_mapped && may_be_resident)))
 		return -ENOMEM;
 	sys_call(SYS_madvise, region->area.bytes, size, MADV_DONTDUMP);
 	return (int)sys_call(SYS_madvise, region->area.bytes, size, MADV_DONTFORK);
@@ -141,20 +123,24 @@ void verbs_region_deregister(struct region *region)
 	region->registration = NULL;
 }
 
-static void unmap_region(struct region *region)
+void verbs_region_unmap(struct region *region)
 {
+	if (!region->area.size)
+		return;
+	budget_refund_lane(region->area.size);
+	budget_refund_memory(region->area.size);
 	pages_give(region->area.bytes, region->area.size);
 	region->area = (struct area){0};
 }
 
 int verbs_region_open(struct verbs_lane *lane, struct region *region, size_t size, int access)
 {
-	int error = map_region(region, size);
+	int error = map_region(lane, region, size);
 
 	if (!error)
 		error = register_region(lane, region, access);
 	if (error)
-		unmap_region(region);
+		verbs_region_unmap(region);
 	return error;
 }
 
@@ -207,12 +193,27 @@ void verbs_lane_abandon(struct lane *base)
 	errno = saved_errno;
 }
 
-/* With `resources_lock`, once nothing can be posted. Closing the id tells the peer. */
-static void release_resources(struct verbs_lane *lane)
+static int destroy_queue_pair(struct verbs_lane *lane)
 {
-	if (lane->qp)
-		rdma_destroy_qp(lane->cm);
+	device_destroy_queue_pair(&lane->share, lane->cm);
+	return 0;
+}
+
+/* Once nothing can be posted. Closing the id tells the peer. It stops at a call aside. */
+static void release_resources(struct verbs_lane *lane, bool path_is_in_doubt)
+{
+	if (lane->aside.call)
+		return;
+	lock_acquire(&lane->resources_lock);
+	bool had_queue_pair = lane->qp;
 	lane->qp = NULL;
+	if (had_queue_pair && path_is_in_doubt) {
+		lock_release(&lane->resources_lock);
+		verbs_call_aside(lane, destroy_queue_pair);
+		return;
+	}
+	if (had_queue_pair)
+		destroy_queue_pair(lane);
 	device_unreserve(&lane->share);
 	verbs_iomap_deregister(lane);
 	verbs_region_deregister(&lane->memory);
@@ -221,18 +222,20 @@ static void release_resources(struct verbs_lane *lane)
 	if (lane->domain)
 		ibv_dealloc_pd(lane->domain);
 	lane->domain = NULL;
+	lock_release(&lane->resources_lock);
 	verbs_id_close(&lane->id);
 }
 
+/* Without `why`, the lane has failed by itself. */
 static void break_and_release(struct verbs_lane *lane, const char *why, uint64_t patience)
 {
-	if (!lane->qp)
-		return;
-	lock_acquire(&lane->resources_lock);
-	stop(lane, why, patience);
-	release_resources(lane);
-	lock_release(&lane->resources_lock);
-	log_debug("a verbs lane has ended: %s", lane->failure);
+	if (lane->qp) {
+		lock_acquire(&lane->resources_lock);
+		stop(lane, why, patience);
+		lock_release(&lane->resources_lock);
+		log_debug("a verbs lane has ended: %s", lane->failure);
+	}
+	release_resources(lane, !why);
 }
 
 void verbs_lane_event(struct verbs_id *id, const struct rdma_cm_event *event)
@@ -251,7 +254,7 @@ void verbs_lane_event(struct verbs_id *id, const struct rdma_cm_event *event)
 		break;
 	case RDMA_CM_EVENT_ADDR_CHANGE:
 		/* A bond has changed its port. Some devices carry the queue pair over. */
-		verbs_check_path(lane);
+		verbs_run_errand(lane, ERRAND_PROBE);
 		break;
 	default:
 		break;
@@ -341,21 +344,23 @@ void verbs_lane_destroy(struct lane *base)
 
 	lock_acquire(&lane->lock);
 	base->notify = NULL;
+	bool is_unanswered = lane->failure || lane->queue.marks_made != lane->queue.marks_done;
 	lane->failing = lane->ended = true;
 	lock_release(&lane->lock);
 
-	lock_acquire(&lane->resources_lock);
-	release_resources(lane);
-	lock_release(&lane->resources_lock);
+	lane->is_destroyed = true;
+	release_resources(lane, is_unanswered);
+	if (lane->aside.call)
+		return;
 	device_leave(&lane->share);
 	service_cancel(&lane->chores);
 	service_cancel(&lane->probe);
 	service_cancel(&lane->watch.job);
 	verbs_iomap_free(lane);
-	unmap_region(&lane->iomap.bounce);
-	unmap_region(&lane->memory);
-	unmap_region(&lane->grown_send);
-	unmap_region(&lane->grown_recv);
+	verbs_region_unmap(&lane->iomap.bounce);
+	verbs_region_unmap(&lane->memory);
+	verbs_region_unmap(&lane->grown_send);
+	verbs_region_unmap(&lane->grown_recv);
 	heap_give(lane);
 	service_release();
 }
@@ -398,15 +403,12 @@ static int create_queue_pair(struct verbs_lane *lane)
 static enum verbs_shortage why_no_queue(struct verbs_lane *lane)
 {
 	struct region trial = {0};
+	bool is_unlockable =
+		!map_region(lane, &trial, QUEUES_BYTES) && register_region(lane, &trial, 0);
 
-	if (map_region(&trial, QUEUES_BYTES)) {
-		unmap_region(&trial);
-		return VERBS_SHORT_OF_QUEUES;
-	}
-	int error = register_region(lane, &trial, 0);
 	verbs_region_deregister(&trial);
-	unmap_region(&trial);
-	return error ? VERBS_SHORT_OF_LOCKED_MEMORY : VERBS_SHORT_OF_QUEUES;
+	verbs_region_unmap(&trial);
+	return is_unlockable ? VERBS_SHORT_OF_LOCKED_MEMORY : VERBS_SHORT_OF_QUEUES;
 }
 
 static int create_queues(struct verbs_lane *lane, enum verbs_shortage *shortage)
@@ -439,7 +441,7 @@ static int create_resources(struct verbs_lane *lane, enum verbs_shortage *shorta
 
 	if (error)
 		return error;
-	error = map_region(&lane->memory, verbs_memory_size(lane));
+	error = map_region(lane, &lane->memory, verbs_memory_size(lane));
 	if (error)
 		return error;
 	error = register_region(lane, &lane->memory,
@@ -471,6 +473,7 @@ int verbs_lane_create(struct verbs_setup *setup, bool passive)
 	lane->passive = passive;
 	lane->iwarp = verbs_is_iwarp(cm);
 	lane->cm = cm;
+	lane->setup = setup;
 	lane->share.complete = verbs_complete;
 	lane->share.lose = lose_device;
 	lane->chores.run = verbs_do_chores;

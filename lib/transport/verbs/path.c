@@ -25,7 +25,6 @@ void verbs_lane_begin_trial(struct lane *base)
 {
 	struct verbs_lane *lane = verbs_lane_of(base);
 	const struct area *ring = &lane->in.ring.first;
-	struct batch batch;
 
 	/* TCP finds the right size of packet by itself. */
 	if (lane->iwarp)
@@ -41,14 +40,12 @@ void verbs_lane_begin_trial(struct lane *base)
 	struct work empty = empty_write(lane);
 
 	lock_acquire(&lane->lock);
-	batch.count = 0;
-	verbs_post(lane, &batch, &empty);
+	verbs_post(lane, &empty);
 	lane->trial.small = lane->queue.requests;
-	verbs_post(lane, &batch, &full);
+	verbs_post(lane, &full);
 	full.reads = full.signalled = true;
-	verbs_post(lane, &batch, &full);
+	verbs_post(lane, &full);
 	lane->trial.last = lane->queue.requests;
-	verbs_submit(lane, &batch);
 	lock_release(&lane->lock);
 }
 
@@ -70,7 +67,7 @@ struct fabric verbs_lane_fabric(const struct lane *base)
 }
 
 /* On iWARP a write completes once TCP has it, so only a read shows that the peer is there. */
-void verbs_post_probe(struct verbs_lane *lane, struct batch *batch)
+void verbs_post_probe(struct verbs_lane *lane)
 {
 	struct work probe = empty_write(lane);
 
@@ -80,15 +77,7 @@ void verbs_post_probe(struct verbs_lane *lane, struct batch *batch)
 		probe.local_key = lane->memory.area.local_key;
 		probe.reads = true;
 	}
-	verbs_post(lane, batch, &probe);
-}
-
-void verbs_check_path(struct verbs_lane *lane)
-{
-	lock_acquire(&lane->lock);
-	lane->errands |= ERRAND_PROBE;
-	verbs_settle(lane);
-	lock_release(&lane->lock);
+	verbs_post(lane, &probe);
 }
 
 void verbs_watch_begin(struct verbs_lane *lane)

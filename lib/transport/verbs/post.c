@@ -3,17 +3,57 @@
 
 #include "transport/verbs/state.h"
 
-void verbs_submit(struct verbs_lane *lane, struct batch *batch)
+struct request {
+	struct ibv_send_wr public;
+	struct ibv_sge part;
+};
+
+static inline void describe(struct verbs_lane *lane, struct request *request,
+			    enum ibv_wr_opcode opcode, const struct work *work)
 {
+	struct ibv_send_wr *to = &request->public;
+	bool is_inline = work->size && work->size <= lane->settings.inline_bytes && !work->reads;
+
+	request->part = (struct ibv_sge){(uintptr_t)work->bytes, work->size, work->local_key};
+	to->wr_id = (uintptr_t)&lane->share | DEVICE_SEND_TAG;
+	to->next = NULL;
+	to->sg_list = &request->part;
+	to->num_sge = work->size != 0;
+	to->opcode = opcode;
+	to->send_flags = is_inline ? IBV_SEND_INLINE : 0;
+	to->imm_data = htobe32(work->message);
+	to->wr.rdma.remote_addr = work->address;
+	to->wr.rdma.rkey = work->remote_key;
+	lane->queue.requests++;
+}
+
+/* A payload that cannot go inline is copied to where it lasts as long as the next request. */
+static void stage(struct verbs_lane *lane, struct work *work)
+{
+	const struct send_queue *queue = &lane->queue;
+
+	if (work->size <= lane->settings.inline_bytes)
+		return;
+	size_t offset = queue->requests % lane->settings.send_queue * PAYLOAD_BYTES;
+	work->bytes = memcpy(queue->staging.bytes + offset, work->bytes, work->size);
+	work->local_key = queue->staging.local_key;
+}
+
+static inline void submit(struct verbs_lane *lane, struct request *first, struct request *last,
+			  bool signalled)
+{
+	struct send_queue *queue = &lane->queue;
 	struct ibv_send_wr *refused;
 
-	if (!batch->count)
-		return;
-	batch->requests[batch->count - 1].next = NULL;
-	batch->count = 0;
-
+	if (signalled ||
+	    queue->requests - queue->signalled.requests >= lane->settings.send_queue / 2) {
+		last->public.send_flags |= IBV_SEND_SIGNALED;
+		queue->signalled =
+			(struct mark){queue->requests, lane->out.sent, lane->iomap.bounced};
+		queue->marks[queue->marks_made++ % MARK_COUNT] = queue->signalled;
+	}
 	int cancel_state = device_call_begin();
-	int error = ibv_post_send(lane->qp, batch->requests, &refused);
+	int error = ibv_post_send(lane->qp, &first->public, &refused);
 	device_call_end(cancel_state);
 	if (unlikely(error))
 		verbs_fail(lane, "the device refused a send");
@@ -21,94 +61,35 @@ void verbs_submit(struct verbs_lane *lane, struct batch *batch)
 		verbs_watch_begin(lane);
 }
 
-static inline struct ibv_send_wr *add_request(struct verbs_lane *lane, struct batch *batch,
-					      enum ibv_wr_opcode opcode, const struct work *work)
-{
-	struct ibv_send_wr *request = &batch->requests[batch->count];
-	struct ibv_sge *part = &batch->parts[batch->count++];
-
-	*part = (struct ibv_sge){(uintptr_t)work->bytes, work->size, work->local_key};
-	request->wr_id = (uintptr_t)&lane->share | DEVICE_SEND_TAG;
-	request->next = request + 1;
-	request->sg_list = part;
-	request->num_sge = work->size != 0;
-	request->opcode = opcode;
-	request->send_flags =
-		work->size && work->size <= lane->settings.inline_bytes && !work->reads
-			? IBV_SEND_INLINE
-			: 0;
-	request->imm_data = htobe32(work->message);
-	request->wr.rdma.remote_addr = work->address;
-	request->wr.rdma.rkey = work->remote_key;
-	lane->queue.requests++;
-	return request;
-}
-
-/* Copies a payload to where it lasts as long as the next request needs it. */
-static void stage(struct verbs_lane *lane, struct batch *batch, struct work *work)
-{
-	const struct send_queue *queue = &lane->queue;
-	void *copy = batch->payloads[batch->count];
-
-	if (queue->staging.bytes) {
-		copy = queue->staging.bytes +
-		       queue->requests % lane->settings.send_queue * PAYLOAD_BYTES;
-		work->local_key = queue->staging.local_key;
-	}
-	if (work->size)
-		work->bytes = memcpy(copy, work->bytes, work->size);
-}
-
 /* iWARP has no immediates: the message follows in a send of its own. */
-static struct ibv_send_wr *add_iwarp_requests(struct verbs_lane *lane, struct batch *batch,
-					      const struct work *work)
+static void post_on_iwarp(struct verbs_lane *lane, const struct work *work)
 {
 	struct work message = {.bytes = &work->message, .size = sizeof(work->message)};
+	struct request write, send;
 
 	if (work->size)
-		add_request(lane, batch, IBV_WR_RDMA_WRITE, work);
-	stage(lane, batch, &message);
-	return add_request(lane, batch, IBV_WR_SEND, &message);
+		describe(lane, &write, IBV_WR_RDMA_WRITE, work);
+	write.public.next = &send.public;
+	stage(lane, &message);
+	describe(lane, &send, IBV_WR_SEND, &message);
+	submit(lane, work->size ? &write : &send, &send, work->signalled);
 }
 
-static inline void signal_if_due(struct verbs_lane *lane, struct ibv_send_wr *request, bool due)
+void verbs_post(struct verbs_lane *lane, const struct work *work)
 {
-	struct send_queue *queue = &lane->queue;
+	enum ibv_wr_opcode silent = work->reads ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE;
+	struct request request;
 
-	if (!due && queue->requests - queue->signalled.requests < lane->settings.send_queue / 2)
+	if (unlikely(lane->iwarp) && work->message) {
+		post_on_iwarp(lane, work);
 		return;
-	request->send_flags |= IBV_SEND_SIGNALED;
-	queue->signalled = (struct mark){queue->requests, lane->out.sent, lane->iomap.bounced};
-	queue->marks[queue->marks_made++ % MARK_COUNT] = queue->signalled;
+	}
+	describe(lane, &request, work->message ? IBV_WR_RDMA_WRITE_WITH_IMM : silent, work);
+	submit(lane, &request, &request, work->signalled);
 }
 
-void verbs_post(struct verbs_lane *lane, struct batch *batch, const struct work *work)
-{
-	struct ibv_send_wr *last;
-
-	if (!work->message)
-		last = add_request(lane, batch, work->reads ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE,
-				   work);
-	else if (unlikely(lane->iwarp))
-		last = add_iwarp_requests(lane, batch, work);
-	else
-		last = add_request(lane, batch, IBV_WR_RDMA_WRITE_WITH_IMM, work);
-	signal_if_due(lane, last, work->signalled);
-	if (batch->count + 2 > BATCH_REQUESTS)
-		verbs_submit(lane, batch);
-}
-
-__attribute__((flatten)) void verbs_post_now(struct verbs_lane *lane, const struct work *work)
-{
-	struct batch batch;
-
-	batch.count = 0;
-	verbs_post(lane, &batch, work);
-	verbs_submit(lane, &batch);
-}
-
-void verbs_post_control(struct verbs_lane *lane, struct batch *batch, uint32_t message,
-			const void *payload, uint32_t size, uint64_t offset, bool signalled)
+void verbs_post_control(struct verbs_lane *lane, uint32_t message, const void *payload,
+			uint32_t size, uint64_t offset, bool signalled)
 {
 	struct work work = {
 		.bytes = payload,
@@ -119,6 +100,6 @@ void verbs_post_control(struct verbs_lane *lane, struct batch *batch, uint32_t m
 		.signalled = signalled,
 	};
 
-	stage(lane, batch, &work);
-	verbs_post(lane, batch, &work);
+	stage(lane, &work);
+	verbs_post(lane, &work);
 }

@@ -93,7 +93,6 @@ static bool take_note(struct verbs_lane *lane, enum lane_note note)
 	if (note <= LANE_NOTE_CLOSED) {
 		heard |= LANE_HEARD(LANE_NOTE_END);
 		stamp_if_empty(&lane->in);
-		atomic_store(&lane->in.attend_at, 0);
 	} else if ((is_ahead ? lane->in.next_epochs_news : verbs_news(lane)) & heard) {
 		return false;
 	}
@@ -142,10 +141,10 @@ static inline bool obey(struct verbs_lane *lane, struct wire_message message)
 		return take_data(lane, message.value);
 	case WIRE_CREDIT:
 		lane->out.limit = message.limit;
-		return verbs_take_slots(lane, message.slots);
-	case WIRE_CONSUMED:
-		return verbs_take_consumed(lane, message.value) &&
-		       verbs_take_slots(lane, message.slots);
+		/* On a plain lane, only the slot itself tells whether one came. */
+		return lane->settings.recoverable || verbs_take_slot(lane);
+	case WIRE_GRANT:
+		return verbs_take_consumed(lane, message.value) && verbs_take_slot(lane);
 	case WIRE_MAPPING:
 		lane->in.messages++;
 		return true;
@@ -280,13 +279,7 @@ static uint32_t encode_credit(struct inbound *in)
 	return wire_encode(WIRE_TYPE_CREDIT, in->limit);
 }
 
-static uint32_t encode_consumed(struct inbound *in, enum wire_type type, uint64_t consumed)
-{
-	in->reported = consumed;
-	return wire_encode(type, (uint32_t)consumed);
-}
-
-static void grant(struct verbs_lane *lane, struct batch *batch, uint64_t consumed, uint64_t most)
+static void grant(struct verbs_lane *lane, uint64_t consumed, uint64_t most)
 {
 	struct inbound *in = &lane->in;
 	struct area run = ring_run(&in->ring, in->granted);
@@ -298,15 +291,16 @@ static void grant(struct verbs_lane *lane, struct batch *batch, uint64_t consume
 	in->grant_ends[in->grants++ % SLOT_COUNT] = in->granted;
 	if (verbs_peer_swaps(lane))
 		slot = wire_swap_buffer(slot);
-	verbs_post_control(lane, batch,
+	in->reported = consumed;
+	verbs_post_control(lane,
 			   lane->settings.recoverable
-				   ? encode_consumed(in, WIRE_TYPE_GRANT, consumed)
+				   ? wire_encode(WIRE_TYPE_GRANT, (uint32_t)consumed)
 				   : encode_credit(in),
 			   &slot, sizeof(slot), offset, false);
 }
 
 /* Returns the consumed position at which there will be more to do. */
-static uint64_t grant_buffers(struct verbs_lane *lane, struct batch *batch, uint64_t consumed)
+static uint64_t grant_buffers(struct verbs_lane *lane, uint64_t consumed)
 {
 	struct inbound *in = &lane->in;
 	uint32_t step = grant_step(lane);
@@ -314,64 +308,47 @@ static uint64_t grant_buffers(struct verbs_lane *lane, struct batch *batch, uint
 
 	while ((room = free_end(in, consumed) - in->granted) >= step && has_free_slot(lane) &&
 	       verbs_can_post(lane))
-		grant(lane, batch, consumed, room & ~(uint64_t)(step - 1));
+		grant(lane, consumed, room & ~(uint64_t)(step - 1));
 	return room >= step ? consumed : in->granted + step - in->ring.capacity;
 }
 
-void verbs_post_consumed(struct verbs_lane *lane, struct batch *batch, bool signalled)
+void verbs_post_consumed(struct verbs_lane *lane, bool signalled)
 {
-	lane->in.mailed = lane->in.consumed;
-	verbs_post_control(lane, batch, 0, &(uint64_t){htole64(lane->in.mailed)}, sizeof(uint64_t),
+	lane->in.reported = lane->in.consumed;
+	verbs_post_control(lane, 0, &(uint64_t){htole64(lane->in.reported)}, sizeof(uint64_t),
 			   verbs_peer_table_offset(lane) + offsetof(struct wire_mailbox, consumed),
 			   signalled);
 }
 
 /* Likewise. A reader that has caught up says so between grants, which wakes nobody. */
-static uint64_t report_quietly(struct verbs_lane *lane, struct batch *batch, uint64_t consumed)
+static uint64_t report_quietly(struct verbs_lane *lane, uint64_t consumed)
 {
 	struct inbound *in = &lane->in;
-	uint64_t due =
-		size_max(size_max(in->reported, in->mailed) + UNREPORTED_BYTES, arrived_bytes(in));
+	uint64_t due = size_max(in->reported + UNREPORTED_BYTES, arrived_bytes(in));
 
 	if (consumed < due || !verbs_can_post(lane))
 		return due;
-	verbs_post_consumed(lane, batch, false);
+	verbs_post_consumed(lane, false);
 	return consumed + UNREPORTED_BYTES;
 }
 
-/* Likewise, after the peer's last byte: it learns when that has been consumed. */
-static uint64_t report_the_end(struct verbs_lane *lane, struct batch *batch, uint64_t consumed)
+static void attend_to_consumption(struct verbs_lane *lane)
 {
 	struct inbound *in = &lane->in;
-	uint64_t end = arrived_bytes(in);
-
-	if (consumed == end && in->reported != end && verbs_can_post(lane))
-		verbs_post_control(lane, batch, encode_consumed(in, WIRE_TYPE_CONSUMED, end), NULL,
-				   0, 0, false);
-	return in->reported == end ? UINT64_MAX : end;
-}
-
-static void attend_to_consumption(struct verbs_lane *lane, struct batch *batch)
-{
-	struct inbound *in = &lane->in;
-	uint32_t news = verbs_news(lane);
 	uint64_t consumed, due;
 
+	if (verbs_news(lane) & LANE_HEARD(LANE_NOTE_CLOSED))
+		return;
 	do {
 		consumed = atomic_load(&in->consumed);
-		if (lane->settings.recoverable && news & LANE_HEARD(LANE_NOTE_END))
-			due = report_the_end(lane, batch, consumed);
-		else if (news & LANE_HEARD(LANE_NOTE_CLOSED))
-			due = UINT64_MAX;
-		else
-			due = grant_buffers(lane, batch, consumed);
-		if (lane->settings.recoverable && !(news & LANE_HEARD(LANE_NOTE_END)))
-			due = size_min(due, report_quietly(lane, batch, consumed));
+		due = grant_buffers(lane, consumed);
+		if (lane->settings.recoverable)
+			due = size_min(due, report_quietly(lane, consumed));
 		atomic_store(&in->attend_at, due);
 	} while (consumed < due && atomic_load(&in->consumed) >= due);
 }
 
-void verbs_post_grants(struct verbs_lane *lane, struct batch *batch)
+void verbs_post_grants(struct verbs_lane *lane)
 {
 	struct inbound *in = &lane->in;
 
@@ -381,7 +358,7 @@ void verbs_post_grants(struct verbs_lane *lane, struct batch *batch)
 	if ((in->unposted >= in->repost_batch || spares_are_short) && verbs_post_receives(lane))
 		verbs_fail(lane, "the device refused a receive");
 	if (atomic_load(&in->consumed) >= atomic_load(&in->attend_at))
-		attend_to_consumption(lane, batch);
+		attend_to_consumption(lane);
 	if ((uint16_t)(in->limit - in->announced) >= in->credits / 2 && verbs_can_post(lane))
-		verbs_post_control(lane, batch, encode_credit(in), NULL, 0, 0, false);
+		verbs_post_control(lane, encode_credit(in), NULL, 0, 0, false);
 }

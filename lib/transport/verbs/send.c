@@ -71,7 +71,7 @@ void verbs_await_room(struct verbs_lane *lane)
 	service_post(&lane->chores);
 }
 
-static void post_note(struct verbs_lane *lane, struct batch *batch)
+static void post_note(struct verbs_lane *lane)
 {
 	struct outbound *out = &lane->out;
 	enum lane_note note = out->note_order[out->notes_posted++ % NOTE_QUEUE_LENGTH];
@@ -79,19 +79,19 @@ static void post_note(struct verbs_lane *lane, struct batch *batch)
 	uint64_t offset = verbs_peer_table_offset(lane) + note * sizeof(value);
 	bool has_value = lane_note_has_value(note);
 
-	verbs_post_control(lane, batch, wire_encode_note(note), &value,
-			   has_value ? sizeof(value) : 0, has_value ? offset : 0, true);
+	verbs_post_control(lane, wire_encode_note(note), &value, has_value ? sizeof(value) : 0,
+			   has_value ? offset : 0, true);
 	out->last_note_request = lane->queue.requests;
 }
 
 /* What is left waits for the send queue or a credit, so no later byte can overtake it. */
-void verbs_post_notes(struct verbs_lane *lane, struct batch *batch)
+void verbs_post_notes(struct verbs_lane *lane)
 {
 	if (unlikely(lane->iomap.unpublished))
-		verbs_post_mappings(lane, batch);
+		verbs_post_mappings(lane);
 	while (lane->out.notes_posted != lane->out.notes_told && !lane->iomap.unpublished &&
 	       verbs_can_post(lane))
-		post_note(lane, batch);
+		post_note(lane);
 }
 
 static inline void post_piece(struct verbs_lane *lane, const struct target *target,
@@ -117,7 +117,7 @@ static inline void post_piece(struct verbs_lane *lane, const struct target *targ
 		work.signalled = out->sent - lane->queue.signalled.stream >= out->ring.capacity / 2;
 	}
 	if (likely(!lane->failing))
-		verbs_post_now(lane, &work);
+		verbs_post(lane, &work);
 }
 
 static inline void send_piece(struct verbs_lane *lane, struct io *io, size_t most)
@@ -277,22 +277,18 @@ bool verbs_take_target(struct verbs_lane *lane, struct wire_buffer buffer)
 	return true;
 }
 
-bool verbs_take_slots(struct verbs_lane *lane, uint32_t most)
+bool verbs_take_slot(struct verbs_lane *lane)
 {
-	for (; most; most--) {
-		volatile struct wire_buffer *slot = &lane->slots[lane->out.next_slot % SLOT_COUNT];
-		uint32_t length = slot->length;
+	volatile struct wire_buffer *slot = &lane->slots[lane->out.next_slot % SLOT_COUNT];
+	uint32_t length = slot->length;
 
-		if (!length)
-			break;
-		/* The length is last in the slot, and the device writes in order. */
-		atomic_thread_fence(memory_order_acquire);
-		struct wire_buffer buffer = {slot->address, slot->key, length};
-		slot->length = 0;
-		if (!verbs_take_target(lane, buffer))
-			return false;
-	}
-	return true;
+	if (!length)
+		return true;
+	/* The length is last in the slot, and the device writes in order. */
+	atomic_thread_fence(memory_order_acquire);
+	struct wire_buffer buffer = {slot->address, slot->key, length};
+	slot->length = 0;
+	return verbs_take_target(lane, buffer);
 }
 
 bool verbs_take_consumed(struct verbs_lane *lane, uint32_t low_bits)
@@ -303,9 +299,5 @@ bool verbs_take_consumed(struct verbs_lane *lane, uint32_t low_bits)
 	if (more > out->sent - out->released)
 		return false;
 	out->released += more;
-	/* An owner that has ended its stream may be waiting for the peer to consume it. */
-	if (out->released == out->sent &&
-	    out->told & (LANE_HEARD(LANE_NOTE_END) | LANE_HEARD(LANE_NOTE_CLOSED)))
-		verbs_raise(lane, LANE_EVENT_NEWS);
 	return true;
 }

@@ -133,13 +133,15 @@ void verbs_cancel(struct verbs_setup *setup)
 	if (!setup->id.cm)
 		return;
 	service_cancel(&setup->timer);
-	if (setup->lane)
+	if (setup->lane) {
+		verbs_id_move(&setup->lane->id, &setup->id, verbs_lane_event);
 		verbs_lane_destroy(&setup->lane->base);
+	}
 	setup->lane = NULL;
 	verbs_id_close(&setup->id);
 }
 
-static void give_up(struct verbs_setup *setup, int error)
+void verbs_give_up(struct verbs_setup *setup, int error)
 {
 	/* The id may be what the thread is held by. */
 	service_hold();
@@ -150,7 +152,7 @@ static void give_up(struct verbs_setup *setup, int error)
 
 static void time_out(struct job *job)
 {
-	give_up(container_of(job, struct verbs_setup, timer), -ETIMEDOUT);
+	verbs_give_up(container_of(job, struct verbs_setup, timer), -ETIMEDOUT);
 }
 
 static void start_timer(struct verbs_setup *setup)
@@ -192,12 +194,16 @@ static int finish(struct verbs_setup *setup, const struct rdma_cm_event *event)
 	return 0;
 }
 
+static int send_request(struct verbs_lane *lane)
+{
+	return rdma_connect(lane->cm, &lane->hello) ? cm_last_error() : 0;
+}
+
 /* Makes the lane, and sends the request or the reply. */
 static int send_hello(struct verbs_setup *setup, const struct rdma_cm_event *request)
 {
 	struct rdma_cm_id *cm = setup->id.cm;
 	struct verbs_end *ours = request ? &setup->ends.passive : &setup->ends.active;
-	uint8_t data[WIRE_IP_HEADER_BYTES + WIRE_HELLO_BYTES + VERBS_REPLY_EXTRA_BYTES] = {0};
 	size_t size = request ? 0 : request_offset(cm);
 	struct wire_hello hello;
 
@@ -207,6 +213,8 @@ static int send_hello(struct verbs_setup *setup, const struct rdma_cm_event *req
 	int error = verbs_lane_create(setup, request);
 	if (error)
 		return error;
+	uint8_t *data = setup->lane->private_data;
+
 	verbs_describe(setup->lane, &hello);
 	wire_encode_hello(ours->hello, &hello);
 	if (!setup->lane->iwarp)
@@ -223,7 +231,7 @@ static int send_hello(struct verbs_setup *setup, const struct rdma_cm_event *req
 
 	/* iWARP's own set-up ends with an RDMA read by the active end, and path.c reads too. */
 	bool iwarp = setup->lane->iwarp, recoverable = setup->settings.recoverable;
-	struct rdma_conn_param parameters = {
+	setup->lane->hello = (struct rdma_conn_param){
 		.private_data = data,
 		.private_data_len = (uint8_t)size,
 		.responder_resources = recoverable || (iwarp && request),
@@ -232,8 +240,12 @@ static int send_hello(struct verbs_setup *setup, const struct rdma_cm_event *req
 		.retry_count = RETRIES,
 		.rnr_retry_count = RNR_RETRY_FOR_EVER,
 	};
-	error = request ? rdma_accept(cm, &parameters) : rdma_connect(cm, &parameters);
-	return error ? cm_last_error() : 0;
+	if (request)
+		return rdma_accept(cm, &setup->lane->hello) ? cm_last_error() : 0;
+	if (!iwarp)
+		return send_request(setup->lane);
+	verbs_call_aside(setup->lane, send_request);
+	return 0;
 }
 
 static int resolve_milliseconds(const struct verbs_setup *setup)
@@ -299,7 +311,7 @@ static void handle_event(struct verbs_id *id, const struct rdma_cm_event *event)
 	int error = advance(setup, event);
 
 	if (error)
-		give_up(setup, error);
+		verbs_give_up(setup, error);
 }
 
 int verbs_connect(struct verbs_setup *setup, struct verbs_id *bound, const struct sockaddr *source,

@@ -7,6 +7,7 @@
  *	send.c     our bytes and notes, and what the peer says about them
  *	receive.c  the peer's bytes and notes, and the credits and buffers that we grant
  *	path.c     whether the path between the devices works
+ *	aside.c    calls that may wait long
  *	iomap.c    writes into the program's own memory
  *	lane.c     completions, and the operations that join the two directions
  *
@@ -25,7 +26,6 @@
 #define MARK_COUNT 16
 /* A power of two, with room for the notes of two epochs. */
 #define NOTE_QUEUE_LENGTH 32
-#define BATCH_REQUESTS 8
 #define PAYLOAD_BYTES WIRE_GREETING_BYTES
 /* A recoverable lane's rings start at this size where locked memory is short. */
 #define LEAST_RING_BYTES (8 * 1024U)
@@ -94,7 +94,6 @@ struct inbound {
 	/* Only ever exchanged, which orders an arming with the arrivals before and after it. */
 	_Atomic bool armed;
 	uint64_t reported, granted;
-	uint64_t mailed; /* `consumed`, as last written to the peer's mailbox */
 
 	uint64_t grants, grant_ends[SLOT_COUNT];
 	uint16_t credits;		     /* the first limit */
@@ -141,6 +140,14 @@ enum errand {
 	ERRAND_CONFIRM = 32,
 };
 
+/* While `call` is set, the lane keeps its id and queue pair. */
+struct aside {
+	int (*call)(struct verbs_lane *lane);
+	int result;
+	struct job job;
+	struct link link;
+};
+
 struct verbs_lane {
 	struct lane base;
 	/* Guards all that is not atomic, constant or marked otherwise. */
@@ -176,8 +183,8 @@ struct verbs_lane {
 	char *probed_byte; /* where a probe reads to */
 
 	bool send_growth_asked;
-	uint32_t recv_growth_asked; /* bytes */
-	uint64_t probe_interval;
+	uint32_t recv_growth_asked;	 /* bytes */
+	_Atomic uint64_t probe_interval; /* a stale one mistimes a single probe */
 
 	/* Keeps `qp`, `domain` and registrations from being released while another thread uses
 	 * them.
@@ -188,6 +195,11 @@ struct verbs_lane {
 	/* For the service thread. */
 	struct device_share share;
 	struct rdma_cm_id *cm;
+	struct verbs_setup *setup; /* until the start */
+	struct rdma_conn_param hello;
+	uint8_t private_data[WIRE_IP_HEADER_BYTES + WIRE_HELLO_BYTES + VERBS_REPLY_EXTRA_BYTES];
+	struct aside aside;
+	bool is_destroyed;  /* and waits for a call aside */
 	struct verbs_id id; /* holds `cm` once the set-up is over */
 	struct region grown_send, grown_recv;
 	bool send_growth_tried, recv_growth_tried;
@@ -236,6 +248,13 @@ void verbs_fail(struct verbs_lane *lane, const char *why);
 /* With `resources_lock`, or on the service thread. */
 int verbs_region_open(struct verbs_lane *lane, struct region *region, size_t size, int access);
 void verbs_region_deregister(struct region *region);
+void verbs_region_unmap(struct region *region);
+
+/* setup.c and aside.c, for the service thread too. */
+
+void verbs_give_up(struct verbs_setup *setup, int error);
+/* The call's error ends a set-up. After the start, the lane's chores follow it. */
+void verbs_call_aside(struct verbs_lane *lane, int (*call)(struct verbs_lane *lane));
 
 /* lane.c */
 
@@ -245,20 +264,13 @@ void verbs_lay_out(struct verbs_lane *lane);
 void verbs_describe(const struct verbs_lane *lane, struct wire_hello *hello);
 void verbs_start(struct verbs_lane *lane, const struct wire_hello *peer);
 void verbs_complete(struct device_share *share, const struct ibv_wc *completions, int count);
+void verbs_run_errand(struct verbs_lane *lane, enum errand errand);
 
 /* Everything from here on needs the lock, but for the lane's operations. */
 
 void verbs_settle(struct verbs_lane *lane);
 
 /* post.c */
-
-/* Requests that go to the device in one call. Set `count` to 0, and nothing else. */
-struct batch {
-	unsigned count;
-	struct ibv_send_wr requests[BATCH_REQUESTS];
-	struct ibv_sge parts[BATCH_REQUESTS];
-	uint8_t payloads[BATCH_REQUESTS][PAYLOAD_BYTES];
-};
 
 /* A write to the peer's memory, which may be empty, and then a message unless that is 0. */
 struct work {
@@ -287,13 +299,10 @@ static inline bool verbs_can_post(const struct verbs_lane *lane)
 	return verbs_can_post_many(lane, 1);
 }
 
-void verbs_post(struct verbs_lane *lane, struct batch *batch, const struct work *work);
+void verbs_post(struct verbs_lane *lane, const struct work *work);
 /* Writes up to PAYLOAD_BYTES from anywhere, at an offset from the peer's first slot. */
-void verbs_post_control(struct verbs_lane *lane, struct batch *batch, uint32_t message,
-			const void *payload, uint32_t size, uint64_t offset, bool signalled);
-void verbs_submit(struct verbs_lane *lane, struct batch *batch);
-/* A batch of one. */
-void verbs_post_now(struct verbs_lane *lane, const struct work *work);
+void verbs_post_control(struct verbs_lane *lane, uint32_t message, const void *payload,
+			uint32_t size, uint64_t offset, bool signalled);
 
 static inline uint64_t verbs_peer_table_offset(const struct verbs_lane *lane)
 {
@@ -313,10 +322,10 @@ struct iovec verbs_kept(struct lane *base, uint64_t from);
 bool verbs_is_writable(const struct verbs_lane *lane);
 /* Has the owner woken when there is room, and the rings grown if they are too small. */
 void verbs_await_room(struct verbs_lane *lane);
-void verbs_post_notes(struct verbs_lane *lane, struct batch *batch);
+void verbs_post_notes(struct verbs_lane *lane);
 void verbs_take_send_completion(struct verbs_lane *lane);
 bool verbs_take_target(struct verbs_lane *lane, struct wire_buffer buffer);
-bool verbs_take_slots(struct verbs_lane *lane, uint32_t most);
+bool verbs_take_slot(struct verbs_lane *lane);
 bool verbs_take_consumed(struct verbs_lane *lane, uint32_t low_bits);
 
 /* receive.c */
@@ -326,21 +335,20 @@ void verbs_take_receive_completion(struct verbs_lane *lane, const struct ibv_wc 
 void verbs_take_early_messages(struct verbs_lane *lane);
 /* Posts the `unposted` receives: 0 or a negative error number. */
 int verbs_post_receives(struct verbs_lane *lane);
-void verbs_post_grants(struct verbs_lane *lane, struct batch *batch);
+void verbs_post_grants(struct verbs_lane *lane);
 /* Writes `consumed` to the peer's mailbox, with no message. */
-void verbs_post_consumed(struct verbs_lane *lane, struct batch *batch, bool signalled);
+void verbs_post_consumed(struct verbs_lane *lane, bool signalled);
 
 /* path.c */
 
-void verbs_post_probe(struct verbs_lane *lane, struct batch *batch);
+void verbs_post_probe(struct verbs_lane *lane);
 void verbs_watch_begin(struct verbs_lane *lane);
-/* These two without the lock. A `patience` of 0 leaves the path unwatched. */
+/* Without the lock. A `patience` of 0 leaves the path unwatched. */
 void verbs_watch_init(struct verbs_lane *lane, uint64_t patience);
-void verbs_check_path(struct verbs_lane *lane);
 
 /* iomap.c */
 
-void verbs_post_mappings(struct verbs_lane *lane, struct batch *batch);
+void verbs_post_mappings(struct verbs_lane *lane);
 /* With `resources_lock` alone. */
 void verbs_iomap_deregister(struct verbs_lane *lane);
 void verbs_iomap_free(struct verbs_lane *lane);

@@ -87,9 +87,6 @@ int verbs_read_request(const struct rdma_cm_event *request, struct verbs_ends *e
 
 /* The rest is for any thread, with one of the owner's locks held (lane.h). */
 
-/* Probes the peer every `interval` nanoseconds, so that its death breaks the lane. 0 stops it. */
-void verbs_lane_keep_alive(struct lane *lane, uint64_t interval);
-
 /* Recoverable lanes: one message each way, beside the stream. Its arrival is LANE_EVENT_NEWS. */
 void verbs_lane_greet(struct lane *lane, const uint8_t greeting[WIRE_GREETING_BYTES]);
 bool verbs_lane_greeting(struct lane *lane, uint8_t greeting[WIRE_GREETING_BYTES]);

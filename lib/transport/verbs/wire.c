@@ -142,14 +142,10 @@ struct wire_message wire_decode_rare(uint32_t message, bool recoverable)
 		if (!recoverable)
 			return plain(WIRE_IGNORED, 0);
 		return decode_signal(value >> SIGNAL_SHIFT, (uint8_t)value);
-	case WIRE_TYPE_CONSUMED:
-		return recoverable ? plain(WIRE_CONSUMED, value) : plain(WIRE_INVALID, 0);
 	case WIRE_TYPE_GRANT:
-		return (struct wire_message){recoverable ? WIRE_CONSUMED : WIRE_INVALID, value, 0,
-					     1};
+		return plain(recoverable ? WIRE_GRANT : WIRE_INVALID, value);
 	case WIRE_TYPE_CREDIT:
-		/* On a plain lane, only the slot itself tells whether one came. */
-		return (struct wire_message){WIRE_CREDIT, 0, (uint16_t)value, !recoverable};
+		return (struct wire_message){WIRE_CREDIT, .limit = (uint16_t)value};
 	case WIRE_TYPE_MAPPING:
 		return plain(recoverable ? WIRE_INVALID : WIRE_MAPPING, 0);
 	case WIRE_TYPE_CONTROL:

@@ -64,7 +64,6 @@ enum wire_type {
 	WIRE_TYPE_DATA = 0,
 	WIRE_TYPE_DATA_AND_CREDIT = 1, /* recoverable */
 	WIRE_TYPE_SIGNAL = 2,	       /* recoverable */
-	WIRE_TYPE_CONSUMED = 3,	       /* recoverable */
 	WIRE_TYPE_CREDIT = 4,
 	WIRE_TYPE_GRANT = 5, /* recoverable */
 	WIRE_TYPE_MAPPING = 6,
@@ -109,7 +108,7 @@ struct wire_message {
 		WIRE_DATA,	      /* `value` bytes, never none */
 		WIRE_DATA_AND_CREDIT, /* and the low bits of `limit` */
 		WIRE_CREDIT,	      /* `limit`, and perhaps a slot */
-		WIRE_CONSUMED,	      /* the low bits of a position, and perhaps a slot */
+		WIRE_GRANT,	      /* the low bits of the consumed position, and a slot */
 		WIRE_MAPPING,
 		WIRE_NOTE, /* `value` is an enum lane_note */
 		WIRE_GROW, /* to `value` bytes */
@@ -118,7 +117,6 @@ struct wire_message {
 	} kind;
 	uint32_t value;
 	uint16_t limit;
-	uint8_t slots; /* how many it can have brought */
 };
 
 struct wire_message wire_decode_rare(uint32_t message, bool recoverable);
@@ -130,9 +128,9 @@ static inline struct wire_message wire_decode(uint32_t message, bool recoverable
 	uint32_t type = message >> WIRE_VALUE_BITS;
 
 	if (type == WIRE_TYPE_DATA && value)
-		return (struct wire_message){WIRE_DATA, value, 0, 0};
+		return (struct wire_message){WIRE_DATA, value, 0};
 	if (type == WIRE_TYPE_DATA_AND_CREDIT && recoverable && count)
 		return (struct wire_message){WIRE_DATA_AND_CREDIT, count,
-					     (uint16_t)(value >> WIRE_SHORT_COUNT_BITS), 0};
+					     (uint16_t)(value >> WIRE_SHORT_COUNT_BITS)};
 	return wire_decode_rare(message, recoverable);
 }
