@@ -10,10 +10,14 @@
 #include "base/pool.h"
 #include "core/control.h"
 #include "peer/pairing.h"
+#include "peer/verbs.h"
 #include "stream/internal.h"
 #include "stream/io_uring.h"
 
 #define CUT_OFF_PAUSE (100 * MILLISECOND)
+
+/* A lease's job runs each second while there is traffic, and makes its slow checks this often. */
+#define CHECK_INTERVAL (1500 * MILLISECOND)
 /* After these, a lane cannot serve this connection again. */
 #define SPENT (LANE_BROKEN | LANE_CRAMPED | LANE_HEARD(LANE_NOTE_CLOSED))
 #define PEER_HAS_LEFT (LANE_HEARD(LANE_NOTE_LEAVE) | LANE_HEARD(LANE_NOTE_FOLLOW))
@@ -36,7 +40,7 @@ struct lane_job {
 	bool was_put_off; /* the job ran while a thread of the program was beginning the lease */
 	bool told_renew;
 	bool is_kept_while_off;
-	uint64_t idle_since;
+	uint64_t idle_since, next_check;
 };
 
 static struct pool lane_job_pool = {.size = sizeof(struct lane_job)};
@@ -221,6 +225,12 @@ void lane_job_advance(struct stream *stream)
 		fallback_announce_progress(stream);
 }
 
+static bool would_bypass_encryption(const struct stream *stream)
+{
+	return stream->lane_job->lane->ops->fabric &&
+	       verbs_check_encryption(stream->leg.fd, stream->route) == REASON_ENCRYPTED;
+}
+
 static enum reason find_obstacle(struct stream *stream)
 {
 	if (stream->requests.closed || !leg_is_established(stream->leg.fd))
@@ -262,6 +272,7 @@ static enum reason begin_lease(struct lane_job *self)
 	endpoint_load_settings(&stream->endpoint, stream->leg.fd);
 	if (stream->route->spin != RULE_UNSET)
 		stream->endpoint.spin = stream->route->spin;
+	self->next_check = clock_after(CHECK_INTERVAL);
 	stream->lease = lease;
 	stream->stage = STAGE_LANE;
 	passing_begin_lease(stream);
@@ -401,6 +412,8 @@ static enum reason run_idle(struct lane_job *self)
 	}
 	if (!self->told_renew || !(news & LANE_HEARD(LANE_NOTE_RENEW)))
 		return REASON_NONE;
+	if (would_bypass_encryption(stream))
+		return REASON_ENCRYPTED;
 	lane->ops->renew(lane);
 	service_post_at(&self->job, FOREVER);
 	return begin_lease(self);
@@ -478,6 +491,17 @@ static void look_for_rings_now_and_then(struct stream *stream)
 	io_uring_avoid(stream);
 }
 
+/* For causes of which no call of the program's tells. */
+static void check_lease(struct lane_job *self)
+{
+	passing_check(self->stream);
+	if (clock_until(self->next_check))
+		return;
+	self->next_check = clock_after(CHECK_INTERVAL);
+	if (would_bypass_encryption(self->stream))
+		fallback_drop_lane(self->stream, REASON_ENCRYPTED);
+}
+
 static void run(struct job *job)
 {
 	struct lane_job *self = container_of(job, struct lane_job, job);
@@ -497,7 +521,7 @@ static void run(struct job *job)
 	}
 	closing_check_leg(stream);
 	if (stream_machine(stream))
-		passing_check(stream);
+		check_lease(self);
 	lane_job_advance(stream);
 	if (stream->lease && lease_has_stopped(stream->lease))
 		retire_lease(self);
