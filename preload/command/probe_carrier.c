@@ -115,6 +115,8 @@ static char *carriers_rule(const struct probe *probe)
 		(unsigned long long)(timeout < LEAST_TIMEOUT ? LEAST_TIMEOUT : timeout));
 	if (route->names_peers)
 		fputs(" peer=*", text);
+	if (route->cleartext)
+		fputs(" cleartext=yes", text);
 	if (route->names_class)
 		fprintf(text, " tos=%u", route->traffic_class);
 	if (route->buffer != RULE_UNSET)

@@ -146,24 +146,21 @@ static struct probe_verdict find_device(struct probe *probe)
 
 static const char *remedy_for(enum reason reason)
 {
-	switch (reason) {
-	case REASON_WRONG_KEY:
-		return "copy one key to both hosts";
-	case REASON_OFF_SUBNET:
-		return "if RDMA is routed there, name the peer's network in the rule's peer=";
-	case REASON_LARGE_PACKETS:
-		return MTU_REMEDY;
-	case REASON_NO_LOCKED_MEMORY:
-		return MEMLOCK_REMEDY;
-	case REASON_PEER_VERSION:
-		return "run the same release on both hosts";
-	case REASON_PEER_SILENT:
-		return "let RDMA pass both ways, with no NAT: UDP port 4791 for RoCE, and for "
-		       "iWARP "
-		       "TCP to the client's own ports";
-	default:
-		return "run `rspreload doctor`, and look the fault up in the manual's reasons";
-	}
+	static const char *const remedies[REASON_COUNT] = {
+		[REASON_WRONG_KEY] = "copy one key to both hosts",
+		[REASON_OFF_SUBNET] =
+			"if RDMA is routed there, name the peer's network in the rule's peer=",
+		[REASON_ENCRYPTED] = "if the fabric needs no encryption, add cleartext=yes",
+		[REASON_LARGE_PACKETS] = MTU_REMEDY,
+		[REASON_NO_LOCKED_MEMORY] = MEMLOCK_REMEDY,
+		[REASON_PEER_VERSION] = "run the same release on both hosts",
+		[REASON_PEER_SILENT] = ("let RDMA pass both ways, with no NAT: UDP port 4791 for "
+					"RoCE, and for iWARP TCP to the client's own ports"),
+	};
+
+	return reason < REASON_COUNT && remedies[reason]
+		       ? remedies[reason]
+		       : "run `rspreload doctor`, and look the fault up in the manual's reasons";
 }
 
 /* The carrier's connection, or one that is not busy if it has none yet. */

@@ -17,6 +17,7 @@ LIBRARY = "preload/librspreload.so"
 COMMAND = "preload/command/rspreload"
 OLD, NEW = RELEASED / "build", build_path("")
 CONNECTIONS = 2
+SETTLED = {"lane", "peer-version", "peer-silent"}
 
 
 def setUpModule():
@@ -76,14 +77,15 @@ class Released(unittest.TestCase):
 
     def meet(self, server_build, client_build):
         ends = self.start(server_build, client_build)
-        for end in ends:
+        for end, build in zip(ends, (server_build, client_build), strict=True):
             wait_until(
-                lambda end=end: (
-                    self.outcomes(end) in (["lane"] * CONNECTIONS, ["peer-version"] * CONNECTIONS)
-                ),
-                "a lane, or the reason peer-version",
+                lambda end=end: [each in SETTLED for each in self.outcomes(end)]
+                == [True] * CONNECTIONS,
+                "a lane, or a reason that blames the peer",
             )
             end.await_bytes(10_000)
+            [process] = json.loads(self.status(NEW, end, "--json"))["processes"]
+            self.assertEqual(process["old_library"], build == OLD)
         finish(*reversed(ends))
 
     def test_released_server(self):
@@ -91,6 +93,18 @@ class Released(unittest.TestCase):
 
     def test_released_client(self):
         self.meet(NEW, OLD)
+
+    def test_released_processes_are_turned_off_or_named(self):
+        server, client = self.start(OLD, OLD)
+        server.await_lanes()
+        with LOCAL.start([NEW / COMMAND, "off", server.pid]) as command:
+            if command.wait():
+                self.assertEqual(RELEASE, "a00dab7")
+                self.assertIn("takes no orders", command.errors)
+            else:
+                server.await_tcp()
+                self.assertEqual(self.outcomes(server), ["off"] * CONNECTIONS)
+        finish(client, server)
 
     def test_status_fields_and_metrics_stay(self):
         reports = {}
