@@ -1,6 +1,5 @@
 /* rspreload check: every error in the rules, and the rules that do nothing. */
 #include <fnmatch.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "command/command.h"
@@ -187,11 +186,10 @@ static int check(int argc, char **argv)
 	struct rules *rules = read_rules(&reader, argv[optind]);
 	for (size_t i = 0; i < rules->count; i++)
 		review(rules, &rules->list[i]);
-	char *closed = closed_to_others(rules);
+	FREED char *closed = closed_to_others(rules);
 	if (closed)
 		warn_of(rules, 0, formatted("%s, so their programs stay on TCP", closed),
 			OPEN_TO_OTHERS);
-	free(closed);
 	if (reader.errors)
 		say(stdout, "%s: %u error%s; programs would stay on TCP", rules->source,
 		    reader.errors, reader.errors == 1 ? "" : "s");

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <getopt.h>
+#include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/types.h>
 
 #include "core/rules/reader.h"
@@ -28,7 +30,10 @@ void take_no_options(int argc, char **argv);
 /* Leaves with a usage error unless the count of operands is in the range. */
 void expect_operands(int argc, char **argv, int least, int most);
 
-pid_t pid_operand(const char *word);
+/* From 1 to `most`, or a usage error. */
+int number_operand(const char *word, int most, const char *kind);
+#define pid_operand(word) number_operand(word, INT_MAX, "process id")
+#define port_operand(word) ((uint16_t)number_operand(word, UINT16_MAX, "port number"))
 
 /* An environment variable's value, or `usual` if it is unset. */
 const char *setting(const char *name, const char *usual);
@@ -42,9 +47,29 @@ int read_character(const char *text, wchar_t *character);
 void say(FILE *to, const char *format, ...) __attribute__((format(printf, 2, 3)));
 #define complain(...) say(stderr, "rspreload: " __VA_ARGS__)
 
+/* Frees a variable's memory when it goes out of scope. */
+#define FREED __attribute__((cleanup(free_variable)))
+
+static inline void free_variable(void *variable)
+{
+	free(*(void **)variable);
+}
+
 /* These leave the program if memory runs out. */
 void *allocated(void *memory);
 char *formatted(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+char *format_list(const char *format, va_list arguments);
+
+/* In a function that takes `format` and more, as printf() does: the text, from malloc(). */
+#define FORMATTED_ARGUMENTS(format)                                                                \
+	({                                                                                         \
+		va_list list;                                                                      \
+		va_start(list, format);                                                            \
+		char *whole = format_list(format, list);                                           \
+		va_end(list);                                                                      \
+		whole;                                                                             \
+	})
 
 /* A rules_reader's `report` that prints to standard error. */
 void print_problem(struct rules_reader *reader, const struct rule_problem *problem);

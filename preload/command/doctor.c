@@ -3,8 +3,6 @@
 
 #include <errno.h>
 #include <limits.h>
-#include <stdarg.h>
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -21,12 +19,8 @@ static unsigned problems;
 void finding(enum verdict verdict, const char *remedy, const char *format, ...)
 {
 	static const char *const labels[] = {"ok", "note", "PROBLEM"};
-	char text[LINE_MAX];
-	va_list arguments;
+	FREED char *text = FORMATTED_ARGUMENTS(format);
 
-	va_start(arguments, format);
-	vsnprintf(text, sizeof(text), format, arguments);
-	va_end(arguments);
 	problems += verdict == VERDICT_PROBLEM;
 	say(stdout, "%-8s%s", labels[verdict], text);
 	if (remedy && verdict != VERDICT_OK)
@@ -35,8 +29,9 @@ void finding(enum verdict verdict, const char *remedy, const char *format, ...)
 
 static void examine_loader_list(const char *preload)
 {
-	char *right = preload_for_any_class(preload), *line = NULL, *rest = NULL;
-	char *remedy = formatted("write %s there", right);
+	FREED char *right = preload_for_any_class(preload), *line = NULL;
+	char *rest = NULL;
+	FREED char *remedy = formatted("write %s there", right);
 	FILE *list = fopen(LOADER_LIST, "re");
 	bool is_named = false;
 
@@ -61,14 +56,11 @@ static void examine_loader_list(const char *preload)
 			right);
 	if (list)
 		fclose(list);
-	free(line);
-	free(remedy);
-	free(right);
 }
 
 static void examine_preload(void)
 {
-	char *preload = find_preload();
+	FREED char *preload = find_preload();
 
 	if (preload) {
 		finding(VERDICT_OK, NULL, "preload: %s", preload);
@@ -77,7 +69,6 @@ static void examine_preload(void)
 		finding(VERDICT_PROBLEM, "install rspreload again",
 			"preload: not found beside this command");
 	}
-	free(preload);
 	if (host_is_off())
 		finding(VERDICT_NOTE, "run `rspreload on --host`", "host: it is turned off");
 }
@@ -137,10 +128,7 @@ static struct rules *rules_to_examine(const struct process *process, struct rule
 		return rules;
 	}
 	if (process->library)
-		finding(VERDICT_NOTE, NULL, "rules: it shows none, so these are read anew%s",
-			process_environment_is_intact(process->pid)
-				? ""
-				: "; its environment is overwritten, so they may not be its own");
+		finding(VERDICT_NOTE, NULL, "rules: it shows none, so these are read anew");
 	rules = process_rules_on_disk(process, reader);
 	if (!rules) {
 		process_complain(process->pid, -errno);
@@ -153,7 +141,7 @@ static struct rules *rules_to_examine(const struct process *process, struct rule
 static void examine_fork_safety(const struct process *process, const struct rules *rules)
 {
 	static const char name[] = "RDMAV_FORK_SAFE";
-	char *theirs = process ? process_variable(process->pid, name) : NULL;
+	FREED char *theirs = process ? process_variable(process->pid, name) : NULL;
 	const char *value = process ? theirs : getenv(name);
 
 	for (size_t i = 0; value && strtol(value, NULL, 10) && i < rules->count; i++)
@@ -162,7 +150,6 @@ static void examine_fork_safety(const struct process *process, const struct rule
 				"add handshake=fork, if the peers run upstream's preload with it",
 				"rules: %s:%u: %s is set, and changes nothing here", rules->source,
 				rules->list[i].line, name);
-	free(theirs);
 }
 
 /* Returns whether the rules count on verbs. */
@@ -179,11 +166,10 @@ static bool examine_rules(const struct process *process)
 		finding(rules->count ? VERDICT_NOTE : VERDICT_PROBLEM,
 			"add a rule such as `auto any *:6379`",
 			"rules: none from %s takes a connection off TCP", rules->source);
-	char *closed = process ? NULL : closed_to_others(rules);
+	FREED char *closed = process ? NULL : closed_to_others(rules);
 	if (closed)
 		finding(setting(CONFIG_VARIABLE, "")[0] ? VERDICT_NOTE : VERDICT_PROBLEM,
 			OPEN_TO_OTHERS, "rules: %s, so their programs stay on TCP", closed);
-	free(closed);
 	for (size_t i = 0; i < rules->count; i++) {
 		const struct rule *rule = &rules->list[i];
 

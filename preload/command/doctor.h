@@ -20,6 +20,8 @@ void finding(enum verdict verdict, const char *remedy, const char *format, ...)
 /* Returns whether the kernel has an RDMA device. `lack` is the verdict if verbs cannot work. */
 bool examine_devices(enum verdict lack);
 
+bool any_file_matches(const char *pattern);
+
 void examine_socket_lookup(void);
 
 /* These two look through the eyes of a process, which may be this one. */

@@ -1,9 +1,7 @@
 /* What a container needs: the shared directory, and for verbs its own way to the device. */
 #include <arpa/inet.h>
-#include <dirent.h>
 #include <glob.h>
 #include <libgen.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
@@ -22,71 +20,35 @@
 
 static bool shares_namespace(pid_t pid, const char *name)
 {
-	char *theirs = process_link(pid, name), *ours = process_link(getpid(), name);
-	bool shares = !theirs || !ours || strcmp(theirs, ours) == 0;
+	FREED char *theirs = process_link(pid, name), *ours = process_link(getpid(), name);
 
-	free(theirs);
-	free(ours);
-	return shares;
-}
-
-/* From malloc(), or NULL. A process that has overwritten its environment shows none. */
-static char *named_directory(pid_t pid)
-{
-	static const char prefix[] = DIRECTORY_VARIABLE "=";
-	FILE *environment = process_file(pid, "environ");
-	char *entry = NULL, *value = NULL;
-	size_t size = 0;
-
-	while (environment && !value && getdelim(&entry, &size, '\0', environment) > 0)
-		if (strncmp(entry, prefix, strlen(prefix)) == 0)
-			value = formatted("%s", entry + strlen(prefix));
-	free(entry);
-	if (environment)
-		fclose(environment);
-	return value;
+	return !theirs || !ours || strcmp(theirs, ours) == 0;
 }
 
 static bool has_file(pid_t pid, const char *pattern)
 {
-	char *path = formatted("/proc/%d/root%s", pid, pattern);
-	glob_t found = {0};
-	bool has = glob(path, GLOB_NOSORT | GLOB_BRACE, NULL, &found) == 0;
-
-	globfree(&found);
-	free(path);
-	return has;
+	return any_file_matches(process_path(pid, "root%s", pattern));
 }
 
-static unsigned count_stale_names(const char *path)
+static int count_if_stale(int folder, const char *name, void *count)
 {
-	DIR *entries = opendir(path);
-	unsigned count = 0;
-
-	if (!entries)
-		return 0;
-	for (struct dirent *entry; (entry = readdir(entries));)
-		count += directory_entry_is_stale(dirfd(entries), entry->d_name);
-	closedir(entries);
-	return count;
+	*(unsigned *)count += directory_entry_is_stale(folder, name);
+	return 0;
 }
 
 static bool is_part_of_image(pid_t pid, const struct stat *directory)
 {
-	char *path = formatted("/proc/%d/root", pid);
 	struct stat root, own_root;
-	bool is_part = stat(path, &root) == 0 && stat("/", &own_root) == 0 &&
-		       root.st_dev == directory->st_dev && root.st_dev != own_root.st_dev;
 
-	free(path);
-	return is_part;
+	return stat(process_path(pid, "root"), &root) == 0 && stat("/", &own_root) == 0 &&
+	       root.st_dev == directory->st_dev && root.st_dev != own_root.st_dev;
 }
 
 /* `path` leads us to what the process knows as `name`. */
 static void examine_existing(pid_t pid, const char *name, const char *path, const struct stat *file)
 {
 	struct statvfs space = {0};
-	unsigned stale;
+	unsigned stale = 0;
 
 	statvfs(path, &space);
 	if (space.f_flag & ST_RDONLY)
@@ -106,7 +68,7 @@ static void examine_existing(pid_t pid, const char *name, const char *path, cons
 		finding(VERDICT_NOTE, "give it mode 1777",
 			"directory: %s is not sticky, so any user can remove another's offer",
 			name);
-	else if ((stale = count_stale_names(path)) >= MANY_STALE_NAMES)
+	else if (!folder_list(path, count_if_stale, &stale) && stale >= MANY_STALE_NAMES)
 		finding(VERDICT_NOTE, "delete them; that is safe at any time",
 			"directory: %s has %u sockets of processes that were killed", name, stale);
 	else
@@ -122,9 +84,9 @@ static void examine_existing(pid_t pid, const char *name, const char *path, cons
 
 void examine_directory(pid_t pid)
 {
-	char *named = named_directory(pid);
+	FREED char *named = process_variable(pid, DIRECTORY_VARIABLE);
 	const char *name = named ? named : DIRECTORY_DEFAULT;
-	char *path = formatted("/proc/%d/%s/%s", pid, name[0] == '/' ? "root" : "cwd", name);
+	FREED char *path = formatted("/proc/%d/%s/%s", pid, name[0] == '/' ? "root" : "cwd", name);
 	struct stat file;
 
 	if (!name[0])
@@ -139,54 +101,42 @@ void examine_directory(pid_t pid)
 			"run `install -d -m 1777 " DIRECTORY_DEFAULT "`, and " MOUNT_IT,
 			"directory: there is no %s, so connections between containers stay on TCP",
 			name);
-	free(path);
-	free(named);
 }
 
 /* On RoCE, the device has a GID for each address of its interfaces. */
 static bool has_address(pid_t pid, const struct in6_addr *gid)
 {
-	char text[INET6_ADDRSTRLEN], *line;
-	bool has;
+	char text[INET6_ADDRSTRLEN];
+	bool is_v4 = IN6_IS_ADDR_V4MAPPED(gid);
+	FREED char *line = is_v4 ? formatted("-- %s\n", inet_ntop(AF_INET, &gid->s6_addr32[3], text,
+								  sizeof(text)))
+				 : formatted("%08x%08x%08x%08x", ntohl(gid->s6_addr32[0]),
+					     ntohl(gid->s6_addr32[1]), ntohl(gid->s6_addr32[2]),
+					     ntohl(gid->s6_addr32[3]));
 
-	if (IN6_IS_ADDR_V4MAPPED(gid)) {
-		inet_ntop(AF_INET, &gid->s6_addr32[3], text, sizeof(text));
-		line = formatted("-- %s\n", text);
-		has = process_file_has(pid, "net/fib_trie", line);
-	} else {
-		line = formatted("%08x%08x%08x%08x", ntohl(gid->s6_addr32[0]),
-				 ntohl(gid->s6_addr32[1]), ntohl(gid->s6_addr32[2]),
-				 ntohl(gid->s6_addr32[3]));
-		has = process_file_has(pid, "net/if_inet6", line);
-	}
-	free(line);
-	return has;
+	return process_file_has(pid, is_v4 ? "net/fib_trie" : "net/if_inet6", line);
 }
 
 /* On iWARP, the GID is the hardware address of the device's interface, and then zeros. */
 static bool has_interface(pid_t pid, const struct in6_addr *gid)
 {
 	const uint8_t *bytes = gid->s6_addr;
-	char *pattern = formatted("/proc/%d/root/sys/class/net/*/address", pid);
-	char *wanted = formatted("%02x:%02x:%02x:%02x:%02x:%02x\n", bytes[0], bytes[1], bytes[2],
-				 bytes[3], bytes[4], bytes[5]);
+	FREED char *wanted = formatted("%02x:%02x:%02x:%02x:%02x:%02x\n", bytes[0], bytes[1],
+				       bytes[2], bytes[3], bytes[4], bytes[5]);
 	glob_t files = {0};
 	bool has = false;
 
-	glob(pattern, GLOB_NOSORT, NULL, &files);
+	glob(process_path(pid, "root/sys/class/net/*/address"), GLOB_NOSORT, NULL, &files);
 	for (size_t i = 0; !has && i < files.gl_pathc; i++) {
 		char text[INET6_ADDRSTRLEN];
 
 		if (strcmp(text_file_read(files.gl_pathv[i], text, sizeof(text)), wanted) != 0)
 			continue;
 		/* That /sys may have been mounted for another network namespace. */
-		char *line = formatted("%6s:", basename(dirname(files.gl_pathv[i])));
+		FREED char *line = formatted("%6s:", basename(dirname(files.gl_pathv[i])));
 		has = process_file_has(pid, "net/dev", line);
-		free(line);
 	}
 	globfree(&files);
-	free(wanted);
-	free(pattern);
 	return has;
 }
 

@@ -6,7 +6,6 @@
 #include <linux/inet_diag.h>
 #include <linux/netlink.h>
 #include <linux/sock_diag.h>
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -17,13 +16,13 @@
 #define NODE_REMEDY                                                                                \
 	"install rdma-core, whose udev rules open " DEVICE_DIR " to all; pass it into a container"
 
-static size_t count_matches(const char *pattern)
+bool any_file_matches(const char *pattern)
 {
 	glob_t found = {0};
-	size_t count = glob(pattern, GLOB_NOSORT, NULL, &found) == 0 ? found.gl_pathc : 0;
+	bool matches = glob(pattern, GLOB_NOSORT | GLOB_BRACE, NULL, &found) == 0;
 
 	globfree(&found);
-	return count;
+	return matches;
 }
 
 static unsigned examine_ports(struct ibv_context *context, const char *name)
@@ -79,17 +78,16 @@ static void examine_usable_devices(enum verdict lack)
 
 static void examine_module(const char *name, const char *sign, enum verdict lack)
 {
-	char *remedy = formatted("run `modprobe %s`", name);
-	bool loaded = count_matches(sign);
+	FREED char *remedy = formatted("run `modprobe %s`", name);
+	bool loaded = any_file_matches(sign);
 
 	finding(loaded ? VERDICT_OK : lack, remedy, "kernel: %s is %s", name,
 		loaded ? "loaded" : "not loaded");
-	free(remedy);
 }
 
 bool examine_devices(enum verdict lack)
 {
-	if (!count_matches(KERNEL_DEVICES "/*")) {
+	if (!any_file_matches(KERNEL_DEVICES "/*")) {
 		finding(lack,
 			"load the adapter's driver, or try Soft-RoCE: `rdma link add rxe0 type rxe "
 			"netdev eth0`",

@@ -1,6 +1,5 @@
 /* What keeps one running process off its lanes. */
 #include <inttypes.h>
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -11,15 +10,6 @@
 
 #define DROP_IN "add the systemd drop-in, " DROP_IN_PATH
 
-static bool sees_devices(pid_t pid)
-{
-	char *path = formatted("/proc/%d/root" DEVICE_DIR "/rdma_cm", pid);
-	bool seen = access(path, F_OK) == 0;
-
-	free(path);
-	return seen;
-}
-
 static void examine_sandbox(const struct process *process, bool has_devices)
 {
 	pid_t pid = process->pid;
@@ -28,7 +18,8 @@ static void examine_sandbox(const struct process *process, bool has_devices)
 	bool filtered = process_file_has(pid, "status", "Seccomp:\t2");
 	bool few_users = process_file_has(pid, "uid_map", "") &&
 			 !process_file_has(pid, "uid_map", " 4294967295");
-	bool no_devices = has_devices && !sees_devices(pid);
+	bool no_devices =
+		has_devices && access(process_path(pid, "root" DEVICE_DIR "/rdma_cm"), F_OK);
 
 	if (no_devices)
 		finding(VERDICT_PROBLEM,
@@ -59,8 +50,8 @@ static void examine_sandbox(const struct process *process, bool has_devices)
 static void examine_loading(const struct process *process)
 {
 	pid_t pid = process->pid;
-	char *program = formatted("/proc/%d/exe", pid);
-	const char *obstacle = process->has_ledger ? NULL : program_obstacle(program);
+	const char *obstacle =
+		process->has_ledger ? NULL : program_obstacle(process_path(pid, "exe"));
 
 	/* /etc/ld.so.preload does reach a set-uid program. */
 	if (obstacle && (!process->library || !strstr(obstacle, "LD_PRELOAD")))
@@ -76,7 +67,6 @@ static void examine_loading(const struct process *process)
 			pid);
 	else
 		finding(VERDICT_OK, NULL, "process: %d has loaded the preload", pid);
-	free(program);
 	if (process->library && process_limit(pid, "Max file locks", true) != UINT64_MAX)
 		finding(VERDICT_NOTE, "restart it without LimitLOCKS=",
 			"process: it cannot be turned off, since its limit on file locks is fixed");
@@ -106,7 +96,7 @@ void examine_process(const struct process *process, bool has_devices)
 	if (process_library_is_old(process))
 		finding(VERDICT_NOTE, "restart it", "process: it still runs an old library: %s%s",
 			process->library, process->library_is_replaced ? " has been replaced" : "");
-	if (process->order.off && process_takes_orders(process))
+	if (process->order.off)
 		finding(VERDICT_NOTE, "run `rspreload on` for it", "process: it is turned off");
 	if (process->has_ledger)
 		finding(VERDICT_OK, NULL,

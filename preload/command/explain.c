@@ -1,5 +1,4 @@
 /* rspreload explain: the rule that one connection would meet. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "command/command.h"
@@ -17,7 +16,6 @@ static struct address host_operand(const char *text)
 static struct address service_operand(char *text)
 {
 	struct files files = {0};
-	struct services services = {.files = &files};
 	struct port_range range;
 	char *colon = strrchr(text, ':');
 
@@ -25,8 +23,7 @@ static struct address service_operand(char *text)
 		usage_error("'%s' is not ADDRESS:PORT, such as 10.1.0.5:6379 or [::1]:80", text);
 	*colon++ = '\0';
 	struct address address = host_operand(text);
-	const char *flaw = port_range_parse(&range, colon, &services);
-	services_free(&services);
+	const char *flaw = port_range_parse(&range, colon, &files);
 	bundle_free(&files.seen);
 	if (flaw || range.first != range.last)
 		usage_error("bad port '%s': %s", colon, flaw ? flaw : "it is more than one");

@@ -1,5 +1,4 @@
 /* rspreload import: the `use` lines of libsdp.conf, libvma.conf and libxlio.conf as our rules. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "base/sys.h"
@@ -26,11 +25,10 @@ static void note(struct import *import, const char *text)
 
 static void lose(struct import *import, const char *cause)
 {
-	char *text = formatted("not carried over: %s", cause);
+	FREED char *text = formatted("not carried over: %s", cause);
 
 	import->lost++;
 	note(import, text);
-	free(text);
 }
 
 static void lose_bad_rule(struct rules_reader *reader, const struct rule_problem *problem)
@@ -49,11 +47,13 @@ static void emit(struct import *import, const char *action, const char *role, co
 {
 	const char *colon = strrchr(service, ':');
 	bool bare_v6 = service[0] != '[' && strchr(service, ':') != colon;
-	char *address = bare_v6 ? formatted("[%.*s]%s", (int)(colon - service), service, colon)
-				: formatted("%s", service);
-	char *text = strcmp(program, "*") == 0 ? formatted("%s %s \"%s\"", action, role, address)
-					       : formatted("%s %s \"%s\" \"program=%s\"", action,
-							   role, address, program);
+	FREED char *address =
+		bare_v6 ? formatted("[%.*s]%s", (int)(colon - service), service, colon)
+			: formatted("%s", service);
+	FREED char *text =
+		strcmp(program, "*") == 0
+			? formatted("%s %s \"%s\"", action, role, address)
+			: formatted("%s %s \"%s\" \"program=%s\"", action, role, address, program);
 	struct rules *rules = allocated(rules_read_bytes(&import->reader, "", text, strlen(text)));
 
 	if (rules->count) {
@@ -63,8 +63,6 @@ static void emit(struct import *import, const char *action, const char *role, co
 			import->settled_roles |= rules->list[0].role;
 	}
 	rules_free(rules);
-	free(text);
-	free(address);
 }
 
 /* use sdp|tcp|both server|client PROGRAM ADDRESS:PORTS */

@@ -1,6 +1,5 @@
 /* rspreload keygen: a new key, which appears whole or not at all. */
 #include <errno.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/random.h>
 #include <unistd.h>
@@ -32,7 +31,7 @@ static int write_key(const char *path)
 	if (getentropy(key, sizeof(key)))
 		return errno;
 	key_format(key, text);
-	char *draft = formatted("%s.XXXXXX", path);
+	FREED char *draft = formatted("%s.XXXXXX", path);
 	int fd = mkstemp(draft);
 	bool done = fd >= 0 && !fchmod(fd, S_IRUSR | S_IWUSR) && dprintf(fd, "%s", text) > 0 &&
 		    !fsync(fd) && !link(draft, path);
@@ -42,7 +41,6 @@ static int write_key(const char *path)
 		close(fd);
 		unlink(draft);
 	}
-	free(draft);
 	return error;
 }
 

@@ -1,7 +1,6 @@
 #include "command/ledger_view.h"
 
 #include <infiniband/verbs.h>
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -96,10 +95,8 @@ int reopen_if(int fd, mode_t type, int flags)
 
 	if (fstat(fd, &file) || (file.st_mode & S_IFMT) != type)
 		return -1;
-	char *path = formatted("/proc/self/fd/%d", fd);
-	int copy = open(path, flags | O_CLOEXEC | O_NONBLOCK);
-	free(path);
-	return copy;
+	FREED char *path = formatted("/proc/self/fd/%d", fd);
+	return open(path, flags | O_CLOEXEC | O_NONBLOCK);
 }
 
 void totals_add(struct ledger_totals *sum, const struct ledger_totals *more)

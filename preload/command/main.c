@@ -1,8 +1,6 @@
 /* Chooses the subcommand, and parses what is common to their arguments. */
 #include <limits.h>
 #include <locale.h>
-#include <stdarg.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "base/sys.h"
@@ -38,12 +36,8 @@ static int flushed(int status)
 
 void usage_error(const char *format, ...)
 {
-	char cause[LINE_MAX];
-	va_list arguments;
+	FREED char *cause = FORMATTED_ARGUMENTS(format);
 
-	va_start(arguments, format);
-	vsnprintf(cause, sizeof(cause), format, arguments);
-	va_end(arguments);
 	complain("%s", cause);
 	if (chosen)
 		fprintf(stderr, "Usage: rspreload %s %s\n", chosen->name, chosen->arguments);
@@ -89,14 +83,14 @@ void expect_operands(int argc, char **argv, int least, int most)
 		usage_error("unexpected argument '%s'", argv[optind + most]);
 }
 
-pid_t pid_operand(const char *word)
+int number_operand(const char *word, int most, const char *kind)
 {
-	uint64_t pid;
-	const char *rest = word_number(word, INT_MAX, &pid);
+	uint64_t number;
+	const char *rest = word_number(word, (uint64_t)most, &number);
 
-	if (!rest || *rest || !pid)
-		usage_error("'%s' is not a process id", word);
-	return (pid_t)pid;
+	if (!rest || *rest || !number)
+		usage_error("'%s' is not a %s", word, kind);
+	return (int)number;
 }
 
 const char *setting(const char *name, const char *usual)

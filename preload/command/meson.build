@@ -5,6 +5,10 @@ rules_and_status = declare_dependency(
   include_directories: preload_includes,
   dependencies: lib_internal_dep)
 
+way_to_preload = run_command('realpath', '--canonicalize-missing', '--no-symlinks', '--relative-to',
+  get_option('prefix') / get_option('bindir'), get_option('prefix') / private_libdir,
+  check: true).stdout().strip()
+
 rspreload = executable('rspreload',
   'check.c',
   'doctor.c',
@@ -32,9 +36,9 @@ rspreload = executable('rspreload',
   'status.c',
   'summary.c',
   '../core/directory.c',
-  get_option('portable') ? files('../core/late_libraries.c', '../core/linkage.c', '../core/quiet.c') : [],
+  get_option('portable') ? files('../core/late_libraries.c', '../core/linkage.c') : [],
   c_args: [
-    '-DCOMMAND_DIR="@0@"'.format(get_option('prefix') / get_option('bindir')),
+    '-DWAY_TO_PRELOAD="@0@"'.format(way_to_preload),
     '-DMAIN_LIBRARY="lib@0@.so"'.format(librspreload.name()),
     '-DPRELOAD_DIR="@0@"'.format(get_option('prefix') / private_libdir),
     '-DDROP_IN_PATH="@0@"'.format(get_option('prefix') / examples_dir / 'systemd/rspreload.conf'),

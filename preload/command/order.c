@@ -2,7 +2,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/random.h>
@@ -61,13 +60,9 @@ static void fail(struct campaign *campaign, const struct target *target, int err
 static bool runs_same_file(pid_t first, pid_t second)
 {
 	struct stat a, b;
-	char *one = formatted("/proc/%d/exe", first), *other = formatted("/proc/%d/exe", second);
-	bool same =
-		!stat(one, &a) && !stat(other, &b) && a.st_dev == b.st_dev && a.st_ino == b.st_ino;
 
-	free(one);
-	free(other);
-	return same;
+	return !stat(process_path(first, "exe"), &a) && !stat(process_path(second, "exe"), &b) &&
+	       a.st_dev == b.st_dev && a.st_ino == b.st_ino;
 }
 
 /* A worker has its master's keys by fork(), though it may not read them. The kernel vouches. */
@@ -106,11 +101,6 @@ static bool read_rules_for(struct campaign *campaign, struct target *target,
 		target->has_bad_rules = master->has_bad_rules;
 		return !target->has_bad_rules;
 	}
-	/*
-	 * A process with no socket yet will read for itself, so a guess need not stand in its way.
-	 */
-	if (!process->rules.bundle.size && !process_environment_is_intact(process->pid))
-		return true;
 	target->rules = process_rules_on_disk(process, &reader);
 	target->owns_rules = true;
 	target->has_bad_rules = reader.errors;
@@ -223,20 +213,15 @@ static int deliver(const struct campaign *campaign, struct target *target,
 	return error;
 }
 
-static int refusal(const struct target *target, const struct process *process)
-{
-	if (!process->library)
-		return target->is_named ? -ENOPKG : 0;
-	return process_takes_orders(process) ? 0 : -ENOSYS;
-}
-
 static void give_order(struct campaign *campaign, struct target *target)
 {
 	struct process process;
 	int error = process_read(&process, target->listed.pid);
 
-	if (!error)
-		error = refusal(target, &process);
+	if (!error && !process.library && target->is_named)
+		error = -ENOPKG;
+	if (!error && process.has_ledger && process.ledger.release == RELEASE_WITHOUT_ORDERS)
+		error = -ENOSYS;
 	if (!error && !process.library) {
 		/* It passes the standing order on to its children. */
 		change_standing_order(campaign, process.pid);
@@ -261,20 +246,6 @@ static void add_target(struct campaign *campaign, struct listed_process listed, 
 	give_order(campaign, &campaign->targets[campaign->count++]);
 }
 
-/* Parents come first. Returns whether any was new. */
-static bool add_descendants(struct campaign *campaign)
-{
-	struct process_list all = process_list_read();
-	size_t before = campaign->count;
-
-	for (size_t next = 0; next < campaign->count; next++)
-		for (size_t i = 0; i < all.count; i++)
-			if (all.items[i].parent == campaign->targets[next].listed.pid)
-				add_target(campaign, all.items[i], false);
-	free(all.items);
-	return campaign->count > before;
-}
-
 static bool is_concerned(const struct campaign *campaign, pid_t pid)
 {
 	struct process process;
@@ -285,27 +256,17 @@ static bool is_concerned(const struct campaign *campaign, pid_t pid)
 	return concerned;
 }
 
-/* A parent's number may be the higher. */
-static void add_with_parents(struct campaign *campaign, const struct process_list *all,
-			     const struct listed_process *listed)
-{
-	while (!find_target(campaign, listed->pid) && is_concerned(campaign, listed->pid)) {
-		const struct listed_process *eldest = listed, *parent;
-
-		while ((parent = process_list_find(all, eldest->parent)) && parent != listed &&
-		       !find_target(campaign, parent->pid) && is_concerned(campaign, parent->pid))
-			eldest = parent;
-		add_target(campaign, *eldest, false);
-	}
-}
-
-static bool add_all(struct campaign *campaign)
+/* Adds every process that is concerned, or else the targets' descendants. True if any was new. */
+static bool add_more(struct campaign *campaign, bool takes_all)
 {
 	struct process_list all = process_list_read();
 	size_t before = campaign->count;
 
-	for (size_t i = 0; i < all.count; i++)
-		add_with_parents(campaign, &all, &all.items[i]);
+	for (struct listed_process *each = all.items; each < all.items + all.count; each++)
+		if (takes_all
+			    ? !find_target(campaign, each->pid) && is_concerned(campaign, each->pid)
+			    : find_target(campaign, each->parent) != NULL)
+			add_target(campaign, *each, false);
 	free(all.items);
 	return campaign->count > before;
 }
@@ -327,7 +288,7 @@ static bool has_silent_peer(int ledger)
 	struct ledger_view view = {0};
 	bool has = false;
 
-	if (!ledger_view_read(&view, ledger) && view.release != RELEASE_WITHOUT_ORDERS)
+	if (!ledger_view_read(&view, ledger))
 		for (size_t i = 0; i < view.count; i++)
 			has |= view.slots[i].record.reason == REASON_PEER_SILENT;
 	free(view.slots);
@@ -416,11 +377,10 @@ static int order(enum verb verb, int argc, char **argv)
 		complain("the whole host is turned off; run `rspreload on --host`");
 		return EXIT_FAILURE;
 	}
-	char *closed = host && verb == VERB_OFF ? closed_to_others(NULL) : NULL;
+	FREED char *closed = host && verb == VERB_OFF ? closed_to_others(NULL) : NULL;
 	if (closed)
 		complain("%s, so their later programs will not see the switch", closed);
 	campaign.failed = closed;
-	free(closed);
 	IGNORE_RESULT(getrandom(&campaign.stamp, sizeof(campaign.stamp), 0));
 	campaign.stamp = (campaign.stamp & ORDERS_STAMP_MASK) | 1;
 	if (!all)
@@ -430,8 +390,7 @@ static int order(enum verb verb, int argc, char **argv)
 		if (!process_has_preload(campaign.targets[i].listed.pid) &&
 		    !campaign.targets[i].rules)
 			campaign.targets[i] = campaign.targets[--campaign.count];
-	for (int sweep = 0;
-	     sweep < MOST_SWEEPS && (all ? add_all(&campaign) : add_descendants(&campaign));)
+	for (int sweep = 0; sweep < MOST_SWEEPS && add_more(&campaign, all);)
 		sweep++;
 	if (verb != VERB_OFF && !all && campaign.obeyed)
 		rouse_peers(&campaign);

@@ -1,6 +1,4 @@
 #include <limits.h>
-#include <stdarg.h>
-#include <stdlib.h>
 #include <string.h>
 #include <wchar.h>
 #include <wctype.h>
@@ -18,7 +16,7 @@ void *allocated(void *memory)
 	return memory;
 }
 
-static char *format_list(const char *format, va_list arguments)
+char *format_list(const char *format, va_list arguments)
 {
 	char *text;
 
@@ -27,12 +25,7 @@ static char *format_list(const char *format, va_list arguments)
 
 char *formatted(const char *format, ...)
 {
-	va_list arguments;
-
-	va_start(arguments, format);
-	char *text = format_list(format, arguments);
-	va_end(arguments);
-	return text;
+	return FORMATTED_ARGUMENTS(format);
 }
 
 int read_character(const char *text, wchar_t *character)
@@ -44,11 +37,8 @@ int read_character(const char *text, wchar_t *character)
 
 void say(FILE *to, const char *format, ...)
 {
-	va_list arguments;
+	FREED char *text = FORMATTED_ARGUMENTS(format);
 
-	va_start(arguments, format);
-	char *text = format_list(format, arguments);
-	va_end(arguments);
 	for (const char *at = text; *at;) {
 		wchar_t character = 0;
 		int plain = 0, length;
@@ -61,7 +51,6 @@ void say(FILE *to, const char *format, ...)
 			fprintf(to, "\\x%02x", (unsigned char)*at++);
 	}
 	fputc('\n', to);
-	free(text);
 }
 
 void print_problem(struct rules_reader *reader, const struct rule_problem *problem)

@@ -3,8 +3,6 @@
 
 #include <errno.h>
 #include <netdb.h>
-#include <stdarg.h>
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -31,27 +29,14 @@ static struct {
 	struct probe_verdict verdict;
 } failure;
 
-struct probe_verdict probe_pass(const char *format, ...)
-{
-	struct probe_verdict verdict = {0};
-	va_list arguments;
-
-	va_start(arguments, format);
-	vsnprintf(verdict.text, sizeof(verdict.text), format, arguments);
-	va_end(arguments);
-	return verdict;
-}
-
 struct probe_verdict probe_fault(const char *fault, const char *remedy, const char *format, ...)
 {
 	struct probe_verdict verdict = {0};
-	va_list arguments;
+	FREED char *text = FORMATTED_ARGUMENTS(format);
 
 	snprintf(verdict.fault, sizeof(verdict.fault), "%s", fault);
 	snprintf(verdict.remedy, sizeof(verdict.remedy), "%s", remedy);
-	va_start(arguments, format);
-	vsnprintf(verdict.text, sizeof(verdict.text), format, arguments);
-	va_end(arguments);
+	snprintf(verdict.text, sizeof(verdict.text), "%s", text);
 	return verdict;
 }
 
@@ -195,16 +180,6 @@ static void compare(struct probe *probe, const char *step, struct probe_verdict 
 	probe->peers_mtu = message.mtu;
 	if (!probe->service)
 		probe->service = ntohs(message.service);
-}
-
-static uint16_t port_operand(const char *word)
-{
-	uint64_t port;
-	const char *rest = word_number(word, UINT16_MAX, &port);
-
-	if (!rest || *rest || !port)
-		usage_error("'%s' is not a port number", word);
-	return (uint16_t)port;
 }
 
 static int run_probe(int argc, char **argv)

@@ -42,7 +42,7 @@ struct probe_step {
 extern const struct probe_step probe_steps[];
 extern const size_t probe_step_count;
 
-struct probe_verdict probe_pass(const char *format, ...) __attribute__((format(printf, 1, 2)));
+#define probe_pass(...) probe_fault("", "", __VA_ARGS__)
 struct probe_verdict probe_fault(const char *fault, const char *remedy, const char *format, ...)
 	__attribute__((format(printf, 3, 4)));
 

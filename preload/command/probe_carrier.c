@@ -7,7 +7,6 @@
 #include <poll.h>
 #include <signal.h>
 #include <spawn.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -102,7 +101,8 @@ int carrier_run(const char *host, const char *port)
 static char *carriers_rule(const struct probe *probe)
 {
 	const struct route *route = probe->route;
-	char *key = route->key_kind == KEY_SECRET ? realpath(probe->rule->key_path, NULL) : NULL;
+	FREED char *key =
+		route->key_kind == KEY_SECRET ? realpath(probe->rule->key_path, NULL) : NULL;
 	uint64_t timeout = route->timeout == RULE_UNSET ? 0 : route->timeout;
 	char *rule = NULL;
 	size_t size;
@@ -122,7 +122,6 @@ static char *carriers_rule(const struct probe *probe)
 	if (route->buffer != RULE_UNSET)
 		fprintf(text, " buffer=%llu", (unsigned long long)route->buffer);
 	fclose(text);
-	free(key);
 	return allocated(rule);
 }
 
@@ -149,18 +148,16 @@ static int spawn_carrier(struct probe *probe, int line)
 
 bool carrier_start(struct probe *probe)
 {
-	char *preload = find_preload();
+	FREED char *preload = find_preload();
 	int ends[2];
 
 	if (!preload) {
 		errno = ENOENT;
 		return false;
 	}
-	char *rule = carriers_rule(probe);
+	FREED char *rule = carriers_rule(probe);
 	setenv("LD_PRELOAD", preload, true);
 	setenv(RULES_VARIABLE, rule, true);
-	free(preload);
-	free(rule);
 	if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends))
 		return false;
 	int error = spawn_carrier(probe, ends[1]);

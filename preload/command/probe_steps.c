@@ -2,7 +2,6 @@
 #include <errno.h>
 #include <poll.h>
 #include <rdma/rdma_cma.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/param.h>

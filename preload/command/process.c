@@ -5,7 +5,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -15,75 +14,77 @@
 #define LEDGER_LINK "/memfd:" LEDGER_NAME DELETED
 #define PRELOAD_NAME "/librspreload.so"
 
+const char *process_path(pid_t pid, const char *format, ...)
+{
+	static char path[PATH_MAX];
+	FREED char *rest = FORMATTED_ARGUMENTS(format);
+
+	snprintf(path, sizeof(path), "/proc/%d/%s", pid, rest);
+	return path;
+}
+
 FILE *process_file(pid_t pid, const char *name)
 {
-	char *path = formatted("/proc/%d/%s", pid, name);
-	FILE *file = fopen(path, "re");
-
-	free(path);
-	return file;
+	return fopen(process_path(pid, "%s", name), "re");
 }
 
-char *process_line(pid_t pid, const char *name, const char *text)
+/* The first record that has `text` in it; or with `is_label`, what follows it at a record's start.
+ */
+static char *find_record(pid_t pid, const char *name, char end, const char *text, bool is_label)
 {
 	FILE *file = process_file(pid, name);
-	char *line = NULL;
-	size_t size = 0;
-	bool found = false;
+	FREED char *record = NULL;
+	char *found = NULL;
 
-	if (!file)
-		return NULL;
-	while (!found && getline(&line, &size, file) > 0)
-		found = strstr(line, text);
-	fclose(file);
-	if (found) {
-		line[strcspn(line, "\n")] = '\0';
-		return line;
-	}
-	free(line);
-	return NULL;
-}
-
-int process_ids(pid_t pid, const char *label, unsigned *ids, int most)
-{
-	FILE *status = process_file(pid, "status");
-	char *line = NULL, *end;
-	size_t size = 0;
-	int count = -1;
-
-	while (status && count < 0 && getline(&line, &size, status) > 0) {
-		if (strncmp(line, label, strlen(label)) != 0)
-			continue;
-		count = 0;
-		for (char *at = line + strlen(label); count < most; at = end, count++) {
-			ids[count] = (unsigned)strtoul(at, &end, 10);
-			if (end == at)
-				break;
+	for (size_t size; file && !found && getdelim(&record, &size, end, file) > 0;)
+		if (is_label ? strstr(record, text) == record : strstr(record, text) != NULL) {
+			*strchrnul(record, end) = '\0';
+			found = formatted("%s", record + (is_label ? strlen(text) : 0));
 		}
-	}
-	free(line);
-	if (status)
-		fclose(status);
-	return count;
+	if (file)
+		fclose(file);
+	return found;
 }
 
-char *process_link(pid_t pid, const char *name)
+char *process_field(pid_t pid, const char *name, const char *label)
 {
-	char *path = formatted("/proc/%d/%s", pid, name), target[PATH_MAX] = "";
-	bool found = readlink(path, target, sizeof(target) - 1) > 0;
+	return find_record(pid, name, '\n', label, true);
+}
 
-	free(path);
-	return found ? formatted("%s", target) : NULL;
+char *process_variable(pid_t pid, const char *name)
+{
+	FREED char *label = formatted("%s=", name);
+
+	return find_record(pid, "environ", '\0', label, true);
 }
 
 bool process_file_has(pid_t pid, const char *name, const char *text)
 {
-	char *line = process_line(pid, name, text);
+	FREED char *line = find_record(pid, name, '\n', text, false);
 
-	if (!line)
-		return false;
-	free(line);
-	return true;
+	return line;
+}
+
+int process_ids(pid_t pid, const char *label, unsigned *ids, int most)
+{
+	FREED char *line = process_field(pid, "status", label);
+	int count = 0;
+
+	for (char *at = line, *end; at && count < most; at = end, count++) {
+		ids[count] = (unsigned)strtoul(at, &end, 10);
+		if (end == at)
+			break;
+	}
+	return line ? count : -1;
+}
+
+char *process_link(pid_t pid, const char *name)
+{
+	char target[PATH_MAX] = "";
+
+	return readlink(process_path(pid, "%s", name), target, sizeof(target) - 1) > 0
+		       ? formatted("%s", target)
+		       : NULL;
 }
 
 bool process_has_preload(pid_t pid)
@@ -93,11 +94,10 @@ bool process_has_preload(pid_t pid)
 
 static void read_name(struct process *process)
 {
-	char *name = process_line(process->pid, "comm", "");
+	FREED char *name = process_field(process->pid, "comm", "");
 
 	for (size_t i = 0; name && name[i] && i + 1 < sizeof(process->name); i++)
 		process->name[i] = isprint((unsigned char)name[i]) ? name[i] : '?';
-	free(name);
 }
 
 /* By now the number may name a device, which O_PATH does not disturb. */
@@ -135,11 +135,9 @@ static int open_if_ledger(int directory, const char *number, int flags)
 
 int process_open_ledger(pid_t pid, int flags)
 {
-	char *path = formatted("/proc/%d/fd", pid);
-	DIR *descriptors = opendir(path);
+	DIR *descriptors = opendir(process_path(pid, "fd"));
 	int result = descriptors ? -ENODATA : -errno;
 
-	free(path);
 	if (!descriptors)
 		return result;
 	for (struct dirent *entry; result == -ENODATA && (entry = readdir(descriptors));)
@@ -150,20 +148,17 @@ int process_open_ledger(pid_t pid, int flags)
 
 int process_open_pipe(pid_t pid, int number)
 {
-	char *name = formatted("fd/%d", number), *path = formatted("/proc/%d/%s", pid, name);
-	char *target = process_link(pid, name);
-	bool is_unnamed = target && strncmp(target, "pipe:", strlen("pipe:")) == 0;
-	int fd = is_unnamed ? open_if(AT_FDCWD, path, S_IFIFO, O_WRONLY) : -1;
+	FREED char *name = formatted("fd/%d", number);
+	FREED char *target = process_link(pid, name);
 
-	free(name);
-	free(path);
-	free(target);
-	return fd;
+	if (!target || strncmp(target, "pipe:", strlen("pipe:")) != 0)
+		return -1;
+	return open_if(AT_FDCWD, process_path(pid, "%s", name), S_IFIFO, O_WRONLY);
 }
 
 static void read_library(struct process *process)
 {
-	char *line = process_line(process->pid, "maps", PRELOAD_NAME);
+	FREED char *line = find_record(process->pid, "maps", '\n', PRELOAD_NAME, false);
 
 	if (!line)
 		return;
@@ -172,18 +167,16 @@ static void read_library(struct process *process)
 		*deleted = '\0';
 	process->library = formatted("%s", path);
 	process->library_is_replaced = deleted;
-	free(line);
 }
 
 uint64_t process_limit(pid_t pid, const char *label, bool is_hard)
 {
-	char *line = process_line(pid, "limits", label), values[2][sizeof("18446744073709551615")];
-	bool is_number = line &&
-			 sscanf(line + strlen(label), "%20s %20s", values[0], values[1]) == 2 &&
-			 isdigit((unsigned char)values[is_hard][0]);
+	FREED char *values = process_field(pid, "limits", label);
+	char *rest, *word = values ? strtok_r(values, " ", &rest) : NULL;
 
-	free(line);
-	return is_number ? strtoull(values[is_hard], NULL, 10) : UINT64_MAX;
+	if (word && is_hard)
+		word = strtok_r(NULL, " ", &rest);
+	return word && isdigit((unsigned char)*word) ? strtoull(word, NULL, 10) : UINT64_MAX;
 }
 
 /* New rules that it has not yet taken will be in force at its next call. */
@@ -228,11 +221,6 @@ void process_release(struct process *process)
 	annex_release(&process->rules);
 }
 
-bool process_takes_orders(const struct process *process)
-{
-	return !process->has_ledger || process->ledger.release != RELEASE_WITHOUT_ORDERS;
-}
-
 bool process_library_is_old(const struct process *process)
 {
 	return process->library_is_replaced ||
@@ -241,28 +229,24 @@ bool process_library_is_old(const struct process *process)
 
 void process_complain(pid_t pid, int error)
 {
+	static const char *const causes[] = {
+		[EPERM] = "has changed its user or group, so an order takes root, with "
+			  "CAP_SYS_RESOURCE",
+		[ENOLCK] = ("has a hard limit on file locks (LimitLOCKS=), where orders are kept; "
+			    "restart it without"),
+		[ENOSYS] = "runs an old library, which takes no orders; restart it",
+		[ENOPKG] = "does not run the preload",
+		[EPROTO] = "runs another version of the preload; use that one's command",
+	};
+
 	if (error == -ENOENT)
 		complain("there is no process %d", pid);
 	else if (error == -EACCES)
 		complain("only root can see into process %d: it is another user's, or has changed "
 			 "user",
 			 pid);
-	else if (error == -EPERM)
-		complain("process %d has changed its user or group, so an order takes root, with "
-			 "CAP_SYS_RESOURCE",
-			 pid);
-	else if (error == -ENOPKG)
-		complain("process %d does not run the preload", pid);
-	else if (error == -ENOSYS)
-		complain("process %d runs an old library, which takes no orders; restart it", pid);
-	else if (error == -ENOLCK)
-		complain(
-			"process %d has a hard limit on file locks (LimitLOCKS=), where orders are "
-			"kept; restart it without",
-			pid);
-	else if (error == -EPROTO)
-		complain("process %d runs another version of the preload; use that one's command",
-			 pid);
+	else if ((size_t)-error < ARRAY_SIZE(causes) && causes[-error])
+		complain("process %d %s", pid, causes[-error]);
 	else
 		complain("cannot read process %d: %s", pid, strerror(-error));
 }

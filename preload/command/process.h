@@ -25,8 +25,6 @@ struct process {
 int process_read(struct process *process, pid_t pid);
 void process_release(struct process *process);
 
-bool process_takes_orders(const struct process *process);
-
 /* Whether it runs an earlier release, or a file that has been replaced. */
 bool process_library_is_old(const struct process *process);
 
@@ -39,11 +37,17 @@ int process_open_pipe(pid_t pid, int number);
 /* Fills in the local addresses that the process did not stop to ask for. */
 void process_find_addresses(struct process *process);
 
+/* A path under /proc/PID, which lasts until the next call of any function here. */
+const char *process_path(pid_t pid, const char *format, ...) __attribute__((format(printf, 2, 3)));
+
 /* /proc/PID/NAME, or NULL with errno. */
 FILE *process_file(pid_t pid, const char *name);
 
-/* The first line of /proc/PID/NAME that has `text` in it, from malloc(); or NULL. */
-char *process_line(pid_t pid, const char *name, const char *text);
+/* The rest of the line there that starts with `label`, from malloc(); or NULL. */
+char *process_field(pid_t pid, const char *name, const char *label);
+
+/* A variable that it started with, from malloc(); or NULL. */
+char *process_variable(pid_t pid, const char *name);
 
 /* Reads the numbers on a line of /proc/PID/status. Returns how many, or -1. */
 int process_ids(pid_t pid, const char *label, unsigned *ids, int most);

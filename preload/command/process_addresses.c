@@ -1,7 +1,5 @@
 /* What the kernel's tables say of a process's TCP sockets. */
-#include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "command/command.h"
 #include "command/process.h"
@@ -24,13 +22,12 @@ static int compare_inodes(const void *a, const void *b)
 
 static unsigned long socket_inode(pid_t pid, int fd)
 {
-	char *path = formatted("/proc/%d/fd/%d", pid, fd);
-	char target[sizeof(SOCKET_LINK "18446744073709551615]")] = "";
-	bool is_socket = readlink(path, target, sizeof(target) - 1) > 0 &&
-			 strncmp(target, SOCKET_LINK, strlen(SOCKET_LINK)) == 0;
+	FREED char *name = formatted("fd/%d", fd);
+	FREED char *target = process_link(pid, name);
 
-	free(path);
-	return is_socket ? strtoul(target + strlen(SOCKET_LINK), NULL, 10) : 0;
+	return target && strstr(target, SOCKET_LINK) == target
+		       ? strtoul(target + strlen(SOCKET_LINK), NULL, 10)
+		       : 0;
 }
 
 /* The kernel prints an address as 32-bit words in its own byte order, a colon, and the port. */

@@ -3,7 +3,6 @@
 #include <dirent.h>
 #include <errno.h>
 #include <limits.h>
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -16,6 +15,7 @@ enum {
 	FIELD_PARENT = 4,
 	FIELD_FLAGS = 9,
 	FIELD_THREADS = 20,
+	FIELD_START = 22,
 	FIELD_STACK = 28,
 };
 
@@ -39,10 +39,18 @@ bool process_list_one(struct listed_process *process, pid_t pid)
 	rest += strlen(") Z ");
 	for (int field = FIELD_STATE + 1; field <= FIELD_STACK; field++)
 		fields[field] = strtoull(rest, &rest, 10);
-	*process =
-		(struct listed_process){pid, (pid_t)fields[FIELD_PARENT],
-					fields[FIELD_FLAGS] & PF_FORKNOEXEC, fields[FIELD_STACK]};
+	*process = (struct listed_process){pid, (pid_t)fields[FIELD_PARENT],
+					   fields[FIELD_FLAGS] & PF_FORKNOEXEC, fields[FIELD_STACK],
+					   fields[FIELD_START]};
 	return !(fields[FIELD_FLAGS] & PF_KTHREAD) && !(has_ended && fields[FIELD_THREADS] <= 1);
+}
+
+static int compare_ages(const void *first, const void *second)
+{
+	const struct listed_process *a = first, *b = second;
+
+	return a->start != b->start ? (a->start > b->start) - (a->start < b->start)
+				    : a->pid - b->pid;
 }
 
 struct process_list process_list_read(void)
@@ -65,18 +73,7 @@ struct process_list process_list_read(void)
 		list.items[list.count++] = process;
 	}
 	closedir(proc);
+	if (list.count)
+		qsort(list.items, list.count, sizeof(process), compare_ages);
 	return list;
-}
-
-static int compare_pids(const void *a, const void *b)
-{
-	return ((const struct listed_process *)a)->pid - ((const struct listed_process *)b)->pid;
-}
-
-const struct listed_process *process_list_find(const struct process_list *list, pid_t pid)
-{
-	struct listed_process key = {.pid = pid};
-
-	return list->count ? bsearch(&key, list->items, list->count, sizeof(key), compare_pids)
-			   : NULL;
 }

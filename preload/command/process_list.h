@@ -9,18 +9,17 @@ struct listed_process {
 	pid_t pid, parent;
 	bool is_only_forked;	  /* it has not called exec since */
 	unsigned long long stack; /* where that starts: a fork keeps it; 0 if we may not know */
+	unsigned long long start; /* in clock ticks */
 };
 
 struct process_list {
-	struct listed_process *items; /* from malloc(), in the order of their numbers */
+	struct listed_process *items; /* from malloc(), oldest first, so parents before children */
 	size_t count;
 };
 
 /* All but zombies, the kernel's threads and this command. It leaves the program if /proc is
  * missing. */
 struct process_list process_list_read(void);
-
-const struct listed_process *process_list_find(const struct process_list *list, pid_t pid);
 
 /* Reads one entry. False if it would not be on the list. */
 bool process_list_one(struct listed_process *process, pid_t pid);

@@ -4,7 +4,6 @@
 #include <fcntl.h>
 #include <grp.h>
 #include <limits.h>
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -24,47 +23,12 @@ struct rules *process_rules_shown(const struct process *process, struct rules_re
 	return allocated(rules_read_again(reader));
 }
 
-char *process_variable(pid_t pid, const char *name)
-{
-	FILE *environment = process_file(pid, "environ");
-	char *entry = NULL, *value = NULL;
-	size_t size = 0, length = strlen(name);
-
-	while (environment && !value && getdelim(&entry, &size, '\0', environment) > 0)
-		if (strncmp(entry, name, length) == 0 && entry[length] == '=')
-			value = formatted("%s", entry + length + 1);
-	free(entry);
-	if (environment)
-		fclose(environment);
-	return value;
-}
-
-bool process_environment_is_intact(pid_t pid)
-{
-	FILE *environment = process_file(pid, "environ");
-	char *entry = NULL;
-	size_t size = 0;
-	bool intact = environment;
-
-	while (intact && getdelim(&entry, &size, '\0', environment) > 0)
-		intact = strchr(entry, '=');
-	free(entry);
-	if (environment)
-		fclose(environment);
-	return intact;
-}
-
 /* Rules name a program by how it was started. Servers then write a title over that. */
 static char *program_name(pid_t pid)
 {
-	char *title = process_line(pid, "cmdline", "");
+	FREED char *title = process_field(pid, "cmdline", "");
 
-	if (!title)
-		return formatted("?");
-	title[strcspn(title, " :")] = '\0';
-	char *name = formatted("%s", basename(title));
-	free(title);
-	return name;
+	return formatted("%s", title ? basename(strsep(&(char *){title}, " :")) : "?");
 }
 
 static void note_and_free(struct files *files, const char *name, char *value)
@@ -90,15 +54,11 @@ static struct bundle guess_settings(pid_t pid)
 /* A descriptor for the root under which it started, or -1 if that is ours. */
 static int open_first_root(pid_t pid)
 {
-	char *root = process_link(pid, "root"), *program = process_link(pid, "exe");
-	char *path = formatted("/proc/%d/root", pid);
-	bool started_inside = root && program && strncmp(program, root, strlen(root)) == 0;
-	int fd = started_inside ? open(path, O_PATH | O_DIRECTORY | O_CLOEXEC) : -1;
+	FREED char *root = process_link(pid, "root"), *program = process_link(pid, "exe");
 
-	free(root);
-	free(program);
-	free(path);
-	return fd;
+	if (!root || !program || strncmp(program, root, strlen(root)) != 0)
+		return -1;
+	return open(process_path(pid, "root"), O_PATH | O_DIRECTORY | O_CLOEXEC);
 }
 
 struct identity {
@@ -135,7 +95,7 @@ struct rules *process_rules_on_disk(const struct process *process, struct rules_
 	bool changes = ours.user != theirs.user;
 	struct bundle guessed = is_shown ? (struct bundle){0} : guess_settings(process->pid);
 	int root = open_first_root(process->pid);
-	char *prefix = root < 0 ? NULL : formatted("/proc/self/fd/%d", root);
+	FREED char *prefix = root < 0 ? NULL : formatted("/proc/self/fd/%d", root);
 
 	reader->only_shows = true;
 	reader->files = (struct files){.earlier = is_shown ? &process->rules.bundle : &guessed,
@@ -149,7 +109,6 @@ struct rules *process_rules_on_disk(const struct process *process, struct rules_
 	}
 	if (root >= 0)
 		close(root);
-	free(prefix);
 	bundle_free(&guessed);
 	errno = error;
 	return rules;

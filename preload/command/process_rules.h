@@ -16,11 +16,5 @@ struct rules *process_rules_shown(const struct process *process, struct rules_re
  */
 struct rules *process_rules_on_disk(const struct process *process, struct rules_reader *reader);
 
-/* A variable that it started with, from malloc(); or NULL. */
-char *process_variable(pid_t pid, const char *name);
-
-/* Whether the two variables of a process that shows no rules can still be seen. */
-bool process_environment_is_intact(pid_t pid);
-
 /* A rules_reader's `report` that says nothing. */
 void ignore_problem(struct rules_reader *reader, const struct rule_problem *problem);

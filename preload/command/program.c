@@ -2,7 +2,6 @@
 
 #include <elf.h>
 #include <fcntl.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/xattr.h>
 #include <unistd.h>
@@ -13,49 +12,18 @@
 #define SCRIPT_DEPTH 4
 #define SHEBANG_BYTES 256
 
-static char *existing(char *path)
-{
-	char *real = realpath(path, NULL);
-
-	free(path);
-	return real;
-}
-
-/* The way from the installed command's directory to the preload, which holds if both are moved. */
-static char *installed_beside(const char *directory)
-{
-	const char *from = COMMAND_DIR "/", *to = PRELOAD_DIR "/";
-	char *path = formatted("%s/", directory);
-	size_t shared = 0;
-
-	for (size_t i = 0; from[i] && from[i] == to[i]; i++)
-		if (from[i] == '/')
-			shared = i + 1;
-	for (const char *slash = from + shared; (slash = strchr(slash, '/')); slash++) {
-		char *higher = formatted("%s../", path);
-
-		free(path);
-		path = higher;
-	}
-	char *found = existing(formatted("%s%s" PRELOAD_FILE, path, to + shared));
-	free(path);
-	return found;
-}
-
+/* By the way from this command's folder, which holds if the whole tree is moved. */
 char *find_preload(void)
 {
-	char *directory = realpath("/proc/self/exe", NULL), *found = NULL;
+	FREED char *folder = realpath("/proc/self/exe", NULL);
 
-	if (directory) {
-		*strrchr(directory, '/') = '\0';
-		bool in_build_tree = strcmp(basename(directory), "command") == 0;
-		found = in_build_tree ? existing(formatted("%s/../" PRELOAD_FILE, directory))
-				      : installed_beside(directory);
-	} else {
-		found = existing(formatted(PRELOAD_DIR "/" PRELOAD_FILE));
-	}
-	free(directory);
-	return found;
+	if (!folder)
+		return realpath(PRELOAD_DIR "/" PRELOAD_FILE, NULL);
+	*strrchr(folder, '/') = '\0';
+	bool is_in_build = strcmp(basename(folder), "command") == 0;
+	FREED char *path =
+		formatted("%s/%s/" PRELOAD_FILE, folder, is_in_build ? ".." : WAY_TO_PRELOAD);
+	return realpath(path, NULL);
 }
 
 char *preload_for_any_class(const char *preload)

@@ -1,7 +1,6 @@
 #include "command/report.h"
 
 #include <inttypes.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
 
@@ -82,8 +81,7 @@ static struct rules *rules_of(const struct process *process, size_t *count, bool
 static bool is_off(const struct process *process)
 {
 	/* Before its first socket, a process has not yet looked at the host's switch. */
-	return process->has_ledger ? process->order.off && process_takes_orders(process)
-				   : process->order.off || host_is_off();
+	return process->order.off || (!process->has_ledger && host_is_off());
 }
 
 static void print_process(const struct process *process, bool with_rules)
@@ -91,16 +89,16 @@ static void print_process(const struct process *process, bool with_rules)
 	size_t count;
 	bool are_bad;
 	struct rules *rules = rules_of(process, &count, &are_bad);
-	char *summary = !rules	  ? formatted(process->has_ledger ? "not shown" : "not yet in use")
-			: are_bad ? formatted("none: %s has an error", rules->source)
-				  : formatted("%zu from %s", count, rules->source);
+	FREED char *summary =
+		!rules	  ? formatted(process->has_ledger ? "not shown" : "not yet in use")
+		: are_bad ? formatted("none: %s has an error", rules->source)
+			  : formatted("%zu from %s", count, rules->source);
 
 	say(stdout, "%-7d %-15s %-5s %-7s %s", process->pid, process->name,
 	    is_off(process) ? "off" : "on", process_library_is_old(process) ? "old" : "current",
 	    summary);
 	for (size_t i = 0; with_rules && i < count; i++)
 		say(stdout, "%*u: %s", RULE_INDENT, rules->list[i].line, rules->list[i].text);
-	free(summary);
 	rules_free(rules);
 }
 

@@ -3,7 +3,6 @@
 #include <limits.h>
 #include <poll.h>
 #include <signal.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
@@ -41,13 +40,12 @@ static void append_rules(FILE *to, struct rules *rules)
 		for (size_t i = 0; i < line.count; i++) {
 			bool is_key = rule->key_path &&
 				      strncasecmp(line.words[i], "key=", strlen("key=")) == 0;
-			char *word =
+			FREED char *word =
 				is_key ? absolute(rule->key_path) : formatted("%s", line.words[i]);
 			const char *quote = strpbrk(word, " \t#") ? "\"" : "";
 
 			fprintf(to, "%s%s%s%s%c", is_key ? "key=" : "", quote, word, quote,
 				i + 1 < line.count ? ' ' : ';');
-			free(word);
 		}
 	}
 	rules_free(rules);
@@ -56,7 +54,7 @@ static void append_rules(FILE *to, struct rules *rules)
 /* Rules from the command line go before those of the file. */
 static void export_rules(struct rules_reader *reader, const char *texts, const char *path)
 {
-	char *value = NULL;
+	FREED char *value = NULL;
 	size_t size;
 
 	if (!texts) {
@@ -73,7 +71,6 @@ static void export_rules(struct rules_reader *reader, const char *texts, const c
 		/* An empty value would let the usual rules in. */
 		setenv(RULES_VARIABLE, size ? value : ";", 1);
 	}
-	free(value);
 }
 
 static bool use_rules(const char *texts, const char *path, const char *program)
@@ -103,27 +100,19 @@ static bool lists_library(const char *list, const char *library)
 static bool use_preload(bool is_other_class)
 {
 	const char *others = setting("LD_PRELOAD", "");
-	char *preload = find_preload();
-	bool usable = preload && !strpbrk(preload, " :");
+	FREED char *plain = find_preload();
 
-	if (usable && is_other_class) {
-		char *plain = preload;
-
-		preload = preload_for_any_class(plain);
-		free(plain);
-	}
-	if (!preload) {
+	if (!plain) {
 		complain("cannot find librspreload.so beside this command; install it again");
-	} else if (!usable) {
-		complain("LD_PRELOAD cannot hold a path with a space or a colon: %s", preload);
-	} else if (!lists_library(others, preload)) {
-		char *list = formatted("%s%s%s", others, others[0] ? ":" : "", preload);
-
-		setenv("LD_PRELOAD", list, 1);
-		free(list);
+		return false;
 	}
-	free(preload);
-	return usable;
+	if (strpbrk(plain, " :")) {
+		complain("LD_PRELOAD cannot hold a path with a space or a colon: %s", plain);
+		return false;
+	}
+	FREED char *ours = is_other_class ? preload_for_any_class(plain) : formatted("%s", plain);
+	FREED char *list = formatted("%s%s%s", others, others[0] ? ":" : "", ours);
+	return lists_library(others, ours) || !setenv("LD_PRELOAD", list, 1);
 }
 
 static int become(char **command)
@@ -203,7 +192,7 @@ static int run(int argc, char **argv)
 						{"summary", no_argument, NULL, 's'},
 						{0}};
 	const char *path = NULL;
-	char *texts = NULL;
+	FREED char *texts = NULL;
 	bool summarises = false;
 
 	for (int option; (option = next_option(argc, argv, options, true)) != -1;) {
@@ -225,7 +214,6 @@ static int run(int argc, char **argv)
 	const char *obstacle = program_obstacle(command[0]);
 	bool ready = (!(texts || path) || use_rules(texts, path, command[0])) &&
 		     use_preload(obstacle && strcmp(obstacle, OTHER_CLASS) == 0);
-	free(texts);
 	if (!ready)
 		return EXIT_NOT_STARTED;
 	if (obstacle)

@@ -1,7 +1,6 @@
 /* rspreload status: the connections of the processes that we may see into. */
 #include <errno.h>
 #include <linux/capability.h>
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -80,12 +79,9 @@ static bool show_one(report_fn *report, pid_t pid, bool clears)
 /* What is hidden even from such a caller is not for any other to show either. */
 static bool has_every_right(void)
 {
-	static const char label[] = "CapEff:";
-	char *line = process_line(getpid(), "status", label);
-	bool has = line && strtoull(line + strlen(label), NULL, 16) >> CAP_SYS_PTRACE & 1;
+	FREED char *rights = process_field(getpid(), "status", "CapEff:");
 
-	free(line);
-	return has;
+	return rights && strtoull(rights, NULL, 16) >> CAP_SYS_PTRACE & 1;
 }
 
 static bool show_all(report_fn *report, bool clears)
@@ -95,7 +91,7 @@ static bool show_all(report_fn *report, bool clears)
 				false};
 
 	/* /proc can be mounted so that it hides other users' processes, and then init too. */
-	survey.unseen = getpid() != 1 && !process_list_find(&all, 1);
+	survey.unseen = !process_list_one(&(struct listed_process){0}, 1);
 	for (size_t i = 0; i < all.count; i++) {
 		struct process *process = &survey.processes[survey.count];
 		int error = process_read(process, all.items[i].pid);
@@ -111,16 +107,16 @@ static bool show_all(report_fn *report, bool clears)
 			process_release(process);
 	}
 	/* A collector would take no samples for no connections. */
-	bool is_blind = survey.unseen && !survey.count && !has_every_right();
-	if (is_blind)
+	bool sees_none = survey.unseen && !survey.count && !has_every_right();
+	if (sees_none)
 		complain("only root can see into %zu of the processes, and no other has a "
 			 "connection",
 			 survey.unseen);
-	if (!is_blind || report != report_prometheus)
+	if (!sees_none || report != report_prometheus)
 		present(report, &survey, clears);
 	free(survey.processes);
 	free(all.items);
-	return !is_blind || report != report_prometheus;
+	return !sees_none || report != report_prometheus;
 }
 
 static int status(int argc, char **argv)

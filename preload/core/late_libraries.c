@@ -11,11 +11,13 @@
 #include <infiniband/verbs.h>
 #include <netlink/attr.h>
 #include <netlink/msg.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stdio.h>
 
 #include "base/log.h"
-#include "core/quiet.h"
+#include "core/linkage.h"
 
 /* The header hides these functions behind macros of the same names. */
 #undef ibv_get_device_list
@@ -115,13 +117,34 @@ static struct {
 } real;
 static _Atomic bool loaded, verbs_is_programs;
 
-/* libibverbs, and the providers that it loads from a folder of that name as it lists devices. */
+static FILE *log_stream;
+
+static ssize_t write_to_log(void *unused, const char *text, size_t size)
+{
+	(void)unused;
+	log_info("%.*s", (int)size - (size && text[size - 1] == '\n'), text);
+	return (ssize_t)size;
+}
+
+static void open_log_stream(void)
+{
+	log_stream = fopencookie(NULL, "w", (cookie_io_functions_t){.write = write_to_log});
+	if (log_stream)
+		(void)setvbuf(log_stream, NULL, _IONBF, 0);
+}
+
+/*
+ * libibverbs, and the providers that it loads from a folder of that name, must not print on the
+ * program's standard error. Their slots for `stderr` get a stream that goes to our log.
+ */
 static void quiet_verbs(void)
 {
+	static pthread_once_t once = PTHREAD_ONCE_INIT;
 	int saved_errno = errno;
 
-	if (!verbs_is_programs)
-		quiet_libraries("/libibverbs");
+	pthread_once(&once, open_log_stream);
+	if (log_stream && !verbs_is_programs)
+		linkage_refill("/libibverbs", "stderr", &stderr, &log_stream);
 	errno = saved_errno;
 }
 

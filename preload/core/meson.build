@@ -3,4 +3,4 @@ subdir('status')
 subdir('sandbox')
 
 preload_sources += files('control.c', 'directory.c', 'process.c')
-wrapper_sources += files('late_libraries.c', 'linkage.c', 'next.c', 'quiet.c')
+wrapper_sources += files('late_libraries.c', 'linkage.c', 'next.c')

@@ -42,7 +42,7 @@ class Manual(CommandTest):
             self.assertEqual(self.rspreload("check", str(path))[1], "")
 
     def test_every_reason_is_explained(self):
-        names = re.findall(r'\] = \{\s*"([a-z-]+)"', text_of(ROOT / "preload/core/status/reason.c"))
+        names = re.findall(r'X\(\w+, "([a-z-]+)"', text_of(ROOT / "preload/core/status/reason.h"))
         page = text_of(ROOT / "docs/troubleshooting.md")
         explained = re.findall(r"^\| `([a-z-]+)` \|", page, re.MULTILINE)
         self.assertCountEqual(names, ["none", *explained])

@@ -1,37 +1,29 @@
 #include "core/rules/key.h"
 
-#include <ctype.h>
 #include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "core/rules/text.h"
 
 #define MAKE_ONE "make one with `rspreload keygen FILE`, and copy it to the other hosts"
 
-static const char digits[] = "0123456789abcdef";
-
 void key_format(const uint8_t key[KEY_BYTES], char text[KEY_TEXT_BYTES])
 {
 	text = stpcpy(text, KEY_VERSION_TAG " ");
-	for (size_t i = 0; i < KEY_BYTES; i++) {
-		*text++ = digits[key[i] >> 4];
-		*text++ = digits[key[i] & 0xf];
-	}
+	for (size_t i = 0; i < KEY_BYTES; i++)
+		text += sprintf(text, "%02x", key[i]);
 	stpcpy(text, "\n");
 }
 
 static bool decode(uint8_t key[KEY_BYTES], const char *word)
 {
-	if (strlen(word) != 2 * (size_t)KEY_BYTES)
-		return false;
-	for (size_t i = 0; word[i]; i++) {
-		const char *digit = strchr(digits, tolower((unsigned char)word[i]));
+	size_t digits = strspn(word, DECIMAL_DIGITS "abcdefABCDEF");
 
-		if (!digit)
-			return false;
-		key[i / 2] = (uint8_t)(i % 2 ? key[i / 2] << 4 | (digit - digits) : digit - digits);
-	}
-	return true;
+	for (size_t i = 0; i < KEY_BYTES && 2 * i < digits; i++)
+		key[i] = (uint8_t)strtoul((char[]){word[2 * i], word[2 * i + 1], '\0'}, NULL, 16);
+	return digits == 2 * (size_t)KEY_BYTES && !word[digits];
 }
 
 static const char *parse(uint8_t key[KEY_BYTES], struct lines *lines)

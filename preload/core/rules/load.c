@@ -74,7 +74,6 @@ static void report_no_memory(struct rules_reader *reader, const char *source)
 static bool begin(struct rules_reader *reader, const char *source)
 {
 	reader->line = 0;
-	reader->services.files = &reader->files;
 	reader->rules = heap_take(sizeof(*reader->rules));
 	if (reader->rules && (reader->rules->source = text_format("%s", source)))
 		return true;
@@ -100,7 +99,6 @@ static struct rules *finish(struct rules_reader *reader)
 	}
 	explicit_bzero(&last, sizeof(last));
 	heap_give(usual_key);
-	services_free(&reader->services);
 	rules->bundle = reader->files.seen;
 	reader->files.seen = (struct bundle){0};
 	return rules;

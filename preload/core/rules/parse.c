@@ -59,7 +59,7 @@ static bool parse_ports(struct rules_reader *reader, struct rule *rule, char *li
 		return false;
 	for (const char *item; (item = strsep(&list, ","));) {
 		const char *flaw =
-			port_range_parse(&rule->ports[rule->port_count++], item, &reader->services);
+			port_range_parse(&rule->ports[rule->port_count++], item, &reader->files);
 
 		if (flaw)
 			return reader_fail(reader,

@@ -5,11 +5,6 @@
 
 #include "core/rules/text.h"
 
-struct service_name {
-	const char *name;
-	uint16_t port;
-};
-
 static const char *read_port(const char *text, uint16_t *port)
 {
 	uint64_t value;
@@ -19,54 +14,36 @@ static const char *read_port(const char *text, uint16_t *port)
 	return value ? rest : NULL;
 }
 
-static void add_names(struct services *services, const struct lines *line, char **spare)
+static bool names_service(const struct lines *line, const char *name, uint16_t *port)
 {
-	uint16_t port;
-	const char *protocol = line->count > 1 ? read_port(line->words[1], &port) : NULL;
+	const char *protocol = line->count > 1 ? read_port(line->words[1], port) : NULL;
 
-	if (!protocol || strcmp(protocol, "/tcp") != 0)
-		return;
-	for (size_t i = 0; i < line->count; i++) {
-		if (i == 1 || !line->words[i][0])
-			continue;
-		services->names[services->count++] = (struct service_name){*spare, port};
-		*spare = stpcpy(*spare, line->words[i]) + 1;
-	}
-}
-
-static void read_services(struct services *services)
-{
-	struct text text;
-	struct lines *lines = &services->files->lines;
-
-	services->looked = true;
-	if (files_read(services->files, &text, _PATH_SERVICES, false))
-		return;
-	/* A name takes at least two bytes of the file, with the blank after it. */
-	services->names = heap_take((text.size / 2 + 1) * sizeof(*services->names));
-	services->storage = heap_take(text.size + 1);
-	if (services->names && services->storage) {
-		char *spare = services->storage;
-
-		for (lines_start(lines, text.bytes, text.size); lines_next(lines);)
-			add_names(services, lines, &spare);
-	}
-	heap_give(text.bytes);
-}
-
-static bool find_service(struct services *services, const char *name, uint16_t *port)
-{
-	if (!services->looked)
-		read_services(services);
-	for (size_t i = 0; i < services->count; i++)
-		if (strcasecmp(name, services->names[i].name) == 0) {
-			*port = services->names[i].port;
+	for (size_t i = 0; protocol && strcmp(protocol, "/tcp") == 0 && i < line->count; i++)
+		if (i != 1 && strcasecmp(line->words[i], name) == 0)
 			return true;
-		}
 	return false;
 }
 
-const char *port_range_parse(struct port_range *range, const char *text, struct services *services)
+/* The file is read once, and only the lines that hold the name somewhere are split. */
+static bool find_service(struct files *files, const char *name, uint16_t *port)
+{
+	struct text text;
+
+	if (!bundle_text(&files->seen, _PATH_SERVICES) &&
+	    !files_read(files, &text, _PATH_SERVICES, false))
+		heap_give(text.bytes);
+	const char *all = bundle_text(&files->seen, _PATH_SERVICES);
+	for (const char *at = all; at && (at = strcasestr(at, name)); at = strchr(at, '\n')) {
+		while (at > all && at[-1] != '\n')
+			at--;
+		lines_start(&files->lines, at, strcspn(at, "\n"));
+		if (lines_next(&files->lines) && names_service(&files->lines, name, port))
+			return true;
+	}
+	return false;
+}
+
+const char *port_range_parse(struct port_range *range, const char *text, struct files *files)
 {
 	if (strcmp(text, "*") == 0) {
 		*range = (struct port_range){0, UINT16_MAX};
@@ -75,7 +52,7 @@ const char *port_range_parse(struct port_range *range, const char *text, struct 
 	if (!text[0])
 		return "a port is missing";
 	if (text[strspn(text, DECIMAL_DIGITS "-")]) {
-		if (!find_service(services, text, &range->first))
+		if (!find_service(files, text, &range->first))
 			return "it is neither a number nor a TCP service in " _PATH_SERVICES;
 		range->last = range->first;
 		return NULL;
@@ -87,11 +64,4 @@ const char *port_range_parse(struct port_range *range, const char *text, struct 
 	if (!rest || *rest)
 		return "a port is a number from 1 to 65535";
 	return range->first <= range->last ? NULL : "the range ends before it starts";
-}
-
-void services_free(struct services *services)
-{
-	heap_give(services->names);
-	heap_give(services->storage);
-	*services = (struct services){0};
 }

@@ -1,8 +1,6 @@
 /* Ports as a rule writes them: numbers, ranges and service names. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
 #include <stdint.h>
 
 #include "core/rules/files.h"
@@ -12,18 +10,7 @@ struct port_range {
 };
 
 /*
- * The TCP names of /etc/services, read at the first need. getservbyname() would load NSS modules
- * into a program that has not started yet. Zero all but `files` to begin.
+ * One member of a list. NULL, or what is wrong. Names come from /etc/services by way of `files`,
+ * since getservbyname() would load NSS modules into the program.
  */
-struct services {
-	struct files *files;
-	struct service_name *names;
-	size_t count;
-	char *storage;
-	bool looked;
-};
-
-/* One member of a list. NULL, or what is wrong. */
-const char *port_range_parse(struct port_range *range, const char *text, struct services *services);
-
-void services_free(struct services *services);
+const char *port_range_parse(struct port_range *range, const char *text, struct files *files);

@@ -59,7 +59,6 @@ struct rules_reader {
 	struct rules *rules;
 	unsigned line;
 	struct lines lines;
-	struct services services;
 };
 
 /* Each reports every problem, and returns the rules that were sound. Only memory can give NULL. */
