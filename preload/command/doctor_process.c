@@ -13,8 +13,8 @@
 static void examine_sandbox(const struct process *process, bool has_devices)
 {
 	pid_t pid = process->pid;
-	const char *forbidden = process->ledger.forbidden_call;
-	bool was_refused = process->ledger.totals.reasons[REASON_SANDBOX];
+	const char *forbidden = process->table.forbidden_call;
+	bool was_refused = process->table.totals.reasons[REASON_SANDBOX];
 	bool filtered = process_file_has(pid, "status", "Seccomp:\t2");
 	bool few_users = process_file_has(pid, "uid_map", "") &&
 			 !process_file_has(pid, "uid_map", " 4294967295");
@@ -31,7 +31,7 @@ static void examine_sandbox(const struct process *process, bool has_devices)
 	if (forbidden[0])
 		finding(VERDICT_NOTE, "allow that call, as with SystemCallFilter=",
 			"sandbox: its seccomp filter forbids %s", forbidden);
-	else if (filtered && !process->has_ledger)
+	else if (filtered && !process->has_table)
 		finding(VERDICT_NOTE,
 			"start it with RSPRELOAD_LOG=info, which names a forbidden call",
 			"sandbox: it has a seccomp filter, and shows no connection");
@@ -51,7 +51,7 @@ static void examine_loading(const struct process *process)
 {
 	pid_t pid = process->pid;
 	const char *obstacle =
-		process->has_ledger ? NULL : program_obstacle(process_path(pid, "exe"));
+		process->has_table ? NULL : program_obstacle(process_path(pid, "exe"));
 
 	/* /etc/ld.so.preload does reach a set-uid program. */
 	if (obstacle && (!process->library || !strstr(obstacle, "LD_PRELOAD")))
@@ -60,7 +60,7 @@ static void examine_loading(const struct process *process)
 	else if (!process->library)
 		finding(VERDICT_PROBLEM, "start it with `rspreload run`",
 			"process: %d has not loaded the preload", pid);
-	else if (!process->has_ledger && !process_file_has(pid, "maps", MAIN_LIBRARY))
+	else if (!process->has_table && !process_file_has(pid, "maps", MAIN_LIBRARY))
 		finding(VERDICT_PROBLEM, "see \"A program is not listed\" in the manual",
 			"process: %d has not loaded " MAIN_LIBRARY ": a sanitizer, another libc or "
 			"a seccomp filter keeps it out, or it runs release 0.1.0",
@@ -89,7 +89,7 @@ static void examine_children(const struct process *process)
 
 void examine_process(const struct process *process, bool has_devices)
 {
-	const struct ledger_totals *totals = &process->ledger.totals;
+	const struct table_totals *totals = &process->table.totals;
 
 	examine_loading(process);
 	examine_children(process);
@@ -98,13 +98,13 @@ void examine_process(const struct process *process, bool has_devices)
 			process->library, process->library_is_replaced ? " has been replaced" : "");
 	if (process->order.off)
 		finding(VERDICT_NOTE, "run `rspreload on` for it", "process: it is turned off");
-	if (process->has_ledger)
+	if (process->has_table)
 		finding(VERDICT_OK, NULL,
 			"process: connections so far: %" PRIu64 " verbs, %" PRIu64 " shm, %" PRIu64
 			" tcp",
 			totals->connections[PATH_VERBS], totals->connections[PATH_SHM],
 			totals->connections[PATH_TCP]);
-	for (unsigned reason = 0; reason < LEDGER_REASONS; reason++)
+	for (unsigned reason = 0; reason < TABLE_REASONS; reason++)
 		if (totals->reasons[reason])
 			finding(VERDICT_NOTE, NULL, "process: %" PRIu64 " on tcp: %s (%s)",
 				totals->reasons[reason], reason_text(reason), reason_name(reason));

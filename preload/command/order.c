@@ -29,11 +29,11 @@ struct target {
 	bool is_named;
 	struct rules *rules; /* what a reload read for it, perhaps for its parent first */
 	bool owns_rules, has_bad_rules;
-	uint32_t knock; /* the one that its thread is to answer, or 0 */
+	uint32_t notice; /* the one that its thread is to answer, or 0 */
 };
 
 /* One run of the command. */
-struct campaign {
+struct delivery {
 	enum verb verb;
 	uint32_t stamp;
 	struct target *targets;
@@ -41,20 +41,20 @@ struct campaign {
 	bool failed;
 };
 
-static struct target *find_target(const struct campaign *campaign, pid_t pid)
+static struct target *find_target(const struct delivery *delivery, pid_t pid)
 {
-	for (size_t i = 0; i < campaign->count; i++)
-		if (campaign->targets[i].listed.pid == pid)
-			return &campaign->targets[i];
+	for (size_t i = 0; i < delivery->count; i++)
+		if (delivery->targets[i].listed.pid == pid)
+			return &delivery->targets[i];
 	return NULL;
 }
 
-static void fail(struct campaign *campaign, const struct target *target, int error)
+static void fail(struct delivery *delivery, const struct target *target, int error)
 {
 	if (!target->is_named && (error == -ENOENT || error == -ESRCH))
 		return;
 	process_complain(target->listed.pid, error == -ESRCH ? -ENOENT : error);
-	campaign->failed = true;
+	delivery->failed = true;
 }
 
 static bool runs_same_file(pid_t first, pid_t second)
@@ -66,10 +66,10 @@ static bool runs_same_file(pid_t first, pid_t second)
 }
 
 /* A worker has its master's keys by fork(), though it may not read them. The kernel vouches. */
-static const struct target *master_of(const struct campaign *campaign, const struct target *target)
+static const struct target *master_of(const struct delivery *delivery, const struct target *target)
 {
 	const struct listed_process *listed = &target->listed;
-	const struct target *parent = find_target(campaign, listed->parent);
+	const struct target *parent = find_target(delivery, listed->parent);
 
 	return parent && parent->rules && listed->is_only_forked && listed->stack &&
 			       listed->stack == parent->listed.stack &&
@@ -90,10 +90,10 @@ static void warn_if_file_is_gone(const struct process *process)
 	rules_free(old);
 }
 
-static bool read_rules_for(struct campaign *campaign, struct target *target,
+static bool read_rules_for(struct delivery *delivery, struct target *target,
 			   const struct process *process)
 {
-	const struct target *master = master_of(campaign, target);
+	const struct target *master = master_of(delivery, target);
 	struct rules_reader reader = {.report = print_problem};
 
 	if (master) {
@@ -105,7 +105,7 @@ static bool read_rules_for(struct campaign *campaign, struct target *target,
 	target->owns_rules = true;
 	target->has_bad_rules = reader.errors;
 	if (!target->rules)
-		fail(campaign, target, -errno);
+		fail(delivery, target, -errno);
 	else if (strcmp(target->rules->source, RULES_VARIABLE) == 0)
 		say(stdout,
 		    "process %d (%s) has its rules in " RULES_VARIABLE ", so only keys can change",
@@ -114,24 +114,24 @@ static bool read_rules_for(struct campaign *campaign, struct target *target,
 		warn_if_file_is_gone(process);
 	if (reader.errors) {
 		complain("process %d keeps its old rules", process->pid);
-		campaign->failed = true;
+		delivery->failed = true;
 	}
 	return target->rules && !reader.errors;
 }
 
-static int change_limit(const struct campaign *campaign, pid_t pid)
+static int change_limit(const struct delivery *delivery, pid_t pid)
 {
 	struct rlimit limit;
 
 	if (prlimit(pid, RLIMIT_LOCKS, NULL, &limit))
 		return -errno;
 	struct standing_order order = order_from_limit(limit.rlim_cur);
-	if (campaign->verb == VERB_ON && !order.off)
+	if (delivery->verb == VERB_ON && !order.off)
 		return 0;
-	if (campaign->verb == VERB_RELOAD)
-		order.stamp = campaign->stamp;
+	if (delivery->verb == VERB_RELOAD)
+		order.stamp = delivery->stamp;
 	else
-		order.off = campaign->verb == VERB_OFF;
+		order.off = delivery->verb == VERB_OFF;
 	limit.rlim_cur = order_to_limit(order);
 	if (limit.rlim_cur > limit.rlim_max)
 		return -ENOLCK;
@@ -139,9 +139,9 @@ static int change_limit(const struct campaign *campaign, pid_t pid)
 }
 
 /* Root may lack CAP_SYS_RESOURCE. The kernel also accepts a caller whose real ids are the same. */
-static int change_standing_order(const struct campaign *campaign, pid_t pid)
+static int change_standing_order(const struct delivery *delivery, pid_t pid)
 {
-	int error = change_limit(campaign, pid);
+	int error = change_limit(delivery, pid);
 	uid_t our_user = getuid(), user;
 	gid_t our_group = getgid(), group;
 
@@ -149,129 +149,129 @@ static int change_standing_order(const struct campaign *campaign, pid_t pid)
 	    process_ids(pid, "Gid:", &group, 1) != 1)
 		return error;
 	if (!setresgid(group, -1, -1) && !setresuid(user, -1, -1))
-		error = change_limit(campaign, pid);
+		error = change_limit(delivery, pid);
 	if (setresuid(our_user, -1, -1) || setresgid(our_group, -1, -1))
 		exit(EXIT_FAILURE);
 	return error;
 }
 
-static struct ledger_header read_header(int ledger)
+static struct table_header read_header(int table)
 {
-	struct ledger_header header = {.knocker = -1};
+	struct table_header header = {.wake_pipe = -1};
 
-	IGNORE_RESULT(pread(ledger, &header, sizeof(header), 0));
+	IGNORE_RESULT(pread(table, &header, sizeof(header), 0));
 	return header;
 }
 
-/* The knocker is read after the count has changed, and the process does the opposite. */
-static void knock(struct target *target, int ledger)
+/* The pipe's number is read after the count has changed, and the process does the opposite. */
+static void notify(struct target *target, int table)
 {
-	struct ledger_header header = read_header(ledger);
-	uint32_t knocks = header.knocks + 1;
+	struct table_header header = read_header(table);
+	uint32_t notices = header.notices + 1;
 
 	IGNORE_RESULT(
-		pwrite(ledger, &knocks, sizeof(knocks), offsetof(struct ledger_header, knocks)));
-	header = read_header(ledger);
-	int pipe = process_open_pipe(target->listed.pid, header.knocker);
+		pwrite(table, &notices, sizeof(notices), offsetof(struct table_header, notices)));
+	header = read_header(table);
+	int pipe = process_open_pipe(target->listed.pid, header.wake_pipe);
 	if (pipe < 0)
 		return;
 	close(pipe);
-	target->knock = knocks;
+	target->notice = notices;
 }
 
 /* Two commands take turns. The process could hold the lock too, so this does not wait long. */
-static void lock_ledger(int ledger)
+static void lock_table(int table)
 {
 	uint64_t deadline = clock_after(ANSWER_LIMIT);
 
-	while (flock(ledger, LOCK_EX | LOCK_NB) && clock_until(deadline))
+	while (flock(table, LOCK_EX | LOCK_NB) && clock_until(deadline))
 		clock_sleep(LOOK_INTERVAL);
 }
 
-static int deliver(const struct campaign *campaign, struct target *target,
+static int deliver(const struct delivery *delivery, struct target *target,
 		   const struct process *process)
 {
 	pid_t pid = process->pid;
-	int ledger = process_open_ledger(pid, O_RDWR);
+	int table = process_open_table(pid, O_RDWR);
 
-	if (ledger >= 0) {
-		lock_ledger(ledger);
+	if (table >= 0) {
+		lock_table(table);
 		/* Without these, it reads the files itself. */
 		if (target->rules && (!target->owns_rules || process->rules.bundle.size))
-			IGNORE_RESULT(annex_write(
-				ledger, ANNEX_NEW,
-				&(struct annex_copy){target->rules->bundle, campaign->stamp}));
+			IGNORE_RESULT(stamped_rules_write(
+				table, RULES_NEW,
+				&(struct stamped_rules){target->rules->bundle, delivery->stamp}));
 	}
-	int error = change_standing_order(campaign, pid);
+	int error = change_standing_order(delivery, pid);
 	/* It reads the standing order after it has published, so one of us sees the other. */
-	if (ledger < 0)
-		ledger = process_open_ledger(pid, O_RDWR);
-	if (ledger >= 0) {
-		knock(target, ledger);
-		close(ledger);
+	if (table < 0)
+		table = process_open_table(pid, O_RDWR);
+	if (table >= 0) {
+		notify(target, table);
+		close(table);
 	}
 	return error;
 }
 
-static void give_order(struct campaign *campaign, struct target *target)
+static void give_order(struct delivery *delivery, struct target *target)
 {
 	struct process process;
 	int error = process_read(&process, target->listed.pid);
 
 	if (!error && !process.library && target->is_named)
 		error = -ENOPKG;
-	if (!error && process.has_ledger && process.ledger.release == RELEASE_WITHOUT_ORDERS)
+	if (!error && process.has_table && process.table.release == RELEASE_WITHOUT_ORDERS)
 		error = -ENOSYS;
 	if (!error && !process.library) {
 		/* It passes the standing order on to its children. */
-		change_standing_order(campaign, process.pid);
+		change_standing_order(delivery, process.pid);
 	} else if (!error &&
-		   (campaign->verb != VERB_RELOAD || read_rules_for(campaign, target, &process))) {
-		error = deliver(campaign, target, &process);
-		campaign->obeyed += !error;
+		   (delivery->verb != VERB_RELOAD || read_rules_for(delivery, target, &process))) {
+		error = deliver(delivery, target, &process);
+		delivery->obeyed += !error;
 	}
 	if (error)
-		fail(campaign, target, error);
+		fail(delivery, target, error);
 	process_release(&process);
 }
 
-static void add_target(struct campaign *campaign, struct listed_process listed, bool is_named)
+static void add_target(struct delivery *delivery, struct listed_process listed, bool is_named)
 {
-	if (find_target(campaign, listed.pid))
+	if (find_target(delivery, listed.pid))
 		return;
-	campaign->targets = allocated(
-		reallocarray(campaign->targets, campaign->count + 1, sizeof(*campaign->targets)));
-	campaign->targets[campaign->count] =
+	delivery->targets = allocated(
+		reallocarray(delivery->targets, delivery->count + 1, sizeof(*delivery->targets)));
+	delivery->targets[delivery->count] =
 		(struct target){.listed = listed, .is_named = is_named};
-	give_order(campaign, &campaign->targets[campaign->count++]);
+	give_order(delivery, &delivery->targets[delivery->count++]);
 }
 
-static bool is_concerned(const struct campaign *campaign, pid_t pid)
+static bool is_concerned(const struct delivery *delivery, pid_t pid)
 {
 	struct process process;
 	bool concerned = !process_read(&process, pid) &&
-			 (process.library || (campaign->verb == VERB_ON && process.order.off));
+			 (process.library || (delivery->verb == VERB_ON && process.order.off));
 
 	process_release(&process);
 	return concerned;
 }
 
 /* Adds every process that is concerned, or else the targets' descendants. True if any was new. */
-static bool add_more(struct campaign *campaign, bool takes_all)
+static bool add_more(struct delivery *delivery, bool takes_all)
 {
 	struct process_list all = process_list_read();
-	size_t before = campaign->count;
+	size_t before = delivery->count;
 
 	for (struct listed_process *each = all.items; each < all.items + all.count; each++)
 		if (takes_all
-			    ? !find_target(campaign, each->pid) && is_concerned(campaign, each->pid)
-			    : find_target(campaign, each->parent) != NULL)
-			add_target(campaign, *each, false);
+			    ? !find_target(delivery, each->pid) && is_concerned(delivery, each->pid)
+			    : find_target(delivery, each->parent) != NULL)
+			add_target(delivery, *each, false);
 	free(all.items);
-	return campaign->count > before;
+	return delivery->count > before;
 }
 
-static void add_named(struct campaign *campaign, char **words)
+static void add_named(struct delivery *delivery, char **words)
 {
 	for (char **word = words; *word; word++)
 		pid_operand(*word);
@@ -279,16 +279,16 @@ static void add_named(struct campaign *campaign, char **words)
 		struct listed_process listed = {.pid = pid_operand(*words)};
 
 		process_list_one(&listed, listed.pid);
-		add_target(campaign, listed, true);
+		add_target(delivery, listed, true);
 	}
 }
 
-static bool has_silent_peer(int ledger)
+static bool has_silent_peer(int table)
 {
-	struct ledger_view view = {0};
+	struct table_view view = {0};
 	bool has = false;
 
-	if (!ledger_view_read(&view, ledger))
+	if (!table_view_read(&view, table))
 		for (size_t i = 0; i < view.count; i++)
 			has |= view.slots[i].record.reason == REASON_PEER_SILENT;
 	free(view.slots);
@@ -296,35 +296,35 @@ static bool has_silent_peer(int ledger)
 }
 
 /* A process whose peer did not answer tries ever more rarely. That peer may be a target. */
-static void rouse_peers(const struct campaign *campaign)
+static void notify_peers(const struct delivery *delivery)
 {
 	struct process_list all = process_list_read();
 
 	for (size_t i = 0; i < all.count; i++) {
 		struct target peer = {.listed = all.items[i]};
-		bool may_be_peer = !find_target(campaign, peer.listed.pid) &&
+		bool may_be_peer = !find_target(delivery, peer.listed.pid) &&
 				   process_has_preload(peer.listed.pid);
-		int ledger = may_be_peer ? process_open_ledger(peer.listed.pid, O_RDWR) : -1;
+		int table = may_be_peer ? process_open_table(peer.listed.pid, O_RDWR) : -1;
 
-		if (ledger < 0)
+		if (table < 0)
 			continue;
-		if (has_silent_peer(ledger)) {
-			lock_ledger(ledger);
-			knock(&peer, ledger);
+		if (has_silent_peer(table)) {
+			lock_table(table);
+			notify(&peer, table);
 		}
-		close(ledger);
+		close(table);
 	}
 	free(all.items);
 }
 
 static void await_answer(const struct target *target, uint64_t deadline)
 {
-	int ledger = target->knock ? process_open_ledger(target->listed.pid, O_RDONLY) : -1;
+	int table = target->notice ? process_open_table(target->listed.pid, O_RDONLY) : -1;
 
-	while (ledger >= 0) {
-		struct ledger_header header = read_header(ledger);
+	while (table >= 0) {
+		struct table_header header = read_header(table);
 
-		if ((int32_t)(header.knocks_heard - target->knock) >= 0 || header.knocker < 0)
+		if ((int32_t)(header.notices_read - target->notice) >= 0 || header.wake_pipe < 0)
 			break;
 		if (!clock_until(deadline)) {
 			if (process_has_preload(target->listed.pid))
@@ -335,8 +335,8 @@ static void await_answer(const struct target *target, uint64_t deadline)
 		}
 		clock_sleep(LOOK_INTERVAL);
 	}
-	if (ledger >= 0)
-		close(ledger);
+	if (table >= 0)
+		close(table);
 }
 
 /* The file is on the disk before anybody is told that the host is off. */
@@ -365,7 +365,7 @@ static int order(enum verb verb, int argc, char **argv)
 		{verb == VERB_RELOAD ? NULL : "host", no_argument, NULL, 'H'},
 		{0}};
 	static const char *const outcomes[] = {"turned off", "turned on", "reloaded"};
-	struct campaign campaign = {.verb = verb};
+	struct delivery delivery = {.verb = verb};
 	bool all = false, host = false;
 
 	for (int option; (option = next_option(argc, argv, options, false)) != -1; all = true)
@@ -380,35 +380,35 @@ static int order(enum verb verb, int argc, char **argv)
 	FREED char *closed = host && verb == VERB_OFF ? closed_to_others(NULL) : NULL;
 	if (closed)
 		complain("%s, so their later programs will not see the switch", closed);
-	campaign.failed = closed;
-	IGNORE_RESULT(getrandom(&campaign.stamp, sizeof(campaign.stamp), 0));
-	campaign.stamp = (campaign.stamp & ORDERS_STAMP_MASK) | 1;
+	delivery.failed = closed;
+	IGNORE_RESULT(getrandom(&delivery.stamp, sizeof(delivery.stamp), 0));
+	delivery.stamp = (delivery.stamp & ORDERS_STAMP_MASK) | 1;
 	if (!all)
-		add_named(&campaign, argv + optind);
+		add_named(&delivery, argv + optind);
 	/* What a refused process has started is left alone too. */
-	for (size_t i = campaign.count; i--;)
-		if (!process_has_preload(campaign.targets[i].listed.pid) &&
-		    !campaign.targets[i].rules)
-			campaign.targets[i] = campaign.targets[--campaign.count];
-	for (int sweep = 0; sweep < MOST_SWEEPS && add_more(&campaign, all);)
+	for (size_t i = delivery.count; i--;)
+		if (!process_has_preload(delivery.targets[i].listed.pid) &&
+		    !delivery.targets[i].rules)
+			delivery.targets[i] = delivery.targets[--delivery.count];
+	for (int sweep = 0; sweep < MOST_SWEEPS && add_more(&delivery, all);)
 		sweep++;
-	if (verb != VERB_OFF && !all && campaign.obeyed)
-		rouse_peers(&campaign);
+	if (verb != VERB_OFF && !all && delivery.obeyed)
+		notify_peers(&delivery);
 
 	uint64_t deadline = clock_after(ANSWER_LIMIT);
-	for (size_t i = 0; i < campaign.count; i++) {
-		await_answer(&campaign.targets[i], deadline);
-		if (campaign.targets[i].owns_rules)
-			rules_free(campaign.targets[i].rules);
+	for (size_t i = 0; i < delivery.count; i++) {
+		await_answer(&delivery.targets[i], deadline);
+		if (delivery.targets[i].owns_rules)
+			rules_free(delivery.targets[i].rules);
 	}
-	free(campaign.targets);
-	if (campaign.obeyed || !campaign.failed)
-		printf("%zu process%s %s\n", campaign.obeyed, campaign.obeyed == 1 ? "" : "es",
+	free(delivery.targets);
+	if (delivery.obeyed || !delivery.failed)
+		printf("%zu process%s %s\n", delivery.obeyed, delivery.obeyed == 1 ? "" : "es",
 		       outcomes[verb]);
 	if (host)
 		puts(verb == VERB_OFF ? "The host is off, and stays so until `rspreload on --host`."
 				      : "The host is on.");
-	return campaign.failed ? EXIT_FAILURE : EXIT_SUCCESS;
+	return delivery.failed ? EXIT_FAILURE : EXIT_SUCCESS;
 }
 
 static int off(int argc, char **argv)

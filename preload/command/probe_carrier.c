@@ -90,7 +90,7 @@ int carrier_run(const char *host, const char *port)
 	bool works = host ? call(host, port) : answer();
 	char order;
 
-	/* It stays, so that the command can read its ledger. */
+	/* It stays, so that the command can read its status table. */
 	send_whole(COMMAND_FD, &works, sizeof(works));
 	while (receive_whole(COMMAND_FD, &order, sizeof(order)))
 		;

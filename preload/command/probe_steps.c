@@ -168,8 +168,8 @@ static struct record read_record(const struct probe *probe)
 	struct record record = {.reason = REASON_NOT_BUSY};
 	struct process process;
 
-	if (!process_read(&process, probe->carrier) && process.ledger.count)
-		memcpy(&record, &process.ledger.slots[0].record, sizeof(record));
+	if (!process_read(&process, probe->carrier) && process.table.count)
+		memcpy(&record, &process.table.slots[0].record, sizeof(record));
 	process_release(&process);
 	return record;
 }

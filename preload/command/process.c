@@ -11,7 +11,7 @@
 #include "command/command.h"
 
 #define DELETED " (deleted)"
-#define LEDGER_LINK "/memfd:" LEDGER_NAME DELETED
+#define TABLE_LINK "/memfd:" TABLE_NAME DELETED
 #define PRELOAD_NAME "/librspreload.so"
 
 const char *process_path(pid_t pid, const char *format, ...)
@@ -112,28 +112,28 @@ static int open_if(int directory, const char *name, mode_t type, int flags)
 	return fd;
 }
 
-static int open_if_ledger(int directory, const char *number, int flags)
+static int open_if_table(int directory, const char *number, int flags)
 {
-	char target[sizeof(LEDGER_LINK) + 1] = "";
+	char target[sizeof(TABLE_LINK) + 1] = "";
 	struct stat link;
 
 	if (readlinkat(directory, number, target, sizeof(target) - 1) < 0)
 		return errno == EACCES ? -EACCES : -ENODATA;
 	/* A process that has it open only for reading is another reader. */
-	if (strcmp(target, LEDGER_LINK) != 0 ||
+	if (strcmp(target, TABLE_LINK) != 0 ||
 	    fstatat(directory, number, &link, AT_SYMLINK_NOFOLLOW) || !(link.st_mode & S_IWUSR))
 		return -ENODATA;
 	int fd = open_if(directory, number, S_IFREG, flags);
 	if (fd < 0)
 		return -ENODATA;
-	int error = ledger_view_check(fd);
+	int error = table_view_check(fd);
 	if (!error)
 		return fd;
 	close(fd);
 	return error == -EINVAL ? -ENODATA : error;
 }
 
-int process_open_ledger(pid_t pid, int flags)
+int process_open_table(pid_t pid, int flags)
 {
 	DIR *descriptors = opendir(process_path(pid, "fd"));
 	int result = descriptors ? -ENODATA : -errno;
@@ -141,7 +141,7 @@ int process_open_ledger(pid_t pid, int flags)
 	if (!descriptors)
 		return result;
 	for (struct dirent *entry; result == -ENODATA && (entry = readdir(descriptors));)
-		result = open_if_ledger(dirfd(descriptors), entry->d_name, flags);
+		result = open_if_table(dirfd(descriptors), entry->d_name, flags);
 	closedir(descriptors);
 	return result;
 }
@@ -180,51 +180,51 @@ uint64_t process_limit(pid_t pid, const char *label, bool is_hard)
 }
 
 /* New rules that it has not yet taken will be in force at its next call. */
-static void read_rules_in_force(struct process *process, int ledger)
+static void read_rules_in_force(struct process *process, int table)
 {
-	struct annex_copy sent;
+	struct stamped_rules sent;
 
-	if (!annex_read(ledger, ANNEX_IN_FORCE, &process->rules) ||
-	    !annex_read(ledger, ANNEX_NEW, &sent))
+	if (!stamped_rules_read(table, RULES_IN_FORCE, &process->rules) ||
+	    !stamped_rules_read(table, RULES_NEW, &sent))
 		return;
 	if (sent.stamp == process->rules.stamp || sent.stamp != process->order.stamp) {
-		annex_release(&sent);
+		stamped_rules_release(&sent);
 		return;
 	}
-	annex_release(&process->rules);
+	stamped_rules_release(&process->rules);
 	bundle_hide_secrets(&sent.bundle);
 	process->rules = sent;
 }
 
 int process_read(struct process *process, pid_t pid)
 {
-	int ledger = process_open_ledger(pid, O_RDONLY);
+	int table = process_open_table(pid, O_RDONLY);
 
 	*process = (struct process){.pid = pid};
-	if (ledger < 0 && ledger != -ENODATA)
-		return ledger;
+	if (table < 0 && table != -ENODATA)
+		return table;
 	read_name(process);
 	read_library(process);
 	process->order = order_from_limit(process_limit(pid, "Max file locks", false));
-	if (ledger < 0)
+	if (table < 0)
 		return 0;
-	process->has_ledger = ledger_view_read(&process->ledger, ledger) == 0;
-	read_rules_in_force(process, ledger);
-	close(ledger);
+	process->has_table = table_view_read(&process->table, table) == 0;
+	read_rules_in_force(process, table);
+	close(table);
 	return 0;
 }
 
 void process_release(struct process *process)
 {
-	free(process->ledger.slots);
+	free(process->table.slots);
 	free(process->library);
-	annex_release(&process->rules);
+	stamped_rules_release(&process->rules);
 }
 
 bool process_library_is_old(const struct process *process)
 {
 	return process->library_is_replaced ||
-	       (process->has_ledger && process->ledger.release < RELEASE_CURRENT);
+	       (process->has_table && process->table.release < RELEASE_CURRENT);
 }
 
 void process_complain(pid_t pid, int error)

@@ -4,9 +4,9 @@
 #include <stdio.h>
 #include <sys/types.h>
 
-#include "command/ledger_view.h"
-#include "core/status/annex.h"
+#include "command/table_view.h"
 #include "core/status/orders.h"
+#include "core/status/stamped_rules.h"
 
 #define PROCESS_NAME_BYTES 16
 
@@ -16,9 +16,9 @@ struct process {
 	char *library;		       /* the preload that it has loaded, or NULL */
 	bool library_is_replaced;
 	struct standing_order order;
-	bool has_ledger; /* it gets one when it first listens or connects */
-	struct ledger_view ledger;
-	struct annex_copy rules; /* in force; empty if it shows none */
+	bool has_table; /* it gets one when it first listens or connects */
+	struct table_view table;
+	struct stamped_rules rules; /* in force; empty if it shows none */
 };
 
 /* 0 or a negative error number. Either way it may be released. */
@@ -28,8 +28,8 @@ void process_release(struct process *process);
 /* Whether it runs an earlier release, or a file that has been replaced. */
 bool process_library_is_old(const struct process *process);
 
-/* A descriptor, -ENODATA if it has no ledger, or another negative error number. */
-int process_open_ledger(pid_t pid, int flags);
+/* A descriptor, -ENODATA if it has no status table, or another negative error number. */
+int process_open_table(pid_t pid, int flags);
 
 /* The writing end of the pipe that is its descriptor `number`, or -1. */
 int process_open_pipe(pid_t pid, int number);

@@ -5,11 +5,10 @@
 #include "command/process.h"
 
 #define SOCKET_LINK "socket:["
-#define HEX_WORD_DIGITS 8
 
 struct wanted {
 	unsigned long inode;
-	struct ledger_slot *slot;
+	struct table_slot *slot;
 };
 
 static int compare_inodes(const void *a, const void *b)
@@ -34,18 +33,15 @@ static unsigned long socket_inode(pid_t pid, int fd)
 static struct address table_address(const char *text)
 {
 	struct address address = {0};
-	size_t digits = strcspn(text, ":"), words = digits > HEX_WORD_DIGITS ? 4 : 1;
+	uint32_t *words = address.host.s6_addr32;
 
-	if (digits != words * HEX_WORD_DIGITS || !text[digits])
-		return address;
-	address.host.s6_addr32[2] = htonl(0xffff);
-	for (size_t i = 0; i < words; i++) {
-		char word[HEX_WORD_DIGITS + 1] = "";
-
-		memcpy(word, text + i * HEX_WORD_DIGITS, HEX_WORD_DIGITS);
-		address.host.s6_addr32[4 - words + i] = (uint32_t)strtoul(word, NULL, 16);
-	}
-	address.port = (uint16_t)strtoul(text + digits + 1, NULL, 16);
+	/* NOLINTBEGIN(cert-err34-c): the kernel wrote it */
+	if (sscanf(text, "%8x:%hx", &words[3], &address.port) == 2)
+		words[2] = htonl(0xffff);
+	else
+		sscanf(text, "%8x%8x%8x%8x:%hx", words, words + 1, words + 2, words + 3,
+		       &address.port);
+	/* NOLINTEND(cert-err34-c) */
 	return address;
 }
 
@@ -70,11 +66,11 @@ static void search_table(FILE *table, const struct wanted *wanted, size_t count)
 
 void process_find_addresses(struct process *process)
 {
-	struct wanted *wanted = allocated(calloc(process->ledger.count + 1, sizeof(*wanted)));
+	struct wanted *wanted = allocated(calloc(process->table.count + 1, sizeof(*wanted)));
 	size_t count = 0;
 
-	for (size_t i = 0; i < process->ledger.count; i++) {
-		struct ledger_slot *slot = &process->ledger.slots[i];
+	for (size_t i = 0; i < process->table.count; i++) {
+		struct table_slot *slot = &process->table.slots[i];
 		unsigned long inode = slot->local.port ? 0 : socket_inode(process->pid, slot->fd);
 
 		if (inode)

@@ -16,7 +16,7 @@ static const char *known_address(const struct address *address, char text[ADDRES
 	return address->port ? address_format(address, text) : "?";
 }
 
-static int wider(int width, const struct ledger_slot *slot)
+static int wider(int width, const struct table_slot *slot)
 {
 	char text[ADDRESS_TEXT_BYTES];
 	int local = (int)strlen(known_address(&slot->local, text));
@@ -47,7 +47,7 @@ static struct fabric fabric_of(const struct record *record)
 	return record->path == PATH_VERBS ? record->fabric : (struct fabric){0};
 }
 
-static void print_row(const struct process *process, const struct ledger_slot *slot, int width)
+static void print_row(const struct process *process, const struct table_slot *slot, int width)
 {
 	const struct record *record = &slot->record;
 	char pid[SIZE_TEXT_BYTES], sizes[4][SIZE_TEXT_BYTES], ends[2][ADDRESS_TEXT_BYTES];
@@ -81,7 +81,7 @@ static struct rules *rules_of(const struct process *process, size_t *count, bool
 static bool is_off(const struct process *process)
 {
 	/* Before its first socket, a process has not yet looked at the host's switch. */
-	return process->order.off || (!process->has_ledger && host_is_off());
+	return process->order.off || (!process->has_table && host_is_off());
 }
 
 static void print_process(const struct process *process, bool with_rules)
@@ -90,7 +90,7 @@ static void print_process(const struct process *process, bool with_rules)
 	bool are_bad;
 	struct rules *rules = rules_of(process, &count, &are_bad);
 	FREED char *summary =
-		!rules	  ? formatted(process->has_ledger ? "not shown" : "not yet in use")
+		!rules	  ? formatted(process->has_table ? "not shown" : "not yet in use")
 		: are_bad ? formatted("none: %s has an error", rules->source)
 			  : formatted("%zu from %s", count, rules->source);
 
@@ -102,24 +102,24 @@ static void print_process(const struct process *process, bool with_rules)
 	rules_free(rules);
 }
 
-void report_table(const struct survey *survey)
+void report_table(const struct listing *listing)
 {
-	const struct process *processes = survey->processes;
-	size_t count = survey->count;
+	const struct process *processes = listing->processes;
+	size_t count = listing->count;
 	int width = (int)strlen("LOCAL");
 
 	for (size_t i = 0; i < count; i++)
-		for (size_t j = 0; j < processes[i].ledger.count; j++)
-			width = wider(width, &processes[i].ledger.slots[j]);
+		for (size_t j = 0; j < processes[i].table.count; j++)
+			width = wider(width, &processes[i].table.slots[j]);
 	printf(TABLE_ROW, "PID", "PROGRAM", width, "LOCAL", width, "PEER", "TRANSPORT", "LANE-SENT",
 	       "LANE-RECV", "TCP-SENT", "TCP-RECV", "  ", "WHY TCP, OR WHERE");
 	for (size_t i = 0; i < count; i++)
-		for (size_t j = 0; j < processes[i].ledger.count; j++)
-			print_row(&processes[i], &processes[i].ledger.slots[j], width);
+		for (size_t j = 0; j < processes[i].table.count; j++)
+			print_row(&processes[i], &processes[i].table.slots[j], width);
 	if (count)
 		printf("\n%-7s %-15s STATE LIBRARY RULES\n", "PID", "PROGRAM");
 	for (size_t i = 0; i < count; i++)
-		print_process(&processes[i], survey->is_detailed);
+		print_process(&processes[i], listing->is_detailed);
 	if (host_is_off())
 		puts("\nThe whole host is turned off, until `rspreload on --host`.");
 }
@@ -163,7 +163,7 @@ static void print_json_fabric(struct fabric fabric)
 		fputs(",\"port\":null,\"mtu\":null,\"traffic_class\":null", stdout);
 }
 
-static void print_json_connection(const struct process *process, const struct ledger_slot *slot)
+static void print_json_connection(const struct process *process, const struct table_slot *slot)
 {
 	const struct record *record = &slot->record;
 	bool on_tcp = record->path == PATH_TCP;
@@ -215,17 +215,17 @@ static void print_json_process(const struct process *process)
 	rules_free(rules);
 }
 
-void report_json(const struct survey *survey)
+void report_json(const struct listing *listing)
 {
-	const struct process *processes = survey->processes;
-	size_t count = survey->count;
+	const struct process *processes = listing->processes;
+	size_t count = listing->count;
 	const char *separator = "";
 
 	fputs("{\"connections\":[", stdout);
 	for (size_t i = 0; i < count; i++) {
-		for (size_t j = 0; j < processes[i].ledger.count; j++) {
+		for (size_t j = 0; j < processes[i].table.count; j++) {
 			fputs(separator, stdout);
-			print_json_connection(&processes[i], &processes[i].ledger.slots[j]);
+			print_json_connection(&processes[i], &processes[i].table.slots[j]);
 			separator = ",";
 		}
 	}
@@ -234,7 +234,7 @@ void report_json(const struct survey *survey)
 		fputs(i ? "," : "", stdout);
 		print_json_process(&processes[i]);
 	}
-	printf("],\"unseen_processes\":%zu", survey->unseen);
+	printf("],\"unseen_processes\":%zu", listing->unseen);
 	print_flag("host_off", host_is_off());
 	puts("}");
 }
@@ -254,40 +254,40 @@ static void print_heading(const char *metric, const char *type, const char *help
 	printf("# HELP rspreload_%s %s\n# TYPE rspreload_%s %s\n", metric, help, metric, type);
 }
 
-static void print_state(const struct survey *survey, const char *metric, const char *help,
+static void print_state(const struct listing *listing, const char *metric, const char *help,
 			bool (*holds)(const struct process *process))
 {
 	print_heading(metric, "gauge", help);
-	for (size_t i = 0; i < survey->count; i++)
-		print_sample(metric, &survey->processes[i], NULL, NULL,
-			     holds(&survey->processes[i]));
+	for (size_t i = 0; i < listing->count; i++)
+		print_sample(metric, &listing->processes[i], NULL, NULL,
+			     holds(&listing->processes[i]));
 }
 
 static uint64_t open_on(const struct process *process, unsigned path)
 {
 	uint64_t open = 0;
 
-	for (size_t i = 0; i < process->ledger.count; i++)
-		open += process->ledger.slots[i].record.path == path;
+	for (size_t i = 0; i < process->table.count; i++)
+		open += process->table.slots[i].record.path == path;
 	return open;
 }
 
 static uint64_t sent_on(const struct process *process, unsigned path)
 {
-	return process->ledger.totals.bytes[path].sent;
+	return process->table.totals.bytes[path].sent;
 }
 
 static uint64_t received_on(const struct process *process, unsigned path)
 {
-	return process->ledger.totals.bytes[path].received;
+	return process->table.totals.bytes[path].received;
 }
 
 static void print_reasons(const char *metric, const struct process *process)
 {
 	uint64_t open[REASON_COUNT + 1] = {0};
 
-	for (size_t i = 0; i < process->ledger.count; i++) {
-		const struct record *record = &process->ledger.slots[i].record;
+	for (size_t i = 0; i < process->table.count; i++) {
+		const struct record *record = &process->table.slots[i].record;
 
 		if (record->path == PATH_TCP)
 			open[MIN(record->reason, REASON_COUNT)]++;
@@ -298,10 +298,10 @@ static void print_reasons(const char *metric, const struct process *process)
 }
 
 /* Each process has series of its own, so that one that ends makes no counter fall. */
-void report_prometheus(const struct survey *survey)
+void report_prometheus(const struct listing *listing)
 {
-	const struct process *processes = survey->processes;
-	size_t count = survey->count;
+	const struct process *processes = listing->processes;
+	size_t count = listing->count;
 	static const struct metric {
 		const char *name, *type, *help;
 		uint64_t (*by_transport)(const struct process *process, unsigned path);
@@ -324,12 +324,12 @@ void report_prometheus(const struct survey *survey)
 					     metric->by_transport(&processes[i], path));
 		}
 	}
-	print_state(survey, "off", "Whether the process is turned off.", is_off);
-	print_state(survey, "old_library",
+	print_state(listing, "off", "Whether the process is turned off.", is_off);
+	print_state(listing, "old_library",
 		    "Whether it needs a restart to run the installed library.",
 		    process_library_is_old);
 	print_heading("unseen_processes", "gauge", "Processes that the caller may not look into.");
-	printf("rspreload_unseen_processes %zu\n", survey->unseen);
+	printf("rspreload_unseen_processes %zu\n", listing->unseen);
 	print_heading("host_off", "gauge", "Whether the whole host is turned off.");
 	printf("rspreload_host_off %d\n", host_is_off());
 }

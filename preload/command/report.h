@@ -3,14 +3,14 @@
 
 #include "command/process.h"
 
-struct survey {
+struct listing {
 	struct process *processes;
 	size_t count;
 	size_t unseen;	  /* processes that we may not look into */
 	bool is_detailed; /* the table shows every rule */
 };
 
-typedef void report_fn(const struct survey *survey);
+typedef void report_fn(const struct listing *listing);
 
 report_fn report_table, report_json, report_prometheus;
 

@@ -11,8 +11,8 @@
 
 #define CLEAR_SCREEN "\033[H\033[2J"
 
-/* Only an accepted connection has its local address in the ledger. */
-static enum reason reason_under(const struct rules *rules, const struct ledger_slot *slot)
+/* Only an accepted connection has its local address in the status table. */
+static enum reason reason_under(const struct rules *rules, const struct table_slot *slot)
 {
 	const struct route *route =
 		slot->local.port ? rules_match(rules, ROLE_LISTEN, &slot->local, &slot->peer)
@@ -28,11 +28,11 @@ static void anticipate_order(struct process *process)
 {
 	struct rules_reader reader = {.report = ignore_problem};
 
-	if (!process->ledger.has_unheard_knock)
+	if (!process->table.has_unread_notice)
 		return;
 	struct rules *rules = process_rules_shown(process, &reader);
-	for (size_t i = 0; rules && i < process->ledger.count; i++) {
-		struct ledger_slot *slot = &process->ledger.slots[i];
+	for (size_t i = 0; rules && i < process->table.count; i++) {
+		struct table_slot *slot = &process->table.slots[i];
 		enum reason old = slot->record.reason;
 		enum reason next = reason_under(reader.errors ? NULL : rules, slot);
 
@@ -47,18 +47,18 @@ static void anticipate_order(struct process *process)
 	rules_free(rules);
 }
 
-static void present(report_fn *report, const struct survey *survey, bool clears)
+static void present(report_fn *report, const struct listing *listing, bool clears)
 {
-	for (size_t i = 0; i < survey->count; i++) {
-		anticipate_order(&survey->processes[i]);
+	for (size_t i = 0; i < listing->count; i++) {
+		anticipate_order(&listing->processes[i]);
 		if (report != report_prometheus)
-			process_find_addresses(&survey->processes[i]);
+			process_find_addresses(&listing->processes[i]);
 	}
 	if (clears)
 		fputs(CLEAR_SCREEN, stdout);
-	report(survey);
-	for (size_t i = 0; i < survey->count; i++)
-		process_release(&survey->processes[i]);
+	report(listing);
+	for (size_t i = 0; i < listing->count; i++)
+		process_release(&listing->processes[i]);
 }
 
 static bool show_one(report_fn *report, pid_t pid, bool clears)
@@ -66,13 +66,13 @@ static bool show_one(report_fn *report, pid_t pid, bool clears)
 	struct process process;
 	int error = process_read(&process, pid);
 
-	if (!error && !process.library && !process.has_ledger)
+	if (!error && !process.library && !process.has_table)
 		error = -ENOPKG;
 	if (error) {
 		process_complain(pid, error);
 		return false;
 	}
-	present(report, &(struct survey){&process, 1, .is_detailed = true}, clears);
+	present(report, &(struct listing){&process, 1, .is_detailed = true}, clears);
 	return true;
 }
 
@@ -87,34 +87,34 @@ static bool has_every_right(void)
 static bool show_all(report_fn *report, bool clears)
 {
 	struct process_list all = process_list_read();
-	struct survey survey = {allocated(calloc(all.count + 1, sizeof(struct process))), 0, 0,
-				false};
+	struct listing listing = {allocated(calloc(all.count + 1, sizeof(struct process))), 0, 0,
+				  false};
 
 	/* /proc can be mounted so that it hides other users' processes, and then init too. */
-	survey.unseen = !process_list_one(&(struct listed_process){0}, 1);
+	listing.unseen = !process_list_one(&(struct listed_process){0}, 1);
 	for (size_t i = 0; i < all.count; i++) {
-		struct process *process = &survey.processes[survey.count];
+		struct process *process = &listing.processes[listing.count];
 		int error = process_read(process, all.items[i].pid);
 
 		if (error == -EPROTO)
 			process_complain(process->pid, error);
-		survey.unseen +=
+		listing.unseen +=
 			error == -EPROTO || ((error == -EACCES || error == -EPERM) &&
 					     process_list_one(&all.items[i], process->pid));
-		if (process->has_ledger || (process->library && process->order.off))
-			survey.count++;
+		if (process->has_table || (process->library && process->order.off))
+			listing.count++;
 		else
 			process_release(process);
 	}
 	/* A collector would take no samples for no connections. */
-	bool sees_none = survey.unseen && !survey.count && !has_every_right();
+	bool sees_none = listing.unseen && !listing.count && !has_every_right();
 	if (sees_none)
 		complain("only root can see into %zu of the processes, and no other has a "
 			 "connection",
-			 survey.unseen);
+			 listing.unseen);
 	if (!sees_none || report != report_prometheus)
-		present(report, &survey, clears);
-	free(survey.processes);
+		present(report, &listing, clears);
+	free(listing.processes);
 	free(all.items);
 	return !sees_none || report != report_prometheus;
 }

@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 #include "command/command.h"
-#include "command/ledger_view.h"
+#include "command/table_view.h"
 
 #define SWEEP_STEP 64
 /* So that a flood of messages cannot keep signals from being passed on. */
@@ -19,7 +19,7 @@
 struct announced {
 	pid_t pid;
 	uint64_t birth;
-	int fd; /* read-only, by which `status` knows that the ledger is not ours */
+	int fd; /* read-only, by which `status` knows that the status table is not ours */
 };
 
 bool summary_open(struct summary *summary)
@@ -38,20 +38,20 @@ bool summary_open(struct summary *summary)
 	       !setenv(SUMMARY_VARIABLE, summary->ticket, 1);
 }
 
-/* Adds up and drops the ledgers of processes that have ended, or all of them. */
+/* Adds up and drops the status tables of processes that have ended, or all of them. */
 static void sweep(struct summary *summary, bool all)
 {
 	for (size_t i = summary->count; i--;) {
-		struct announced *ledger = &summary->ledgers[i];
-		struct ledger_view view;
+		struct announced *table = &summary->tables[i];
+		struct table_view view;
 
-		if (!all && (kill(ledger->pid, 0) == 0 || errno != ESRCH))
+		if (!all && (kill(table->pid, 0) == 0 || errno != ESRCH))
 			continue;
-		if (ledger_view_read(&view, ledger->fd) == 0)
+		if (table_view_read(&view, table->fd) == 0)
 			totals_add(&summary->ended, &view.totals);
 		free(view.slots);
-		close(ledger->fd);
-		*ledger = summary->ledgers[--summary->count];
+		close(table->fd);
+		*table = summary->tables[--summary->count];
 	}
 }
 
@@ -61,8 +61,8 @@ static void make_room(struct summary *summary)
 
 	sweep(summary, false);
 	summary->sweep_at = summary->count + SWEEP_STEP;
-	summary->ledgers = allocated(
-		reallocarray(summary->ledgers, summary->sweep_at, sizeof(*summary->ledgers)));
+	summary->tables = allocated(
+		reallocarray(summary->tables, summary->sweep_at, sizeof(*summary->tables)));
 	/* The program has started by now, so it keeps the limit that it was given. */
 	if (getrlimit(RLIMIT_NOFILE, &limit) == 0)
 		setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
@@ -70,26 +70,26 @@ static void make_room(struct summary *summary)
 
 static void add(struct summary *summary, pid_t pid, int received)
 {
-	struct ledger_view view;
-	int fd = ledger_view_read(&view, received) == 0 ? reopen_if(received, S_IFREG, O_RDONLY)
-							: -1;
+	struct table_view view;
+	int fd =
+		table_view_read(&view, received) == 0 ? reopen_if(received, S_IFREG, O_RDONLY) : -1;
 
 	free(view.slots);
 	if (fd < 0) {
 		summary->missed++;
 		return;
 	}
-	/* A process that lost its descriptor publishes the same ledger anew. */
+	/* A process that lost its descriptor publishes the same status table anew. */
 	for (size_t i = 0; i < summary->count; i++) {
-		if (summary->ledgers[i].pid == pid && summary->ledgers[i].birth == view.birth) {
-			close(summary->ledgers[i].fd);
-			summary->ledgers[i].fd = fd;
+		if (summary->tables[i].pid == pid && summary->tables[i].birth == view.birth) {
+			close(summary->tables[i].fd);
+			summary->tables[i].fd = fd;
 			return;
 		}
 	}
 	if (summary->count == summary->sweep_at)
 		make_room(summary);
-	summary->ledgers[summary->count++] = (struct announced){pid, view.birth, fd};
+	summary->tables[summary->count++] = (struct announced){pid, view.birth, fd};
 }
 
 static bool receive(struct summary *summary)
@@ -128,7 +128,7 @@ void summary_collect(struct summary *summary)
 		;
 }
 
-static void print_totals(const struct ledger_totals *totals, FILE *to)
+static void print_totals(const struct table_totals *totals, FILE *to)
 {
 	char sent[SIZE_TEXT_BYTES], received[SIZE_TEXT_BYTES];
 
@@ -138,7 +138,7 @@ static void print_totals(const struct ledger_totals *totals, FILE *to)
 		fprintf(to, "rspreload: %-9s %11" PRIu64 " %9s %9s\n", path_name(path),
 			totals->connections[path], format_size(totals->bytes[path].sent, sent),
 			format_size(totals->bytes[path].received, received));
-	for (unsigned reason = 0; reason < LEDGER_REASONS; reason++)
+	for (unsigned reason = 0; reason < TABLE_REASONS; reason++)
 		if (totals->reasons[reason])
 			fprintf(to, "rspreload: %" PRIu64 " on tcp: %s (%s)\n",
 				totals->reasons[reason], reason_text(reason), reason_name(reason));
@@ -150,7 +150,7 @@ void summary_finish(struct summary *summary, FILE *to)
 
 	summary_collect(summary);
 	sweep(summary, true);
-	free(summary->ledgers);
+	free(summary->tables);
 	close(summary->socket);
 	if (connections[PATH_TCP] || connections[PATH_SHM] || connections[PATH_VERBS])
 		print_totals(&summary->ended, to);

@@ -1,17 +1,17 @@
-/* Gathers the ledgers that processes announce (status/announce.h), and adds them up. */
+/* Gathers the status tables that processes announce (status/announce.h), and adds them up. */
 #pragma once
 
 #include <stdio.h>
 
 #include "core/status/announce.h"
-#include "core/status/ledger_format.h"
+#include "core/status/format.h"
 
 struct summary {
 	int socket;
 	char ticket[SUMMARY_TICKET_BYTES + 1];
-	struct announced *ledgers; /* of processes that may still be running */
+	struct announced *tables; /* of processes that may still be running */
 	size_t count, sweep_at;
-	struct ledger_totals ended;
+	struct table_totals ended;
 	size_t missed;
 };
 

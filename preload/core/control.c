@@ -10,10 +10,10 @@
 #include "core/process.h"
 #include "wait/service.h"
 
-/* Without a ledger or a knocker, our thread has to look by itself. */
+/* Without a status table or a pipe, our thread has to look by itself. */
 #define LOOK_INTERVAL (400 * MILLISECOND)
 
-_Atomic uint32_t control_knocks_heard;
+_Atomic uint32_t control_notices_read;
 
 static void (*apply_to_connections)(bool have_changed);
 
@@ -27,10 +27,10 @@ static int reload(void *order)
 static void obey(void)
 {
 	struct standing_order order;
-	uint32_t knocks;
+	uint32_t notices;
 
 	do {
-		knocks = *ledger_knocks;
+		notices = *status_notices;
 		order = process_read_order();
 		bool reloads = order.stamp && !process_has_reloaded(order.stamp);
 		bool switches = process_set_off(order.off);
@@ -39,16 +39,16 @@ static void obey(void)
 			log_error("no thread can start to read new rules; keeping the old");
 			process_skip_reload(order.stamp);
 		}
-		if (reloads || switches || knocks != control_knocks_heard)
+		if (reloads || switches || notices != control_notices_read)
 			apply_to_connections(reloads || switches);
-		control_knocks_heard = knocks;
-	} while (knocks != *ledger_knocks);
-	ledger_note_heard(knocks);
+		control_notices_read = notices;
+	} while (notices != *status_notices);
+	status_note_read(notices);
 }
 
 void control_heed(void)
 {
-	if (likely(ledger_is_published() && *ledger_knocks == control_knocks_heard))
+	if (likely(status_is_published() && *status_notices == control_notices_read))
 		return;
 	/* Starting a thread takes locks in libc that interrupted code may hold. */
 	if (!process_rules() || guard_is_in_handler() || fork_memory_is_borrowed())
@@ -59,17 +59,17 @@ void control_heed(void)
 }
 
 /* Our thread's alone. It holds the process's number for true, so a forked child starts without. */
-static pid_t watches_knocker;
+static pid_t watches_wake_pipe;
 
 /* The command opens the pipe under /proc and closes it again, which is an edge each time. */
 static void listen_for_orders(struct job *job)
 {
 	pid_t self = fork_memory_owner();
 
-	if (watches_knocker != self && ledger_knocker() >= 0 &&
-	    !service_watch_new(ledger_knocker(), EPOLLIN | EPOLLET, job))
-		watches_knocker = self;
-	bool is_woken = watches_knocker == self && ledger_is_published();
+	if (watches_wake_pipe != self && status_wake_pipe() >= 0 &&
+	    !service_watch_new(status_wake_pipe(), EPOLLIN | EPOLLET, job))
+		watches_wake_pipe = self;
+	bool is_woken = watches_wake_pipe == self && status_is_published();
 	service_post_at(job, is_woken ? FOREVER : clock_after(LOOK_INTERVAL));
 	control_heed();
 }
@@ -79,10 +79,10 @@ static struct job listening = {.run = listen_for_orders};
 static void stop_listening(struct job *job)
 {
 	(void)job;
-	if (watches_knocker == fork_memory_owner())
-		service_unwatch(ledger_knocker());
-	watches_knocker = 0;
-	ledger_close_knocker();
+	if (watches_wake_pipe == fork_memory_owner())
+		service_unwatch(status_wake_pipe());
+	watches_wake_pipe = 0;
+	status_close_wake_pipe();
 	service_cancel(&listening);
 }
 
@@ -101,7 +101,7 @@ void control_watch(void)
 
 	/* On our thread, the pipe could take a number that the program is about to count on. */
 	if (thread_role == THREAD_OF_PROGRAM)
-		ledger_open_knocker();
+		status_open_wake_pipe();
 	/* Always posted: the thread may just be running its cleanups. */
 	service_post_unhurried(&starting);
 }

@@ -1,7 +1,7 @@
 /*
  * Obeys `rspreload off`, `on` and `reload` (status/orders.h). The command leaves its order and then
- * counts a knock in the ledger. A process without our thread has no lane, so it need not notice
- * before its next call on a socket. One with the thread is woken through a pipe, the knocker.
+ * counts a notice in the status table. A process without our thread has no lane, so it need not
+ * look before its next call on a socket. One with the thread is woken through a pipe.
  *
  * Call these inside a guard, with no lock.
  */
@@ -12,22 +12,23 @@
 
 /*
  * `apply` fits the open connections to the rules and the order. It takes no hold of the thread. A
- * knock that changes neither says that a silent peer may now answer.
+ * notice that changes neither says that a silent peer may now answer.
  */
 void control_start(void (*apply)(bool have_changed));
 
-/* For a new socket or connection: this also finds an order that came without a knock. */
+/* For a new socket or connection: this also finds an order that came without a notice. */
 void control_heed(void);
 
-extern _Atomic uint32_t control_knocks_heard;
+extern _Atomic uint32_t control_notices_read;
 
 /* For every call that goes to TCP. Relaxed: the order itself is read by system calls. */
 static inline void control_heed_knock(void)
 {
-	const _Atomic uint32_t *knocks = atomic_load_explicit(&ledger_knocks, memory_order_acquire);
+	const _Atomic uint32_t *notices =
+		atomic_load_explicit(&status_notices, memory_order_acquire);
 
-	if (unlikely(atomic_load_explicit(knocks, memory_order_relaxed) !=
-		     atomic_load_explicit(&control_knocks_heard, memory_order_relaxed)))
+	if (unlikely(atomic_load_explicit(notices, memory_order_relaxed) !=
+		     atomic_load_explicit(&control_notices_read, memory_order_relaxed)))
 		control_heed();
 }
 

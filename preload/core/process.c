@@ -11,7 +11,7 @@
 #include "base/private_table.h"
 #include "core/rules/reader.h"
 #include "core/sandbox/sandbox.h"
-#include "core/status/annex.h"
+#include "core/status/stamped_rules.h"
 
 /* Connections point into the rules that they met, so no version is ever freed. */
 struct version {
@@ -125,7 +125,7 @@ static void read_first_rules(struct reading *reading)
 	}
 	unreported_error = reading->first_error;
 	last_stamp = stamp;
-	ledger_show_rules(&(struct annex_copy){version->shown, stamp});
+	status_show_rules(&(struct stamped_rules){version->shown, stamp});
 }
 
 void process_read_settings(void)
@@ -150,7 +150,7 @@ bool process_has_reloaded(uint32_t stamp)
 void process_skip_reload(uint32_t stamp)
 {
 	last_stamp = stamp;
-	ledger_show_rules(&(struct annex_copy){in_force->shown, stamp});
+	status_show_rules(&(struct stamped_rules){in_force->shown, stamp});
 }
 
 /* Takes over `rules`. Rules that go back and forth take no more memory each time. */
@@ -182,11 +182,11 @@ static int read_again(void *argument)
 void process_reload(uint32_t stamp)
 {
 	struct reading *reading = stamp == last_stamp ? NULL : heap_take(sizeof(*reading));
-	struct annex_copy sent;
+	struct stamped_rules sent;
 
 	if (!reading)
 		return;
-	bool was_sent = ledger_take_new_rules(&sent);
+	bool was_sent = status_take_new_rules(&sent);
 	reading->reader.report = keep_first_error;
 	reading->reader.files.instead = was_sent ? &sent.bundle : NULL;
 	reading->reader.files.earlier = &in_force->rules->bundle;
@@ -201,7 +201,7 @@ void process_reload(uint32_t stamp)
 		put_in_force(reading->rules);
 	/* The command writes the order after the files, so its next notice is for those. */
 	process_skip_reload(was_sent ? sent.stamp : stamp);
-	annex_release(&sent);
+	stamped_rules_release(&sent);
 	heap_give(reading->first_error);
 	heap_give(reading);
 }

@@ -1,5 +1,5 @@
-test('ledger',
-  executable('test_ledger', 'test_ledger.c',
+test('status-table',
+  executable('test_status_table', 'test_status_table.c',
     c_args: '-DRSPRELOAD="@0@"'.format(rspreload.full_path()),
     dependencies: [test_support, rules_and_status]),
   depends: rspreload,

@@ -22,19 +22,19 @@ AUTO = "auto any *:* via=verbs timeout=20s key=key" if VERBS else "auto any *:*"
 ROUNDS = int(os.environ.get("TEST_ROUNDS", "20"))
 PATIENT, BRIEF = (180, 2) if VERBS else (60, 0.15)
 IDLE_LIMIT = 30
-KNOCKS_IN_LEDGER = 868
+NOTICES_IN_TABLE = 868
 STRANGER = 54321
 SO_TIMESTAMP = 29
 
 
-def knocks(pid):
+def notices(pid):
     for fd in Path(f"/proc/{pid}/fd").iterdir():
         with contextlib.suppress(FileNotFoundError):
             if "rspreload-ledger" in str(fd.readlink()):
-                with fd.open("rb") as ledger:
-                    word = os.pread(ledger.fileno(), 4, KNOCKS_IN_LEDGER)
+                with fd.open("rb") as table:
+                    word = os.pread(table.fileno(), 4, NOTICES_IN_TABLE)
                 return int.from_bytes(word, sys.byteorder)
-    raise AssertionError("no ledger")
+    raise AssertionError("no table")
 
 
 class Orders(CommandTest):
@@ -131,9 +131,9 @@ class Orders(CommandTest):
             return self.paths(self.client.pid)
 
         wait_until(lambda: reasons() == ["peer-silent"], "a failed attempt", PATIENT)
-        before = knocks(self.client.pid)
+        before = notices(self.client.pid)
         self.order("on", self.server)
-        self.assertGreater(knocks(self.client.pid), before)
+        self.assertGreater(notices(self.client.pid), before)
         self.expect_lane(end)
 
     def test_workers_and_later_children_are_covered(self):

@@ -29,7 +29,7 @@
 	 CLONE_PARENT_SETTID | CLONE_CHILD_CLEARTID)
 
 #define LANES (NEED_SHM | NEED_VERBS)
-#define MEMORY_FILES (NEED_LEDGER | NEED_SHM)
+#define MEMORY_FILES (NEED_STATUS | NEED_SHM)
 
 /* clang-format off */
 #define CALL(name, needed_by, outcome, ...) {#name, SYS_##name, needed_by, outcome, {__VA_ARGS__}}
@@ -108,7 +108,7 @@ const struct trial_call trial_calls[] = {
 	CALL(memfd_create, MEMORY_FILES, EINVAL, 0, BAD_FLAG),
 	CALL(ftruncate, MEMORY_FILES, EBADF, NO_FD),
 	CALL(fcntl, MEMORY_FILES, EBADF, NO_FD, F_ADD_SEALS),
-	CALL(pwrite64, NEED_LEDGER, EBADF, NO_FD),
+	CALL(pwrite64, NEED_STATUS, EBADF, NO_FD),
 
 	CALL(socket, NEED_SHM, MAY_FAIL, AF_UNIX, SOCK_SEQPACKET | BAD_FLAG),
 	CALL(getegid, NEED_SHM, SUCCEEDS, 0),

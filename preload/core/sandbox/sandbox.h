@@ -15,7 +15,7 @@
 /* Sets of calls. calls.c says which belong to each. */
 enum sandbox_need {
 	NEED_BASICS = 1, /* following sockets, waiting, our thread, and what all lanes use */
-	NEED_LEDGER = 2,
+	NEED_STATUS = 2,
 	NEED_SHM = 4,
 	NEED_VERBS = 8,
 	NEED_HELPER = 16,    /* clone() of a process, and waiting for it */

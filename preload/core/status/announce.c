@@ -27,7 +27,7 @@ void announce_configure(void)
 		memcpy(own_ticket, ticket, sizeof(own_ticket));
 }
 
-bool announce_ledger(int fd)
+bool announce_table(int fd)
 {
 	if (!own_ticket[0])
 		return true;

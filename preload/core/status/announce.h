@@ -1,7 +1,8 @@
 /*
- * Under `rspreload run --summary`, each process sends its ledger's descriptor to the command, which
- * can so read it even after the process is killed. The variable holds the name of an abstract Unix
- * datagram socket and then a secret; a message is the whole value, with the descriptor attached.
+ * Under `rspreload run --summary`, each process sends its status table's descriptor to the command,
+ * which can so read it even after the process is killed. The variable holds the name of an abstract
+ * Unix datagram socket and then a secret; a message is the whole value, with the descriptor
+ * attached.
  */
 #pragma once
 
@@ -20,4 +21,4 @@ socklen_t announce_address(struct sockaddr_un *address, const char *ticket);
 void announce_configure(void);
 
 /* Does nothing if no command is listening. False if it is worth another try. */
-bool announce_ledger(int fd);
+bool announce_table(int fd);

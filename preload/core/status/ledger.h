@@ -1,6 +1,6 @@
 /*
- * The ledger shows a process's connections to `rspreload status`, with no daemon and no work on a
- * lane beyond two plain stores. Call it inside a guard; it does not use malloc().
+ * The status table shows a process's connections to `rspreload status`, with no daemon and no work
+ * on a lane beyond two plain stores. Call it inside a guard; it does not use malloc().
  */
 #pragma once
 
@@ -52,34 +52,36 @@ void ledger_close(struct record *record);
 /* The process is about to exit or exec: `rspreload run --summary` gets what is not yet reported. */
 void ledger_report(void);
 
-/* If `fd` is the ledger's descriptor, frees that number for the program. Not after vfork(). */
+/* If `fd` is the status table's descriptor, frees that number for the program. Not after vfork().
+ */
 void ledger_vacate(int fd);
 
 /*
- * The program is about to install a seccomp filter. From now on the ledger calls only mmap() and
- * munmap(), so forked children and records past the present room are not shown.
+ * The program is about to install a seccomp filter. From now on the status table calls only mmap()
+ * and munmap(), so forked children and records past the present room are not shown.
  */
 void ledger_restrict(void);
 
 /* The rest is for core/control.c. */
 
-struct annex_copy;
+struct stamped_rules;
 
-/* The count of the command's knocks. Its store and load also carry the header that it lies in. */
-extern const _Atomic uint32_t *_Atomic ledger_knocks;
+/* The count of the command's notices. Its store and load also carry the header that it lies in. */
+extern const _Atomic uint32_t *_Atomic status_notices;
 
-/* Whether the command can find the ledger. */
-bool ledger_is_published(void);
+/* Whether the command can find the status table. */
+bool status_is_published(void);
 
-void ledger_note_heard(uint32_t knocks);
+void status_note_read(uint32_t notices);
 
 /* The pipe through which the command wakes our thread: its reading end, or -1. */
-int ledger_knocker(void);
-void ledger_open_knocker(void);
-void ledger_close_knocker(void);
+int status_wake_pipe(void);
+void status_open_wake_pipe(void);
+void status_close_wake_pipe(void);
 
-/* `rules` must stay as they are. It makes no system call while the ledger is not published. */
-void ledger_show_rules(const struct annex_copy *rules);
+/* `rules` must stay as they are. It makes no system call while the status table is not published.
+ */
+void status_show_rules(const struct stamped_rules *rules);
 
 /* False if the command has sent none that are not yet shown. The caller releases the copy. */
-MUST_CHECK bool ledger_take_new_rules(struct annex_copy *copy);
+MUST_CHECK bool status_take_new_rules(struct stamped_rules *copy);

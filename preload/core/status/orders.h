@@ -3,7 +3,7 @@
  *
  * The standing order is kept in the process's soft RLIMIT_LOCKS, which the kernel has not enforced
  * since 2.4. Only its user and root can set that, it needs no descriptor, and it passes through
- * fork(), exec() and chroot(). New rules come in the ledger's annex (ledger_format.h).
+ * fork(), exec() and chroot(). New rules come in the status table's file (format.h).
  */
 #pragma once
 

@@ -1,4 +1,4 @@
-/* The ledger, written as the preload does and read by the command. */
+/* The status table, written as the preload does and read by the command. */
 #include <limits.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
@@ -12,7 +12,7 @@
 
 #include "base/own_fd.h"
 #include "base/sys.h"
-#include "core/status/ledger_format.h"
+#include "core/status/format.h"
 #include "support/suite.h"
 
 #define MANY 10000
@@ -196,7 +196,7 @@ END_TEST
 
 START_TEST(nonsense_harms_neither_side)
 {
-	static uint8_t noise[(size_t)CHURN * LEDGER_SLOT_BYTES];
+	static uint8_t noise[(size_t)CHURN * TABLE_SLOT_BYTES];
 	struct record *records[CHURN];
 
 	for (int i = 0; i < CHURN; i++)
@@ -205,7 +205,7 @@ START_TEST(nonsense_harms_neither_side)
 	for (size_t i = 0; i < sizeof(noise); i++)
 		noise[i] = (uint8_t)random();
 	ck_assert_int_eq(
-		pwrite(own_fd_next(0), noise, sizeof(noise), offsetof(struct ledger_header, slots)),
+		pwrite(own_fd_next(0), noise, sizeof(noise), offsetof(struct table_header, slots)),
 		sizeof(noise));
 	ck_assert_int_ge(open_count(), 0);
 	for (int i = 0; i < CHURN; i++)
@@ -217,8 +217,8 @@ END_TEST
 
 Suite *test_suite(void)
 {
-	Suite *suite = suite_create("ledger");
-	TCase *all = tcase_create("ledger");
+	Suite *suite = suite_create("table");
+	TCase *all = tcase_create("table");
 
 	tcase_set_timeout(all, 60);
 	tcase_add_test(all, totals_keep_what_has_closed);

@@ -1,29 +1,29 @@
-/* A copy of another process's ledger. That process may have written anything in it. */
+/* A copy of another process's status table. That process may have written anything in it. */
 #pragma once
 
 #include <stddef.h>
 #include <sys/types.h>
 
-#include "core/status/ledger_format.h"
+#include "core/status/format.h"
 
-struct ledger_view {
+struct table_view {
 	uint64_t birth;
 	enum release release;
-	bool has_unheard_knock;
-	char forbidden_call[LEDGER_CALL_NAME_BYTES];
-	struct ledger_totals totals; /* of closed and open connections */
-	struct ledger_slot *slots;   /* the open ones, from malloc() */
+	bool has_unread_notice;
+	char forbidden_call[TABLE_CALL_NAME_BYTES];
+	struct table_totals totals; /* of closed and open connections */
+	struct table_slot *slots;   /* the open ones, from malloc() */
 	size_t count;
 };
 
-/* 0, -EPROTO for another version's ledger, or -EINVAL for something else. */
-int ledger_view_check(int fd);
-int ledger_view_read(struct ledger_view *view, int fd);
+/* 0, -EPROTO for another version's status table, or -EINVAL for something else. */
+int table_view_check(int fd);
+int table_view_read(struct table_view *view, int fd);
 
 /* A new descriptor for what `fd` names, if that has the type, such as S_IFREG; else -1. */
 int reopen_if(int fd, mode_t type, int flags);
 
-void totals_add(struct ledger_totals *sum, const struct ledger_totals *more);
+void totals_add(struct table_totals *sum, const struct table_totals *more);
 
 const char *path_name(unsigned path);
 

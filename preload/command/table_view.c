@@ -1,4 +1,4 @@
-#include "command/ledger_view.h"
+#include "command/table_view.h"
 
 #include <infiniband/verbs.h>
 #include <string.h>
@@ -11,7 +11,7 @@
 #define TRIES 8
 #define KIB 1024
 
-static void keep(struct ledger_view *view, const struct ledger_slot *slot)
+static void keep(struct table_view *view, const struct table_slot *slot)
 {
 	/* The capacity is the next power of two. */
 	if (!(view->count & (view->count - 1)))
@@ -20,50 +20,50 @@ static void keep(struct ledger_view *view, const struct ledger_slot *slot)
 	memcpy(&view->slots[view->count++], slot, sizeof(*slot));
 }
 
-static void read_slots(struct ledger_view *view, int fd, size_t end)
+static void read_slots(struct table_view *view, int fd, size_t end)
 {
-	static struct ledger_slot block[BLOCK_SLOTS];
+	static struct table_slot block[BLOCK_SLOTS];
 
-	for (size_t first = LEDGER_FIRST_SLOT; first < end; first += BLOCK_SLOTS) {
+	for (size_t first = TABLE_FIRST_SLOT; first < end; first += BLOCK_SLOTS) {
 		ssize_t size = pread(fd, block, size_min(end - first, BLOCK_SLOTS) * sizeof(*block),
 				     (off_t)(first * sizeof(*block)));
 
 		if (size <= 0)
 			return;
-		for (const struct ledger_slot *slot = block; slot < block + size / sizeof(*block);
+		for (const struct table_slot *slot = block; slot < block + size / sizeof(*block);
 		     slot++) {
 			if (slot->state == SLOT_FREE)
 				continue;
-			ledger_count(&view->totals, slot);
+			table_count(&view->totals, slot);
 			/* A child that ignores a connection does not have it, to a user's mind. */
-			if (slot->state != SLOT_INHERITED || ledger_slot_is_used(slot))
+			if (slot->state != SLOT_INHERITED || table_slot_is_used(slot))
 				keep(view, slot);
 		}
 	}
 }
 
-static int read_header(struct ledger_header *header, int fd)
+static int read_header(struct table_header *header, int fd)
 {
 	if (pread(fd, header, sizeof(*header), 0) != sizeof(*header) ||
-	    header->magic != LEDGER_MAGIC)
+	    header->magic != TABLE_MAGIC)
 		return -EINVAL;
-	return header->version == LEDGER_VERSION ? 0 : -EPROTO;
+	return header->version == TABLE_VERSION ? 0 : -EPROTO;
 }
 
-int ledger_view_check(int fd)
+int table_view_check(int fd)
 {
-	struct ledger_header header;
+	struct table_header header;
 
 	/* Only memory files have seals, and reading those never waits. */
 	return fcntl(fd, F_GET_SEALS) < 0 ? -EINVAL : read_header(&header, fd);
 }
 
-int ledger_view_read(struct ledger_view *view, int fd)
+int table_view_read(struct table_view *view, int fd)
 {
-	struct ledger_header before, after;
+	struct table_header before, after;
 
-	*view = (struct ledger_view){0};
-	if (ledger_view_check(fd) == -EINVAL)
+	*view = (struct table_view){0};
+	if (table_view_check(fd) == -EINVAL)
 		return -EINVAL;
 	/* Under constant churn the last try stands, and may be off by the connections closing. */
 	for (int try = 0; try < TRIES; try++) {
@@ -75,12 +75,12 @@ int ledger_view_read(struct ledger_view *view, int fd)
 			return error;
 		view->birth = before.birth;
 		view->release = before.release;
-		view->has_unheard_knock = before.knocks != before.knocks_heard;
-		memcpy(view->forbidden_call, before.forbidden_call, LEDGER_CALL_NAME_BYTES - 1);
+		view->has_unread_notice = before.notices != before.notices_read;
+		memcpy(view->forbidden_call, before.forbidden_call, TABLE_CALL_NAME_BYTES - 1);
 		view->totals = before.closed;
 		/* These pair with the writer's, whose core may be another. */
 		atomic_thread_fence(memory_order_acquire);
-		read_slots(view, fd, size_min(before.slots, LEDGER_MAX_SLOTS));
+		read_slots(view, fd, size_min(before.slots, TABLE_MAX_SLOTS));
 		atomic_thread_fence(memory_order_acquire);
 		if (!read_header(&after, fd) && after.closings == before.closings &&
 		    after.closings % 2 == 0)
@@ -99,14 +99,14 @@ int reopen_if(int fd, mode_t type, int flags)
 	return open(path, flags | O_CLOEXEC | O_NONBLOCK);
 }
 
-void totals_add(struct ledger_totals *sum, const struct ledger_totals *more)
+void totals_add(struct table_totals *sum, const struct table_totals *more)
 {
 	for (size_t path = 0; path < PATH_COUNT; path++) {
 		sum->connections[path] += more->connections[path];
 		sum->bytes[path].sent += more->bytes[path].sent;
 		sum->bytes[path].received += more->bytes[path].received;
 	}
-	for (size_t reason = 0; reason < LEDGER_REASONS; reason++)
+	for (size_t reason = 0; reason < TABLE_REASONS; reason++)
 		sum->reasons[reason] += more->reasons[reason];
 }
 
