@@ -193,9 +193,7 @@ class Orders(CommandTest):
         self.write("server.conf", f"{AUTO}\nauto any *:70000")
         self.assertIn("server.conf:2: error: bad port", self.order("reload", self.server, 1))
         self.assertIn("2: tcp any *:*", self.rspreload("status", str(self.server.pid))[0])
-        self.assertIn(
-            "now has an error", self.rspreload("doctor", str(self.server.pid), status=1)[0]
-        )
+        self.assertIn("now has an error", self.rspreload("doctor", str(self.server.pid))[0])
         # It was idle throughout, and its child cannot see the files.
         worker = self.server(f"fork_worker({str(self.folder) if not os.getuid() else None!r})")
         self.expect_tcp(self.connect())

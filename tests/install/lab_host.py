@@ -128,7 +128,9 @@ class WholeHost(HostCase):
         self.install_deb()
         # Most users cannot read it.
         self.shell(f"{self.AS_USER} sudo rspreload keygen")
-        Path("/etc/ld.so.preload").write_text(PRELOAD.replace("/librspreload.so", "/$LIB/librspreload.so"))
+        Path("/etc/ld.so.preload").write_text(
+            PRELOAD.replace("/librspreload.so", "/$LIB/librspreload.so")
+        )
 
     def processes(self) -> list[dict[str, Any]]:
         return list(json.loads(self.shell("rspreload status --json"))["processes"])

@@ -45,8 +45,8 @@ def main() -> None:
     top = Path(os.environ["TEST_HOST"])
     run("cp", "-a", "/etc", top)
     subprocess.run(["mount", "--bind", top / "etc", "/etc"], check=True)
-    install = ["meson", "install", "--quiet", "--no-rebuild", "--destdir", top / "installed"]
-    subprocess.run([*install, "-C", build_path("")], check=True)
+    install = ["meson", "install", "--quiet", "--no-rebuild", "--destdir", f"{top}/installed"]
+    subprocess.run([*install, "-C", str(build_path(""))], check=True)
     unittest.main()
 
 

@@ -84,7 +84,9 @@ class Host(HostTest):
         rules.unlink()
         said = self.rspreload("reload", "--all")
         for actor in usual:
-            self.assertRegex(said, rf"warning: {rules} is gone, so process {actor.pid} .*every port")
+            self.assertRegex(
+                said, rf"warning: {rules} is gone, so process {actor.pid} .*every port"
+            )
         for actor in own:
             self.assertRegex(said, rf"process {actor.pid} .* has its rules in RSPRELOAD_RULES")
 

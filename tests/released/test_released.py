@@ -79,8 +79,9 @@ class Released(unittest.TestCase):
         ends = self.start(server_build, client_build)
         for end, build in zip(ends, (server_build, client_build), strict=True):
             wait_until(
-                lambda end=end: [each in SETTLED for each in self.outcomes(end)]
-                == [True] * CONNECTIONS,
+                lambda end=end: (
+                    [each in SETTLED for each in self.outcomes(end)] == [True] * CONNECTIONS
+                ),
                 "a lane, or a reason that blames the peer",
             )
             end.await_bytes(10_000)
