@@ -143,7 +143,6 @@ bool guard_postpone(signal_fn *handler, siginfo_t *info, void *context, bool res
 
 	guard.needs_eintr |= !restarts;
 	guard.interrupted = true;
-	guard.sleep = (struct timespec){0};
 	if ((uintptr_t)PROGRAM_COUNTER(state) - guard.last_check < CHECK_BYTES)
 		guard_resume_at(context, guard.last_check);
 	return !holds;
@@ -205,7 +204,7 @@ static void await_cancellation_signal(void)
 		errno = saved_errno;
 }
 
-static long call_cancellably(bool checks, long number, long a, long b, long c, long d, long e)
+long guard_cancellable_call(long number, long a, long b, long c, long d, long e)
 {
 	volatile long result;
 	int type;
@@ -214,21 +213,10 @@ static long call_cancellably(bool checks, long number, long a, long b, long c, l
 	set_cancel_type(PTHREAD_CANCEL_ASYNCHRONOUS, &type);
 	/* Finding a thread's variable may take a call, which would spoil the registers just set. */
 	struct guard *own = &guard;
-	__asm__ volatile("" : "+r"(own), "+r"(c), "+r"(d));
-	result = checks ? call_unless_interrupted(own, number, a, b, c, d, e)
-			: sys_call(number, a, b, c, d, e);
+	__asm__ volatile("" : "+r"(own));
+	result = call_unless_interrupted(own, number, a, b, c, d, e);
 	set_cancel_type(type, NULL);
 	await_cancellation_signal();
 	pthread_cleanup_pop(false);
 	return result;
-}
-
-long guard_cancellable_call(long number, long a, long b, long c, long d, long e)
-{
-	return call_cancellably(false, number, a, b, c, d, e);
-}
-
-long guard_interruptible_call(long number, long a, long b, long c, long d, long e)
-{
-	return call_cancellably(true, number, a, b, c, d, e);
 }

@@ -11,7 +11,6 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
-#include <time.h>
 
 #include "base/check.h"
 #include "base/sys.h"
@@ -40,8 +39,7 @@ struct guard {
 	volatile uint64_t blocked;  /* the signals that postponing blocked, bit 0 for signal 1 */
 	bool cancels_at_once;	    /* the program chose PTHREAD_CANCEL_ASYNCHRONOUS */
 	const sigset_t *sleep_mask; /* the mask under which the signal came, for ppoll() and kin */
-	struct timespec sleep;	    /* the timeout of a sleep; postponing zeroes it */
-	uintptr_t last_check;	    /* code address, for guard_interruptible_call() */
+	uintptr_t last_check;	    /* code address, for guard_cancellable_call() */
 	struct undo *undo;
 	volatile int handling;	 /* the signal whose handler was entered and has not returned */
 	void *copy;		 /* where io_copy() goes on after a fault; NULL outside it */
@@ -136,12 +134,9 @@ struct plain_call {
 /* Makes it outside all guards, and gives a negative error number for -1. Hold no lock. */
 MUST_CHECK int guard_step_out(struct plain_call *call);
 
-/* A system call at which the thread may be cancelled; the undo entries then run. */
-MUST_CHECK long guard_cancellable_call(long number, long a, long b, long c, long d, long e);
-
 /*
- * The same for a sleep that takes its timeout by value, so that postponing cannot zero it. It gives
- * -EINTR, and does not sleep, if a signal is postponed at any time before the kernel is entered.
- * The sixth argument is the size of a signal set.
+ * A system call that sleeps. The thread may be cancelled in it, and the undo entries then run. It
+ * gives -EINTR if a signal is postponed at any time before the kernel is entered. The sixth
+ * argument is the size of a signal set.
  */
-MUST_CHECK long guard_interruptible_call(long number, long a, long b, long c, long d, long e);
+MUST_CHECK long guard_cancellable_call(long number, long a, long b, long c, long d, long e);

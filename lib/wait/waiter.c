@@ -144,14 +144,6 @@ void waiter_wake(struct waiter *waiter)
 	lock_release(&waiter->lock);
 }
 
-/* A signal that is postponed after this zeroes the timeout, so the sleep cannot miss it. */
-static bool set_timeout(uint64_t timeout)
-{
-	guard.sleep = clock_to_timespec(timeout);
-	atomic_signal_fence(memory_order_seq_cst);
-	return !guard.interrupted;
-}
-
 /* Changes the thread's signal mask, and returns what the program had blocked before. */
 static uint64_t change_mask(int how, const void *mask)
 {
@@ -181,11 +173,10 @@ static int end_masked_call(const sigset_t *mask, uint64_t programs_mask, long re
 int guarded_ppoll(struct pollfd *fds, size_t count, uint64_t timeout, const sigset_t *mask)
 {
 	uint64_t programs_mask = begin_masked_call(mask);
-
-	if (!set_timeout(timeout))
-		guard.sleep = (struct timespec){0};
-	long result = guard_cancellable_call(SYS_ppoll, (long)fds, (long)count, (long)&guard.sleep,
+	struct timespec time = clock_to_timespec(timeout);
+	long result = guard_cancellable_call(SYS_ppoll, (long)fds, (long)count, (long)&time,
 					     (long)mask, KERNEL_SIGSET_BYTES);
+
 	return end_masked_call(mask, programs_mask, result);
 }
 
@@ -195,23 +186,22 @@ int guarded_epoll_wait(int fd, struct epoll_event *events, int capacity, uint64_
 	uint64_t programs_mask = begin_masked_call(mask);
 	const struct timespec exact = clock_to_timespec(timeout);
 	long rounded = clock_to_milliseconds(timeout);
-	long result = guard_interruptible_call(precise ? SYS_epoll_pwait2 : SYS_epoll_pwait, fd,
-					       (long)events, capacity,
-					       precise ? (long)&exact : rounded, (long)mask);
+	long result = guard_cancellable_call(precise ? SYS_epoll_pwait2 : SYS_epoll_pwait, fd,
+					     (long)events, capacity,
+					     precise ? (long)&exact : rounded, (long)mask);
 
 	return end_masked_call(mask, programs_mask, result);
 }
 
 static int sleep_on_futex(struct waiter *waiter, uint64_t timeout)
 {
-	if (!set_timeout(timeout))
-		return -EINTR;
+	const struct timespec time = clock_to_timespec(timeout);
 	const struct wake_word *word = waiter->word;
 	bool is_endless = timeout == FOREVER && !guard_sees_signals;
 	long result = guard_cancellable_call(SYS_futex, (long)(word ? word->futex : &waiter->state),
 					     word ? FUTEX_WAIT : FUTEX_WAIT_PRIVATE,
 					     word ? waiter->word_value : WAITER_ASLEEP,
-					     is_endless ? 0 : (long)&guard.sleep, 0);
+					     is_endless ? 0 : (long)&time, 0);
 	return result == -EINTR ? -EINTR : 0;
 }
 

@@ -31,58 +31,39 @@ static long pass_on(long number, const long a[ARGUMENT_COUNT])
 	return NEXT(syscall)(number, a[0], a[1], a[2], a[3], a[4], a[5]);
 }
 
+/*
+ * Wrappers that take the kernel's own arguments. All of these come in registers, so one kind of
+ * call serves, and only the width of the result differs.
+ */
+#define AS_IT_IS(name, type)                                                                       \
+	case SYS_##name:                                                                           \
+		return ((type(*)(long, ...))hide_type(name))(a[0], a[1], a[2], a[3], a[4], a[5]);
+#define GIVES_INT(name) AS_IT_IS(name, int)
+#define GIVES_SIZE(name) AS_IT_IS(name, ssize_t)
+
+static void *hide_type(void *function)
+{
+	__asm__("" : "+r"(function));
+	return function;
+}
+
 /* Calls whose first argument is one of our descriptors. */
 static long take_call_on_ours(long number, const long a[ARGUMENT_COUNT])
 {
 	switch (number) {
-	case SYS_read:
-		return read(INT(0), POINTER(1), SIZE(2));
-	case SYS_write:
-		return write(INT(0), POINTER(1), SIZE(2));
-	case SYS_readv:
-		return readv(INT(0), POINTER(1), INT(2));
-	case SYS_writev:
-		return writev(INT(0), POINTER(1), INT(2));
-	case SYS_preadv2:
-		return preadv2(INT(0), POINTER(1), INT(2), a[3], INT(5));
+		/* clang-format off */
+	GIVES_SIZE(read) GIVES_SIZE(readv) GIVES_SIZE(recvfrom) GIVES_SIZE(recvmsg) GIVES_INT(recvmmsg)
+	GIVES_SIZE(write) GIVES_SIZE(writev) GIVES_SIZE(sendto)
+	GIVES_INT(connect) GIVES_INT(listen) GIVES_INT(shutdown) GIVES_INT(dup) GIVES_INT(epoll_pwait)
+	GIVES_INT(getsockname) GIVES_INT(getpeername) GIVES_INT(setsockopt) GIVES_INT(getsockopt)
+	GIVES_INT(fcntl) GIVES_INT(ioctl)
+#ifdef SYS_epoll_wait
+	GIVES_INT(epoll_wait)
+#endif
+			/* clang-format on */
+			case SYS_preadv2 : return preadv2(INT(0), POINTER(1), INT(2), a[3], INT(5));
 	case SYS_pwritev2:
 		return pwritev2(INT(0), POINTER(1), INT(2), a[3], INT(5));
-	case SYS_recvfrom:
-		return recvfrom(INT(0), POINTER(1), SIZE(2), INT(3), (struct sockaddr *)POINTER(4),
-				POINTER(5));
-	case SYS_sendto:
-		return sendto(INT(0), POINTER(1), SIZE(2), INT(3), (struct sockaddr *)POINTER(4),
-			      (socklen_t)a[5]);
-	case SYS_recvmsg:
-		return recvmsg(INT(0), POINTER(1), INT(2));
-	case SYS_recvmmsg:
-		return recvmmsg(INT(0), POINTER(1), (unsigned)a[2], INT(3), POINTER(4));
-	case SYS_connect:
-		return connect(INT(0), (struct sockaddr *)POINTER(1), (socklen_t)a[2]);
-	case SYS_listen:
-		return listen(INT(0), INT(1));
-	case SYS_getsockname:
-		return getsockname(INT(0), (struct sockaddr *)POINTER(1), POINTER(2));
-	case SYS_getpeername:
-		return getpeername(INT(0), (struct sockaddr *)POINTER(1), POINTER(2));
-	case SYS_shutdown:
-		return shutdown(INT(0), INT(1));
-	case SYS_setsockopt:
-		return setsockopt(INT(0), INT(1), INT(2), POINTER(3), (socklen_t)a[4]);
-	case SYS_getsockopt:
-		return getsockopt(INT(0), INT(1), INT(2), POINTER(3), POINTER(4));
-	case SYS_fcntl:
-		return fcntl(INT(0), INT(1), POINTER(2));
-	case SYS_ioctl:
-		return ioctl(INT(0), (unsigned long)a[1], POINTER(2));
-	case SYS_dup:
-		return dup(INT(0));
-#ifdef SYS_epoll_wait
-	case SYS_epoll_wait:
-		return epoll_wait(INT(0), POINTER(1), INT(2), INT(3));
-#endif
-	case SYS_epoll_pwait:
-		return epoll_pwait(INT(0), POINTER(1), INT(2), INT(3), POINTER(4));
 	case SYS_epoll_pwait2:
 		return epoll_pwait2_of_program(INT(0), POINTER(1), INT(2), POINTER(3), POINTER(4));
 	default:
@@ -110,55 +91,23 @@ static long wait_and_update_timeout(long number, const long a[ARGUMENT_COUNT])
 static long take_call(long number, const long a[ARGUMENT_COUNT])
 {
 	switch (number) {
-	case SYS_close:
-		return close(INT(0));
+		/* clang-format off */
+	GIVES_INT(socket) GIVES_INT(accept) GIVES_INT(accept4) GIVES_INT(close) GIVES_INT(dup3)
+	GIVES_SIZE(sendmsg) GIVES_INT(sendmmsg) GIVES_SIZE(sendfile) GIVES_SIZE(splice)
+	GIVES_INT(epoll_create1) GIVES_INT(epoll_ctl)
+	GIVES_INT(execve) GIVES_INT(prctl) GIVES_INT(unshare) GIVES_INT(setns)
+#ifdef SYS_dup2
+	GIVES_INT(dup2) GIVES_INT(poll) GIVES_INT(select) GIVES_INT(epoll_create)
+#endif
+			/* clang-format on */
+			case SYS_ppoll : case SYS_pselect6
+		    : return wait_and_update_timeout(number, a);
 	case SYS_close_range:
 		return close_range_of_program((unsigned)a[0], (unsigned)a[1], INT(2));
-#ifdef SYS_dup2
-	case SYS_dup2:
-		return dup2(INT(0), INT(1));
-	case SYS_poll:
-		return poll(POINTER(0), SIZE(1), INT(2));
-	case SYS_select:
-		return select(INT(0), POINTER(1), POINTER(2), POINTER(3), POINTER(4));
-#endif
-	case SYS_dup3:
-		return dup3(INT(0), INT(1), INT(2));
-	case SYS_ppoll:
-	case SYS_pselect6:
-		return wait_and_update_timeout(number, a);
 	case SYS_pidfd_getfd:
 		return pidfd_getfd_of_program(INT(0), INT(1), (unsigned)a[2]);
-	case SYS_socket:
-		return socket(INT(0), INT(1), INT(2));
-#ifdef SYS_accept
-	case SYS_accept:
-		return accept(INT(0), (struct sockaddr *)POINTER(1), POINTER(2));
-#endif
-	case SYS_accept4:
-		return accept4(INT(0), (struct sockaddr *)POINTER(1), POINTER(2), INT(3));
-	case SYS_sendmsg:
-		return sendmsg(INT(0), POINTER(1), INT(2));
-	case SYS_sendmmsg:
-		return sendmmsg(INT(0), POINTER(1), (unsigned)a[2], INT(3));
-	case SYS_sendfile:
-		return sendfile(INT(0), INT(1), POINTER(2), SIZE(3));
-	case SYS_splice:
-		return splice(INT(0), POINTER(1), INT(2), POINTER(3), SIZE(4), (unsigned)a[5]);
-	case SYS_epoll_create1:
-		return epoll_create1(INT(0));
-	case SYS_epoll_ctl:
-		return epoll_ctl(INT(0), INT(1), INT(2), POINTER(3));
-	case SYS_execve:
-		return execve(POINTER(0), POINTER(1), POINTER(2));
 	case SYS_execveat:
 		return execveat_of_program(INT(0), POINTER(1), POINTER(2), POINTER(3), INT(4));
-	case SYS_prctl:
-		return prctl(INT(0), a[1], a[2], a[3], a[4]);
-	case SYS_unshare:
-		return unshare(INT(0));
-	case SYS_setns:
-		return setns(INT(0), INT(1));
 	case SYS_exit:
 		exit_this_thread(INT(0));
 	case SYS_exit_group:

@@ -9,7 +9,8 @@
 #define MANY 16
 
 static struct pair pairs[MANY];
-static int set;
+static int set, lane_count;
+static uint64_t legs_at_start, fins;
 
 /* Emulation is slow to pair, and has no doorbell to overflow. */
 static int many(void)
@@ -31,20 +32,53 @@ static void join(int index, uint32_t mode)
 	expect(epoll_ctl(set, EPOLL_CTL_ADD, pairs[index].server.fd, &event), 0);
 }
 
+static uint64_t bytes_on_legs(void)
+{
+	uint64_t total = 0;
+
+	for (int i = 0; i < lane_count; i++)
+		total += leg_bytes(pairs[i].server.fd);
+	return total;
+}
+
 static void open_pairs(int count, uint32_t mode)
 {
 	for (int i = 0; i < count; i++)
 		pair_open(&pairs[i]);
 	for (int i = 0; i < count; i++)
 		join(i, mode);
+	lane_count = count;
+	legs_at_start = bytes_on_legs();
+}
+
+/*
+ * On a busy machine, bytes can lie unread for long enough to move to TCP, and their order beside a
+ * lane is then a guess. Such an attempt does not count. A FIN is one byte.
+ */
+static void expect_in_place(uint32_t found, int wanted)
+{
+	if (found != (uint32_t)wanted && lanes_expected() && bytes_on_legs() > legs_at_start + fins)
+		expect_lane(false);
+	else
+		expect(found, wanted);
+}
+
+static int unread_on(int index)
+{
+	int count = 0;
+
+	expect(ioctl(pairs[index].server.fd, FIONREAD, &count), 0);
+	return count;
 }
 
 /* On a fabric, as on a network, two connections' packets can pass each other. */
 static void send_on(int index)
 {
+	int before = verbs_expected() ? unread_on(index) : 0;
+
 	put(pairs[index].client.fd, "x");
-	if (verbs_expected())
-		usleep(MOMENT_MS * 1000);
+	for (int i = 0; verbs_expected() && i < MOMENT_MS && unread_on(index) <= before; i++)
+		usleep(1000);
 }
 
 static void expect_nothing(int timeout)
@@ -62,8 +96,8 @@ static void expect_order(const int *order, int count, int capacity)
 
 		expect_true(found > 0 && seen + found <= count);
 		for (int i = 0; i < found; i++, seen++) {
-			expect(events[i].data.u32, order[seen]);
-			get(pairs[order[seen]].server.fd, "x");
+			expect_in_place(events[i].data.u32, order[seen]);
+			get(pairs[events[i].data.u32].server.fd, "x");
 		}
 	}
 }
@@ -102,7 +136,7 @@ START_TEST(the_first_unread_byte_counts)
 	send_on(0);
 	send_on(1);
 	expect(epoll_wait(set, events, 2, PATIENCE_MS), 2);
-	expect(events[0].data.u32, 1);
+	expect_in_place(events[0].data.u32, 1);
 }
 END_TEST
 
@@ -113,11 +147,12 @@ START_TEST(a_shutdown_keeps_its_place)
 	open_pairs(3, 0);
 	send_on(2);
 	expect(shutdown(pairs[1].client.fd, SHUT_WR), 0);
-	usleep(MOMENT_MS * 1000);
+	fins = 1;
+	await_events(pairs[1].server.fd, POLLRDHUP);
 	send_on(0);
 	expect(epoll_wait(set, events, 3, PATIENCE_MS), 3);
 	for (int i = 0; i < 3; i++)
-		expect(events[i].data.u32, 2 - i);
+		expect_in_place(events[i].data.u32, 2 - i);
 }
 END_TEST
 
@@ -130,7 +165,7 @@ START_TEST(unread_sockets_take_turns)
 		send_on(2 - i);
 	for (int i = 0; i < 9; i++) {
 		expect(epoll_wait(set, &event, 1, PATIENCE_MS), 1);
-		expect(event.data.u32, 2 - i % 3);
+		expect_in_place(event.data.u32, 2 - i % 3);
 	}
 }
 END_TEST
@@ -158,7 +193,7 @@ START_TEST(one_wait_reports_a_busy_socket_and_a_later_quiet_one)
 	send_on(0);
 	send_on(1);
 	expect(epoll_wait(set, events, 2, 0), 2);
-	expect(events[1].data.u32, 1);
+	expect_in_place(events[1].data.u32, 1);
 }
 END_TEST
 

@@ -258,10 +258,9 @@ Suite *test_suite(void)
 	Suite *suite = suite_create("threads");
 
 	ADD_CASE(suite, "sharing", STAYING_ON_A_LANE, one_reads_while_another_writes,
-		 two_write_at_once, each_of_two_readers_is_woken, a_shutdown_wakes_a_reader,
-		 a_registration_wakes_a_waiter);
+		 two_write_at_once, each_of_two_readers_is_woken, a_registration_wakes_a_waiter);
 	ADD_CASE(suite, "ending", WITH_A_LANE, the_hand_back_comes_under_busy_threads,
-		 forks_disturb_no_busy_thread, a_shutdown_wakes_a_writer,
+		 forks_disturb_no_busy_thread, a_shutdown_wakes_a_reader, a_shutdown_wakes_a_writer,
 		 a_close_leaves_a_reader_waiting);
 	ADD_CASE(suite, "switching", WITH_NOTHING, the_switch_comes_under_busy_threads);
 	ADD_CASE(suite, "cancelling", WITH_A_LANE, a_blocked_call_is_a_cancellation_point,
