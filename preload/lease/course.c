@@ -43,6 +43,9 @@ static void begin_following(struct machine *machine)
 	give_reason(machine, reason_to_leave(machine));
 	give_reason(machine, machine_heard(machine, LANE_NOTE_CLOSED) ? REASON_PEER_CLOSED
 								      : REASON_PEER_LEFT);
+	/* Two ends that both leave, and then follow, need no header. */
+	if (can_lose_notes(machine) && !has_told(machine, LANE_NOTE_LEAVE))
+		begin_leaving(machine, machine->reason);
 	if (has_told(machine, LANE_NOTE_LEAVE))
 		tell(machine, LANE_NOTE_FOLLOW, 0);
 	else
@@ -136,8 +139,13 @@ static void mourn_peer(struct machine *machine)
 
 	/* A reset of our own making would empty the leg, so it waits for those bytes to be read. */
 	machine->cut = resets && leg_unread(machine->leg->fd);
-	if (resets && !machine->cut)
+	if (machine->cut) {
+		machine->leg->error = ECONNRESET;
+		/* For other holders: this draws a reset from the kernel, which leaves the queue. */
+		leg_resend(machine->leg, "", 1);
+	} else if (resets) {
 		leg_reset(machine->leg->fd);
+	}
 	lose_peer(machine);
 }
 
@@ -184,12 +192,19 @@ static bool step_running(struct machine *machine)
 	return true;
 }
 
+/* A reader that we cannot see would get our header, so a peer that runs is given time to leave. */
+static bool may_lead(const struct machine *machine)
+{
+	return !can_lose_notes(machine) || machine->tx == TX_TCP || machine->requests->has_waited;
+}
+
 /* Of two ends that each look after their note is delivered, at least one hears the other's. */
 static bool step_leaving(struct machine *machine)
 {
 	if (machine_heard(machine, LANE_NOTE_LEAVE))
 		begin_following(machine);
-	else if (machine->is_delivered || machine_heard(machine, LANE_NOTE_FOLLOW))
+	else if ((machine->is_delivered && may_lead(machine)) ||
+		 machine_heard(machine, LANE_NOTE_FOLLOW))
 		lead(machine);
 	else if (is_broken(machine))
 		fail_over(machine);

@@ -49,6 +49,9 @@ struct lease {
 	struct lease_timer watch_timer;
 	bool puts_off_watch;
 
+	/* Runs from LEAVE on. */
+	struct lease_timer answer_timer;
+
 	struct age unread_age, kept_age, backlog_age;
 
 	/* Once a second, while there is traffic or anything else to look after. */

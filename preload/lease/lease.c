@@ -94,6 +94,7 @@ static void stop(struct lease *lease)
 static void take_requests(struct lease *lease)
 {
 	lease->requests = *lease->terms.requests;
+	lease->requests.has_waited = lease->answer_timer.has_run_out;
 	if (!lease->requests.leave)
 		lease->requests.leave = lease->own_reason;
 }

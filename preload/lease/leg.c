@@ -18,7 +18,7 @@
 #define SEND_BUFFER_IS_LOCKED 1
 /* From the kernel's tcp_states.h, which is not among its public headers. */
 #define STATE_ESTABLISHED 1
-#define STATE_CLOSE_WAIT 8
+#define STATE_CLOSE 7
 
 static ssize_t transfer(long call, int fd, struct io *io, size_t limit, int flags)
 {
@@ -144,13 +144,13 @@ bool leg_is_established(int fd)
 	return info_of(fd).tcpi_state == STATE_ESTABLISHED;
 }
 
-bool leg_was_ended_before(const struct leg *leg, uint64_t offset)
+bool leg_was_ended_early(const struct leg *leg)
 {
 	struct tcp_info info = info_of(leg->fd);
 
 	/* The kernel counts a FIN as a byte, and the SYN of the end that connected. */
 	return info.tcpi_bytes_received == leg->received + leg_unread(leg->fd) + 1 &&
-	       info.tcpi_bytes_acked - leg->connected_here <= offset;
+	       info.tcpi_bytes_acked - leg->connected_here < leg->sent;
 }
 
 bool leg_is_cut_off(int fd)
@@ -218,8 +218,13 @@ bool leg_has_received(struct leg *leg)
 		unread = leg_unread(fd);
 		info = info_of(fd);
 	} while (info.tcpi_bytes_received != before);
-	return agrees(&leg->received, &leg->others_received, &leg->received_is_stale,
-		      before - unread - (info.tcpi_state == STATE_CLOSE_WAIT));
+
+	/* The kernel counts a FIN as a byte, and after a reset does not say whether one came. */
+	uint64_t total = before - unread;
+
+	total -= info.tcpi_state > STATE_CLOSE ||
+		 (info.tcpi_state == STATE_CLOSE && total == leg->received + 1);
+	return agrees(&leg->received, &leg->others_received, &leg->received_is_stale, total);
 }
 
 void leg_push(int fd)

@@ -69,8 +69,8 @@ bool leg_has_received(struct leg *leg);
 
 bool leg_is_established(int fd);
 
-/* Whether the peer has sent a FIN, and acknowledged no byte from `offset` on. */
-bool leg_was_ended_before(const struct leg *leg, uint64_t offset);
+/* Whether the peer has sent a FIN, and has not acknowledged all that we sent. */
+bool leg_was_ended_early(const struct leg *leg);
 
 /* Whether keepalive probes go unanswered, as behind a firewall rule that drops them. */
 bool leg_is_cut_off(int fd);

@@ -65,12 +65,12 @@ bool machine_shows_hang_up(const struct machine *machine)
 
 bool machine_awaits_return(const struct machine *machine)
 {
-	const struct leg *leg = machine->leg;
+	struct leg *leg = machine->leg;
 
 	if (machine->rx != RX_DONE)
 		return machine->course != COURSE_PEER_GONE && machine_lane_unread(machine);
 	return leg->received < machine->return_mark && !is_hung_up(machine) &&
-	       leg->received + leg_unread(leg->fd) < machine->return_mark;
+	       leg->received + leg_unread(leg->fd) < machine->return_mark && leg_has_received(leg);
 }
 
 void machine_reset(struct machine *machine, enum reason reason)
@@ -117,7 +117,9 @@ void machine_run(struct machine *machine)
 	look_at_leg(machine);
 	for (;; machine->changes++) {
 		look_at_lane(machine);
-		if (!step_course(machine) && !step_rx(machine) && !step_tx(machine))
+		/* We resend before we skip: an unread header makes our death a reset. */
+		if (!step_course(machine) && !step_tx_resend(machine) && !step_rx(machine) &&
+		    !step_tx(machine))
 			break;
 	}
 	check_invariants(machine);

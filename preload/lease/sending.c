@@ -101,8 +101,11 @@ static int resend(struct machine *machine)
 	return error;
 }
 
-static bool step_tx_resend(struct machine *machine)
+bool step_tx_resend(struct machine *machine)
 {
+	if (machine->tx != TX_RESEND)
+		return false;
+
 	int error = machine->resync_left || machine_unsent(machine) ? resend(machine) : 0;
 
 	if (error == -EAGAIN || error == -ENOBUFS || error == -ENOMEM)
@@ -131,10 +134,11 @@ static bool step_tx_done(struct machine *machine)
  */
 static bool has_died_before_resend(const struct machine *machine)
 {
-	return machine->leads && is_hung_up(machine) && !can_lose_notes(machine) &&
-	       keeps_bytes(machine) && !machine_heard(machine, LANE_NOTE_CLOSED) &&
-	       (!machine_heard(machine, LANE_NOTE_RESENT) || machine->leg_events & POLLERR) &&
-	       leg_was_ended_before(machine->leg, machine->tx_switch_offset);
+	bool was_reset = machine->leg_events & POLLERR && !machine_heard(machine, LANE_NOTE_CLOSED);
+
+	return machine->course >= COURSE_LEFT && is_hung_up(machine) && !can_lose_notes(machine) &&
+	       keeps_bytes(machine) && (!machine_heard(machine, LANE_NOTE_RESENT) || was_reset) &&
+	       leg_was_ended_early(machine->leg);
 }
 
 bool step_tx(struct machine *machine)
@@ -149,8 +153,6 @@ bool step_tx(struct machine *machine)
 		return machine_is_running(machine) && step_tx_tcp(machine);
 	case TX_SWITCHING:
 		return machine_is_running(machine) && step_tx_switching(machine);
-	case TX_RESEND:
-		return step_tx_resend(machine);
 	case TX_DONE:
 		return step_tx_done(machine);
 	default:

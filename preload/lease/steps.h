@@ -8,6 +8,7 @@
 
 /* Each takes one step of its part of the machine, or returns false if none is possible. */
 bool step_course(struct machine *machine);
+bool step_tx_resend(struct machine *machine);
 bool step_tx(struct machine *machine);
 bool step_rx(struct machine *machine);
 
@@ -112,7 +113,8 @@ static inline void give_reason(struct machine *machine, enum reason reason)
 static inline bool must_abort(const struct machine *machine)
 {
 	return is_closed_everywhere(machine) && machine_lane_unread(machine) &&
-	       (machine->rx != RX_DONE || machine->leg->received < machine->return_mark);
+	       (machine->rx != RX_DONE ||
+		(machine->leg->received < machine->return_mark && leg_has_received(machine->leg)));
 }
 
 /* A closed leg stays open for what the peer resends, which would otherwise draw a reset. */

@@ -14,6 +14,9 @@
 /* The receive buffer becomes this part of what has been received, as far as tcp_rmem allows. */
 #define TUNING_SHARE 4
 #define FIRST_TUNING ((uint64_t)512 * 1024)
+/* Longer than the peer's thread ever rests. */
+#define ANSWER_WAIT (120 * MILLISECOND)
+
 #define LANE_PROBE_INTERVAL (250 * MILLISECOND)
 /* A peer that is running has found a broken lane, and sent its header, long before this. */
 #define HEADER_TICKS 10
@@ -42,7 +45,7 @@ void lease_set_tick(struct lease *lease)
 
 void lease_timers_start(struct lease *lease)
 {
-	lease->tick_timer = lease->watch_timer =
+	lease->tick_timer = lease->watch_timer = lease->answer_timer =
 		(struct lease_timer){.job.run = run_out, .owner = lease->terms.job};
 	lease->sent_at_tick = machine_kept(&lease->machine).to;
 	lease->quiet_ticks = PROBING_TICKS;
@@ -56,6 +59,7 @@ void lease_timers_start(struct lease *lease)
 void lease_timers_stop(struct lease *lease)
 {
 	service_cancel(&lease->watch_timer.job);
+	service_cancel(&lease->answer_timer.job);
 	service_cancel(&lease->tick_timer.job);
 }
 
@@ -154,6 +158,9 @@ void lease_review_leg(struct lease *lease)
 	leg_set_keepalive(lease->terms.leg, choose_keepalive(lease));
 	if (machine_is_running(machine))
 		return;
+	if (machine->course == COURSE_LEAVING &&
+	    !atomic_exchange(&lease->answer_timer.is_set, true))
+		service_post_at(&lease->answer_timer.job, clock_after(ANSWER_WAIT));
 	if (!lease->stopped && (lease->requests.forsakes || lease->requests.closed ||
 				machine_may_wait_in_vain(machine)))
 		lease_set_tick(lease);

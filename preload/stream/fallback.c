@@ -83,7 +83,7 @@ void fallback_resume(struct stream *stream, enum reason reason)
 void fallback_drop_lane(struct stream *stream, enum reason reason)
 {
 	lane_job_end_soon(stream, reason);
-	fallback_leave(stream, reason, false);
+	fallback_leave(stream, reason, true);
 }
 
 void stream_request_pin(struct stream *stream, enum reason reason)
