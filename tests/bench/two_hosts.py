@@ -20,6 +20,7 @@ from support.interop import wait_for_listener
 from .contest import OURS, Contest, Fact, Sample, metered, number, progress
 
 TCP, SMC, SYSTEM = "TCP", "SMC-R", "upstream"
+AUTO = f"{OURS}, auto"
 CONNECTIONS = 50
 LOCKED_MEMORY = 8 << 20
 PATIENCE = 120
@@ -59,8 +60,8 @@ class TwoHosts:
         self.site = Deployment("verbs")
         self.address = self.site.address
         self.redis_socket = self.site.folder / "redis"
-        self.libraries = {SYSTEM: {"LD_LIBRARY_PATH": ""}}
         preload = glob.glob("/usr/lib/*-gnu/rsocket/librspreload.so.1")[0]
+        self.libraries = {SYSTEM: {"LD_LIBRARY_PATH": str(Path(preload).parents[1])}}
         self.preloads = {SYSTEM: upstream_preload(Path(preload))}
         if other_upstream:
             name, folder = f"upstream, {other_upstream.name}", other_upstream / "lib"
@@ -85,11 +86,11 @@ class TwoHosts:
             yield costs
         costs["RDMA packets"] = rdma_packets() - packets
 
-    def run_rstream(self, over, shape, *wrapper, **more):
+    def run_rstream(self, over, shape, **more):
         """Returns the server's report, and the costs."""
         port, env = free_port(), self.libraries[over]
         options = ["-p", port, *shape]
-        with LOCAL.start([*wrapper, "rstream", "-b", self.address, *options], env | more) as server:
+        with LOCAL.start(["rstream", "-b", self.address, *options], env | more) as server:
             wait_for_listener(server, port)
             with self.metered() as costs:
                 PEER.run(["rstream", "-s", self.address, *options], env, timeout=600)
@@ -193,27 +194,68 @@ class TwoHosts:
             ),
         ]
 
-    def counts(self) -> list[Fact]:
-        """Each is the difference of a long and a short run, which leaves set-up out."""
+    def round_trips(self, over, stages, *tool):
+        """Returns the server's output, and the tool's."""
+        port, auto = free_port(), over == AUTO
+        env = self.preloads[OURS] if auto else self.libraries[over]
+        program = [build_path("tests/bench/round_trips"), "sockets" if auto else "rsockets"]
+        place = [self.address, port, stages]
+        counter = [helper("count_verbs")] if tool[0] == "strace" else []
+        counted = env | {"LD_PRELOAD": " ".join([*counter, env.get("LD_PRELOAD", "")])}
+        settings = [f"{name}={value}" for name, value in counted.items()]
+        with LOCAL.start([*tool, "env", *settings, *program, "serve", *place]) as server:
+            if auto:
+                server.wait_for_port(port, PATIENCE)
+            else:
+                wait_for_listener(server, port)
+            PEER.run([*program, "call", *place], env, timeout=600)
+            report = server.finish() + server.errors
+        assert not re.search("small bytes on TCP: [1-9]", report), report[-3000:]
+        return report
+
+    def counts_of(self, over) -> dict[str, float]:
+        """The server's, with all of its threads."""
+        report = self.round_trips(over, "small,medium,large,threads", "strace", "-f")
         callgrind = ["valgrind", "--tool=callgrind", "--callgrind-out-file=/dev/null"]
-        # Failed calls are left out: they are upstream's polling for its client.
-        strace = ["strace", "--successful-only", "-cU", "calls,name"], r"(\d+) total"
-        in_rsend = [*callgrind, "--toggle-collect=rsend"], r"Collected : (\d+)"
-        counts: list[tuple[str, tuple[list[str], str], list[str]]] = [
-            ("system calls for a round trip, polling", strace, []),
-            ("system calls for a round trip, blocking", strace, ["-T", "b"]),
-            ("instructions in rsend(), with the provider's", in_rsend, []),
+        callgrind += ["--trace-children=yes", "--toggle-collect=counted_send"]
+        profile = self.round_trips(over, "small", *callgrind)
+
+        def each(stage: str, name: str, unit: str = "trips") -> float:
+            return number(rf"{stage} {name}: (\d+)", report) / number(
+                rf"{stage} {unit}: (\d+)", report
+            )
+
+        def calls(stage: str, pattern: str) -> float:
+            trace = report.partition(f'write(-1, "{stage}"')[2].partition('write(-1, "pause"')[0]
+            found = re.findall(rf"(?m)^(?:\[pid +\d+\] )?{pattern}", trace)
+            return len(found) / number(rf"{stage} trips: (\d+)", report)
+
+        trips = number(r"small trips: (\d+)", profile)
+        return {
+            "instructions in a send of 64 B": number(r"Collected : (\d+)", profile) / trips,
+            "system calls for a blocking round trip": calls("small", r"\w+\("),
+            "completions for a round trip of 64 B": each("small", "completions"),
+            "share of 200 B messages that go inline": each("medium", "inline", "messages"),
+            "bytes before the first doorbell of 64 KiB": number(r"large first bytes: (\d+)", report),
+            "doorbells for a round trip of 64 KiB": each("large", "doorbells"),
+            "waits for a lock for a request, 4 threads": calls(
+                "threads", r"futex\(\w+, FUTEX_WAIT\w*, 2,"
+            ),
+            "futex waits of any kind for a request, 4 threads": calls(
+                "threads", r"futex\(\w+, FUTEX_WAIT"
+            ),
+        }
+
+    def counts(self) -> list[Fact]:
+        found = {}
+        for over in (*self.libraries, AUTO):
+            found[over] = self.counts_of(over)
+            progress(f"counts: {over}: {found[over]}")
+        return [
+            Fact(f"{what}: {over}", counts[what], "")
+            for what in found[AUTO]
+            for over, counts in found.items()
         ]
-        facts = []
-        for what, (tool, pattern), mode in counts:
-            for over in (SYSTEM, OURS):
-                progress(f"counts: {what}, {over}")
-                shapes = (["-S", 64, "-C", 1, "-I", rounds, *mode] for rounds in (100, 600))
-                short, long = (
-                    number(pattern, self.run_rstream(over, shape, *tool)[0]) for shape in shapes
-                )
-                facts.append(Fact(f"{over}: {what}", (long - short) / 500, ""))
-        return facts
 
     def capacity(self) -> list[Fact]:
         progress("capacity")
