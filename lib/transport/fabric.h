@@ -1,4 +1,4 @@
-/* Where a lane's packets go. It is part of the ledger's format. */
+/* Where a lane's packets go. It is part of the status table's format. */
 #pragma once
 
 #include <stdint.h>

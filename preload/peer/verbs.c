@@ -92,12 +92,12 @@ struct verbs_setup verbs_pairing_setup(struct pairing *pairing)
 	};
 }
 
-struct class_wish verbs_pairing_class(const struct pairing *pairing)
+struct class_preference verbs_pairing_class(const struct pairing *pairing)
 {
 	if (pairing->route->names_class)
-		return (struct class_wish){CLASS_OF_RULE, pairing->route->traffic_class};
+		return (struct class_preference){CLASS_OF_RULE, pairing->route->traffic_class};
 	uint8_t value = socket_traffic_class(pairing->leg);
-	return (struct class_wish){value ? CLASS_OF_SOCKET : CLASS_OF_NOBODY, value};
+	return (struct class_preference){value ? CLASS_OF_SOCKET : CLASS_OF_NOBODY, value};
 }
 
 enum reason verbs_pairing_reason(int error, enum verbs_shortage shortage)

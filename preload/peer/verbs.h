@@ -27,6 +27,6 @@ enum reason verbs_pairing_begin(const struct pairing *pairing, struct transcript
 struct verbs_setup verbs_pairing_setup(struct pairing *pairing);
 
 /* The traffic class that this end would like. */
-struct class_wish verbs_pairing_class(const struct pairing *pairing);
+struct class_preference verbs_pairing_class(const struct pairing *pairing);
 
 enum reason verbs_pairing_reason(int error, enum verbs_shortage shortage);

@@ -25,7 +25,7 @@
 
 struct claim {
 	struct pairing *pairing;
-	struct class_wish wish;
+	struct class_preference preference;
 	bool is_lone;
 	unsigned paths_left; /* how many have been given up */
 	bool was_rejected, met_an_offer;
@@ -156,15 +156,16 @@ static void take_rejection(struct claim *claim)
 {
 	struct pairing *pairing = claim->pairing;
 	enum reason reason = proof_read_refusal(claim->setup.extra);
-	struct class_wish wish;
-	bool wishes = proof_check_wish(&claim->transcript, claim->setup.extra, &wish);
+	struct class_preference preference;
+	bool asks_for_class =
+		proof_check_preference(&claim->transcript, claim->setup.extra, &preference);
 
 	claim->unanswered_since = 0;
 	claim->was_rejected = true;
-	claim->met_an_offer |= reason || wishes;
-	if (wishes) {
-		if (wish.source > claim->wish.source)
-			claim->wish = wish;
+	claim->met_an_offer |= reason || asks_for_class;
+	if (asks_for_class) {
+		if (preference.source > claim->preference.source)
+			claim->preference = preference;
 		try_again_now(claim);
 		return;
 	}
@@ -222,7 +223,7 @@ static int send_request(struct claim *claim)
 static void prepare_setup(struct claim *claim, const struct verbs_host *host)
 {
 	claim->setup = verbs_pairing_setup(claim->pairing);
-	claim->setup.settings.traffic_class = claim->wish.value;
+	claim->setup.settings.traffic_class = claim->preference.value;
 	claim->setup.settings.mtu = verbs_host_mtu(host);
 	claim->setup.compose = compose_claim;
 	claim->setup.done = connected;
@@ -270,7 +271,7 @@ static struct claim *begin(struct pairing *pairing)
 	if (!claim)
 		return NULL;
 	claim->pairing = pairing;
-	claim->wish = verbs_pairing_class(pairing);
+	claim->preference = verbs_pairing_class(pairing);
 	claim->is_lone = verbs_host_seems_plain(host);
 	if (claim->is_lone && !verbs_host_refusal(host))
 		claim->due = clock_after(LONE_CLAIM_DELAY);

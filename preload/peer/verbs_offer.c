@@ -25,7 +25,7 @@ struct offer {
 	uint8_t nonces[REMEMBERED_NONCES][CLAIM_NONCE_BYTES];
 	size_t admitted;
 	struct addresses others;
-	bool has_wished;
+	bool has_asked_for_class;
 };
 
 static void dismiss(struct candidate *candidate)
@@ -97,14 +97,14 @@ static bool asks_for_class(struct offer *offer, const struct rdma_cm_event *requ
 			   const struct transcript *transcript)
 {
 	const struct rdma_route *route = &request->id->route;
-	struct class_wish wish = verbs_pairing_class(offer->pairing);
-	uint8_t refusal[WISH_BYTES];
+	struct class_preference preference = verbs_pairing_class(offer->pairing);
+	uint8_t refusal[PREFERENCE_BYTES];
 
-	if (offer->has_wished || !wish.source ||
-	    (route->num_paths && route->path_rec->traffic_class == wish.value))
+	if (offer->has_asked_for_class || !preference.source ||
+	    (route->num_paths && route->path_rec->traffic_class == preference.value))
 		return false;
-	offer->has_wished = true;
-	proof_write_wish(transcript, wish, refusal);
+	offer->has_asked_for_class = true;
+	proof_write_preference(transcript, preference, refusal);
 	rdma_reject(request->id, refusal, sizeof(refusal));
 	return true;
 }

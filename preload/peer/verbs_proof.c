@@ -19,7 +19,7 @@ enum label {
 	LABEL_TICKET = 1,
 	LABEL_OFFER = 2,
 	LABEL_CLAIM = 3,
-	LABEL_WISH = 4,
+	LABEL_PREFERENCE = 4,
 };
 
 struct claim_layout {
@@ -32,11 +32,11 @@ struct reply_layout {
 	uint8_t proof[PROOF_BYTES];
 };
 
-struct wish_layout {
+struct preference_layout {
 	uint8_t mark, refusal, source, value, mac[8];
 };
 
-_Static_assert(sizeof(struct wish_layout) == WISH_BYTES, "a wish fills its room");
+_Static_assert(sizeof(struct preference_layout) == PREFERENCE_BYTES, "a preference fills its room");
 _Static_assert(sizeof(struct claim_layout) == VERBS_REQUEST_EXTRA_BYTES, "a claim fills its room");
 _Static_assert(sizeof(struct reply_layout) == VERBS_REPLY_EXTRA_BYTES, "a reply fills its room");
 _Static_assert(PROOF_BYTES == crypto_auth_hmacsha256_BYTES, "a proof is a whole MAC");
@@ -168,25 +168,28 @@ enum reason proof_read_refusal(const uint8_t refusal[REFUSAL_BYTES])
 	return refusal[1] == REFUSED_TICKET ? REASON_WRONG_KEY : REASON_PEER_VERSION;
 }
 
-void proof_write_wish(const struct transcript *transcript, struct class_wish wish,
-		      uint8_t refusal[WISH_BYTES])
+void proof_write_preference(const struct transcript *transcript, struct class_preference preference,
+			    uint8_t refusal[PREFERENCE_BYTES])
 {
-	struct wish_layout layout = {REFUSAL_MARK, REFUSED_CLASS, wish.source, wish.value, {0}};
+	struct preference_layout layout = {
+		REFUSAL_MARK, REFUSED_CLASS, preference.source, preference.value, {0}};
 	uint8_t mac[PROOF_BYTES];
 
-	sign_with(transcript, LABEL_WISH, &layout, offsetof(struct wish_layout, mac), mac);
+	sign_with(transcript, LABEL_PREFERENCE, &layout, offsetof(struct preference_layout, mac),
+		  mac);
 	memcpy(layout.mac, mac, sizeof(layout.mac));
 	memcpy(refusal, &layout, sizeof(layout));
 }
 
-bool proof_check_wish(const struct transcript *transcript, const uint8_t refusal[WISH_BYTES],
-		      struct class_wish *wish)
+bool proof_check_preference(const struct transcript *transcript,
+			    const uint8_t refusal[PREFERENCE_BYTES],
+			    struct class_preference *preference)
 {
-	struct wish_layout layout;
-	uint8_t expected[WISH_BYTES];
+	struct preference_layout layout;
+	uint8_t expected[PREFERENCE_BYTES];
 
 	memcpy(&layout, refusal, sizeof(layout));
-	*wish = (struct class_wish){layout.source, layout.value};
-	proof_write_wish(transcript, *wish, expected);
-	return !sodium_memcmp(expected, refusal, WISH_BYTES);
+	*preference = (struct class_preference){layout.source, layout.value};
+	proof_write_preference(transcript, *preference, expected);
+	return !sodium_memcmp(expected, refusal, PREFERENCE_BYTES);
 }

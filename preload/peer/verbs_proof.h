@@ -17,7 +17,7 @@
 #define OFFER_NONCE_BYTES 16
 #define PROOF_BYTES WIRE_GREETING_BYTES
 #define REFUSAL_BYTES 2
-#define WISH_BYTES 12
+#define PREFERENCE_BYTES 12
 #define ADDRESS_COUNT 4
 
 /* Those that are not in use are zero. */
@@ -25,8 +25,9 @@ struct addresses {
 	struct in6_addr hosts[ADDRESS_COUNT];
 };
 
-/* Where the two ends' wishes differ, the one from the later source holds; or else the claim's. */
-struct class_wish {
+/* Where the two ends' preferences differ, the one from the later source holds; or else the claim's.
+ */
+struct class_preference {
 	enum class_source {
 		CLASS_OF_NOBODY,
 		CLASS_OF_SOCKET,
@@ -65,8 +66,9 @@ void proof_write_refusal(enum reason reason, uint8_t refusal[REFUSAL_BYTES]);
 enum reason proof_read_refusal(const uint8_t refusal[REFUSAL_BYTES]);
 
 /* A refusal of a good claim, which asks for another with this traffic class. */
-void proof_write_wish(const struct transcript *transcript, struct class_wish wish,
-		      uint8_t refusal[WISH_BYTES]);
-/* False if the refusal is no wish, or is not proved. */
-bool proof_check_wish(const struct transcript *transcript, const uint8_t refusal[WISH_BYTES],
-		      struct class_wish *wish);
+void proof_write_preference(const struct transcript *transcript, struct class_preference preference,
+			    uint8_t refusal[PREFERENCE_BYTES]);
+/* False if the refusal is no preference, or is not proved. */
+bool proof_check_preference(const struct transcript *transcript,
+			    const uint8_t refusal[PREFERENCE_BYTES],
+			    struct class_preference *preference);

@@ -236,7 +236,9 @@ class TwoHosts:
             "system calls for a blocking round trip": calls("small", r"\w+\("),
             "completions for a round trip of 64 B": each("small", "completions"),
             "share of 200 B messages that go inline": each("medium", "inline", "messages"),
-            "bytes before the first doorbell of 64 KiB": number(r"large first bytes: (\d+)", report),
+            "bytes before the first doorbell of 64 KiB": number(
+                r"large first bytes: (\d+)", report
+            ),
             "doorbells for a round trip of 64 KiB": each("large", "doorbells"),
             "waits for a lock for a request, 4 threads": calls(
                 "threads", r"futex\(\w+, FUTEX_WAIT\w*, 2,"

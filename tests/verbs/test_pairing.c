@@ -569,7 +569,7 @@ START_TEST(a_silent_host_is_remembered)
 	for (int attempt = 0; attempt < 2; attempt++) {
 		prepare(&claim, rig_address("TEST_PEER_ADDRESS"), here);
 		start(&claim);
-		await(rig_pinned_memory() > 0 || rig_device_is("siw"));
+		await(rig_pinned_memory() > 0);
 		rig_pause(700 * MILLISECOND);
 		ck_assert(!claim.end.done);
 		ck_assert_int_eq(expire(&claim), REASON_PEER_SILENT);

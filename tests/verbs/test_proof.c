@@ -98,16 +98,16 @@ START_TEST(another_version_is_named)
 	ck_assert_int_eq(proof_check_reply(&reader, messages.reply), REASON_PEER_VERSION);
 }
 
-START_TEST(a_wish_holds_only_as_it_was_written)
+START_TEST(a_preference_holds_only_as_it_was_written)
 {
-	uint8_t refusal[WISH_BYTES];
-	struct class_wish wish;
+	uint8_t refusal[PREFERENCE_BYTES];
+	struct class_preference preference;
 
-	proof_write_wish(&sample, (struct class_wish){CLASS_OF_RULE, 104}, refusal);
-	ck_assert(proof_check_wish(&sample, refusal, &wish));
-	ck_assert(wish.source == CLASS_OF_RULE && wish.value == 104);
+	proof_write_preference(&sample, (struct class_preference){CLASS_OF_RULE, 104}, refusal);
+	ck_assert(proof_check_preference(&sample, refusal, &preference));
+	ck_assert(preference.source == CLASS_OF_RULE && preference.value == 104);
 	refusal[_i] ^= 1;
-	ck_assert(!proof_check_wish(&sample, refusal, &wish));
+	ck_assert(!proof_check_preference(&sample, refusal, &preference));
 }
 
 START_TEST(mapping_counts_round_down)
@@ -128,7 +128,7 @@ Suite *test_suite(void)
 	tcase_add_loop_test(all, only_the_same_key_is_accepted, 0, 2);
 	tcase_add_test(all, a_proof_cannot_be_reflected);
 	tcase_add_test(all, another_version_is_named);
-	tcase_add_loop_test(all, a_wish_holds_only_as_it_was_written, 0, WISH_BYTES);
+	tcase_add_loop_test(all, a_preference_holds_only_as_it_was_written, 0, PREFERENCE_BYTES);
 	tcase_add_test(all, mapping_counts_round_down);
 	suite_add_tcase(suite, all);
 	return suite;

@@ -18,31 +18,31 @@ static void post_signal(struct verbs_lane *lane, enum wire_signal signal, uint8_
 	verbs_post_control(lane, wire_encode_signal(signal, argument), NULL, 0, 0, false);
 }
 
-static void run_errand(struct verbs_lane *lane, enum errand errand)
+static void post_pending(struct verbs_lane *lane, enum pending what)
 {
-	switch (errand) {
-	case ERRAND_GREET:
+	switch (what) {
+	case PENDING_GREET:
 		verbs_post_control(lane, wire_encode_signal(WIRE_SIGNAL_GREETING, 0),
 				   lane->out.greeting, WIRE_GREETING_BYTES,
 				   verbs_peer_table_offset(lane) +
 					   offsetof(struct wire_mailbox, greeting),
 				   false);
 		break;
-	case ERRAND_ASK_TO_GROW:
+	case PENDING_ASK_TO_GROW:
 		post_signal(lane, WIRE_SIGNAL_GROW,
 			    (uint8_t)__builtin_ctz(lane->out.ring.capacity));
 		break;
-	case ERRAND_SAY_CRAMPED:
+	case PENDING_SAY_CRAMPED:
 		post_signal(lane, WIRE_SIGNAL_CRAMPED, 0);
 		break;
-	case ERRAND_PROBE:
+	case PENDING_PROBE:
 		verbs_post_probe(lane);
 		break;
-	case ERRAND_REPORT:
+	case PENDING_REPORT:
 		verbs_post_consumed(lane, true);
 		lane->out.last_note_request = lane->queue.requests;
 		break;
-	case ERRAND_CONFIRM:
+	case PENDING_CONFIRM:
 		verbs_post_probe(lane);
 		lane->out.last_note_request = lane->out.confirming_request = lane->queue.requests;
 		break;
@@ -51,11 +51,11 @@ static void run_errand(struct verbs_lane *lane, enum errand errand)
 
 static void post_what_is_due(struct verbs_lane *lane)
 {
-	while (unlikely(lane->errands) && verbs_can_post(lane)) {
-		enum errand errand = lane->errands & -lane->errands;
+	while (unlikely(lane->pending) && verbs_can_post(lane)) {
+		enum pending what = lane->pending & -lane->pending;
 
-		lane->errands &= ~(uint32_t)errand;
-		run_errand(lane, errand);
+		lane->pending &= ~(uint32_t)what;
+		post_pending(lane, what);
 	}
 	verbs_post_grants(lane);
 	verbs_post_notes(lane);
@@ -164,18 +164,18 @@ static void get_sent(struct lane *base, uint64_t *sent, uint64_t *released)
 		*released = reported;
 }
 
-void verbs_run_errand(struct verbs_lane *lane, enum errand errand)
+void verbs_post_soon(struct verbs_lane *lane, enum pending what)
 {
 	lock_acquire(&lane->lock);
-	lane->errands |= errand;
-	lane->out.awaits_delivery |= errand == ERRAND_REPORT;
+	lane->pending |= what;
+	lane->out.awaits_delivery |= what == PENDING_REPORT;
 	verbs_settle(lane);
 	lock_release(&lane->lock);
 }
 
 static void report(struct lane *base)
 {
-	verbs_run_errand(verbs_lane_of(base), ERRAND_REPORT);
+	verbs_post_soon(verbs_lane_of(base), PENDING_REPORT);
 }
 
 static void renew(struct lane *base)
@@ -222,7 +222,7 @@ static void probe(struct job *job)
 	struct verbs_lane *lane = container_of(job, struct verbs_lane, probe);
 	uint64_t interval = lane->probe_interval;
 
-	verbs_run_errand(lane, ERRAND_PROBE);
+	verbs_post_soon(lane, PENDING_PROBE);
 	if (interval && !(verbs_news(lane) & LANE_BROKEN))
 		service_post_at(job, clock_after(interval));
 }
@@ -256,7 +256,7 @@ void verbs_lane_greet(struct lane *base, const uint8_t greeting[WIRE_GREETING_BY
 	struct verbs_lane *lane = verbs_lane_of(base);
 
 	memcpy(lane->out.greeting, greeting, WIRE_GREETING_BYTES);
-	verbs_run_errand(lane, ERRAND_GREET);
+	verbs_post_soon(lane, PENDING_GREET);
 }
 
 bool verbs_lane_greeting(struct lane *base, uint8_t greeting[WIRE_GREETING_BYTES])
@@ -380,7 +380,7 @@ void verbs_start(struct verbs_lane *lane, const struct wire_hello *peer)
 	lane->out.limit = peer->credits;
 	/* Another implementation may keep no receive spare, and iWARP does not wait for one. */
 	if (lane->iwarp && !peer->ours)
-		lane->out.spared = (uint16_t)size_min(peer->credits / 4, SPARE_RECEIVES);
+		lane->out.withheld = (uint16_t)size_min(peer->credits / 4, SPARE_RECEIVES);
 	if (lane->settings.recoverable)
 		match_rings(lane);
 	verbs_take_target(lane, lane->peer.first);

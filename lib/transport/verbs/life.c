@@ -254,7 +254,7 @@ void verbs_lane_event(struct verbs_id *id, const struct rdma_cm_event *event)
 		break;
 	case RDMA_CM_EVENT_ADDR_CHANGE:
 		/* A bond has changed its port. Some devices carry the queue pair over. */
-		verbs_run_errand(lane, ERRAND_PROBE);
+		verbs_post_soon(lane, PENDING_PROBE);
 		break;
 	default:
 		break;
@@ -285,7 +285,7 @@ static void grow_send_ring(struct verbs_lane *lane)
 		verbs_add_news(lane, LANE_CRAMPED);
 	} else {
 		ring_grow(&out->ring, lane->grown_send.area, out->released + out->ring.capacity);
-		lane->errands |= ERRAND_ASK_TO_GROW;
+		lane->pending |= PENDING_ASK_TO_GROW;
 	}
 	verbs_settle(lane);
 	lock_release(&lane->lock);
@@ -303,7 +303,7 @@ static void grow_recv_ring(struct verbs_lane *lane, uint32_t asked)
 	lock_acquire(&lane->lock);
 	if (error) {
 		verbs_add_news(lane, LANE_CRAMPED);
-		lane->errands |= ERRAND_SAY_CRAMPED;
+		lane->pending |= PENDING_SAY_CRAMPED;
 	} else {
 		ring_grow(&lane->in.ring, lane->grown_recv.area, lane->in.granted);
 		atomic_store(&lane->in.attend_at, 0);
@@ -349,6 +349,11 @@ void verbs_lane_destroy(struct lane *base)
 	lock_release(&lane->lock);
 
 	lane->is_destroyed = true;
+	/* A connect that still waits for its thread is of no use now. */
+	if (lane->qp && lane->aside.link.list) {
+		list_remove(&lane->aside.link);
+		lane->aside.call = NULL;
+	}
 	release_resources(lane, is_unanswered);
 	if (lane->aside.call)
 		return;

@@ -105,7 +105,7 @@ static void look(struct job *job)
 		watch->rests = true;
 	} else {
 		if (is_answered) {
-			lane->errands |= ERRAND_PROBE;
+			lane->pending |= PENDING_PROBE;
 			verbs_settle(lane);
 			watch->probed = lane->queue.requests;
 		}

@@ -21,7 +21,7 @@
 
 static uint16_t credits_left(const struct outbound *out)
 {
-	return (uint16_t)(out->limit - out->spared - out->messages);
+	return (uint16_t)(out->limit - out->withheld - out->messages);
 }
 
 static uint64_t buffer_room(const struct outbound *out)
@@ -228,7 +228,7 @@ static void take_completed_notes(struct verbs_lane *lane)
 
 	if (lane->iwarp && lane->settings.recoverable &&
 	    out->confirming_request != out->last_note_request) {
-		lane->errands |= ERRAND_CONFIRM;
+		lane->pending |= PENDING_CONFIRM;
 		return;
 	}
 	out->awaits_delivery = false;
@@ -244,7 +244,7 @@ void verbs_take_send_completion(struct verbs_lane *lane)
 	if (!lane->settings.recoverable)
 		out->released = queue->done.stream;
 	if (out->awaits_delivery && out->notes_posted == out->notes_told &&
-	    !(lane->errands & (ERRAND_REPORT | ERRAND_CONFIRM)) &&
+	    !(lane->pending & (PENDING_REPORT | PENDING_CONFIRM)) &&
 	    queue->done.requests >= out->last_note_request)
 		take_completed_notes(lane);
 	if (lane->iomap.in_place_request && queue->done.requests >= lane->iomap.in_place_request) {

@@ -65,7 +65,7 @@ struct outbound {
 	size_t window;		  /* the most room that there has been */
 	size_t refused;		  /* what the last send left over */
 	uint16_t messages, limit; /* the peer's credit */
-	uint16_t spared;	  /* credits that are never used */
+	uint16_t withheld;	  /* credits that are never used */
 	bool lacked;		  /* the owner waits for room */
 
 	struct target targets[SLOT_COUNT];
@@ -131,13 +131,13 @@ struct watch {
 };
 
 /* Things to say to the peer as soon as the send queue has room. */
-enum errand {
-	ERRAND_GREET = 1,
-	ERRAND_ASK_TO_GROW = 2,
-	ERRAND_SAY_CRAMPED = 4,
-	ERRAND_PROBE = 8,
-	ERRAND_REPORT = 16,
-	ERRAND_CONFIRM = 32,
+enum pending {
+	PENDING_GREET = 1,
+	PENDING_ASK_TO_GROW = 2,
+	PENDING_SAY_CRAMPED = 4,
+	PENDING_PROBE = 8,
+	PENDING_REPORT = 16,
+	PENDING_CONFIRM = 32,
 };
 
 /* While `call` is set, the lane keeps its id and queue pair. */
@@ -158,7 +158,7 @@ struct verbs_lane {
 	/* Written under the lock with release, after what it vouches for; read with acquire. */
 	_Atomic uint32_t news;
 	uint32_t events; /* bits of enum lane_event that verbs_settle() is to raise */
-	uint32_t errands;
+	uint32_t pending;
 	const char *failure; /* why it is failing, for the log */
 
 	struct verbs_settings settings;
@@ -264,7 +264,7 @@ void verbs_lay_out(struct verbs_lane *lane);
 void verbs_describe(const struct verbs_lane *lane, struct wire_hello *hello);
 void verbs_start(struct verbs_lane *lane, const struct wire_hello *peer);
 void verbs_complete(struct device_share *share, const struct ibv_wc *completions, int count);
-void verbs_run_errand(struct verbs_lane *lane, enum errand errand);
+void verbs_post_soon(struct verbs_lane *lane, enum pending what);
 
 /* Everything from here on needs the lock, but for the lane's operations. */
 
