@@ -63,3 +63,24 @@
 #define UNPAID_BY_CHANCE 2
 #define FIRST_PAUSE (10 * MILLISECOND)
 #define PAUSE_DOUBLINGS 7
+
+/* The rest weigh the history of earlier connections between two places. */
+
+/* Processor time at both ends together, against TCP's. Only their ratios matter. */
+#define GAIN_OF_CALL (10 * MICROSECOND)
+#define BYTES_FOR_A_NANOSECOND 4
+#define COST_OF_LEASE (180 * MICROSECOND)
+#define COST_OF_PAIRING (600 * MICROSECOND)
+/* A first request and its answer are on TCP in any case. */
+#define CALLS_BEFORE_LEASE 2
+
+/* One long connection among short ones must not outweigh them. */
+#define GREATEST_GAIN (4 * COST_OF_LEASE)
+#define HISTORY_WEIGHT 8
+#define STREAK_TO_TRUST 4
+#define STREAK_BREAK (2 * SECOND)
+
+/* After waste, both ends try in the same windows of the wall clock, which get rarer. */
+#define RETRY_WINDOW (20 * MILLISECOND)
+#define WASTES_FOR_A_DOUBLING 2
+#define MOST_WASTES (7 * WASTES_FOR_A_DOUBLING)

@@ -7,7 +7,7 @@
 #include <sys/ioctl.h>
 
 #include "base/clock.h"
-#include "peer/witness.h"
+#include "peer/syn_secret.h"
 
 /* Any user may enlarge a send buffer to take this much, with the kernel's default limits. */
 #define ANY_LEG_TAKES ((size_t)256 * 1024)
@@ -102,7 +102,8 @@ uint32_t leg_poll(const struct leg *leg, uint32_t events)
 {
 	uint32_t found = sys_poll_now(leg->fd, events);
 
-	if (found & POLLERR && leg->witness && witness_had_only_stamps(leg->witness, leg->fd))
+	if (found & POLLERR && leg->syn_secret &&
+	    syn_secret_had_only_stamps(leg->syn_secret, leg->fd))
 		found &= ~(uint32_t)POLLERR;
 	return found;
 }

@@ -39,10 +39,10 @@ struct leg {
 	bool has_stray_watch;
 	int error; /* one of our making, which the program is to get once */
 	struct leg_options options;
-	struct witness *witness; /* may be NULL */
+	struct syn_secret *syn_secret; /* may be NULL */
 };
 
-/* What poll() reports now, but for an error that is only a stamp of the witness's. */
+/* What poll() reports now, but for an error that is only a stamp of ours. */
 uint32_t leg_poll(const struct leg *leg, uint32_t events);
 
 /* The program's bytes. These two count them. */

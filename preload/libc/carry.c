@@ -5,7 +5,7 @@
 
 #include "libc/options.h"
 #include "libc/release.h"
-#include "libc/witnessing.h"
+#include "libc/stamps.h"
 #include "rsocket/datagram/datagram.h"
 #include "stream/lookup.h"
 #include "wait/blocking.h"
@@ -110,7 +110,7 @@ bool carry_begin(int fd, struct carry *carry)
 		result = blocking_call(fd, move, carry);
 	if (carry->blind) {
 		on_abandon(&carry->abandon, abandon_blind_call, carry);
-		return carry->direction == SENDING && send_with_witness(fd, carry);
+		return carry->direction == SENDING && send_with_stamp(fd, carry);
 	}
 	/* Closed by another thread since the wrapper looked; the kernel knows what it is now. */
 	if (result == NOT_CARRIED || (result == -EBADF && descriptor_has_gone(fd)))

@@ -19,5 +19,5 @@ wrapper_sources += files(
   'startup.c',
   'syscall.c',
   'waiting.c',
-  'witnessing.c',
+  'stamps.c',
 )

@@ -12,7 +12,7 @@
 #include "lease/leg.h"
 #include "libc/carry.h"
 #include "libc/options.h"
-#include "libc/witnessing.h"
+#include "libc/stamps.h"
 #include "stream/lookup.h"
 #include "transport/shm/shm_lane.h"
 
@@ -174,7 +174,7 @@ APART static int setsockopt_ours(int fd, int level, int name, const void *value,
 
 	if (direct_is_rsocket(fd))
 		return rsetsockopt(fd, level, name, value, length);
-	witness_note_option(fd, level, name);
+	stamps_note_option(fd, level, name);
 	clear_mark(fd, OPTION(level, name));
 	enum tcp_only_option option = why_it_needs_tcp(OPTION(level, name), value, length);
 	/* These decide when the very next read returns. */

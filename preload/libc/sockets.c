@@ -7,8 +7,8 @@
 #include "direct/direct.h"
 #include "libc/binding.h"
 #include "libc/exit.h"
-#include "libc/witnessing.h"
-#include "peer/witness.h"
+#include "libc/stamps.h"
+#include "peer/syn_secret.h"
 #include "stream/lookup.h"
 
 #define TYPE_MASK (~(SOCK_NONBLOCK | SOCK_CLOEXEC))
@@ -109,7 +109,7 @@ APART static int connect_ours(int fd, const struct sockaddr *to, socklen_t lengt
 	if (length >= sizeof(to->sa_family) && io_can_access(to, sizeof(to->sa_family), false) &&
 	    to->sa_family == AF_UNSPEC)
 		return dissolve(fd, to, length);
-	result = connect_with_witness(fd, to, length);
+	result = connect_with_stamp(fd, to, length);
 	int error = errno;
 	if ((!result || error == EINPROGRESS || error == EINTR) &&
 	    address_from_socket(&peer, to, length))
@@ -144,7 +144,7 @@ WRAPPER int listen(int fd, int backlog)
 	/* A listener never has a lane, so no fork need concern itself with it. */
 	if (!result && note_listener(fd) && !direct_listen(fd, backlog)) {
 		pin_descriptor(fd, REASON_NO_RULE);
-		witness_listen(fd);
+		syn_secret_listen(fd);
 	}
 	return result;
 }
@@ -156,7 +156,7 @@ static void follow_accepted(struct stream *listener, int listener_fd, int fd)
 	if (!address_of_local_end(&local, fd) || !address_of_peer(&peer, fd))
 		return;
 	if (!listener)
-		witness_listen(listener_fd);
+		syn_secret_listen(listener_fd);
 	struct endpoint *endpoint = follow(fd);
 	if (!endpoint)
 		return;

@@ -1,7 +1,7 @@
 /*
  * Meeting in the shared directory, for two ends whose network namespaces or addresses differ. The
- * offer is a socket there, named after a part of the connection's secret (witness.h). Strangers can
- * take, call and even rename such sockets, and honest connections share a name now and then, so
+ * offer is a socket there, named after a part of the connection's secret (syn_secret.h). Strangers
+ * can take, call and even rename such sockets, and honest connections share a name now and then, so
  * each end proves the whole secret (local_proof.h). With the proof goes the handle of its doorbell.
  */
 #include <string.h>
@@ -11,7 +11,7 @@
 #include "base/private_table.h"
 #include "core/directory.h"
 #include "peer/shm_pairing.h"
-#include "peer/witness.h"
+#include "peer/syn_secret.h"
 #include "transport/shm/bell_line.h"
 #include "transport/shm/foreign.h"
 #include "transport/shm/meeting.h"
@@ -61,7 +61,7 @@ static int read_secret(void *argument)
 	struct attempt *attempt = pairing->state;
 	struct local_secret *secret = &attempt->proof.secret;
 	const struct route *route = pairing->route;
-	int error = witness_tell(pairing->witness, pairing->leg, pairing->offers, secret);
+	int error = syn_secret_tell(pairing->syn_secret, pairing->leg, pairing->offers, secret);
 
 	if (error == -EAGAIN) {
 		/* To a server, such a client looks like one without the preload. */
@@ -88,7 +88,7 @@ static int learn_secret(struct pairing *pairing)
 {
 	struct attempt *attempt = pairing->state;
 
-	if (pairing->witness->guesses >= GUESS_LIMIT)
+	if (pairing->syn_secret->guesses >= GUESS_LIMIT)
 		return give_up(pairing, REASON_WRONG_PROOF);
 	return attempt->has_secret ? 0 : in_programs_table(read_secret, pairing);
 }
@@ -302,7 +302,7 @@ static int check_claim(struct pairing *pairing)
 		return wait_for_caller(pairing);
 	if (error)
 		return error;
-	pairing->witness->guesses++;
+	pairing->syn_secret->guesses++;
 	enum reason objection = local_proof_finish(proof, &reply);
 	if (objection)
 		return turn_away(pairing, objection);
@@ -324,7 +324,7 @@ static int answer_hello(struct pairing *pairing)
 	enum reason objection = local_proof_answer(&attempt->proof, &hello, &reply);
 	if (objection)
 		return turn_away(pairing, objection);
-	pairing->witness->guesses++;
+	pairing->syn_secret->guesses++;
 	return send_with_handle(pairing, &reply, sizeof(reply));
 }
 
@@ -362,7 +362,7 @@ static void equip(struct pairing *pairing, struct lane *lane)
 	struct attempt *attempt = pairing->state;
 	struct bell *bell = shm_lane_bell(lane);
 
-	pairing->witness->guesses--;
+	pairing->syn_secret->guesses--;
 	bell->line = bell_line_share(attempt->line, bell->peer.name);
 	attempt->line = NULL;
 }
@@ -392,7 +392,7 @@ static const struct shm_way way = {
 static void step(struct pairing *pairing)
 {
 	if (!pairing->state && pairing->offers)
-		witness_ask(pairing->witness, false);
+		syn_secret_ask(pairing->syn_secret, false);
 	shm_pairing_step(pairing, &way);
 }
 
@@ -400,7 +400,7 @@ static void step(struct pairing *pairing)
 static void release(struct pairing *pairing, enum reason outcome)
 {
 	if (pairing->offers && outcome == REASON_WRONG_PROOF)
-		witness_ask(pairing->witness, true);
+		syn_secret_ask(pairing->syn_secret, true);
 	shm_pairing_release(pairing, outcome);
 }
 

@@ -1,7 +1,7 @@
-preload_sources += files('habit.c', 'pairing.c', 'partner.c', 'peer.c', 'spare.c')
+preload_sources += files('history.c', 'pairing.c', 'partner.c', 'peer.c', 'spare.c')
 
 preload_sources += files('in_directory.c', 'in_namespace.c', 'local_proof.c', 'packet.c',
-  'shm_pairing.c', 'witness.c')
+  'shm_pairing.c', 'syn_secret.c')
 
 preload_sources += files('verbs.c', 'verbs_claim.c', 'verbs_hosts.c',
   'verbs_offer.c',

@@ -11,7 +11,7 @@
 #include "base/thread.h"
 #include "core/directory.h"
 #include "core/sandbox/sandbox.h"
-#include "peer/witness.h"
+#include "peer/syn_secret.h"
 #include "transport/budget.h"
 #include "transport/shm/doorbell.h"
 #include "transport/shm/meeting.h"
@@ -217,7 +217,7 @@ static void take_way(struct pairing *pairing, enum peer_way way)
 
 bool pairing_has_directory(const struct pairing *pairing)
 {
-	return pairing->witness && directory_is_in_use() &&
+	return pairing->syn_secret && directory_is_in_use() &&
 	       sandbox_allows(NEED_SHM | NEED_DIRECTORY);
 }
 
@@ -235,7 +235,7 @@ static enum peer_link link_of(const struct pairing *pairing)
 	if (!sandbox_allows(NEED_DIRECTORY) || pairing->device)
 		return LINK_UNKNOWN;
 	return peer_link(pairing_peer(pairing),
-			 witness_destination(pairing->witness, &pairing->peer));
+			 syn_secret_destination(pairing->syn_secret, &pairing->peer));
 }
 
 static bool may_be_in_container(const struct pairing *pairing)
@@ -369,7 +369,7 @@ static bool kernel_is_too_old(void)
 static enum reason choose_way(struct pairing *pairing)
 {
 	bool may_share = pairing->route->via != VIA_VERBS;
-	bool has_directory = pairing->witness && directory_is_in_use();
+	bool has_directory = pairing->syn_secret && directory_is_in_use();
 	enum reason obstacle = obstacle_to_fabric(pairing);
 
 	take_way(pairing, WAY_FABRIC);

@@ -14,7 +14,7 @@
 
 struct pairing_method;
 struct socket_owner;
-struct witness;
+struct syn_secret;
 
 /* One attempt. The owner zeroes it, fills in the first group, and keeps it until `done`. */
 struct pairing {
@@ -22,7 +22,8 @@ struct pairing {
 	bool had_lane; /* the connection has lost one, so its peer will be trying too */
 	struct address local, peer; /* of the TCP connection */
 	_Atomic int leg;	    /* the TCP socket; -1 from just before the program closes it */
-	struct witness *witness;    /* the connection's; without one, the directory is not tried */
+	struct syn_secret
+		*syn_secret; /* the connection's; without one, the directory is not tried */
 	const struct route *route;
 	lane_notify_fn *notify;
 	void *owner;

@@ -1,11 +1,11 @@
 /*
- * Keeping spare lanes. A lane that is kept for the first time spends one
- * epoch on introductions, which our thread sees to:
+ * Keeping spare lanes. A lane that is kept for the first time spends one epoch on introductions,
+ * which our thread sees to:
  *
  *	both	tell HELLO
  *	worker	sends its token
- *	client	sends its own, and a number for the lane: 0, if it has no control lane for that
- *worker yet both	tell RENEW, unless the lane is now the control lane
+ *	client	sends its own, and a number for the lane: 0 makes it their control lane
+ *	both	tell RENEW, unless the lane is now the control lane
  */
 #include "peer/partner.h"
 
@@ -426,7 +426,7 @@ static struct partner *partner_with_id(uint64_t id)
 	return NULL;
 }
 
-void spare_park(struct spare *spare, struct lane *lane, const struct pairing *pairing)
+void spare_keep(struct spare *spare, struct lane *lane, const struct pairing *pairing)
 {
 	if (!spare && !(spare = make_spare(lane, pairing))) {
 		lane->ops->destroy(lane);

@@ -1,16 +1,15 @@
 #include "peer/peer.h"
 
 #include <linux/ethtool.h>
-#include <linux/rtnetlink.h>
 #include <linux/sockios.h>
 #include <net/if.h>
 #include <string.h>
 
 #include "base/clock.h"
 #include "base/private_table.h"
+#include "rsocket/common/name.h"
 
 #define PEER_COUNT 64
-#define ROUTE_BYTES 512
 #define MEMORY (30 * SECOND)
 /* One silence may be a lost packet. */
 #define TELLING_SILENCES 2
@@ -98,36 +97,6 @@ bool peer_has_other_version(const struct peer *peer)
 	return peer->has_other_version;
 }
 
-/* The index of the interface by which the kernel would send there, or 0. */
-static int ask_for_route(int fd, const struct address *to)
-{
-	bool is_v4 = address_is_v4(to);
-	unsigned host_bytes = is_v4 ? sizeof(struct in_addr) : sizeof(to->host);
-	struct {
-		struct nlmsghdr header;
-		struct rtmsg route;
-		struct rtattr attribute;
-		char rest[ROUTE_BYTES];
-	} message = {
-		.header = {.nlmsg_len = NLMSG_LENGTH(sizeof(struct rtmsg)) + RTA_LENGTH(host_bytes),
-			   .nlmsg_type = RTM_GETROUTE,
-			   .nlmsg_flags = NLM_F_REQUEST},
-		.route = {.rtm_family = is_v4 ? AF_INET : AF_INET6, .rtm_dst_len = host_bytes * 8},
-		.attribute = {RTA_LENGTH(host_bytes), RTA_DST},
-	};
-
-	memcpy(message.rest, to->host.s6_addr + sizeof(to->host) - host_bytes, host_bytes);
-	sys_send(fd, &message, message.header.nlmsg_len, 0);
-	long left = sys_recv(fd, &message, sizeof(message), MSG_DONTWAIT) -
-		    (long)NLMSG_LENGTH(sizeof(struct rtmsg));
-	for (struct rtattr *each = RTM_RTA(&message.route);
-	     message.header.nlmsg_type == RTM_NEWROUTE && RTA_OK(each, left);
-	     each = RTA_NEXT(each, left))
-		if (each->rta_type == RTA_OIF)
-			return *(int *)RTA_DATA(each);
-	return 0;
-}
-
 static enum peer_link kind_of_interface(int fd, int index)
 {
 	static const char *const drivers[] = {"veth",	"bridge",  "netkit",
@@ -148,11 +117,12 @@ static enum peer_link kind_of_interface(int fd, int index)
 
 static int find_link(void *destination)
 {
-	int fd = sys_socket(AF_NETLINK, SOCK_RAW, NETLINK_ROUTE);
+	int fd = sys_socket(AF_UNIX, SOCK_DGRAM, 0);
 
 	if (fd < 0)
 		return LINK_UNKNOWN;
-	enum peer_link link = kind_of_interface(fd, ask_for_route(fd, destination));
+	enum peer_link link =
+		kind_of_interface(fd, (int)address_interface(&(struct address){0}, destination));
 	sys_close(fd);
 	return (int)link;
 }

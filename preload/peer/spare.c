@@ -1,6 +1,7 @@
 /* Handing spare lanes out: proposing, claiming and collecting. */
 #include "base/clock.h"
 #include "peer/partner.h"
+#include "peer/verbs.h"
 
 #define AWAITED_COUNT 1024
 /* Tickets stay below the mark of a spoilt spare. */
@@ -41,7 +42,8 @@ static bool is_proved(const struct spare_key *key, const struct ends *ends)
 	struct socket_owner owner;
 
 	if (key->way == WAY_FABRIC)
-		return socket_traffic_class(ends->leg) == key->traffic_class;
+		return socket_traffic_class(ends->leg) == key->traffic_class &&
+		       !verbs_check_encryption(ends->leg, ends->route);
 	return partners_find_owner(ends, &owner) == 0 && owner.user == key->user;
 }
 

@@ -3,11 +3,10 @@
  * later connection between the same two processes takes it, with no pairing and no thread switch.
  *
  * A client cannot know which of a server's workers will accept, nor a worker which process has
- * connected. So two such processes, partners, keep one lane as a control lane for messages of eight
- *bytes:
+ * connected. So two such processes, partners, keep one control lane for messages of eight bytes:
  *
- *	client	proposes its new connection, by port, on the control lane of each worker that it
- *knows worker	finds the proposal for what it has accepted, and claims a spare on that control lane
+ *	client	proposes its new connection, by port, to each worker that it knows
+ *	worker	finds the proposal for what it has accepted, and claims a spare
  *	client	collects the claim at one of its next calls
  *
  * Nobody is woken for a message. On one host, each end then checks that its partner's user owns the
@@ -34,7 +33,7 @@ struct ends {
  * Service thread only. Takes a lane on which CLOSED was told or heard, and no lease is left.
  * `spare` is what the lane was taken as, or NULL if `pairing` made it.
  */
-void spare_park(struct spare *spare, struct lane *lane, const struct pairing *pairing);
+void spare_keep(struct spare *spare, struct lane *lane, const struct pairing *pairing);
 
 /* Service thread only: the lane that was taken as `spare` has been destroyed. NULL does nothing. */
 void spare_discard(struct spare *spare);

@@ -9,9 +9,9 @@
 
 #include "core/policy.h"
 #include "lease/lease.h"
-#include "peer/habit.h"
+#include "peer/history.h"
 #include "peer/spare.h"
-#include "peer/witness.h"
+#include "peer/syn_secret.h"
 #include "stream/search.h"
 #include "stream/stream.h"
 
@@ -55,8 +55,8 @@ struct reuse {
 	_Atomic bool is_searching; /* relaxed would do: it only spares the locks */
 	bool pays;
 	unsigned receives;
-	uint32_t ticket; /* of a client's open proposal, or 0 */
-	habit_key habit; /* 0 if it has none */
+	uint32_t ticket;     /* of a client's open proposal, or 0 */
+	history_key history; /* 0 if it has none */
 	struct address local, peer;
 };
 
@@ -108,7 +108,7 @@ struct stream {
 	_Atomic enum hint_wish hint_wish;
 
 	struct leg leg;
-	struct witness witness; /* has its own lock */
+	struct syn_secret syn_secret; /* has its own lock */
 	bool leg_is_ours; /* the leg is a descriptor of ours: the program has closed its own */
 	bool is_draining; /* closed, with a lease that exit has to wait for */
 	uint64_t inode;	  /* of the socket; 0 until something needs it */

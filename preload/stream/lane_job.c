@@ -141,7 +141,7 @@ static bool can_become_spare(const struct lane_job *self)
 	if (self->spare)
 		return news;
 	return spare_can_come_of(&self->pairing) &&
-	       habit_pays_for_leases(self->stream->reuse.habit);
+	       history_pays_for_leases(self->stream->reuse.history);
 }
 
 static void ignore_stray_event(struct job *job)
@@ -162,7 +162,7 @@ static void end(struct lane_job *self, enum reason reason)
 		self->lane = NULL;
 		stream_unlock(stream);
 		if (is_kept) {
-			spare_park(self->spare, lane, &self->pairing);
+			spare_keep(self->spare, lane, &self->pairing);
 		} else {
 			lane->ops->destroy(lane);
 			spare_discard(self->spare);
@@ -583,7 +583,7 @@ static void begin(struct stream *stream)
 	struct pairing pairing = {.offers = stream->leg.connected_here,
 				  .had_lane = stream->schedule.had_lane,
 				  .leg = stream->leg.fd,
-				  .witness = &stream->witness,
+				  .syn_secret = &stream->syn_secret,
 				  .route = stream->route,
 				  .notify = notify,
 				  .done = pairing_done};

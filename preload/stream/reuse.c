@@ -1,6 +1,6 @@
 /*
- * Giving a young connection a spare lane (peer/spare.h), and teaching its habit when it closes. The
- * search runs at the end of the first few calls on TCP, in the program's own thread.
+ * Giving a young connection a spare lane (peer/spare.h), and teaching its history when it closes.
+ * The search runs at the end of the first few calls on TCP, in the program's own thread.
  */
 #include "base/fork.h"
 #include "base/guard.h"
@@ -33,15 +33,15 @@ void reuse_begin(struct stream *stream, const struct address *local, const struc
 		return;
 	reuse->peer = *peer;
 	reuse->local = local ? *local : (struct address){0};
-	reuse->habit = is_client ? habit_of(peer, NULL, true) : habit_of(local, peer, false);
-	reuse->pays = habit_pays_for_leases(reuse->habit);
+	reuse->history = is_client ? history_of(peer, NULL, true) : history_of(local, peer, false);
+	reuse->pays = history_pays_for_leases(reuse->history);
 	if (is_client && reuse->pays && may_touch_spares() &&
 	    address_of_local_end(&reuse->local, stream->leg.fd)) {
 		const struct ends ends = ends_of(stream);
 
 		reuse->ticket = spare_propose(&ends);
 	}
-	/* A worker follows its clients, which know their own habits better. */
+	/* A worker follows its clients, which know their own histories better. */
 	reuse->is_searching = is_client ? reuse->ticket != 0 : spares_exist();
 	if (reuse->pays && !reuse->is_searching)
 		schedule_hurry(stream);
@@ -102,15 +102,15 @@ void reuse_note_close(struct stream *stream)
 	reuse_end_search(stream);
 	usage.calls += stream->schedule.calls;
 	usage.bytes += stream->record->tcp_sent + stream->record->tcp_received;
-	if (stream->reuse.habit)
-		habit_note_close(stream->reuse.habit, usage);
+	if (stream->reuse.history)
+		history_note_close(stream->reuse.history, usage);
 }
 
 void reuse_note_pairing(struct stream *stream, bool became_spare)
 {
-	bool has_paid = became_spare || habit_repays_pairing(stream_lane_usage(stream));
+	bool has_paid = became_spare || history_repays_pairing(stream_lane_usage(stream));
 
 	/* Waiting would not have spared an attempt on a connection that lasted. */
-	if (stream->reuse.habit && (has_paid || schedule_is_young(stream)))
-		habit_note_pairing(stream->reuse.habit, !has_paid);
+	if (stream->reuse.history && (has_paid || schedule_is_young(stream)))
+		history_note_pairing(stream->reuse.history, !has_paid);
 }

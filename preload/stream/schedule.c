@@ -164,7 +164,7 @@ void schedule_count_call(struct stream *stream, enum direction direction)
 static bool must_grow_older(const struct stream *stream)
 {
 	return stream->stage == STAGE_TCP && schedule_is_young(stream) &&
-	       !habit_allows_early_pairing(stream->reuse.habit);
+	       !history_allows_early_pairing(stream->reuse.history);
 }
 
 static bool has_only_large_calls(const struct stream *stream)

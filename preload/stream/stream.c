@@ -320,7 +320,7 @@ void stream_end_option_call(struct stream *stream, const struct option_call *cal
 
 void stream_restart_in_child(struct stream *stream, int fd)
 {
-	stream->rx_lock = stream->tx_lock = stream->witness.lock = (struct lock){0};
+	stream->rx_lock = stream->tx_lock = stream->syn_secret.lock = (struct lock){0};
 	stream->blind_sends = stream->progress_waiters = 0;
 	stream->freshness = (struct freshness){0};
 	stream->leg.fd = fd;
@@ -353,14 +353,14 @@ static bool lingers(struct endpoint *endpoint)
 	return stream->stage == STAGE_LANE || (stream_has_lane(stream) && !stream->holders.reason);
 }
 
-struct witness *stream_witness(struct stream *stream)
+struct syn_secret *stream_syn_secret(struct stream *stream)
 {
-	return &stream->witness;
+	return &stream->syn_secret;
 }
 
 static bool clear_own_errors(struct endpoint *endpoint, int fd)
 {
-	return witness_had_only_stamps(&stream_at(endpoint)->witness, fd);
+	return syn_secret_had_only_stamps(&stream_at(endpoint)->syn_secret, fd);
 }
 
 static const struct endpoint_ops stream_ops = {
@@ -383,7 +383,7 @@ struct endpoint *stream_prepare(int fd)
 	if (!stream)
 		return NULL;
 	stream->leg.fd = fd;
-	stream->leg.witness = &stream->witness;
+	stream->leg.syn_secret = &stream->syn_secret;
 	stream->record = &unlisted;
 	stream->fallback.setback = REASON_NOT_BUSY;
 	endpoint_init(&stream->endpoint, &stream_ops, false);

@@ -34,7 +34,7 @@ MUST_CHECK struct endpoint *stream_create(int fd);
 /* The same, for descriptor_replace(): no descriptor names it yet. */
 MUST_CHECK struct endpoint *stream_prepare(int fd);
 
-struct witness *stream_witness(struct stream *stream);
+struct syn_secret *stream_syn_secret(struct stream *stream);
 
 /* Whether it has not begun to connect, and nothing keeps it on TCP. */
 bool stream_is_new(struct stream *stream);

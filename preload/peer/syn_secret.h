@@ -1,5 +1,5 @@
 /*
- * A witness gathers the numbers by which the two ends of one TCP connection know each other when a
+ * A SYN secret is the numbers by which the two ends of one TCP connection know each other when a
  * NAT gives them different addresses. All are in the client's SYN, which NAT does not alter, and
  * none costs a byte on the connection. docs/protocols/local-pairing.md says why they suffice.
  *
@@ -20,7 +20,7 @@
 #include "peer/packet.h"
 
 /* Zero it with the connection. Every function is safe on any thread, inside a guard. */
-struct witness {
+struct syn_secret {
 	/* Each of these stands alone, and only spares the lock. */
 	_Atomic uint32_t stamp_tries; /* sends that may still try for a stamp */
 	_Atomic bool owns_error_queue;
@@ -35,17 +35,17 @@ struct witness {
 };
 
 /* For a socket that listens, or is about to. */
-void witness_listen(int listener);
+void syn_secret_listen(int listener);
 
 /* The program saves SYNs itself. The kernel gives each only once, so we take no more. */
-void witness_leave_syns(void);
+void syn_secret_leave_syns(void);
 
 /* Just before the program's connect(). */
-void witness_connect(struct witness *witness, int fd);
+void syn_secret_connect(struct syn_secret *syn_secret, int fd);
 
-static inline bool witness_wants_send(const struct witness *witness)
+static inline bool syn_secret_wants_send(const struct syn_secret *syn_secret)
 {
-	return atomic_load_explicit(&witness->stamp_tries, memory_order_relaxed);
+	return atomic_load_explicit(&syn_secret->stamp_tries, memory_order_relaxed);
 }
 
 struct io;
@@ -54,23 +54,23 @@ struct io;
  * Sends the start of `io` with a stamp, if this is a good moment. It does not wait. Returns the
  * bytes sent, which may be none, or an error that the kernel reports only once.
  */
-MUST_CHECK ssize_t witness_send(struct witness *witness, int fd, struct io *io, int flags);
+MUST_CHECK ssize_t syn_secret_send(struct syn_secret *syn_secret, int fd, struct io *io, int flags);
 
 /* Empties the error queue of stamps. False if all that is there is the program's. */
-bool witness_clear_errors(struct witness *witness, int fd);
+bool syn_secret_clear_errors(struct syn_secret *syn_secret, int fd);
 
 /* Does that for a socket that polls as POLLERR. False if it still does. */
-bool witness_had_only_stamps(struct witness *witness, int fd);
+bool syn_secret_had_only_stamps(struct syn_secret *syn_secret, int fd);
 
 /* The program is about to use the error queue itself. */
-void witness_stop(struct witness *witness, int fd);
+void syn_secret_stop(struct syn_secret *syn_secret, int fd);
 
 /* What this end knows. -EAGAIN until the client has sent; -ENODATA if the kernel will not tell. */
-MUST_CHECK int witness_tell(struct witness *witness, int fd, bool is_client,
-			    struct local_secret *secret);
+MUST_CHECK int syn_secret_tell(struct syn_secret *syn_secret, int fd, bool is_client,
+			       struct local_secret *secret);
 
-/* Where packets for `peer` really go, if a stamp has shown that. `witness` may be NULL. */
-struct address witness_destination(struct witness *witness, const struct address *peer);
+/* Where packets for `peer` really go, if a stamp has shown that. `syn_secret` may be NULL. */
+struct address syn_secret_destination(struct syn_secret *syn_secret, const struct address *peer);
 
 /* Asks for a stamp on one of the next sends, unless it has one and no `doubt` of it. */
-void witness_ask(struct witness *witness, bool doubt);
+void syn_secret_ask(struct syn_secret *syn_secret, bool doubt);

@@ -1,4 +1,4 @@
-#include "peer/witness.h"
+#include "peer/syn_secret.h"
 
 #include <linux/net_tstamp.h>
 #include <linux/tcp.h>
@@ -26,7 +26,7 @@
 
 static _Atomic bool program_saves_syns;
 
-void witness_leave_syns(void)
+void syn_secret_leave_syns(void)
 {
 	program_saves_syns = true;
 }
@@ -43,7 +43,7 @@ static bool read_info(int fd, struct tcp_info *info)
 }
 
 /* The program may have asked for more than we need. */
-void witness_listen(int listener)
+void syn_secret_listen(int listener)
 {
 	if (is_needed() && sys_get_int_option(listener, IPPROTO_TCP, TCP_SAVE_SYN) == 0)
 		sys_set_int_option(listener, IPPROTO_TCP, TCP_SAVE_SYN, true);
@@ -62,26 +62,26 @@ static bool take_turn(uint64_t now)
 	return true;
 }
 
-void witness_connect(struct witness *witness, int fd)
+void syn_secret_connect(struct syn_secret *syn_secret, int fd)
 {
 	struct tcp_info info;
 
 	/* Programs call connect() again to learn how the first call went. */
 	if (!is_needed() ||
-	    (witness->connected_at && read_info(fd, &info) && info.tcpi_state != STATE_CLOSED))
+	    (syn_secret->connected_at && read_info(fd, &info) && info.tcpi_state != STATE_CLOSED))
 		return;
 	bool watches = take_turn(clock_now());
 
 	own_errors_are_possible = true;
-	lock_acquire(&witness->lock);
-	witness->has_syn = witness->awaits_stamp = false;
-	witness->stamp_tries = watches && !witness->is_stopped ? TRIES_AT_FIRST : 0;
-	witness->connected_at = clock_now();
-	lock_release(&witness->lock);
+	lock_acquire(&syn_secret->lock);
+	syn_secret->has_syn = syn_secret->awaits_stamp = false;
+	syn_secret->stamp_tries = watches && !syn_secret->is_stopped ? TRIES_AT_FIRST : 0;
+	syn_secret->connected_at = clock_now();
+	lock_release(&syn_secret->lock);
 }
 
 /* With the lock. A packet is stamped again by each device, and at each retransmission. */
-static void collect_stamps(struct witness *witness, int fd)
+static void collect_stamps(struct syn_secret *syn_secret, int fd)
 {
 	uint8_t headers[PACKET_HEADER_BYTES] = {0};
 	struct iovec part = {headers, sizeof(headers)};
@@ -89,17 +89,17 @@ static void collect_stamps(struct witness *witness, int fd)
 	struct packet packet;
 	long size;
 
-	while (witness->owns_error_queue &&
+	while (syn_secret->owns_error_queue &&
 	       (size = sys_call(SYS_recvmsg, fd, &message, MSG_ERRQUEUE | MSG_DONTWAIT)) >= 0) {
-		if (!witness->awaits_stamp || !packet_parse(&packet, headers, (size_t)size))
+		if (!syn_secret->awaits_stamp || !packet_parse(&packet, headers, (size_t)size))
 			continue;
 		/* IPv4 numbers a socket's packets in turn, and IPv6 gives them all one label. */
 		if (packet.is_v4)
-			packet.label = (uint16_t)(packet.label - witness->segments_before);
-		packet.sequence -= witness->bytes_before;
-		witness->syn = packet;
-		witness->has_syn = true;
-		witness->awaits_stamp = false;
+			packet.label = (uint16_t)(packet.label - syn_secret->segments_before);
+		packet.sequence -= syn_secret->bytes_before;
+		syn_secret->syn = packet;
+		syn_secret->has_syn = true;
+		syn_secret->awaits_stamp = false;
 	}
 }
 
@@ -111,7 +111,7 @@ static bool would_send_at_once(const struct tcp_info *info)
 }
 
 /* With the lock. A longer message is cut at a full segment, which holds nothing after it back. */
-static ssize_t send_stamped(struct witness *witness, int fd, struct io *io, int flags)
+static ssize_t send_stamped(struct syn_secret *syn_secret, int fd, struct io *io, int flags)
 {
 	const uint32_t request = SOF_TIMESTAMPING_TX_SCHED;
 	union {
@@ -121,7 +121,7 @@ static ssize_t send_stamped(struct witness *witness, int fd, struct io *io, int 
 	struct iovec parts[STAMPED_PARTS];
 	struct tcp_info info;
 
-	collect_stamps(witness, fd);
+	collect_stamps(syn_secret, fd);
 	if (!read_info(fd, &info) || !would_send_at_once(&info))
 		return 0;
 	struct msghdr message = {
@@ -134,72 +134,72 @@ static ssize_t send_stamped(struct witness *witness, int fd, struct io *io, int 
 		return 0;
 	control.header = (struct cmsghdr){CMSG_LEN(sizeof(request)), SOL_SOCKET, SO_TIMESTAMPING};
 	memcpy(CMSG_DATA(&control.header), &request, sizeof(request));
-	witness->owns_error_queue = true;
+	syn_secret->owns_error_queue = true;
 	ssize_t size = sys_call(SYS_sendmsg, fd, &message, flags | MSG_DONTWAIT | MSG_NOSIGNAL);
 	if (size <= 0)
 		return size == -ECONNRESET || size == -ETIMEDOUT ? size : 0;
 
 	/* The SYN counts as one byte. */
-	witness->bytes_before = (uint32_t)info.tcpi_bytes_acked;
-	witness->segments_before = info.tcpi_segs_out;
-	witness->awaits_stamp = true;
+	syn_secret->bytes_before = (uint32_t)info.tcpi_bytes_acked;
+	syn_secret->segments_before = info.tcpi_segs_out;
+	syn_secret->awaits_stamp = true;
 	/* An acknowledgement that went first spoils the count, so then another send is stamped. */
-	if (read_info(fd, &info) && info.tcpi_segs_out == witness->segments_before + 1)
-		witness->stamp_tries = 0;
-	collect_stamps(witness, fd);
+	if (read_info(fd, &info) && info.tcpi_segs_out == syn_secret->segments_before + 1)
+		syn_secret->stamp_tries = 0;
+	collect_stamps(syn_secret, fd);
 	io_skip(io, (size_t)size);
 	return size;
 }
 
-ssize_t witness_send(struct witness *witness, int fd, struct io *io, int flags)
+ssize_t syn_secret_send(struct syn_secret *syn_secret, int fd, struct io *io, int flags)
 {
 	ssize_t size = 0;
 
 	if (!io->left || flags & ~(MSG_DONTWAIT | MSG_NOSIGNAL | MSG_MORE))
 		return 0;
-	lock_acquire(&witness->lock);
-	if (witness->stamp_tries) {
-		witness->stamp_tries--;
-		size = send_stamped(witness, fd, io, flags);
+	lock_acquire(&syn_secret->lock);
+	if (syn_secret->stamp_tries) {
+		syn_secret->stamp_tries--;
+		size = send_stamped(syn_secret, fd, io, flags);
 	}
-	lock_release(&witness->lock);
+	lock_release(&syn_secret->lock);
 	return size;
 }
 
-bool witness_clear_errors(struct witness *witness, int fd)
+bool syn_secret_clear_errors(struct syn_secret *syn_secret, int fd)
 {
-	if (!witness->owns_error_queue)
+	if (!syn_secret->owns_error_queue)
 		return false;
-	lock_acquire(&witness->lock);
-	collect_stamps(witness, fd);
-	lock_release(&witness->lock);
+	lock_acquire(&syn_secret->lock);
+	collect_stamps(syn_secret, fd);
+	lock_release(&syn_secret->lock);
 	return true;
 }
 
-bool witness_had_only_stamps(struct witness *witness, int fd)
+bool syn_secret_had_only_stamps(struct syn_secret *syn_secret, int fd)
 {
-	for (int look = 0; look < LOOKS && witness_clear_errors(witness, fd); look++)
+	for (int look = 0; look < LOOKS && syn_secret_clear_errors(syn_secret, fd); look++)
 		if (!(sys_poll_now(fd, 0) & POLLERR))
 			return true;
 	return false;
 }
 
-void witness_stop(struct witness *witness, int fd)
+void syn_secret_stop(struct syn_secret *syn_secret, int fd)
 {
-	lock_acquire(&witness->lock);
-	collect_stamps(witness, fd);
-	witness->is_stopped = true;
-	witness->owns_error_queue = false;
-	witness->stamp_tries = 0;
-	lock_release(&witness->lock);
+	lock_acquire(&syn_secret->lock);
+	collect_stamps(syn_secret, fd);
+	syn_secret->is_stopped = true;
+	syn_secret->owns_error_queue = false;
+	syn_secret->stamp_tries = 0;
+	lock_release(&syn_secret->lock);
 }
 
-void witness_ask(struct witness *witness, bool doubt)
+void syn_secret_ask(struct syn_secret *syn_secret, bool doubt)
 {
-	lock_acquire(&witness->lock);
-	if (witness->connected_at && !witness->is_stopped && (doubt || !witness->has_syn))
-		witness->stamp_tries = TRIES_WHEN_BUSY;
-	lock_release(&witness->lock);
+	lock_acquire(&syn_secret->lock);
+	if (syn_secret->connected_at && !syn_secret->is_stopped && (doubt || !syn_secret->has_syn))
+		syn_secret->stamp_tries = TRIES_WHEN_BUSY;
+	lock_release(&syn_secret->lock);
 }
 
 /* A little before the SYN's timestamp: the socket's clock ticks with ours, from a random start. */
@@ -216,53 +216,56 @@ static uint32_t clock_at(int fd, uint64_t time)
 	return ticks - (uint32_t)((after - time) / MILLISECOND) - CLOCK_SLACK;
 }
 
-static int learn_as_client(struct witness *witness, int fd)
+static int learn_as_client(struct syn_secret *syn_secret, int fd)
 {
-	if (!witness->connected_at)
+	if (!syn_secret->connected_at)
 		return -ENODATA;
-	collect_stamps(witness, fd);
-	return witness->has_syn ? 0 : -EAGAIN;
+	collect_stamps(syn_secret, fd);
+	return syn_secret->has_syn ? 0 : -EAGAIN;
 }
 
-static int learn_as_server(struct witness *witness, int fd, const struct tcp_info *info)
+static int learn_as_server(struct syn_secret *syn_secret, int fd, const struct tcp_info *info)
 {
 	uint8_t bytes[PACKET_HEADER_BYTES] = {0};
 	socklen_t size = sizeof(bytes);
 
-	if (!witness->has_syn && !program_saves_syns &&
+	if (!syn_secret->has_syn && !program_saves_syns &&
 	    sys_call(SYS_getsockopt, fd, IPPROTO_TCP, TCP_SAVED_SYN, bytes, &size) == 0)
-		witness->has_syn = packet_parse(&witness->syn, bytes, size) && witness->syn.is_syn;
-	if (!witness->has_syn)
+		syn_secret->has_syn =
+			packet_parse(&syn_secret->syn, bytes, size) && syn_secret->syn.is_syn;
+	if (!syn_secret->has_syn)
 		return -ENODATA;
 	return info->tcpi_bytes_received ? 0 : -EAGAIN;
 }
 
-int witness_tell(struct witness *witness, int fd, bool is_client, struct local_secret *secret)
+int syn_secret_tell(struct syn_secret *syn_secret, int fd, bool is_client,
+		    struct local_secret *secret)
 {
-	const struct packet *syn = &witness->syn;
+	const struct packet *syn = &syn_secret->syn;
 	struct tcp_info info;
 
 	if (!read_info(fd, &info))
 		return -ENODATA;
-	lock_acquire(&witness->lock);
-	int error = is_client ? learn_as_client(witness, fd) : learn_as_server(witness, fd, &info);
+	lock_acquire(&syn_secret->lock);
+	int error = is_client ? learn_as_client(syn_secret, fd)
+			      : learn_as_server(syn_secret, fd, &info);
 	*secret = (struct local_secret){
 		.is_v4 = syn->is_v4, .sequence = syn->sequence, .label = syn->label};
 	if (!error && info.tcpi_options & TCPI_OPT_TIMESTAMPS)
-		secret->clock = is_client ? clock_at(fd, witness->connected_at) : syn->timestamp;
-	lock_release(&witness->lock);
+		secret->clock = is_client ? clock_at(fd, syn_secret->connected_at) : syn->timestamp;
+	lock_release(&syn_secret->lock);
 	return error;
 }
 
-struct address witness_destination(struct witness *witness, const struct address *peer)
+struct address syn_secret_destination(struct syn_secret *syn_secret, const struct address *peer)
 {
 	struct address destination = *peer;
 
-	if (!witness)
+	if (!syn_secret)
 		return destination;
-	lock_acquire(&witness->lock);
-	if (witness->connected_at && witness->has_syn)
-		destination.host = witness->syn.destination;
-	lock_release(&witness->lock);
+	lock_acquire(&syn_secret->lock);
+	if (syn_secret->connected_at && syn_secret->has_syn)
+		destination.host = syn_secret->syn.destination;
+	lock_release(&syn_secret->lock);
 	return destination;
 }

@@ -1,22 +1,22 @@
-#include "libc/witnessing.h"
+#include "libc/stamps.h"
 
 #include <netinet/tcp.h>
 
 #include "core/directory.h"
 #include "core/next.h"
 #include "core/process.h"
-#include "peer/witness.h"
+#include "peer/syn_secret.h"
 #include "stream/lookup.h"
 
 #define PARTS_AT_ONCE 64
 
-static void tell_witness(void (*step)(struct witness *witness, int fd), int fd)
+static void tell_syn_secret(void (*step)(struct syn_secret *syn_secret, int fd), int fd)
 {
 	int saved_errno = errno;
 	struct endpoint *endpoint = lookup_begin(fd);
 
 	if (stream_of(endpoint))
-		step(stream_witness(stream_of(endpoint)), fd);
+		step(stream_syn_secret(stream_of(endpoint)), fd);
 	if (endpoint)
 		lookup_end(endpoint);
 	errno = saved_errno;
@@ -29,13 +29,13 @@ static bool may_share_memory(const struct address *peer)
 	return route && route->action == RULE_AUTO && route->via != VIA_VERBS;
 }
 
-int connect_with_witness(int fd, const struct sockaddr *to, socklen_t length)
+int connect_with_stamp(int fd, const struct sockaddr *to, socklen_t length)
 {
 	struct address peer;
 
 	if (directory_is_in_use() && address_from_socket(&peer, to, length) &&
 	    may_share_memory(&peer))
-		tell_witness(witness_connect, fd);
+		tell_syn_secret(syn_secret_connect, fd);
 	return NEXT(connect)(fd, to, length);
 }
 
@@ -63,14 +63,14 @@ static size_t send_rest(int fd, struct io *io, int flags)
 	return done;
 }
 
-bool send_with_witness(int fd, struct carry *carry)
+bool send_with_stamp(int fd, struct carry *carry)
 {
-	struct witness *witness = stream_witness(carry->blind);
+	struct syn_secret *syn_secret = stream_syn_secret(carry->blind);
 	const struct msghdr *message = carry->message;
 	int saved_errno = errno;
 	struct io io;
 
-	if (likely(!witness_wants_send(witness)))
+	if (likely(!syn_secret_wants_send(syn_secret)))
 		return false;
 	if (!message) {
 		carry_end(carry, 0);
@@ -80,7 +80,7 @@ bool send_with_witness(int fd, struct carry *carry)
 	if (message->msg_controllen || io_init(&io, message->msg_iov, message->msg_iovlen))
 		return false;
 	guard_enter();
-	ssize_t size = witness_send(witness, fd, &io, carry->flags);
+	ssize_t size = syn_secret_send(syn_secret, fd, &io, carry->flags);
 	guard_leave();
 	if (!size)
 		return false;
@@ -93,14 +93,15 @@ bool send_with_witness(int fd, struct carry *carry)
 
 bool error_queue_is_ours(struct endpoint *endpoint, int fd)
 {
-	return stream_of(endpoint) && witness_clear_errors(stream_witness(stream_of(endpoint)), fd);
+	return stream_of(endpoint) &&
+	       syn_secret_clear_errors(stream_syn_secret(stream_of(endpoint)), fd);
 }
 
-void witness_note_option(int fd, int level, int name)
+void stamps_note_option(int fd, int level, int name)
 {
 	if (level == SOL_SOCKET &&
 	    (name == SO_TIMESTAMPING || name == SO_TIMESTAMPING_NEW || name == SO_ZEROCOPY))
-		tell_witness(witness_stop, fd);
+		tell_syn_secret(syn_secret_stop, fd);
 	if (level == IPPROTO_TCP && name == TCP_SAVE_SYN)
-		witness_leave_syns();
+		syn_secret_leave_syns();
 }
