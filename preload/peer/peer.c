@@ -97,40 +97,35 @@ bool peer_has_other_version(const struct peer *peer)
 	return peer->has_other_version;
 }
 
-static enum peer_link kind_of_interface(int fd, int index)
+static int find_link(void *index)
 {
 	static const char *const drivers[] = {"veth",	"bridge",  "netkit",
 					      "ipvlan", "macvlan", "openvswitch"};
 	struct ethtool_drvinfo answer = {.cmd = ETHTOOL_GDRVINFO};
-	struct ifreq request = {.ifr_ifindex = index};
-
-	if (sys_call(SYS_ioctl, fd, SIOCGIFNAME, &request))
-		return LINK_UNKNOWN;
-	request.ifr_data = (void *)&answer;
-	if (sys_call(SYS_ioctl, fd, SIOCETHTOOL, &request))
-		return LINK_UNKNOWN;
-	for (size_t i = 0; i < ARRAY_SIZE(drivers); i++)
-		if (strcmp(answer.driver, drivers[i]) == 0)
-			return LINK_VIRTUAL;
-	return LINK_TO_OTHER_HOSTS;
-}
-
-static int find_link(void *destination)
-{
+	struct ifreq request = {.ifr_ifindex = *(int *)index};
 	int fd = sys_socket(AF_UNIX, SOCK_DGRAM, 0);
 
 	if (fd < 0)
 		return LINK_UNKNOWN;
-	enum peer_link link =
-		kind_of_interface(fd, (int)address_interface(&(struct address){0}, destination));
+	sys_call(SYS_ioctl, fd, SIOCGIFNAME, &request);
+	request.ifr_data = (void *)&answer;
+	sys_call(SYS_ioctl, fd, SIOCETHTOOL, &request);
 	sys_close(fd);
-	return (int)link;
+	for (size_t i = 0; i < ARRAY_SIZE(drivers); i++)
+		if (strcmp(answer.driver, drivers[i]) == 0)
+			return LINK_VIRTUAL;
+	return answer.driver[0] ? LINK_TO_OTHER_HOSTS : LINK_UNKNOWN;
 }
 
 enum peer_link peer_link(struct peer *peer, struct address destination)
 {
-	if (!peer->link_is_known)
-		peer->link = in_private_table(find_link, &destination);
+	struct address anywhere = {.host.s6_addr32[2] =
+					   address_is_v4(&destination) ? htonl(0xffff) : 0};
+
+	if (peer->link_is_known)
+		return peer->link;
+	int index = (int)address_interface(&anywhere, &destination);
+	peer->link = in_private_table(find_link, &index);
 	peer->link_is_known = true;
 	return peer->link;
 }

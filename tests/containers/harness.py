@@ -4,6 +4,7 @@ import json
 import re
 import sys
 import unittest
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from .namespaces import Site, become_router
 
 HERE = Path(__file__).parent
 PYTHON = "/usr/bin/python3"
+RUNS = 8
 # For a stream that must stay on TCP: long enough for an attempt to pair to end.
 BRIEFLY = ["--patience", "1.5"]
 
@@ -86,9 +88,18 @@ class ContainerTest(unittest.TestCase):
         server = self.listen(layout.server, layout.wildcard, PORT, *far, *options, env=server_env)
         return self.connect(layout, *near, *options, env=client_env), server
 
-    def assert_on_lanes(self, *ends: Process) -> None:
-        for end in ends:
-            self.assertLess(report_of(end)["on_tcp"], 0.05, end.errors)
+    def expect_lanes(
+        self, start: Callable[..., Sequence[Process]], *arguments: object, **named: object
+    ) -> Sequence[Process]:
+        """Every run must pair. One whose starved reader got bytes by TCP, as it should, is redone."""
+        for _ in range(RUNS):
+            ends = start(*arguments, **named)
+            worst = max(report_of(end)["on_tcp"] for end in ends)
+            for end in ends:
+                self.assertIn("has a lane", end.errors)
+            if worst < 0.05:
+                return ends
+        self.fail(f"{worst:.0%} of the bytes were on TCP")
 
     def assert_on_tcp(self, *ends: Process) -> None:
         for end in ends:

@@ -9,13 +9,14 @@ HOLD_FIRST_SENDMSG = "strace -fqq -o /dev/null -e inject=sendmsg:delay_enter=200
 
 
 class Layouts(ContainerTest):
+    def stream_by_proxy(self, layout, shape):
+        proxies = [self.start_proxy(layout)] if layout.proxy else []
+        return [*self.stream(layout, shape), *proxies]
+
     def check(self, layout, shapes):
         for shape in shapes:
             with self.subTest(shape):
-                proxy = self.start_proxy(layout) if layout.proxy else None
-                self.assert_on_lanes(*self.stream(layout, shape))
-                if proxy:
-                    self.assert_on_lanes(proxy)
+                for proxy in self.expect_lanes(self.stream_by_proxy, layout, shape)[2:]:
                     self.assertGreater(report_of(proxy)["forwarded"], BLOCKS * BLOCK_BYTES)
                     self.assertEqual(report_of(proxy)["original_port"], layout.port)
         wait_until(lambda: not any(self.site.directory.iterdir()), "an empty directory", 5)

@@ -40,7 +40,7 @@ class Twins(ContainerTest):
     def test_each_gets_its_own_lane(self):
         for shape in ("both", "upload", "request"):
             with self.subTest(shape):
-                self.assert_on_lanes(*self.run_twins(shape))
+                self.expect_lanes(self.run_twins, shape)
 
 
 class Floor(ContainerTest):
@@ -66,7 +66,7 @@ class Floor(ContainerTest):
                     self.assertIn("weak-proof", reasons_of(end))
 
     def test_just_enough_hidden_bits(self):
-        self.assert_on_lanes(*self.stream(self.bare_layout(False, 0), "both"))
+        self.expect_lanes(self.stream, self.bare_layout(False, 0), "both")
 
     def with_key(self, name):
         path = self.site.folder / name
@@ -81,7 +81,7 @@ class Floor(ContainerTest):
 
     def test_a_named_key_makes_up_for_few_bits(self):
         env = self.with_key("ours")
-        self.assert_on_lanes(*self.stream_with_keys(self.bare_layout(True, 0), env, env))
+        self.expect_lanes(self.stream_with_keys, self.bare_layout(True, 0), env, env)
 
     def test_groups_with_other_keys_keep_apart(self):
         layout = layouts.bridge(self.site, False)
@@ -192,7 +192,7 @@ class Directory(ContainerTest):
         (self.site.directory / "bell-folder").mkdir()
         os.mkfifo(self.site.directory / "bell-pipe")
         before = self.names()
-        self.assert_on_lanes(*self.stream(layouts.bridge(self.site, False), "both"))
+        self.expect_lanes(self.stream, layouts.bridge(self.site, False), "both")
         self.assertEqual(self.names(), before)
 
     def test_every_name_taken(self):
@@ -223,7 +223,7 @@ class Directory(ContainerTest):
         path.chmod(0o1777)
         env = self.site.env({"RSPRELOAD_DIR": str(path)})
         layout = layouts.bridge(self.site, False)
-        self.assert_on_lanes(*self.stream(layout, "both", client_env=env, server_env=env))
+        self.expect_lanes(self.stream, layout, "both", client_env=env, server_env=env)
 
     def test_without_one(self):
         env = self.site.env({"RSPRELOAD_DIR": ""})
@@ -251,7 +251,7 @@ class Directory(ContainerTest):
             client.stop(signal.SIGKILL)
             server.wait()
             self.assertLessEqual(len(self.names()), 1)
-        self.assert_on_lanes(*self.stream(layout, "both"))
+        self.expect_lanes(self.stream, layout, "both")
         self.assertEqual(self.names(), [])
 
 

@@ -17,14 +17,15 @@ class Owners(ContainerTest):
             "address add 10.0.1.3/24 dev eth0",
         )
 
-    def check(self, client, server, where="127.0.0.1", listens_at="0.0.0.0"):
+    def start_ends(self, client, server, where="127.0.0.1", listens_at="0.0.0.0"):
         env = self.site.env({"RSPRELOAD_DIR": ""})
         near, far = SHAPES["both"]
         listener = self.listen(self.network, listens_at, PORT, *far, *server, env=env)
         command = self.script("talker.py", "connect", where, PORT, *near, *client)
-        ends = self.start(self.network, command, env), listener
-        self.assert_on_lanes(*ends)
-        for end in ends:
+        return self.start(self.network, command, env), listener
+
+    def check(self, *options, **named):
+        for end in self.expect_lanes(self.start_ends, *options, **named):
             self.assertNotIn("peer-user", reasons_of(end))
 
     def test_a_client_bound_to_a_device(self):
