@@ -58,8 +58,9 @@ class Deployment:
 
     def _copy_for_user(self, path: Path) -> str:
         """Only once: a server that is running has the library mapped."""
-        copy = self.folder / f"users-{path.name}"
+        copy = self.folder / "users" / path.name
         if not copy.exists():
+            copy.parent.mkdir(exist_ok=True)
             shutil.copy(path, copy)
             os.chown(copy, self.user.pw_uid, -1)
         return str(copy)
@@ -70,6 +71,9 @@ class Deployment:
         if os.geteuid():
             return ["env", *(f"{name}={value}" for name, value in env.items()), *command]
         if env:
+            # The first stage looks for the rest beside itself.
+            for library in build_path("preload").glob("librspreload*.so"):
+                self._copy_for_user(library)
             env["LD_PRELOAD"] = " ".join(
                 self._copy_for_user(Path(path))
                 if Path(path).is_relative_to(build_path(""))

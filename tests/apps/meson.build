@@ -16,7 +16,12 @@ others = [
   'inheritors', 'mariadb', 'grpc',
 ]
 # These need the packages of the group `services`, which CI does not install.
-services = ['messaging', 'pgbouncer', 'proxies', 'rsync', 'web_servers']
+services = ['messaging', 'pgbouncer', 'proxies', 'rsync', 'unusual_runtimes', 'web_servers']
+# A sanitizer's runtime can run neither under valgrind nor behind libfaketime.
+if get_option('b_sanitize') == 'none'
+  others += 'faketime'
+  services += 'valgrind'
+endif
 
 foreach name : in_every_lab_run + others + services
   extra = name in services ? ['long', 'services'] : []

@@ -2,19 +2,17 @@
 
 $TEST_TRANSPORT is shm, verbs or tcp. With tcp nothing is preloaded, which checks the scenario
 itself: then every byte that it claims to have moved must show in TCP's counters.
-$TEST_TRAFFIC_REPORT names a file for what the last measurement found.
 """
 
 import contextlib
 import hashlib
-import json
 import os
 import random
 import re
 import sys
 import unittest
-from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 from support import (
@@ -28,7 +26,6 @@ from support import (
 )
 from support.hosts import Command, Environment
 
-from .cpu import descendants_cpu_seconds
 from .deployment import Deployment
 
 TRANSPORT = os.environ.get("TEST_TRANSPORT", "shm")
@@ -87,7 +84,6 @@ class Traffic:
     payload: int = 0  # the scenario sets it: no more than its programs are known to have moved
     tcp_bytes: int = 0
     rdma_packets: int = 0
-    cpu_seconds: float = 0  # of all programs that the scenario has started here
 
 
 class Scenario(unittest.TestCase):
@@ -153,18 +149,16 @@ class Scenario(unittest.TestCase):
         return tcp, rdma_packets() if TRANSPORT == "verbs" else 0
 
     @contextlib.contextmanager
-    def _measured(self) -> Iterator[Traffic]:
+    def on_any_path(self) -> Iterator[Traffic]:
+        """Only measures: for work that has to be right, on a lane or not."""
         traffic = Traffic()
-        before, cpu_before = self._count(), descendants_cpu_seconds()
+        before = self._count()
         yield traffic
-        traffic.cpu_seconds = descendants_cpu_seconds() - cpu_before
         after = self._count()
         traffic.tcp_bytes, traffic.rdma_packets = after[0] - before[0], after[1] - before[1]
         self.assertGreater(traffic.payload, 0)
         share = traffic.tcp_bytes / traffic.payload
         print(f"{self.id()}: {traffic}, {share:.2%} on TCP", file=sys.stderr)
-        if report := os.environ.get("TEST_TRAFFIC_REPORT"):
-            Path(report).write_text(json.dumps(asdict(traffic)))
 
     @contextlib.contextmanager
     def _slow_tcp(self) -> Iterator[None]:
@@ -177,14 +171,14 @@ class Scenario(unittest.TestCase):
     @contextlib.contextmanager
     def on_tcp(self) -> Iterator[Traffic]:
         """TCP must carry all of the payload."""
-        with self._measured() as traffic:
+        with self.on_any_path() as traffic:
             yield traffic
         self.assertGreaterEqual(traffic.tcp_bytes, traffic.payload, traffic)
 
     @contextlib.contextmanager
     def on_lanes(self) -> Iterator[Traffic]:
         """Over 95% of the payload must leave TCP, even with TCP's headers counted against it."""
-        measured = self.on_tcp() if TRANSPORT == "tcp" else self._measured()
+        measured = self.on_tcp() if TRANSPORT == "tcp" else self.on_any_path()
         with self._slow_tcp(), measured as traffic:
             yield traffic
         if TRANSPORT != "tcp":
@@ -192,6 +186,22 @@ class Scenario(unittest.TestCase):
         if TRANSPORT == "verbs":
             carried = traffic.rdma_packets * LARGEST_RDMA_PACKET
             self.assertGreater(carried, 0.95 * traffic.payload, traffic)
+
+
+class EchoScenario(Scenario):
+    def echo(
+        self,
+        server: Sequence[object],
+        client: Sequence[object],
+        work: int,
+        path: Callable[[], contextlib.AbstractContextManager[Traffic]],
+    ) -> None:
+        """For those of PROGRAMS that take `server ADDRESS PORT` or `client ADDRESS PORT BYTES`."""
+        port = free_port()
+        self.serve(port, [*server, "server", self.site.address, port])
+        with path() as traffic:
+            words = [*client, "client", self.site.address, port, work]
+            traffic.payload = int(self.run_client(words))
 
 
 def main() -> None:

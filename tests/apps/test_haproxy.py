@@ -23,7 +23,7 @@ listen proxy
 
 
 class Haproxy(WebScenario):
-    def proxy(self, mode, *options):
+    def proxy(self, mode, *options, path=None):
         _, backend = self.start_nginx(self.site.client)
         port = free_port()
         configuration = CONFIGURATION.format(
@@ -35,13 +35,17 @@ class Haproxy(WebScenario):
             backend=backend,
         )
         self.serve(port, ["haproxy", "-db", "-f", self.site.write("haproxy.cfg", configuration)])
-        self.load(f"http://{self.site.address}:{port}", legs=2)
+        self.load(f"http://{self.site.address}:{port}", legs=2, path=path)
 
     def test_http(self):
         self.proxy("http", "http-reuse always")
 
+    def test_tcp(self):
+        self.proxy("tcp")
+
     def test_tcp_with_splice(self):
-        self.proxy("tcp", "option splice-request", "option splice-response")
+        """A lane does not carry splice(), so its connections go to TCP at the first."""
+        self.proxy("tcp", "option splice-request", "option splice-response", path=self.on_any_path)
 
 
 if __name__ == "__main__":

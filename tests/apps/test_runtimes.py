@@ -2,31 +2,27 @@
 
 import sys
 
-from apps.scenario import PROGRAMS, WORK, Scenario, amount, main
-from support import build_path, free_port
+from apps.scenario import PROGRAMS, WORK, EchoScenario, amount, main
+from support import build_path
 
 JAVA = ["java", "-cp", build_path("tests/apps"), "Echo"]
 
 
-class Runtimes(Scenario):
-    def echo(self, *program):
-        port = free_port()
-        self.serve(port, [*program, "server", self.site.address, port])
-        with self.on_lanes() as traffic:
-            client = [*program, "client", self.site.address, port, amount(1, 2) * WORK]
-            traffic.payload = int(self.run_client(client))
+class Runtimes(EchoScenario):
+    def both_ends(self, *program):
+        self.echo(program, program, amount(1, 2) * WORK, self.on_lanes)
 
     def test_python_asyncio(self):
-        self.echo(sys.executable, PROGRAMS / "asyncio_echo.py")
+        self.both_ends(sys.executable, PROGRAMS / "asyncio_echo.py")
 
     def test_node_http(self):
-        self.echo("node", PROGRAMS / "http_echo.js")
+        self.both_ends("node", PROGRAMS / "http_echo.js")
 
     def test_java_blocking(self):
-        self.echo(*JAVA, "blocking")
+        self.both_ends(*JAVA, "blocking")
 
     def test_java_nio(self):
-        self.echo(*JAVA, "nio")
+        self.both_ends(*JAVA, "nio")
 
 
 if __name__ == "__main__":

@@ -1,8 +1,10 @@
 """Web and application servers, each under wrk, which checks every body."""
 
-from apps.scenario import PROGRAMS, main
+import sys
+
+from apps.scenario import PATIENCE, PROGRAMS, TRANSPORT, main
 from apps.web import WebScenario
-from support import free_port
+from support import LOCAL, free_port
 
 APACHE = """
 ServerName test
@@ -17,8 +19,11 @@ DocumentRoot {folder}
 StartServers {processes}
 MaxKeepAliveRequests 0
 KeepAliveTimeout 60
-EnableSendfile on
+EnableSendfile {sendfile}
+{more}
 """
+
+ONE_APACHE_PROCESS = "ServerLimit 1\nThreadsPerChild 25\nMaxRequestWorkers 25"
 
 LIGHTTPD = """
 server.bind = "{address}"
@@ -42,17 +47,37 @@ class WebServers(WebScenario):
     def load_port(self, port):
         self.load(f"http://{self.site.address}:{port}")
 
-    def apache(self, workers, processes):
-        command = ["apache2", "-DFOREGROUND", "-f"]
-        self.load_port(
-            self.serve_configured(APACHE, *command, workers=workers, processes=processes)
+    def start_apache(self, workers, processes, sendfile="on", more=""):
+        return self.serve_configured(
+            APACHE,
+            *("apache2", "-DFOREGROUND", "-f"),
+            workers=workers,
+            processes=processes,
+            sendfile=sendfile,
+            more=more,
         )
 
     def test_apache_event(self):
-        self.apache("event", 2)
+        self.load_port(self.start_apache("event", 2))
 
     def test_apache_prefork(self):
-        self.apache("prefork", self.connections)
+        self.load_port(self.start_apache("prefork", self.connections))
+
+    def shrink_a_download(self, sendfile):
+        """One process serves both visitors. The client runs here, where the file is."""
+        port = self.start_apache("event", 1, sendfile, ONE_APACHE_PROCESS)
+        client = [sys.executable, PROGRAMS / "shrinking_download.py", self.site.address, port]
+        with self.on_any_path() as traffic:
+            work = [self.site.folder, TRANSPORT]
+            traffic.payload = int(self.start(LOCAL, [*client, *work]).finish(PATIENCE))
+        self.assertNotIn("exit signal", (self.site.folder / f"{port}.log").read_text())
+
+    def test_apache_with_a_mapped_file_that_shrinks(self):
+        """The kernel says EFAULT, where a copy in the process would raise SIGBUS."""
+        self.shrink_a_download("off")
+
+    def test_apache_with_a_sent_file_that_shrinks(self):
+        self.shrink_a_download("on")
 
     def test_lighttpd(self):
         self.load_port(self.serve_configured(LIGHTTPD, "lighttpd", "-D", "-f"))
