@@ -31,8 +31,9 @@ endforeach
 # Connections on a lane (pair.h), and what a program needs around it to have them:
 # test('name', program, env: lane_env['shm'], depends: librspreload, suite: 'host')
 seeded_source = files('seeded.c')
+firewall_source = files('firewall.c')
 pair_support = declare_dependency(
-  link_with: static_library('pair', 'pair.c', seeded_source, dependencies: check),
+  link_with: static_library('pair', 'pair.c', firewall_source, seeded_source, dependencies: check),
   dependencies: test_support)
 lane_env = {'tcp': {'TEST_TRANSPORT': 'tcp'}}
 foreach transport, options : {'shm': 'via=shm', 'verbs': 'via=verbs key=none'}
