@@ -91,7 +91,7 @@ class ContainerTest(unittest.TestCase):
     def expect_lanes(
         self, start: Callable[..., Sequence[Process]], *arguments: object, **named: object
     ) -> Sequence[Process]:
-        """Every run must pair. One whose starved reader got bytes by TCP, as it should, is redone."""
+        """Every run must pair. One is redone if a starved reader had its bytes by TCP."""
         for _ in range(RUNS):
             ends = start(*arguments, **named)
             worst = max(report_of(end)["on_tcp"] for end in ends)

@@ -51,7 +51,11 @@ def send(connection: socket.socket, options: argparse.Namespace) -> None:
         time.sleep(0.002)
         before, acknowledged = acknowledged, kernel_counts(connection)[0]
         still = still + 1 if before == acknowledged else 0
-    write(connection, payload(options.sends))
+    # A writer that outruns its reader goes on over TCP.
+    data = payload(options.sends)
+    for start in range(0, len(data), BLOCK_BYTES):
+        write(connection, data[start : start + BLOCK_BYTES])
+        time.sleep(0.003)
 
 
 def receive(connection: socket.socket, tag: str) -> None:

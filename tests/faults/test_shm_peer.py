@@ -203,7 +203,7 @@ class Leftovers(unittest.TestCase):
         calls = trace.read_text()
         self.assertIn('sun_path=@"rspreload/', calls)
         self.assertNotRegex(
-            calls, r'O_CREAT|sun_path="|\b(creat|mk\w+|\w*link(at)?(?<!readlink))\('
+            calls, r'O_CREAT|sun_path="|\b(creat|mk\w+|(sym|un)?link(at)?)\('
         )
 
     def test_killed_client_leaves_the_server_as_it_was(self):
