@@ -1,8 +1,6 @@
 #include "core/directory.h"
 
-#include <dirent.h>
 #include <limits.h>
-#include <stdalign.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,10 +9,10 @@
 
 #include "base/clock.h"
 #include "base/own_fd.h"
+#include "base/text.h"
 #include "transport/shm/meeting.h"
 
-/* About 250 names. */
-#define SWEEP_BYTES 8192
+#define SWEEP_NAMES 500
 
 static char path[PATH_MAX] = DIRECTORY_DEFAULT;
 static bool is_named;
@@ -81,26 +79,14 @@ bool directory_entry_is_stale(int directory, const char *name)
 	return is_stale;
 }
 
-/* Each sweep goes on where the last one stopped, so that junk does not hide the rest for good. */
-void directory_sweep(int directory)
+static int remove_if_stale(int directory, const char *name, void *names_left)
 {
-	static off_t position;
-	alignas(struct dirent64) char entries[SWEEP_BYTES] = {0};
-	int fd = own_fd((int)sys_call(SYS_openat, directory, ".", O_RDONLY | O_CLOEXEC));
+	if (directory_entry_is_stale(directory, name))
+		sys_call(SYS_unlinkat, directory, name, 0);
+	return --*(int *)names_left == 0;
+}
 
-	if (fd < 0)
-		return;
-	sys_call(SYS_lseek, fd, position, SEEK_SET);
-	long size = sys_call(SYS_getdents64, fd, entries, sizeof(entries));
-	own_fd_close(fd);
-	for (long at = 0; at < size;) {
-		const struct dirent64 *entry = (const struct dirent64 *)(entries + at);
-
-		if (directory_entry_is_stale(directory, entry->d_name))
-			sys_call(SYS_unlinkat, directory, entry->d_name, 0);
-		position = entry->d_off;
-		at += entry->d_reclen;
-	}
-	if (size < SWEEP_BYTES / 2)
-		position = 0;
+void directory_sweep(void)
+{
+	folder_list(path, remove_if_stale, &(int){SWEEP_NAMES});
 }

@@ -21,4 +21,4 @@ MUST_CHECK int directory_open(void);
 bool directory_entry_is_stale(int directory, const char *name);
 
 /* Removes such files, as far as this user may. Its work is bounded, whatever is there. */
-void directory_sweep(int directory);
+void directory_sweep(void);

@@ -13,10 +13,12 @@
 #include "core/process.h"
 #include "core/sandbox/mark.h"
 #include "core/sandbox/sandbox.h"
+#include "direct/direct.h"
 #include "libc/exit.h"
 #include "libc/release.h"
 #include "stream/stream.h"
 #include "transport/budget.h"
+#include "wait/descriptor.h"
 #include "wait/service.h"
 
 #ifndef SYS_landlock_restrict_self
@@ -33,8 +35,18 @@ static void step_aside(void)
 	if (guard.depth)
 		return;
 	process_read_settings();
-	if (service_writable_fd() >= 0)
+	if (service_writable_fd() < 0)
+		return;
+	int fd = descriptor_next(0, NULL);
+	while (fd >= 0 && !direct_is_rsocket(fd))
+		fd = descriptor_next(fd + 1, NULL);
+	/* A direct connection has no TCP to go back to, and may hold our thread for good. */
+	if (fd < 0) {
 		release_everything(REASON_CREDENTIALS);
+	} else if (!fork_memory_is_borrowed()) {
+		direct_pause_listeners();
+		release_verbs_lanes();
+	}
 }
 
 static bool prctl_changes_rights(int option, unsigned long argument)

@@ -152,7 +152,7 @@ static int publish(struct pairing *pairing, const char *name)
 	if (directory < 0)
 		return directory;
 	if (!clock_until(next_sweep)) {
-		directory_sweep(directory);
+		directory_sweep();
 		next_sweep = clock_after(SWEEP_INTERVAL);
 	}
 	int error = take_name(pairing, directory, name);
