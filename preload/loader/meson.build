@@ -1,6 +1,7 @@
 # The first stage runs where there may be no libc, and before a sanitizer has started.
-loader_args = cc.get_supported_arguments('-ffreestanding', '-fno-stack-protector', '-U_FORTIFY_SOURCE',
-  '-mgeneral-regs-only', '-fcf-protection=return', '-fno-sanitize=all', '-Wno-overlength-strings')
+loader_args = cc.get_supported_arguments('-fno-builtin', '-fno-tree-loop-distribute-patterns',
+  '-fno-stack-protector', '-U_FORTIFY_SOURCE',
+  '-mgeneral-regs-only', '-fcf-protection=return', '-fno-sanitize=all')
 
 loader_lookup = static_library('lookup', 'lookup.c',
   include_directories: preload_includes,
