@@ -112,8 +112,7 @@ static int open_socket(const struct addrinfo *at, bool listens)
 	return -1;
 }
 
-/* `*lookup_error` is getaddrinfo()'s. */
-static int open_host(const char *host, const char *port, bool listens, int *lookup_error)
+int probe_open(const char *host, const char *port, bool listens, int *lookup_error)
 {
 	struct addrinfo hints = {.ai_socktype = SOCK_STREAM}, *all;
 	int fd = -1;
@@ -131,10 +130,10 @@ static struct probe_verdict meet(struct probe *probe, const char *host, const ch
 {
 	char ends[2][ADDRESS_TEXT_BYTES];
 	int lookup_error;
-	int fd = open_host(host ? host : "::", port, probe->listens, &lookup_error);
+	int fd = probe_open(host ? host : "::", port, probe->listens, &lookup_error);
 
 	if (fd < 0 && !host && errno == EAFNOSUPPORT)
-		fd = open_host("0.0.0.0", port, true, &lookup_error);
+		fd = probe_open("0.0.0.0", port, true, &lookup_error);
 	if (lookup_error)
 		return probe_fault("no-host", "give the address of the host's RDMA interface",
 				   "cannot look up '%s': %s", host, gai_strerror(lookup_error));

@@ -42,6 +42,9 @@ struct probe_step {
 extern const struct probe_step probe_steps[];
 extern const size_t probe_step_count;
 
+/* A socket that listens there, or is connected there; or -1. `*lookup_error` is getaddrinfo()'s. */
+int probe_open(const char *host, const char *port, bool listens, int *lookup_error);
+
 #define probe_pass(...) probe_fault("", "", __VA_ARGS__)
 struct probe_verdict probe_fault(const char *fault, const char *remedy, const char *format, ...)
 	__attribute__((format(printf, 3, 4)));

@@ -54,14 +54,9 @@ static bool exchange(int fd, uint32_t length)
 
 static bool call(const char *host, const char *port)
 {
-	struct addrinfo hints = {.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM}, *peer;
+	int lookup_error, fd = probe_open(host, port, false, &lookup_error);
+	bool works = fd >= 0;
 
-	if (getaddrinfo(host, port, &hints, &peer))
-		return false;
-	int fd = socket(peer->ai_family, SOCK_STREAM, 0);
-	bool works = connect(fd, peer->ai_addr, peer->ai_addrlen) == 0;
-
-	freeaddrinfo(peer);
 	while (works && !has_input(COMMAND_FD, PAUSE_MILLISECONDS))
 		works = exchange(fd, SMALL_MESSAGE_BYTES);
 	for (int i = 0; works && i < LARGE_MESSAGE_COUNT; i++)

@@ -188,10 +188,10 @@ static void read_rules_in_force(struct process *process, int table)
 	    !stamped_rules_read(table, RULES_NEW, &sent))
 		return;
 	if (sent.stamp == process->rules.stamp || sent.stamp != process->order.stamp) {
-		stamped_rules_release(&sent);
+		bundle_free(&sent.bundle);
 		return;
 	}
-	stamped_rules_release(&process->rules);
+	bundle_free(&process->rules.bundle);
 	bundle_hide_secrets(&sent.bundle);
 	process->rules = sent;
 }
@@ -218,7 +218,7 @@ void process_release(struct process *process)
 {
 	free(process->table.slots);
 	free(process->library);
-	stamped_rules_release(&process->rules);
+	bundle_free(&process->rules.bundle);
 }
 
 bool process_library_is_old(const struct process *process)

@@ -201,7 +201,7 @@ void process_reload(uint32_t stamp)
 		put_in_force(reading->rules);
 	/* The command writes the order after the files, so its next notice is for those. */
 	process_skip_reload(was_sent ? sent.stamp : stamp);
-	stamped_rules_release(&sent);
+	bundle_free(&sent.bundle);
 	heap_give(reading->first_error);
 	heap_give(reading);
 }

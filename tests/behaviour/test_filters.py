@@ -174,7 +174,7 @@ class Filters(unittest.TestCase):
         self.assertNotIn("CLONE_VFORK", (self.folder / "trace").read_text())
 
     def test_a_limit_set_through_syscall_is_seen(self):
-        """Once forks are forbidden no thread can start, so ours has to start first."""
+        """Once forks are forbidden no thread can start, so our two have to start first."""
         program = """if True:
             import ctypes, os, resource, socket, sys
             listener = socket.create_server((sys.argv[1], 0))
@@ -185,7 +185,7 @@ class Filters(unittest.TestCase):
         for call in ([number_of("setrlimit")], [number_of("prlimit64"), 0]):
             with self.subTest(call):
                 output = self.run_here(sys.executable, "-Sc", program, HOST, *call, **PRELOAD)
-                self.assertEqual(output, "(0, 0) 2\n")
+                self.assertEqual(output, "(0, 0) 3\n")
 
 
 if __name__ == "__main__":

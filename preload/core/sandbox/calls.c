@@ -60,7 +60,6 @@ const struct trial_call trial_calls[] = {
 	/* Memory. */
 	CALL(mmap, NEED_BASICS, MAY_FAIL, 0, 0, PROT_READ | PROT_WRITE, MAP_SHARED, NO_FD),
 	CALL(sysinfo, NEED_BASICS, MAY_FAIL, 0),
-	CALL(mremap, NEED_BASICS, MAY_FAIL, BAD_POINTER),
 	CALL(madvise, NEED_BASICS, MAY_FAIL, 0, 0, MADV_DONTNEED),
 	CALL(madvise, NEED_BASICS, MAY_FAIL, 0, 0, MADV_DONTFORK),
 
@@ -74,8 +73,9 @@ const struct trial_call trial_calls[] = {
 	CALL(readlinkat, NEED_BASICS, MAY_FAIL, NO_FD),
 	CALL(dup3, NEED_BASICS, EINVAL, NO_FD, NO_FD),
 	CALL(pipe2, NEED_BASICS, EINVAL, 0, BAD_FLAG),
-	CALL(tee, NEED_BASICS, MAY_FAIL, NO_FD, NO_FD),
 	CALL(eventfd2, NEED_BASICS, EINVAL, 0, BAD_FLAG),
+	CALL(timerfd_create, NEED_BASICS, EINVAL, CLOCK_MONOTONIC, BAD_FLAG),
+	CALL(timerfd_settime, NEED_BASICS, EFAULT, NO_FD, 0, BAD_POINTER),
 	CALL(epoll_create1, NEED_BASICS, EINVAL, BAD_FLAG),
 	CALL(epoll_ctl, NEED_BASICS, EFAULT, NO_FD),
 	CALL(epoll_pwait, NEED_BASICS, EBADF, NO_FD, 0, 1),
@@ -83,7 +83,6 @@ const struct trial_call trial_calls[] = {
 
 	/* The leg, and Unix sockets. */
 	CALL(socket, NEED_BASICS, MAY_FAIL, AF_UNIX, SOCK_DGRAM | BAD_FLAG),
-	CALL(socketpair, NEED_BASICS, MAY_FAIL, AF_UNIX, SOCK_STREAM | BAD_FLAG),
 	CALL(bind, NEED_BASICS, MAY_FAIL, NO_FD),
 	CALL(connect, NEED_BASICS, EBADF, NO_FD),
 	CALL(shutdown, NEED_BASICS, EBADF, NO_FD),
@@ -101,13 +100,12 @@ const struct trial_call trial_calls[] = {
 	CALL(socket, LANES, MAY_FAIL, AF_NETLINK, SOCK_DGRAM | BAD_FLAG, NETLINK_SOCK_DIAG),
 
 	CALL(uname, LANES, MAY_FAIL, 0),
-	CALL(timerfd_create, LANES, EINVAL, CLOCK_MONOTONIC, BAD_FLAG),
-	CALL(timerfd_settime, LANES, EFAULT, NO_FD, 0, BAD_POINTER),
 	CALL(munlock, LANES, MAY_FAIL, 0),
 
 	CALL(memfd_create, MEMORY_FILES, EINVAL, 0, BAD_FLAG),
 	CALL(ftruncate, MEMORY_FILES, EBADF, NO_FD),
 	CALL(fcntl, MEMORY_FILES, EBADF, NO_FD, F_ADD_SEALS),
+	CALL(fcntl, NEED_STATUS, EBADF, NO_FD, F_GET_SEALS),
 	CALL(pwrite64, NEED_STATUS, EBADF, NO_FD),
 
 	CALL(socket, NEED_SHM, MAY_FAIL, AF_UNIX, SOCK_SEQPACKET | BAD_FLAG),

@@ -24,8 +24,8 @@
 	X(REASON_NO_THREAD, "no-thread", "the preload could not start its thread") \
 	X(REASON_NO_QUEUE_PAIR, "no-queue-pair", "the RDMA device ran out of queues") \
 	X(REASON_HIDDEN_IO, "hidden-io", "something does I/O on it that the preload cannot see") \
-	X(REASON_SHUT_DOWN, "shut-down", "it was half closed before it could move") \
-	X(REASON_SHARED, "shared", "two processes use it") \
+	X(REASON_SHUT_DOWN, "shut-down", "it is half closed") \
+	X(REASON_SHARED, "shared", "another process holds it") \
 	X(REASON_EXEC, "exec", "another program inherits it") \
 	X(REASON_PASSED, "passed", "it was sent over a Unix socket") \
 	X(REASON_STDIO, "stdio", "the program uses it through stdio") \
@@ -45,8 +45,7 @@
 	  "the peer of a direct rule does not use rsockets") \
 	X(REASON_PORT_TAKEN, "port-taken", \
 	  "the RDMA port with this connection's number is in use") \
-	X(REASON_STALLED, "stalled", \
-	  "its reader stopped with the lane full, and TCP buffers more") \
+	X(REASON_STALLED, "stalled", "its reader has left bytes unread for a while") \
 	X(REASON_OFF, "off", "the process is turned off") \
 	X(REASON_BAD_PEER, "bad-peer", "the peer broke the protocol") \
 	X(REASON_NO_DIRECTORY, "no-directory", \

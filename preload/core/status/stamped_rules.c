@@ -3,7 +3,7 @@
 #include <string.h>
 #include <sys/resource.h>
 
-#include "base/pool.h"
+#include "base/heap.h"
 #include "base/sys.h"
 
 static size_t label_offset(enum rules_part part)
@@ -33,12 +33,12 @@ bool stamped_rules_read(int fd, enum rules_part part, struct stamped_rules *copy
 	*copy = (struct stamped_rules){0};
 	if (!read_label(fd, part, &before) || !before.size || before.size > BUNDLE_MAX_BYTES)
 		return false;
-	*copy = (struct stamped_rules){{pages_take(before.size), before.size}, before.stamp};
+	*copy = (struct stamped_rules){{heap_take(before.size), before.size}, before.stamp};
 	if (copy->bundle.bytes &&
 	    transfer(SYS_pread64, fd, copy->bundle.bytes, before.size, bundle_offset(part)) &&
 	    read_label(fd, part, &after) && memcmp(&before, &after, sizeof(after)) == 0)
 		return true;
-	stamped_rules_release(copy);
+	bundle_free(&copy->bundle);
 	return false;
 }
 
@@ -54,13 +54,4 @@ bool stamped_rules_write(int fd, enum rules_part part, const struct stamped_rule
 			label_offset(part)) &&
 	       transfer(SYS_pwrite64, fd, copy->bundle.bytes, label.size, bundle_offset(part)) &&
 	       transfer(SYS_pwrite64, fd, &label, sizeof(label), label_offset(part));
-}
-
-void stamped_rules_release(struct stamped_rules *copy)
-{
-	if (copy->bundle.bytes) {
-		explicit_bzero(copy->bundle.bytes, copy->bundle.size);
-		pages_give(copy->bundle.bytes, copy->bundle.size);
-	}
-	*copy = (struct stamped_rules){0};
 }

@@ -5,7 +5,7 @@
 #include "core/rules/bundle.h"
 #include "core/status/format.h"
 
-/* A copy of one of them, in pages of its own: no malloc() is needed. */
+/* A copy of one of them. */
 struct stamped_rules {
 	struct bundle bundle;
 	uint32_t stamp;
@@ -16,6 +16,3 @@ MUST_CHECK bool stamped_rules_read(int fd, enum rules_part part, struct stamped_
 
 /* Overwrites what was there. One writer at a time. False if the file has no room. */
 MUST_CHECK bool stamped_rules_write(int fd, enum rules_part part, const struct stamped_rules *copy);
-
-/* Wipes the copy, which may be zeroed. */
-void stamped_rules_release(struct stamped_rules *copy);

@@ -1,14 +1,13 @@
 /*
- * Slots live in chunks that never move. While the status table is published, the
- * chunks map consecutive parts of one memfd. Without a descriptor they are private memory, which
- * nobody else sees until publishing is tried again.
+ * Slots live in chunks that never move. While the status table is published, the chunks map
+ * consecutive parts of one memfd. Without a descriptor they are private memory, which nobody else
+ * sees until publishing is tried again.
  */
 #include "core/status/ledger.h"
 
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
-#include <sys/stat.h>
 
 #include "base/clock.h"
 #include "base/fork.h"
@@ -34,7 +33,6 @@ static struct {
 	/* Kept here because the process's user can write to the memfd. */
 	uint32_t slots, first_free, open;
 	_Atomic int fd, wake_pipe; /* also read without the lock; they carry nothing else */
-	ino_t inode;
 	unsigned opens_until_try;
 	bool announced, restricted, listens;
 	struct stamped_rules shown;
@@ -102,12 +100,15 @@ static bool map_chunk(unsigned chunk, int fd)
 	return place != MAP_FAILED;
 }
 
-static struct stat status_of(int fd)
+/* Not by its inode, which changes when CRIU restores it. Only memory files have seals. */
+static bool holds_table(int fd)
 {
-	struct stat file = {0};
+	uint64_t birth = 0;
 
-	sys_call(SYS_fstat, fd, &file);
-	return file;
+	if (sys_fcntl(fd, F_GET_SEALS, 0) >= 0)
+		sys_call(SYS_pread64, fd, &birth, sizeof(birth),
+			 offsetof(struct table_header, birth));
+	return birth == header()->birth;
 }
 
 /* The descriptor, or -1. If its number was closed behind our back, it may now be the program's. */
@@ -115,7 +116,7 @@ static int usable_fd(void)
 {
 	if (table.restricted)
 		return -1;
-	if (table.fd >= 0 && status_of(table.fd).st_ino != table.inode) {
+	if (table.fd >= 0 && !holds_table(table.fd)) {
 		own_fd_disown(table.fd);
 		table.fd = -1;
 	}
@@ -169,7 +170,6 @@ static void publish(void)
 			return;
 		}
 		table.fd = fd;
-		table.inode = status_of(fd).st_ino;
 		table.announced = false;
 		write_rules(fd, RULES_IN_FORCE, &table.shown);
 		if (!header()->rules[RULES_NEW].size)
@@ -352,7 +352,7 @@ void status_show_rules(const struct stamped_rules *rules)
 {
 	lock_acquire(&table.lock);
 	table.shown = *rules;
-	stamped_rules_release(&table.unread);
+	bundle_free(&table.unread.bundle);
 	write_rules(usable_fd(), RULES_IN_FORCE, rules);
 	lock_release(&table.lock);
 }
@@ -364,7 +364,7 @@ static void fetch_new_rules(void)
 	if (table.fd < 0 || header()->rules[RULES_NEW].stamp == table.shown.stamp ||
 	    !stamped_rules_read(usable_fd(), RULES_NEW, &sent))
 		return;
-	stamped_rules_release(&table.unread);
+	bundle_free(&table.unread.bundle);
 	table.unread = sent;
 }
 
