@@ -11,6 +11,11 @@ void report_consumed(struct machine *machine)
 /* CLOSED goes first, so that both ends know by the lease's end that the lane is free. */
 static void tell_leaving(struct machine *machine, enum lane_note note)
 {
+	size_t unread = machine_lane_unread(machine);
+
+	/* Bytes that had arrived must all be able to arrive again. */
+	if (unread && !machine->requests->closed && unread > leg_sure_capacity(machine->leg->fd))
+		leg_tune_receive_buffer(machine->leg->fd, 2 * unread);
 	if (machine->requests->closed || machine->requests->shut_write)
 		tell(machine, LANE_NOTE_CLOSED, 0);
 	tell(machine, note, 0);
@@ -91,11 +96,17 @@ static void resend_unasked(struct machine *machine, bool with_header)
  * A header cannot be lost as a note can. It also protects another holder from a peer that owes it
  * bytes and is not running: while the header lies unread, that peer's death is a reset.
  */
+static bool needs_header(const struct machine *machine)
+{
+	return can_lose_notes(machine) ||
+	       (machine->requests->hands_over && machine_lane_unread(machine) &&
+		!machine_heard(machine, LANE_NOTE_FOLLOW) && !is_hung_up(machine));
+}
+
 static void lead(struct machine *machine)
 {
 	machine->leads = true;
-	resend_unasked(machine, can_lose_notes(machine) || (machine->requests->hands_over &&
-							    machine_lane_unread(machine)));
+	resend_unasked(machine, needs_header(machine));
 }
 
 static void fail_over(struct machine *machine)
@@ -195,7 +206,7 @@ static bool step_running(struct machine *machine)
 /* A reader that we cannot see would get our header, so a peer that runs is given time to leave. */
 static bool may_lead(const struct machine *machine)
 {
-	return !can_lose_notes(machine) || machine->tx == TX_TCP || machine->requests->has_waited;
+	return !needs_header(machine) || machine->tx == TX_TCP || machine->requests->has_waited;
 }
 
 /* Of two ends that each look after their note is delivered, at least one hears the other's. */

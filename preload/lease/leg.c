@@ -207,7 +207,7 @@ bool leg_has_sent(struct leg *leg)
 		      acknowledged + queued - leg->connected_here);
 }
 
-bool leg_has_received(struct leg *leg)
+bool leg_has_received(struct leg *leg, bool has_other_readers)
 {
 	int fd = leg->fd;
 	struct tcp_info info = info_of(fd);
@@ -223,8 +223,9 @@ bool leg_has_received(struct leg *leg)
 	/* The kernel counts a FIN as a byte, and after a reset does not say whether one came. */
 	uint64_t total = before - unread;
 
-	total -= info.tcpi_state > STATE_CLOSE ||
-		 (info.tcpi_state == STATE_CLOSE && total == leg->received + 1);
+	total -=
+		info.tcpi_state > STATE_CLOSE || (info.tcpi_state == STATE_CLOSE &&
+						  !has_other_readers && total == leg->received + 1);
 	return agrees(&leg->received, &leg->others_received, &leg->received_is_stale, total);
 }
 

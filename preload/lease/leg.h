@@ -65,7 +65,7 @@ size_t leg_sure_capacity(int fd);
 
 /* Whether the kernel has seen just the bytes that we counted. If not, I/O is hidden from us. */
 bool leg_has_sent(struct leg *leg);
-bool leg_has_received(struct leg *leg);
+bool leg_has_received(struct leg *leg, bool has_other_readers);
 
 bool leg_is_established(int fd);
 

@@ -65,12 +65,13 @@ bool machine_shows_hang_up(const struct machine *machine)
 
 bool machine_awaits_return(const struct machine *machine)
 {
-	struct leg *leg = machine->leg;
+	const struct leg *leg = machine->leg;
 
 	if (machine->rx != RX_DONE)
 		return machine->course != COURSE_PEER_GONE && machine_lane_unread(machine);
 	return leg->received < machine->return_mark && !is_hung_up(machine) &&
-	       leg->received + leg_unread(leg->fd) < machine->return_mark && leg_has_received(leg);
+	       leg->received + leg_unread(leg->fd) < machine->return_mark &&
+	       !leg_was_read_unseen(machine);
 }
 
 void machine_reset(struct machine *machine, enum reason reason)

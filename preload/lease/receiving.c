@@ -35,17 +35,12 @@ static bool holds_only_copy(const struct machine *machine)
 	       !has_left_lane(machine) && machine_lane_unread(machine);
 }
 
-/* Another holder has read from the leg, and perhaps the bytes of which the lane has a copy. */
-static bool leg_was_read_unseen(const struct machine *machine)
-{
-	return !leg_has_received(machine->leg);
-}
-
 bool is_owed_the_rest(const struct machine *machine)
 {
 	bool is_followed = machine->leads || (has_told(machine, LANE_NOTE_LEAVE) &&
 					      machine_heard(machine, LANE_NOTE_FOLLOW));
-	bool has_died = is_hung_up(machine) && !machine_heard(machine, LANE_NOTE_FOLLOW);
+	enum lane_note sign_of_life = can_lose_notes(machine) ? LANE_NOTE_FOLLOW : LANE_NOTE_RESENT;
+	bool has_died = is_hung_up(machine) && !machine_heard(machine, sign_of_life);
 
 	return machine->course == COURSE_LEFT && machine->tx == TX_DONE && is_followed &&
 	       !has_died && machine->surely_reported == lane_status(machine).consumed;

@@ -109,12 +109,18 @@ static inline void give_reason(struct machine *machine, enum reason reason)
 		machine->reason = reason;
 }
 
+/* Something has read from the leg, and perhaps the bytes of which the lane has a copy. */
+static inline bool leg_was_read_unseen(const struct machine *machine)
+{
+	return !leg_has_received(machine->leg, machine->requests->hands_over);
+}
+
 /* As TCP does when its last holder closes it with unread bytes. */
 static inline bool must_abort(const struct machine *machine)
 {
 	return is_closed_everywhere(machine) && machine_lane_unread(machine) &&
 	       (machine->rx != RX_DONE ||
-		(machine->leg->received < machine->return_mark && leg_has_received(machine->leg)));
+		(machine->leg->received < machine->return_mark && !leg_was_read_unseen(machine)));
 }
 
 /* A closed leg stays open for what the peer resends, which would otherwise draw a reset. */

@@ -107,7 +107,7 @@ static bool tick_while_ending(struct lease *lease)
 	if (lease->is_slow_to_end)
 		machine_stop_lingering(machine);
 	lease->is_slow_to_end = lease->requests.forsakes || lease->requests.closed;
-	if (lease->is_slow_to_end && !machine_is_released(machine) &&
+	if (lease->requests.forsakes && !machine_is_released(machine) &&
 	    leg_is_cut_off(machine->leg->fd))
 		machine_reset(machine, REASON_PEER_SILENT);
 	else if (machine_may_wait_in_vain(machine) && ++lease->ticks_in_doubt > HEADER_TICKS)

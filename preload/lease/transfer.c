@@ -88,6 +88,10 @@ ssize_t lease_recv_settled(struct lease *lease, struct io *io, int flags)
 	    !(lease->rx_is_last && machine_lane_unread(&lease->machine) > io->left))
 		return LEASE_UNSETTLED;
 
+	/* If the writer has left, a read that we did not see may have had these bytes already. */
+	if (unlikely(lease_has_news(lease)))
+		return LEASE_UNSETTLED;
+
 	ssize_t size = recv_from_lane(lease, io, flags);
 
 	if (size == -EAGAIN && (lease_has_news(lease) || lease_is_due_to_look(lease)))
