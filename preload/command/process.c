@@ -230,8 +230,8 @@ bool process_library_is_old(const struct process *process)
 void process_complain(pid_t pid, int error)
 {
 	static const char *const causes[] = {
-		[EPERM] = "has changed its user or group, so an order takes root, with "
-			  "CAP_SYS_RESOURCE",
+		[EPERM] = ("has changed its user or group, so an order takes root, with "
+			   "CAP_SYS_RESOURCE"),
 		[ENOLCK] = ("has a hard limit on file locks (LimitLOCKS=), where orders are kept; "
 			    "restart it without"),
 		[ENOSYS] = "runs an old library, which takes no orders; restart it",

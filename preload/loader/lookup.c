@@ -85,6 +85,8 @@ void *loader_find_in(const struct link_map *object, const char *name)
 	struct tables tables = tables_of(object);
 	uint32_t index = 0;
 
+	if (!tables.symbols || !tables.strings)
+		return NULL;
 	if (tables.gnu_hash)
 		index = search_gnu_hash(&tables, name);
 	else if (tables.old_hash)
@@ -105,7 +107,8 @@ static bool is_ours(const struct link_map *object)
 	struct tables tables = tables_of(object);
 
 	return object->l_ld == _DYNAMIC ||
-	       (tables.soname && loader_names_equal(tables.strings + tables.soname, LOADER_NAME));
+	       (tables.soname && tables.strings &&
+		loader_names_equal(tables.strings + tables.soname, LOADER_NAME));
 }
 
 void *loader_find_after(const struct link_map *object, const char *name)
