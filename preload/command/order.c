@@ -290,7 +290,8 @@ static bool has_silent_peer(int table)
 
 	if (!table_view_read(&view, table))
 		for (size_t i = 0; i < view.count; i++)
-			has |= view.slots[i].record.reason == REASON_PEER_SILENT;
+			has |= view.slots[i].record.reason == REASON_PEER_SILENT ||
+			       view.slots[i].record.reason == REASON_PEER_LEFT;
 	free(view.slots);
 	return has;
 }

@@ -39,7 +39,6 @@ struct lane_job {
 	bool is_watched;      /* every wait that begins now looks at the lease */
 	bool was_put_off; /* the job ran while a thread of the program was beginning the lease */
 	bool told_renew;
-	bool is_kept_while_off;
 	uint64_t idle_since, next_check;
 };
 
@@ -320,7 +319,7 @@ static void retire_lease(struct lane_job *self)
 	stream->lease = NULL;
 	stream->requests = (struct requests){.closed = requests->closed};
 	stream->stage = STAGE_IDLE;
-	self->is_watched = self->told_renew = self->is_kept_while_off = false;
+	self->is_watched = self->told_renew = false;
 	self->idle_since = clock_now();
 	service_post_at(&self->job, self->idle_since + IDLE_LIMIT);
 	schedule_note_lease_end(stream, reason);
@@ -346,24 +345,11 @@ static bool is_willing(struct lane_job *self)
 	return !fallback_reason(stream);
 }
 
-/*
- * The limit is for the end that keeps the lane waiting. It does not run while that end is turned
- * off, because the lane is then its only way to tell the peer of `rspreload on`.
- */
-static bool has_waited_too_long(struct lane_job *self)
+/* The limit is for the end that keeps the lane waiting. */
+static bool has_waited_too_long(const struct lane_job *self)
 {
-	enum reason reason = fallback_reason(self->stream);
-	bool is_off = reason == REASON_OFF;
-
-	if (is_off || self->is_kept_while_off) {
-		bool needs_no_timer = is_off && self->lane->ops->trim(self->lane);
-
-		self->is_kept_while_off = is_off;
-		self->idle_since = clock_now();
-		service_post_at(&self->job,
-				needs_no_timer ? FOREVER : self->idle_since + IDLE_LIMIT);
-	}
-	return (reason || !self->told_renew) && clock_now() - self->idle_since >= IDLE_LIMIT;
+	return (fallback_reason(self->stream) || !self->told_renew) &&
+	       clock_now() - self->idle_since >= IDLE_LIMIT;
 }
 
 static enum reason reason_to_end(struct lane_job *self, uint32_t news)

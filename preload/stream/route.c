@@ -59,6 +59,10 @@ static void set_suspensions(struct stream *stream, uint64_t all, uint64_t wanted
 static void heed_switch(struct stream *stream)
 {
 	set_suspensions(stream, BIT(REASON_OFF), process_is_off() ? BIT(REASON_OFF) : 0);
+	/* A process that is off keeps nothing of another's or of a device's, so CRIU can dump it.
+	 */
+	if (process_is_off() && stream->lane_job)
+		fallback_drop_lane(stream, REASON_OFF);
 }
 
 void route_take_first(struct stream *stream, const struct route *route)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -21,7 +22,7 @@ HOST = os.environ["TEST_RDMA_ADDRESS"] if VERBS else "127.0.0.1"
 AUTO = "auto any *:* via=verbs timeout=20s key=key" if VERBS else "auto any *:*"
 ROUNDS = int(os.environ.get("TEST_ROUNDS", "20"))
 PATIENT, BRIEF = (180, 2) if VERBS else (60, 0.15)
-IDLE_LIMIT = 30
+STATUS_TABLE = "/memfd:rspreload-ledger"
 NOTICES_IN_TABLE = 868
 STRANGER = 54321
 SO_TIMESTAMP = 29
@@ -35,6 +36,15 @@ def notices(pid):
                     word = os.pread(table.fileno(), 4, NOTICES_IN_TABLE)
                 return int.from_bytes(word, sys.byteorder)
     raise AssertionError("no table")
+
+
+def what_is_ours(pid):
+    """The shared memory, devices and epoll sets that an actor has."""
+    text = Path(f"/proc/{pid}/maps").read_text()
+    for fd in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            text += f" {fd.readlink()}"
+    return set(re.findall(r"(?:/memfd:|/dev/infiniband|anon_inode:.eventpoll)\S*", text))
 
 
 class Orders(CommandTest):
@@ -108,17 +118,15 @@ class Orders(CommandTest):
         self.order("on", self.server)
         self.expect_lane(end)
 
-    def test_a_lane_outlasts_a_long_time_off(self):
+    def test_a_process_that_is_off_keeps_only_its_status_table(self):
         self.start_both()
         end = self.connect()
-        self.expect_lane(end)
-        self.order("off", self.server)
-        self.expect_tcp(end)
-        time.sleep(IDLE_LIMIT)
-        # A client whose lane had gone would try to pair, and find its peer silent.
-        self.assertFalse(self.client(f"leaves_tcp({end}, 2)"))
-        self.assertEqual(self.paths(self.client.pid), ["peer-left"])
-        self.order("on", self.server)
+        for actor in (self.server, self.client):
+            self.expect_lane(end)
+            self.order("off", actor)
+            wait_until(lambda pid=actor.pid: what_is_ours(pid) == {STATUS_TABLE}, "the rest to go")
+            self.expect_tcp(end)
+            self.order("on", actor)
         self.expect_lane(end)
 
     def test_on_makes_a_peer_try_again(self):

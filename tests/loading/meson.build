@@ -12,3 +12,11 @@ if has_loader
       timeout: 300)
   endforeach
 endif
+
+if get_option('b_sanitize') == 'none'
+  test('loading-checkpoint', python,
+    args: files('test_checkpoint.py'),
+    env: test_env,
+    suite: ['two-hosts', 'long'],
+    timeout: 600)
+endif
