@@ -8,7 +8,7 @@
 #pragma once
 
 #include "base/sys.h"
-#include "core/status/ledger.h"
+#include "core/status/table.h"
 
 /*
  * `apply` fits the open connections to the rules and the order. It takes no hold of the thread. A
@@ -22,7 +22,7 @@ void control_heed(void);
 extern _Atomic uint32_t control_notices_read;
 
 /* For every call that goes to TCP. Relaxed: the order itself is read by system calls. */
-static inline void control_heed_knock(void)
+static inline void control_heed_notice(void)
 {
 	const _Atomic uint32_t *notices =
 		atomic_load_explicit(&status_notices, memory_order_acquire);

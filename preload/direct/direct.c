@@ -90,7 +90,7 @@ void direct_open_record(struct rsocket *rsocket, const struct lane *lane)
 	struct address local = name_to_address(&rsocket->local);
 	struct address peer = name_to_address(&rsocket->peer);
 
-	direct->record = ledger_open(rsocket->fd, &local, &peer);
+	direct->record = status_open(rsocket->fd, &local, &peer);
 	if (lane->ops->fabric)
 		direct->record->fabric = lane->ops->fabric(lane);
 	direct->record->path = direct->record->lane_path = path_of_lane(lane);
@@ -101,7 +101,7 @@ void direct_free(struct endpoint *endpoint)
 	struct direct *direct = direct_of(endpoint);
 
 	if (direct->record)
-		ledger_close(direct->record);
+		status_close(direct->record);
 	pool_give(&direct_pool, direct);
 	rsocket_ops.free(endpoint);
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "core/rules/rules.h"
-#include "core/status/ledger.h"
+#include "core/status/table.h"
 #include "rsocket/socket.h"
 
 /* An rsocket's `context`. */

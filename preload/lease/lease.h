@@ -8,7 +8,7 @@
 #pragma once
 
 #include "base/check.h"
-#include "core/status/ledger.h"
+#include "core/status/table.h"
 #include "lease/machine.h"
 #include "wait/endpoint.h"
 #include "wait/service.h"

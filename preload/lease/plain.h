@@ -13,7 +13,7 @@ void plain_poll(const struct lease_terms *terms, uint32_t wanted, struct readine
 /* At most `limit` bytes, which are known to be there. */
 ssize_t plain_recv_some(const struct lease_terms *terms, struct io *io, size_t limit, int flags);
 
-/* Shows in the ledger what the program has moved on the leg. Needs no lock. */
+/* Shows in the status table what the program has moved on the leg. Needs no lock. */
 static inline void plain_show_sent(struct record *record, const struct leg *leg)
 {
 	atomic_store_explicit(&record->tcp_sent, leg->sent - leg->others_sent,

@@ -5,7 +5,7 @@
 #include "base/own_fd.h"
 #include "core/next.h"
 #include "core/process.h"
-#include "core/status/ledger.h"
+#include "core/status/table.h"
 #include "libc/carry.h"
 #include "libc/descriptors.h"
 #include "libc/fortify.h"
@@ -167,7 +167,7 @@ static bool vacate(int fd)
 		return true;
 	}
 	guard_enter();
-	ledger_vacate(fd);
+	status_vacate(fd);
 	guard_leave();
 	if (own_fd_is(fd))
 		release_everything(REASON_DISPLACED);

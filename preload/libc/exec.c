@@ -8,7 +8,7 @@
 #include "base/fork.h"
 #include "core/next.h"
 #include "core/process.h"
-#include "core/status/ledger.h"
+#include "core/status/table.h"
 #include "libc/fortify.h"
 #include "libc/release.h"
 #include "stream/lookup.h"
@@ -28,7 +28,7 @@ static void before_exec(void)
 	release_for_exec();
 	guard_enter();
 	streams_await_closed(clock_after(DRAIN_LIMIT));
-	ledger_report();
+	status_report();
 	guard_leave();
 }
 

@@ -10,7 +10,7 @@
 #include "base/text.h"
 #include "core/next.h"
 #include "core/process.h"
-#include "core/status/ledger.h"
+#include "core/status/table.h"
 #include "rsocket/socket.h"
 #include "stream/stream.h"
 #include "wait/descriptor.h"
@@ -29,7 +29,7 @@ static void finish(void)
 		return;
 	guard_enter();
 	streams_finish(clock_after(EXIT_LIMIT));
-	ledger_report();
+	status_report();
 	guard_leave();
 }
 

@@ -4,7 +4,7 @@
 #include "base/fork.h"
 #include "base/guard.h"
 #include "core/process.h"
-#include "core/status/ledger.h"
+#include "core/status/table.h"
 #include "direct/direct.h"
 #include "peer/spare.h"
 #include "stream/stream.h"
@@ -141,7 +141,7 @@ void release_and_forget(enum reason reason)
 	release_for_good(reason);
 	guard_enter();
 	descriptor_visit(forget_plain);
-	ledger_report();
-	ledger_restrict();
+	status_report();
+	status_restrict();
 	guard_leave();
 }

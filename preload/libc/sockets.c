@@ -132,7 +132,7 @@ static bool note_listener(int fd)
 	if (!endpoint)
 		return false;
 	endpoint->is_listening = true;
-	ledger_note_listener();
+	status_note_listener();
 	lookup_end(endpoint);
 	return true;
 }

@@ -101,7 +101,7 @@ void stream_set_route(struct stream *stream, const struct route *route, bool con
 {
 	stream_lock(stream);
 	if (stream->record == &unlisted)
-		stream->record = ledger_open(stream->leg.fd, local, peer);
+		stream->record = status_open(stream->leg.fd, local, peer);
 	/* A connect that failed may be followed by one to somewhere else. */
 	if (stream->stage == STAGE_NEW || (stream->stage == STAGE_TCP && !stream->schedule.calls)) {
 		stream->leg.connected_here = connected_here;
@@ -207,7 +207,7 @@ void stream_end_blind_call(struct stream *stream, enum direction direction, size
 		endpoint_end_blind_wait(&stream->endpoint);
 	}
 	if (bytes)
-		control_heed_knock();
+		control_heed_notice();
 	enum stage stage = stream->stage;
 	if (bytes && (stage == STAGE_TCP || stage == STAGE_IDLE))
 		schedule_count_call(stream, direction);
@@ -340,7 +340,7 @@ static void free_stream(struct endpoint *endpoint)
 
 	INVARIANT(!stream->lane_job && !stream->lease && !stream->is_draining);
 	if (stream->record != &unlisted)
-		ledger_close(stream->record);
+		status_close(stream->record);
 	holders_forget(stream);
 	pool_give(&stream_pool, stream);
 }

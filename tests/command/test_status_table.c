@@ -22,7 +22,7 @@ static const struct address server = {.host = IN6ADDR_LOOPBACK_INIT, .port = 80}
 
 static struct record *open_with(uint64_t tcp_sent)
 {
-	struct record *record = ledger_open(3, &server, &server);
+	struct record *record = status_open(3, &server, &server);
 
 	record->reason = REASON_NOT_BUSY;
 	record->tcp_sent = tcp_sent;
@@ -80,13 +80,13 @@ START_TEST(totals_keep_what_has_closed)
 	struct record *moved = open_with(10);
 	moved->lane_path = PATH_VERBS;
 	moved->lane_sent = 500;
-	ledger_close(open_with(7));
+	status_close(open_with(7));
 	ck_assert_int_eq(open_count(), 1);
-	ledger_close(moved);
+	status_close(moved);
 	ck_assert_int_eq(open_count(), 0);
 	ck_assert_int_eq(sent("\"tcp\""), 17);
 	ck_assert_int_eq(sent("\"verbs\""), 500);
-	ck_assert_uint_eq(ledger_open(3, NULL, &server)->lane_sent, 0);
+	ck_assert_uint_eq(status_open(3, NULL, &server)->lane_sent, 0);
 }
 END_TEST
 
@@ -120,10 +120,10 @@ START_TEST(a_short_connection_makes_no_system_call)
 	pid_t child = fork();
 
 	if (child == 0) {
-		ledger_close(open_with(1));
+		status_close(open_with(1));
 		forbid_all_but_exit();
 		for (int i = 0; i < MANY; i++)
-			ledger_close(open_with(1));
+			status_close(open_with(1));
 		sys_call(SYS_exit_group, 0);
 	}
 	expect_success(child);
@@ -143,7 +143,7 @@ START_TEST(a_child_has_its_own_copy)
 		record->tcp_sent += 5;
 		_exit(!(idle && record->tcp_sent == 105 && open_count() == 1 && sent("") == 5));
 	}
-	ledger_close(record);
+	status_close(record);
 	ck_assert_ptr_eq(open_with(1), record);
 	expect_success(child);
 	ck_assert_int_eq(sent(""), 100 * 1000 + 1);
@@ -162,7 +162,7 @@ START_TEST(it_outlasts_a_shortage)
 	setrlimit(scarce[_i], &usual);
 	ck_assert_int_eq(open_count(), -1);
 	for (int i = 0; i < CHURN; i++)
-		ledger_close(open_with(0));
+		status_close(open_with(0));
 	early->tcp_sent = 9;
 	ck_assert_int_eq(sent(""), 9);
 }
@@ -173,7 +173,7 @@ START_TEST(it_gives_its_number_up)
 	struct record *record = open_with(1);
 	int fd = own_fd_next(0);
 
-	ledger_vacate(fd);
+	status_vacate(fd);
 	ck_assert_int_eq(fcntl(fd, F_GETFD), -1);
 	record->tcp_sent = 2;
 	ck_assert_int_eq(sent(""), 2);
@@ -209,7 +209,7 @@ START_TEST(nonsense_harms_neither_side)
 		sizeof(noise));
 	ck_assert_int_ge(open_count(), 0);
 	for (int i = 0; i < CHURN; i++)
-		ledger_close(records[i]);
+		status_close(records[i]);
 	for (int i = 0; i < CHURN; i++)
 		ck_assert_uint_eq(open_with(1)->lane_sent, 0);
 }

@@ -5,7 +5,7 @@
  */
 #pragma once
 
-#include "core/status/ledger.h"
+#include "core/status/table.h"
 
 #define TABLE_NAME "rspreload-ledger"
 #define TABLE_MAGIC UINT32_C(0x6c707372)

@@ -3,7 +3,7 @@
  * consecutive parts of one memfd. Without a descriptor they are private memory, which nobody else
  * sees until publishing is tried again.
  */
-#include "core/status/ledger.h"
+#include "core/status/table.h"
 
 #include <string.h>
 #include <sys/mman.h>
@@ -212,7 +212,7 @@ static uint32_t take_slot(void)
 	return table.slots - 1;
 }
 
-struct record *ledger_open(int fd, const struct address *local, const struct address *peer)
+struct record *status_open(int fd, const struct address *local, const struct address *peer)
 {
 	struct record *record = &scratch;
 
@@ -235,7 +235,7 @@ struct record *ledger_open(int fd, const struct address *local, const struct add
 	return record;
 }
 
-void ledger_note_listener(void)
+void status_note_listener(void)
 {
 	lock_acquire(&table.lock);
 	table.listens = true;
@@ -254,7 +254,7 @@ static void step_closings(void)
 	atomic_thread_fence(memory_order_release);
 }
 
-void ledger_close(struct record *record)
+void status_close(struct record *record)
 {
 	if (record == &scratch)
 		return;
@@ -275,7 +275,7 @@ void ledger_close(struct record *record)
 	lock_release(&table.lock);
 }
 
-void ledger_report(void)
+void status_report(void)
 {
 	lock_acquire(&table.lock);
 	bool has_news = table.chunk_count && (table.open || header()->closings);
@@ -285,7 +285,7 @@ void ledger_report(void)
 	lock_release(&table.lock);
 }
 
-void ledger_vacate(int fd)
+void status_vacate(int fd)
 {
 	lock_acquire(&table.lock);
 	if (fd >= 0 && fd == table.fd) {
@@ -297,7 +297,7 @@ void ledger_vacate(int fd)
 	lock_release(&table.lock);
 }
 
-void ledger_restrict(void)
+void status_restrict(void)
 {
 	lock_acquire(&table.lock);
 	table.restricted = true;
@@ -445,5 +445,5 @@ __attribute__((constructor)) static void start_table(void)
 	static const struct fork_hooks hooks = {before_fork, after_fork, after_fork_in_child};
 
 	announce_configure();
-	fork_register(FORK_LEDGER, &hooks);
+	fork_register(FORK_STATUS, &hooks);
 }

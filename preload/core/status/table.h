@@ -41,26 +41,26 @@ struct record {
  * NULL: without room, it is a scratch record that nobody reads. The pointer stays good in a forked
  * child, where it names the child's own copy.
  */
-struct record *ledger_open(int fd, const struct address *local, const struct address *peer);
+struct record *status_open(int fd, const struct address *local, const struct address *peer);
 
 /* The process listens, so it and the children that it forks are shown even with no connection. */
-void ledger_note_listener(void);
+void status_note_listener(void);
 
 /* Adds the record to the process's totals and frees it. */
-void ledger_close(struct record *record);
+void status_close(struct record *record);
 
 /* The process is about to exit or exec: `rspreload run --summary` gets what is not yet reported. */
-void ledger_report(void);
+void status_report(void);
 
 /* If `fd` is the status table's descriptor, frees that number for the program. Not after vfork().
  */
-void ledger_vacate(int fd);
+void status_vacate(int fd);
 
 /*
  * The program is about to install a seccomp filter. From now on the status table calls only mmap()
  * and munmap(), so forked children and records past the present room are not shown.
  */
-void ledger_restrict(void);
+void status_restrict(void);
 
 /* The rest is for core/control.c. */
 
