@@ -108,7 +108,7 @@ int own_fd_duplicate(int fd)
 
 void own_fd_disown(int fd)
 {
-	if (own_fd_is(fd) && thread_role != THREAD_PRIVATE)
+	if (own_fd_is(fd))
 		atomic_fetch_and_explicit(&own_fd_bits[fd / OWN_FD_WORD_BITS], ~bit_of(fd),
 					  memory_order_relaxed);
 }

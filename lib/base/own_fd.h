@@ -12,6 +12,7 @@
 #include <stdint.h>
 
 #include "base/check.h"
+#include "base/private_table.h"
 
 /*
  * True in the preload, where the program knows nothing of RDMA: there the connection manager's and
@@ -51,7 +52,8 @@ static inline bool own_fd_is(int fd)
 	unsigned number = (unsigned)fd;
 
 	return number < own_fd_end &&
-	       own_fd_bits[number / OWN_FD_WORD_BITS] >> number % OWN_FD_WORD_BITS & 1;
+	       own_fd_bits[number / OWN_FD_WORD_BITS] >> number % OWN_FD_WORD_BITS & 1 &&
+	       thread_role != THREAD_PRIVATE;
 }
 
 /* The lowest descriptor of ours that is at least `fd`, or -1. */
