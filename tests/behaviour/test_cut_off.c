@@ -2,14 +2,13 @@
  * What the kernel does for a TCP socket still happens on a lane: time limits, keepalive, and a
  * firewall. The firewall is that of a network namespace made here, or for verbs the lab's.
  */
-#include <net/if.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
-#include <sched.h>
 #include <sys/wait.h>
 
 #include "base/sys.h"
 #include "common.h"
+#include "support/firewall.h"
 
 #define PROMISED_MS 5000
 /* Traffic that has stood still for this long has been stopped. */
@@ -19,38 +18,9 @@
 static struct peer peer;
 static struct end end;
 
-/* As root of a user namespace, nft keeps its capabilities. */
-static void become_root(void)
-{
-	char map[32];
-	int length = snprintf(map, sizeof(map), "0 %u 1", geteuid());
-
-	expect(unshare(CLONE_NEWUSER), 0);
-	int fd = open("/proc/self/uid_map", O_WRONLY | O_CLOEXEC);
-	expect(write(fd, map, (size_t)length), length);
-	close(fd);
-}
-
-static void enter_own_network(void)
-{
-	struct ifreq loopback = {.ifr_name = "lo", .ifr_flags = IFF_UP};
-
-	/* A device stays in the first namespace, and only the lab's is ours to change. */
-	if (verbs_expected()) {
-		expect_true(getenv("TEST_ON_PEER"));
-		return;
-	}
-	if (geteuid())
-		become_root();
-	expect(unshare(CLONE_NEWNET), 0);
-	int fd = socket(AF_INET, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-	expect(ioctl(fd, SIOCSIFFLAGS, &loopback), 0);
-	close(fd);
-}
-
 static void open_connection(void)
 {
-	enter_own_network();
+	expect_true(verbs_expected() ? network_is_the_labs() : network_enter_own());
 	end = peer_open(&peer);
 	/* Otherwise running nft would be a reason to leave the lane. */
 	expect(fcntl(end.fd, F_SETFD, FD_CLOEXEC), 0);
@@ -260,7 +230,7 @@ Suite *test_suite(void)
 	};
 
 	/* A namespace takes its rules with it, and the lab keeps them. */
-	for (int i = 0; i < COUNT(with_rules) && verbs_expected() && getenv("TEST_ON_PEER"); i++)
+	for (int i = 0; i < COUNT(with_rules) && verbs_expected() && network_is_the_labs(); i++)
 		tcase_add_unchecked_fixture(with_rules[i], NULL, lift_rules);
 	add_table(suite, "timeout", the_user_timeout_ends_a_stuck_writer, 4, 4);
 	add_table(suite, "patience", time_limits_spare_a_peer_that_is_only_stopped, 1, 1);

@@ -65,6 +65,7 @@ static const struct way *ways[WAY_LIMIT], *way;
 
 static void take_the_way(struct end *end, size_t stopped)
 {
+	/* Forced: a stopped writer's fresh bytes reach a new holder only later, when it runs. */
 	struct errand errand = {
 		.fd = end->fd,
 		.report = reports[1],
