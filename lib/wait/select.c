@@ -29,7 +29,7 @@ struct selection {
 /* The highest of the program's descriptors from FD_SETSIZE on; 0 if none; negative if unknown. */
 static long highest_past_set_size(void)
 {
-	alignas(struct dirent64) char entries[1024];
+	alignas(struct dirent64) char entries[1024] = {0};
 	int folder = sys_open("/proc/thread-self/fd", O_RDONLY | O_DIRECTORY, 0);
 	long highest = 0, size;
 

@@ -90,7 +90,7 @@ START_TEST(what_services_set_costs_no_lane)
 		{IPPROTO_TCP, TCP_MAXSEG, 1400}, {IPPROTO_TCP, TCP_NOTSENT_LOWAT, 0},
 		{SOL_SOCKET, SO_REUSEADDR, 1},	 {SOL_SOCKET, SO_RCVBUF, 1 << 18},
 		{SOL_SOCKET, SO_RCVLOWAT, 1},	 {SOL_SOCKET, SO_PRIORITY, 1},
-		{IPPROTO_IP, IP_TTL, 32},
+		{IPPROTO_IP, IP_TTL, 32},	 {IPPROTO_IP, IP_RECVTTL, 0},
 	};
 
 	for (int i = 0; i < COUNT(options); i++)
