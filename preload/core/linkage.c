@@ -245,7 +245,7 @@ size_t linkage_list_own(struct linkage_change *changes, size_t room)
 		return 0;
 	const ElfW(Sym) *symbols = (void *)dynamic_entry(&own, DT_SYMTAB);
 	const char *names = (void *)dynamic_entry(&own, DT_STRTAB);
-	for (size_t i = symbol_count(&own); i-- && count < room;)
+	for (size_t i = symbol_count(&own); symbols && i-- && count < room;)
 		if (symbols[i].st_shndx != SHN_UNDEF &&
 		    ELF64_ST_TYPE(symbols[i].st_info) == STT_FUNC)
 			changes[count++] = (struct linkage_change){

@@ -18,7 +18,9 @@ HEADERS = """
     sys/socket sys/stat sys/statfs sys/statvfs sys/time sys/timerfd sys/uio sys/xattr
 """
 TAKES_A_DESCRIPTOR = re.compile(r"\bint\s+_*(\w*fd\w*|fildes|socket|s)\s*[,)]")
-MAKES_A_PROCESS = re.compile(r"fork|spawnp?$|clone|^_*f?exec[lv]|system$|^popen|daemon|^wordexp|pidfd")
+MAKES_A_PROCESS = re.compile(
+    r"fork|spawnp?$|clone|^_*f?exec[lv]|system$|^popen|daemon|^wordexp|pidfd"
+)
 
 NEED_NO_WRAPPER = {
     "the kernel refuses a socket, or touches only its inode": """
@@ -70,7 +72,9 @@ def declared_with_a_descriptor():
     source = "".join(
         f"#if __has_include(<{name}.h>)\n#include <{name}.h>\n#endif\n" for name in HEADERS.split()
     )
-    text = run(*COMPILER, "-D_GNU_SOURCE", "-D_FORTIFY_SOURCE=2", "-O", "-E", "-P", "-", text=source)
+    text = run(
+        *COMPILER, "-D_GNU_SOURCE", "-D_FORTIFY_SOURCE=2", "-O", "-E", "-P", "-", text=source
+    )
     prototypes = re.findall(r"\bextern\b[^;({]*?(\w+)\s*(\([^;{]*)", text)
     return {name for name, parameters in prototypes if TAKES_A_DESCRIPTOR.search(parameters)}
 
