@@ -203,6 +203,8 @@ static void send_some(struct side *side, size_t size)
 	ssize_t result = side->ended ? 0 : verbs_send(&side->lane.base, &io);
 	side->sent += result > 0 ? result : 0;
 	assert(side->lane.out.sent == side->sent);
+	assert(result <= 0 || (size_t)result == size || size > LEAST_RING_BYTES / 2 ||
+	       !side->lane.settings.recoverable || !script.honest);
 }
 
 static bool receive_some(struct side *side, size_t size)

@@ -94,8 +94,8 @@ void verbs_post_notes(struct verbs_lane *lane)
 		post_note(lane);
 }
 
-static inline void post_piece(struct verbs_lane *lane, const struct target *target,
-			      const struct area *piece)
+__attribute__((always_inline)) static inline void
+post_piece(struct verbs_lane *lane, const struct target *target, const struct area *piece)
 {
 	struct outbound *out = &lane->out;
 	struct work work = {
@@ -120,7 +120,8 @@ static inline void post_piece(struct verbs_lane *lane, const struct target *targ
 		verbs_post(lane, &work);
 }
 
-static inline void send_piece(struct verbs_lane *lane, struct io *io, size_t most)
+__attribute__((always_inline)) static inline void send_piece(struct verbs_lane *lane, struct io *io,
+							     size_t most)
 {
 	struct outbound *out = &lane->out;
 	const struct target *target = &out->targets[out->targets_filled % SLOT_COUNT];
@@ -145,53 +146,72 @@ static inline void send_piece(struct verbs_lane *lane, struct io *io, size_t mos
 }
 
 /* Sends what it can. False if nothing but the send queue held the rest up. */
-static inline bool send_pieces(struct verbs_lane *lane, struct io *io)
+static bool send_pieces(struct verbs_lane *lane, struct io *io, size_t wanted)
 {
-	size_t room = room_to_start(lane, io->left);
-	size_t most = io->left > 2ULL * FIRST_PIECE_BYTES ? FIRST_PIECE_BYTES : PIECE_BYTES;
+	while (io->left && !io->has_faulted) {
+		bool starts = io->left == wanted;
+		unsigned pieces = starts ? pieces_to_start(lane) : 1;
 
-	for (unsigned pieces = pieces_to_start(lane); io->left && !io->has_faulted; pieces = 1) {
-		if (!peer_has_room(lane, room, pieces))
+		if (!peer_has_room(lane, starts ? room_to_start(lane, wanted) : 1, pieces))
 			break;
 		if (!verbs_can_post_many(lane, pieces))
 			return lane->failing;
-		send_piece(lane, io, most);
-		room = 1;
-		most = PIECE_BYTES;
+		send_piece(lane, io,
+			   starts && wanted > 2ULL * FIRST_PIECE_BYTES ? FIRST_PIECE_BYTES
+								       : PIECE_BYTES);
 	}
 	return true;
+}
+
+/* With the lock, which it releases. Completions may bring room, so it takes them in and tries
+ * again. */
+__attribute__((noinline)) static ssize_t send_slowly(struct verbs_lane *lane, struct io *io,
+						     size_t wanted)
+{
+	uint64_t deadline = 0;
+
+	for (bool has_polled = false;; has_polled = true) {
+		bool is_last_try = send_pieces(lane, io, wanted)
+					   ? has_polled
+					   : deadline && !clock_until(deadline);
+
+		lane->out.refused = io->has_faulted ? 0 : io->left;
+		if (!lane->out.refused || is_last_try)
+			break;
+		lock_release(&lane->lock);
+		if (has_polled) {
+			deadline = deadline ? deadline : clock_after(QUEUE_PATIENCE);
+			sys_call(SYS_sched_yield);
+		}
+		device_poll(&lane->share);
+		lock_acquire(&lane->lock);
+	}
+	if (lane->out.refused)
+		verbs_await_room(lane);
+	lock_release(&lane->lock);
+	if (io->left != wanted)
+		return (ssize_t)(wanted - io->left);
+	if (io->has_faulted)
+		return -EFAULT;
+	return verbs_news(lane) & LANE_BROKEN ? -EPIPE : -EAGAIN;
 }
 
 ssize_t verbs_send(struct lane *base, struct io *io)
 {
 	struct verbs_lane *lane = verbs_lane_of(base);
 	size_t wanted = io->left;
-	uint64_t deadline = 0;
 
 	sources_attend();
-	for (bool has_polled = false;; has_polled = true) {
-		lock_acquire(&lane->lock);
-		bool is_last_try =
-			send_pieces(lane, io) ? has_polled : deadline && !clock_until(deadline);
-		lane->out.refused = io->has_faulted ? 0 : io->left;
-		if (unlikely(lane->out.refused) && is_last_try)
-			verbs_await_room(lane);
-		lock_release(&lane->lock);
-		if (likely(!io->left))
-			return (ssize_t)wanted;
-		if (is_last_try)
-			break;
-		if (has_polled) {
-			deadline = deadline ? deadline : clock_after(QUEUE_PATIENCE);
-			sys_call(SYS_sched_yield);
-		}
-		device_poll(&lane->share);
-	}
-	if (io->left != wanted)
-		return (ssize_t)(wanted - io->left);
-	if (io->has_faulted)
-		return -EFAULT;
-	return verbs_news(lane) & LANE_BROKEN ? -EPIPE : -EAGAIN;
+	lock_acquire(&lane->lock);
+	if (likely(wanted && wanted <= LOCKED_COPY_BYTES &&
+		   peer_has_room(lane, wanted, MOST_PIECES) &&
+		   verbs_can_post_many(lane, MOST_PIECES)))
+		send_piece(lane, io, LOCKED_COPY_BYTES);
+	if (unlikely(io->left))
+		return send_slowly(lane, io, wanted);
+	lane->out.refused = 0;
+	lock_release(&lane->lock);
+	return (ssize_t)wanted;
 }
 
 void verbs_tell(struct lane *base, enum lane_note note, uint64_t value)
