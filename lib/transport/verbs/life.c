@@ -99,6 +99,8 @@ static int map_region(const struct verbs_lane *lane, struct region *region, size
 	if (!region->area.bytes ||
 	    (lane->settings.recoverable && !(may_be_mapped && may_be_resident)))
 		return -ENOMEM;
+	/* Under mlockall() they would count against the limit that is the program's. */
+	sys_call(SYS_munlock, region->area.bytes, size);
 	sys_call(SYS_madvise, region->area.bytes, size, MADV_DONTDUMP);
 	return (int)sys_call(SYS_madvise, region->area.bytes, size, MADV_DONTFORK);
 }
