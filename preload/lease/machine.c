@@ -51,6 +51,7 @@ enum route_now machine_receives(const struct machine *machine)
 		return OVER_LEG_THEN_LANE;
 	/* Once the peer resends, another holder may be reading the same bytes from the leg. */
 	if (machine->requests->hands_over && machine->course == COURSE_LEFT &&
+	    !holds_only_copy(machine) &&
 	    (machine->rx == RX_SKIP || machine_heard(machine, LANE_NOTE_FOLLOW)))
 		return NOWHERE_YET;
 	return OVER_LANE;
@@ -160,7 +161,7 @@ static bool has_resent(const struct machine *machine)
 
 bool machine_is_released(const struct machine *machine)
 {
-	if (!has_resent(machine))
+	if (!has_resent(machine) || (holds_only_copy(machine) && has_peer_left(machine)))
 		return false;
 	if (machine->rx == RX_SKIP)
 		return machine->next_on_leg == lane_status(machine).consumed;

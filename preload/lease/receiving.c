@@ -25,16 +25,6 @@ static void return_to_leg(struct machine *machine)
 	machine->rx = RX_DONE;
 }
 
-/*
- * The lane's unread bytes are the only copy that would outlive their writer, until its kernel has
- * them. Where a death loses bytes anyway, it shows as a reset.
- */
-static bool holds_only_copy(const struct machine *machine)
-{
-	return !can_lose_bytes(machine) && !machine_heard(machine, LANE_NOTE_RESENT) &&
-	       !has_left_lane(machine) && machine_lane_unread(machine);
-}
-
 bool is_owed_the_rest(const struct machine *machine)
 {
 	bool is_followed = machine->leads || (has_told(machine, LANE_NOTE_LEAVE) &&
@@ -260,6 +250,9 @@ static bool step_rx_skip(struct machine *machine)
 	bool died_resending = is_hung_up(machine) && !can_lose_bytes(machine) &&
 			      !machine_heard(machine, LANE_NOTE_RESENT);
 
+	/* Emptied first, so that no other holder can read it after we have looked. */
+	while (died_resending && leg_skip(machine->leg, INT32_MAX))
+		;
 	if (died_resending && !leg_was_read_unseen(machine)) {
 		machine->rx = RX_LANE;
 		lose_peer(machine);

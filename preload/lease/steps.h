@@ -109,6 +109,16 @@ static inline void give_reason(struct machine *machine, enum reason reason)
 		machine->reason = reason;
 }
 
+/*
+ * The lane's unread bytes are the only copy that would outlive their writer, until its kernel has
+ * them. Where a death loses bytes anyway, it shows as a reset.
+ */
+static inline bool holds_only_copy(const struct machine *machine)
+{
+	return !can_lose_bytes(machine) && !machine_heard(machine, LANE_NOTE_RESENT) &&
+	       !has_left_lane(machine) && machine_lane_unread(machine);
+}
+
 /* Something has read from the leg, and perhaps the bytes of which the lane has a copy. */
 static inline bool leg_was_read_unseen(const struct machine *machine)
 {
