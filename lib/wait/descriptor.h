@@ -1,6 +1,7 @@
 /* The table from descriptor numbers to endpoints. Call it inside a guard, except to peek. */
 #pragma once
 
+#include "base/private_table.h"
 #include "wait/endpoint.h"
 
 /* The kernel's default for fs.nr_open. */
@@ -34,14 +35,16 @@ static inline descriptor_slot *descriptor_slot_of(int fd)
 	return block ? &block[(unsigned)fd % DESCRIPTORS_IN_BLOCK] : NULL;
 }
 
-/* Whether `fd` is ours. The result may be stale and must not be followed. */
+/*
+ * Whether `fd` is ours. The result may be stale and must not be followed. In the private table,
+ * libibverbs calls our wrappers with numbers that name other files than the program's.
+ */
 static inline struct endpoint *descriptor_peek(int fd)
 {
-	if (likely((unsigned)fd < DESCRIPTORS_IN_BLOCK))
-		return atomic_load_explicit(&descriptor_first_block[fd], memory_order_relaxed);
-
 	descriptor_slot *slot = descriptor_slot_of(fd);
-	return slot ? atomic_load_explicit(slot, memory_order_relaxed) : NULL;
+	struct endpoint *endpoint = slot ? atomic_load_explicit(slot, memory_order_relaxed) : NULL;
+
+	return endpoint && likely(thread_role != THREAD_PRIVATE) ? endpoint : NULL;
 }
 
 /* The endpoint with a reference for the caller, or NULL. */

@@ -1,4 +1,4 @@
-"""Every export of libc that takes a descriptor or makes a process is wrapped, or known to need none.
+"""Each of libc's exports that takes a descriptor or makes a process is wrapped, or need not be.
 
 Arguments: the preload, then the C compiler.
 """
@@ -12,8 +12,8 @@ from pathlib import Path
 PRELOAD, *COMPILER = sys.argv[1:]
 
 HEADERS = """
-    aio dirent execinfo fcntl grp malloc mqueue netdb poll pty resolv sched signal spawn stdio stdlib
-    termios unistd utmp wchar wordexp netinet/in sys/epoll sys/eventfd sys/fanotify sys/file
+    aio dirent execinfo fcntl grp malloc mqueue netdb poll pty resolv sched signal spawn stdio
+    stdlib termios unistd utmp wchar wordexp netinet/in sys/epoll sys/eventfd sys/fanotify sys/file
     sys/inotify sys/ioctl sys/mman sys/mount sys/pidfd sys/select sys/sendfile sys/signalfd
     sys/socket sys/stat sys/statfs sys/statvfs sys/time sys/timerfd sys/uio sys/xattr
 """
