@@ -71,7 +71,7 @@ static bool shares_prefix(const struct network *network, const struct in6_addr *
 	unsigned whole = network->prefix / CHAR_BIT, spare = network->prefix % CHAR_BIT;
 	const uint8_t *a = network->host.s6_addr, *b = host->s6_addr;
 
-	return memcmp(a, b, whole) == 0 &&
+	return (!whole || memcmp(a, b, whole) == 0) &&
 	       (!spare || !((a[whole] ^ b[whole]) >> (CHAR_BIT - spare)));
 }
 
