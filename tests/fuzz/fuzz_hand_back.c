@@ -1,7 +1,7 @@
 /*
- * The switch machine, on a real TCP leg, against a peer that tells any note and sends any resync
- * header at any time. It must stop stepping, ask only for bytes that the lane has, and finish once
- * both ends have gone.
+ * The switch machine, on a real TCP leg, against a peer that tells any note and sends any header at
+ * any time. It must stop stepping, tell its own notes in order, ask only for bytes that the lane
+ * has, and finish once both ends have gone.
  */
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -42,9 +42,40 @@ static void refresh(struct lane *lane)
 {
 }
 
+static bool has_told(enum lane_note note)
+{
+	return scripted.told & LANE_HEARD(note);
+}
+
+static bool may_tell(enum lane_note note)
+{
+	bool has_left = has_told(LANE_NOTE_LEAVE) || has_told(LANE_NOTE_FOLLOW);
+
+	switch (note) {
+	case LANE_NOTE_CLOSED:
+		return !has_left && (requests.closed || requests.shut_write);
+	case LANE_NOTE_READY:
+		return !has_left && requests.may_switch_rx;
+	case LANE_NOTE_SWITCH:
+		return !has_left && requests.may_switch_tx;
+	case LANE_NOTE_REACHED:
+		return has_told(LANE_NOTE_READY);
+	case LANE_NOTE_LEAVE:
+	case LANE_NOTE_FOLLOW:
+		return !has_told(LANE_NOTE_FOLLOW) && !has_told(LANE_NOTE_RESEND);
+	case LANE_NOTE_RESEND:
+		return has_told(LANE_NOTE_SWITCH);
+	case LANE_NOTE_RESENT:
+		return scripted.ops.is_lossless;
+	default:
+		return false;
+	}
+}
+
 static void tell(struct lane *lane, enum lane_note note, uint64_t value)
 {
-	REQUIRE(!(scripted.told & LANE_HEARD(note)));
+	REQUIRE(!has_told(note) && may_tell(note));
+	REQUIRE(note != LANE_NOTE_RESEND || value <= scripted.sent);
 	scripted.told |= LANE_HEARD(note);
 	scripted.is_undelivered = !scripted.ops.is_lossless;
 }
@@ -94,7 +125,9 @@ enum move {
 	LANE_FAILS,
 	PROGRAM_SENDS,
 	PROGRAM_RECEIVES,
+	PROGRAM_RECEIVES_UNSEEN,
 	PROGRAM_ASKS,
+	PROGRAM_TAKES_STAND_IN,
 	TIME_PASSES,
 	MOVE_COUNT,
 };
@@ -131,29 +164,52 @@ static void program_sends(struct machine *machine, size_t size)
 {
 	if (requests.closed || requests.shut_write)
 		return;
-	if (machine->tx == TX_TCP)
+	if (machine_sends(machine) == OVER_LEG)
 		machine->leg->sent += moved(sys_send(machine->leg->fd, bytes, size, MSG_DONTWAIT));
-	else if (machine->tx == TX_LANE && machine->course == COURSE_RUNNING)
+	else if (machine_sends(machine) == OVER_LANE)
 		scripted.sent = size_min(scripted.sent + size, scripted.released + LANE_BYTES);
 }
 
 static void program_receives(struct machine *machine, size_t size)
 {
-	if (machine->rx == RX_READY)
+	enum route_now route = machine_receives(machine);
+
+	if (route == OVER_LEG_THEN_LANE)
 		size = size_min(size, machine_tcp_left(machine));
-	if (machine->rx <= RX_READY)
+	if (route == OVER_LEG || route == OVER_LEG_THEN_LANE)
 		machine->leg->received +=
 			moved(sys_recv(machine->leg->fd, bytes, size, MSG_DONTWAIT));
-	else if (machine_receives(machine) == OVER_LANE)
+	else if (route == OVER_LANE)
 		scripted.status.consumed += size_min(size, machine_lane_unread(machine));
+}
+
+static void program_asks(size_t choice)
+{
+	bool is_stale = false;
+	bool *all[] = {&requests.may_switch_tx, &requests.may_switch_rx,
+		       &requests.hands_over,	&requests.shut_write,
+		       &requests.shut_read,	&requests.closed,
+		       &requests.forsakes,	&is_stale};
+
+	*all[choice % ARRAY_SIZE(all)] = true;
+	if (!requests.leave && (is_stale || requests.hands_over || requests.forsakes))
+		requests.leave = is_stale ? REASON_STALLED : REASON_EXEC;
+}
+
+/* What the lease asks between two runs. */
+static void check_answers(const struct machine *machine)
+{
+	REQUIRE(machine_unsent(machine) <= scripted.sent);
+	REQUIRE(!machine_is_released(machine) || machine_sends(machine) == OVER_LEG);
+	REQUIRE(!machine_is_running(machine) ||
+		!(requests.leave || requests.closed || requests.shut_write || requests.shut_read));
+	REQUIRE(!machine_awaits_return(machine) || machine_lane_unread(machine));
+	REQUIRE(!machine_shows_hang_up(machine) || !machine_is_running(machine));
+	REQUIRE(!scripted.ops.is_lossless || !machine->leg->options.aborts || requests.closed);
 }
 
 static void make_move(struct machine *machine, int peer, enum move move, struct script *script)
 {
-	bool *all[] = {&requests.may_switch_tx, &requests.may_switch_rx, &requests.hands_over,
-		       &requests.shut_write,	&requests.shut_read,	 &requests.closed,
-		       &requests.forsakes};
-
 	switch (move) {
 	case PEER_TELLS:
 		hear_note(machine, script);
@@ -191,15 +247,21 @@ static void make_move(struct machine *machine, int peer, enum move move, struct 
 	case PROGRAM_RECEIVES:
 		program_receives(machine, script_number(script, 1));
 		break;
+	case PROGRAM_RECEIVES_UNSEEN:
+		sys_recv(machine->leg->fd, bytes, script_number(script, 1), MSG_DONTWAIT);
+		break;
+	case PROGRAM_TAKES_STAND_IN:
+		if (machine_is_orphaned(machine))
+			machine_drop_unread(machine);
+		break;
 	case TIME_PASSES:
+		requests.has_waited |= machine->course == COURSE_LEAVING;
 		machine_stop_lingering(machine);
 		if (machine_may_wait_in_vain(machine))
 			machine_reset(machine, REASON_LANE_FAILED);
 		break;
 	default:
-		*all[script_number(script, 1) % ARRAY_SIZE(all)] = true;
-		requests.leave =
-			requests.hands_over || requests.forsakes ? REASON_EXEC : REASON_NONE;
+		program_asks(script_number(script, 1));
 		break;
 	}
 }
@@ -257,14 +319,16 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
 
 		make_move(&machine, peer, (choice & INT8_MAX) % MOVE_COUNT, &script);
 		/* Several things may happen before the machine next looks. */
-		if (choice <= INT8_MAX)
-			machine_run(&machine);
+		if (choice > INT8_MAX)
+			continue;
+		machine_run(&machine);
+		check_answers(&machine);
 	}
 
 	leg_reset(peer);
 	while (poll(&(struct pollfd){leg.fd, POLLRDHUP, 0}, 1, -1) < 0)
 		;
-	requests.closed = true;
+	requests.closed = requests.has_waited = true;
 	/* A real lane delivers a note in the end, or breaks, and a probe finds a dead peer. */
 	for (int look = 0; look < 4 && !machine_is_finished(&machine); look++) {
 		if (scripted.is_undelivered)
