@@ -1,11 +1,12 @@
 /*
  * The switch machine: preload/lease/machine.h, with the same names and in the same order. world.pml
- * has the lane and the TCP leg, booking.pml one lease after another, and program.pml the calls and
+ * has the lane and the TCP leg, lane_job.pml one lease after another, and program.pml the calls and
  * the claims.
  *
  * A step acts on the last look, however old that is. Anything may happen between a look and a step,
- * or between two steps, a death too. Peers are honest and no I/O is hidden, so the checks for those
- * become assertions. In a d_step the first option that can be taken is, so `::` reads as `else if`.
+ * or between two steps, a death too. Peers are honest and no write is hidden, so the checks for
+ * those become assertions. In a d_step the first option that can be taken is, so `::` reads as
+ * `else if`.
  */
 
 #define COURSE_RUNNING 0
@@ -47,19 +48,29 @@
 #define CREDIT_FORGOTTEN 18
 #define RESEND_DROPPED 19
 #define ERROR_USED_UP 20
-#define COPY_KEPT_TOO_LONG 21
-#define NO_PROBES 22
-#define FIN_OVERTAKES 23
+#define NO_PROBES 21
+#define FIN_OVERTAKES 22
+#define COPY_DROPPED_EARLY 23
+#define READER_IGNORES_AGE 24
+#define WRITER_IGNORES_AGE 25
+#define UNSEEN_READ_IGNORED 26
+#define STAND_IN_COPIES 27
+#define CLOSED_COMES_LAST 28
+#define NO_ABORT 29
+#define LATE_RESEND_IGNORED 30
+#define NO_CROSSING 31
+#define SKIP_BEFORE_RESEND 32
+#define RESEND_POSITION_GUESSED 33
 
-typedef Wishes {
+typedef Requests {
+	bit lacks_evidence; /* the opposite of may_switch_rx */
 	bit leave;
-	bit hand_over; /* `hands_over` in C; a macro has that name here */
+	bit hands_over;
 	bit forsakes;
 	bit shut_write;
 	bit shut_read;
 	bit closed;
-	bit shared;
-	bit is_blind; /* the opposite of may_switch_rx */
+	bit has_waited;
 }
 
 typedef Machine {
@@ -74,12 +85,15 @@ typedef Machine {
 	bit pollerr;
 	bit is_delivered;
 	unsigned told : 9;
-	bit saw_end;
 	bit cut;
+	bit reset_is_ours;
 	unsigned tx_start : 2;
+	unsigned tx_switch_offset : 4;
 	unsigned resend_from : 2;
+	bit has_resync;
 	bit resync_left;
 	bit sent_fin;
+	bit resend_came_late;
 	unsigned rx_start : 2;
 	bit reached_is_delivered;
 	bit leads;
@@ -90,9 +104,9 @@ typedef Machine {
 	unsigned return_mark : 4;
 }
 
-Wishes wishes[2];
+Requests requests[2];
 Machine machines[2];
-#define W wishes[me]
+#define R requests[me]
 #define M machines[me]
 
 #include "world.pml"
@@ -114,13 +128,24 @@ inline tell(note)
 	(!heard(SWITCH) -> 99                                                                      \
 			 : (FAR_LANE.switch_value > LEG.received                                   \
 				    -> FAR_LANE.switch_value - LEG.received : 0))
-#define is_closed_everywhere (W.closed && (!W.shared || fault == HOLDER_FORGOTTEN))
-#define hands_over (W.hand_over || W.closed || (W.shut_read && W.shut_write))
-#define has_left_lane (W.forsakes || W.closed)
-#define machine_reads_lane (M.rx == RX_LANE || (M.rx == RX_SKIP && !hands_over))
+#define has_peer_left (heard(LEAVE) || heard(FOLLOW))
+#define is_closed_everywhere (R.closed && (!R.hands_over || fault == HOLDER_FORGOTTEN))
+#define has_left_lane (R.forsakes || R.closed)
+#define machine_is_running (M.course == COURSE_RUNNING)
+
+/* machine_sends() and machine_receives(). */
+#define sends_over_leg (M.tx == TX_TCP || M.tx == TX_DONE)
+#define sends_over_lane (M.tx == TX_LANE && machine_is_running)
+#define receives_over_leg (M.rx == RX_TCP || M.rx == RX_DONE)
+#define receives_over_lane                                                                         \
+	((M.rx == RX_LANE || M.rx == RX_SKIP) &&                                                   \
+	 !(R.hands_over && M.course == COURSE_LEFT && (M.rx == RX_SKIP || heard(FOLLOW)) &&        \
+	   !holds_only_copy))
+
+#define is_short_of_mark(unread) (LEG.received + unread < M.return_mark && leg_has_received)
 #define machine_awaits_return                                                                      \
-	(M.rx == RX_SKIP -> lane_unread > 0                                                        \
-			  : !M.is_hung_up && LEG.received + leg_unread < M.return_mark)
+	(M.rx != RX_DONE -> M.course != COURSE_PEER_GONE && lane_unread                            \
+			  : !M.is_hung_up && is_short_of_mark(leg_unread))
 
 #define leg_pollin (leg_unread > 0 && M.rx == RX_LANE && M.course == COURSE_RUNNING)
 #define leg_pollhup (leg_is_reset || (LEG.fin && leg_has_hung_up))
@@ -131,18 +156,13 @@ inline look_at_leg()
 	M.pollin = leg_pollin;
 	M.is_hung_up = leg_has_hung_up;
 	M.pollhup = leg_pollhup;
-	M.pollerr = LEG.error
+	M.pollerr = leg_is_reset
 }
 
 #define must_abort                                                                                 \
-	(is_closed_everywhere && lane_unread && !(W.shut_write && M.saw_end) &&                    \
-	 (M.rx != RX_DONE || has_told(CLOSED) || LEG.received < M.return_mark))
-
-inline send_fin()
-{
-	M.sent_fin = true;
-	LEG.fin = LEG.fin || !leg_is_reset
-}
+	(is_closed_everywhere && lane_unread && fault != NO_ABORT &&                               \
+	 (M.rx != RX_DONE || is_short_of_mark(0)))
+#define lingers (is_closed_everywhere && M.course == COURSE_LEFT && M.rx != RX_DONE && !must_abort)
 
 inline finish_tx()
 {
@@ -161,7 +181,7 @@ inline machine_reset()
 	M.rx = RX_DONE
 }
 
-/* The course: how the lease goes, and how it ends. */
+/* course.c */
 
 inline report_consumed()
 {
@@ -170,25 +190,38 @@ inline report_consumed()
 	post(REPORT + LANE.consumed)
 }
 
-inline guard_kept_bytes()
+inline tell_leaving(note)
 {
-	LEG.aborts = LEG.aborts || (keeps_bytes && fault != NO_GUARD)
+	FAR_LEG.is_taken_in = FAR_LEG.is_taken_in || (!R.closed && lane_unread > RECEIVE_BUFFER);
+	if
+	:: (R.closed || R.shut_write) && fault != CLOSED_COMES_LAST -> tell(CLOSED)
+	:: else
+	fi;
+	tell(note);
+	LEG.fin = LEG.fin || (R.shut_write && fault == EARLY_FIN)
 }
 
 inline begin_leaving()
 {
-	guard_kept_bytes();
 	report_consumed();
 	M.surely_reported = M.reported;
-	tell(LEAVE);
+	tell_leaving(LEAVE);
 	M.course = COURSE_LEAVING
 }
 
+#define reason_to_leave (R.leave || R.closed || R.shut_write || R.shut_read)
+
 inline begin_following()
 {
-	guard_kept_bytes();
 	M.resend_from = (fault == POSITION_BEFORE_FOLLOW -> kept_from : 0);
-	tell(FOLLOW);
+	if
+	:: lossy && !has_told(LEAVE) && fault != NO_CROSSING -> begin_leaving()
+	:: else
+	fi;
+	if
+	:: has_told(LEAVE) -> tell(FOLLOW)
+	:: else -> tell_leaving(FOLLOW)
+	fi;
 	M.course = COURSE_FOLLOWING
 }
 
@@ -197,7 +230,7 @@ inline begin_resending(with_header)
 	M.course = COURSE_LEFT;
 	if
 	:: M.tx == TX_TCP
-	:: M.tx != TX_TCP && with_header -> M.resync_left = true
+	:: M.tx != TX_TCP && with_header -> M.has_resync = true; M.resync_left = true
 	:: else -> LANE.resend_value = from; tell(RESEND)
 	fi;
 	M.resend_from = from;
@@ -211,22 +244,34 @@ inline resend_unasked(with_header)
 	begin_resending((holds && with_header))
 }
 
+#define needs_header                                                                               \
+	(lossy || (R.hands_over && lane_unread && !heard(FOLLOW) && !M.is_hung_up &&               \
+		   fault != NO_GUARDING_HEADER))
+
 inline lead()
 {
 	M.leads = true;
-	resend_unasked((lossy || (lane_unread && fault != NO_GUARDING_HEADER)))
+	waits = needs_header;
+	resend_unasked(waits)
 }
 
 inline fail_over()
 {
-	guard_kept_bytes();
 	resend_unasked(true)
 }
 
-inline lose_peer(is_cut)
+#define would_reset (keeps_bytes || lossy)
+
+inline lose_peer()
 {
-	M.cut = is_cut;
 	M.course = COURSE_PEER_GONE;
+	M.reset_is_ours = !would_reset && M.has_resync && LEG.sent == M.tx_switch_offset + 1;
+	if
+	:: !would_reset && R.hands_over && M.rx == RX_LANE && lane_unread && !M.pollhup ->
+		leg_reset();
+		M.reset_is_ours = true
+	:: else
+	fi;
 	FAR_LEG.is_taken_in = FAR_LEG.is_taken_in ||
 			      (M.rx == RX_READY && heard(SWITCH) && leg_unread < machine_tcp_left);
 	if
@@ -237,13 +282,14 @@ inline lose_peer(is_cut)
 
 inline mourn_peer()
 {
-	resets = keeps_bytes && !M.saw_end && !M.pollhup;
-	waits = resets && leg_unread;
+	resets = keeps_bytes && !M.pollhup;
+	M.cut = resets && leg_unread;
 	if
-	:: resets && !waits -> leg_reset()
+	:: M.cut -> LEG.own_error = true; leg_send(HEADER)
+	:: resets && !M.cut -> leg_reset()
 	:: else
 	fi;
-	lose_peer(waits)
+	lose_peer()
 }
 
 inline abandon_lane()
@@ -262,67 +308,24 @@ inline react_to_leg()
 	fi
 }
 
-inline leg_prevent_reset()
-{
-	LEG.aborts = false;
-	do
-	:: leg_unread -> leg_drop()
-	:: else -> break
-	od;
-	skip
-}
-
-inline tell_closed()
-{
-	if
-	:: W.closed && W.shut_write && M.saw_end -> leg_prevent_reset()
-	:: else -> LEG.aborts = LEG.aborts || (W.closed && lane_unread)
-	fi;
-	tell(CLOSED)
-}
-
-inline step_shut_both_ways()
-{
-	if
-	:: lane_unread || lossy -> begin_leaving()
-	:: else -> tell_closed()
-	fi
-}
-
-inline step_open()
-{
-	if
-	:: M.is_hung_up || (M.rx == RX_LANE && M.pollin) -> react_to_leg()
-	:: is_closed_everywhere -> tell_closed()
-	:: W.leave || W.closed -> begin_leaving()
-	:: W.shut_read && W.shut_write -> step_shut_both_ways()
-	:: else -> moved = false
-	fi
-}
-
 inline step_running()
 {
 	if
 	:: heard(LEAVE) -> begin_following()
-	:: has_told(CLOSED) && M.is_delivered -> M.rx = RX_DONE; M.course = COURSE_LEFT; finish_tx()
-	:: heard(CLOSED) -> lose_peer(false)
 	:: M.is_broken -> fail_over()
-	:: !has_told(CLOSED) -> step_open()
+	:: M.is_hung_up || (M.rx == RX_LANE && M.pollin) -> react_to_leg()
+	:: reason_to_leave -> begin_leaving()
 	:: else -> moved = false
 	fi
 }
 
+#define may_lead ((!needs_header || M.tx == TX_TCP || R.has_waited) && fault != LEADER_WAITS)
+
 inline step_leaving()
 {
 	if
-	:: heard(CLOSED) ->
-		if
-		:: M.tx != TX_TCP -> LANE.resend_value = LANE.sent; tell(RESEND)
-		:: else
-		fi;
-		lose_peer(false)
 	:: heard(LEAVE) -> begin_following()
-	:: (M.is_delivered && fault != LEADER_WAITS) || heard(FOLLOW) -> lead()
+	:: (M.is_delivered && may_lead) || heard(FOLLOW) -> lead()
 	:: M.is_broken -> fail_over()
 	:: else -> moved = false
 	fi
@@ -348,72 +351,81 @@ inline step_course()
 	fi
 }
 
-#define is_staying (M.course == COURSE_RUNNING && !has_told(CLOSED))
-
-/* Sending. */
+/* sending.c */
 
 inline step_tx_tcp()
 {
 	if
-	:: heard(READY) -> LANE.switch_value = LEG.sent; tell(SWITCH); M.tx = TX_SWITCHING
-	:: W.shut_write -> begin_leaving()
-	:: else -> moved = false
+	:: !heard(READY) -> moved = false
+	:: else ->
+		M.tx_switch_offset = LEG.sent;
+		LANE.switch_value = LEG.sent;
+		tell(SWITCH);
+		M.tx = TX_SWITCHING
 	fi
 }
 
-#define needs_guard (M.tx == TX_LANE && (lossy || M.rx != RX_LANE))
-
-inline step_tx_switched()
+inline step_tx_switching()
 {
 	if
-	:: M.tx == TX_SWITCHING && (heard(REACHED) || LEG.length <= window(LEG)) -> M.tx = TX_LANE
-	:: needs_guard != LEG.aborts -> LEG.aborts = needs_guard
-	:: W.shut_write && !has_told(END) -> tell(END); LEG.fin = fault == EARLY_FIN
-	:: else -> moved = false
+	:: !heard(REACHED) && leg_unacknowledged -> moved = false
+	:: else -> LEG.aborts = lossy && fault != NO_GUARD; M.tx = TX_LANE
 	fi
 }
 
-/* A byte at a time, so that a death can come between any two. */
+/* A byte at a time, so that a death can come between any two. A full leg is given room. */
 inline step_tx_resend()
 {
 	if
-	:: !M.resync_left && M.resend_from == LANE.sent -> finish_tx()
+	:: !M.resync_left && M.resend_from == LANE.sent ->
+		if
+		:: !lossy -> tell(RESENT)
+		:: else
+		fi;
+		finish_tx()
 	:: leg_is_reset ->
 		LEG.error = LEG.error && fault != ERROR_USED_UP;
 		look_at_leg();
 		finish_tx()
-	:: leg_is_full && (!hands_over || fault == NO_ROOM_MADE) -> moved = false
+	:: leg_is_full && fault == NO_ROOM_MADE -> moved = false
 	:: M.resync_left -> leg_send(HEADER + M.resend_from); M.resync_left = false; look_at_leg()
 	:: else -> leg_send(LANE.bytes[M.resend_from]); M.resend_from++; look_at_leg()
 	fi
 }
 
-#define lingers (is_closed_everywhere && M.course == COURSE_LEFT && M.rx != RX_DONE && !must_abort)
-
 inline step_tx_done()
 {
 	if
-	:: M.sent_fin || !(W.shut_write || lingers) -> moved = false
-	:: else -> send_fin()
+	:: M.sent_fin || !(R.shut_write || lingers) -> moved = false
+	:: else -> M.sent_fin = true; LEG.fin = LEG.fin || !leg_is_reset
 	fi
 }
+
+#define has_died_before_resend                                                                     \
+	(M.course >= COURSE_LEFT && M.is_hung_up && !lossy && keeps_bytes &&                       \
+	 (!heard(RESENT) || (M.pollerr && !heard(CLOSED))) &&                                      \
+	 leg_was_ended_early && fault != LATE_RESEND_IGNORED)
 
 inline step_tx()
 {
 	if
-	:: M.tx == TX_RESEND -> step_tx_resend()
+	:: !M.resend_came_late && has_died_before_resend ->
+		M.resend_came_late = true;
+		LEG.own_error = true
+	:: M.tx == TX_TCP && machine_is_running -> step_tx_tcp()
+	:: M.tx == TX_SWITCHING && machine_is_running -> step_tx_switching()
+	:: M.tx == TX_RESEND && fault == SKIP_BEFORE_RESEND -> step_tx_resend()
 	:: M.tx == TX_DONE -> step_tx_done()
-	:: !is_staying -> moved = false
-	:: M.tx == TX_TCP -> step_tx_tcp()
-	:: else -> step_tx_switched()
+	:: else -> moved = false
 	fi
 }
 
-/* Receiving. */
+/* receiving.c */
 
 inline end_rx()
 {
 	M.rx = RX_DONE;
+	LEG.error = LEG.error && !M.reset_is_ours;
 	if
 	:: M.cut -> leg_reset(); LEG.own_error = true
 	:: else
@@ -423,23 +435,28 @@ inline end_rx()
 inline return_to_leg()
 {
 	M.return_mark = (lane_unread && heard(SWITCH) -> LEG.received + RECEIVE_BUFFER : 0);
-	M.saw_end = M.saw_end && !lane_unread && M.rx >= RX_LANE;
 	M.rx = RX_DONE
 }
 
+#define holds_only_copy                                                                            \
+	(!lossy && !heard(RESENT) && !has_left_lane && lane_unread && fault != COPY_DROPPED_EARLY)
+#define leg_was_read_unseen (!leg_has_received && fault != UNSEEN_READ_IGNORED)
+#define has_peer_died (M.is_hung_up && !(lossy -> heard(FOLLOW) : heard(RESENT)))
 #define is_owed_the_rest                                                                           \
 	(M.course == COURSE_LEFT && M.tx == TX_DONE &&                                             \
-	 (M.leads || (has_told(LEAVE) && heard(FOLLOW))) && !(M.is_hung_up && !heard(FOLLOW)) &&   \
+	 (M.leads || (has_told(LEAVE) && heard(FOLLOW))) && !has_peer_died &&                      \
 	 (fault == UNSURE_REPORT -> M.reported : M.surely_reported) == LANE.consumed)
-#define copy_is_unsafe                                                                             \
-	(hands_over && (heard(FOLLOW) || LEG.heirs_received) && fault != COPY_KEPT_TOO_LONG)
-#define may_let_lane_go (is_owed_the_rest && (has_left_lane || !lane_unread || copy_is_unsafe))
+#define may_let_lane_go                                                                            \
+	(is_owed_the_rest &&                                                                       \
+	 (has_left_lane || !lane_unread || leg_was_read_unseen ||                                  \
+	  (R.hands_over && heard(FOLLOW) && !holds_only_copy)))
 
 inline step_rx_tcp()
 {
 	if
-	:: M.course >= COURSE_LEFT -> M.cut = M.cut && !leg_unread; M.saw_end = false; end_rx()
-	:: !is_staying || W.is_blind -> moved = false
+	:: M.course >= COURSE_LEFT -> M.cut = M.cut && !leg_unread; end_rx()
+	:: !machine_is_running || R.lacks_evidence -> moved = false
+	:: leg_was_read_unseen -> begin_leaving()
 	:: else -> tell(READY); M.rx = RX_READY
 	fi
 }
@@ -448,29 +465,8 @@ inline step_rx_short()
 {
 	if
 	:: !heard(SWITCH) -> M.cut = M.cut && !leg_unread; end_rx()
-	:: !M.is_hung_up -> moved = false
-	:: leg_unread && (M.cut || leg_unread > machine_tcp_left || lane_unread) -> moved = false
-	:: else -> M.cut = M.cut || (!leg_unread && (!M.saw_end || M.pollhup)); end_rx()
-	fi
-}
-
-#define peer_resends (heard(LEAVE) || heard(FOLLOW) || M.is_broken)
-
-inline step_rx_ready()
-{
-	if
-	:: M.course == COURSE_PEER_GONE && machine_tcp_left -> step_rx_short()
-	:: M.course == COURSE_LEFT && (peer_resends || may_let_lane_go) -> return_to_leg()
-	:: M.course == COURSE_LEFT && M.is_hung_up && !lossy -> lose_peer(false)
-	:: M.course == COURSE_LEFT && M.is_hung_up -> abandon_lane()
-	:: machine_tcp_left || (peer_resends && M.course != COURSE_PEER_GONE) -> moved = false
-	:: LEG.received == FAR_LANE.switch_value ->
-		if
-		:: M.course != COURSE_PEER_GONE -> tell(REACHED)
-		:: else
-		fi;
-		M.rx = RX_LANE
-	:: else -> assert(lossy && M.course != COURSE_PEER_GONE); abandon_lane()
+	:: leg_unread && (M.cut || lane_unread || leg_unread > machine_tcp_left) -> moved = false
+	:: else -> M.cut = M.cut || !leg_unread; end_rx()
 	fi
 }
 
@@ -481,13 +477,52 @@ inline begin_skipping(header)
 	M.rx = RX_SKIP
 }
 
+#define peer_resends (has_peer_left || M.is_broken)
+
+inline step_rx_ready_left()
+{
+	if
+	:: (peer_resends -> !holds_only_copy : may_let_lane_go) -> return_to_leg()
+	:: M.is_hung_up && lossy -> abandon_lane()
+	:: M.is_hung_up -> lose_peer()
+	:: peer_resends && !machine_tcp_left ->
+		if
+		:: fault == RESEND_POSITION_GUESSED -> from = M.rx_start; begin_skipping(0)
+		:: else -> M.rx = RX_LANE
+		fi
+	:: else -> moved = false
+	fi
+}
+
+#define is_alone (M.course == COURSE_PEER_GONE)
+
+inline step_rx_ready()
+{
+	if
+	:: M.course == COURSE_LEFT -> step_rx_ready_left()
+	:: else -> moved = false
+	fi;
+	if
+	:: moved
+	:: is_alone && machine_tcp_left -> moved = true; step_rx_short()
+	:: machine_tcp_left || (!is_alone && peer_resends)
+	:: LEG.received == FAR_LANE.switch_value ->
+		moved = true;
+		if
+		:: !is_alone -> tell(REACHED)
+		:: else
+		fi;
+		M.rx = RX_LANE
+	:: else -> moved = true; assert(lossy && !is_alone); abandon_lane()
+	fi
+}
+
 #define was_followed (M.leads || heard(FOLLOW) || (M.reached_is_delivered && !heard(LEAVE)))
 #define is_sure (M.surely_reported == (fault == CREDIT_FORGOTTEN -> M.reported : M.consumed_at_break))
 
 inline skip_bare_bytes()
 {
 	if
-	:: has_told(CLOSED) -> M.rx = RX_DONE
 	:: !has_told(LEAVE) ->
 		assert(heard(LEAVE) || !M.reached_is_delivered);
 		from = M.rx_start;
@@ -499,8 +534,7 @@ inline skip_bare_bytes()
 	fi
 }
 
-#define resend_note_may_come                                                                       \
-	(lossy && !M.is_broken && (heard(LEAVE) || heard(FOLLOW)) && fault != FIN_OVERTAKES)
+#define notes_may_come (lossy && !M.is_broken)
 
 inline step_rx_resync()
 {
@@ -508,18 +542,17 @@ inline step_rx_resync()
 	:: leg_unread && FAR_LEG.bytes[0] >= HEADER ->
 		from = FAR_LEG.bytes[0] - HEADER;
 		begin_skipping(1)
-	:: resend_note_may_come || (!M.is_hung_up && (!leg_unread || !M.is_broken)) -> moved = false
-	:: !M.is_broken && lossy -> abandon_lane()
+	:: notes_may_come && has_peer_left && fault != FIN_OVERTAKES -> moved = false
+	:: !M.is_hung_up && (!leg_unread || !M.is_broken) -> moved = false
+	:: notes_may_come -> abandon_lane()
 	:: leg_unread && M.is_broken -> skip_bare_bytes()
-	:: else -> lose_peer(false)
+	:: else -> lose_peer()
 	fi
 }
 
 inline step_rx_left()
 {
 	if
-	:: heard(RESEND) && has_told(CLOSED) && FAR_LANE.resend_value > LANE.consumed ->
-		M.rx = RX_DONE
 	:: heard(RESEND) -> from = FAR_LANE.resend_value; begin_skipping(0)
 	:: may_let_lane_go -> return_to_leg()
 	:: (M.leads || heard(FOLLOW)) && M.is_broken -> skip_bare_bytes()
@@ -538,26 +571,30 @@ inline step_rx_report()
 }
 
 #define has_caught_up (M.next_on_leg == LANE.consumed + 1)
+#define is_ahead_of_leg (lane_unread && receives_over_lane && (!has_caught_up || !leg_unread))
+#define died_resending (M.is_hung_up && !lossy && !heard(RESENT))
 
 inline step_rx_skip()
 {
 	if
 	:: !has_caught_up && leg_unread -> leg_skip(); M.next_on_leg++
-	:: machine_reads_lane && lane_unread && (!has_caught_up || leg_unread < lane_unread) ->
-		moved = false
+	:: died_resending && leg_unread -> leg_skip_all()
+	:: died_resending && !leg_was_read_unseen -> M.rx = RX_LANE; lose_peer()
+	:: (holds_only_copy || is_ahead_of_leg) && !leg_was_read_unseen -> moved = false
 	:: !has_caught_up && !M.is_hung_up -> moved = false
-	:: else -> M.cut = !has_caught_up && !is_closed_everywhere; return_to_leg(); end_rx()
+	:: else ->
+		M.cut = (died_resending || (!has_caught_up && lossy)) && !is_closed_everywhere;
+		return_to_leg();
+		end_rx()
 	fi
 }
 
 inline step_rx_last()
 {
 	if
-	:: leg_unread -> leg_skip(); assert(lossy || has_told(LEAVE) || heard(LEAVE))
-	:: lane_unread || !M.is_hung_up -> moved = false
-	:: else ->
-		LEG.error = LEG.error && !(M.saw_end && M.is_broken && !heard(CLOSED));
-		end_rx()
+	:: leg_unread -> leg_skip_all(); assert(peer_resends)
+	:: lane_unread -> moved = false
+	:: else -> end_rx()
 	fi
 }
 
@@ -578,6 +615,8 @@ inline step_rx()
 	fi
 }
 
+/* machine.c */
+
 /* To see the delivery sooner than the news is the same as an acknowledgement that comes later. */
 inline look_at_lane()
 {
@@ -586,9 +625,7 @@ inline look_at_lane()
 	M.reached_is_delivered = M.reached_is_delivered || (holds && has_told(REACHED));
 	M.news = (holds && fault == NEWS_BEFORE_DELIVERY -> M.news : machines_news);
 	M.consumed_at_break = (LANE.broken && !M.is_broken -> LANE.consumed : M.consumed_at_break);
-	M.is_broken = LANE.broken;
-	M.saw_end = M.saw_end || (M.course == COURSE_RUNNING && heard(END) && !heard(CLOSED)) ||
-		    (heard(CLOSED) && M.course != COURSE_LEFT && M.is_hung_up && !M.pollhup)
+	M.is_broken = LANE.broken
 }
 
 inline check_invariants()
@@ -608,42 +645,36 @@ inline machine_start()
 	M.rx_start = LANE.consumed
 }
 
-#define may_stop_lingering (lingers && M.sent_fin && LEG.length <= window(LEG))
+#define may_stop_lingering (lingers && M.sent_fin && !leg_unacknowledged)
 
 inline machine_stop_lingering()
 {
 	M.rx = RX_DONE
 }
 
+#define has_resent                                                                                 \
+	(M.tx == TX_DONE &&                                                                        \
+	 (!has_told(RESEND) || M.is_delivered || M.is_broken || fault == RESEND_DROPPED))
 #define machine_is_released                                                                        \
-	(M.tx == TX_DONE && (M.rx == RX_DONE || (M.rx != RX_SKIP && is_owed_the_rest)))
-#define machine_is_stranded (M.course == COURSE_PEER_GONE && M.is_hung_up && M.rx != RX_DONE)
+	(has_resent && !(holds_only_copy && has_peer_left) &&                                      \
+	 (M.rx == RX_SKIP -> has_caught_up                                                         \
+			   : M.rx == RX_DONE || is_owed_the_rest ||                                \
+				     (M.rx == RX_READY && M.course == COURSE_LEFT && has_peer_left)))
+#define machine_is_orphaned (M.course == COURSE_PEER_GONE && M.rx != RX_DONE)
 #define machine_may_wait_in_vain                                                                   \
-	(hands_over && !is_closed_everywhere && M.is_broken && M.course == COURSE_LEFT &&          \
-	 M.rx == RX_LANE && (has_told(LEAVE) || heard(LEAVE) || !M.reached_is_delivered))
-#define owes_resend_note                                                                           \
-	(has_told(RESEND) && !M.is_delivered && !M.is_broken && fault != RESEND_DROPPED)
+	(R.hands_over && M.is_broken && M.course == COURSE_LEFT && M.rx == RX_LANE &&              \
+	 (has_told(LEAVE) || heard(LEAVE) || !M.reached_is_delivered))
 #define machine_is_finished                                                                        \
-	(M.tx == TX_DONE && !owes_resend_note &&                                                   \
-	 (M.rx == RX_DONE                                                                          \
-		  -> !W.shut_read || has_left_lane || !machine_awaits_return ||                    \
-			     fault == EARLY_SHUT_READ                                              \
-		  : (M.course == COURSE_PEER_GONE -> W.closed && (!W.shared || M.is_hung_up)       \
-						   : must_abort)))
+	(has_resent &&                                                                             \
+	 (M.rx == RX_DONE -> !R.shut_read || has_left_lane || !machine_awaits_return ||            \
+				     fault == EARLY_SHUT_READ                                      \
+			   : (M.course == COURSE_PEER_GONE -> R.closed : must_abort)))
 
 inline machine_stop()
 {
 	LEG.aborts = must_abort;
-	if
-	:: is_closed_everywhere
-	:: else ->
-		LEG.shut_read = (W.shut_read && (!machine_awaits_return || fault == EARLY_SHUT_READ)) ||
-				(M.saw_end && M.rx == RX_DONE);
-		if
-		:: has_told(CLOSED) && lane_unread -> leg_reset()
-		:: else
-		fi
-	fi
+	LEG.shut_read = R.shut_read && !is_closed_everywhere &&
+			(!machine_awaits_return || fault == EARLY_SHUT_READ)
 }
 
 #define machine_needs_probes(m)                                                                    \
@@ -652,5 +683,11 @@ inline machine_stop()
 		  -> m.course != COURSE_PEER_GONE && m.rx != RX_DONE                               \
 		  : m.tx != TX_TCP && (m.rx != RX_LANE || !has(m.news, REACHED))))
 
-#include "booking.pml"
+/* age.c. Time is left out: bytes may be found stale at any moment, and are in the end. */
+
+#define has_stale_input (lane_unread && fault != READER_IGNORES_AGE)
+#define has_stale_output (!lossy && keeps_bytes && fault != WRITER_IGNORES_AGE)
+#define has_stale_bytes (machine_is_running && !R.leave && (has_stale_input || has_stale_output))
+
+#include "lane_job.pml"
 #include "program.pml"

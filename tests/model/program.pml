@@ -1,33 +1,52 @@
 /*
  * Two programs that may make any call at any time, and what they are promised:
  *
- *   - Bytes come once and in order, to the program and to an heir.
+ *   - Bytes come once and in order, to the program, to another holder and to a read that we cannot
+ *     see. None is ours, or of an earlier connection.
  *   - End of file comes only after the last byte, or after an error has been reported.
- *   - An error needs a cause: a death, bytes sent to an end that will never read them, or a lane
- *     that broke at a moment of doubt.
- *   - A close or a hand-over ends though the peer's process never runs again: see needs_peer.
+ *   - An error comes where TCP gives one, and nowhere else.
+ *   - No close or hand-over needs the peer's process, and another holder lacks no byte.
+ *   - Bytes that nobody reads go onto the leg, where an unseen read or wait finds them.
  *   - When nothing more can happen, no call is waiting, no reader lacks anything, and a connection
  *     with no cause to be on TCP is on its lane.
+ *
+ * The only exceptions are the forced differences below. Where the product breaks a promise in any
+ * other way, the claim stands, and test_lease.py lists the scenario as an open fault.
  */
 
 typedef Program {
 	unsigned sent : 3;
 	unsigned received : 3;
-	unsigned due : 3; /* bytes that had arrived when reading was shut down */
-	bit is_sending;	  /* the last byte is on the lane, and its send has not returned */
-	bit is_heirs_turn;
+	unsigned due : 3;    /* bytes that had arrived when reading was shut down */
+	bit is_sending;	     /* the last byte is on the lane, and its send has not returned */
+	bit is_handing_over; /* a fork, spawn or exec has not returned */
+	bit execs;
+	bit gave_away_unread;
+	bit reads_unseen;
+	bit is_owed_reset;
 	bit saw_eof;
 	bit saw_error;
-	bit is_dead;
+}
+
+/* The socket that takes the leg's place: it has the bytes from `next` to `end`. */
+typedef StandIn {
+	bit exists;
+	unsigned next : 3;
+	unsigned end : 3;
+	bit is_cut;
 }
 
 Program programs[2];
+StandIn stand_ins[2];
 #define ME programs[me]
 #define PEER programs[1 - me]
+#define STAND_IN stand_ins[me]
+#define FAR machines[1 - me]
 
 mtype = {
-	LOOK, LOOK_AT_LANE, STEP, REST, JUDGE, SEND, RECV, STALL, SPAWN, EXEC, SHUT_WRITE, SHUT_READ,
-	CLOSE, CLOSE_SHARED, PASS_TURN, HEIR_EXITS, TICK, DIE, CARRY, CREDIT, BREAK, DISCONNECT, LOSE
+	LOOK, LOOK_AT_LANE, STEP, REST, JUDGE, SEND, RECV, RAW_SEND, RAW_RECV, STALL, DROP_LANE,
+	SPAWN, EXEC, SHUT_WRITE, SHUT_READ, CLOSE, GO_UNSEEN, HAND_OVER, FORSAKE, HOLDER_EXITS, AGE,
+	TICK, GIVE_UP, CONNECT, TAKE_SPARE, DIE, CARRY, CREDIT, BREAK, DISCONNECT, LOSE
 };
 mtype action;
 byte calls;
@@ -35,74 +54,80 @@ bit sent_to_deaf; /* bytes were on their way to an end that had shut down both w
 bit has_left_for_good;
 bit has_begun; /* calls may be made; unless they may begin early, once all is on the lane */
 
-#define is_gone(end) (wishes[end].closed && !bookings[end].has_heir)
+/* The forced differences from TCP. With any one of them forbidden, a claim must fail. */
+
+#define STOPPED_WRITER 1
+#define DEAD_WRITER 2
+#define KILLED_OVER_VERBS 3
+#define BROKEN_WHILE_CHANGING 4
+
+/* The reader gives the socket away while the writer is stopped. The bytes come when it runs. */
+#define writer_is_stopped                                                                          \
+	(forbidden != STOPPED_WRITER && streams[1 - me].stage == STAGE_LANE && FAR.tx != TX_DONE)
+
+/* The same with a writer that dies. The new holder gets a stand-in, or a reset. */
+#define writer_died_at_hand_over (forbidden != DEAD_WRITER && has_died && ME.gave_away_unread)
+
+/* The adapter may not have sent a killed writer's last bytes, so its reader gets a reset. */
+#define was_killed_over_verbs (forbidden != KILLED_OVER_VERBS && has_died && lossy)
+
+/* A lane that breaks during a switch or a leave may end in a reset. */
+#define broke_while_changing (forbidden != BROKEN_WHILE_CHANGING && in_doubt)
+#define waits_in_doubt (forbidden != BROKEN_WHILE_CHANGING && machine_may_wait_in_vain)
+
+/* What TCP does. */
+
+#define is_gone(end) (requests[end].closed && !streams[end].has_holder)
 #define is_abandoned(end) (is_gone(end) && programs[end].received < programs[1 - end].sent)
-#define has_cause (has_died || in_doubt || sent_to_deaf || is_abandoned(0) || is_abandoned(1))
-#define has_ended(end) (wishes[end].shut_write || is_gone(end))
+#define tcp_may_reset (sent_to_deaf || is_abandoned(0) || is_abandoned(1))
+#define has_ended(end) (requests[end].shut_write || is_gone(end))
 
-/* The program and its heir take turns. The heir's may begin once the call that made it returns. */
-#define is_open (!W.closed && !W.forsakes)
-#define can_call (ME.is_heirs_turn || is_open)
-#define is_handed_over                                                                             \
-	(!has_lease || machine_is_stranded || (!has_left_lane && machine_is_released))
-#define is_waiting                                                                                 \
-	(has_lease && (is_closed_everywhere -> !may_stop_lingering                                 \
-					     : (W.hand_over || W.closed) && !is_handed_over))
-#define uses_leg_alone (ME.is_heirs_turn || !has_lease)
+/* A byte's value is its place in its stream, and tells the connections apart. */
+#define byte_at(place) (4 * connection + place)
 
-inline report_error()
+inline report_error(is_raw)
 {
-	assert(has_cause);
-	moved = !ME.saw_error || LEG.error || (LEG.own_error && !ME.is_heirs_turn);
+	assert(tcp_may_reset || writer_died_at_hand_over || was_killed_over_verbs ||
+	       broke_while_changing);
+	moved = !ME.saw_error || LEG.error || (LEG.own_error && !is_raw);
 	ME.saw_error = true;
-	LEG.own_error = LEG.own_error && ME.is_heirs_turn;
+	LEG.own_error = LEG.own_error && is_raw;
 	LEG.error = false
 }
 
-inline report_eof()
+inline report_eof(is_raw)
 {
-	assert(W.shut_read || ME.saw_error ||
+	assert(R.shut_read || ME.saw_error ||
 	       (has_ended(1 - me) && ME.received >= PEER.sent - PEER.is_sending));
+	assert(R.shut_read || ME.saw_error || !ME.is_owed_reset);
 	/* After a shutdown, it still has what had arrived. */
-	assert(ME.received >= ME.due || ME.saw_error || has_broken || ME.is_heirs_turn);
+	assert(ME.received >= ME.due || ME.saw_error || has_broken || is_raw);
 	moved = !ME.saw_eof;
 	ME.saw_eof = true
 }
 
 inline take(value)
 {
-	assert(value == ME.received);
-	ME.received++;
-	W.is_blind = false
+	assert(value == byte_at(ME.received));
+	ME.received++
 }
 
-inline take_from_leg()
-{
-	take(FAR_LEG.bytes[0]);
-	leg_drop();
-	if
-	:: ME.is_heirs_turn -> LEG.heirs_received++
-	:: else -> LEG.received++
-	fi
-}
+/* Sending and receiving. A raw call is one that we cannot see, of this process or another. */
 
-inline take_from_lane()
-{
-	take(FAR_LANE.bytes[LANE.consumed]);
-	LANE.consumed++
-}
-
-#define has_own_error (LEG.own_error && !ME.is_heirs_turn)
-#define sends_on_leg (uses_leg_alone || M.tx == TX_TCP || M.tx == TX_DONE)
+#define is_open (!R.closed)
+#define holder_runs (S.has_holder && !ME.is_handing_over)
+#define reads_raw (holder_runs || (ME.reads_unseen && is_open))
+#define reads_through_us (is_open && (!reads_raw || (allowed & MAY_TAKE_TURNS)))
 
 /* As stream_send(). */
-inline call_send()
+inline call_send(is_raw)
 {
+	holds = is_raw || !has_lease || sends_over_leg;
 	if
-	:: has_own_error || (LEG.error && sends_on_leg) -> report_error()
-	:: sends_on_leg && !leg_is_reset && !leg_is_full -> leg_send(ME.sent); ME.sent++
-	:: !sends_on_leg && M.tx == TX_LANE && M.course == COURSE_RUNNING ->
-		LANE.bytes[LANE.sent] = ME.sent;
+	:: (LEG.own_error && !is_raw) || (LEG.error && holds) -> report_error(is_raw)
+	:: holds && !leg_is_reset && !leg_is_full -> leg_send(byte_at(ME.sent)); ME.sent++
+	:: !holds && sends_over_lane ->
+		LANE.bytes[LANE.sent] = byte_at(ME.sent);
 		post(BYTE);
 		LANE.sent++;
 		ME.sent++;
@@ -112,134 +137,216 @@ inline call_send()
 		fi
 	:: else
 	fi;
-	sent_to_deaf = sent_to_deaf || (wishes[1 - me].shut_read && wishes[1 - me].shut_write)
+	sent_to_deaf = sent_to_deaf || (requests[1 - me].shut_read && requests[1 - me].shut_write)
 }
 
-#define is_at_end                                                                                  \
-	(W.shut_read -> !machine_awaits_return                                                     \
-		     : M.saw_end && (M.rx == RX_DONE || (M.rx >= RX_LANE && !lane_unread)))
-#define reads_leg_alone (uses_leg_alone || M.rx == RX_DONE)
-
 /* As stream_recv(). Sets `moved`. */
-inline call_recv()
+inline call_recv(is_raw)
 {
 	moved = true;
+	holds = is_raw || !has_lease || receives_over_leg;
 	if
-	:: leg_unread && (reads_leg_alone || (M.rx <= RX_READY && machine_tcp_left)) ->
-		take_from_leg()
-	:: reads_leg_alone && (has_own_error || LEG.error) -> report_error()
-	:: reads_leg_alone && (leg_has_hung_up || LEG.shut_read) -> report_eof()
-	:: !uses_leg_alone && machine_reads_lane && lane_unread -> take_from_lane()
-	:: !uses_leg_alone && is_at_end -> report_eof()
+	:: holds && STAND_IN.next < STAND_IN.end -> take(byte_at(STAND_IN.next)); STAND_IN.next++
+	:: holds && STAND_IN.is_cut -> STAND_IN.is_cut = false; report_error(is_raw); moved = true
+	:: holds && STAND_IN.exists -> report_eof(is_raw)
+	:: leg_unread && (holds || (M.rx == RX_READY && machine_tcp_left)) ->
+		take(FAR_LEG.bytes[0]);
+		leg_drop();
+		LEG.received = LEG.received + !is_raw;
+		LEG.received_unseen = LEG.received_unseen + is_raw;
+		R.lacks_evidence = R.lacks_evidence && is_raw;
+		S.awaits_reader = S.awaits_reader && is_raw
+	:: holds && (LEG.error || (LEG.own_error && !is_raw)) -> report_error(is_raw)
+	:: holds && (leg_has_hung_up || LEG.shut_read) -> report_eof(is_raw)
+	:: !holds && receives_over_lane && lane_unread ->
+		take(FAR_LANE.bytes[LANE.consumed]);
+		LANE.consumed++
+	:: !is_raw && has_lease && R.shut_read && !machine_awaits_return -> report_eof(is_raw)
 	:: else -> moved = false
 	fi
 }
 
-/* As lease_copy_remainder(): the heir gets a local socket in the leg's place, and reads it all. */
-inline read_remainder()
+#define lane_has_changed                                                                           \
+	(M.news != machines_news || M.is_broken != LANE.broken ||                                  \
+	 (!M.is_delivered && !LANE.awaits_delivery))
+#define leg_has_changed                                                                            \
+	(M.pollin != leg_pollin || M.is_hung_up != leg_has_hung_up || M.pollhup != leg_pollhup ||  \
+	 M.pollerr != leg_is_reset)
+#define has_looked (!has_lease || (!lane_has_changed && !leg_has_changed))
+
+/* Hand-overs: fallback.c, holders.c and stand_in.c. */
+
+inline holders_add(by_exec)
 {
-	do
-	:: M.rx == RX_READY && machine_tcp_left && leg_unread -> take(FAR_LEG.bytes[0]); leg_skip()
-	:: else -> break
-	od;
-	waits = M.rx == RX_READY && machine_tcp_left;
-	do
-	:: !waits && lane_unread -> take_from_lane()
-	:: else -> break
-	od;
-	if
-	:: waits || M.cut || (M.pollerr && !M.saw_end) -> report_error()
-	:: else -> report_eof()
-	fi;
-	M.rx = RX_DONE;
-	M.saw_end = false;
-	W.closed = true;
-	B.has_heir = false
+	S.has_holder = true;
+	ME.is_handing_over = true;
+	ME.execs = by_exec;
+	R.leave = has_lease;
+	R.hands_over = has_lease
 }
 
-inline pass_turn()
+inline copy_to_stand_in(value)
+{
+	assert(value == byte_at(STAND_IN.end));
+	STAND_IN.end++
+}
+
+/* As lease_take_last_bytes(). */
+inline stand_in_install()
+{
+	STAND_IN.exists = true;
+	STAND_IN.next = ME.received;
+	STAND_IN.end = ME.received;
+	do
+	:: M.rx == RX_READY && machine_tcp_left && leg_unread ->
+		copy_to_stand_in(FAR_LEG.bytes[0]);
+		leg_skip()
+	:: else -> break
+	od;
+	waits = !receives_over_lane && machine_tcp_left;
+	for (slot : LANE.consumed .. (waits -> 0 : LANE.arrived) - 1) {
+		copy_to_stand_in(FAR_LANE.bytes[slot])
+	}
+	STAND_IN.is_cut = waits || M.cut || LEG.own_error || (!M.reset_is_ours && LEG.error);
+	LEG.own_error = false;
+	S.for_good = true;
+	M.rx = (fault == STAND_IN_COPIES -> M.rx : RX_DONE)
+}
+
+inline end_process()
+{
+	ME.is_handing_over = false;
+	ME.execs = false;
+	R.closed = true;
+	lease_destroy();
+	destroy_lane(true)
+}
+
+/* A dead writer's FIN can lie behind bytes that the leg has no room for. */
+#define fin_is_held_back (has_died && FAR_LEG.fin && !leg_has_hung_up && M.tx == TX_DONE)
+#define has_outwaited_peer (has_looked && ((allowed & MAY_STOP_LONG) || fin_is_held_back))
+#define is_handed_over                                                                             \
+	(!has_lease || machine_is_orphaned || has_outwaited_peer ||                                \
+	 ((allowed & MAY_STOP) && machine_is_released))
+
+/* stream_await_hand_over() returns. */
+inline hand_over()
 {
 	if
-	:: has_lease && machine_is_stranded -> read_remainder()
-	:: else -> ME.is_heirs_turn = true
+	:: has_lease && machine_is_orphaned -> stand_in_install()
+	:: else
+	fi;
+	if
+	:: !ME.execs -> ME.is_handing_over = false
+	:: else -> end_process()
 	fi
 }
 
-inline heir_exits()
+inline holder_exits()
 {
-	B.has_heir = false;
-	ME.is_heirs_turn = false;
+	S.has_holder = false;
 	close_leg_if_unheld()
 }
 
-inline make_heir(forsaking)
-{
-	B.has_heir = true;
-	B.for_good = B.for_good || (forsaking && B.stage != STAGE_PINNED);
-	W.leave = has_lease;
-	W.hand_over = has_lease;
-	W.forsakes = forsaking && has_lease
-}
+/* Endings. */
 
 inline shut_down(reading)
 {
 	if
 	:: reading ->
-		W.shut_read = true;
-		W.leave = W.leave || (W.is_blind && has_lease);
-		W.hand_over = W.hand_over || (W.is_blind && has_lease);
-		W.is_blind = false;
+		R.shut_read = true;
 		LEG.shut_read = !has_lease;
-		ME.due = ME.received + (M.course == COURSE_RUNNING && M.rx == RX_LANE && lane_unread)
+		ME.due = ME.received + (machine_is_running && M.rx == RX_LANE && lane_unread)
 	:: else ->
-		W.shut_write = true;
+		R.shut_write = true;
 		LEG.fin = LEG.fin || (!has_lease && !leg_is_reset)
 	fi;
-	B.for_good = B.for_good || B.stage == STAGE_IDLE;
-	sent_to_deaf = sent_to_deaf || (W.shut_read && W.shut_write && PEER.sent > ME.due)
+	S.for_good = S.for_good || S.stage == STAGE_IDLE || S.stage == STAGE_TCP;
+	sent_to_deaf = sent_to_deaf || (R.shut_read && R.shut_write && PEER.sent > ME.due)
 }
 
-inline close(is_shared)
+/* On one host no byte is in flight, so a close with unread bytes is sure to reset. */
+inline close()
 {
-	B.has_heir = B.has_heir || is_shared;
-	W.closed = true;
-	W.shared = has_lease && (B.has_heir || W.hand_over);
-	W.is_blind = false;
+	R.closed = true;
+	R.lacks_evidence = false;
+	PEER.is_owed_reset = !lossy && !S.has_holder && !R.shut_write && !R.shut_read &&
+			     ME.received < PEER.sent - PEER.is_sending;
 	close_leg_if_unheld()
 }
 
 inline die()
 {
 	has_died = true;
-	ME.is_dead = true;
+	S.has_holder = holder_runs;
 	ME.saw_eof = false;
-	W.closed = true;
-	lease_destroy();
-	end_booking(true);
-	close_leg_if_unheld()
+	if
+	:: !R.closed -> close()
+	:: else
+	fi;
+	holds = has_lease;
+	end_process();
+	if
+	:: holds -> close_leg_if_unheld()
+	:: else
+	fi
 }
 
-/*
- * The only waits that need the peer's process. It has told LEAVE or FOLLOW and not yet put its kept
- * bytes on the leg; or it has told CLOSED and not yet closed the leg; or the lane has broken.
- * A close needs it even then only while the peer's kernel has no room for our bytes.
- */
-#define FAR machines[1 - me]
-#define is_halfway                                                                                 \
-	(bookings[1 - me].stage == STAGE_LANE &&                                                   \
-	 (((has(FAR.told, LEAVE) || has(FAR.told, FOLLOW)) && FAR.tx != TX_DONE) ||                \
-	  has(FAR.told, CLOSED)))
-#define needs_peer                                                                                 \
-	((is_halfway || has_broken) && (!is_closed_everywhere || LEG.length > window(LEG)))
+/* The old connection needs nothing of ours any more, and other runs follow it to its end. */
+inline connect()
+{
+	connection = 1;
+	sent_to_deaf = false;
+	has_left_for_good = false;
+	for (me : 0 .. 1) {
+		leg_open();
+		S.stage = STAGE_TCP;
+		S.has_holder = false;
+		R.lacks_evidence = 0; R.shut_write = 0; R.shut_read = 0; R.closed = 0;
+		ME.sent = 0; ME.received = 0; ME.due = 0; ME.is_handing_over = 0; ME.execs = 0;
+		ME.reads_unseen = 0; ME.is_owed_reset = 0; ME.saw_eof = 0; ME.saw_error = 0
+	}
+	me = 0
+}
+
+/* Judging an end that can take no step, while its peer does not run. */
+
+#define is_waiting                                                                                 \
+	(has_lease && (is_closed_everywhere -> !may_stop_lingering                                 \
+					     : R.hands_over && !machine_is_orphaned &&             \
+						       !machine_is_released))
+#define is_halfway (has(FAR.told, LEAVE) || has(FAR.told, FOLLOW) || has_broken)
+#define leg_has_the_rest (ME.received + FAR_LEG.length >= PEER.sent)
+#define is_cut_short (leg_is_reset || has_died)
+#define awaits_answer (M.course == COURSE_LEAVING && M.is_delivered && needs_header && !R.has_waited)
+#define ages ((allowed & MAY_AGE) && has_lease && has_stale_bytes)
+
+inline judge_alone()
+{
+	/* Behind a close, the leg stays open only while the peer's kernel has no room, as on TCP. */
+	assert(!is_waiting || awaits_answer ||
+	       (is_closed_everywhere && leg_unacknowledged) ||
+	       (!is_closed_everywhere && writer_is_stopped && is_halfway) || waits_in_doubt ||
+	       (writer_died_at_hand_over && fin_is_held_back));
+	assert(!holder_runs || leg_has_the_rest || writer_is_stopped || is_cut_short);
+	assert(!(allowed & MAY_AGE) || lossy || !has_lease || ages || awaits_answer ||
+	       M.tx == TX_DONE || !keeps_bytes)
+}
 
 /* Neither end can step. If no read and no timer changes that, this is how things stay. */
 inline judge_both()
 {
 	for (me : 0 .. 1) {
+		moved = moved || ages || may_stop_lingering || may_take_spare ||
+			(ME.is_handing_over && (is_handed_over || machine_is_released))
+	}
+	for (me : 0 .. 1) {
+		assert(moved || !(allowed & MAY_AGE) || leg_has_the_rest || is_cut_short ||
+		       is_gone(me))
+	}
+	for (me : 0 .. 1) {
 		if
-		:: !moved && can_call -> call_recv()
-		:: may_stop_lingering -> moved = true
-		:: !moved && B.has_heir && !ME.is_heirs_turn && is_handed_over -> moved = true
+		:: !moved && (reads_raw || is_open) -> raw = reads_raw; call_recv(raw)
 		:: else
 		fi
 	}
@@ -253,29 +360,34 @@ inline judge_both()
 		fi
 	}
 	for (me : 0 .. 1) {
-		assert(moved || !is_waiting);
-		assert(moved || !can_call || ME.received == PEER.sent || ME.saw_error ||
-		       W.shut_read || (PEER.is_sending && ME.saw_eof));
-		assert(moved || !can_call || !has_ended(1 - me) || ME.saw_eof || ME.saw_error);
-		assert(moved || !can_call || sends_on_leg || (M.tx == TX_LANE && is_staying));
-		assert(moved || !(allowed & MAY_RENEW) || has_left_for_good || has_broken || has_died ||
-		       bookings[0].has_heir || bookings[1].has_heir ||
-		       (has_lease && M.tx == TX_LANE && M.rx == RX_LANE))
+		if
+		:: moved
+		:: else ->
+			assert(!is_waiting && !ME.is_handing_over);
+			assert(is_gone(me) || ME.received == PEER.sent || ME.saw_error ||
+			       R.shut_read || (PEER.is_sending && ME.saw_eof));
+			assert(is_gone(me) || !has_ended(1 - me) || ME.saw_eof || ME.saw_error);
+			assert(!has_lease || !is_open || sends_over_leg || sends_over_lane);
+			assert(!((allowed & MAY_RENEW) || connection) || has_left_for_good ||
+			       has_broken || has_died || streams[0].has_holder ||
+			       streams[1].has_holder || (M.tx == TX_LANE && M.rx == RX_LANE))
+		fi
 	}
 	me = 0
 }
 
 /* Once the lane has gone it is the kernel's affair, and only the reads are followed. */
-#define has_lane (bookings[0].stage != STAGE_PINNED || bookings[1].stage != STAGE_PINNED)
+#define has_lane (streams[0].stage != STAGE_PINNED || streams[1].stage != STAGE_PINNED)
 
 /* What can no longer matter, so that states which differ only in it are one. */
 inline forget()
 {
 	if
-	:: B.stage == STAGE_PINNED ->
+	:: S.stage == STAGE_PINNED ->
 		LEG.sent = 0;
 		LEG.received = 0;
-		LEG.heirs_received = 0;
+		LEG.received_unseen = 0;
+		LEG.lost = 0;
 		LANE.news = 0;
 		LANE.next_epochs_news = 0;
 		LANE.credited = 0;
@@ -287,8 +399,11 @@ inline forget()
 		M.surely_reported = 0;
 		M.consumed_at_break = 0;
 		M.next_on_leg = 0;
-		M.reached_is_delivered = false;
-		M.leads = false
+		M.reached_is_delivered = false
+	/* Once the other holders have let go, holders_look() believes the kernel's count. */
+	:: S.stage == STAGE_IDLE && !ME.reads_unseen ->
+		LEG.received = LEG.received + LEG.received_unseen;
+		LEG.received_unseen = 0
 	:: else
 	fi;
 	if
@@ -309,35 +424,42 @@ inline trace_step()
 {
 	printm(action);
 	printf(" at %d: stage %d, course %d, tx %d, rx %d, told %x, news %x, broken %d, hung up %d, ",
-	       me, B.stage, M.course, M.tx, M.rx, M.told, M.news, M.is_broken, M.is_hung_up);
+	       me, S.stage, M.course, M.tx, M.rx, M.told, M.news, M.is_broken, M.is_hung_up);
 	printf("sent %d, received %d, on the leg %d, guard %d, reset %d\n", ME.sent, ME.received,
 	       LEG.length, LEG.aborts, leg_is_reset)
 }
 
 /* An mtype's names count downward. */
-#define is_counted (action <= STALL && action >= CLOSE_SHARED)
+#define is_counted (action <= STALL && action >= GO_UNSEEN)
 #define begins_run                                                                                 \
-	(is_counted || action == LOOK || action == HEIR_EXITS || action == TICK ||                                \
-	 (action == RECV && !ME.is_heirs_turn && (M.course != COURSE_RUNNING || M.rx != RX_LANE)))
+	((is_counted && action != GO_UNSEEN) || action == LOOK || action == HAND_OVER ||           \
+	 action == FORSAKE || action == AGE || action == TICK || action == GIVE_UP ||              \
+	 action == TAKE_SPARE || (action == SEND && !sends_over_lane) ||                           \
+	 (action == RECV && (!machine_is_running || M.rx != RX_LANE)))
 
 /* It ends with the soonest look that the code could take. LOOK stands for any later one. */
 inline act()
 {
 	calls = calls + is_counted;
-	has_left_for_good = has_left_for_good || (is_counted && action != STALL && action != SPAWN);
+	has_left_for_good = has_left_for_good || (is_counted && action != STALL && action != SPAWN) ||
+			    (connection && (is_counted || action == AGE));
+	raw = action == RAW_SEND || action == RAW_RECV;
 	if
-	:: action == SEND -> call_send()
-	:: action == RECV -> call_recv()
-	:: action == STALL -> W.leave = true
-	:: action == SPAWN -> make_heir(false)
-	:: action == EXEC -> make_heir(true)
-	:: action == SHUT_WRITE -> shut_down(false)
-	:: action == SHUT_READ -> shut_down(true)
-	:: action == CLOSE -> close(false)
-	:: action == CLOSE_SHARED -> close(true)
-	:: action == PASS_TURN -> pass_turn()
-	:: action == HEIR_EXITS -> heir_exits()
+	:: action == SEND || action == RAW_SEND -> call_send(raw)
+	:: action == RECV || action == RAW_RECV -> call_recv(raw)
+	:: action == STALL || action == AGE -> R.leave = true
+	:: action == SPAWN || action == EXEC -> holders_add((action == EXEC))
+	:: action == SHUT_WRITE || action == SHUT_READ -> shut_down((action == SHUT_READ))
+	:: action == CLOSE -> close()
+	:: action == GO_UNSEEN -> ME.reads_unseen = true
+	:: action == HAND_OVER -> hand_over()
+	:: action == DROP_LANE -> R.leave = true; R.hands_over = true; S.for_good = true
+	:: action == GIVE_UP -> R.has_waited = true
+	:: action == FORSAKE -> R.forsakes = true
+	:: action == HOLDER_EXITS -> holder_exits()
 	:: action == TICK -> machine_stop_lingering()
+	:: action == CONNECT -> connect()
+	:: action == TAKE_SPARE -> begin_lease()
 	:: action == DIE -> die()
 	:: action == CARRY -> transport_step()
 	:: action == CREDIT -> LANE.credited = FAR_LANE.consumed
@@ -354,6 +476,8 @@ inline act()
 	check_invariants();
 	trace_step();
 	for (me : 0 .. 1) {
+		ME.gave_away_unread = ME.gave_away_unread ||
+				      ((allowed & MAY_DIE) && R.hands_over && lane_unread);
 		forget()
 	}
 	action = 0;
@@ -365,58 +489,75 @@ inline machine_step()
 {
 	moved = has_lease;
 	if :: moved -> step_course() :: else fi;
+	if
+	:: !moved && M.tx == TX_RESEND && fault != SKIP_BEFORE_RESEND ->
+		moved = true;
+		step_tx_resend()
+	:: else
+	fi;
 	if :: !moved && has_lease -> moved = true; step_rx() :: else fi;
 	if :: !moved && has_lease -> moved = true; step_tx() :: else fi;
 	if
-	:: !moved && has_lease && machine_is_finished ->
-		if
-		:: machine_is_stranded && B.has_heir && !ME.is_heirs_turn -> read_remainder()
-		:: else
-		fi;
-		machine_stop();
-		retire_lease();
-		moved = true
-	:: B.stage == STAGE_IDLE -> moved = true; run_idle()
+	:: !moved && has_lease && machine_is_finished -> machine_stop(); retire_lease(); moved = true
+	:: S.stage == STAGE_IDLE -> moved = true; run_idle()
+	:: S.stage == STAGE_TCP && spoils_spare -> moved = true; destroy_lane(false)
 	:: else
 	fi
 }
 
-#define lane_has_changed                                                                           \
-	(M.news != machines_news || M.is_broken != LANE.broken ||                                  \
-	 (!M.is_delivered && !LANE.awaits_delivery))
-#define leg_has_changed                                                                            \
-	(M.pollin != leg_pollin || M.is_hung_up != leg_has_hung_up || M.pollhup != leg_pollhup ||  \
-	 M.pollerr != LEG.error)
-#define has_looked (!has_lease || (!lane_has_changed && !leg_has_changed))
 #define is_still (has_looked && !transport_is_busy(0) && !transport_is_busy(1))
 
 #define is_on_lane(end)                                                                            \
 	(machines[end].tx == TX_LANE && machines[end].rx == RX_LANE &&                             \
-	 has(machines[end].news, REACHED) && machines[end].is_delivered &&                         \
-	 legs[end].aborts == lossy)
-#define may(what) ((allowed & what) && calls < most_calls)
-#define is_own_turn (is_open && !ME.is_heirs_turn)
-#define may_send (has_lane && !W.shut_write && ME.sent < most_bytes[me])
-#define may_recv (leg_unread || lane_unread || W.shut_read || M.saw_end || leg_has_hung_up)
+	 has(machines[end].news, REACHED) && machines[end].is_delivered)
+#define may(what) (has_lane && is_open && (allowed & what) && calls < most_calls)
+#define may_send (has_lane && !R.shut_write && !STAND_IN.exists && ME.sent < most_bytes[me])
+#define may_recv (leg_unread || lane_unread || R.shut_read || leg_has_hung_up || LEG.own_error)
+
+/* The leg has, or is about to get, bytes that the program has read from the lane. */
+#define unsent_by_peer (FAR.tx == TX_RESEND -> FAR_LANE.sent - FAR.resend_from : 0)
+#define has_header (FAR_LEG.length && FAR_LEG.bytes[0] >= HEADER)
+#define meets_repeats (ME.received + FAR_LEG.length - has_header + unsent_by_peer > PEER.sent)
+
+/* Our FIN could reach the peer's program before the reset that its machine would make of it. */
+#define hides_reset                                                                                \
+	(lane_unread && (FAR.rx == RX_TCP || ((allowed & (MAY_SPAWN | MAY_EXEC)) &&                \
+					      (R.leave || requests[1 - me].leave || LEG.length))))
+
+#define may_die                                                                                    \
+	((allowed & MAY_DIE) && !has_died && S.stage != STAGE_PINNED &&                            \
+	 ((allowed & MAY_DIE_MIDWAY) || lossy || !(meets_repeats || hides_reset)))
+
+/* One end stops reading through us for good, while both leases run. */
+#define is_running(end) (streams[end].stage == STAGE_LANE && machines[end].course == COURSE_RUNNING)
+#define may_go_unseen (me == 1 && ((allowed & MAY_TAKE_TURNS) || (is_running(0) && is_running(1))))
 
 /* These need the connection's locks, so they come between two runs of the machine. */
 inline choose_call()
 {
 	if
-	:: is_own_turn && may_send -> action = SEND
+	:: is_open && may_send -> action = SEND
 	/* A read before the switch counts the leg's bytes first, and then looks. */
-	:: is_own_turn && may_recv && (M.rx != RX_READY || heard(SWITCH) || has_looked) ->
+	:: reads_through_us && may_recv && (M.rx != RX_READY || heard(SWITCH) || has_looked) ->
 		action = RECV
-	:: has_lease && is_own_turn && !W.leave && may(MAY_STALL) -> action = STALL
-	:: has_lane && is_own_turn && !B.has_heir && may(MAY_SPAWN) -> action = SPAWN
-	:: has_lane && is_own_turn && !B.has_heir && may(MAY_EXEC) -> action = EXEC
-	:: has_lane && is_own_turn && !W.shut_write && may(MAY_SHUT_WRITE) -> action = SHUT_WRITE
-	:: has_lane && is_own_turn && !W.shut_read && may(MAY_SHUT_READ) -> action = SHUT_READ
-	:: has_lane && is_open && may(MAY_CLOSE) -> action = CLOSE
-	:: has_lease && is_own_turn && !B.has_heir && may(MAY_CLOSE_SHARED) -> action = CLOSE_SHARED
-	:: B.has_heir && !ME.is_heirs_turn && is_handed_over -> action = PASS_TURN
-	:: has_lane && B.has_heir && is_handed_over -> action = HEIR_EXITS
+	:: may(MAY_STALL) && has_lease && !R.leave -> action = STALL
+	:: may(MAY_DROP_LANE) && has_lease && !R.hands_over -> action = DROP_LANE
+	:: may(MAY_SPAWN) && !S.has_holder -> action = SPAWN
+	:: may(MAY_EXEC) && !S.has_holder -> action = EXEC
+	:: may(MAY_SHUT_WRITE) && !R.shut_write -> action = SHUT_WRITE
+	:: may(MAY_SHUT_READ) && !R.shut_read -> action = SHUT_READ
+	:: may(MAY_CLOSE) && !ME.is_handing_over -> action = CLOSE
+	:: may(MAY_READ_UNSEEN) && !ME.reads_unseen && may_go_unseen -> action = GO_UNSEEN
+	:: ME.is_handing_over && is_handed_over -> action = HAND_OVER
+	:: has_lane && holder_runs -> action = HOLDER_EXITS
+	:: (allowed & MAY_DROP_LANE) && R.hands_over && !R.forsakes && machine_is_released ->
+		action = FORSAKE
+	:: (allowed & MAY_STOP) && awaits_answer -> action = GIVE_UP
+	:: ages -> action = AGE
 	:: may_stop_lingering -> action = TICK
+	:: !me && streams[0].stage == STAGE_SPARE && streams[1].stage == STAGE_SPARE ->
+		action = CONNECT
+	:: may_take_spare -> action = TAKE_SPARE
 	:: true
 	fi
 }
@@ -427,10 +568,9 @@ inline choose_event()
 	if
 	:: !has_looked -> action = LOOK
 	:: has_lease && lane_has_changed && leg_has_changed -> action = LOOK_AT_LANE
-	:: ME.is_heirs_turn && may_send -> action = SEND
-	:: ME.is_heirs_turn && may_recv -> action = RECV
-	:: has_begun && B.stage != STAGE_PINNED && !has_died && (allowed & MAY_DIE) &&
-	   (!B.has_heir || ME.is_heirs_turn) -> action = DIE
+	:: holder_runs && may_send -> action = RAW_SEND
+	:: reads_raw && may_recv -> action = RAW_RECV
+	:: has_begun && may_die -> action = DIE
 	:: transport_is_busy(me) -> action = CARRY
 	:: lossy && !LANE.broken && !FAR_LANE.broken && !len(wires[1 - me]) &&
 	   LANE.credited != FAR_LANE.consumed -> action = CREDIT
@@ -445,6 +585,7 @@ init {
 	c_code {
 		lossy = atoi(getenv("LOSSY"));
 		fault = atoi(getenv("FAULT"));
+		forbidden = atoi(getenv("FORBIDDEN"));
 		allowed = atoi(getenv("ALLOWED"));
 		most_calls = atoi(getenv("CALLS"));
 		most_bytes[0] = atoi(getenv("BYTES_OUT"));
@@ -452,8 +593,8 @@ init {
 	};
 	has_begun = (allowed & MAY_BEGIN_EARLY) != 0;
 	if
-	:: allowed & MAY_BE_BLIND -> wishes[0].is_blind = true
-	:: allowed & MAY_BE_BLIND -> wishes[1].is_blind = true
+	:: allowed & MAY_LACK_EVIDENCE -> requests[0].lacks_evidence = true
+	:: allowed & MAY_LACK_EVIDENCE -> requests[1].lacks_evidence = true
 	:: true
 	fi;
 	do
@@ -467,9 +608,11 @@ init {
 step:		skip;
 		d_step {
 			machine_step();
-			/* The peer does not run here, so nothing can come of waiting for it. */
-			assert(moved || !is_still || !is_waiting || needs_peer);
-			ME.is_sending = ME.is_sending && (moved || ME.is_dead);
+			if
+			:: !moved && is_still -> judge_alone()
+			:: else
+			fi;
+			ME.is_sending = ME.is_sending && (moved || R.closed);
 			has_begun = has_begun || (is_on_lane(0) && is_on_lane(1));
 			action = (moved -> STEP : (action == JUDGE && is_still -> JUDGE : REST))
 		};

@@ -1,14 +1,15 @@
-/* What the machine stands on: a lane and a TCP leg. A byte's value is its place in its stream. */
+/* What the machine stands on: a lane and a TCP leg. */
 
 /* The scenario. It comes from the environment, so that one verifier serves all of them. */
-hidden byte lossy, fault, most_calls, most_bytes[2];
-hidden short allowed;
+hidden byte lossy, fault, forbidden, most_calls, most_bytes[2];
+hidden int allowed;
 
 byte me; /* the end that is acting */
-hidden byte moved, resets, waits, from, slot, message, holds;
+hidden byte moved, resets, waits, from, slot, message, holds, raw;
 
 bit has_broken, has_died;
-bit in_doubt; /* the lane broke at a moment for which the manual promises only a reset */
+bit in_doubt;	/* the lane broke, and a reader could not tell where the leg resumes */
+bit connection; /* the first, or the one that takes its lane as a spare */
 
 /*
  * The TCP leg. `bytes` are those sent from this end; the first have arrived, and the rest wait. The
@@ -25,14 +26,15 @@ typedef Leg {
 	unsigned length : 3;
 	unsigned sent : 4;
 	unsigned received : 4;
-	unsigned heirs_received : 3; /* which `received` lacks until the next lease */
+	unsigned received_unseen : 3; /* the kernel counts these too */
+	unsigned lost : 3;	      /* sent, and never to be acknowledged */
 	bit is_taken_in;
 	bit fin;
 	bit shut_read;
 	bit aborts;
 	bit is_closed;
 	bit error;
-	bit own_error; /* leg->error, which an heir cannot see */
+	bit own_error; /* leg->error, which only a call through us can see */
 }
 
 Leg legs[2];
@@ -47,12 +49,22 @@ bit leg_is_reset;
 #define leg_is_full (LEG.length >= RECEIVE_BUFFER + SEND_BUFFER)
 #define leg_has_hung_up (leg_is_reset || fin_has_arrived(FAR_LEG))
 #define leg_is_established (!leg_has_hung_up && !LEG.fin)
+#define leg_unacknowledged (LEG.length - has_arrived(LEG) + LEG.lost)
+#define leg_was_ended_early (fin_has_arrived(FAR_LEG) && !LEG.received_unseen && leg_unacknowledged)
+
+#define leg_is_over (leg_is_reset || (LEG.fin && !leg_unacknowledged && fin_has_arrived(FAR_LEG)))
+
+/* The kernel counts a FIN as a byte, and after a reset does not say whether one came. */
+#define leg_has_received                                                                           \
+	(LEG.received_unseen + (leg_is_over && fin_has_arrived(FAR_LEG)) <=                        \
+	 (leg_is_over && !R.hands_over))
 
 /* After a FIN, the kernel reports a reset to writers only. */
 inline strike(near, far)
 {
 	legs[near].error = legs[near].error || (!leg_is_reset && !fin_has_arrived(legs[far]));
 	legs[far].fin = fin_has_arrived(legs[far]);
+	legs[far].lost = legs[far].lost + legs[far].length - has_arrived(legs[far]);
 	legs[far].length = has_arrived(legs[far])
 }
 
@@ -63,9 +75,10 @@ inline reset_both()
 	leg_is_reset = true
 }
 
+/* It also forgets a FIN, so that a read gets the error that was for writers. */
 inline leg_reset()
 {
-	LEG.error = !leg_is_reset || LEG.error;
+	LEG.error = !leg_is_reset || LEG.error || fin_has_arrived(FAR_LEG);
 	reset_both();
 	FAR_LEG.length = 0
 }
@@ -77,7 +90,7 @@ inline leg_send(value)
 	assert(!LEG.fin);
 	LEG.sent++;
 	if
-	:: refuses_bytes(FAR_LEG) -> reset_both()
+	:: refuses_bytes(FAR_LEG) -> LEG.lost++; reset_both()
 	:: else -> LEG.bytes[LEG.length] = value; LEG.length++
 	fi
 }
@@ -101,6 +114,16 @@ inline leg_skip()
 	LEG.received++
 }
 
+/* One call, so no other reader comes between its bytes. */
+inline leg_skip_all()
+{
+	do
+	:: leg_unread -> leg_skip()
+	:: else -> break
+	od;
+	skip
+}
+
 inline leg_close()
 {
 	if
@@ -110,20 +133,31 @@ inline leg_close()
 	LEG.is_closed = true
 }
 
+inline leg_open()
+{
+	for (slot : 0 .. LEG_SLOTS - 1) {
+		LEG.bytes[slot] = 0
+	}
+	LEG.length = 0; LEG.sent = 0; LEG.received = 0; LEG.received_unseen = 0; LEG.lost = 0;
+	LEG.is_taken_in = 0; LEG.fin = 0; LEG.shut_read = 0; LEG.aborts = 0; LEG.is_closed = 0;
+	LEG.error = 0; LEG.own_error = 0;
+	leg_is_reset = false
+}
+
 /*
  * The lane. A lossless one delivers at once. On a lossy one, bytes, notes, acknowledgements and
  * credit each take their time, and each end finds out about a break for itself, or never. The
  * adapter acknowledges whether or not the process runs.
  */
 
-#define END 0
-#define CLOSED 1
-#define READY 2
-#define SWITCH 3
-#define REACHED 4
-#define LEAVE 5
-#define FOLLOW 6
-#define RESEND 7
+#define CLOSED 0
+#define READY 1
+#define SWITCH 2
+#define REACHED 3
+#define LEAVE 4
+#define FOLLOW 5
+#define RESEND 6
+#define RESENT 7
 #define RENEW 8
 #define BYTE 9
 #define REPORT 10 /* plus the position */
@@ -148,7 +182,6 @@ chan wires[2] = [10] of { byte };
 #define FAR_LANE lanes[1 - me]
 
 #define has(set, note) ((set >> note) & 1)
-#define with_end(note) (1 << note | (note == CLOSED -> 1 << END : 0))
 #define lane_unread (LANE.arrived - LANE.consumed)
 #define released (lossy -> LANE.credited : FAR_LANE.consumed)
 
@@ -158,8 +191,8 @@ inline arrive()
 	:: message == BYTE -> FAR_LANE.arrived++
 	:: message >= REPORT -> FAR_LANE.credited = (lossy -> message - REPORT : 0)
 	:: message < BYTE && has(FAR_LANE.news, RENEW) && fault != NO_EPOCHS ->
-		FAR_LANE.next_epochs_news = FAR_LANE.next_epochs_news | with_end(message)
-	:: else -> FAR_LANE.news = FAR_LANE.news | with_end(message)
+		FAR_LANE.next_epochs_news = FAR_LANE.next_epochs_news | 1 << message
+	:: else -> FAR_LANE.news = FAR_LANE.news | 1 << message
 	fi
 }
 
