@@ -65,6 +65,8 @@ struct endpoint_ops {
 	ssize_t (*recv)(struct endpoint *endpoint, struct io *io, int flags);
 	/* Optional, and not for streams: it is about to be waited for, or added to an epoll set. */
 	void (*use)(struct endpoint *endpoint);
+	/* Optional: it is connected, and has not moved a byte. Takes no lock. */
+	bool (*is_idle)(struct endpoint *endpoint);
 	/* Optional: the kernel's file may stay open for a while after the close. Takes no lock. */
 	bool (*lingers)(struct endpoint *endpoint);
 	/* Optional: takes our entries off the error queue of `fd`. True if no error is left. */

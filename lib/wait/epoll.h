@@ -31,6 +31,9 @@ struct endpoint;
 /* Moves its registrations into or out of the kernel's sets, as `managed` now says. */
 void epoll_reconcile(struct endpoint *endpoint);
 
+/* Another file has been put behind its descriptors, and the kernel's sets know only the old. */
+void epoll_follow_new_file(struct endpoint *endpoint);
+
 /* Gives its registrations to `successor`, or drops them if that is NULL. */
 void epoll_transfer(struct endpoint *endpoint, struct endpoint *successor);
 

@@ -227,6 +227,7 @@ __attribute__((noinline)) static void ask_kernel(struct epoll_set *set, struct e
 	if (may_have_events(set))
 		count = sys_call(SYS_epoll_pwait, set->fd, batch->events, room, 0);
 	batch->was_cut_short = count == room;
+	epoll_set_note_reported(set, set->edits, room, (int)count);
 	epoll_set_take_events(set, batch, (int)count);
 	wait_note_kernel(wait, batch->count);
 }

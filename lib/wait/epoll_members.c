@@ -119,7 +119,6 @@ static void stop_awaiting_change(struct epoll_item *item)
 	item->awaits_change = false;
 }
 
-/* The kernel does not say whether it had an edge still to report, so a move counts as one. */
 static void move_out_of_kernel(struct epoll_item *item)
 {
 	kernel_control(item->set, EPOLL_CTL_DEL, item->fd, NULL);
@@ -128,10 +127,45 @@ static void move_out_of_kernel(struct epoll_item *item)
 	stop_awaiting_change(item);
 }
 
+static bool is_idle(struct endpoint *endpoint)
+{
+	return endpoint->ops->is_idle && endpoint->ops->is_idle(endpoint);
+}
+
+static int register_in_kernel(struct epoll_item *item, int operation)
+{
+	bool was_idle = is_idle(item->endpoint);
+	int error = kernel_control(item->set, operation, item->fd, &item->event);
+
+	item->idle_edit = was_idle ? ++item->set->edits : 0;
+	return error;
+}
+
+/*
+ * The kernel does not say whether it had an edge still to report, so a move normally counts as one.
+ * But an idle connection has had only one edge, that of its registration.
+ */
+static void move_out_unnoticed(struct epoll_item *item)
+{
+	bool reported = item->idle_edit && item->idle_edit <= item->set->reported_edits;
+	struct readiness ready = {0};
+
+	move_out_of_kernel(item);
+	if (!reported || !(item->event.events & EPOLLET))
+		return;
+	item->endpoint->ops->poll(item->endpoint, POLLIN | POLLOUT, false, &ready);
+	if ((ready.events & ~(uint32_t)POLLWRNORM) == POLLOUT && is_idle(item->endpoint)) {
+		item->unseen = false;
+		item->input_edge = ready.input_edge;
+		item->output_edge = ready.output_edge;
+	}
+}
+
 static int move_into_kernel(struct epoll_item *item)
 {
 	epoll_item_set_hint(item, 0);
 	stop_managing(item);
+	item->idle_edit = 0;
 	int error = kernel_control(item->set, EPOLL_CTL_ADD, item->fd, &item->event);
 	/* Another process that shares the set may have been first, with this or with a hint. */
 	return error == -EEXIST ? kernel_control(item->set, EPOLL_CTL_MOD, item->fd, &item->event)
@@ -163,7 +197,7 @@ static void place(struct epoll_item *item)
 		item->awaits_change = true;
 		item->endpoint->blind_waits++;
 	} else {
-		move_out_of_kernel(item);
+		move_out_unnoticed(item);
 	}
 }
 
@@ -250,7 +284,7 @@ static void unlock_set(struct epoll_set *set)
 	endpoint_put(&set->endpoint);
 }
 
-void epoll_reconcile(struct endpoint *endpoint)
+static void for_each_item(struct endpoint *endpoint, void (*act)(struct epoll_item *item))
 {
 	struct epoll_item *item;
 
@@ -259,13 +293,29 @@ void epoll_reconcile(struct endpoint *endpoint)
 	size_t count = endpoint->epoll_items.count;
 	lock_release(&endpoint->listeners_lock);
 	while (count-- && (item = lock_first_item(endpoint))) {
-		place(item);
+		act(item);
 		lock_acquire(&endpoint->listeners_lock);
 		list_remove(&item->in_endpoint);
 		list_append(&endpoint->epoll_items, &item->in_endpoint);
 		lock_release(&endpoint->listeners_lock);
 		unlock_set(item->set);
 	}
+}
+
+void epoll_reconcile(struct endpoint *endpoint)
+{
+	for_each_item(endpoint, place);
+}
+
+static void register_again(struct epoll_item *item)
+{
+	if (!item->managed)
+		register_in_kernel(item, EPOLL_CTL_ADD);
+}
+
+void epoll_follow_new_file(struct endpoint *endpoint)
+{
+	for_each_item(endpoint, register_again);
 }
 
 static void give_item(struct epoll_item *item, struct endpoint *successor)
@@ -333,7 +383,7 @@ static int add(struct epoll_set *set, struct endpoint *endpoint, int fd,
 	}
 	if (endpoint->managed)
 		ask_for_arrival_times(endpoint);
-	int error = kernel_control(set, EPOLL_CTL_ADD, fd, event);
+	int error = register_in_kernel(item, EPOLL_CTL_ADD);
 	if (error)
 		drop_item(item);
 	return error;
@@ -346,7 +396,7 @@ static int modify(struct epoll_item *item, const struct epoll_event *event)
 	item->event = *event;
 	if (belongs_in_kernel(item))
 		return item->managed ? move_into_kernel(item)
-				     : kernel_control(item->set, EPOLL_CTL_MOD, item->fd, event);
+				     : register_in_kernel(item, EPOLL_CTL_MOD);
 	if (item->managed)
 		announce(item);
 	else
@@ -564,7 +614,8 @@ static int adopt(int fd)
 	if (!set)
 		return -ENOMEM;
 	set->fd = fd;
-	set->kernel_asked_at = set->looked_at = clock_now();
+	/* Past the numbers of an earlier set in this memory, whose waiter may still write one. */
+	set->edits = set->kernel_asked_at = set->looked_at = clock_now();
 	endpoint_init(&set->endpoint, &epoll_set_ops, false);
 	int error = descriptor_install(fd, &set->endpoint);
 	if (!error) {

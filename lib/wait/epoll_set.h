@@ -50,6 +50,8 @@ struct epoll_set {
 	_Atomic bool inherited;		/* the members have not been told of a wait since a fork */
 	bool was_forked;		/* ever */
 	_Atomic bool is_seen;		/* the program has waited on it, or polled it, through us */
+	/* Counts `idle_edit`s, and how many of them the program has had the kernel's events for. */
+	_Atomic uint64_t edits, reported_edits;
 	_Atomic unsigned sleepers, kernel_sleepers; /* all, and those in epoll_pwait() */
 	_Atomic bool is_looked_at; /* the lock's holder will deal with what is woken meanwhile */
 	bool counted_as_sleeper;
@@ -89,6 +91,7 @@ struct epoll_item {
 	bool was_cold;	    /* since it was last reported */
 	bool is_sparse;	    /* its last two events were too far apart to stay hot between them */
 	uint32_t hint_events;
+	uint64_t idle_edit; /* the edit's number, if the kernel got it from an idle endpoint */
 	uint64_t input_edge, output_edge; /* as last reported */
 	uint64_t idle_since, reported_in; /* a time, and one of the set's `returns` */
 	unsigned idle_passes;
@@ -113,6 +116,15 @@ struct epoll_batch {
 static inline bool epoll_is_cookie(const struct epoll_event *event)
 {
 	return (event->data.u64 & ~COOKIE_FD_MASK) == COOKIE_TAG;
+}
+
+/* An array with room to spare got all that the kernel had from the first `edits`. */
+static inline void epoll_set_note_reported(struct epoll_set *set, uint64_t edits, int capacity,
+					   int count)
+{
+	/* Relaxed: a reader that sees an older value only repeats an event. */
+	if ((unsigned)count < (unsigned)capacity)
+		atomic_store_explicit(&set->reported_edits, edits, memory_order_relaxed);
 }
 
 /* epoll_members.c */

@@ -39,8 +39,8 @@ struct epoll_call {
 	struct epoll_batch batch;
 	enum sleep sleep;
 	bool distrusts_cookies, may_be_shared;
-	int from_sleep;	    /* events that the sleep has left in the batch's array */
-	uint64_t takeovers; /* the set's, when the sleep began */
+	int from_sleep;		   /* events that the sleep has left in the batch's array */
+	uint64_t edits, takeovers; /* the set's, when the sleep began */
 	struct pollfd fds[1 + WAITER_SPARE_FDS];
 };
 
@@ -63,6 +63,7 @@ __attribute__((noinline)) static void begin_sleep(struct epoll_call *call)
 
 	call->sleep = can_sleep_in_kernel(call) ? IN_KERNEL : IN_PPOLL;
 	call->may_be_shared = set->was_forked && !set->sleepers;
+	call->edits = set->edits;
 	call->takeovers = set->takeovers;
 	call->fds[0] = (struct pollfd){.fd = set->fd, .events = POLLIN};
 	if (call->sleep == IN_PPOLL) {
@@ -121,6 +122,7 @@ __attribute__((noinline)) static void wake_up(struct epoll_call *call)
 	end_sleep(call);
 	if (!call->from_sleep)
 		return;
+	epoll_set_note_reported(set, call->edits, call->batch.capacity, call->from_sleep);
 	epoll_set_take_events(set, &call->batch, call->from_sleep);
 	/*
 	 * A socket that the kernel has just reported may be an item by now. It must not show twice.

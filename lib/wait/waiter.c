@@ -28,6 +28,7 @@ static struct {
 	uint64_t scarce_until;
 	size_t lent, spare_count;
 	int spares[WAKE_FD_LIMIT];
+	struct list sleeps; /* that have one */
 } wake_fds;
 
 static _Atomic bool has_signalfd;
@@ -35,6 +36,8 @@ static _Atomic bool has_signalfd;
 static _Thread_local struct waiter *inviting;
 
 struct sleep {
+	struct link link;
+	bool must_vacate;
 	struct undo undo;
 	struct waiter *waiter;
 	bool needs_sources;
@@ -295,8 +298,32 @@ static void end_sleep(struct undo *undo)
 		waiter_drop_word(waiter);
 	if (sleep->needs_sources)
 		sources_end_sleep(waiter, sleep->sources, sleep->source_count);
-	if (waiter->wake_fd >= 0)
+	if (waiter->wake_fd < 0)
+		return;
+	lock_acquire(&wake_fds.lock);
+	list_remove(&sleep->link);
+	wake_fds.lent -= sleep->must_vacate;
+	lock_release(&wake_fds.lock);
+	/* Left open, its number cannot be taken again before the program replaces it. */
+	if (sleep->must_vacate)
+		own_fd_disown(waiter->wake_fd);
+	else
 		give_wake_fd(waiter->wake_fd);
+}
+
+void waiter_vacate(int fd)
+{
+	bool is_lent = false;
+
+	lock_acquire(&wake_fds.lock);
+	list_each(sleep, &wake_fds.sleeps, struct sleep, link)
+		if (sleep->waiter->wake_fd == fd)
+			is_lent = sleep->must_vacate = true;
+	if (is_lent)
+		sys_write(fd, &(uint64_t){1}, sizeof(uint64_t));
+	lock_release(&wake_fds.lock);
+	while (is_lent && own_fd_is(fd))
+		clock_sleep(FIRST_DOZE);
 }
 
 int waiter_sleep(struct waiter *waiter, struct pollfd *fds, size_t count, uint64_t deadline,
@@ -312,6 +339,11 @@ int waiter_sleep(struct waiter *waiter, struct pollfd *fds, size_t count, uint64
 		sleep.source_count = sources_describe(sleep.sources);
 	count += sleep.source_count;
 	waiter->wake_fd = count && !waiter->needs_kernels_restart ? take_wake_fd() : -1;
+	if (waiter->wake_fd >= 0) {
+		lock_acquire(&wake_fds.lock);
+		list_append(&wake_fds.sleeps, &sleep.link);
+		lock_release(&wake_fds.lock);
+	}
 	undo_push(&sleep.undo, end_sleep);
 	if (atomic_compare_exchange_strong(&waiter->state, &running, WAITER_ASLEEP))
 		result = sleep_somehow(&sleep, fds, count, deadline, mask);

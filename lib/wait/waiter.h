@@ -79,5 +79,8 @@ MUST_CHECK int guarded_epoll_wait(int fd, struct epoll_event *events, int capaci
 /* A signalfd shows only the signals of the thread that polls it, so ours cannot watch it. */
 void waiter_note_signalfd(void);
 
+/* If a sleeper has that descriptor, waits until it has given the number up. */
+void waiter_vacate(int fd);
+
 /* Whether to keep wake descriptors between sleeps. */
 void waiter_keep_spares(bool keep);

@@ -13,6 +13,9 @@
 #include "libc/release.h"
 #include "stream/lookup.h"
 #include "wait/service.h"
+#include "wait/waiter.h"
+
+#define VACATE_TRIES 1000
 
 static void forget(int fd)
 {
@@ -171,6 +174,13 @@ static bool vacate(int fd)
 	guard_leave();
 	if (own_fd_is(fd))
 		release_everything(REASON_DISPLACED);
+	/* A thread that was waiting for a lane sleeps on, and may be just between two sleeps. */
+	for (int i = 0; i < VACATE_TRIES && own_fd_is(fd); i++) {
+		guard_enter();
+		waiter_vacate(fd);
+		guard_leave();
+		clock_sleep(MILLISECOND);
+	}
 	return !own_fd_is(fd);
 }
 

@@ -204,7 +204,7 @@ APART static void note_first_wait(int epoll_fd)
 
 APART static int wait_in_libc(struct epoll_set *set, const struct set_wait *wait)
 {
-	uint64_t duration = clock_from_milliseconds(wait->timeout);
+	uint64_t duration = clock_from_milliseconds(wait->timeout), edits = set->edits;
 	abandon_handler abandon;
 
 	if (unlikely(!set->is_seen))
@@ -223,6 +223,7 @@ APART static int wait_in_libc(struct epoll_set *set, const struct set_wait *wait
 		on_abandon_end(&abandon, false);
 		epoll_set_end_plain_wait(set);
 	}
+	epoll_set_note_reported(set, edits, wait->capacity, found);
 	/* The kernel's answer may have cookies in it, or lack a socket that has just got its lane.
 	 */
 	if (likely(epoll_set_is_answered(set, wait->events, found)))

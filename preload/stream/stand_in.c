@@ -11,6 +11,7 @@
 #include "stream/internal.h"
 #include "transport/shm/meeting.h"
 #include "wait/descriptor.h"
+#include "wait/epoll.h"
 
 /* A firewall may drop the handshake. */
 #define HANDSHAKE_MICROSECONDS 200000
@@ -108,7 +109,8 @@ static int replace_leg(void *argument)
 	struct stream *stream = replacement->stream;
 
 	stream_lock(stream);
-	if (stream_is_orphaned(stream)) {
+	bool replaces = stream_is_orphaned(stream);
+	if (replaces) {
 		size_t size = lease_last_bytes_size(stream->lease);
 		struct last_bytes last = {.bytes = pages_take(size + 1)};
 
@@ -125,6 +127,8 @@ static int replace_leg(void *argument)
 		fallback_for_good(stream, REASON_PEER_CLOSED);
 	}
 	stream_unlock(stream);
+	if (replaces)
+		epoll_follow_new_file(&stream->endpoint);
 	return 0;
 }
 

@@ -345,6 +345,17 @@ static void free_stream(struct endpoint *endpoint)
 	pool_give(&stream_pool, stream);
 }
 
+static bool is_idle(struct endpoint *endpoint)
+{
+	const struct stream *stream = stream_at(endpoint);
+	enum stage stage = stream->stage;
+
+	/* A send is counted before it ceases to be blind, so they are read in the other order. */
+	return (stage == STAGE_PAIRING || stage == STAGE_LANE) && !stream->blind_sends &&
+	       !stream->leg.sent && !stream->leg.received && !stream->record->lane_sent &&
+	       !stream->record->lane_received;
+}
+
 static bool lingers(struct endpoint *endpoint)
 {
 	struct stream *stream = stream_at(endpoint);
@@ -368,6 +379,7 @@ static const struct endpoint_ops stream_ops = {
 	.poll = stream_poll,
 	.send = stream_send,
 	.recv = stream_recv,
+	.is_idle = is_idle,
 	.lingers = lingers,
 	.clear_own_errors = clear_own_errors,
 	.blind_wait_ended = advance_now,

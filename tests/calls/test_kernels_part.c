@@ -163,6 +163,33 @@ START_TEST(close_beside_a_writer_loses_nothing)
 }
 END_TEST
 
+static void poll_for_a_byte(void)
+{
+	int ends[2];
+
+	expect(pipe(ends), 0);
+	expect(poll((struct pollfd[]){{SERVER, POLLIN, 0}, {ends[0], POLLIN, 0}}, 2, -1), 1);
+	get(SERVER, "a");
+}
+
+START_TEST(dup2_takes_our_numbers_from_a_sleeper)
+{
+	int null = open("/dev/null", O_RDWR), numbers[32], count = 0;
+
+	task_start_blocked(&tasks[0], poll_for_a_byte);
+	for (int round = 0; round < 2; round++, count = 0) {
+		for (int fd = 0; count < COUNT(numbers) && (fd = next_high_descriptor(fd)) >= 0;
+		     fd++)
+			numbers[count++] = fd;
+		while (count--)
+			expect(dup2(null, numbers[count]), numbers[count]);
+		await_state(tasks[0].id, 'S');
+	}
+	put(CLIENT, "a");
+	task_join(&tasks[0]);
+}
+END_TEST
+
 START_TEST(select_stops_where_the_programs_table_would)
 {
 	static struct {
@@ -301,8 +328,9 @@ Suite *test_suite(void)
 	add_table(suite, "close", close_beside_a_writer_loses_nothing, 16, 8);
 	add_table(suite, "cancellation", no_cancellation_comes_while_it_is_disabled, 2, 1);
 	ADD_CASE(suite, "select", WITH_NOTHING, select_stops_where_the_programs_table_would);
-	ADD_CASE(suite, "lane", WITH_A_LANE, what_services_set_costs_no_lane,
-		 each_thread_polls_its_own_signalfd, a_raw_wait_meets_only_the_programs_events);
+	ADD_CASE(suite, "lane", WITH_A_LANE, dup2_takes_our_numbers_from_a_sleeper,
+		 what_services_set_costs_no_lane, each_thread_polls_its_own_signalfd,
+		 a_raw_wait_meets_only_the_programs_events);
 	/* It delivers signals in an order of its own. */
 	if (!HAS_THREAD_SANITIZER)
 		ADD_CASE(suite, "signals", WITH_A_LANE, queued_signals_keep_their_order);
