@@ -55,13 +55,20 @@ void fallback_leave(struct stream *stream, enum reason reason, bool hands_over)
 	fallback_show(stream);
 }
 
+/* For these, the program goes on reading through us, and so can read what the lane still has. */
+static bool still_reads_through_us(enum reason reason)
+{
+	return reason == REASON_URGENT_DATA || reason == REASON_SOCKET_OPTION ||
+	       reason == REASON_FOREIGN_EPOLL;
+}
+
 void fallback_for_good(struct stream *stream, enum reason reason)
 {
 	if (!stream->fallback.for_good)
 		stream->fallback.for_good = reason;
 	if (!stream->lane_job)
 		stream->stage = STAGE_PINNED;
-	fallback_leave(stream, reason, true);
+	fallback_leave(stream, reason, !still_reads_through_us(reason));
 }
 
 void fallback_suspend(struct stream *stream, enum reason reason)
@@ -201,13 +208,6 @@ void stream_await_no_lease(struct stream *stream, uint64_t began)
 	if (stream->stage == STAGE_LANE && !clock_until(began + LEAVING_LIMIT))
 		return;
 	fallback_forsake(stream);
-}
-
-/* For these, the program goes on reading through us, and so can read what the lane still has. */
-static bool still_reads_through_us(enum reason reason)
-{
-	return reason == REASON_URGENT_DATA || reason == REASON_SOCKET_OPTION ||
-	       reason == REASON_FOREIGN_EPOLL;
 }
 
 void stream_pin(struct stream *stream, enum reason reason)

@@ -533,7 +533,9 @@ int shm_lane_map(int memfd, enum shm_kind kind, size_t ring_bytes, int end, lane
 	int error = -ENOMEM;
 	if (shm && !mprotect(region, bytes, PROT_READ | PROT_WRITE)) {
 		*shm = (struct shm_lane){
-			.lane = {&shm_ops, notify, owner}, .kind = kind, .region = region};
+			.lane = {.ops = &shm_ops, .notify = notify, .owner = owner},
+			.kind = kind,
+			.region = region};
 		lay_out(shm, ring_bytes, end);
 		error = bell_open(&shm->bell);
 	}
