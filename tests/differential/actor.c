@@ -1,11 +1,15 @@
 #include "actor.h"
 
+#include <dirent.h>
+#include <dlfcn.h>
 #include <fcntl.h>
+#include <gnu/lib-names.h>
 #include <linux/tcp.h>
 #include <netinet/in.h>
+#include <pthread.h>
+#include <setjmp.h>
 #include <signal.h>
 #include <spawn.h>
-#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,18 +19,20 @@
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/sendfile.h>
+#include <sys/stat.h>
 #include <sys/uio.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "base/sys.h"
 #include "sides.h"
+#include "warm_up.h"
 
-/* A prime, so that no slip by a buffer's size goes unseen. */
-#define PATTERN_PERIOD 65521
 #define MOST_PARTS 100
 #define UNTOUCHED 0xa5
 #define UNKNOWN (-2)
+/* Above all that an actor opens. */
+#define FIRST_HIGH_FD 128
 
 static char *program;
 static int sock = -1, spare = -1, epoll = -1, pattern_file = -1;
@@ -35,7 +41,16 @@ static int nonblocking = UNKNOWN, timeouts[2] = {UNKNOWN, UNKNOWN};
 static int limited = -1; /* the resource */
 static struct rlimit usual_limit;
 static volatile sig_atomic_t sigpipes;
-static struct reply reply;
+static uint32_t first_ports;
+static sigjmp_buf way_out;
+static volatile sig_atomic_t may_jump;
+static ssize_t (*bound_send)(int fd, const void *bytes, size_t size, int flags);
+static ssize_t (*bound_recv)(int fd, void *bytes, size_t size, int flags);
+static struct {
+	pthread_t thread;
+	struct request request;
+	int result;
+} background;
 static unsigned char pattern[PATTERN_PERIOD + LARGEST_CALL], received[LARGEST_CALL + 1];
 
 static int outcome(long result)
@@ -48,11 +63,24 @@ static void forget_settings(void)
 	nonblocking = timeouts[0] = timeouts[1] = UNKNOWN;
 }
 
+/* Returns 0 unless it is an IPv4 socket with a peer. */
+static uint32_t ports_of(int fd)
+{
+	struct sockaddr_in own = {0}, peer = {0};
+
+	if (getsockname(fd, (struct sockaddr *)&own, &(socklen_t){sizeof(own)}) ||
+	    getpeername(fd, (struct sockaddr *)&peer, &(socklen_t){sizeof(peer)}) ||
+	    own.sin_family != AF_INET)
+		return 0;
+	return (uint32_t)own.sin_port << 16 | peer.sin_port;
+}
+
 static int adopt(int fd)
 {
 	if (fd < 0)
 		return -errno;
 	sock = fd;
+	first_ports = ports_of(fd);
 	forget_settings();
 	return outcome(setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)));
 }
@@ -93,7 +121,8 @@ static int set_blocking(const struct request *request)
 		ioctl(sock, FIONBIO, &wanted);
 	else if (wanted != nonblocking)
 		fcntl(sock, F_SETFL, wanted ? O_NONBLOCK : 0);
-	nonblocking = wanted;
+	if (wanted != nonblocking)
+		nonblocking = wanted;
 	if (!wanted && timeouts[sends] != timeout) {
 		setsockopt(sock, SOL_SOCKET, sends ? SO_SNDTIMEO : SO_RCVTIMEO, &time,
 			   sizeof(time));
@@ -105,7 +134,7 @@ static int set_blocking(const struct request *request)
 /* Cuts the buffer into parts, some of them empty. */
 static struct msghdr scatter(unsigned char *bytes, const struct request *request)
 {
-	static struct iovec parts[MOST_PARTS];
+	static _Thread_local struct iovec parts[MOST_PARTS];
 	unsigned seed = request->variant;
 	size_t count = 1 + rand_r(&seed) % (rand_r(&seed) % 8 ? 4 : MOST_PARTS);
 	size_t left = request->size;
@@ -120,7 +149,7 @@ static struct msghdr scatter(unsigned char *bytes, const struct request *request
 	return (struct msghdr){.msg_iov = parts, .msg_iovlen = count};
 }
 
-static int call_send(const struct request *request)
+static int send_once(const struct request *request)
 {
 	off_t offset = (off_t)(request->position % PATTERN_PERIOD);
 	unsigned char *bytes = pattern + offset;
@@ -140,9 +169,35 @@ static int call_send(const struct request *request)
 		return outcome(sendto(sock, bytes, request->size, flags, NULL, 0));
 	case FORM_MESSAGE:
 		return outcome(sendmsg(sock, &many.msg_hdr, flags));
+	case FORM_SYSCALL:
+		return outcome(
+			syscall(SYS_sendto, sock, bytes, (size_t)request->size, flags, NULL, 0));
+	case FORM_BOUND:
+		return outcome(bound_send(sock, bytes, request->size, flags));
+	case FORM_RAW:
+		return (int)sys_send(sock, bytes, request->size, flags);
 	default:
 		return sendmmsg(sock, &many, 1, flags) < 0 ? -errno : (int)many.msg_len;
 	}
+}
+
+static int call_send(const struct request *request)
+{
+	struct request rest = *request;
+
+	if (!request->value)
+		return send_once(request);
+	while (rest.size) {
+		int size = send_once(&rest);
+
+		if (size == -EINTR)
+			continue;
+		if (size <= 0)
+			return size;
+		rest.size -= size;
+		rest.position += size;
+	}
+	return request->size;
 }
 
 static int receive(const struct request *request)
@@ -165,6 +220,13 @@ static int receive(const struct request *request)
 					(struct sockaddr *)&from, &length));
 	case FORM_MESSAGE:
 		return outcome(recvmsg(sock, &many.msg_hdr, flags));
+	case FORM_SYSCALL:
+		return outcome(syscall(SYS_recvfrom, sock, received, (size_t)request->size, flags,
+				       NULL, NULL));
+	case FORM_BOUND:
+		return outcome(bound_recv(sock, received, request->size, flags));
+	case FORM_RAW:
+		return (int)sys_recv(sock, received, request->size, flags);
 	default:
 		return recvmmsg(sock, &many, 1, flags, NULL) < 0 ? -errno : (int)many.msg_len;
 	}
@@ -176,17 +238,20 @@ static int call_recv(const struct request *request)
 	int result = receive(request);
 	size_t filled = result > 0 && !(request->flags & MSG_TRUNC) ? result : 0;
 
-	reply.wrong_bytes =
-		memcmp(received, pattern + request->position % PATTERN_PERIOD, filled) != 0 ||
-		received[filled] != UNTOUCHED;
+	if (memcmp(received, pattern + request->position % PATTERN_PERIOD, filled) != 0 ||
+	    received[filled] != UNTOUCHED)
+		return request->value ? -EILSEQ : WRONG_BYTES;
 	return result;
 }
 
 static int call_poll(const struct request *request)
 {
 	struct pollfd entry = {.fd = sock, .events = (short)request->flags};
+	struct timespec time = {request->timeout / 1000, request->timeout % 1000 * 1000000L};
+	int result = request->form == FORM_RAW ? (int)sys_call(SYS_ppoll, &entry, 1, &time)
+					       : outcome(poll(&entry, 1, request->timeout));
 
-	return poll(&entry, 1, request->timeout) < 0 ? -errno : entry.revents;
+	return result < 0 ? result : entry.revents;
 }
 
 static int call_select(const struct request *request)
@@ -213,7 +278,8 @@ static int call_epoll_wait(const struct request *request)
 	struct epoll_event events[2] = {0};
 	int count = epoll_wait(epoll, events, 2, request->timeout);
 
-	reply.wrong_bytes = count > 1 || (count == 1 && events[0].data.fd != sock);
+	if (count > 1 || (count == 1 && events[0].data.fd != sock))
+		return WRONG_BYTES;
 	return count <= 0 ? outcome(count) : (int)events[0].events;
 }
 
@@ -226,10 +292,22 @@ static int call_epoll_ctl(const struct request *request)
 
 static int call_fionread(const struct request *request)
 {
-	int count;
+	int count = 0;
+	int error = request->form == FORM_RAW ? (int)sys_call(SYS_ioctl, sock, FIONREAD, &count)
+					      : outcome(ioctl(sock, FIONREAD, &count));
+
+	return error ? error : count;
+}
+
+/* A connection that has ended has no peer's address any more, but is still a TCP socket. */
+static int call_identity(const struct request *request)
+{
+	uint32_t ports = ports_of(sock);
+	int protocol = 0;
 
 	(void)request;
-	return ioctl(sock, FIONREAD, &count) ? -errno : count;
+	getsockopt(sock, SOL_SOCKET, SO_PROTOCOL, &protocol, &(socklen_t){sizeof(protocol)});
+	return protocol == IPPROTO_TCP && (!ports || ports == first_ports);
 }
 
 static int call_get_option(const struct request *request)
@@ -266,7 +344,31 @@ static int call_close(const struct request *request)
 	if (spare >= 0)
 		close(spare);
 	sock = spare = -1;
-	return outcome(request->variant & 1 ? close(fd) : close_range(fd, fd, 0));
+	if (request->form == FORM_RAW)
+		return sys_close(fd);
+	switch (request->variant % 4) {
+	case 0:
+		return outcome(close_range(fd, fd, 0));
+	case 1:
+		return outcome(syscall(SYS_close, fd));
+	case 2:
+		/* The number is a file's from then on. */
+		if (limited == RLIMIT_NOFILE)
+			break;
+		if (dup2(pattern_file, fd) != fd || lseek(fd, 0, SEEK_SET) ||
+		    read(fd, received, HANDLER_BYTES) != HANDLER_BYTES ||
+		    memcmp(received, pattern, HANDLER_BYTES) != 0)
+			return WRONG_BYTES;
+		break;
+	}
+	return outcome(close(fd));
+}
+
+static int call_exit(const struct request *request)
+{
+	if (request->variant & 1)
+		_exit(EXIT_SUCCESS);
+	exit(EXIT_SUCCESS);
 }
 
 static int call_dup(const struct request *request)
@@ -282,6 +384,29 @@ static int call_dup(const struct request *request)
 		close(sock);
 	sock = copy;
 	return 0;
+}
+
+static int highest_descriptor(void)
+{
+	DIR *folder = opendir("/proc/self/fd");
+	int highest = FIRST_HIGH_FD;
+
+	for (const struct dirent *entry; folder && (entry = readdir(folder));)
+		if (strtol(entry->d_name, NULL, 10) > highest)
+			highest = (int)strtol(entry->d_name, NULL, 10);
+	if (folder)
+		closedir(folder);
+	return highest;
+}
+
+static int call_dup_over_high(const struct request *request)
+{
+	int fd = highest_descriptor() - (int)(request->variant % 4);
+	struct stat original, copy;
+
+	if (dup3(sock, fd, O_CLOEXEC) != fd || fstat(sock, &original) || fstat(fd, &copy))
+		return -errno;
+	return original.st_ino == copy.st_ino ? outcome(close(fd)) : WRONG_BYTES;
 }
 
 static int pass_to_self(void)
@@ -307,21 +432,25 @@ static int pass_to_self(void)
 
 static int call_pin(const struct request *request)
 {
-	if (request->variant & 1)
+	if (request->value == PIN_BY_PASSING)
 		return pass_to_self();
+	if (request->value == PIN_BY_OPTION)
+		return outcome(setsockopt(sock, SOL_SOCKET, SO_MAX_PACING_RATE, &(int){INT_MAX},
+					  sizeof(int)));
 	FILE *file = fdopen(dup(sock), "r+");
 	return file ? outcome(fclose(file)) : -errno;
 }
 
 static int call_exec(const struct request *request)
 {
-	char number[16];
+	char number[16], ports[16];
 
 	(void)request;
 	if (spare >= 0)
 		close(spare);
 	snprintf(number, sizeof(number), "%d", sock);
-	return outcome(execl(program, program, "--actor", number, NULL));
+	snprintf(ports, sizeof(ports), "%u", first_ports);
+	return outcome(execl(program, program, "--actor", number, ports, NULL));
 }
 
 static pid_t fork_tied(void)
@@ -365,7 +494,7 @@ static int call_end_holder(const struct request *request)
 	return reap(request->value);
 }
 
-static int call_fork_heir(const struct request *request)
+static int call_fork_successor(const struct request *request)
 {
 	int gate[2];
 
@@ -375,7 +504,7 @@ static int call_fork_heir(const struct request *request)
 	if (child > 0 && !request->value && sock >= 0)
 		call_close(request);
 	close(gate[1]);
-	/* The heir answers, and only once the parent has let go. */
+	/* The child answers, and only once the parent has let go. */
 	while (!child && read(gate[0], &(char){0}, 1) < 0)
 		;
 	close(gate[0]);
@@ -385,13 +514,6 @@ static int call_fork_heir(const struct request *request)
 	close(epoll);
 	epoll = epoll_create1(EPOLL_CLOEXEC);
 	return 0;
-}
-
-static int call_end_heir(const struct request *request)
-{
-	if (request->value)
-		raise(request->value);
-	exit(0);
 }
 
 /* NOLINTBEGIN(cert-env33-c,clang-analyzer-security.insecureAPI.vfork,clang-analyzer-unix.Vfork) */
@@ -448,9 +570,32 @@ static int call_limit(const struct request *request)
 	return outcome(setrlimit(limited, &(struct rlimit){limit, usual_limit.rlim_max}));
 }
 
-static bool needs_resources(enum call call)
+static int call_join(const struct request *request)
 {
-	return call <= CALL_ACCEPT || (call >= CALL_DUP && call != CALL_END_HEIR);
+	void *ending;
+
+	if (request->value)
+		pthread_cancel(background.thread);
+	pthread_join(background.thread, &ending);
+	return ending == PTHREAD_CANCELED ? -ECANCELED : background.result;
+}
+
+static void block_for_ever(void)
+{
+	set_blocking(&(struct request){.call = CALL_RECV, .timeout = NO_TIMEOUT});
+}
+
+static int call_ping(const struct request *request)
+{
+	block_for_ever();
+	return warm_up_ping(sock, request->timeout);
+}
+
+static int call_echo(const struct request *request)
+{
+	(void)request;
+	block_for_ever();
+	return warm_up_echo(sock);
 }
 
 static int (*const calls[CALL_COUNT])(const struct request *request) = {
@@ -463,42 +608,64 @@ static int (*const calls[CALL_COUNT])(const struct request *request) = {
 	[CALL_EPOLL_WAIT] = call_epoll_wait,
 	[CALL_EPOLL_CTL] = call_epoll_ctl,
 	[CALL_FIONREAD] = call_fionread,
+	[CALL_IDENTITY] = call_identity,
 	[CALL_GET_OPTION] = call_get_option,
 	[CALL_LOW_WATER] = call_low_water,
 	[CALL_LINGER] = call_linger,
 	[CALL_SHUTDOWN] = call_shutdown,
 	[CALL_CLOSE] = call_close,
+	[CALL_EXIT] = call_exit,
 	[CALL_DUP] = call_dup,
+	[CALL_DUP_OVER_HIGH] = call_dup_over_high,
 	[CALL_PIN] = call_pin,
 	[CALL_EXEC] = call_exec,
 	[CALL_FORK_HOLDER] = call_fork_holder,
 	[CALL_END_HOLDER] = call_end_holder,
-	[CALL_FORK_HEIR] = call_fork_heir,
-	[CALL_END_HEIR] = call_end_heir,
+	[CALL_FORK_SUCCESSOR] = call_fork_successor,
 	[CALL_SPAWN] = call_spawn,
 	[CALL_LIMIT] = call_limit,
+	[CALL_JOIN] = call_join,
+	[CALL_PING] = call_ping,
+	[CALL_ECHO] = call_echo,
 	[CALL_SIDES_OPEN] = sides_open,
 	[CALL_SIDES_SEND] = sides_send,
 	[CALL_SIDES_AWAIT] = sides_await,
-	[CALL_SIDES_PATHS] = sides_paths,
 	[CALL_SIDES_GATHER] = sides_gather,
 	[CALL_SIDES_CLOSE] = sides_close,
 };
 
-static void on_signal(int number)
+static void on_signal(int number, siginfo_t *info, void *context)
 {
+	int saved = errno;
+
+	(void)context;
 	sigpipes += number == SIGPIPE;
+	if (number == JUMPING_SIGNAL && may_jump)
+		siglongjmp(way_out, 1);
+	if (number == WRITING_SIGNAL &&
+	    write(sock, pattern + info->si_value.sival_int, HANDLER_BYTES) != HANDLER_BYTES)
+		_exit(EXIT_FAILURE);
+	errno = saved;
 }
 
 static void prepare(void)
 {
-	struct sigaction action = {.sa_handler = on_signal};
+	struct sigaction action = {.sa_sigaction = on_signal, .sa_flags = SA_SIGINFO};
+	void *libc = dlopen(LIBC_SO, RTLD_NOW | RTLD_NOLOAD);
 	unsigned seed = 1;
 	sigset_t blocked;
 
+#ifdef __SANITIZE_ADDRESS__
+	/* A sanitized preload cannot wrap dlopen(), and binds libc's names at the first socket. */
+	close(socket(AF_INET, SOCK_STREAM, 0));
+#endif
+	*(void **)&bound_send = dlsym(libc, "send");
+	*(void **)&bound_recv = dlsym(libc, "recv");
 	sigaction(INTERRUPTING_SIGNAL, &action, NULL);
-	action.sa_flags = SA_RESTART;
+	sigaction(JUMPING_SIGNAL, &action, NULL);
+	action.sa_flags |= SA_RESTART;
 	sigaction(RESTARTING_SIGNAL, &action, NULL);
+	sigaction(WRITING_SIGNAL, &action, NULL);
 	sigaction(SIGPIPE, &action, NULL);
 	sigemptyset(&blocked);
 	sigaddset(&blocked, SIGTERM);
@@ -515,35 +682,58 @@ static void prepare(void)
 		exit(EXIT_FAILURE);
 }
 
-/* The counter is read by a bare system call, which the preload cannot answer. */
 static void answer(int result)
 {
-	struct tcp_info info = {0};
+	struct reply reply = {result, sigpipes, getpid(), tcp_received(sock)};
 
-	sys_getsockopt(sock, IPPROTO_TCP, TCP_INFO, &info, sizeof(info));
-	reply.result = result;
-	reply.sigpipes = sigpipes;
-	reply.process = getpid();
-	reply.tcp_received = info.tcpi_bytes_received;
-	send(CONTROL_FD, &reply, sizeof(reply), 0);
-	reply = (struct reply){0};
 	sigpipes = 0;
+	send(CONTROL_FD, &reply, sizeof(reply), 0);
+}
+
+static void *call_in_background(void *unused)
+{
+	sigset_t signals;
+
+	/* While the first thread blocks it for a spawn, even an ignored one would interrupt a call.
+	 */
+	sigemptyset(&signals);
+	sigaddset(&signals, SIGCHLD);
+	pthread_sigmask(SIG_BLOCK, &signals, NULL);
+	background.result = calls[background.request.call](&background.request);
+	return unused;
 }
 
 static int make_call(const struct request *request)
 {
-	if (needs_resources(request->call))
+	if (request->call <= CALL_ACCEPT || request->call >= CALL_DUP || request->in_background)
 		lift_limit();
-	return calls[request->call](request);
+	if (request->in_background) {
+		/* Then neither thread has a setting to change, while both make calls that block. */
+		set_blocking(request);
+		background.request = *request;
+		return -pthread_create(&background.thread, NULL, call_in_background, NULL);
+	}
+	if (request->call < CALL_RECV || request->call > CALL_EPOLL_WAIT)
+		return calls[request->call](request);
+	if (sigsetjmp(way_out, true)) {
+		may_jump = false;
+		forget_settings();
+		return -EINTR;
+	}
+	may_jump = true;
+	int result = calls[request->call](request);
+	may_jump = false;
+	return result;
 }
 
-int actor_main(char *own_program, int socket)
+int actor_main(char *own_program, int socket, uint32_t ports)
 {
 	struct request request;
 	ssize_t size;
 
 	program = own_program;
 	sock = socket;
+	first_ports = ports;
 	prepare();
 	answer(0);
 	while ((size = recv(CONTROL_FD, &request, sizeof(request), 0)))

@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "forced.h"
 
 #define LONGEST_NAP_MICROSECONDS 20000
 
@@ -32,9 +33,20 @@ static int least(int a, int b)
 	return a < b ? a : b;
 }
 
+static int most(int a, int b)
+{
+	return a > b ? a : b;
+}
+
 int backlog(int end)
 {
 	return (int)(connection.ends[!end].sent - connection.ends[end].received);
+}
+
+int kernel_unread(int end)
+{
+	return stage_ask(LANES, end, (struct request){.call = CALL_FIONREAD, .form = FORM_RAW})
+		.result;
 }
 
 static void expect_same(struct reply expected, struct reply got)
@@ -51,34 +63,47 @@ int compare_exactly(int end, struct request request)
 	return expected.result;
 }
 
-/* The lane goes first, since it has the smaller buffer; the kernel is given what it took. */
+/* Room that comes late must wake a waiter. */
+static void send_the_rest(int end, struct request request, int got)
+{
+	struct request wait = {.call = CALL_POLL, .flags = POLLOUT, .timeout = PATIENCE};
+
+	while (got != request.size) {
+		if (got == -EAGAIN) {
+			connection.ends[end].owes_output_edge = true;
+			if (stage_ask(LANES, end, wait).result != POLLOUT)
+				stage_fail("no room comes");
+		} else if (got > 0 && got < request.size) {
+			request.size -= got;
+			request.position += got;
+		} else {
+			stage_fail("the results differ");
+		}
+		got = stage_ask(LANES, end, request).result;
+	}
+}
+
 void compare_send(int end, struct request request)
 {
 	struct end *self = &connection.ends[end];
 	struct end *reader = &connection.ends[!end];
 	bool must_fit = !reader->is_congested && backlog(!end) + request.size <= SURE_BUFFER;
-	struct patience patience = {0};
-	struct reply got;
 
 	request.position = self->sent;
-	if (must_fit && request.timeout)
-		request.timeout = PATIENCE;
-	while ((got = stage_ask(LANES, end, request)).result == -EAGAIN) {
-		self->owes_output_edge = true;
-		if (!must_fit)
-			return;
-		wait_a_little(&patience, "there is no room in an empty buffer");
-	}
-	if (got.result > 0) {
-		if (got.result > request.size ||
-		    (must_fit && request.timeout && got.result < request.size))
-			stage_fail("the count is wrong");
-		request.size = got.result;
-		request.timeout = PATIENCE;
-		self->sent += got.result;
+	struct request patient = request;
+	patient.timeout = PATIENCE;
+	struct reply expected = stage_ask(KERNEL, end, must_fit ? request : patient);
+	struct reply got = stage_ask(LANES, end, request);
+	if (must_fit || expected.result <= 0 || request.timeout == PATIENCE)
+		expect_same(expected, got);
+	else
+		send_the_rest(end, request, got.result);
+	if (expected.result > 0) {
+		if (expected.result != request.size)
+			stage_fail("the kernel's own buffer is too small");
+		self->sent += expected.result;
 		reader->is_congested |= backlog(!end) > SURE_BUFFER;
 	}
-	expect_same(stage_ask(KERNEL, end, request), got);
 }
 
 static void note_received(int end, int size)
@@ -87,19 +112,19 @@ static void note_received(int end, int size)
 
 	self->received += size;
 	self->is_congested &= backlog(end) > 0;
+	self->gave_away_fresh_bytes &= backlog(end) > 0;
 	self->shown -= least(self->shown, size);
-	if (stage_tcp_received(end) > self->tcp_received)
-		self->tcp_received = stage_tcp_received(end);
 }
 
 void reconcile_recv(int end, struct request request, int expected, int got)
 {
 	const struct end *self = &connection.ends[end];
 	bool peeks = request.flags & MSG_PEEK;
-	int due = connection.may_hand_back ? 0 : least(self->shown, expected);
+	int due = request.form == FORM_RAW ? 0 : least(self->shown, expected);
 
 	if (request.timeout == PATIENCE || request.timeout == NO_TIMEOUT)
-		due = request.flags & MSG_WAITALL ? expected : least(self->low_water, expected);
+		due = request.flags & MSG_WAITALL ? expected
+						  : most(due, least(self->low_water, expected));
 	if (expected > 0 && got < expected && (got == -EAGAIN ? !due : got && got >= due)) {
 		int taken = got > 0 && !peeks ? got : 0;
 		struct request rest = {.call = CALL_RECV,
@@ -127,19 +152,12 @@ static void await_kernel(int end)
 		wait_a_little(&patience, "the kernel's own bytes do not arrive");
 }
 
-static void allow_for_debts(int end)
-{
-	if (backlog(end) && (connection.may_hand_back || connection.ends[end].is_congested))
-		stage_continue(!end);
-}
-
 void compare_recv(int end, struct request request)
 {
 	const struct end *self = &connection.ends[end];
 	int target =
 		request.flags & MSG_WAITALL ? request.size : least(self->low_water, request.size);
 
-	allow_for_debts(end);
 	await_kernel(end);
 	request.position = self->received;
 	int expected = stage_ask(KERNEL, end, request).result;
@@ -151,41 +169,60 @@ void compare_recv(int end, struct request request)
 	reconcile_recv(end, request, expected, stage_ask(LANES, end, request).result);
 }
 
-/* The poll() bits that depend on the sizes of buffers. */
+/* The kernel reports bytes below the low-water mark when its window is nearly closed. */
 static int open_events(int end)
 {
-	const struct end *ends = connection.ends;
+	const struct end *self = &connection.ends[end];
 
-	return (ends[!end].is_congested || backlog(!end) > SURE_BUFFER / 4 ? POLLOUT : 0) |
-	       (ends[end].is_congested && ends[end].low_water > 1 ? POLLIN : 0);
+	return self->is_congested && self->low_water > 1 ? POLLIN : 0;
 }
 
-static bool states_agree(int end, enum call call, int expected, int got)
+/* The poll() bits that cannot be late. */
+static int due_events(int end)
 {
-	if (call != CALL_FIONREAD)
-		return !((expected ^ got) & ~open_events(end));
-	if (got > backlog(end) || (!connection.may_hand_back && got < connection.ends[end].shown))
+	const struct end *self = &connection.ends[end];
+	bool has_room = !connection.ends[!end].is_congested && backlog(!end) <= SURE_BUFFER / 2;
+
+	return self->lasting_events | (self->shown >= self->low_water ? POLLIN : 0) |
+	       (has_room ? POLLOUT : 0);
+}
+
+static bool counts_agree(int end, int expected, int got)
+{
+	struct end *self = &connection.ends[end];
+
+	if (got > backlog(end) || got < self->shown)
 		stage_fail("FIONREAD counts bytes that were not sent, or has lost some");
-	connection.ends[end].shown = got;
-	return got == expected || (connection.ends[end].is_congested && got);
+	self->shown = got;
+	return got == expected || (self->is_congested && got);
+}
+
+static bool events_agree(int end, struct request request, int expected, int got)
+{
+	/* Being late cannot explain news that comes early, unless the kernel's own is late. */
+	int early = got & ~expected & ~open_events(end);
+
+	if (early && early & ~stage_ask(KERNEL, end, request).result) {
+		request.timeout = PATIENCE / 10;
+		request.flags &= early;
+		if (early & ~stage_ask(KERNEL, end, request).result)
+			stage_fail("it reports what has not happened");
+	}
+	if (expected & ~got & due_events(end))
+		stage_fail("it does not report what must be there");
+	connection.ends[end].lasting_events |= got & (POLLRDHUP | POLLHUP);
+	return !((expected ^ got) & ~open_events(end));
 }
 
 int compare_state(int end, struct request request)
 {
-	struct patience patience = {0};
-	int open = POLLOUT | open_events(end);
-
-	allow_for_debts(end);
-	for (;; wait_a_little(&patience, "the states differ")) {
+	for (struct patience patience = {0};; wait_a_little(&patience, "the states differ")) {
 		int expected = stage_ask(KERNEL, end, request).result;
 		int got = stage_ask(LANES, end, request).result;
 
-		if (states_agree(end, request.call, expected, got))
+		if (request.call == CALL_FIONREAD ? counts_agree(end, expected, got)
+						  : events_agree(end, request, expected, got))
 			return expected;
-		/* Being late cannot explain news that comes early. */
-		if (request.call != CALL_FIONREAD && got & ~expected & ~open &&
-		    got & ~stage_ask(KERNEL, end, request).result & ~open)
-			stage_fail("it reports what has not happened");
 	}
 }
 
@@ -200,6 +237,15 @@ void settle(int end)
 {
 	if (connection.ends[end].is_open)
 		settled_events(end);
+}
+
+void await_on_tcp(int end)
+{
+	int unread = stage_ask(KERNEL, end, (struct request){.call = CALL_FIONREAD}).result;
+	int least_unread = connection.ends[end].is_congested ? least(unread, 1) : unread;
+
+	for (struct patience patience = {0}; kernel_unread(end) < least_unread;)
+		wait_a_little(&patience, "unread bytes stay on the lane");
 }
 
 void forget_registration(int end)
@@ -233,21 +279,19 @@ void compare_epoll_wait(int end)
 	self->arrivals_at_edge = arrivals;
 	request.timeout = expected & ~open ? PATIENCE : 0;
 	int got = stage_ask(LANES, end, request).result;
-	if (has_edges && (got || expected & ~open))
-		expected = level;
-	/* A switch or a hand-back that is under way holds up bytes and room for a moment. */
-	int late =
-		got ? POLLOUT | (connection.may_hand_back ? POLLIN | POLLRDHUP | POLLHUP : 0) : 0;
-	if (got & ~expected & ~open || expected & ~got & ~(open | late))
+	if (has_edges)
+		expected = allow_for_spurious_edge(expected & ~open, got, level);
+	if ((got ^ expected) & ~open)
 		stage_fail("the events differ");
 	self->owes_output_edge &= !(got & POLLOUT);
 	if (self->registered & EPOLLONESHOT && !got != !expected)
 		forget_registration(end);
 }
 
-static int read_to_end(enum world world, int end)
+int read_to_end(enum world world, int end, bool waits_for_reset)
 {
 	struct request request = {.call = CALL_RECV,
+				  .value = waits_for_reset,
 				  .timeout = PATIENCE,
 				  .size = LARGEST_CALL,
 				  .position = connection.ends[end].received};
@@ -255,14 +299,12 @@ static int read_to_end(enum world world, int end)
 
 	while ((result = stage_ask(world, end, request).result) > 0)
 		request.position += result;
+	if (result == -EILSEQ) {
+		while ((result = stage_ask(world, end, request).result) > 0 || result == -EILSEQ)
+			;
+		return result ? result : 1;
+	}
 	if (request.position > connection.ends[!end].sent)
 		stage_fail("more was read than sent");
 	return result ? result : request.position < connection.ends[!end].sent;
-}
-
-void compare_last_words(int end)
-{
-	allow_for_debts(end);
-	if (read_to_end(KERNEL, end) != read_to_end(LANES, end))
-		stage_fail("the streams end differently");
 }

@@ -1,51 +1,58 @@
 /*
  * Makes one call in both worlds and compares the outcomes, leaving both in the same state. It
- * allows what TCP leaves open and nothing else:
+ * allows what TCP itself leaves open, which a run without the preload checks:
  *
- *   timing        an answer that takes nothing from the socket may be late
- *   short counts  a call that need not wait may move less; further calls then make up the rest
- *   buffer sizes  past SURE_BUFFER, bytes may be refused, or wait at the sender
- *   debts         bytes that left a lane unread, or wait at the sender, need the sender to run
- *   edges         an edge-triggered waiter may be told again of what is true
+ *   timing        what the peer has done may show late, but what has shown stays
+ *   short counts  a read that need not wait may get less than is on its way
+ *   buffer sizes  past SURE_BUFFER, room may come late, and bytes may wait at the sender
+ *
+ * None of these may need the peer's process. All other allowances are in forced.h.
  */
 #pragma once
 
 #include "stage.h"
 
-/* Any connection takes this much that nobody reads, and brings it to the reader. */
-#define SURE_BUFFER 12000
-/* Past this, a lane reports input early. */
-#define HIGHEST_LOW_WATER 8192
+/* Any connection takes this much at once though nobody reads, and brings it to the reader. */
+#define SURE_BUFFER (40 * 1024)
+/* A connection on loopback takes this much in time, though nobody reads. */
+#define CAPACITY (1024 * 1024)
 #define ALL_EVENTS (POLLIN | POLLOUT | POLLPRI | POLLRDHUP)
 
 struct end {
 	uint64_t sent, received;
-	uint64_t tcp_received; /* the kernel's count, under the preload */
-	int shown; /* bytes that the lane has said are there, and so must give at once */
+	int shown;	    /* bytes that it has been told are there, and so must get at once */
+	int lasting_events; /* POLLRDHUP and POLLHUP, once it has seen them */
 	int low_water;
 	bool is_congested; /* more than SURE_BUFFER has been unread, and some still is */
 	bool is_open, aborts;
 	bool shut_read, shut_write;
+	bool is_plain;	     /* it can never have a lane again */
+	bool avoids_lanes;   /* it need not get one again */
 	uint32_t registered; /* with epoll */
 	bool owes_output_edge;
-	uint64_t arrivals_at_edge; /* changes with all that comes; 0 after a change of registration
-				    */
+	uint64_t arrivals_at_edge; /* changes with all that comes; 0 after a new registration */
 	int holders[2];		   /* a process in each world, or 0 */
-	int heirs;
-	bool parent_holds[2]; /* for each heir */
+	int successors;
+	bool parent_holds[2]; /* for each successor */
+	/* For forced.c. */
+	bool gave_away_fresh_bytes, died_with_fresh_bytes, died_with_fresh_unread, has_stand_in;
 };
 
 struct connection {
 	struct end ends[2];
-	bool is_ending;	    /* there has been a shutdown or a close */
-	bool is_pinned;	    /* on TCP for good */
-	bool may_hand_back; /* bytes that had arrived may be on their way again */
+	bool is_ending; /* there has been a shutdown or a close */
+	int lanes_sought;
+	bool has_had_lane, has_left_lane;
+	bool is_over; /* the two worlds are no longer in the same state */
 };
 
 extern struct connection connection;
 
 /* Bytes sent to `end` that it has not read. */
 int backlog(int end);
+
+/* How many of those are in its kernel's queue, under the preload. */
+int kernel_unread(int end);
 
 /* For a call that leaves nothing open. Returns the result. */
 int compare_exactly(int end, struct request request);
@@ -65,5 +72,11 @@ void forget_registration(int end);
 /* Waits until whatever is on its way to `end` has arrived in both worlds. */
 void settle(int end);
 
-/* After a reset, which may overtake any number of bytes. */
-void compare_last_words(int end);
+/* Waits until the bytes that `end` has left unread are in its kernel's queue. */
+void await_on_tcp(int end);
+
+/*
+ * Returns the error that ends the stream, 0 for end of file, or 1 if that comes too early. Wrong
+ * bytes are a difference at once, unless `waits_for_reset`: then only if no error follows them.
+ */
+int read_to_end(enum world world, int end, bool waits_for_reset);

@@ -1,18 +1,25 @@
-differential = executable('differential', clock_source, 'actor.c', 'compare.c', 'main.c', 'round.c', 'sides.c', 'stage.c',
-  include_directories: lib_includes)
+differential = executable('differential', 'actor.c', 'compare.c', 'draw.c', 'forced.c', 'main.c',
+  'round.c', 'sides.c', 'stage.c', 'steps_of_custody.c', 'steps_of_traffic.c', 'steps_of_waiting.c',
+  'warm_up.c', clock_source, firewall_source,
+  include_directories: [lib_includes, include_directories('..')],
+  dependencies: [threads, cc.find_library('dl', required: false)])
 
+# Packets are lost over verbs only in suite two-hosts, where the firewall is the lab's own.
+for_long = ['--seed', '1000', '--rounds', '1000000', '--seconds', '300']
 foreach name, run : {
-  'shm': [['host'], ['--rounds', '100']],
-  'shm-defaults': [['host'], ['--defaults', '--seed', '500', '--rounds', '100']],
-  'verbs': [['verbs'], ['--verbs', '--rounds', '25']],
-  'verbs-defaults': [['verbs'], ['--verbs', '--defaults', '--seed', '500', '--rounds', '25']],
-  'shm-long': [['host', 'long'], ['--seed', '1000', '--rounds', '1000000', '--seconds', '300']],
-  'verbs-long': [['verbs', 'long'], ['--verbs', '--seed', '1000', '--rounds', '1000000', '--seconds', '300']],
-  'shm-defaults-long': [['host', 'long'], ['--defaults', '--seed', '1000', '--rounds', '1000000', '--seconds', '300']],
-  'verbs-defaults-long': [['verbs', 'long'], ['--verbs', '--defaults', '--seed', '1000', '--rounds', '1000000', '--seconds', '300']],
+  'tcp': [['host'], 'none', ['--rounds', '40']],
+  'shm': [['host'], test_preload, ['--rounds', '70']],
+  'shm-defaults': [['host'], test_preload, ['--defaults', '--seed', '500', '--rounds', '70']],
+  'verbs': [['verbs'], test_preload, ['--verbs', '--rounds', '20']],
+  'verbs-defaults': [['two-hosts'], test_preload, ['--verbs', '--defaults', '--seed', '500', '--rounds', '20']],
+  'tcp-long': [['host', 'long'], 'none', for_long],
+  'shm-long': [['host', 'long'], test_preload, for_long],
+  'verbs-long': [['verbs', 'long'], test_preload, ['--verbs', for_long]],
+  'shm-defaults-long': [['host', 'long'], test_preload, ['--defaults', for_long]],
+  'verbs-defaults-long': [['two-hosts', 'long'], test_preload, ['--verbs', '--defaults', for_long]],
 }
   test('differential-' + name, differential,
-    args: ['--preload', test_preload, run[1]],
+    args: ['--preload', run[1], run[2]],
     # A forked child abandons what its parent's threads were using, which looks like a leak.
     env: {'ASAN_OPTIONS': 'detect_leaks=0'},
     depends: librspreload,

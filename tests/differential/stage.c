@@ -14,6 +14,7 @@
 #include <unistd.h>
 
 #include "base/sys.h"
+#include "support/firewall.h"
 
 #define TRACE_LINES 2048
 #define LINE_BYTES 160
@@ -25,12 +26,13 @@ static const char *const route_options[ROUTE_COUNT] = {
 };
 
 static const char *const call_names[CALL_COUNT] = {
-	"connect",     "accept",	 "send",	 "recv",	"poll",
-	"select",      "epoll_wait",	 "epoll_ctl",	 "FIONREAD",	"getsockopt",
-	"SO_RCVLOWAT", "SO_LINGER",	 "shutdown",	 "close",	"dup",
-	"pin",	       "exec",		 "fork holder",	 "end holder",	"fork heir",
-	"end heir",    "spawn",		 "limit",	 "open sides",	"send aside",
-	"await aside", "paths of sides", "gather sides", "close sides",
+	"connect",     "accept",       "send",		 "recv",       "poll",
+	"select",      "epoll_wait",   "epoll_ctl",	 "FIONREAD",   "identity",
+	"getsockopt",  "SO_RCVLOWAT",  "SO_LINGER",	 "shutdown",   "close",
+	"exit",	       "dup",	       "dup over high",	 "pin",	       "exec",
+	"fork holder", "end holder",   "fork successor", "spawn",      "limit",
+	"join",	       "ping",	       "echo",		 "open sides", "send aside",
+	"await aside", "gather sides", "close sides",
 };
 
 static struct actor {
@@ -41,8 +43,9 @@ static struct actor {
 } actors[2][2];
 
 struct stage_settings stage;
-static int listeners[ROUTE_COUNT + 1];
-static bool is_stopped[2];
+static int listeners[ROUTE_COUNT + 1], ports[ROUTE_COUNT + 1];
+static char rules[ROUTE_COUNT * LINE_BYTES];
+static bool is_stopped[2], is_cut;
 static char trace[TRACE_LINES][LINE_BYTES];
 static size_t trace_length;
 static uint64_t round_seed, call_count;
@@ -76,8 +79,11 @@ void stage_fail(const char *format, ...)
 	vfprintf(stderr, format, arguments);
 	va_end(arguments);
 	fprintf(stderr, "\nReplay: %s --preload '%s'%s%s --seed %" PRIu64 " --rounds 1 --verbose\n",
-		stage.program, stage.preload, stage.verbs_address ? " --verbs" : "",
-		stage.only_defaults ? " --defaults" : "", round_seed);
+		stage.program, stage.preload ? stage.preload : "none",
+		stage.verbs_address ? " --verbs" : "", stage.only_defaults ? " --defaults" : "",
+		round_seed);
+	if (is_cut)
+		firewall_lift();
 	exit(EXIT_FAILURE);
 }
 
@@ -111,10 +117,10 @@ static void note_call(enum world world, int end, const char *result)
 {
 	const struct request *request = &actors[world][end].request;
 
-	stage_note("  %s %s %s(form %d, size %d, flags %#x, value %d, timeout %d) = %s",
+	stage_note("  %s %s %s(form %d, size %d, flags %#x, value %d, timeout %d)%s = %s",
 		   world == KERNEL ? "kernel" : "lanes ", end_name(end), call_names[request->call],
 		   request->form, request->size, request->flags, request->value, request->timeout,
-		   result);
+		   request->in_background ? " &" : "", result);
 }
 
 struct reply stage_finish(enum world world, int end)
@@ -129,15 +135,19 @@ struct reply stage_finish(enum world world, int end)
 		note_call(world, end, "no answer");
 		stage_fail("an actor hangs, or has died");
 	}
-	if (reply->result < 0)
+	if (reply->result == WRONG_BYTES)
+		snprintf(result, sizeof(result), "wrong bytes");
+	else if (reply->result < 0)
 		snprintf(result, sizeof(result), "%s%s", strerror(-reply->result),
 			 reply->sigpipes ? ", SIGPIPE" : "");
 	else
 		snprintf(result, sizeof(result),
-			 call >= CALL_POLL && call <= CALL_EPOLL_WAIT ? "%#x" : "%d",
+			 (call >= CALL_POLL && call <= CALL_EPOLL_WAIT) || call == CALL_SIDES_GATHER
+				 ? "%#x"
+				 : "%d",
 			 reply->result);
 	note_call(world, end, result);
-	if (reply->wrong_bytes)
+	if (reply->result == WRONG_BYTES)
 		stage_fail("the call gave the wrong bytes");
 	return *reply;
 }
@@ -148,9 +158,9 @@ struct reply stage_ask(enum world world, int end, struct request request)
 	return stage_finish(world, end);
 }
 
-void stage_signal(enum world world, int end, int signal)
+void stage_signal(enum world world, int end, int signal, int value)
 {
-	kill(actors[world][end].reply.process, signal);
+	sigqueue(actors[world][end].reply.process, signal, (union sigval){.sival_int = value});
 }
 
 static bool has_stopped(pid_t process)
@@ -170,7 +180,7 @@ void stage_stop(int end)
 {
 	stage_note("  the %s is stopped", end_name(end));
 	for (enum world world = KERNEL; world <= LANES; world++)
-		stage_signal(world, end, SIGSTOP);
+		stage_signal(world, end, SIGSTOP, 0);
 	while (!has_stopped(actors[LANES][end].reply.process))
 		usleep(100);
 	is_stopped[end] = true;
@@ -182,13 +192,39 @@ void stage_continue(int end)
 		return;
 	stage_note("  the %s is continued", end_name(end));
 	for (enum world world = KERNEL; world <= LANES; world++)
-		stage_signal(world, end, SIGCONT);
+		stage_signal(world, end, SIGCONT, 0);
 	is_stopped[end] = false;
 }
 
 bool stage_is_stopped(int end)
 {
 	return is_stopped[end];
+}
+
+bool stage_cut(int route)
+{
+	if (stage.verbs_address && !network_is_the_labs())
+		return false;
+	stage_note("  packets are lost");
+	is_cut = true;
+	if (!firewall_drop(ports[route], 0))
+		errx(EXIT_FAILURE, "nft cannot add a rule");
+	return true;
+}
+
+void stage_heal(void)
+{
+	if (!is_cut)
+		return;
+	stage_note("  packets pass again");
+	is_cut = false;
+	if (!firewall_lift())
+		errx(EXIT_FAILURE, "nft cannot remove its rule");
+}
+
+bool stage_is_cut(void)
+{
+	return is_cut;
 }
 
 uint64_t stage_tcp_received(int end)
@@ -224,10 +260,10 @@ static int open_listener(int index)
 	    bind(fd, (struct sockaddr *)&address, length) || listen(fd, 1) ||
 	    getsockname(fd, (struct sockaddr *)&address, &length))
 		err(EXIT_FAILURE, "listening on %s", host);
-	return ntohs(address.sin_port);
+	return ports[index] = ntohs(address.sin_port);
 }
 
-static void spawn(enum world world, int end, const char *rules)
+static void spawn(enum world world, int end)
 {
 	struct actor *actor = &actors[world][end];
 	int ends[2];
@@ -242,23 +278,50 @@ static void spawn(enum world world, int end, const char *rules)
 		dup2(far_end, CONTROL_FD);
 		for (int i = 0; i <= ROUTE_COUNT; i++)
 			dup2(listeners[i], FIRST_LISTENER_FD + i);
-		if (world == LANES) {
+		if (world == LANES && stage.preload) {
 			setenv("LD_PRELOAD", stage.preload, true);
 			setenv("RSPRELOAD_RULES", rules, true);
 		}
-		execl(stage.program, stage.program, "--actor", "-1", NULL);
+		execl(stage.program, stage.program, "--actor", "-1", "0", NULL);
 		err(EXIT_FAILURE, "%s", stage.program);
 	}
 	close(far_end);
-	actor->request.call = CALL_EXEC;
+	actor->request = (struct request){.call = CALL_EXEC};
 	stage_finish(world, end);
+}
+
+void stage_replace(int end)
+{
+	is_stopped[end] = false;
+	for (enum world world = KERNEL; world <= LANES; world++) {
+		struct actor *actor = &actors[world][end];
+		int status;
+
+		if (actor->reply.process == actor->first_process) {
+			if (!stage_has_answered(world, end, 2 * PATIENCE) ||
+			    waitpid(actor->first_process, &status, 0) < 0)
+				stage_fail("an actor does not end");
+			close(actor->control);
+			spawn(world, end);
+		} else {
+			pid_t gone = actor->reply.process;
+
+			/* It may have answered a last call before its parent does. */
+			while (stage_finish(world, end).process == gone)
+				;
+			status = actor->reply.result;
+		}
+		if (status && status != SIGKILL)
+			stage_fail("an actor has ended with wait status %#x", status);
+	}
 }
 
 int stage_open(void)
 {
-	char rules[ROUTE_COUNT * LINE_BYTES];
 	int length = 0;
 
+	if (!stage.verbs_address && !network_enter_own())
+		err(EXIT_FAILURE, "making a network namespace");
 	for (int i = 0; i < ROUTE_COUNT; i++)
 		length += snprintf(rules + length, LINE_BYTES, "auto any *:%d %s %s;",
 				   open_listener(i), route_options[i],
@@ -268,7 +331,7 @@ int stage_open(void)
 			 stage.verbs_address ? " via=verbs key=none" : "");
 	open_listener(KERNEL_LISTENER);
 	for (int i = 0; i < 4; i++)
-		spawn(i / 2, i % 2, rules);
+		spawn(i / 2, i % 2);
 	return sys_get_int_option(listeners[KERNEL_LISTENER], SOL_SOCKET, SO_RCVBUF) / 4;
 }
 
