@@ -107,6 +107,7 @@ WRAPPER int capset(cap_user_header_t header, cap_user_data_t data)
 }
 
 /* libc repeats these in every thread, ours included. */
+/* NOLINTBEGIN(bugprone-macro-parentheses) */
 #define FOR_ALL_THREADS(name, parameters, arguments)                                               \
 	WRAPPER int name parameters                                                                \
 	{                                                                                          \
@@ -115,7 +116,6 @@ WRAPPER int capset(cap_user_header_t header, cap_user_data_t data)
 		return NEXT(name) arguments;                                                       \
 	}
 
-/* NOLINTBEGIN(bugprone-macro-parentheses) */
 FOR_ALL_THREADS(setuid, (uid_t user), (user))
 FOR_ALL_THREADS(seteuid, (uid_t user), (user))
 FOR_ALL_THREADS(setreuid, (uid_t real, uid_t effective), (real, effective))

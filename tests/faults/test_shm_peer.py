@@ -202,9 +202,7 @@ class Leftovers(unittest.TestCase):
             finish(client, server)
         calls = trace.read_text()
         self.assertIn('sun_path=@"rspreload/', calls)
-        self.assertNotRegex(
-            calls, r'O_CREAT|sun_path="|\b(creat|mk\w+|(sym|un)?link(at)?)\('
-        )
+        self.assertNotRegex(calls, r'O_CREAT|sun_path="|\b(creat|mk\w+|(sym|un)?link(at)?)\(')
 
     def test_killed_client_leaves_the_server_as_it_was(self):
         place = ["127.0.0.1", free_port()]
