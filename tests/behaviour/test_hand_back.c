@@ -94,8 +94,9 @@ static void play_other_end(struct end *end, uint64_t before)
 	/* Unread bytes may grow stale while the way is taken, and a shutdown ends the lease. */
 	if (way->outcome == UNDISTURBED && situation == ALL_IS_READ)
 		expect_lane_carried_all(end->fd, before);
-	else if (way->outcome == HANDED_BACK && unread() && lanes_expected())
-		expect_true(leg_bytes(end->fd) > before + SENT_EACH_WAY);
+	/* The end that leaves first resends all. The other's bytes may be read from the lane. */
+	if (way->outcome == HANDED_BACK)
+		expect_true(leg_bytes(end->fd) >= before + unread());
 	if (other_end_writes()) {
 		end_send(end, SENT_AFTERWARDS);
 		end_shut_down(end, SHUT_WR);
