@@ -271,14 +271,6 @@ void cm_device_release(struct cm_device *device)
 	unlock_devices(cancel_state);
 }
 
-void cm_device_note_removal(struct cm_device *device)
-{
-	int cancel_state = lock_devices();
-
-	device->removed = true;
-	unlock_devices(cancel_state);
-}
-
 struct ibv_xrcd *cm_device_xrcd(struct cm_device *device)
 {
 	struct ibv_xrcd_init_attr private_domain = {

@@ -15,13 +15,13 @@ struct cm_device {
 	uint32_t index;		     /* the kernel's, or CM_NO_INDEX */
 	uint8_t responder_resources; /* the most that a QP may have */
 	uint8_t initiator_depth;
+	_Atomic bool removed; /* a device of the same name that appears later is another */
 
 	/* Guarded by the lock in device.c; `pd` does not change while the device is held. */
 	struct link link;
 	struct ibv_pd *pd;
 	struct ibv_xrcd *xrcd;
 	unsigned holds;
-	bool removed;
 	bool is_known_to_program; /* through an id or a list, now or earlier */
 	bool inherited;		  /* through fork(): its domains are the parent's */
 };
@@ -32,9 +32,6 @@ int cm_check_devices(void);
 /* Finds and holds the device that the kernel names. It then has its default domain. */
 int cm_device_hold(__be64 guid, uint32_t index, bool for_program, struct cm_device **held);
 void cm_device_release(struct cm_device *device);
-
-/* A device of the same name that appears later is another. */
-void cm_device_note_removal(struct cm_device *device);
 
 /* The default XRC domain, or NULL with errno set. */
 struct ibv_xrcd *cm_device_xrcd(struct cm_device *device);

@@ -15,7 +15,7 @@ static void copy_datagram_parameters(struct cm_event *event, const struct ucma_a
 	to->private_data_len = from->private_data_len;
 	to->qp_num = from->qp_num;
 	to->qkey = from->qkey;
-	cm_copy_ah_attr(&to->ah_attr, &from->ah_attr);
+	ibv_copy_ah_attr_from_kern(&to->ah_attr, &from->ah_attr);
 }
 
 static void copy_parameters(struct cm_event *event, const struct ucma_abi_event_resp *reply)
@@ -172,7 +172,7 @@ static bool handle_for_id(struct rdma_event_channel *channel, struct cm_event *e
 		return !id->failed;
 	case RDMA_CM_EVENT_DEVICE_REMOVAL:
 		if (id->device)
-			cm_device_note_removal(id->device);
+			id->device->removed = true;
 		return true;
 	default:
 		return true;
@@ -202,8 +202,8 @@ static bool handle(struct rdma_event_channel *channel, struct cm_event *event,
 
 static void acknowledge(struct cm_event *event)
 {
-	if (event->group)
-		cm_group_acknowledge(event->group);
+	if (event->group_acknowledged)
+		cm_acknowledge(event->group_acknowledged);
 	if (event->counted)
 		cm_acknowledge(&event->counted->acknowledged);
 }

@@ -59,8 +59,10 @@ struct cm_id {
 	/* cm_ids_lock */
 	uint32_t acknowledged;
 	struct list carriers;
-	bool resolving; /* from rdma_resolve_addrinfo() until failure or collection */
-	struct rdma_addrinfo *resolved;
+
+	/* Set from rdma_resolve_addrinfo() until it fails, or somebody has taken the result. */
+	atomic_bool resolving;
+	struct rdma_addrinfo *_Atomic resolved;
 
 	/* For a carrier; see own_event.c. */
 	bool is_carrier;
@@ -74,7 +76,7 @@ struct cm_group;
 struct cm_event {
 	struct rdma_cm_event public;
 	struct cm_id *counted; /* whose acknowledgement this is: for a request, the listener's */
-	struct cm_group *group;
+	uint32_t *group_acknowledged; /* a multicast group's event counts there too */
 	uint8_t private_data[RDMA_MAX_PRIVATE_DATA];
 };
 
@@ -141,8 +143,6 @@ bool cm_is_on_infiniband(const struct cm_id *id);
 int cm_qp_connect(struct cm_id *id, uint8_t responder_resources, uint8_t initiator_depth);
 int cm_qp_stop(struct cm_id *id, enum ibv_qp_state state);
 
-void cm_copy_ah_attr(struct ibv_ah_attr *to, const struct ib_uverbs_ah_attr *from);
-
 /* connect.c */
 
 /* The connecting end's last step, for an id with a QP. */
@@ -152,7 +152,6 @@ int cm_finish_connect(struct cm_id *id);
 
 /* Fills in a group's event and attaches the QP. False if the caller is not to see it. */
 bool cm_group_handle_event(struct cm_group *group, struct cm_event *event);
-void cm_group_acknowledge(struct cm_group *group);
 void cm_groups_detach(struct cm_id *id); /* under id->qp_lock */
 void cm_groups_free(struct cm_id *id);
 

@@ -11,41 +11,16 @@
 	((UINT16_MAX - sizeof(struct ucma_abi_query_ib_service_resp)) /                            \
 	 sizeof(struct ucma_user_service_rec))
 
-static bool begin_lookup(struct cm_id *id)
-{
-	lock_acquire(&cm_ids_lock);
-	bool was_idle = !id->resolving;
-	id->resolving = true;
-	lock_release(&cm_ids_lock);
-	return was_idle;
-}
-
-/* With no result, another lookup may begin. Returns the result that was there before. */
-static struct rdma_addrinfo *set_result(struct cm_id *id, struct rdma_addrinfo *result)
-{
-	lock_acquire(&cm_ids_lock);
-	struct rdma_addrinfo *previous = id->resolved;
-	id->resolved = result;
-	id->resolving = result != NULL;
-	lock_release(&cm_ids_lock);
-	return previous;
-}
-
 int rdma_query_addrinfo(struct rdma_cm_id *id, struct rdma_addrinfo **info)
 {
-	struct cm_id *self = cm_id_of(id);
-
 	if (!id || !info)
 		return with_errno(-EINVAL);
-	lock_acquire(&cm_ids_lock);
-	struct rdma_addrinfo *result = self->resolved;
-	if (result) {
-		self->resolved = NULL;
-		self->resolving = false;
-		*info = result;
-	}
-	lock_release(&cm_ids_lock);
-	return with_errno(result ? 0 : -ENOENT);
+	struct rdma_addrinfo *result = atomic_exchange(&cm_id_of(id)->resolved, NULL);
+	if (!result)
+		return with_errno(-ENOENT);
+	cm_id_of(id)->resolving = false;
+	*info = result;
+	return 0;
 }
 
 static int error_of_lookup(int code)
@@ -75,7 +50,7 @@ static int look_up_name(struct cm_id *id, const char *node, const char *service,
 
 	if (code)
 		return error_of_lookup(code);
-	set_result(id, result);
+	id->resolved = result;
 	return cm_own_event_post(id,
 				 (struct cm_own_event){.type = RDMA_CM_EVENT_ADDRINFO_RESOLVED});
 }
@@ -179,7 +154,9 @@ int cm_lookup_finish(struct cm_id *id, int status)
 
 	if (error)
 		rdma_freeaddrinfo(list);
-	rdma_freeaddrinfo(set_result(id, error ? NULL : list));
+	rdma_freeaddrinfo(atomic_exchange(&id->resolved, error ? NULL : list));
+	if (error)
+		id->resolving = false;
 	return error;
 }
 
@@ -198,13 +175,15 @@ int rdma_resolve_addrinfo(struct rdma_cm_id *id, const char *node, const char *s
 		return with_errno(-EINVAL);
 	if (from_administrator && !is_service_query(node, hints))
 		return with_errno(-EOPNOTSUPP);
-	if (!begin_lookup(self))
+	if (atomic_exchange(&self->resolving, true))
 		return with_errno(-EBUSY);
 	struct cm_id *waiter = cm_waiter(self);
 	int error = from_administrator ? look_up_service(self, service)
 				       : look_up_name(self, node, service, hints);
-	if (error)
-		rdma_freeaddrinfo(set_result(self, NULL));
+	if (error) {
+		rdma_freeaddrinfo(atomic_exchange(&self->resolved, NULL));
+		self->resolving = false;
+	}
 	return with_errno(cm_complete(waiter, error));
 }
 

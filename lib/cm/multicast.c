@@ -45,7 +45,7 @@ bool cm_group_handle_event(struct cm_group *group, struct cm_event *event)
 {
 	struct rdma_cm_event *public = &event->public;
 
-	event->group = group;
+	event->group_acknowledged = &group->acknowledged;
 	event->counted = group->id;
 	public->id = &group->id->public;
 	public->param.ud.private_data = group->context;
@@ -57,11 +57,6 @@ bool cm_group_handle_event(struct cm_group *group, struct cm_event *event)
 		public->event = RDMA_CM_EVENT_MULTICAST_ERROR;
 	}
 	return true;
-}
-
-void cm_group_acknowledge(struct cm_group *group)
-{
-	cm_acknowledge(&group->acknowledged);
 }
 
 void cm_groups_detach(struct cm_id *id)
@@ -181,7 +176,7 @@ int rdma_leave_multicast(struct rdma_cm_id *id, struct sockaddr *addr)
 		set_listed(group, true);
 		return with_errno(error);
 	}
-	if (id->event && ((struct cm_event *)id->event)->group == group)
+	if (id->event && ((struct cm_event *)id->event)->group_acknowledged == &group->acknowledged)
 		cm_drop_event(cm_id_of(id));
 	cm_await_acknowledgements(&group->acknowledged, events);
 	heap_give(group);

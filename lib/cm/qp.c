@@ -8,21 +8,6 @@
 /* Some kernels pass on bits 21 to 24 of their own, which ibv_modify_qp() refuses. */
 #define KERNEL_ONLY_ATTRIBUTES (0xF << 21)
 
-void cm_copy_ah_attr(struct ibv_ah_attr *to, const struct ib_uverbs_ah_attr *from)
-{
-	memcpy(&to->grh.dgid, from->grh.dgid, sizeof(to->grh.dgid));
-	to->grh.flow_label = from->grh.flow_label;
-	to->grh.sgid_index = from->grh.sgid_index;
-	to->grh.hop_limit = from->grh.hop_limit;
-	to->grh.traffic_class = from->grh.traffic_class;
-	to->dlid = from->dlid;
-	to->sl = from->sl;
-	to->src_path_bits = from->src_path_bits;
-	to->static_rate = from->static_rate;
-	to->is_global = from->is_global;
-	to->port_num = from->port_num;
-}
-
 static int attributes_for(struct cm_id *id, enum ibv_qp_state state, struct ibv_qp_attr *attr,
 			  int *mask)
 {
@@ -33,34 +18,9 @@ static int attributes_for(struct cm_id *id, enum ibv_qp_state state, struct ibv_
 	if (error)
 		return error;
 	*mask = (int)reply.qp_attr_mask & ~KERNEL_ONLY_ATTRIBUTES;
-	*attr = (struct ibv_qp_attr){
-		.qp_state = state,
-		.cur_qp_state = reply.cur_qp_state,
-		.path_mtu = reply.path_mtu,
-		.path_mig_state = reply.path_mig_state,
-		.qkey = reply.qkey,
-		.rq_psn = reply.rq_psn,
-		.sq_psn = reply.sq_psn,
-		.dest_qp_num = reply.dest_qp_num,
-		.qp_access_flags = reply.qp_access_flags,
-		.cap = {reply.max_send_wr, reply.max_recv_wr, reply.max_send_sge,
-			reply.max_recv_sge, reply.max_inline_data},
-		.pkey_index = reply.pkey_index,
-		.alt_pkey_index = reply.alt_pkey_index,
-		.en_sqd_async_notify = reply.en_sqd_async_notify,
-		.sq_draining = reply.sq_draining,
-		.max_rd_atomic = reply.max_rd_atomic,
-		.max_dest_rd_atomic = reply.max_dest_rd_atomic,
-		.min_rnr_timer = reply.min_rnr_timer,
-		.port_num = reply.port_num,
-		.timeout = reply.timeout,
-		.retry_cnt = reply.retry_cnt,
-		.rnr_retry = reply.rnr_retry,
-		.alt_port_num = reply.alt_port_num,
-		.alt_timeout = reply.alt_timeout,
-	};
-	cm_copy_ah_attr(&attr->ah_attr, &reply.ah_attr);
-	cm_copy_ah_attr(&attr->alt_ah_attr, &reply.alt_ah_attr);
+	*attr = (struct ibv_qp_attr){0};
+	ibv_copy_qp_attr_from_kern(attr, &reply);
+	attr->qp_state = state;
 	return 0;
 }
 

@@ -5,6 +5,11 @@
 #pragma once
 
 #include <errno.h>
+#include <infiniband/verbs.h>
+
+/* libibverbs has exported these since version 1.1, but no longer installs their header. */
+void ibv_copy_ah_attr_from_kern(struct ibv_ah_attr *to, const struct ib_uverbs_ah_attr *from);
+void ibv_copy_qp_attr_from_kern(struct ibv_qp_attr *to, const struct ib_uverbs_qp_attr *from);
 
 /* Makes a call so that errno afterwards is its own, or 0. */
 #define fresh_errno(call) (errno = 0, (call))

@@ -17,6 +17,7 @@
 #include <stdio.h>
 
 #include "base/log.h"
+#include "cm/verb.h"
 #include "core/linkage.h"
 
 /* The header hides these functions behind macros of the same names. */
@@ -37,6 +38,10 @@
 	  (struct ibv_qp *a, const union ibv_gid *b, uint16_t c), \
 	  (a, b, c)) \
 	X(int, ibv_close_device, (struct ibv_context *a), (a)) \
+	X(void, ibv_copy_ah_attr_from_kern, \
+	  (struct ibv_ah_attr *a, const struct ib_uverbs_ah_attr *b), (a, b)) \
+	X(void, ibv_copy_qp_attr_from_kern, \
+	  (struct ibv_qp_attr *a, const struct ib_uverbs_qp_attr *b), (a, b)) \
 	X(struct ibv_ah *, ibv_create_ah, (struct ibv_pd *a, struct ibv_ah_attr *b), (a, b)) \
 	X(struct ibv_comp_channel *, ibv_create_comp_channel, (struct ibv_context *a), (a)) \
 	X(struct ibv_cq *, ibv_create_cq, \

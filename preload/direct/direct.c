@@ -159,25 +159,6 @@ bool direct_shutdown(int fd, int how, int *result)
 	return true;
 }
 
-bool direct_name(int fd, bool of_peer, struct sockaddr *name, socklen_t *length, int *result)
-{
-	return direct_is_rsocket(fd) &&
-	       (*result = (of_peer ? rgetpeername : rgetsockname)(fd, name, length), true);
-}
-
-bool direct_set_option(int fd, int level, int name, const void *value, socklen_t length,
-		       int *result)
-{
-	return direct_is_rsocket(fd) &&
-	       (*result = rsetsockopt(fd, level, name, value, length), true);
-}
-
-bool direct_get_option(int fd, int level, int name, void *value, socklen_t *length, int *result)
-{
-	return direct_is_rsocket(fd) &&
-	       (*result = rgetsockopt(fd, level, name, value, length), true);
-}
-
 void direct_correct_count(int fd, unsigned request, int *count)
 {
 	struct endpoint *endpoint = request == FIONREAD ? lookup_direct(fd) : NULL;

@@ -39,10 +39,6 @@ bool direct_is_rsocket(int fd);
 bool direct_accept(int fd, struct sockaddr *from, socklen_t *length, int flags, int *result);
 bool direct_connect(int fd, const struct sockaddr *to, socklen_t length, int *result);
 bool direct_shutdown(int fd, int how, int *result);
-bool direct_name(int fd, bool of_peer, struct sockaddr *name, socklen_t *length, int *result);
-bool direct_set_option(int fd, int level, int name, const void *value, socklen_t length,
-		       int *result);
-bool direct_get_option(int fd, int level, int name, void *value, socklen_t *length, int *result);
 
 /* The kernel has answered an ioctl() on the socket; corrects the count of unread bytes. */
 void direct_correct_count(int fd, unsigned request, int *count);
