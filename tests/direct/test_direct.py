@@ -131,7 +131,7 @@ class SharedMemory(Direct):
         for output in self.exchange(env, env, "rsocket"):
             self.assertIn("sizes=40,50,12", output)
         env = direct(RS_SQ_SIZE="-1", RS_RQ_SIZE="many", RS_INLINE="0")
-        self.assertIn("sizes=384,384,64", self.exchange(env, env, "rsocket")[0])
+        self.assertIn("sizes=384,384,220", self.exchange(env, env, "rsocket")[0])
 
     def test_upstreams_configuration(self):
         config = Path(self.enterContext(tempfile.TemporaryDirectory()), "preload_config")

@@ -31,7 +31,7 @@ static const struct size {
 	{MEMBER(recv_queue), SOL_RDMA, RDMA_RQSIZE, "rqsize_default", "RS_RQ_SIZE", 0,
 	 QUEUE_SIZE_LIMIT, 384},
 	{MEMBER(inline_bytes), SOL_RDMA, RDMA_INLINE, "inline_default", "RS_INLINE", 1,
-	 QUEUE_SIZE_LIMIT, 64},
+	 QUEUE_SIZE_LIMIT, 220},
 	{MEMBER(iomap_entries), SOL_RDMA, RDMA_IOMAPSIZE, "iomap_size", NULL, 0, IOMAP_LIMIT, 0},
 	{MEMBER(send_buffer), SOL_SOCKET, SO_SNDBUF, "wmem_default", NULL, BUFFER_SIZE_MIN,
 	 BUFFER_SIZE_LIMIT, 131072},

@@ -12,6 +12,7 @@
 
 /* Bounds the time that a flood of packets without payload can take from one call. */
 #define PACKETS_AT_ONCE 256
+#define USUAL_INLINE 64
 
 static struct pool datagram_pool = {.size = sizeof(struct datagram)};
 
@@ -377,6 +378,8 @@ int datagram_install(int fd, int family, const struct rsocket_settings *settings
 	datagram->fd = fd;
 	datagram->family = family;
 	datagram->sizes = settings->sizes;
+	if (!datagram->sizes.inline_bytes)
+		datagram->sizes.inline_bytes = USUAL_INLINE;
 	datagram->udp_only = settings->via == RSOCKET_VIA_SHM;
 	datagram->job.run = peers_run;
 	endpoint_init(&datagram->endpoint, &datagram_ops, true);

@@ -11,7 +11,6 @@
 
 #define SLOT_BYTES (sizeof(struct ibv_grh) + PACKET_BYTES)
 #define USUAL_SLOTS 128
-#define USUAL_INLINE 64
 #define COMPLETIONS_AT_ONCE 16
 
 static uint8_t *slot(const struct queue *queue, size_t index)
@@ -48,7 +47,7 @@ static int measure(struct queue *queue, const struct verbs_settings *sizes)
 	queue->mtu = 128U << port.active_mtu;
 	queue->recv_slots = count_slots(sizes->recv_queue, sizes->recv_buffer, device.max_qp_wr);
 	queue->send_slots = count_slots(sizes->send_queue, sizes->send_buffer, device.max_qp_wr);
-	queue->inline_bytes = sizes->inline_bytes ? sizes->inline_bytes : USUAL_INLINE;
+	queue->inline_bytes = sizes->inline_bytes;
 	return 0;
 }
 
@@ -155,9 +154,13 @@ static int find_gid(const struct queue *queue, const struct rdma_cm_id *id,
 	if (ibv_query_port(id->verbs, id->port_num, &port))
 		return -1;
 	for (int i = 0; i < port.gid_tbl_len; i++) {
-		struct ibv_gid_entry entry;
+		/* Before rdma-core 32 only the GID is told. Version 2's entry follows version 1's.
+		 */
+		struct ibv_gid_entry entry = {.gid_type = i % 2 ? IBV_GID_TYPE_ROCE_V2
+								: IBV_GID_TYPE_ROCE_V1};
 
-		if (ibv_query_gid_ex(id->verbs, id->port_num, i, &entry, 0) ||
+		if ((ibv_query_gid_ex(id->verbs, id->port_num, i, &entry, 0) &&
+		     ibv_query_gid(id->verbs, id->port_num, i, &entry.gid)) ||
 		    memcmp(&entry.gid, gid, sizeof(*gid)) != 0)
 			continue;
 		int merit = 2 * (entry.ndev_ifindex == interface) +
