@@ -216,14 +216,22 @@ END_TEST
 
 START_TEST(each_arrival_is_one_edge)
 {
+	uint64_t before = leg_bytes(SERVER);
+
 	watch(SERVER, EPOLLIN | EPOLLRDHUP | EPOLLET);
 	for (int i = 0; i < 3; i++) {
 		put(CLIENT, "a");
 		expect(next_events(SERVER, PATIENCE_MS), EPOLLIN);
-		expect(next_events(SERVER, i), 0);
+		/* Unread bytes that move to TCP arrive a second time, which spoils the attempt. */
+		if (next_events(SERVER, i)) {
+			expect_true(lanes_expected() && leg_bytes(SERVER) != before);
+			expect_lane(false);
+			return;
+		}
 	}
 	control(EPOLL_CTL_MOD, SERVER, EPOLLIN | EPOLLRDHUP | EPOLLET);
 	expect(next_events(SERVER, 0), EPOLLIN);
+	get(SERVER, "aaa");
 	end_shut_down(&pair.client, SHUT_WR);
 	expect(next_events(SERVER, PATIENCE_MS), EPOLLIN | EPOLLRDHUP);
 }
