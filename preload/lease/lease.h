@@ -76,6 +76,9 @@ ssize_t lease_send(struct lease *lease, struct io *io, int flags);
 ssize_t lease_recv(struct lease *lease, struct io *io, int flags);
 void lease_poll(struct lease *lease, uint32_t wanted, bool arm, struct readiness *ready);
 
+/* Whether sends are refused only until the lease has left, where TCP would have room. */
+bool lease_holds_sends_back(const struct lease *lease);
+
 /* What FIONREAD gives. */
 size_t lease_unread(struct lease *lease);
 

@@ -184,6 +184,11 @@ static inline bool machine_is_running(const struct machine *machine)
 	return machine->course == COURSE_RUNNING;
 }
 
+static inline bool machine_is_leaving(const struct machine *machine)
+{
+	return machine->course == COURSE_LEAVING || machine->course == COURSE_FOLLOWING;
+}
+
 static inline bool machine_heard(const struct machine *machine, enum lane_note note)
 {
 	return machine->news & LANE_HEARD(note);

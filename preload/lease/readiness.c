@@ -125,6 +125,7 @@ void lease_poll(struct lease *lease, uint32_t wanted, bool arm, struct readiness
 		ready->kernel_events |= leg_events & FLOW_WRITABLE ? 0 : FLOW_WRITABLE;
 	}
 	ready->events |= (on_lane.events & FLOW_WRITABLE) | (is_back && leg->error ? POLLERR : 0);
+	ready->events |= lease_holds_sends_back(lease) ? FLOW_WRITABLE : 0;
 	add_shutdowns(lease, ready);
 	if (wanted & FLOW_WRITABLE)
 		flow_note_room(&lease->flow, ready->events & POLLOUT);

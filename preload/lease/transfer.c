@@ -52,6 +52,14 @@ static ssize_t send_now(struct lease *lease, struct io *io, int flags)
 	return send_on_lane(lease, io, flags);
 }
 
+bool lease_holds_sends_back(const struct lease *lease)
+{
+	const struct machine *machine = &lease->machine;
+
+	return machine_is_leaving(machine) && machine_sends(machine) == NOWHERE_YET &&
+	       !lease->flow.lacks_room;
+}
+
 ssize_t lease_send(struct lease *lease, struct io *io, int flags)
 {
 	bool cannot_wait = flags & MSG_DONTWAIT || lease->terms.endpoint->nonblocking;
@@ -63,7 +71,7 @@ ssize_t lease_send(struct lease *lease, struct io *io, int flags)
 
 	if (size == -EAGAIN && cannot_wait && lease_finds_room(lease, flags))
 		size = send_now(lease, io, flags);
-	if (size == -EAGAIN)
+	if (size == -EAGAIN && !lease_holds_sends_back(lease))
 		lease_note_lack_of_room(lease);
 	return size;
 }

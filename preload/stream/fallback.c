@@ -171,6 +171,21 @@ void fallback_await_stop(struct stream *stream)
 	await(stream, has_stopped, clock_after(LEAVING_LIMIT));
 }
 
+static bool takes_sends(const struct stream *stream)
+{
+	return !stream->lease || !lease_holds_sends_back(stream->lease);
+}
+
+void fallback_await_sends(struct stream *stream)
+{
+	stream_unlock(stream);
+	await(stream, takes_sends, clock_after(RESEND_WAIT));
+	stream_lock(stream);
+	/* The lane may have broken. From here on it is a lack of room like any other. */
+	if (!takes_sends(stream))
+		lease_note_lack_of_room(stream->lease);
+}
+
 static bool has_no_lease(const struct stream *stream)
 {
 	return stream->stage != STAGE_LANE && !lane_job_is_ending(stream);

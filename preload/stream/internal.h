@@ -200,6 +200,9 @@ void fallback_leave(struct stream *stream, enum reason reason, bool hands_over);
 /* Puts in the status table why it is on TCP, unless it has a lease. */
 void fallback_show(struct stream *stream);
 void fallback_announce_progress(struct stream *stream);
+/* Lets go of the locks to wait out a round trip of leaving, during which nothing can be sent. */
+void fallback_await_sends(struct stream *stream);
+
 /* These need no lock, and wait: until the lease has stopped; or gone, with its unread bytes. */
 void fallback_await_stop(struct stream *stream);
 void fallback_forsake(struct stream *stream);
