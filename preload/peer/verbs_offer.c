@@ -152,6 +152,8 @@ static void handle_event(struct verbs_id *id, const struct rdma_cm_event *event)
 		reason = consider(offer, event);
 	else if (event->event == RDMA_CM_EVENT_DEVICE_REMOVAL)
 		reason = event->status == -EACCES ? REASON_CREDENTIALS : REASON_NO_DEVICE;
+	else if (event->status == -ENOMEM)
+		reason = REASON_NO_MEMORY;
 	if (reason)
 		pairing_fail(offer->pairing, reason);
 }

@@ -201,7 +201,7 @@ class TwoHosts:
         program = [build_path("tests/bench/round_trips"), "sockets" if auto else "rsockets"]
         place = [self.address, port, stages]
         counter = [helper("count_verbs")] if tool[0] == "strace" else []
-        counted = env | {"LD_PRELOAD": " ".join([*counter, env.get("LD_PRELOAD", "")])}
+        counted = env | {"LD_PRELOAD": " ".join([env.get("LD_PRELOAD", ""), *counter])}
         settings = [f"{name}={value}" for name, value in counted.items()]
         with LOCAL.start([*tool, "env", *settings, *program, "serve", *place]) as server:
             if auto:

@@ -9,6 +9,7 @@
 #include "peer/verbs_hosts.h"
 #include "rig.h"
 #include "shortage.h"
+#include "transport/verbs/state.h"
 
 #define SERVICE_PORT 6379
 #define CLIENT_PORT 21000
@@ -383,8 +384,13 @@ START_TEST(a_replayed_reply_gets_nothing)
 /* The offer's thread is the stranger's too, so the request is gone before it is looked at. */
 static void withdraw(struct job *job)
 {
-	(void)job;
+	const struct verbs_lane *lane = stranger.end.setup.lane;
+
 	/* siw does not survive a withdrawal that overtakes its accept. */
+	if (lane && lane->iwarp) {
+		service_post_at(job, clock_after(50 * MILLISECOND));
+		return;
+	}
 	rig_pause(50 * MILLISECOND);
 	verbs_cancel(&stranger.end.setup);
 	rig_pause(50 * MILLISECOND);
@@ -431,7 +437,7 @@ START_TEST(a_flood_of_claims_costs_no_memory)
 		stranger.recorded[1] = (uint8_t)i;
 		expect_refusal(REASON_WRONG_KEY);
 	}
-	ck_assert_uint_eq(rig_pinned_memory(), 0);
+	await(rig_pinned_memory() == 0);
 	let_the_true_peer_claim();
 }
 

@@ -102,21 +102,25 @@ static void dispatch(struct channel *channel, struct rdma_cm_event *original)
 	id->handle(id, &event);
 }
 
+static void tell_all(struct channel *channel, enum rdma_cm_event_type type, int status)
+{
+	for (size_t left = channel->ids.count; left && channel->ids.first; left--) {
+		struct verbs_id *id = list_first(&channel->ids, struct verbs_id, link);
+
+		list_remove(&id->link);
+		list_append(&channel->ids, &id->link);
+		id->handle(id,
+			   &(struct rdma_cm_event){.id = id->cm, .event = type, .status = status});
+	}
+}
+
 /* After a change of credentials the kernel withholds the events, so the ids are of no use. */
 static void give_up(struct channel *channel)
 {
 	service_unwatch(channel->events->fd);
 	if (channels.current == channel)
 		channels.current = NULL;
-	for (size_t left = channel->ids.count; left && channel->ids.first; left--) {
-		struct verbs_id *id = list_first(&channel->ids, struct verbs_id, link);
-
-		list_remove(&id->link);
-		list_append(&channel->ids, &id->link);
-		id->handle(id, &(struct rdma_cm_event){.id = id->cm,
-						       .event = RDMA_CM_EVENT_DEVICE_REMOVAL,
-						       .status = -EACCES});
-	}
+	tell_all(channel, RDMA_CM_EVENT_DEVICE_REMOVAL, -EACCES);
 }
 
 static void take_events(struct job *job)
@@ -128,6 +132,9 @@ static void take_events(struct job *job)
 		if (rdma_get_cm_event(channel->events, &event)) {
 			if (errno == EACCES)
 				give_up(channel);
+			/* This ends the set-ups, which need events. A lane ignores it. */
+			else if (errno == ENOMEM)
+				tell_all(channel, RDMA_CM_EVENT_ADDR_ERROR, -ENOMEM);
 			return;
 		}
 		dispatch(channel, event);
