@@ -93,13 +93,13 @@ static void resend_unasked(struct machine *machine, bool with_header)
 }
 
 /*
- * A header cannot be lost as a note can. It also protects another holder from a peer that owes it
- * bytes and is not running: while the header lies unread, that peer's death is a reset.
+ * A header cannot be lost as a note can. It also protects any later holder from a peer that owes
+ * it bytes and is not running: while the header lies unread, that peer's death is a reset.
  */
 static bool needs_header(const struct machine *machine)
 {
 	return can_lose_notes(machine) ||
-	       (machine->requests->hands_over && machine_lane_unread(machine) &&
+	       (!is_closed_everywhere(machine) && machine_lane_unread(machine) &&
 		!machine_heard(machine, LANE_NOTE_FOLLOW) && !is_hung_up(machine));
 }
 

@@ -80,7 +80,7 @@ void release_undo_exec(void)
 
 void release_lanes(enum reason reason)
 {
-	streams_release(has_lane, stream_drop_lane, stream_await_no_lease, reason);
+	streams_release(has_lane, stream_drop_lane, stream_await_leaving, reason);
 	drop_spares();
 }
 
@@ -109,7 +109,7 @@ void release_everything(enum reason reason)
 {
 	if (fork_memory_is_borrowed())
 		return;
-	release_lanes(reason);
+	streams_release(has_lane, stream_drop_lane, stream_await_no_lease, reason);
 	direct_pause_listeners();
 	stop_service();
 }

@@ -90,7 +90,7 @@ void fallback_resume(struct stream *stream, enum reason reason)
 void fallback_drop_lane(struct stream *stream, enum reason reason)
 {
 	lane_job_end_soon(stream, reason);
-	fallback_leave(stream, reason, true);
+	fallback_leave(stream, reason, false);
 }
 
 void stream_request_pin(struct stream *stream, enum reason reason)
@@ -199,6 +199,11 @@ static bool is_released(const struct stream *stream)
 	return machine ? machine_is_released(machine) : has_no_lease(stream);
 }
 
+void stream_await_leaving(struct stream *stream, uint64_t began)
+{
+	await(stream, has_no_lease, began + RESEND_WAIT);
+}
+
 void stream_await_hand_over(struct stream *stream, uint64_t began)
 {
 	if (stream->stage != STAGE_LANE || !(await(stream, has_no_lease, began + RESEND_WAIT) ||
@@ -219,6 +224,9 @@ void fallback_forsake(struct stream *stream)
 
 void stream_await_no_lease(struct stream *stream, uint64_t began)
 {
+	stream_lock(stream);
+	stream->requests.hands_over |= stream->requests.leave != REASON_NONE;
+	stream_unlock(stream);
 	stream_await_hand_over(stream, began);
 	if (stream->stage == STAGE_LANE && !clock_until(began + LEAVING_LIMIT))
 		return;

@@ -29,9 +29,9 @@ void reuse_begin(struct stream *stream, const struct address *local, const struc
 	bool is_client = stream->leg.connected_here;
 
 	reuse_end_search(stream);
+	reuse->peer = peer ? *peer : (struct address){0};
 	if (fallback_reason(stream) || !peer || (!is_client && !local))
 		return;
-	reuse->peer = *peer;
 	reuse->local = local ? *local : (struct address){0};
 	reuse->history = is_client ? history_of(peer, NULL, true) : history_of(local, peer, false);
 	reuse->pays = history_pays_for_leases(reuse->history);

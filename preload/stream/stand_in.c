@@ -1,9 +1,11 @@
 /*
  * A peer that is killed can leave fresh bytes on the lane, which nobody can resend. A holder that
- * cannot read the lane then gets a stand-in: a TCP socket on loopback that has received those
- * bytes and the same ending, in place of the leg.
+ * cannot read the lane then gets a stand-in in place of the leg: a TCP socket that has received
+ * those bytes and the same ending. It is connected to the peer's own address, since programs trust
+ * by address. Where that is not this host's, the holder gets a reset instead.
  */
 #include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <sys/un.h>
 
 #include "base/fork.h"
@@ -16,29 +18,51 @@
 /* A firewall may drop the handshake. */
 #define HANDSHAKE_MICROSECONDS 200000
 
-static void set_patience(int fd, long microseconds)
+/* What a program is likely to read back. */
+static const struct {
+	int level, name;
+} copied_options[] = {
+	{SOL_SOCKET, SO_KEEPALIVE}, {SOL_SOCKET, SO_LINGER},	{SOL_SOCKET, SO_RCVTIMEO},
+	{SOL_SOCKET, SO_SNDTIMEO},  {IPPROTO_TCP, TCP_NODELAY},
+};
+
+static void copy_options(int from, int to)
 {
-	const struct timeval time = {.tv_usec = microseconds};
+	for (size_t i = 0; i < ARRAY_SIZE(copied_options); i++) {
+		struct timeval value = {0};
+
+		sys_getsockopt(from, copied_options[i].level, copied_options[i].name, &value,
+			       sizeof(value));
+		sys_setsockopt(to, copied_options[i].level, copied_options[i].name, &value,
+			       sizeof(value));
+	}
+}
+
+static void limit_waits(int fd)
+{
+	const struct timeval time = {.tv_usec = HANDSHAKE_MICROSECONDS};
 
 	sys_setsockopt(fd, SOL_SOCKET, SO_SNDTIMEO, &time, sizeof(time));
 	sys_setsockopt(fd, SOL_SOCKET, SO_RCVTIMEO, &time, sizeof(time));
 }
 
 /* Connects `near`, and returns the far end or a negative error number. */
-static int connect_on_loopback(int near)
+static int connect_to_host(int near, struct address host)
 {
-	struct sockaddr_in name = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
-	socklen_t length = sizeof(name);
+	union socket_address name;
 	struct address ours, callers;
-	int listener = sys_socket(AF_INET, SOCK_STREAM, 0), far = -ECONNREFUSED;
 
-	set_patience(listener, HANDSHAKE_MICROSECONDS);
-	set_patience(near, HANDSHAKE_MICROSECONDS);
+	host.port = 0;
+
+	socklen_t length = address_to_socket(&host, &name);
+	int listener = sys_socket(name.any.sa_family, SOCK_STREAM, 0), far = -ECONNREFUSED;
+
+	limit_waits(listener);
+	limit_waits(near);
 	if (!sys_call(SYS_bind, listener, &name, length) && !sys_call(SYS_listen, listener, 1) &&
 	    !sys_call(SYS_getsockname, listener, &name, &length) &&
 	    !sys_call(SYS_connect, near, &name, length))
 		far = (int)sys_call(SYS_accept4, listener, NULL, NULL, SOCK_CLOEXEC);
-	set_patience(near, 0);
 	sys_close(listener);
 	/* A stranger may have called first. */
 	if (address_of_local_end(&ours, near) && address_of_peer(&callers, far) &&
@@ -48,14 +72,17 @@ static int connect_on_loopback(int near)
 	return -ECONNREFUSED;
 }
 
-static int make_socket(const struct last_bytes *last)
+static int make_socket(const struct stream *stream, const struct last_bytes *last)
 {
-	int near = sys_socket(AF_INET, SOCK_STREAM, 0), far = connect_on_loopback(near);
+	int near =
+		sys_socket(address_is_v4(&stream->reuse.peer) ? AF_INET : AF_INET6, SOCK_STREAM, 0);
+	int far = connect_to_host(near, stream->reuse.peer);
 
 	if (far < 0) {
 		sys_close(near);
 		return far;
 	}
+	copy_options(stream->leg.fd, near);
 	leg_tune_receive_buffer(near, 2 * last->size);
 	leg_make_room(far, last->size);
 	if (sys_send(far, last->bytes, last->size, 0) != (ssize_t)last->size ||
@@ -117,7 +144,7 @@ static int replace_leg(void *argument)
 		last.size = last.bytes ? size : 0;
 		lease_take_last_bytes(stream->lease, &last);
 
-		int socket = make_socket(&last);
+		int socket = make_socket(stream, &last);
 
 		pages_give(last.bytes, size + 1);
 		if (replacement->child_length && socket >= 0)

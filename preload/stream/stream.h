@@ -59,7 +59,7 @@ void stream_start_over(struct stream *stream, int fd);
 MUST_CHECK bool stream_begin_blind_call(struct stream *stream, enum direction direction);
 void stream_end_blind_call(struct stream *stream, enum direction direction, size_t bytes);
 
-/* Ways of going back to TCP. Each only asks, and one of the two waits below follows. */
+/* Ways of going back to TCP. Each only asks, and one of the waits below follows. */
 
 /* For good. */
 void stream_request_pin(struct stream *stream, enum reason reason);
@@ -75,9 +75,11 @@ void stream_resume(struct stream *stream, enum reason reason);
 void stream_drop_lane(struct stream *stream, enum reason reason);
 
 /*
- * Until the socket is fit for a holder that cannot see the lane; and in the second, until the lease
- * has gone too. Their deadlines count from `began`.
+ * Until the lease has gone, if that takes no stopped writer's bytes from us; until the socket is
+ * fit for a holder that cannot see the lane; and until the lease has gone in any case. Their
+ * deadlines count from `began`.
  */
+void stream_await_leaving(struct stream *stream, uint64_t began);
 void stream_await_hand_over(struct stream *stream, uint64_t began);
 void stream_await_no_lease(struct stream *stream, uint64_t began);
 
