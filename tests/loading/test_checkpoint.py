@@ -22,6 +22,10 @@ actor.accept_all()
 """
 
 
+def has_device(pid):
+    return "/dev/infiniband" in LOCAL.run(f"ls -l /proc/{pid}/fd; cat /proc/{pid}/maps")
+
+
 class Checkpoint(unittest.TestCase):
     def expect_lane(self, client, end):
         has_left = client(f"leaves_tcp({end}, {PATIENT})")
@@ -39,6 +43,7 @@ class Checkpoint(unittest.TestCase):
         self.expect_lane(client, end)
 
         LOCAL.run([RSPRELOAD, "off", server])
+        wait_until(lambda: not has_device(server), "the devices to be closed", PATIENT)
         images = Path(self.enterContext(tempfile.TemporaryDirectory()))
         for verb, *more in (["dump", "--tree", server], ["restore", "--restore-detached"]):
             options = ["--images-dir", images, "--tcp-established", "--network-lock", "nftables"]
