@@ -237,3 +237,17 @@ const char *inject_first_failure(void)
 {
 	return first_failure;
 }
+
+static void *do_nothing(void *unused)
+{
+	return unused;
+}
+
+/* The preload gives verbs to a program with its own malloc() only if it has had threads. */
+__attribute__((constructor)) static void have_a_thread(void)
+{
+	pthread_t thread;
+
+	if (!pthread_create(&thread, NULL, do_nothing, NULL))
+		pthread_join(thread, NULL);
+}
