@@ -1,6 +1,7 @@
 /* Choosing where to meet the peer, and bounding the attempts in time and number. */
 #include "peer/pairing.h"
 
+#include <malloc.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <sys/utsname.h>
@@ -326,8 +327,6 @@ static bool peer_is_in_namespace(const struct pairing *pairing, bool has_directo
 	return !error || (seems_so && error != -ENOENT);
 }
 
-static bool has_arena; /* glibc keeps one for later threads */
-
 static enum reason obstacle_to_fabric(const struct pairing *pairing)
 {
 	if (pairing->route->via == VIA_SHM)
@@ -336,10 +335,18 @@ static enum reason obstacle_to_fabric(const struct pairing *pairing)
 		return REASON_SANDBOX;
 	if (pairing->route->key_kind == KEY_MISSING)
 		return REASON_NO_KEY;
-	/* libibverbs calls malloc() on our thread, for which glibc reserves an arena. */
-	if (!malloc_is_thread_safe())
-		return REASON_NO_THREAD;
-	return has_arena || budget_allows_mapping(ARENA_BYTES) ? REASON_NONE : REASON_NO_MEMORY;
+	/* libibverbs calls malloc() on our threads. */
+	return malloc_is_thread_safe() ? REASON_NONE : REASON_NO_THREAD;
+}
+
+/* glibc would reserve an arena for each of our threads, which a small RLIMIT_AS cannot spare. */
+static void prepare_for_libibverbs(void)
+{
+	static bool is_done;
+
+	if (!is_done && !budget_allows_mapping(2 * ARENA_BYTES))
+		mallopt(M_ARENA_MAX, 1);
+	is_done = true;
 }
 
 /* Two ends that know different things still meet: the fabric's turn outlasts the directory's. */
@@ -442,7 +449,7 @@ void pairing_start(struct pairing *pairing)
 	}
 	if (pairing->way == WAY_FABRIC || pairing->fabric_is_next) {
 		pairing->socket_class = socket_traffic_class(pairing->leg);
-		has_arena = true;
+		prepare_for_libibverbs();
 	}
 	list_append(&gate_of(pairing)->waiting, &pairing->link);
 	admit_waiting(gate_of(pairing));

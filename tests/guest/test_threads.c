@@ -202,7 +202,7 @@ START_TEST(a_lane_fits_into_a_small_address_space)
 	expect(pthread_setattr_default_np(&usual), 0);
 	expect(setrlimit(RLIMIT_AS, &(struct rlimit){limit, limit}), 0);
 	pair_open(&pair);
-	expect_true(address_space() - before < (verbs_expected() ? 100 : 8) * MIB);
+	expect_true(address_space() - before < (verbs_expected() ? 40 : 8) * MIB);
 }
 END_TEST
 
