@@ -11,11 +11,6 @@ void report_consumed(struct machine *machine)
 /* CLOSED goes first, so that both ends know by the lease's end that the lane is free. */
 static void tell_leaving(struct machine *machine, enum lane_note note)
 {
-	size_t unread = machine_lane_unread(machine);
-
-	/* Bytes that had arrived must all be able to arrive again. */
-	if (unread && !machine->requests->closed && unread > leg_sure_capacity(machine->leg->fd))
-		leg_tune_receive_buffer(machine->leg->fd, 2 * unread);
 	if (machine->requests->closed || machine->requests->shut_write)
 		tell(machine, LANE_NOTE_CLOSED, 0);
 	tell(machine, note, 0);

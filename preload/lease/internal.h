@@ -35,6 +35,7 @@ struct lease {
 	bool stopped;
 	unsigned empty_calls; /* the receiving lock alone guards it */
 	uint64_t next_tuning; /* a count of bytes received; likewise */
+	size_t most_shown;    /* by FIONREAD, for which the leg has been given room; likewise */
 	size_t call_bytes;    /* of a send that is not done yet; the sending lock alone guards it */
 
 	struct machine machine;

@@ -4,6 +4,9 @@
 
 #define HANG_UP (POLLRDHUP | POLLHUP | POLLERR)
 
+/* With the default receive buffer. */
+#define ANY_LEG_HOLDS ((size_t)32 * 1024)
+
 /* Keeps the machine's steps, and the leg's end, apart from byte counts in an edge. */
 #define STEP_SHIFT 44
 #define END_SHIFT 50
@@ -42,6 +45,16 @@ static size_t readable_bytes(const struct machine *machine, size_t on_leg)
 	}
 }
 
+/* Bytes that the program has been shown must all be able to arrive again, on the leg. */
+static size_t show(struct lease *lease, size_t unread)
+{
+	if (unlikely(unread > ANY_LEG_HOLDS && unread > lease->most_shown)) {
+		lease->most_shown = 2 * unread;
+		leg_tune_receive_buffer(lease->terms.leg->fd, lease->most_shown);
+	}
+	return unread;
+}
+
 ssize_t lease_unread_settled(struct lease *lease)
 {
 	if (!lease->rx_settled && !lease->rx_is_last)
@@ -49,7 +62,7 @@ ssize_t lease_unread_settled(struct lease *lease)
 
 	size_t unread = flow_unread(&lease->flow);
 
-	return lease_has_news(lease) ? LEASE_UNSETTLED : (ssize_t)unread;
+	return lease_has_news(lease) ? LEASE_UNSETTLED : (ssize_t)show(lease, unread);
 }
 
 size_t lease_unread(struct lease *lease)
@@ -57,7 +70,7 @@ size_t lease_unread(struct lease *lease)
 	size_t on_leg = lease_count_leg(lease);
 
 	lease_advance(lease);
-	return readable_bytes(&lease->machine, on_leg);
+	return show(lease, readable_bytes(&lease->machine, on_leg));
 }
 
 static void poll_input(const struct lease *lease, uint32_t leg_events, size_t readable,

@@ -199,15 +199,23 @@ static bool is_released(const struct stream *stream)
 	return machine ? machine_is_released(machine) : has_no_lease(stream);
 }
 
+/* A writer that has stayed silent is waited for once, and not at each fork. */
+static bool await_resend(struct stream *stream, uint64_t began)
+{
+	uint64_t since = stream->fallback.leaving_since;
+
+	return await(stream, has_no_lease, (since && since < began ? since : began) + RESEND_WAIT);
+}
+
 void stream_await_leaving(struct stream *stream, uint64_t began)
 {
-	await(stream, has_no_lease, began + RESEND_WAIT);
+	await_resend(stream, began);
 }
 
 void stream_await_hand_over(struct stream *stream, uint64_t began)
 {
-	if (stream->stage != STAGE_LANE || !(await(stream, has_no_lease, began + RESEND_WAIT) ||
-					     await(stream, is_released, began + LEAVING_LIMIT)))
+	if (stream->stage != STAGE_LANE ||
+	    !(await_resend(stream, began) || await(stream, is_released, began + LEAVING_LIMIT)))
 		return;
 	stand_in_install(stream);
 	await(stream, has_no_lease, clock_after(LEAVING_LIMIT));

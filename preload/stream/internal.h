@@ -29,7 +29,8 @@ struct fallback {
 	enum reason for_good;
 	bool outlasts_connection; /* that reason is the socket's, and holds if it connects again */
 	uint64_t suspensions;	  /* a bit for each reason that stream_resume() is to lift */
-	enum reason setback;	  /* what ended the last pairing or lease; it forbids nothing */
+	_Atomic uint64_t leaving_since; /* the lease; 0 while it runs. It stands alone */
+	enum reason setback; /* what ended the last pairing or lease; it forbids nothing */
 };
 
 /*

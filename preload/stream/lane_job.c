@@ -220,8 +220,11 @@ void lane_job_advance(struct stream *stream)
 	lease_advance(stream->lease);
 	if (lease_has_stopped(stream->lease))
 		closing_finish(stream);
-	if (!machine_is_running(lease_machine(stream->lease)))
-		fallback_announce_progress(stream);
+	if (machine_is_running(lease_machine(stream->lease)))
+		return;
+	if (!stream->fallback.leaving_since)
+		stream->fallback.leaving_since = clock_now();
+	fallback_announce_progress(stream);
 }
 
 static bool would_bypass_encryption(const struct stream *stream)
@@ -272,6 +275,7 @@ static enum reason begin_lease(struct lane_job *self)
 	if (stream->route->spin != RULE_UNSET)
 		stream->endpoint.spin = stream->route->spin;
 	self->next_check = clock_after(CHECK_INTERVAL);
+	stream->fallback.leaving_since = 0;
 	stream->lease = lease;
 	stream->stage = STAGE_LANE;
 	passing_begin_lease(stream);

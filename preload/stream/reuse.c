@@ -7,7 +7,7 @@
 #include "stream/internal.h"
 #include "stream/io_uring.h"
 
-/* By then the peer has made its own first calls, and any slip of its is on our desk. */
+/* By then the peer has made its own first calls, and any message of its has come. */
 #define RECEIVES_TO_SEARCH 3
 
 static struct ends ends_of(const struct stream *stream)
