@@ -54,6 +54,10 @@ enum route_now machine_receives(const struct machine *machine)
 	    !holds_only_copy(machine) &&
 	    (machine->rx == RX_SKIP || machine_heard(machine, LANE_NOTE_FOLLOW)))
 		return NOWHERE_YET;
+	/* So may a read that we did not see, while our own FOLLOW is still on its way. */
+	if (machine_is_leaving(machine) && machine_heard(machine, LANE_NOTE_FOLLOW) &&
+	    leg_was_read_unseen(machine))
+		return NOWHERE_YET;
 	return OVER_LANE;
 }
 
