@@ -4,7 +4,7 @@ preload_sources = []
 wrapper_sources = []
 
 # A thread's variables are reached without a call, which a signal handler needs.
-tls_args = ['-ftls-model=initial-exec']
+tls_args = ['-ftls-model=initial-exec', '-DHAS_STATIC_TLS']
 
 subdir('loader')
 subdir('core')

@@ -44,11 +44,21 @@ struct guard {
 	volatile int handling;	 /* the signal whose handler was entered and has not returned */
 	void *copy;		 /* where io_copy() goes on after a fault; NULL outside it */
 	bool takes_faults;	 /* SIGSEGV and SIGBUS are known not to be blocked */
-	uint64_t blocked_faults; /* those of them that the program believes it has blocked */
+	uint64_t blocked_faults; /* those of them that are unblocked for this call alone */
 	struct held_signal held;
 };
 
 extern _Thread_local struct guard guard __attribute__((visibility("hidden")));
+
+#ifdef HAS_STATIC_TLS
+#define this_guard() (&guard)
+#else
+/* Here each use of `guard` is a call. As with errno, a const function is called only once. */
+static __attribute__((const, noinline, unused)) struct guard *this_guard(void)
+{
+	return &guard;
+}
+#endif
 
 /* True once the preload wraps signal handlers. */
 extern bool guard_sees_signals;
@@ -72,9 +82,9 @@ bool guard_leave_slowly(void);
 
 static inline void guard_enter(void)
 {
-	if (unlikely(guard.cancels_at_once) && !guard.depth)
+	if (unlikely(this_guard()->cancels_at_once) && !this_guard()->depth)
 		guard_defer_cancellation();
-	guard.depth++;
+	this_guard()->depth++;
 	atomic_signal_fence(memory_order_seq_cst);
 }
 
@@ -82,15 +92,16 @@ static inline void guard_enter(void)
 static inline bool guard_leave(void)
 {
 	atomic_signal_fence(memory_order_seq_cst);
-	INVARIANT(guard.depth);
-	if (--guard.depth == 0 && unlikely(guard.interrupted || guard.cancels_at_once))
+	INVARIANT(this_guard()->depth);
+	if (--this_guard()->depth == 0 &&
+	    unlikely(this_guard()->interrupted || this_guard()->cancels_at_once))
 		return guard_leave_slowly();
 	return true;
 }
 
 /*
- * For a handler that finds guard.depth above zero. True if the kernel will deliver the signal
- * again; otherwise guard_leave() calls `handler`.
+ * For a handler that finds guard.depth above zero. True if the kernel will deliver the
+ * signal again; otherwise guard_leave() calls `handler`.
  */
 bool guard_postpone(signal_fn *handler, siginfo_t *info, void *context, bool restarts);
 
@@ -102,17 +113,17 @@ bool guard_is_in_handler(void);
 
 static inline void undo_push(struct undo *undo, void (*run)(struct undo *undo))
 {
-	*undo = (struct undo){.run = run, .outer = guard.undo};
-	guard.undo = undo;
+	*undo = (struct undo){.run = run, .outer = this_guard()->undo};
+	this_guard()->undo = undo;
 }
 
 /* Pops the innermost entry and runs it. */
 static inline void undo_pop(void)
 {
-	struct undo *undo = guard.undo;
+	struct undo *undo = this_guard()->undo;
 
 	INVARIANT(undo);
-	guard.undo = undo->outer;
+	this_guard()->undo = undo->outer;
 	undo->run(undo);
 }
 

@@ -40,11 +40,13 @@ static void leave_copy(void)
 }
 
 /* The handler returns first, so that the kernel puts back the mask and the signal stack. */
-bool io_fail_copy(void *context)
+bool io_fail_copy(const void *address, void *context)
 {
-	if (guard.copy)
-		guard_resume_at(context, (uintptr_t)leave_copy);
-	return guard.copy;
+	/* Just below the copy's own frame lies no buffer: there the stack has run out. */
+	if (!guard.copy || (uintptr_t)guard.copy - (uintptr_t)address < SMALLEST_PAGE)
+		return false;
+	guard_resume_at(context, (uintptr_t)leave_copy);
+	return true;
 }
 
 bool io_can_access(const void *start, size_t size, bool writes)

@@ -26,7 +26,7 @@ extern _Atomic bool io_catches_faults;
 bool io_copy_catching(void *to, const void *from, size_t size);
 
 /* For that handler: if the fault is in such a copy, makes the copy fail and returns true. */
-bool io_fail_copy(void *context);
+bool io_fail_copy(const void *address, void *context);
 
 /* memcpy() to or from the program's memory. False at a fault. */
 static inline bool io_copy(void *to, const void *from, size_t size)

@@ -76,21 +76,21 @@ MUST_CHECK static ALWAYS_INLINE ssize_t blocking_call(
 		ssize_t result = -EBADF;
 
 		/* A call that never has to sleep is a cancellation point all the same. */
-		if (!guard.depth)
+		if (!this_guard()->depth)
 			pthread_testcancel();
 		guard_enter();
 		struct endpoint *endpoint = reference.endpoint = descriptor_get(fd);
 		if (likely(endpoint)) {
 			undo_push(&reference.undo, blocking_drop_reference);
 			result = body(endpoint, fd, argument);
-			guard.undo = reference.undo.outer;
+			this_guard()->undo = reference.undo.outer;
 			if (result != BLOCKING_KEEPS_REFERENCE)
 				endpoint_put(endpoint);
 		}
 		bool restarts = guard_leave();
 		if (likely(result != -ERESTART))
 			return result;
-		if (!restarts || guard.depth)
+		if (!restarts || this_guard()->depth)
 			return -EINTR;
 	}
 }

@@ -105,9 +105,12 @@ bool carry_begin(int fd, struct carry *carry)
 	if (lookup_is_for_kernel(fd))
 		return false;
 	ssize_t result = blocking_call(fd, move, carry);
+	faults_block_again();
 	/* dup2() may have been between one socket and the next. */
-	if (unlikely(result == -EBADF))
+	if (unlikely(result == -EBADF)) {
 		result = blocking_call(fd, move, carry);
+		faults_block_again();
+	}
 	if (carry->blind) {
 		on_abandon(&carry->abandon, abandon_blind_call, carry);
 		return carry->direction == SENDING && send_with_stamp(fd, carry);

@@ -47,9 +47,9 @@ static ALWAYS_INLINE ssize_t carry_part(struct endpoint *endpoint, int fd, void 
 	const struct short_carry *call = argument;
 	struct io io = io_of(call->part);
 
-	if (unlikely(endpoint->ops->kind != ENDPOINT_STREAM || !endpoint->managed))
+	if (unlikely(endpoint->ops->kind != ENDPOINT_STREAM || !endpoint->managed ||
+		     !guard.takes_faults))
 		return NOT_CARRIED;
-	faults_catch_in_thread();
 	return call->direction == SENDING ? blocking_send(endpoint, fd, &io, call->flags)
 					  : blocking_recv(endpoint, fd, &io, call->flags);
 }

@@ -11,6 +11,7 @@
 #include "core/status/table.h"
 #include "libc/fortify.h"
 #include "libc/release.h"
+#include "libc/signals.h"
 #include "stream/lookup.h"
 #include "stream/search.h"
 
@@ -19,6 +20,7 @@
 /* Streams that the exec would close go back to TCP too, since it may fail. */
 static void before_exec(void)
 {
+	faults_before_new_program();
 	if (process_is_released())
 		return;
 	if (fork_memory_is_borrowed()) {
@@ -121,6 +123,7 @@ static void end_spawn(void *unused)
 /* system() can be cancelled, or left by a handler's jump. */
 static void begin_spawn(abandon_handler *abandon)
 {
+	faults_before_new_program();
 	spawn_begin();
 	on_abandon(abandon, end_spawn, NULL);
 	release_for_spawn();

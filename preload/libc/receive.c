@@ -18,6 +18,8 @@ APART static ssize_t read_in_full(int fd, void *buffer, size_t size)
 	struct iovec part = {buffer, size};
 	RECEIVE_INTO(&part, 1, 0);
 
+	if (size > SSIZE_MAX)
+		return with_errno(-EFAULT);
 	/* Unlike recv(), a read of nothing returns at once. */
 	return size ? CARRY(fd, &carry, NEXT(read)(fd, buffer, size)) : NEXT(read)(fd, buffer, 0);
 }

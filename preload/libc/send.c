@@ -17,6 +17,8 @@ APART static ssize_t write_in_full(int fd, const void *buffer, size_t size)
 	struct iovec part = {(void *)buffer, size};
 	SEND_FROM(&part, 1, 0);
 
+	if (size > SSIZE_MAX)
+		return with_errno(-EFAULT);
 	return CARRY(fd, &carry, NEXT(write)(fd, buffer, size));
 }
 

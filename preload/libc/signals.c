@@ -6,6 +6,7 @@
 #include "libc/signals.h"
 
 #include "base/fork.h"
+#include "base/private_table.h"
 #include "core/next.h"
 #include "core/process.h"
 #include "libc/fortify.h"
@@ -34,23 +35,15 @@ static bool is_fault(int signal)
 	return signal == SIGSEGV || signal == SIGBUS;
 }
 
-static void handle_fault(int signal, siginfo_t *info, void *context)
+/* For a fault that the program has no handler for, or has blocked. */
+static void act_as_kernel(int signal, siginfo_t *info, void *context)
 {
 	signal_fn *handler = programs[signal].handler;
 	bool was_sent = info->si_code <= 0, is_blocked = guard.blocked_faults & SIGNAL_BIT(signal);
 
-	if (!was_sent && io_fail_copy(context))
-		return;
-	if (is_a_function(handler) && !is_blocked) {
-		if (programs[signal].flags & SA_RESETHAND)
-			programs[signal].handler = NULL;
-		handler(signal, info, context);
-		return;
-	}
 	change_signal_mask(SIG_BLOCK, UINT64_MAX);
 	if (was_sent && is_blocked) {
 		sigaddset(&((ucontext_t *)context)->uc_sigmask, signal);
-		guard.takes_faults = false;
 	} else if (!was_sent || !handler) {
 		/* The instruction runs again, and the kernel then does all that it would have. */
 		NEXT(sigaction)(signal, &(struct sigaction){.sa_handler = SIG_DFL}, NULL);
@@ -75,35 +68,57 @@ static void install_again(int signal)
 	NEXT(sigaction)(signal, &action, NULL);
 }
 
+/* Such a signal cannot wait, since the instruction would only run again. */
+static bool is_from_instruction(int signal, const siginfo_t *info)
+{
+	return info->si_code > 0 &&
+	       (is_fault(signal) || signal == SIGFPE || signal == SIGILL || signal == SIGTRAP);
+}
+
 static void dispatch(int signal, siginfo_t *info, void *context)
 {
+	signal_fn *handler = programs[signal].handler;
 	int flags = programs[signal].flags;
+	bool is_urgent = is_from_instruction(signal, info);
 
-	if (is_fault(signal)) {
-		handle_fault(signal, info, context);
+	if (is_fault(signal) && is_urgent && io_fail_copy(info->si_addr, context))
+		return;
+	if (is_fault(signal) &&
+	    (!is_a_function(handler) || guard.blocked_faults & SIGNAL_BIT(signal))) {
+		act_as_kernel(signal, info, context);
 		return;
 	}
-	if (guard.depth) {
+	if (guard.depth && !is_urgent) {
 		if (guard_postpone(dispatch, info, context, flags & SA_RESTART) &&
-		    flags & SA_RESETHAND)
+		    flags & SA_RESETHAND && !is_fault(signal))
 			install_again(signal);
+		return;
+	}
+	if (is_fault(signal) && flags & SA_RESETHAND)
+		programs[signal].handler = NULL;
+	/* The stack has run out with our locks held. In this role, every call is the kernel's. */
+	if (guard.depth) {
+		__typeof__(thread_role) role = thread_role;
+
+		thread_role = THREAD_PRIVATE;
+		handler(signal, info, context);
+		thread_role = role;
 		return;
 	}
 	/* A guard that has just ended may still have signals to let in, once this one returns. */
 	struct guard outer = guard;
 	guard = (struct guard){.handling = signal, .cancels_at_once = outer.cancels_at_once};
-	programs[signal].handler(signal, info, context);
+	handler(signal, info, context);
 	outer.cancels_at_once = guard.cancels_at_once;
 	guard = outer;
 }
 
-/* The others come from an instruction, and so cannot wait. */
+/* A filter's trap has to be answered at once, wherever it comes. */
 static bool is_wrapped(int signal)
 {
 	if (is_fault(signal))
 		return wraps_faults;
-	return signal > 0 && signal < NSIG && signal != SIGFPE && signal != SIGILL &&
-	       signal != SIGTRAP && signal != SIGSYS && signal != SIGABRT;
+	return signal > 0 && signal < NSIG && signal != SIGSYS;
 }
 
 /* The child of vfork() has handlers of its own, but its parent's table. */
@@ -183,20 +198,27 @@ void faults_unblock(void)
 	if (!io_catches_faults)
 		return;
 	/* A pending one arrives before the mask could be returned, so that is read first. */
-	guard.blocked_faults |= change_signal_mask(SIG_BLOCK, 0) & FAULTS;
-	guard.takes_faults = true;
+	guard.blocked_faults = change_signal_mask(SIG_BLOCK, 0) & FAULTS;
+	guard.takes_faults = !guard.blocked_faults;
 	if (guard.blocked_faults)
 		change_signal_mask(SIG_UNBLOCK, FAULTS);
 }
 
-/* The program's call meets the mask that the program believes in. */
+void faults_before_new_program(void)
+{
+	struct sigaction installed;
+
+	for (int signal = 1; wraps_faults && signal < NSIG; signal++)
+		if (is_fault(signal) && (uintptr_t)programs[signal].handler == (uintptr_t)SIG_IGN &&
+		    !NEXT(sigaction)(signal, NULL, &installed) &&
+		    installed.sa_sigaction == dispatch)
+			NEXT(sigaction)(signal, &(struct sigaction){.sa_handler = SIG_IGN}, NULL);
+}
+
 static void before_mask_call(const sigset_t *set)
 {
-	if (guard.blocked_faults)
-		change_signal_mask(SIG_BLOCK, guard.blocked_faults);
-	if (guard.blocked_faults || (set && set->__val[0] & FAULTS))
+	if (set && set->__val[0] & FAULTS)
 		guard.takes_faults = false;
-	guard.blocked_faults = 0;
 }
 
 WRAPPER int sigprocmask(int how, const sigset_t *set, sigset_t *previous)

@@ -7,6 +7,9 @@
 void faults_install_handler(void);
 void faults_unblock(void);
 
+/* An exec keeps a signal ignored only if no handler of ours stands in for that. */
+void faults_before_new_program(void);
+
 static inline void faults_catch(void)
 {
 	if (unlikely(!io_catches_faults))
@@ -19,6 +22,14 @@ static inline void faults_catch_in_thread(void)
 {
 	if (unlikely(!guard.takes_faults))
 		faults_unblock();
+}
+
+/* After that call. */
+static inline void faults_block_again(void)
+{
+	if (unlikely(guard.blocked_faults))
+		change_signal_mask(SIG_BLOCK, guard.blocked_faults);
+	guard.blocked_faults = 0;
 }
 
 /* If not, the call is left to the kernel to refuse. */

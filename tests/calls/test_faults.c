@@ -82,6 +82,9 @@ START_TEST(bad_arguments_are_refused)
 
 	put(CLIENT, "kept");
 	await_unread(SERVER, 4);
+	volatile size_t huge = SIZE_MAX;
+	expect_error(syscall(SYS_read, SERVER, &message, huge), EFAULT);
+	expect_error(syscall(SYS_write, CLIENT, &message, huge), EFAULT);
 	expect_error(writev(CLIENT, bad, 1), EFAULT);
 	expect_error(readv(SERVER, bad, 1), EFAULT);
 	expect_error(sendmsg(CLIENT, bad, 0), EFAULT);
@@ -207,6 +210,112 @@ START_TEST(a_blocked_signal_that_is_sent_stays_pending)
 }
 END_TEST
 
+static void expect_faults_blocked(void)
+{
+	sigset_t mask;
+
+	expect(pthread_sigmask(SIG_BLOCK, NULL, &mask), 0);
+	expect_true(sigismember(&mask, SIGSEGV));
+}
+
+START_TEST(a_mask_outlasts_a_jump_and_reaches_a_new_thread)
+{
+	sigset_t all;
+
+	sigfillset(&all);
+	sigdelset(&all, SIGALRM);
+	expect(sigprocmask(SIG_BLOCK, &all, NULL), 0);
+	if (!sigsetjmp(escape, true)) {
+		expect_both_faults();
+		siglongjmp(escape, 1);
+	}
+	expect_both_faults();
+	task_start(&task, expect_faults_blocked);
+	task_join(&task);
+}
+END_TEST
+
+START_TEST(an_ignored_fault_stays_ignored_in_a_new_program)
+{
+	signal(SIGBUS, SIG_IGN);
+	expect_both_faults();
+	unsetenv("LD_PRELOAD");
+	expect(system("kill -BUS $$"), 0); /* NOLINT(cert-env33-c) */
+}
+END_TEST
+
+static _Atomic int notes;
+
+static void send_note(int signal)
+{
+	(void)signal;
+	send(CLIENT, "", 0, MSG_DONTWAIT);
+	notes++;
+}
+
+static void exchange_until_noted(void)
+{
+	while (notes < 100) {
+		put(CLIENT, "abc");
+		get(SERVER, "abc");
+	}
+}
+
+START_TEST(a_sent_abort_waits_for_our_locks)
+{
+	signal(SIGABRT, send_note);
+	task_start(&task, exchange_until_noted);
+	for (int sent = 0; sent < 100; sent++) {
+		expect(pthread_kill(task.thread, SIGABRT), 0);
+		while (notes == sent)
+			usleep(100);
+	}
+	task_join(&task);
+}
+END_TEST
+
+static void say_last_words(int signal)
+{
+	(void)signal;
+	send(CLIENT, "bye", 3, MSG_NOSIGNAL);
+	close(CLIENT);
+	_exit(EXIT_SUCCESS);
+}
+
+static void overflow_stack(void)
+{
+	static char spare[64 * 1024];
+
+	sigaltstack(&(stack_t){.ss_sp = spare, .ss_size = sizeof(spare)}, NULL);
+	for (;;) {
+		*(volatile char *)__builtin_alloca(16) = 0;
+		if (write(CLIENT, "a", 1) != 1 || read(SERVER, spare, 1) != 1)
+			_exit(EXIT_FAILURE);
+	}
+}
+
+/* The steps are small, so the end of the stack is met at the deepest point of a call. */
+START_TEST(a_handler_can_write_when_the_stack_ends_inside_a_call)
+{
+	pid_t child = fork();
+
+	if (!child) {
+		pthread_attr_t small;
+
+		sigaction(SIGSEGV,
+			  &(struct sigaction){.sa_handler = say_last_words, .sa_flags = SA_ONSTACK},
+			  NULL);
+		pair_open(&pair);
+		pthread_attr_init(&small);
+		pthread_attr_setstacksize(&small, 128 * KIB);
+		pthread_setattr_default_np(&small);
+		task_start(&task, overflow_stack);
+		task_join(&task);
+	}
+	child_await(child);
+}
+END_TEST
+
 Suite *test_suite(void)
 {
 	Suite *suite = suite_create("faults");
@@ -214,6 +323,12 @@ Suite *test_suite(void)
 	ADD_CASE(suite, "calls", WITH_A_LANE, a_bad_buffer_leaves_the_stream_intact,
 		 a_long_write_stops_short_of_a_bad_page, bad_arguments_are_refused,
 		 a_thread_may_block_the_signals, a_blocked_signal_that_is_sent_stays_pending);
+	ADD_CASE(suite, "masks", WITH_A_LANE, a_mask_outlasts_a_jump_and_reaches_a_new_thread,
+		 an_ignored_fault_stays_ignored_in_a_new_program, a_sent_abort_waits_for_our_locks);
+	/* A sanitizer's own code meets the end first. */
+	if (!getenv("TEST_SANITIZED"))
+		ADD_CASE(suite, "stack", WITH_NOTHING,
+			 a_handler_can_write_when_the_stack_ends_inside_a_call);
 	add_table(suite, "handlers", the_programs_handlers_get_only_its_own_faults, 2, 1);
 	add_table(suite, "deaths", a_fault_of_the_programs_still_kills_it, 5, 3);
 	return suite;
