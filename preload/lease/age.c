@@ -54,13 +54,25 @@ static bool is_stale(struct age *age, uint64_t from, uint64_t to, unsigned patie
 	return age->idle_checks >= patience || ++age->checks >= patience * FRESH_CHECKS;
 }
 
+/* Bytes on the leg may be slow for the network's sake, so there any progress will do. */
+static bool is_stuck(struct age *age, uint64_t from, uint64_t to, unsigned patience)
+{
+	age->checks = 0;
+	return is_stale(age, from, to, patience);
+}
+
 static bool has_stale_input(struct lease *lease)
 {
 	struct lane_status status;
 	uint64_t on_leg = lease->terms.leg->received;
 
 	lease->flow.lane->ops->status(lease->flow.lane, 0, false, &status);
-	return is_stale(&lease->unread_age, on_leg + status.consumed, on_leg + status.arrived, 1);
+
+	uint64_t from = on_leg + status.consumed, to = on_leg + status.arrived;
+
+	if (machine_receives(&lease->machine) == OVER_LANE)
+		return is_stale(&lease->unread_age, from, to, 1);
+	return is_stuck(&lease->unread_age, from, leg_unread(lease->terms.leg->fd) ? to : from, 1);
 }
 
 static bool has_stale_output(struct lease *lease)
@@ -75,7 +87,7 @@ static bool has_stale_output(struct lease *lease)
 		return is_stale(&lease->kept_age, kept.from, kept.to, patience);
 	/* The writer waits for its leg to drain, of which it may not be told. */
 	service_post(lease->terms.job);
-	return is_stale(&lease->backlog_age, leg->sent - leg_unacknowledged(leg->fd), leg->sent,
+	return is_stuck(&lease->backlog_age, leg->sent - leg_unacknowledged(leg->fd), leg->sent,
 			patience);
 }
 
