@@ -135,7 +135,7 @@ void descriptor_visit(void (*visit)(struct endpoint *endpoint, int fd))
 static void forget_waiters(struct endpoint *endpoint, int fd)
 {
 	(void)fd;
-	endpoint->opens = endpoint->blind_waits = 0;
+	endpoint->opens = endpoint->plain_input_waits = 0;
 	endpoint->listeners_lock = (struct lock){0};
 	endpoint->listeners = (struct list){0};
 }

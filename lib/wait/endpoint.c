@@ -32,21 +32,22 @@ void endpoint_drop_open(struct endpoint *endpoint)
 	endpoint->ops->close(endpoint);
 }
 
-bool endpoint_begin_blind_wait(struct endpoint *endpoint)
+bool endpoint_begin_plain_wait(struct endpoint *endpoint)
 {
 	if (endpoint->managed)
 		return false;
-	endpoint->blind_waits++;
+	endpoint->plain_input_waits++;
 	if (!endpoint->managed)
 		return true;
-	endpoint_end_blind_wait(endpoint);
+	endpoint_end_plain_wait(endpoint);
 	return false;
 }
 
-void endpoint_end_blind_wait(struct endpoint *endpoint)
+void endpoint_end_plain_wait(struct endpoint *endpoint)
 {
-	if (--endpoint->blind_waits == 0 && endpoint->managed && endpoint->ops->blind_wait_ended)
-		endpoint->ops->blind_wait_ended(endpoint);
+	if (--endpoint->plain_input_waits == 0 && endpoint->managed &&
+	    endpoint->ops->plain_wait_ended)
+		endpoint->ops->plain_wait_ended(endpoint);
 }
 
 void endpoint_notify(struct endpoint *endpoint)

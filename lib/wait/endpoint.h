@@ -72,7 +72,7 @@ struct endpoint_ops {
 	/* Optional: takes our entries off the error queue of `fd`. True if no error is left. */
 	bool (*clear_own_errors)(struct endpoint *endpoint, int fd);
 	/* Optional: a wait that relied on the kernel's descriptor alone has ended. */
-	void (*blind_wait_ended)(struct endpoint *endpoint);
+	void (*plain_wait_ended)(struct endpoint *endpoint);
 	/* Optional: `fd`, still open, is about to be closed, and something else holds the file. */
 	void (*forget_fd)(struct endpoint *endpoint, int fd);
 	/* The last descriptor is about to close, or the last call blocked on it has returned. */
@@ -98,9 +98,9 @@ struct endpoint {
 	 */
 	_Atomic uint32_t plain_waits;
 	const struct endpoint_ops *ops;
-	_Atomic uint32_t opens;	      /* descriptors, and calls that are blocked on it */
-	_Atomic uint32_t blind_waits; /* threads waiting for input in the kernel alone */
-	_Atomic bool managed;	      /* the last member that is read through a stale pointer */
+	_Atomic uint32_t opens;		    /* descriptors, and calls that are blocked on it */
+	_Atomic uint32_t plain_input_waits; /* threads waiting for input in the kernel alone */
+	_Atomic bool managed; /* the last member that is read through a stale pointer */
 
 	/* What the program has set. Relaxed suffices: each stands alone. */
 	_Atomic bool nonblocking;
@@ -177,10 +177,10 @@ MUST_CHECK static inline bool endpoint_try_get(struct endpoint *endpoint)
 
 /*
  * Begins a wait for input on the kernel's descriptor alone; false if the endpoint is managed.
- * Sequentially consistent: whoever sets `managed` and then reads no blind waits is seen here.
+ * Sequentially consistent: whoever sets `managed` and then reads no plain waits is seen here.
  */
-MUST_CHECK bool endpoint_begin_blind_wait(struct endpoint *endpoint);
-void endpoint_end_blind_wait(struct endpoint *endpoint);
+MUST_CHECK bool endpoint_begin_plain_wait(struct endpoint *endpoint);
+void endpoint_end_plain_wait(struct endpoint *endpoint);
 
 /* Keeps the file open, as a blocked call does in the kernel. False if it is closed already. */
 MUST_CHECK bool endpoint_hold_open(struct endpoint *endpoint);

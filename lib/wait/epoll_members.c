@@ -115,7 +115,7 @@ static void stop_managing(struct epoll_item *item)
 static void stop_awaiting_change(struct epoll_item *item)
 {
 	if (item->awaits_change)
-		endpoint_end_blind_wait(item->endpoint);
+		endpoint_end_plain_wait(item->endpoint);
 	item->awaits_change = false;
 }
 
@@ -195,7 +195,7 @@ static void place(struct epoll_item *item)
 		move_into_kernel(item);
 	} else if (item->event.events & EPOLLONESHOT) {
 		item->awaits_change = true;
-		item->endpoint->blind_waits++;
+		item->endpoint->plain_input_waits++;
 	} else {
 		move_out_unnoticed(item);
 	}
@@ -497,8 +497,8 @@ void epoll_set_advance_member(struct epoll_set *set)
 {
 	struct endpoint *member = next_member(set);
 
-	if (member && member->managed && member->ops->blind_wait_ended)
-		member->ops->blind_wait_ended(member);
+	if (member && member->managed && member->ops->plain_wait_ended)
+		member->ops->plain_wait_ended(member);
 	if (member)
 		endpoint_put(member);
 }
@@ -678,7 +678,7 @@ static void restart_in_child(void)
 				drop_item(item);
 				continue;
 			}
-			item->endpoint->blind_waits += item->awaits_change;
+			item->endpoint->plain_input_waits += item->awaits_change;
 			if (item->managed)
 				endpoint_listen(item->endpoint, &item->listener);
 			epoll_item_heat(item);

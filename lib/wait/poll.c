@@ -78,7 +78,7 @@ static void release(struct undo *undo)
 		if (entry->managed)
 			wait_unlisten(&entry->listener, entry->endpoint);
 		else
-			endpoint_end_blind_wait(entry->endpoint);
+			endpoint_end_plain_wait(entry->endpoint);
 		endpoint_put(entry->endpoint);
 	}
 	if (call->mapped_bytes)
@@ -100,7 +100,7 @@ static bool sort_descriptors(struct poll_call *call)
 		if (endpoint && asked->events & (POLLIN | POLLRDNORM))
 			endpoint_note_awaited(endpoint);
 		entry->endpoint = endpoint;
-		entry->managed = endpoint && !endpoint_begin_blind_wait(endpoint);
+		entry->managed = endpoint && !endpoint_begin_plain_wait(endpoint);
 		entry->listener.wait = NULL;
 		if (entry->managed) {
 			managed++;

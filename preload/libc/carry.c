@@ -39,9 +39,9 @@ static bool leaves_it_to_kernel(struct endpoint *endpoint, int fd, struct carry 
 			stream_pin(stream, REASON_URGENT_DATA);
 		pin_for_call(fd, carry->flags & MSG_OOB ? OPTION_NONE : OPTION_UNKNOWN);
 	}
-	if (!stream_begin_blind_call(stream, carry->direction))
+	if (!stream_begin_plain_call(stream, carry->direction))
 		return false;
-	carry->blind = stream;
+	carry->plain = stream;
 	return true;
 }
 
@@ -57,7 +57,7 @@ static ALWAYS_INLINE ssize_t move(struct endpoint *endpoint, int fd, void *argum
 	if (unlikely(carry->flags & MSG_ZEROCOPY) && carry->direction == SENDING)
 		options_before_zero_copy(endpoint, fd);
 	if (leaves_it_to_kernel(endpoint, fd, carry))
-		return carry->blind ? BLOCKING_KEEPS_REFERENCE : NOT_CARRIED;
+		return carry->plain ? BLOCKING_KEEPS_REFERENCE : NOT_CARRIED;
 	if (!message)
 		return 0;
 	faults_catch_in_thread();
@@ -84,20 +84,20 @@ static ALWAYS_INLINE ssize_t move(struct endpoint *endpoint, int fd, void *argum
 	return size;
 }
 
-static void end_blind_call(const struct carry *carry, size_t moved)
+static void end_plain_call(const struct carry *carry, size_t moved)
 {
 	int saved_errno = errno;
 
 	guard_enter();
-	stream_end_blind_call(carry->blind, carry->direction, moved);
+	stream_end_plain_call(carry->plain, carry->direction, moved);
 	guard_leave();
 	errno = saved_errno;
 }
 
 /* If it did move bytes, our count no longer matches the kernel's, and the stream stays on TCP. */
-static void abandon_blind_call(void *carry)
+static void abandon_plain_call(void *carry)
 {
-	end_blind_call(carry, 0);
+	end_plain_call(carry, 0);
 }
 
 bool carry_begin(int fd, struct carry *carry)
@@ -111,8 +111,8 @@ bool carry_begin(int fd, struct carry *carry)
 		result = blocking_call(fd, move, carry);
 		faults_block_again();
 	}
-	if (carry->blind) {
-		on_abandon(&carry->abandon, abandon_blind_call, carry);
+	if (carry->plain) {
+		on_abandon(&carry->abandon, abandon_plain_call, carry);
 		return carry->direction == SENDING && send_with_stamp(fd, carry);
 	}
 	/* Closed by another thread since the wrapper looked; the kernel knows what it is now. */
@@ -126,9 +126,9 @@ ssize_t carry_end(struct carry *carry, ssize_t result)
 {
 	bool moved = result > 0 && !(carry->direction == RECEIVING && carry->flags & MSG_PEEK);
 
-	if (carry->blind) {
+	if (carry->plain) {
 		on_abandon_end(&carry->abandon, false);
-		end_blind_call(carry, moved ? (size_t)result : 0);
+		end_plain_call(carry, moved ? (size_t)result : 0);
 	}
 	return result;
 }

@@ -23,7 +23,7 @@ struct carry {
 	bool gives_control; /* the call is recvmsg() */
 	bool sends_control;
 	ssize_t result;	      /* as the wrapper returns it, with errno set */
-	struct stream *blind; /* set while the program's own call runs */
+	struct stream *plain; /* set while the program's own call runs */
 	abandon_handler abandon;
 };
 

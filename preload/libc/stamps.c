@@ -65,7 +65,7 @@ static size_t send_rest(int fd, struct io *io, int flags)
 
 bool send_with_stamp(int fd, struct carry *carry)
 {
-	struct syn_secret *syn_secret = stream_syn_secret(carry->blind);
+	struct syn_secret *syn_secret = stream_syn_secret(carry->plain);
 	const struct msghdr *message = carry->message;
 	int saved_errno = errno;
 	struct io io;
@@ -74,7 +74,7 @@ bool send_with_stamp(int fd, struct carry *carry)
 		return false;
 	if (!message) {
 		carry_end(carry, 0);
-		carry->blind = NULL;
+		carry->plain = NULL;
 		return true;
 	}
 	if (message->msg_controllen || io_init(&io, message->msg_iov, message->msg_iovlen))

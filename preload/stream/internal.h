@@ -105,7 +105,7 @@ struct stream {
 	_Atomic enum stage stage;
 	_Atomic bool is_in_spawn_action;
 	_Atomic enum tcp_only_option tcp_only_option;
-	_Atomic uint32_t blind_sends;
+	_Atomic uint32_t plain_sends;
 	_Atomic enum hint_wish hint_wish;
 
 	struct leg leg;

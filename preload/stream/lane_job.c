@@ -207,9 +207,9 @@ void lane_job_update_requests(struct stream *stream)
 {
 	bool is_watched = stream->lane_job && stream->lane_job->is_watched;
 
-	stream->requests.may_switch_tx = is_watched && !stream->blind_sends;
+	stream->requests.may_switch_tx = is_watched && !stream->plain_sends;
 	stream->requests.may_switch_rx =
-		is_watched && !stream->endpoint.blind_waits && sees_readers_waits(stream);
+		is_watched && !stream->endpoint.plain_input_waits && sees_readers_waits(stream);
 }
 
 void lane_job_advance(struct stream *stream)

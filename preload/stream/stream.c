@@ -160,9 +160,9 @@ static void advance_now(struct endpoint *endpoint)
 	stream_unlock(stream);
 }
 
-static void end_blind_send(struct stream *stream)
+static void end_plain_send(struct stream *stream)
 {
-	stream->blind_sends--;
+	stream->plain_sends--;
 	if (!stream->endpoint.managed)
 		return;
 	stream_lock(stream);
@@ -174,37 +174,37 @@ static void end_blind_send(struct stream *stream)
 	stream_unlock(stream);
 }
 
-/* Sequentially consistent, like endpoint_begin_blind_wait(). */
-static bool begin_blind_send(struct stream *stream)
+/* Sequentially consistent, like endpoint_begin_plain_wait(). */
+static bool begin_plain_send(struct stream *stream)
 {
-	stream->blind_sends++;
+	stream->plain_sends++;
 	if (!stream->endpoint.managed)
 		return true;
-	end_blind_send(stream);
+	end_plain_send(stream);
 	return false;
 }
 
-bool stream_begin_blind_call(struct stream *stream, enum direction direction)
+bool stream_begin_plain_call(struct stream *stream, enum direction direction)
 {
 	if (stream->endpoint.managed)
 		return false;
-	return direction == SENDING ? begin_blind_send(stream)
-				    : endpoint_begin_blind_wait(&stream->endpoint);
+	return direction == SENDING ? begin_plain_send(stream)
+				    : endpoint_begin_plain_wait(&stream->endpoint);
 }
 
-void stream_end_blind_call(struct stream *stream, enum direction direction, size_t bytes)
+void stream_end_plain_call(struct stream *stream, enum direction direction, size_t bytes)
 {
 	struct leg *leg = &stream->leg;
 
 	if (direction == SENDING) {
 		leg->sent += bytes;
 		plain_show_sent(stream->record, leg);
-		end_blind_send(stream);
+		end_plain_send(stream);
 	} else {
 		leg->received += bytes;
 		atomic_store_explicit(&stream->evidence.has_read, true, memory_order_relaxed);
 		plain_show_received(stream->record, leg);
-		endpoint_end_blind_wait(&stream->endpoint);
+		endpoint_end_plain_wait(&stream->endpoint);
 	}
 	if (bytes)
 		control_heed_notice();
@@ -321,7 +321,7 @@ void stream_end_option_call(struct stream *stream, const struct option_call *cal
 void stream_restart_in_child(struct stream *stream, int fd)
 {
 	stream->rx_lock = stream->tx_lock = stream->syn_secret.lock = (struct lock){0};
-	stream->blind_sends = stream->progress_waiters = 0;
+	stream->plain_sends = stream->progress_waiters = 0;
 	stream->freshness = (struct freshness){0};
 	stream->leg.fd = fd;
 	stream->leg.options = (struct leg_options){0};
@@ -350,8 +350,8 @@ static bool is_idle(struct endpoint *endpoint)
 	const struct stream *stream = stream_at(endpoint);
 	enum stage stage = stream->stage;
 
-	/* A send is counted before it ceases to be blind, so they are read in the other order. */
-	return (stage == STAGE_PAIRING || stage == STAGE_LANE) && !stream->blind_sends &&
+	/* A send is counted before it ceases to be plain, so they are read in the other order. */
+	return (stage == STAGE_PAIRING || stage == STAGE_LANE) && !stream->plain_sends &&
 	       !stream->leg.sent && !stream->leg.received && !stream->record->lane_sent &&
 	       !stream->record->lane_received;
 }
@@ -382,7 +382,7 @@ static const struct endpoint_ops stream_ops = {
 	.is_idle = is_idle,
 	.lingers = lingers,
 	.clear_own_errors = clear_own_errors,
-	.blind_wait_ended = advance_now,
+	.plain_wait_ended = advance_now,
 	.forget_fd = stream_forget_fd,
 	.close = stream_close,
 	.free = free_stream,

@@ -53,11 +53,11 @@ void stream_prepare_dissolving(struct stream *stream);
 void stream_start_over(struct stream *stream, int fd);
 
 /*
- * A blind call goes straight to the kernel, outside any guard, and no switch happens under it.
+ * A plain call goes straight to the kernel, outside any guard, and no switch happens under it.
  * begin is false if the stream is managed; otherwise end drops the caller's reference.
  */
-MUST_CHECK bool stream_begin_blind_call(struct stream *stream, enum direction direction);
-void stream_end_blind_call(struct stream *stream, enum direction direction, size_t bytes);
+MUST_CHECK bool stream_begin_plain_call(struct stream *stream, enum direction direction);
+void stream_end_plain_call(struct stream *stream, enum direction direction, size_t bytes);
 
 /* Ways of going back to TCP. Each only asks, and one of the waits below follows. */
 

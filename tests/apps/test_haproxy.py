@@ -2,7 +2,7 @@
 
 import os
 
-from apps.scenario import main
+from apps.scenario import amount, main
 from apps.web import WebScenario
 from support import free_port
 
@@ -35,7 +35,7 @@ class Haproxy(WebScenario):
             backend=backend,
         )
         self.serve(port, ["haproxy", "-db", "-f", self.site.write("haproxy.cfg", configuration)])
-        self.load(f"http://{self.site.address}:{port}", legs=2, path=path)
+        self.load(f"http://{self.site.address}:{port}", legs=2, path=path, rounds=amount(3, 1))
 
     def test_http(self):
         self.proxy("http", "http-reuse always")

@@ -85,7 +85,7 @@ class WebScenario(Scenario):
         self.assertLessEqual(sum(map(int, counts)), lost_connections, report)
         return number(r"(\d+) requests in", report) * self.page.stat().st_size
 
-    def load(self, origin, legs=1, path=None):
+    def load(self, origin, legs=1, path=None, rounds=1):
         """A proxy's bytes cross two legs."""
         with (path or self.on_lanes)() as traffic:
-            traffic.payload = legs * self.finish_wrk(self.start_wrk(origin))
+            traffic.payload = legs * self.finish_wrk(self.start_wrk(origin), rounds)
