@@ -120,7 +120,7 @@ static int listen_for_client(struct rsocket *rsocket)
 	if (error)
 		return error;
 	rsocket->id.handle = take_request;
-	if (!rsocket->id.cm->verbs || verbs_is_iwarp(rsocket->id.cm))
+	if (!rsocket->id.cm || !rsocket->id.cm->verbs || verbs_is_iwarp(rsocket->id.cm))
 		return -ENODEV;
 	return rdma_listen(rsocket->id.cm, 1) ? cm_last_error() : 0;
 }
