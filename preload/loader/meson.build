@@ -22,7 +22,7 @@ else
 endif
 
 foreach folder : own_folders
-  foreach name : ['librspreload.so', 'librspreload-main.so']
+  foreach name : ['librspreload.so'] + (get_option('b_sanitize') == 'none' ? ['librspreload-main.so'] : [])
     install_symlink(name,
       pointing_to: (folder.contains('/') ? '../..' : '..') / name,
       install_dir: private_libdir / folder)
