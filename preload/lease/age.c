@@ -83,12 +83,16 @@ static bool has_stale_output(struct lease *lease)
 
 	if (!has_waiting_output(lease))
 		return is_stale(&lease->kept_age, kept.to, kept.to, patience);
-	if (machine_sends(&lease->machine) != NOWHERE_YET)
-		return is_stale(&lease->kept_age, kept.from, kept.to, patience);
-	/* The writer waits for its leg to drain, of which it may not be told. */
-	service_post(lease->terms.job);
-	return is_stuck(&lease->backlog_age, leg->sent - leg_unacknowledged(leg->fd), leg->sent,
-			patience);
+
+	size_t backlog =
+		machine_heard(&lease->machine, LANE_NOTE_REACHED) ? 0 : leg_unacknowledged(leg->fd);
+
+	/* The writer may be waiting for its leg to drain, of which it is not always told. */
+	if (machine_sends(&lease->machine) == NOWHERE_YET)
+		service_post(lease->terms.job);
+	if (backlog)
+		return is_stuck(&lease->backlog_age, leg->sent - backlog, leg->sent, patience);
+	return is_stale(&lease->kept_age, kept.from, kept.to, patience);
 }
 
 void lease_check_age(struct lease *lease)
