@@ -189,6 +189,12 @@ static inline bool machine_is_leaving(const struct machine *machine)
 	return machine->course == COURSE_LEAVING || machine->course == COURSE_FOLLOWING;
 }
 
+/* Whether the leg's next byte is the stream's. */
+static inline bool machine_has_returned(const struct machine *machine)
+{
+	return machine->rx == RX_DONE;
+}
+
 static inline bool machine_heard(const struct machine *machine, enum lane_note note)
 {
 	return machine->news & LANE_HEARD(note);

@@ -7,7 +7,7 @@
 
 /*
  * Without a leg, the number may name another file by now, and the call starts again. With one, the
- * process is exiting, and the peer has been told that nothing more comes.
+ * process is exiting, and the call waits until the lease has left.
  */
 static bool is_closed(const struct lease_terms *terms)
 {

@@ -70,8 +70,24 @@ static void set_leg(struct stream *stream, int fd)
 		lease_watch_leg(stream->lease);
 }
 
+/* exit() goes on to run handlers and to flush stdio, which may still use the socket. */
+static void reopen_for_exit(struct stream *stream)
+{
+	if (!stream->is_exiting || !stream->requests.closed || !stream->endpoint.managed)
+		return;
+	stream->requests.closed = false;
+	if (!stream->lease)
+		return;
+	/* Its close will be a reset, and the leg may hold repeats. */
+	if (!machine_has_returned(lease_machine(stream->lease)))
+		leg_reset(stream->leg.fd);
+	lease_advance(stream->lease);
+	endpoint_notify(&stream->endpoint);
+}
+
 void closing_finish(struct stream *stream)
 {
+	reopen_for_exit(stream);
 	if (stream->requests.closed && stream->leg_is_ours)
 		set_leg(stream, -1);
 	if (stream->is_draining && --draining_count == 0 && has_been_awaited)
@@ -163,6 +179,7 @@ void stream_close(struct endpoint *endpoint)
 	struct stream *stream = stream_at(endpoint);
 
 	stream_lock(stream);
+	stream->is_exiting = false;
 	if (stream->lease)
 		closing_check_leg(stream);
 	begin_closing(stream);
@@ -181,7 +198,10 @@ static void close_for_exit(struct endpoint *endpoint, int fd)
 	if (!stream || stream->stage == STAGE_PINNED)
 		return;
 	stream_lock(stream);
+	stream->is_exiting = true;
 	begin_closing(stream);
+	if (!stream_machine(stream))
+		reopen_for_exit(stream);
 	stream_unlock(stream);
 }
 

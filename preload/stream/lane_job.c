@@ -311,7 +311,7 @@ static void retire_lease(struct lane_job *self)
 		fallback_for_good(stream, reason);
 	else if (requests->shut_read || requests->shut_write || self->has_closed_lane)
 		fallback_for_good(stream, REASON_SHUT_DOWN);
-	/* The kernel does not know our error; at exit, other threads must not reach the leg. */
+	/* The kernel does not know our error, and a closed leg is in no epoll set. */
 	if (!stream->leg.error && !requests->closed) {
 		stream_unlock(stream);
 		endpoint_set_managed(&stream->endpoint, false);

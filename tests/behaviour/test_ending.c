@@ -1,4 +1,6 @@
 /* Shutting down, closing and exiting, and what the other end then sees. */
+#include <stdio.h>
+
 #include "common.h"
 
 #define UNREAD 30000
@@ -148,6 +150,38 @@ START_TEST(what_was_written_outlives_the_process)
 }
 END_TEST
 
+static ssize_t answer_in_flush(void *own, const char *bytes, size_t size)
+{
+	(void)bytes;
+	end_receive(own, 1);
+	end_send(own, UNREAD);
+	return (ssize_t)size;
+}
+
+static void exit_with_a_buffer_to_flush(struct end *own, size_t unused)
+{
+	(void)unused;
+	expect_true(fputc('x', fopencookie(own, "w",
+					   (cookie_io_functions_t){.write = answer_in_flush})) >=
+		    0);
+	end_send(own, UNREAD);
+	exit(EXIT_SUCCESS);
+}
+
+/* stdio is flushed after every exit handler, the preload's among them. */
+START_TEST(the_socket_works_until_the_very_end_of_exit)
+{
+	open_peer();
+	peer_begin(&peer, exit_with_a_buffer_to_flush, 0);
+	end_receive(&end, UNREAD);
+	usleep(MOMENT_MS * 1000);
+	end_send(&end, 1);
+	end_receive(&end, UNREAD);
+	end_expect(&end, 0);
+	child_await(peer.pid);
+}
+END_TEST
+
 START_TEST(a_killed_peer_ends_a_blocked_read)
 {
 	char byte;
@@ -272,9 +306,9 @@ Suite *test_suite(void)
 		 closing_with_unread_bytes_resets, closing_without_lingering_resets,
 		 a_lingering_close_delivers, disconnecting_resets,
 		 full_buffers_are_handed_back_whole);
-	tcase_add_loop_test(
-		ADD_CASE(suite, "exit", WITH_NOTHING, a_killed_peer_ends_a_blocked_read),
-		what_was_written_outlives_the_process, 0, 6);
+	tcase_add_loop_test(ADD_CASE(suite, "exit", WITH_NOTHING, a_killed_peer_ends_a_blocked_read,
+				     the_socket_works_until_the_very_end_of_exit),
+			    what_was_written_outlives_the_process, 0, 6);
 
 	TCase *races = ADD_CASE(suite, "races", WITH_NOTHING, NULL);
 	tcase_add_loop_test(races, both_ends_leave_at_once, 0, verbs_expected() ? 2 : 10);
