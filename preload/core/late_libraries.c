@@ -165,11 +165,13 @@ static void *find(void *library, const char *name, bool *found)
 static bool load(void)
 {
 	static _Atomic bool has_tried;
+	/* As any library would: the name alone is bound to our own wrapper, past the program's. */
+	__typeof__(dlopen) *open_library = (__typeof__(dlopen) *)dlsym(RTLD_DEFAULT, "dlopen");
 
 	if (!atomic_exchange(&has_tried, true))
-		verbs_is_programs = dlopen("libibverbs.so.1", RTLD_LAZY | RTLD_NOLOAD);
-	void *verbs = dlopen("libibverbs.so.1", RTLD_NOW | RTLD_LOCAL);
-	void *netlink = verbs ? dlopen("libnl-3.so.200", RTLD_NOW | RTLD_LOCAL) : NULL;
+		verbs_is_programs = open_library("libibverbs.so.1", RTLD_LAZY | RTLD_NOLOAD);
+	void *verbs = open_library("libibverbs.so.1", RTLD_NOW | RTLD_LOCAL);
+	void *netlink = verbs ? open_library("libnl-3.so.200", RTLD_NOW | RTLD_LOCAL) : NULL;
 	bool found = netlink;
 
 #define FIND(type, name, parameters, arguments)                                                    \
