@@ -9,41 +9,74 @@
 static const struct fork_hooks *stages[FORK_STAGE_COUNT];
 static pid_t memory_owner;
 
-void fork_prepare(void)
+static void prepare(int first, int end)
 {
-	guard_enter();
-	for (int stage = 0; stage < FORK_STAGE_COUNT; stage++)
+	for (int stage = first; stage < end; stage++)
 		if (stages[stage] && stages[stage]->prepare)
 			stages[stage]->prepare();
 }
 
-static void fork_parent(void)
+static void finish(int first, int end, bool is_child)
 {
-	for (int stage = FORK_STAGE_COUNT; stage--;)
-		if (stages[stage] && stages[stage]->parent)
-			stages[stage]->parent();
-	guard_leave();
+	int saved_errno = errno;
+
+	for (int stage = end; stage-- > first;) {
+		const struct fork_hooks *hooks = stages[stage];
+
+		if (hooks && (is_child ? hooks->child : hooks->parent))
+			(is_child ? hooks->child : hooks->parent)();
+	}
+	errno = saved_errno;
 }
 
-static void fork_child(void)
+static void prepare_outer(void)
+{
+	guard_enter();
+	prepare(0, FORK_STREAMS);
+}
+
+static void prepare_inner(void)
+{
+	prepare(FORK_STREAMS, FORK_STAGE_COUNT);
+}
+
+static void finish_inner_in_parent(void)
+{
+	finish(FORK_STREAMS, FORK_STAGE_COUNT, false);
+}
+
+static void finish_inner_in_child(void)
 {
 	if (memory_owner)
 		memory_owner = getpid();
 	own_fd_close_all();
-	for (int stage = FORK_STAGE_COUNT; stage--;)
-		if (stages[stage] && stages[stage]->child)
-			stages[stage]->child();
+	finish(FORK_STREAMS, FORK_STAGE_COUNT, true);
+}
+
+static void finish_outer_in_parent(void)
+{
+	finish(0, FORK_STREAMS, false);
 	guard_leave();
+}
+
+static void finish_outer_in_child(void)
+{
+	finish(0, FORK_STREAMS, true);
+	guard_leave();
+}
+
+void fork_prepare(void)
+{
+	prepare_outer();
+	prepare_inner();
 }
 
 void fork_finish(bool is_child)
 {
 	int saved_errno = errno;
 
-	if (is_child)
-		fork_child();
-	else
-		fork_parent();
+	(is_child ? finish_inner_in_child : finish_inner_in_parent)();
+	(is_child ? finish_outer_in_child : finish_outer_in_parent)();
 	errno = saved_errno;
 }
 
@@ -51,7 +84,9 @@ void fork_register(enum fork_stage stage, const struct fork_hooks *hooks)
 {
 	if (!memory_owner) {
 		memory_owner = getpid();
-		pthread_atfork(fork_prepare, fork_parent, fork_child);
+		/* The preload's first stage gives the first of these the innermost place. */
+		pthread_atfork(prepare_inner, finish_inner_in_parent, finish_inner_in_child);
+		pthread_atfork(prepare_outer, finish_outer_in_parent, finish_outer_in_child);
 	}
 	stages[stage] = hooks;
 }

@@ -8,12 +8,17 @@
  * The lock order at fork: `prepare` runs from the first stage to the last, and `parent` and
  * `child` from the last to the first. The child's copies of our descriptors are closed before any
  * `child` runs.
+ *
+ * The stages before FORK_STREAMS wait for our thread, which may allocate, so they run before an
+ * allocator's own fork handler. The rest take locks that any call may need, so the preload has them
+ * run after every other library's.
  */
 enum fork_stage {
 	FORK_HAND_OVER,
 	FORK_DIRECT,
 	FORK_SERVICE,
 	FORK_STREAMS,
+	FORK_MAIN_THREAD,
 	FORK_RSOCKETS,
 	FORK_DATAGRAMS,
 	FORK_PAIRING,

@@ -51,14 +51,14 @@
 	X(accept) X(accept4) X(close) X(connect) X(daemon) X(dup) X(dup2) X(dup3) X(epoll_pwait) \
 	X(execv) X(execve) X(execvp) X(execvpe) X(fcntl) X(fdopen) X(fexecve) X(getsockopt) \
 	X(ioctl) X(listen) X(poll) X(popen) X(posix_spawn) X(posix_spawn_file_actions_adddup2) \
-	X(posix_spawnp) X(ppoll) X(prctl) X(preadv2) X(pselect) X(pthread_exit) \
+	X(posix_spawnp) X(ppoll) X(prctl) X(preadv2) X(pselect) \
 	X(pthread_setcanceltype) X(pwritev2) X(read) X(readv) X(recvfrom) X(recvmmsg) X(recvmsg) \
 	X(recv) X(select) X(send) X(sendfile) X(sendmmsg) X(sendmsg) X(sendto) X(setegid) X(seteuid) \
 	X(setgid) X(setgroups) X(initgroups) X(setns) X(setregid) X(setresgid) X(setresuid) \
 	X(setreuid) X(setsockopt) X(setuid) X(shutdown) X(sigaction) X(signal) X(socket) X(splice) \
 	X(syscall) X(system) X(sysv_signal) X(unshare) X(vdprintf) X(write) X(writev) X(epoll_wait) \
 	X(getpeername) X(getsockname) X(aio_read) X(aio_read64) X(aio_write) X(aio_write64) \
-	X(lio_listio) X(lio_listio64) X(clone) X(thrd_exit) X(wordexp) X(setrlimit) X(prlimit) \
+	X(lio_listio) X(lio_listio64) X(clone) X(dlmopen) X(wordexp) X(setrlimit) X(prlimit) \
 	X(pthread_cancel) X(pthread_sigmask) X(sigprocmask) X(signalfd) X(chroot) X(dlopen) X(backtrace_symbols_fd)
 #define UNDECLARED_FUNCTIONS(X) \
 	X(sigset) X(siginterrupt) X(_Fork) X(__vdprintf_chk) X(epoll_pwait2) X(pidfd_spawn) \

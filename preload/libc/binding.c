@@ -11,6 +11,7 @@
 #include "core/next.h"
 #include "core/process.h"
 #include "libc/descriptors.h"
+#include "libc/release.h"
 #include "stream/lookup.h"
 
 #define CHANGE_LIMIT 256
@@ -135,5 +136,15 @@ MAKES_TAIL_CALLS WRAPPER void *dlopen(const char *path, int flags)
 	if (path && !process_is_released())
 		binding_prepare();
 	TAIL_CALL return NEXT(dlopen)(path, flags);
+}
+
+/* Another namespace has a libc of its own, whose calls we would not see. */
+MAKES_TAIL_CALLS WRAPPER void *dlmopen(Lmid_t space, const char *path, int flags)
+{
+	if (space != LM_ID_BASE)
+		release_for_good(REASON_HIDDEN_IO);
+	else if (!process_is_released())
+		binding_prepare();
+	TAIL_CALL return NEXT(dlmopen)(space, path, flags);
 }
 #endif

@@ -11,6 +11,7 @@
 #include "core/next.h"
 #include "core/process.h"
 #include "core/status/table.h"
+#include "libc/release.h"
 #include "rsocket/socket.h"
 #include "stream/stream.h"
 #include "wait/descriptor.h"
@@ -40,11 +41,26 @@ static void finish_at_exit(int status, void *unused)
 	finish();
 }
 
+/* Its destructor runs however the main thread ends: by pthread_exit(), cancellation or return. */
+static pthread_key_t thread_key;
+static void before_thread_ends(void *unused);
+
+static void watch_this_thread(void)
+{
+	(void)pthread_setspecific(thread_key, &thread_key);
+}
+
 /* Unlike a destructor, this runs after every library's destructors, which may still write. */
 void exit_watch(void)
 {
+	static const struct fork_hooks hooks = {.child = watch_this_thread};
+
 	(void)on_exit(finish_at_exit, NULL);
 	(void)at_quick_exit(finish);
+	if (pthread_key_create(&thread_key, before_thread_ends) != 0)
+		return;
+	watch_this_thread();
+	fork_register(FORK_MAIN_THREAD, &hooks);
 }
 
 WRAPPER void _exit(int status)
@@ -130,29 +146,19 @@ static bool is_main_thread(void)
 	return !process_is_released() && gettid() == fork_memory_owner();
 }
 
-static void before_thread_ends(void)
+static void before_thread_ends(void *unused)
 {
+	(void)unused;
 	if (!is_main_thread())
 		return;
+	/* Without /proc, our threads could not tell that they are the last. */
+	if (text_file_number("/proc/self/stat", 0) <= 0)
+		release_for_good(REASON_DISPLACED);
 	guard_enter();
 	main_thread_has_ended = fork_memory_owner();
 	service_set_staying(false);
 	exit_mind_last_thread();
 	guard_leave();
-}
-
-WRAPPER void pthread_exit(void *result)
-{
-	before_thread_ends();
-	NEXT(pthread_exit)(result);
-	__builtin_unreachable();
-}
-
-WRAPPER void thrd_exit(int result)
-{
-	before_thread_ends();
-	NEXT(thrd_exit)(result);
-	__builtin_unreachable();
 }
 
 void exit_this_thread(int status)
@@ -162,7 +168,7 @@ void exit_this_thread(int status)
 	guard_leave();
 	if (is_last)
 		_exit(status);
-	before_thread_ends();
+	before_thread_ends(NULL);
 	for (;;)
 		sys_call(SYS_exit, status);
 }

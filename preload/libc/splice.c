@@ -1,12 +1,16 @@
 /* splice() is the kernel's. sendfile() to a lane passes a file's bytes through a buffer of ours. */
 #include <limits.h>
 #include <stdalign.h>
+#include <sys/stat.h>
 
 #include "base/pool.h"
 #include "core/next.h"
 #include "libc/carry.h"
 
 #define BUFFER_BYTES ((size_t)64 * 1024 - POOL_ALIGNMENT)
+
+/* After so many single bytes, a connection that still wants one stays on TCP. */
+#define STAMP_TRIES 8
 
 struct buffer {
 	char kept_by_pool[POOL_KEPT_BYTES];
@@ -37,66 +41,126 @@ WRAPPER ssize_t splice(int from, off64_t *from_offset, int to, off64_t *to_offse
 	return NEXT(splice)(from, from_offset, to, to_offset, size, flags);
 }
 
-/* NOT_CARRIED if the file cannot be read like this. */
-static ssize_t copy_file(int to, int from, off_t *offset, size_t limit, char *bytes)
-{
-	off_t start = offset ? *offset : sys_call(SYS_lseek, from, 0, SEEK_CUR);
-	ssize_t done = 0, size = 0, sent = 0;
+struct copy {
+	int from;
+	off_t *offset;
+	size_t limit;
+	bool is_on_tcp;
+};
 
-	while (sent == size && (size_t)done < limit) {
-		size = sys_call(SYS_pread64, from, bytes,
-				size_min(limit - (size_t)done, BUFFER_BYTES), start + done);
-		sent = size > 0 ? carry_send(to, bytes, (size_t)size, done ? MSG_NOSIGNAL : 0) : 0;
+/* While a send waits, another thread may close the file, and open another under its number. */
+static bool is_same_file(int fd, struct stat *first)
+{
+	struct stat file;
+
+	if (fstat(fd, &file))
+		return false;
+	if (!first->st_ino)
+		*first = file;
+	return file.st_ino == first->st_ino && file.st_dev == first->st_dev;
+}
+
+/* NOT_CARRIED if the file cannot be read like this. */
+static ssize_t copy_file(struct endpoint *endpoint, int to, const struct copy *copy, char *bytes)
+{
+	off_t start = copy->offset ? *copy->offset : sys_call(SYS_lseek, copy->from, 0, SEEK_CUR);
+	bool may_wait = copy->limit > BUFFER_BYTES && !endpoint->nonblocking, is_same = true;
+	ssize_t done = 0, size = 0, sent = 0;
+	struct stat file = {0};
+
+	while (sent == size && (size_t)done < copy->limit && !(done && guard.interrupted)) {
+		size = sys_call(SYS_pread64, copy->from, bytes,
+				size_min(copy->limit - (size_t)done, BUFFER_BYTES), start + done);
+		is_same = !may_wait || is_same_file(copy->from, &file);
+
+		struct iovec part = {bytes, (size_t)size};
+		struct io io = io_of(&part);
+
+		sent = size > 0 && is_same
+			       ? blocking_send(endpoint, to, &io, done ? MSG_NOSIGNAL : 0)
+			       : 0;
 		if (sent <= 0)
 			break;
 		done += sent;
 	}
 	if (!done)
 		return size < 0 ? NOT_CARRIED : sent;
-	if (offset)
-		*offset = start + done;
-	else
-		sys_call(SYS_lseek, from, start + done, SEEK_SET);
+	if (copy->offset)
+		*copy->offset = start + done;
+	else if (is_same)
+		sys_call(SYS_lseek, copy->from, start + done, SEEK_SET);
 	return done;
 }
 
-struct copy {
-	struct buffer *buffer;
-	int cancel_state;
-};
-
-static void end_copy(void *argument)
+/* As in the kernel, the socket stays open for the whole call, whatever becomes of its number. */
+static ssize_t send_file(struct endpoint *endpoint, int to, void *argument)
 {
-	const struct copy *copy = argument;
+	struct copy *copy = argument;
 
-	guard_enter();
-	if (copy->buffer)
-		pool_give(&buffer_pool, copy->buffer);
-	pthread_setcancelstate(copy->cancel_state, NULL);
-	guard_leave();
+	copy->is_on_tcp = !endpoint->managed;
+	if (copy->is_on_tcp || !endpoint_hold_open(endpoint))
+		return NOT_CARRIED;
+
+	struct buffer *buffer = pool_take(&buffer_pool);
+	ssize_t result = buffer ? copy_file(endpoint, to, copy, buffer->bytes) : NOT_CARRIED;
+
+	if (buffer)
+		pool_give(&buffer_pool, buffer);
+	endpoint_drop_open(endpoint);
+	return result;
 }
 
-APART static ssize_t sendfile_ours(int to, int from, off_t *offset, size_t size)
+/* NOLINTBEGIN(misc-no-recursion): `tries` bounds it */
+
+static ssize_t sendfile_ours(int to, int from, off_t *offset, size_t size, int tries);
+
+/* On TCP, for a connection that has to see one of its own sends (stamps.h). */
+static ssize_t send_byte_then_rest(int to, const struct copy *copy, int tries)
+{
+	off_t start = copy->offset ? *copy->offset : sys_call(SYS_lseek, copy->from, 0, SEEK_CUR);
+	char byte;
+
+	if (sys_call(SYS_pread64, copy->from, &byte, 1, start) != 1)
+		return NEXT(sendfile)(to, copy->from, copy->offset, copy->limit);
+	if (carry_send(to, &byte, 1, 0) != 1)
+		return -1;
+	if (copy->offset)
+		++*copy->offset;
+	else
+		sys_call(SYS_lseek, copy->from, 1, SEEK_CUR);
+
+	ssize_t rest = sendfile_ours(to, copy->from, copy->offset, copy->limit - 1, tries - 1);
+
+	return rest > 0 ? rest + 1 : 1;
+}
+
+static void restore_cancel_state(void *state)
+{
+	pthread_setcancelstate(*(int *)state, NULL);
+}
+
+APART static ssize_t sendfile_ours(int to, int from, off_t *offset, size_t size, int tries)
 {
 	struct carry carry = {.direction = SENDING};
-	struct copy copy = {0};
+	struct copy copy = {from, offset, size_min(size, IO_LIMIT), false};
 	ssize_t result = NOT_CARRIED;
 	abandon_handler abandon;
+	int cancel_state;
 
 	if (!size || size > SSIZE_MAX)
 		return NEXT(sendfile)(to, from, offset, size);
 	/* Unlike send(), this is no cancellation point. */
-	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &copy.cancel_state);
-	on_abandon(&abandon, end_copy, &copy);
+	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
+	on_abandon(&abandon, restore_cancel_state, &cancel_state);
 	if (!carry_begin(to, &carry)) {
 		result = carry_end(&carry, NEXT(sendfile)(to, from, offset, size));
 	} else if (!offset || can_access(offset, sizeof(*offset), true)) {
-		guard_enter();
-		copy.buffer = pool_take(&buffer_pool);
-		guard_leave();
+		result = blocking_call(to, send_file, &copy);
+		if (copy.is_on_tcp && tries)
+			result = send_byte_then_rest(to, &copy, tries);
+		else if (result != NOT_CARRIED)
+			result = with_errno(result);
 	}
-	if (copy.buffer)
-		result = copy_file(to, from, offset, size_min(size, IO_LIMIT), copy.buffer->bytes);
 	on_abandon_end(&abandon, true);
 	if (result != NOT_CARRIED)
 		return result;
@@ -106,10 +170,12 @@ APART static ssize_t sendfile_ours(int to, int from, off_t *offset, size_t size)
 	return leave_to_kernel(to) ? NEXT(sendfile)(to, from, offset, size) : with_errno(-EINVAL);
 }
 
+/* NOLINTEND(misc-no-recursion) */
+
 WRAPPER ssize_t sendfile(int to, int from, off_t *offset, size_t size)
 {
 	if (descriptor_peek(to))
-		return sendfile_ours(to, from, offset, size);
+		return sendfile_ours(to, from, offset, size, STAMP_TRIES);
 	if (descriptor_peek(from) && !leave_to_kernel(from))
 		return with_errno(-EINVAL);
 	return NEXT(sendfile)(to, from, offset, size);

@@ -130,6 +130,46 @@ __attribute__((constructor)) static void load(void)
 	is_settled = true;
 }
 
+/*
+ * The fork handlers that are registered first run last before a fork, and first after it. Those
+ * that take our locks must be these, or another library's would run under them. So a place is kept
+ * for them at the first registration, if that comes before the main library is loaded.
+ */
+typedef void fork_handler(void);
+int register_at_fork(fork_handler *prepare, fork_handler *parent, fork_handler *child,
+		     void *object) __asm__("__register_atfork")
+	__attribute__((visibility("default")));
+
+/* They are set once, while the constructors run. */
+static fork_handler *inner_handlers[3];
+
+#define RUN_INNER(index)                                                                           \
+	static void run_inner_##index(void)                                                        \
+	{                                                                                          \
+		if (inner_handlers[index])                                                         \
+			inner_handlers[index]();                                                   \
+	}
+RUN_INNER(0)
+RUN_INNER(1)
+RUN_INNER(2)
+
+int register_at_fork(fork_handler *prepare, fork_handler *parent, fork_handler *child, void *object)
+{
+	static bool has_place;
+	__typeof__(register_at_fork) *next = find_next("__register_atfork");
+
+	if (!next)
+		return ENOSYS;
+	if (!has_begun && !has_place && fits())
+		has_place = !next(run_inner_0, run_inner_1, run_inner_2, NULL);
+	if (!has_place || !has_begun || is_settled || inner_handlers[0])
+		return next(prepare, parent, child, object);
+	inner_handlers[0] = prepare;
+	inner_handlers[1] = parent;
+	inner_handlers[2] = child;
+	return 0;
+}
+
 struct visit {
 	int (*visitor)(struct dl_phdr_info *object, size_t size, void *argument);
 	void *argument;

@@ -1,6 +1,7 @@
 /* A library that makes wrapped calls as it starts, as an allocator does. */
 #include <fcntl.h>
 #include <poll.h>
+#include <pthread.h>
 #include <signal.h>
 #include <sys/epoll.h>
 #include <sys/socket.h>
@@ -21,7 +22,17 @@ static const char *make_calls(void)
 	return poll(NULL, 0, 0) || sigaction(SIGUSR1, NULL, NULL) ? "other calls failed" : NULL;
 }
 
+/* -1 until a test wants the fork handlers to act. */
+int early_fork_calls = -1;
+
+static void use_a_socket(void)
+{
+	if (early_fork_calls >= 0)
+		early_fork_calls += close(socket(AF_INET, SOCK_STREAM, 0)) == 0;
+}
+
 __attribute__((constructor)) static void start_early(void)
 {
+	pthread_atfork(use_a_socket, use_a_socket, use_a_socket);
 	early_fault = make_calls();
 }

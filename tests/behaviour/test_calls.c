@@ -307,6 +307,29 @@ START_TEST(sendfile_sends_what_fits_without_blocking)
 }
 END_TEST
 
+#define LARGE_FILE (16 * MIB)
+
+static int large_file;
+
+static void send_large_file(void)
+{
+	expect(sendfile(CLIENT, large_file, &(off_t){0}, LARGE_FILE), LARGE_FILE);
+}
+
+START_TEST(a_blocked_sendfile_keeps_its_socket_open)
+{
+	struct task sender;
+
+	large_file = seeded_file(&pair.client, LARGE_FILE);
+	task_start_blocked(&sender, send_large_file);
+	end_receive(&pair.server, MIB);
+	expect(close(CLIENT), 0);
+	end_receive(&pair.server, LARGE_FILE - MIB);
+	task_join(&sender);
+	end_expect(&pair.server, 0);
+}
+END_TEST
+
 START_TEST(sendfile_refuses_what_the_kernel_does)
 {
 	int file = file_with("a", 1);
@@ -369,6 +392,9 @@ Suite *test_suite(void)
 		 a_stream_has_no_sender_and_no_control_data, calls_for_no_bytes,
 		 bad_arguments_lose_nothing, recvmmsg_can_wait_for_just_one,
 		 success_leaves_errno_alone);
+	if (!verbs_expected())
+		ADD_CASE(suite, "large-file", WITH_A_LANE,
+			 a_blocked_sendfile_keeps_its_socket_open);
 	ADD_CASE(suite, "files", STAYING_ON_A_LANE, sendfile_keeps_the_offsets);
 	tcase_add_loop_test(ADD_CASE(suite, "leaving", WITH_A_LANE, the_kernel_judges_unknown_flags,
 				     sendfile_sends_what_fits_without_blocking,

@@ -261,6 +261,10 @@ static void end_main_thread(struct end *end, size_t way)
 	}
 	if (way == 1)
 		thrd_exit(0);
+	if (way == 3) {
+		pthread_cancel(pthread_self());
+		pthread_testcancel();
+	}
 	pthread_exit(NULL);
 }
 
@@ -337,6 +341,27 @@ START_TEST(calls_before_start_up_work)
 }
 END_TEST
 
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define HAS_SANITIZER true
+#else
+#define HAS_SANITIZER false
+#endif
+
+START_TEST(an_earlier_librarys_fork_handlers_may_use_sockets)
+{
+	extern int early_fork_calls;
+
+	early_fork_calls = 0;
+
+	pid_t child = fork();
+
+	expect(early_fork_calls, 2);
+	if (!child)
+		_exit(EXIT_SUCCESS);
+	child_await(child);
+}
+END_TEST
+
 Suite *test_suite(void)
 {
 	Suite *suite = suite_create("processes");
@@ -349,7 +374,12 @@ Suite *test_suite(void)
 		suite, "others", WITH_NOTHING, a_worker_gets_a_lane_for_an_inherited_connection,
 		connections_work_after_chroot, a_program_without_sockets_gets_no_thread,
 		a_child_whose_parent_was_killed_loses_nothing, calls_before_start_up_work);
-	tcase_add_loop_test(others, the_process_ends_with_the_programs_last_thread, 0, 3);
+	tcase_add_loop_test(others, the_process_ends_with_the_programs_last_thread, 0, 4);
+	/* The first stage orders the handlers, and a sanitized build has none. */
+	if (!HAS_SANITIZER)
+		ADD_CASE(suite, "handlers", WITH_A_LANE,
+			 an_earlier_librarys_fork_handlers_may_use_sockets);
+
 	TCase *ordinary = ADD_CASE(suite, "setuid", WITH_NOTHING, lanes_come_again_after_setuid,
 				   connections_work_with_no_memory_to_lock,
 				   an_older_thread_loses_nothing_after_setuid,

@@ -13,7 +13,7 @@ PRELOAD, *ARCHIVES = sys.argv[1:]
 
 # libc has had these only since some version from 2.34 to 2.39.
 NEWER = {"_Fork", "close_range", "closefrom", "epoll_pwait2", "execveat"}
-NEWER |= {"dlopen", "pidfd_getfd", "pidfd_spawn", "pidfd_spawnp"}
+NEWER |= {"dlmopen", "dlopen", "pidfd_getfd", "pidfd_spawn", "pidfd_spawnp"}
 # The guard switches asynchronous cancellation off through the wrapper, which lets it pass.
 # The mask is changed around the start of a thread, and a clone() that shares memory passes too.
 MEANT = {"pthread_setcanceltype", "pthread_sigmask", "__clone", "dlopen"}
