@@ -219,10 +219,17 @@ static bool step_leaving(struct machine *machine)
 	return true;
 }
 
+/* A resend that met the peer's reset would use the error up, and only we could then report it. */
+static bool awaits_peers_end(const struct machine *machine)
+{
+	return machine_heard(machine, LANE_NOTE_CLOSED) && !has_told(machine, LANE_NOTE_CLOSED) &&
+	       !is_hung_up(machine) && !machine->requests->has_waited && keeps_bytes(machine);
+}
+
 /* The leader reads on, and reports it, until it hears FOLLOW. So its position is taken after. */
 static bool step_following(struct machine *machine)
 {
-	if (!machine->is_delivered && !is_broken(machine))
+	if ((!machine->is_delivered && !is_broken(machine)) || awaits_peers_end(machine))
 		return false;
 	begin_resending(machine, machine_kept(machine).from, false);
 	return true;

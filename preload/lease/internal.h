@@ -50,7 +50,7 @@ struct lease {
 	struct lease_timer watch_timer;
 	bool puts_off_watch;
 
-	/* Runs from LEAVE on. */
+	/* Runs from LEAVE or FOLLOW on. */
 	struct lease_timer answer_timer;
 
 	struct age unread_age, kept_age, backlog_age;

@@ -43,7 +43,7 @@ struct requests {
 	bool hands_over;   /* something that cannot see the lane is about to use the leg */
 	bool forsakes;	   /* this process will not read the lane any more */
 	bool shut_write, shut_read, closed;
-	bool has_waited; /* long enough for the peer to have answered LEAVE */
+	bool has_waited; /* long enough for the peer to have done its part */
 };
 
 enum course {

@@ -158,8 +158,7 @@ void lease_review_leg(struct lease *lease)
 	leg_set_keepalive(lease->terms.leg, choose_keepalive(lease));
 	if (machine_is_running(machine))
 		return;
-	if (machine->course == COURSE_LEAVING &&
-	    !atomic_exchange(&lease->answer_timer.is_set, true))
+	if (machine_is_leaving(machine) && !atomic_exchange(&lease->answer_timer.is_set, true))
 		service_post_at(&lease->answer_timer.job, clock_after(ANSWER_WAIT));
 	if (!lease->stopped && (lease->requests.forsakes || lease->requests.closed ||
 				machine_may_wait_in_vain(machine)))
