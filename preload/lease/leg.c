@@ -166,11 +166,6 @@ bool leg_has_answered(int fd, uint64_t period)
 	return info_of(fd).tcpi_last_ack_recv * MILLISECOND < period;
 }
 
-uint64_t leg_round_trip(int fd)
-{
-	return info_of(fd).tcpi_rtt * MICROSECOND;
-}
-
 size_t leg_sure_room(int fd)
 {
 	/* The kernel calls a socket writable only while a third of its buffer is free. */

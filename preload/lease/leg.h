@@ -78,9 +78,6 @@ bool leg_is_cut_off(int fd);
 /* Whether the peer's kernel has answered in the last `period` nanoseconds. */
 bool leg_has_answered(int fd, uint64_t period);
 
-/* In nanoseconds. */
-uint64_t leg_round_trip(int fd);
-
 /* How many bytes an empty leg is sure to take from a writer whose reader is not reading. */
 size_t leg_sure_room(int fd);
 
