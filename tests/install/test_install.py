@@ -71,7 +71,9 @@ class Install(unittest.TestCase):
         run("meson", "dist", "-C", first, "--no-tests", "--formats=gztar")
         release = unpack_backwards(next(first.glob("meson-dist/*.tar.gz")), top / "un/packed")
         second = top / "some/other/place"
-        options = {"env": os.environ | {"LC_ALL": "C.UTF-8", "TZ": "Etc/GMT-14"}, "umask": 0o077}
+        # From a compiler's cache, the second build would not be a build.
+        unlike = {"LC_ALL": "C.UTF-8", "TZ": "Etc/GMT-14", "CCACHE_DISABLE": "1"}
+        options = {"env": os.environ | unlike, "umask": 0o077}
         later = ["faketime", "-f", "+400d"]
         # The script settles the locale and umask, so the second build starts without it.
         run(*later, "meson", "setup", second, release, *cls.options_of(first), **options)
