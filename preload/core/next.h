@@ -62,7 +62,7 @@
 	X(pthread_cancel) X(pthread_sigmask) X(sigprocmask) X(signalfd) X(chroot) X(dlopen) X(backtrace_symbols_fd)
 #define UNDECLARED_FUNCTIONS(X) \
 	X(sigset) X(siginterrupt) X(_Fork) X(__vdprintf_chk) X(epoll_pwait2) X(pidfd_spawn) \
-	X(pidfd_spawnp)
+	X(pidfd_spawnp) X(__clone)
 /* clang-format on */
 
 struct next_functions {
@@ -76,6 +76,7 @@ struct next_functions {
 	int (*next___vdprintf_chk)(int fd, int level, const char *format, va_list arguments);
 	int (*next_epoll_pwait2)(int fd, struct epoll_event *events, int capacity,
 				 const struct timespec *timeout, const sigset_t *mask);
+	__typeof__(clone) *next___clone;
 	__typeof__(posix_spawn) *next_pidfd_spawn, *next_pidfd_spawnp;
 };
 

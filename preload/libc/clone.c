@@ -5,6 +5,7 @@
 #include "core/next.h"
 #include "libc/fortify.h"
 #include "libc/release.h"
+#include "wait/service.h"
 
 /* Two of our tables cannot follow one of the kernel's, nor a child outwait a frozen parent. */
 #define BEYOND_A_FORK (CLONE_FILES | CLONE_SETTLS | CLONE_VFORK)
@@ -61,6 +62,10 @@ TAKES_ALL_ARGUMENTS WRAPPER int clone(int (*function)(void *argument), void *sta
 	void *storage = va_arg(rest, void *);
 	pid_t *child_id = va_arg(rest, pid_t *);
 	va_end(rest);
+	/* A bare thread of our own, which TSan's clone() would take for a fork. */
+	if (service_is_current() && NEXT(__clone))
+		return NEXT(__clone)(function, stack, flags, argument, parent_id, storage,
+				     child_id);
 	if (!function || !clone_prepare((unsigned)flags))
 		return NEXT(clone)(function, stack, flags, argument, parent_id, storage, child_id);
 
