@@ -74,6 +74,15 @@
 /* A first request and its answer are on TCP in any case. */
 #define CALLS_BEFORE_LEASE 2
 
+/* What a lane would save a connection that makes these calls. */
+static inline uint64_t policy_gain(uint64_t calls, uint64_t bytes)
+{
+	if (calls <= CALLS_BEFORE_LEASE)
+		return 0;
+	return (calls - CALLS_BEFORE_LEASE) *
+	       (GAIN_OF_CALL + bytes / calls / BYTES_FOR_A_NANOSECOND);
+}
+
 /* One long connection among short ones must not outweigh them. */
 #define GREATEST_GAIN (4 * COST_OF_LEASE)
 #define HISTORY_WEIGHT 8

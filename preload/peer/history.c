@@ -52,17 +52,9 @@ static struct history *find_or_make(history_key key)
 	return history;
 }
 
-static uint64_t gain_of(struct usage usage)
-{
-	if (usage.calls <= CALLS_BEFORE_LEASE)
-		return 0;
-	return (usage.calls - CALLS_BEFORE_LEASE) *
-	       (GAIN_OF_CALL + usage.bytes / usage.calls / BYTES_FOR_A_NANOSECOND);
-}
-
 void history_note_close(history_key key, struct usage usage)
 {
-	uint64_t gain = size_min(gain_of(usage), GREATEST_GAIN);
+	uint64_t gain = size_min(policy_gain(usage.calls, usage.bytes), GREATEST_GAIN);
 
 	/* A connection that could gain nothing starts no history, and so costs next to nothing. */
 	if (!gain && !find(key))
@@ -88,7 +80,7 @@ bool history_pays_for_leases(history_key key)
 
 bool history_repays_pairing(struct usage usage)
 {
-	return gain_of(usage) >= COST_OF_PAIRING;
+	return policy_gain(usage.calls, usage.bytes) >= COST_OF_PAIRING;
 }
 
 void history_note_pairing(history_key key, bool was_wasted)
