@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <sys/types.h>
 
+#include "base/clock.h"
 #include "core/rules/reader.h"
 
 #define EXIT_USAGE 2
@@ -35,6 +36,11 @@ int number_operand(const char *word, int most, const char *kind);
 #define pid_operand(word) number_operand(word, INT_MAX, "process id")
 #define port_operand(word) ((uint16_t)number_operand(word, UINT16_MAX, "port number"))
 
+/* The value of --seconds, in nanoseconds. */
+#define MOST_SECONDS 86400
+#define seconds_operand(word)                                                                      \
+	(number_operand(word, MOST_SECONDS, "number of seconds from 1 to 86400") * SECOND)
+
 /* An environment variable's value, or `usual` if it is unset. */
 const char *setting(const char *name, const char *usual);
 
@@ -46,6 +52,10 @@ int read_character(const char *text, wchar_t *character);
 /* Prints a line. Much of it is other people's, so controls and what is not UTF-8 are escaped. */
 void say(FILE *to, const char *format, ...) __attribute__((format(printf, 2, 3)));
 #define complain(...) say(stderr, "rspreload: " __VA_ARGS__)
+
+/* Rewrites one short line on standard error, if that is a terminal. say() erases it. */
+void show_progress(const char *format, ...) __attribute__((format(printf, 1, 2)));
+void erase_progress(void);
 
 /* Frees a variable's memory when it goes out of scope. */
 #define FREED __attribute__((cleanup(free_variable)))

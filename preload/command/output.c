@@ -1,5 +1,6 @@
 #include <limits.h>
 #include <string.h>
+#include <unistd.h>
 #include <wchar.h>
 #include <wctype.h>
 
@@ -35,10 +36,31 @@ int read_character(const char *text, wchar_t *character)
 	return length <= MB_LEN_MAX && *character <= UNICODE_LAST ? (int)length : 0;
 }
 
+static int progress_width;
+
+void show_progress(const char *format, ...)
+{
+	/* A job in the background must not write over the shell's prompt. */
+	pid_t foreground = tcgetpgrp(STDERR_FILENO);
+
+	if (!isatty(STDERR_FILENO) || (foreground > 0 && foreground != getpgrp()))
+		return;
+	FREED char *text = FORMATTED_ARGUMENTS(format);
+	progress_width = fprintf(stderr, "\r%-*s", progress_width, text) - 1;
+}
+
+void erase_progress(void)
+{
+	if (progress_width > 0)
+		fprintf(stderr, "\r%*s\r", progress_width, "");
+	progress_width = 0;
+}
+
 void say(FILE *to, const char *format, ...)
 {
 	FREED char *text = FORMATTED_ARGUMENTS(format);
 
+	erase_progress();
 	for (const char *at = text; *at;) {
 		wchar_t character = 0;
 		int plain = 0, length;
