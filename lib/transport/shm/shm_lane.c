@@ -519,12 +519,16 @@ int shm_lane_map(int memfd, enum shm_kind kind, size_t ring_bytes, int end, lane
 		budget_refund_lane(bytes);
 		return -ENOMEM;
 	}
-	/* Under mlockall(), the kernel would fill all the pages of a mapping that can be used. */
-	void *region = mmap(NULL, bytes, PROT_NONE, MAP_SHARED, memfd, 0);
-	if (region == MAP_FAILED) {
+	/*
+	 * Under mlockall(), the kernel would fill all the pages of a mapping that can be used. An
+	 * interposed mmap() would take `memfd` for a number in the program's table.
+	 */
+	long mapped = sys_call(SYS_mmap, NULL, bytes, PROT_NONE, MAP_SHARED, memfd, 0);
+	if (mapped < 0) {
 		budget_refund_lane(bytes);
-		return errno == EAGAIN ? -ENOMEM : -errno;
+		return mapped == -EAGAIN ? -ENOMEM : (int)mapped;
 	}
+	void *region = (void *)mapped; /* NOLINT(performance-no-int-to-ptr) */
 	munlock(region, bytes);
 	madvise(region, bytes, MADV_DONTFORK);
 	madvise(region, bytes, MADV_DONTDUMP);

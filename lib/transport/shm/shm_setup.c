@@ -110,7 +110,7 @@ static bool is_safe_to_map(int memfd, uint64_t ring_bytes)
 	       (sys_fcntl(memfd, F_GETFL, 0) & O_ACCMODE) == O_RDWR &&
 	       sys_call(SYS_fstat, memfd, &file) == 0 &&
 	       (uint64_t)file.st_size == shm_region_bytes(ring_bytes) &&
-	       fstatfs(memfd, &filesystem) == 0 && filesystem.f_type == TMPFS_MAGIC;
+	       !sys_call(SYS_fstatfs, memfd, &filesystem) && filesystem.f_type == TMPFS_MAGIC;
 }
 
 int shm_lane_accept(int socket, enum shm_kind kind, lane_notify_fn *notify, void *owner,
