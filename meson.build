@@ -32,9 +32,11 @@ threads = dependency('threads')
 ibverbs = dependency('libibverbs')
 libnl = dependency('libnl-3.0')
 
-# This machine's libraries need its own glibc. The preload and the command load them late.
 if get_option('portable')
   add_project_arguments('-include', meson.project_source_root() / 'lib/base/old_glibc.h', language: 'c')
+endif
+# This machine's libraries need its own glibc. The preload and the command load them late.
+if get_option('portable') or get_option('musl')
   ibverbs = ibverbs.partial_dependency(compile_args: true)
   libnl = libnl.partial_dependency(compile_args: true)
 endif
@@ -42,8 +44,10 @@ endif
 subdir('include')
 subdir('lib')
 subdir('preload')
-subdir('conf')
-subdir('docs')
+if not get_option('musl')
+  subdir('conf')
+  subdir('docs')
+endif
 
 builds_tests = get_option('tests') == 'true'
 if get_option('tests') == 'auto'
@@ -53,5 +57,5 @@ if get_option('tests') == 'auto'
 endif
 summary('Tests', builds_tests)
 if builds_tests
-  subdir('tests')
+  subdir(get_option('musl') ? 'tests/musl/suites' : 'tests')
 endif

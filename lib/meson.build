@@ -7,6 +7,10 @@ subdir('wait')
 subdir('transport')
 subdir('rsocket')
 
+if get_option('musl')
+  subdir_done()
+endif
+
 # Every name is global here: the tests and the preload link this, and the version scripts hide it.
 lib_internal = static_library('internal', lib_sources,
   include_directories: lib_includes,

@@ -39,7 +39,6 @@ static const ElfW(Phdr) * find_segment(const object_t *object, ElfW(Word) type, 
 	return NULL;
 }
 
-/* The loader has already turned the entries that are offsets into addresses. */
 static uintptr_t dynamic_entry(const object_t *object, ElfW(Sxword) tag)
 {
 	const ElfW(Phdr) *segment = find_segment(object, PT_DYNAMIC, 0);
@@ -52,10 +51,18 @@ static uintptr_t dynamic_entry(const object_t *object, ElfW(Sxword) tag)
 	return entry->d_un.d_ptr;
 }
 
+/* glibc has turned such an entry into an address, and musl leaves it an offset. */
+static const void *dynamic_table(const object_t *object, ElfW(Sxword) tag)
+{
+	uintptr_t value = dynamic_entry(object, tag);
+
+	return (void *)(value && value < object->dlpi_addr ? value + object->dlpi_addr : value);
+}
+
 /* Only the hash table tells: the last symbol ends the chain of the highest bucket. */
 static size_t symbol_count(const object_t *object)
 {
-	const uint32_t *table = (void *)dynamic_entry(object, DT_GNU_HASH);
+	const uint32_t *table = dynamic_table(object, DT_GNU_HASH);
 	uint32_t last = 0;
 
 	if (!table)
@@ -131,9 +138,9 @@ static uintptr_t replacement(const struct edit *edit, const char *symbol, uintpt
 static void refill_table(struct edit *edit, const object_t *object, ElfW(Sxword) table_tag,
 			 ElfW(Sxword) size_tag)
 {
-	const ElfW(Rela) *relocations = (void *)dynamic_entry(object, table_tag);
-	const ElfW(Sym) *symbols = (void *)dynamic_entry(object, DT_SYMTAB);
-	const char *names = (void *)dynamic_entry(object, DT_STRTAB);
+	const ElfW(Rela) *relocations = dynamic_table(object, table_tag);
+	const ElfW(Sym) *symbols = dynamic_table(object, DT_SYMTAB);
+	const char *names = dynamic_table(object, DT_STRTAB);
 	size_t count = dynamic_entry(object, size_tag) / sizeof(*relocations);
 	/* Most relocations name no symbol, and those come first. */
 	size_t first = table_tag == DT_RELA ? dynamic_entry(object, DT_RELACOUNT) : 0;
@@ -152,8 +159,8 @@ static void refill_table(struct edit *edit, const object_t *object, ElfW(Sxword)
 
 static void move_definitions(struct edit *edit, const object_t *object)
 {
-	const ElfW(Sym) *symbols = (void *)dynamic_entry(object, DT_SYMTAB);
-	const char *names = (void *)dynamic_entry(object, DT_STRTAB);
+	const ElfW(Sym) *symbols = dynamic_table(object, DT_SYMTAB);
+	const char *names = dynamic_table(object, DT_STRTAB);
 	bool defines_any = false;
 
 	for (size_t i = 0; i < edit->count && !defines_any; i++)
@@ -243,8 +250,8 @@ size_t linkage_list_own(struct linkage_change *changes, size_t room)
 
 	if (!object_at((const void *)object_at, &own))
 		return 0;
-	const ElfW(Sym) *symbols = (void *)dynamic_entry(&own, DT_SYMTAB);
-	const char *names = (void *)dynamic_entry(&own, DT_STRTAB);
+	const ElfW(Sym) *symbols = dynamic_table(&own, DT_SYMTAB);
+	const char *names = dynamic_table(&own, DT_STRTAB);
 	for (size_t i = symbol_count(&own); symbols && i-- && count < room;)
 		if (symbols[i].st_shndx != SHN_UNDEF &&
 		    ELF64_ST_TYPE(symbols[i].st_info) == STT_FUNC)

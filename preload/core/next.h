@@ -3,7 +3,6 @@
 
 #include <aio.h>
 #include <dlfcn.h>
-#include <execinfo.h>
 #include <fcntl.h>
 #include <grp.h>
 #include <poll.h>
@@ -26,6 +25,10 @@
 #include <threads.h>
 #include <unistd.h>
 #include <wordexp.h>
+
+#ifdef __GLIBC__
+#include <execinfo.h>
+#endif
 
 #include "base/sys.h"
 
@@ -57,9 +60,15 @@
 	X(setgid) X(setgroups) X(initgroups) X(setns) X(setregid) X(setresgid) X(setresuid) \
 	X(setreuid) X(setsockopt) X(setuid) X(shutdown) X(sigaction) X(signal) X(socket) X(splice) \
 	X(syscall) X(system) X(sysv_signal) X(unshare) X(vdprintf) X(write) X(writev) X(epoll_wait) \
-	X(getpeername) X(getsockname) X(aio_read) X(aio_read64) X(aio_write) X(aio_write64) \
-	X(lio_listio) X(lio_listio64) X(clone) X(dlmopen) X(wordexp) X(setrlimit) X(prlimit) \
-	X(pthread_cancel) X(pthread_sigmask) X(sigprocmask) X(signalfd) X(chroot) X(dlopen) X(backtrace_symbols_fd)
+	X(getpeername) X(getsockname) X(aio_read) X(aio_write) \
+	X(lio_listio) X(clone) X(wordexp) X(setrlimit) X(prlimit) \
+	X(pthread_cancel) X(pthread_sigmask) X(sigprocmask) X(signalfd) X(chroot) X(dlopen) \
+	GLIBC_FUNCTIONS(X)
+#ifdef __GLIBC__
+#define GLIBC_FUNCTIONS(X) X(backtrace_symbols_fd) X(dlmopen)
+#else
+#define GLIBC_FUNCTIONS(X)
+#endif
 #define UNDECLARED_FUNCTIONS(X) \
 	X(sigset) X(siginterrupt) X(_Fork) X(__vdprintf_chk) X(epoll_pwait2) X(pidfd_spawn) \
 	X(pidfd_spawnp) X(__clone)

@@ -20,6 +20,7 @@
 static const char *const data_calls[] = {"read",  "readv",  "recv", "recvfrom", "recvmsg",
 					 "write", "writev", "send", "sendto",	"sendmsg"};
 
+#ifdef __GLIBC__
 static ssize_t (*libc_file_read)(FILE *file, void *buffer, ssize_t size);
 static ssize_t (*libc_file_write)(FILE *file, const void *buffer, ssize_t size);
 static int (*libc_file_close)(FILE *file);
@@ -57,15 +58,27 @@ static void *take_over(const char *symbol, const void *ours, struct linkage_chan
 	return libcs;
 }
 
+static void take_over_stdio(struct linkage_change **end)
+{
+	libc_file_read = take_over("_IO_file_read", file_read, end);
+	libc_file_write = take_over("_IO_file_write", file_write, end);
+	libc_file_close = take_over("_IO_file_close", file_close, end);
+}
+#else
+/* musl's stdio has no tables. */
+#define take_over_stdio(end) ((void)0)
+#endif
+
 static bool is_in(const void *function, const char *library)
 {
 	return strstr(linkage_path_of(function), library);
 }
 
-/* Before glibc 2.34, the calls that can be cancelled are in both. */
+/* Before glibc 2.34, the calls that can be cancelled are in two files. musl is its own loader. */
 static bool is_libcs(const void *function)
 {
-	return is_in(function, "/libc.so.") || is_in(function, "/libpthread.so.");
+	return is_in(function, "/libc.so.") || is_in(function, "/libpthread.so.") ||
+	       is_in(function, "/ld-musl-");
 }
 
 /* A coroutine library, for one, has its own idea of a read. A sanitizer only watches. */
@@ -89,9 +102,7 @@ static void bind_names(void)
 		if (is_libcs(changes[i].from))
 			*end++ = changes[i];
 	}
-	libc_file_read = take_over("_IO_file_read", file_read, &end);
-	libc_file_write = take_over("_IO_file_write", file_write, &end);
-	libc_file_close = take_over("_IO_file_close", file_close, &end);
+	take_over_stdio(&end);
 	linkage_redirect(changes, (size_t)(end - changes));
 }
 
@@ -138,6 +149,7 @@ MAKES_TAIL_CALLS WRAPPER void *dlopen(const char *path, int flags)
 	TAIL_CALL return NEXT(dlopen)(path, flags);
 }
 
+#ifdef __GLIBC__
 /* Another namespace has a libc of its own, whose calls we would not see. */
 MAKES_TAIL_CALLS WRAPPER void *dlmopen(Lmid_t space, const char *path, int flags)
 {
@@ -147,4 +159,5 @@ MAKES_TAIL_CALLS WRAPPER void *dlmopen(Lmid_t space, const char *path, int flags
 		binding_prepare();
 	TAIL_CALL return NEXT(dlmopen)(space, path, flags);
 }
+#endif
 #endif

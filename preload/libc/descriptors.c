@@ -220,7 +220,10 @@ ALIAS(__dup2, dup2);
 
 WRAPPER int dup3(int fd, int target, int flags)
 {
-	if (!(flags & ~O_CLOEXEC) && !prepare_target(fd, target))
+	/* As the kernel does. Before 1.2.5, musl would make the copy. */
+	if (flags & ~O_CLOEXEC)
+		return (int)with_errno(-EINVAL);
+	if (!prepare_target(fd, target))
 		return -1;
 	return note_copy(fd, NEXT(dup3)(fd, target, flags));
 }

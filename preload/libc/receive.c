@@ -112,7 +112,7 @@ APART static ssize_t recvmsg_ours(int fd, struct msghdr *message, int flags)
 	struct carry carry = {
 		.direction = RECEIVING, .message = message, .flags = flags, .gives_control = true};
 
-	if (can_access(message, sizeof(*message), true) && message->msg_iovlen <= IOV_MAX &&
+	if (can_access(message, sizeof(*message), true) && (size_t)message->msg_iovlen <= IOV_MAX &&
 	    carry_begin(fd, &carry))
 		return carry.result;
 	return carry_end(&carry, NEXT(recvmsg)(fd, message, flags));

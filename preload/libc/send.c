@@ -114,7 +114,7 @@ APART static ssize_t sendmsg_with_care(int fd, const struct msghdr *message, int
 	carry.sends_control = message->msg_controllen;
 	if (!descriptor_peek(fd))
 		pin_passed_descriptors(message);
-	else if (message->msg_iovlen <= IOV_MAX && carry_begin(fd, &carry))
+	else if ((size_t)message->msg_iovlen <= IOV_MAX && carry_begin(fd, &carry))
 		return carry.result;
 	return carry_end(&carry, NEXT(sendmsg)(fd, message, flags));
 }

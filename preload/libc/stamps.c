@@ -51,7 +51,7 @@ static size_t send_rest(int fd, struct io *io, int flags)
 			.msg_iovlen = io_describe(io, io->left, parts, ARRAY_SIZE(parts))};
 		size_t wanted = 0;
 
-		for (size_t i = 0; i < message.msg_iovlen; i++)
+		for (size_t i = 0; i < (size_t)message.msg_iovlen; i++)
 			wanted += parts[i].iov_len;
 		ssize_t size = NEXT(sendmsg)(fd, &message, flags | MSG_NOSIGNAL);
 		if (size > 0)

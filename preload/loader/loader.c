@@ -17,7 +17,9 @@
 #include "loader/lookup.h"
 #include "loader/mark.h"
 
+/* The main library for each libc. name_beside() needs them to be of one length. */
 #define MAIN_NAME "librspreload-main.so"
+#define MUSL_NAME "librspreload-musl.so"
 
 #pragma weak __errno_location
 extern char **environ __attribute__((weak));
@@ -73,6 +75,7 @@ static void *find_next(const char *name)
 /* Writes the path of the main library, if that is in the folder of `file`. */
 static bool name_beside(char path[PATH_MAX], const char *file)
 {
+	const char *name = loader_is_musl() ? MUSL_NAME : MAIN_NAME;
 	size_t folder = 0;
 
 	for (size_t i = 0; file[i]; i++) {
@@ -82,11 +85,11 @@ static bool name_beside(char path[PATH_MAX], const char *file)
 		folder = file[i] == '/' ? i + 1 : folder;
 	}
 	for (size_t i = 0; i < sizeof(MAIN_NAME); i++)
-		path[folder + i] = MAIN_NAME[i];
+		path[folder + i] = name[i];
 	return true;
 }
 
-/* A glibc that is too old for the main library refuses it, and says so only to us. */
+/* A libc that is too old for the main library refuses it, and says so only to us. */
 static void *open_library(void)
 {
 	char *(*resolve)(const char *, char *) = find_next("realpath"), path[PATH_MAX];
@@ -104,9 +107,10 @@ static void *open_library(void)
 /* A sanitizer wraps the same calls as we do, and an earlier copy of ours serves the program. */
 static bool fits(void)
 {
-	return !&has_asan && !&has_tsan && !&has_msan && find_next("gnu_get_libc_version") &&
-	       find_next("__libc_malloc") && find_next("dlopen") &&
-	       loader_self() == loader_first_of_ours();
+	bool is_glibc = find_next("gnu_get_libc_version") && find_next("__libc_malloc");
+
+	return !&has_asan && !&has_tsan && !&has_msan && (is_glibc || loader_is_musl()) &&
+	       find_next("dlopen") && loader_self() == loader_first_of_ours();
 }
 
 static bool is_marked(void)

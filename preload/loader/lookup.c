@@ -8,8 +8,10 @@
 #define HIDDEN_VERSION 0x8000
 
 /* The list of loaded objects: glibc has the first, and musl the second. */
-#pragma weak _r_debug
+extern struct r_debug glibc_debug __asm__("_r_debug") __attribute__((weak));
 extern struct r_debug *musl_debug __asm__("_dl_debug_addr") __attribute__((weak));
+
+extern ElfW(Dyn) own_dynamic[] __asm__("_DYNAMIC") __attribute__((visibility("hidden")));
 
 struct tables {
 	const ElfW(Sym) * symbols;
@@ -106,7 +108,7 @@ static bool is_ours(const struct link_map *object)
 {
 	struct tables tables = tables_of(object);
 
-	return object->l_ld == _DYNAMIC ||
+	return object->l_ld == own_dynamic ||
 	       (tables.soname && tables.strings &&
 		loader_names_equal(tables.strings + tables.soname, LOADER_NAME));
 }
@@ -122,9 +124,14 @@ void *loader_find_after(const struct link_map *object, const char *name)
 	return NULL;
 }
 
+bool loader_is_musl(void)
+{
+	return &musl_debug;
+}
+
 static const struct link_map *first_object(void)
 {
-	struct r_debug *debug = &_r_debug;
+	struct r_debug *debug = &glibc_debug;
 
 	if (!debug && &musl_debug)
 		debug = musl_debug;
@@ -135,7 +142,7 @@ const struct link_map *loader_self(void)
 {
 	const struct link_map *object = first_object();
 
-	while (object && object->l_ld != _DYNAMIC)
+	while (object && object->l_ld != own_dynamic)
 		object = object->l_next;
 	return object;
 }

@@ -22,4 +22,6 @@ void *loader_find_in(const struct link_map *object, const char *name);
 /* The same in the objects that were loaded after `object`, but for copies of ours. */
 void *loader_find_after(const struct link_map *object, const char *name);
 
+bool loader_is_musl(void);
+
 bool loader_names_equal(const char *a, const char *b);

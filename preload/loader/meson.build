@@ -29,7 +29,7 @@ foreach folder : own_folders
   endforeach
 endforeach
 
-if host_machine.cpu_family() == 'x86_64'
+if host_machine.cpu_family() == 'x86_64' and not get_option('musl')
   custom_target(
     input: 'other_class.c',
     output: 'librspreload-32.so',

@@ -132,7 +132,9 @@ static ssize_t send_stamped(struct syn_secret *syn_secret, int fd, struct io *io
 	};
 	if (message.msg_iovlen == ARRAY_SIZE(parts))
 		return 0;
-	control.header = (struct cmsghdr){CMSG_LEN(sizeof(request)), SOL_SOCKET, SO_TIMESTAMPING};
+	control.header = (struct cmsghdr){.cmsg_len = CMSG_LEN(sizeof(request)),
+					  .cmsg_level = SOL_SOCKET,
+					  .cmsg_type = SO_TIMESTAMPING};
 	memcpy(CMSG_DATA(&control.header), &request, sizeof(request));
 	syn_secret->owns_error_queue = true;
 	ssize_t size = sys_call(SYS_sendmsg, fd, &message, flags | MSG_DONTWAIT | MSG_NOSIGNAL);

@@ -5,7 +5,7 @@
 #include "stream/internal.h"
 
 /* The child runs on its parent's thread, whose next call finds this set and clears it. */
-static _Thread_local bool borrowed __attribute__((tls_model("initial-exec")));
+static _Thread_local bool borrowed;
 
 bool table_is_borrowed(void)
 {

@@ -37,8 +37,9 @@ static int count_left(struct stream *stream, int fd)
 
 void stream_add_hint(struct stream *stream, int fd, struct msghdr *message, size_t room)
 {
-	const struct cmsghdr header = {size_min(CMSG_LEN(sizeof(int)), room), IPPROTO_TCP,
-				       TCP_CM_INQ};
+	const struct cmsghdr header = {.cmsg_len = size_min(CMSG_LEN(sizeof(int)), room),
+				       .cmsg_level = IPPROTO_TCP,
+				       .cmsg_type = TCP_CM_INQ};
 	char *control = message->msg_control;
 
 	if (!wants_hint(stream, fd))

@@ -88,6 +88,15 @@ configure() {
 	fi
 }
 
+# configure_musl FOLDER [MESON OPTION...]
+configure_musl() {
+	[ "$(uname -m)" = x86_64 ] || die "the build for musl is for x86-64 only"
+	install_packages build musl
+	# The headers of the kernel and of libibverbs, libnl and libsodium serve either libc.
+	CC=musl-gcc configure "$1" -Dmusl=true -Dc_link_args=-Wl,-z,relro \
+		-Dc_args='-idirafter /usr/include/x86_64-linux-gnu -idirafter /usr/include -fstack-protector-strong' "${@:2}"
+}
+
 quietly() {
 	local output
 	output=$("$@" 2>&1) || die "this failed: $*"$'\n'"$(grep -v '^\[[0-9]*/[0-9]*\]' <<<"$output")"

@@ -183,7 +183,13 @@ START_TEST(a_stream_has_no_sender_and_no_control_data)
 	expect(recvfrom(SERVER, bytes, 1, 0, (struct sockaddr *)&from, &length), 1);
 	expect(length, 0);
 	put(CLIENT, "b");
-	message = (struct msghdr){&from, sizeof(from), parts, 1, control, sizeof(control), -1};
+	message = (struct msghdr){.msg_name = &from,
+				  .msg_namelen = sizeof(from),
+				  .msg_iov = parts,
+				  .msg_iovlen = 1,
+				  .msg_control = control,
+				  .msg_controllen = sizeof(control),
+				  .msg_flags = -1};
 	expect(recvmsg(SERVER, &message, 0), 1);
 	expect(message.msg_namelen + message.msg_controllen, 0);
 	expect(message.msg_flags, 0);
@@ -219,7 +225,9 @@ START_TEST(bad_arguments_lose_nothing)
 	expect_error(read(SERVER, nowhere, 1), EFAULT);
 	expect_error(write(CLIENT, nowhere, 1), EFAULT);
 	expect_error(readv(SERVER, nowhere, 1), EFAULT);
+#ifdef __GLIBC__ /* musl itself reads the message */
 	expect_error(recvmsg(SERVER, nowhere, 0), EFAULT);
+#endif
 	expect_error(sendmsg(CLIENT, nowhere, 0), EFAULT);
 	expect_error(readv(SERVER, many, COUNT(many)), EINVAL);
 	expect_error(writev(CLIENT, many, negative), EINVAL);

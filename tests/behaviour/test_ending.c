@@ -153,6 +153,9 @@ END_TEST
 static ssize_t answer_in_flush(void *own, const char *bytes, size_t size)
 {
 	(void)bytes;
+	/* musl ends a flush with an empty write. */
+	if (!size)
+		return 0;
 	end_receive(own, 1);
 	end_send(own, UNREAD);
 	return (ssize_t)size;

@@ -384,13 +384,17 @@ START_TEST(a_set_that_is_passed_on_works)
 {
 	_Alignas(struct cmsghdr) char space[CMSG_SPACE(sizeof(int))] = {0};
 	struct cmsghdr *header = (struct cmsghdr *)space;
-	struct msghdr message = {NULL,		0, &(struct iovec){&(char){0}, 1}, 1, space,
-				 sizeof(space), 0};
+	struct msghdr message = {.msg_iov = &(struct iovec){&(char){0}, 1},
+				 .msg_iovlen = 1,
+				 .msg_control = space,
+				 .msg_controllen = sizeof(space)};
 	int ends[2];
 
 	watch(SERVER, EPOLLIN);
 	expect(socketpair(AF_UNIX, SOCK_STREAM, 0, ends), 0);
-	*header = (struct cmsghdr){CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS};
+	*header = (struct cmsghdr){.cmsg_len = CMSG_LEN(sizeof(int)),
+				   .cmsg_level = SOL_SOCKET,
+				   .cmsg_type = SCM_RIGHTS};
 	memcpy(CMSG_DATA(header), &set, sizeof(int));
 	expect(sendmsg(ends[0], &message, 0), 1);
 	expect(recvmsg(ends[1], &message, 0), 1);

@@ -39,7 +39,9 @@ static int pass(struct errand *errand, bool as_one_of_many)
 		memcpy(&errand->fd, CMSG_DATA(header), sizeof(int));
 		return run(errand);
 	}
-	*header = (struct cmsghdr){CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS};
+	*header = (struct cmsghdr){.cmsg_len = CMSG_LEN(sizeof(int)),
+				   .cmsg_level = SOL_SOCKET,
+				   .cmsg_type = SCM_RIGHTS};
 	memcpy(CMSG_DATA(header), &errand->fd, sizeof(int));
 	expect(as_one_of_many ? sendmmsg(ends[0], &many, 1, 0) : sendmsg(ends[0], &many.msg_hdr, 0),
 	       1);

@@ -203,7 +203,9 @@ void send_descriptor(int channel, int fd)
 	struct parcel parcel;
 	struct cmsghdr *header = wrap(&parcel);
 
-	*header = (struct cmsghdr){CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS};
+	*header = (struct cmsghdr){.cmsg_len = CMSG_LEN(sizeof(int)),
+				   .cmsg_level = SOL_SOCKET,
+				   .cmsg_type = SCM_RIGHTS};
 	memcpy(CMSG_DATA(header), &fd, sizeof(fd));
 	expect(sendmsg(channel, &parcel.message, 0), 1);
 }

@@ -36,7 +36,7 @@ static void starve_other_threads(void)
 	if (threads)
 		closedir(threads);
 	/* Without the right to this, the others still get next to nothing. */
-	if (sched_setscheduler(0, SCHED_FIFO, &(struct sched_param){10}))
+	if (sched_setscheduler(0, SCHED_FIFO, &(struct sched_param){.sched_priority = 10}))
 		expect(errno, EPERM);
 }
 

@@ -179,7 +179,8 @@ static void expect_usual_policy(pid_t thread)
 START_TEST(our_threads_have_the_usual_policy)
 {
 	/* The second is for those who may not have the first. */
-	if (sched_setscheduler(0, _i ? SCHED_IDLE : SCHED_RR, &(struct sched_param){!_i}) ||
+	if (sched_setscheduler(0, _i ? SCHED_IDLE : SCHED_RR,
+			       &(struct sched_param){.sched_priority = !_i}) ||
 	    geteuid())
 		expect(sched_setscheduler(0, SCHED_BATCH, &(struct sched_param){0}), 0);
 	pair_connect(&pair);

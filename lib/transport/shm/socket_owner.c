@@ -29,7 +29,9 @@ static bool can_name(uid_t user)
 
 	if (fd < 0)
 		return false;
-	control.header = (struct cmsghdr){CMSG_LEN(sizeof(claimed)), SOL_SOCKET, SCM_CREDENTIALS};
+	control.header = (struct cmsghdr){.cmsg_len = CMSG_LEN(sizeof(claimed)),
+					  .cmsg_level = SOL_SOCKET,
+					  .cmsg_type = SCM_CREDENTIALS};
 	memcpy(CMSG_DATA(&control.header), &claimed, sizeof(claimed));
 	long result = sys_call(SYS_sendmsg, fd, &message, MSG_DONTWAIT);
 	sys_close(fd);

@@ -96,7 +96,7 @@ static IN_CHILD _Noreturn void be_child(struct progress *progress)
 }
 
 static sigjmp_buf escape;
-static _Thread_local bool is_cloning __attribute__((tls_model("initial-exec")));
+static _Thread_local bool is_cloning;
 
 /* It runs once, and never returns. Another thread's signal was to end the process. */
 static void catch_trap(int signal)

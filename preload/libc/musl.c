@@ -1,0 +1,157 @@
+/* What glibc does for the preload and musl does not. Only the build for musl has this file. */
+#include <setjmp.h>
+#include <stdbool.h>
+
+#include "core/next.h"
+#include "libc/fortify.h"
+
+/* Where x86-64's setjmp() keeps the stack pointer. */
+#define JUMP_STACK_POINTER 6
+
+extern const char own_start[] __asm__("__ehdr_start") __attribute__((visibility("hidden")));
+extern const char own_end[] __asm__("_etext") __attribute__((visibility("hidden")));
+
+static struct __ptcb *innermost_cleanup(void)
+{
+	struct __ptcb probe;
+
+	_pthread_cleanup_push(&probe, NULL, NULL);
+	_pthread_cleanup_pop(&probe, 0);
+	return probe.__next;
+}
+
+static bool is_ours(const struct __ptcb *cleanup)
+{
+	return (uintptr_t)cleanup->__f - (uintptr_t)own_start < (uintptr_t)(own_end - own_start);
+}
+
+/* Frames on the stack for signals are younger than all others, wherever that stack lies. */
+static bool is_younger(uintptr_t frame, uintptr_t other)
+{
+	stack_t stack = {0};
+
+	sys_call(SYS_sigaltstack, NULL, &stack);
+	bool is_on_it = frame - (uintptr_t)stack.ss_sp < stack.ss_size;
+	return is_on_it == (other - (uintptr_t)stack.ss_sp < stack.ss_size) ? frame < other
+									    : is_on_it;
+}
+
+static void (*libc_longjmp)(jmp_buf place, int value);
+
+/* A handler may jump out of a call of ours. glibc then runs what on_abandon() has registered. */
+WRAPPER void longjmp(jmp_buf place, int value)
+{
+	for (struct __ptcb *cleanup;
+	     (cleanup = innermost_cleanup()) && is_ours(cleanup) &&
+	     is_younger((uintptr_t)cleanup, place->__jb[JUMP_STACK_POINTER]);)
+		_pthread_cleanup_pop(cleanup, 1);
+	libc_longjmp(place, value);
+	__builtin_unreachable();
+}
+/* In musl it is sigsetjmp() that restores the mask. */
+ALIAS(_longjmp, longjmp);
+ALIAS(siglongjmp, longjmp);
+
+/*
+ * Until 1.2.4, musl leaves the stack misaligned after an asynchronous cancellation. The program has
+ * not asked for that kind, so its own handlers must start from a sound frame.
+ */
+__attribute__((force_align_arg_pointer)) void musl_finish_cancelling(void *cleanup)
+{
+	const struct __ptcb *ours = cleanup;
+
+	ours->__f(ours->__x);
+	pthread_exit(PTHREAD_CANCELED);
+}
+
+static void (*last_at_exit)(int status, void *argument);
+
+/* It has one caller, which needs neither the status nor the argument. */
+int on_exit(void (*run)(int status, void *argument), void *argument)
+{
+	(void)argument;
+	last_at_exit = run;
+	return 0;
+}
+
+/* musl runs the exit handlers first, and then destructors in the reverse order of loading. */
+__attribute__((destructor)) static void end(void)
+{
+	if (last_at_exit)
+		last_at_exit(0, NULL);
+}
+
+/* From 1.2.5 on, musl's clone() refuses to make a thread. */
+static int clone_thread(int (*run)(void *), void *stack, int flags, void *argument, ...)
+{
+	va_list rest;
+
+	va_start(rest, argument);
+	pid_t *parent_id = va_arg(rest, pid_t *);
+	void *storage = va_arg(rest, void *);
+	pid_t *child_id = va_arg(rest, pid_t *);
+	va_end(rest);
+
+	register pid_t *r10 __asm__("r10") = child_id;
+	register void *r8 __asm__("r8") = storage;
+	long result = SYS_clone;
+	__asm__ volatile("syscall; test %%eax, %%eax; jnz 1f\n"
+			 "mov %[argument], %%rdi; call *%[run]\n"
+			 "mov %%eax, %%edi; mov %[exit], %%eax; syscall\n"
+			 "1:"
+			 : "+a"(result)
+			 : "D"((long)flags), "S"(stack), "d"(parent_id), "r"(r10),
+			   "r"(r8), [run] "b"(run), [argument] "r"(argument), [exit] "i"(SYS_exit)
+			 : "rcx", "r11", "cc", "memory");
+	return (int)with_errno(result);
+}
+
+static ssize_t kernels_preadv2(int fd, const struct iovec *vector, int count, off_t at, int flags)
+{
+	return with_errno(sys_call(SYS_preadv2, fd, vector, count, at, 0, flags));
+}
+
+static ssize_t kernels_pwritev2(int fd, const struct iovec *vector, int count, off_t at, int flags)
+{
+	return with_errno(sys_call(SYS_pwritev2, fd, vector, count, at, 0, flags));
+}
+
+/* musl has no fortified calls. Programs that were built for glibc make them, and so does libsodium.
+ */
+
+void report_overflow(void)
+{
+	abort();
+}
+
+int unchecked_vasprintf(char **text, int level, const char *format,
+			va_list arguments) __asm__("__vasprintf_chk");
+int unchecked_vasprintf(char **text, int level, const char *format, va_list arguments)
+{
+	(void)level;
+	return vasprintf(text, format, arguments);
+}
+
+static int unchecked_vdprintf(int fd, int level, const char *format, va_list arguments)
+{
+	(void)level;
+	return NEXT(vdprintf)(fd, format, arguments);
+}
+
+void checked_bzero(void *bytes, size_t size, size_t room) __asm__("__explicit_bzero_chk");
+void checked_bzero(void *bytes, size_t size, size_t room)
+{
+	check_fits(size, room);
+	explicit_bzero(bytes, size);
+}
+
+/* Ahead of the other constructors, so that no wrapper finds its next definition missing. */
+__attribute__((constructor(101))) static void fill_gaps(void)
+{
+	libc_longjmp = next_definition("longjmp");
+	next_functions.next___clone = clone_thread;
+	next_functions.next___vdprintf_chk = unchecked_vdprintf;
+	next_functions.next_preadv2 = NEXT(preadv2) ?: kernels_preadv2;
+	next_functions.next_pwritev2 = NEXT(pwritev2) ?: kernels_pwritev2;
+	next_functions.next_sysv_signal = next_definition("__sysv_signal");
+}
