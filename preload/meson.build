@@ -13,6 +13,7 @@ subdir('lease')
 subdir('stream')
 subdir('direct')
 subdir('libc')
+subdir('go')
 
 # A sanitized build has no first stage, which would keep out of a sanitizer's way.
 has_loader = get_option('b_sanitize') == 'none'

@@ -9,7 +9,7 @@ _rspreload() {
 		choices='run status off on reload check explain doctor probe keygen import' options='--version'
 	else
 		case ${COMP_WORDS[1]} in
-		run) options='--rules --rule --summary --' kind=-c ;;
+		run) options='--rules --rule --summary --go --' kind=-c ;;
 		status) options='--json --watch --prometheus' choices=$(cd /proc && echo [0-9]*) ;;
 		off | on) options='--all --host' choices=$(cd /proc && echo [0-9]*) ;;
 		reload) options=--all choices=$(cd /proc && echo [0-9]*) ;;

@@ -50,8 +50,7 @@ static void examine_sandbox(const struct process *process, bool has_devices)
 static void examine_loading(const struct process *process)
 {
 	pid_t pid = process->pid;
-	const char *obstacle =
-		process->has_table ? NULL : program_obstacle(process_path(pid, "exe"));
+	const char *obstacle = process->has_table ? NULL : running_program_obstacle(pid);
 
 	/* /etc/ld.so.preload does reach a set-uid program. */
 	if (obstacle && (!process->library || !strstr(obstacle, "LD_PRELOAD")))

@@ -36,6 +36,7 @@ rspreload = executable('rspreload',
   'status.c',
   'summary.c',
   '../core/directory.c',
+  go_plan_source,
   get_option('portable') ? files('../core/late_libraries.c', '../core/linkage.c') : [],
   c_args: [
     '-DWAY_TO_PRELOAD="@0@"'.format(way_to_preload),

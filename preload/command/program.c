@@ -7,8 +7,11 @@
 #include <unistd.h>
 
 #include "command/command.h"
+#include "command/process.h"
+#include "go/plan.h"
 
 #define PRELOAD_FILE "librspreload.so"
+#define MUSL_LINKER "/lib/ld-musl-"
 #define SCRIPT_DEPTH 4
 #define SHEBANG_BYTES 256
 
@@ -24,6 +27,14 @@ char *find_preload(void)
 	FREED char *path =
 		formatted("%s/%s/" PRELOAD_FILE, folder, is_in_build ? ".." : WAY_TO_PRELOAD);
 	return realpath(path, NULL);
+}
+
+char *beside_preload(const char *name)
+{
+	FREED char *preload = find_preload();
+
+	return preload ? formatted("%.*s%s", (int)(basename(preload) - preload), preload, name)
+		       : formatted("%s/%s", PRELOAD_DIR, name);
 }
 
 char *preload_for_any_class(const char *preload)
@@ -62,27 +73,19 @@ static bool read_at(int fd, void *to, size_t size, uint64_t offset)
 	return pread(fd, to, size, (off_t)offset) == (ssize_t)size;
 }
 
-static bool has_go_section(int fd, const Elf64_Ehdr *elf)
+static const char *libc_obstacle(int fd, const Elf64_Phdr *interpreter)
 {
-	Elf64_Shdr names, section;
+	char name[sizeof(MUSL_LINKER) - 1];
+	FREED char *library = beside_preload("librspreload-musl.so");
+	bool is_musl = read_at(fd, name, sizeof(name), interpreter->p_offset) &&
+		       memcmp(name, MUSL_LINKER, sizeof(name)) == 0;
 
-	if (!read_at(fd, &names, sizeof(names), elf->e_shoff + elf->e_shstrndx * sizeof(names)))
-		return false;
-	for (size_t i = 0; i < elf->e_shnum; i++) {
-		char name[sizeof(".note.go.buildid")] = "";
-
-		if (!read_at(fd, &section, sizeof(section), elf->e_shoff + i * sizeof(section)) ||
-		    pread(fd, name, sizeof(name) - 1, (off_t)(names.sh_offset + section.sh_name)) <
-			    0)
-			return false;
-		if (strcmp(name, ".note.go.buildid") == 0 || strcmp(name, ".go.buildinfo") == 0)
-			return true;
-	}
-	return false;
+	return is_musl && access(library, R_OK) ? NO_MUSL_LIBRARY : NULL;
 }
 
-static const char *elf_obstacle(int fd)
+static const char *elf_obstacle(int fd, const char *path)
 {
+	struct go_plan go;
 	Elf64_Ehdr elf;
 	Elf64_Phdr segment;
 
@@ -90,12 +93,13 @@ static const char *elf_obstacle(int fd)
 		return NULL;
 	if (elf.e_ident[EI_CLASS] != ELFCLASS64)
 		return OTHER_CLASS;
-	if (has_go_section(fd, &elf))
-		return "is a Go program, which makes its system calls without libc";
+	const char *unknown = go_plan_read(&go, path);
+	if (go.is_go)
+		return unknown ?: GO_UNASKED;
 	for (size_t i = 0; i < elf.e_phnum; i++)
 		if (read_at(fd, &segment, sizeof(segment), elf.e_phoff + i * sizeof(segment)) &&
 		    segment.p_type == PT_INTERP)
-			return NULL;
+			return libc_obstacle(fd, &segment);
 	return "is statically linked";
 }
 
@@ -138,7 +142,7 @@ const char *program_obstacle(const char *name)
 			obstacle = privilege_obstacle(path);
 		if (fd >= 0) {
 			if (!interpreter && !obstacle)
-				obstacle = elf_obstacle(fd);
+				obstacle = elf_obstacle(fd, path);
 			close(fd);
 		}
 		free(path);
@@ -146,4 +150,37 @@ const char *program_obstacle(const char *name)
 	}
 	free(path);
 	return obstacle;
+}
+
+char *program_for_go_loader(const char *name)
+{
+	char *path = search_path(name);
+	struct go_plan go;
+
+	if (path && !go_plan_read(&go, path) && !go.uses_libc)
+		return path;
+	free(path);
+	return NULL;
+}
+
+const char *running_program_obstacle(pid_t pid)
+{
+	FREED char *path = formatted("%s", process_path(pid, "exe"));
+	const char *obstacle = program_obstacle(path);
+
+	/* A container has its own copy. */
+	if (!obstacle || strcmp(obstacle, NO_MUSL_LIBRARY) == 0)
+		return NULL;
+	if (strcmp(obstacle, GO_UNASKED) != 0)
+		return obstacle;
+	if (process_file_has(pid, "maps", GO_LIBRARY))
+		return NULL;
+	FREED char *asked = process_variable(pid, GO_VARIABLE);
+	FREED char *needs_loader = program_for_go_loader(path);
+	if (!asked || strcmp(asked, "1") != 0 || (!needs_loader && !process_has_preload(pid)))
+		return GO_UNASKED;
+	return needs_loader ? "is a Go program without cgo that `rspreload run --go` did not start "
+			      "itself, or whose sandbox forbids changing code or libc's threads"
+			    : "is a Go program whose sandbox forbids changing code "
+			      "(MemoryDenyWriteExecute), or that has no " GO_LIBRARY;
 }

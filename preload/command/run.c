@@ -12,6 +12,7 @@
 #include "command/command.h"
 #include "command/program.h"
 #include "command/summary.h"
+#include "go/plan.h"
 
 /* As env(1) has them. */
 #define EXIT_NOT_STARTED 125
@@ -115,9 +116,23 @@ static bool use_preload(bool is_other_class)
 	return lists_library(others, ours) || !setenv("LD_PRELOAD", list, 1);
 }
 
-static int become(char **command)
+/* The file to start: the program, or for Go without cgo the loader, which is told the program. */
+static char *file_for_go(const char *program)
 {
-	execvp(command[0], command);
+	FREED char *path = program_for_go_loader(program);
+	char *loader = beside_preload("go/" GO_LOADER);
+
+	if (access(loader, X_OK))
+		complain("warning: %s is missing, so %s stays on TCP", loader, program);
+	else if (path && !setenv(GO_PROGRAM_VARIABLE, path, 1))
+		return loader;
+	free(loader);
+	return formatted("%s", program);
+}
+
+static int become(const char *file, char **command)
+{
+	execvp(file, command);
 	int error = errno;
 	complain("cannot run %s: %s", command[0], strerror(error));
 	return error == ENOENT ? EXIT_NOT_FOUND : EXIT_NOT_RUNNABLE;
@@ -152,7 +167,7 @@ static void pass_signal_on(int signals, pid_t child)
 		kill(child, (int)heard.ssi_signo);
 }
 
-static int supervise(char **command)
+static int supervise(const char *file, char **command)
 {
 	struct summary summary;
 	sigset_t passed, before;
@@ -174,7 +189,7 @@ static int supervise(char **command)
 	if (child == 0) {
 		signal(SIGCHLD, on_child);
 		sigprocmask(SIG_SETMASK, &before, NULL);
-		_exit(become(command));
+		_exit(become(file, command));
 	}
 	while (waitpid(child, &status, WNOHANG) == 0) {
 		poll((struct pollfd[]){{signals, POLLIN, 0}, {summary.socket, POLLIN, 0}}, 2, -1);
@@ -190,6 +205,7 @@ static int run(int argc, char **argv)
 	static const struct option options[] = {{"rules", required_argument, NULL, 'f'},
 						{"rule", required_argument, NULL, 'r'},
 						{"summary", no_argument, NULL, 's'},
+						{"go", no_argument, NULL, 'g'},
 						{0}};
 	const char *path = NULL;
 	FREED char *texts = NULL;
@@ -205,6 +221,8 @@ static int run(int argc, char **argv)
 
 			free(texts);
 			texts = more;
+		} else if (option == 'g') {
+			setenv(GO_VARIABLE, "1", 1);
 		} else {
 			summarises = true;
 		}
@@ -216,17 +234,22 @@ static int run(int argc, char **argv)
 		     use_preload(obstacle && strcmp(obstacle, OTHER_CLASS) == 0);
 	if (!ready)
 		return EXIT_NOT_STARTED;
-	if (obstacle)
-		complain("warning: %s %s, so it cannot be accelerated", command[0], obstacle);
-	return summarises ? supervise(command) : become(command);
+	bool is_go = obstacle && strcmp(obstacle, GO_UNASKED) == 0;
+	bool uses_go = is_go && strcmp(setting(GO_VARIABLE, ""), "1") == 0;
+	FREED char *file = uses_go ? file_for_go(command[0]) : formatted("%s", command[0]);
+	if (obstacle && !uses_go)
+		complain("warning: %s %s%s", command[0], obstacle,
+			 is_go ? "" : ", so it cannot be accelerated");
+	return summarises ? supervise(file, command) : become(file, command);
 }
 
 const struct command run_command = {
-	"run", "[--rules FILE] [--rule TEXT]... [--summary] -- COMMAND...",
+	"run", "[--rules FILE] [--rule TEXT]... [--summary] [--go] -- COMMAND...",
 	"Run a program under the preload",
 	"  --rules FILE  use these rules instead of the usual ones\n"
 	"  --rule TEXT   use this rule, such as 'auto any *:6379', ahead of any from --rules\n"
-	"  --summary     at the end, say on standard error what went over which transport\n\n"
+	"  --summary     at the end, say on standard error what went over which transport\n"
+	"  --go          give a Go program lanes too, by changing its code in memory\n\n"
 	"The exit status is the program's; 125 if the rules given have an error or the preload is\n"
 	"missing, 126 if the program cannot run, and 127 if it is not found.\n",
 	run};

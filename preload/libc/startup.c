@@ -5,6 +5,7 @@
 #include "core/control.h"
 #include "core/next.h"
 #include "core/process.h"
+#include "go/request.h"
 #include "libc/exit.h"
 #include "peer/spare.h"
 #include "stream/stream.h"
@@ -41,5 +42,6 @@ __attribute__((constructor)) static void start_up(void)
 	process_note_settings();
 	control_start(apply_orders);
 	exit_watch();
+	go_start_if_asked();
 	errno = saved_errno;
 }

@@ -9,6 +9,7 @@ fuzz_targets = {
   'packet': preload_internal_dep,
   'wire': lib_internal_dep,
   'rules': rules_and_status,
+  'go_plan': declare_dependency(sources: go_plan_source, include_directories: preload_includes),
 }
 
 foreach name, dependencies : fuzz_targets

@@ -14,6 +14,7 @@ LAYERS = [
     ["preload/lease"],
     ["preload/peer"],
     ["preload/command"],
+    ["preload/go"],
     ["preload/core"],
     ["lib/rsocket/calls"],
     ["lib/rsocket", "lib/rsocket/datagram"],
