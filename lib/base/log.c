@@ -7,6 +7,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/private_table.h"
 #include "base/sys.h"
 
@@ -19,17 +20,46 @@ static char log_path[PATH_MAX];
 
 void log_configure(void)
 {
-	static const char *const names[] = {[LOG_LEVEL_ERROR] = "error",
+	static const char *const names[] = {[LOG_LEVEL_NONE] = "none",
+					    [LOG_LEVEL_ERROR] = "error",
 					    [LOG_LEVEL_INFO] = "info",
 					    [LOG_LEVEL_DEBUG] = "debug"};
 	const char *level = secure_getenv("RSPRELOAD_LOG");
 	const char *path = secure_getenv("RSPRELOAD_LOG_FILE");
 
-	for (size_t i = LOG_LEVEL_ERROR; level && i < ARRAY_SIZE(names); i++)
-		if (strcasecmp(level, names[i]) == 0)
-			log_threshold = (enum log_level)i;
 	if (path && strlen(path) < sizeof(log_path))
 		memcpy(log_path, path, strlen(path) + 1);
+	if (!level || !level[0] || strcmp(level, "0") == 0 || strcasecmp(level, "off") == 0)
+		return;
+	for (size_t i = 0; i < ARRAY_SIZE(names); i++)
+		if (strcasecmp(level, names[i]) == 0) {
+			log_threshold = (enum log_level)i;
+			return;
+		}
+	log_threshold = LOG_LEVEL_INFO;
+	log_line("RSPRELOAD_LOG is '%s', and not none, error, info or debug; using info", level);
+}
+
+/* In UTC, and by hand: gmtime_r() takes a lock, which a signal handler may have interrupted. */
+static int format_time(char *text, size_t size)
+{
+	static const unsigned char month_days[] = {31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31};
+	uint64_t now = clock_of_day();
+	unsigned day = now / SECOND / 86400, second = now / SECOND % 86400, year = 1970, month = 0;
+
+	for (;;) {
+		bool is_leap = year % 4 == 0 && (year % 100 || year % 400 == 0);
+		unsigned length = month_days[month] + (month == 1 && is_leap);
+
+		if (day < length)
+			break;
+		day -= length;
+		month = (month + 1) % ARRAY_SIZE(month_days);
+		year += !month;
+	}
+	return snprintf(text, size, "%u-%02u-%02uT%02u:%02u:%02u.%06uZ ", year, month + 1, day + 1,
+			second / 3600, second / 60 % 60, second % 60,
+			(unsigned)(now % SECOND / MICROSECOND));
 }
 
 /* The file is opened for each line: no descriptor is held, and rotation needs no signal. */
@@ -58,7 +88,12 @@ void log_line(const char *format, ...)
 	(void)vsnprintf(text, sizeof(text), format, arguments);
 	va_end(arguments);
 
-	size_t length = (size_t)snprintf(line, sizeof(line), "rspreload[%d]: ", getpid());
+	/* Errors alone, on standard error, are messages to whoever started the program. */
+	size_t length = log_threshold >= LOG_LEVEL_INFO || log_path[0]
+				? (size_t)format_time(line, sizeof(line))
+				: 0;
+	length +=
+		(size_t)snprintf(line + length, sizeof(line) - length, "rspreload[%d]: ", getpid());
 	for (const char *c = text; *c && length + ESCAPE_BYTES < sizeof(line); c++) {
 		unsigned char byte = (unsigned char)*c;
 

@@ -211,15 +211,15 @@ static int doctor(int argc, char **argv)
 	take_no_options(argc, argv);
 	expect_operands(argc, argv, 0, 1);
 	pid_t pid = argv[optind] ? pid_operand(argv[optind]) : 0;
-	struct process process = {0};
-	int error = pid ? process_read(&process, pid) : 0;
+	struct process_tree tree = {0};
+	int error = pid ? process_tree_read(&tree, pid) : 0;
 
 	if (error) {
 		process_complain(pid, error);
 		return EXIT_FAILURE;
 	}
 	examine_preload();
-	bool needs_verbs = examine_rules(pid ? &process : NULL);
+	bool needs_verbs = examine_rules(tree.processes);
 	examine_socket_lookup();
 	examine_directory(pid ? pid : getpid());
 	enum verdict lack = needs_verbs ? VERDICT_PROBLEM : VERDICT_NOTE;
@@ -228,8 +228,8 @@ static int doctor(int argc, char **argv)
 		examine_way_to_device(pid ? pid : getpid(), lack);
 	examine_locked_memory(pid ? pid : getpid(), has_devices);
 	if (pid)
-		examine_process(&process, has_devices);
-	process_release(&process);
+		examine_tree(&tree, has_devices);
+	process_tree_release(&tree);
 	return problems ? EXIT_FAILURE : EXIT_SUCCESS;
 }
 
@@ -237,6 +237,6 @@ const struct command doctor_command = {
 	"doctor", "[PID]", "Check this host, or a running process, and say how to mend each fault",
 	"It checks the rules, the keys, the containers' directory, kernel modules, devices,\n"
 	"ports and the locked-memory limit, as the user who runs it. With PID, it uses that\n"
-	"process's rules, limits and namespaces, and looks for a sandbox.\n"
+	"process's rules, limits and namespaces, and looks at it and its descendants.\n"
 	"The exit status is 1 if it finds a PROBLEM.\n",
 	doctor};

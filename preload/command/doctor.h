@@ -3,7 +3,7 @@
 
 #include <stdbool.h>
 
-#include "command/process.h"
+#include "command/process_tree.h"
 
 #define DEVICE_DIR "/dev/infiniband"
 
@@ -28,4 +28,4 @@ void examine_socket_lookup(void);
 void examine_directory(pid_t pid);
 void examine_way_to_device(pid_t pid, enum verdict lack);
 
-void examine_process(const struct process *process, bool has_devices);
+void examine_tree(const struct process_tree *tree, bool has_devices);

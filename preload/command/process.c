@@ -9,9 +9,12 @@
 #include <unistd.h>
 
 #include "command/command.h"
+#include "command/program.h"
 
 #define DELETED " (deleted)"
-#define TABLE_LINK "/memfd:" TABLE_NAME DELETED
+#define SOCKET_LINK "socket:["
+#define MUSL_LIBRARY "librspreload-musl.so"
+#define LINK_BYTES 64
 #define PRELOAD_NAME "/librspreload.so"
 
 const char *process_path(pid_t pid, const char *format, ...)
@@ -101,9 +104,9 @@ static void read_name(struct process *process)
 }
 
 /* By now the number may name a device, which O_PATH does not disturb. */
-static int open_if(int directory, const char *name, mode_t type, int flags)
+static int open_if(const char *path, mode_t type, int flags)
 {
-	int place = openat(directory, name, O_PATH | O_CLOEXEC);
+	int place = open(path, O_PATH | O_CLOEXEC);
 
 	if (place < 0)
 		return -1;
@@ -112,38 +115,110 @@ static int open_if(int directory, const char *name, mode_t type, int flags)
 	return fd;
 }
 
-static int open_if_table(int directory, const char *number, int flags)
+static bool names_memfd(const char *target, const char *name)
 {
-	char target[sizeof(TABLE_LINK) + 1] = "";
-	struct stat link;
+	static const char start[] = "/memfd:";
 
-	if (readlinkat(directory, number, target, sizeof(target) - 1) < 0)
-		return errno == EACCES ? -EACCES : -ENODATA;
-	/* A process that has it open only for reading is another reader. */
-	if (strcmp(target, TABLE_LINK) != 0 ||
-	    fstatat(directory, number, &link, AT_SYMLINK_NOFOLLOW) || !(link.st_mode & S_IWUSR))
-		return -ENODATA;
-	int fd = open_if(directory, number, S_IFREG, flags);
-	if (fd < 0)
-		return -ENODATA;
-	int error = table_view_check(fd);
-	if (!error)
-		return fd;
-	close(fd);
-	return error == -EINVAL ? -ENODATA : error;
+	return strncmp(target, start, strlen(start)) == 0 &&
+	       strncmp(target += strlen(start), name, strlen(name)) == 0 &&
+	       strcmp(target + strlen(name), DELETED) == 0;
 }
 
-int process_open_table(pid_t pid, int flags)
+int process_open_memfd(pid_t pid, int number, const char *name, int flags)
+{
+	const char *path = process_path(pid, "fd/%d", number);
+	char target[LINK_BYTES] = "";
+	struct stat link;
+
+	/* A process that has it open only for reading is another reader. */
+	if (readlink(path, target, sizeof(target) - 1) < 0 || !names_memfd(target, name) ||
+	    lstat(path, &link) || !(link.st_mode & S_IWUSR))
+		return -1;
+	int fd = open_if(path, S_IFREG, flags);
+	/* Only memory files have these seals, and those never keep a reader waiting. */
+	int seals = fd < 0 ? 0 : fcntl(fd, F_GET_SEALS);
+	if (seals > 0 && seals & F_SEAL_SHRINK)
+		return fd;
+	if (fd >= 0)
+		close(fd);
+	return -1;
+}
+
+static int open_if_table(pid_t pid, int number, int flags)
+{
+	int fd = process_open_memfd(pid, number, TABLE_NAME, flags);
+	int error = fd < 0 ? -EINVAL : table_view_check(fd);
+
+	if (fd >= 0 && error)
+		close(fd);
+	return !error ? fd : error == -EINVAL ? -ENODATA : error;
+}
+
+static unsigned long inode_in(const char *target)
+{
+	return strncmp(target, SOCKET_LINK, strlen(SOCKET_LINK)) == 0
+		       ? strtoul(target + strlen(SOCKET_LINK), NULL, 10)
+		       : 0;
+}
+
+unsigned long process_socket_inode(pid_t pid, int number)
+{
+	char target[LINK_BYTES] = "";
+
+	return readlink(process_path(pid, "fd/%d", number), target, sizeof(target) - 1) > 0
+		       ? inode_in(target)
+		       : 0;
+}
+
+static void note_descriptor(struct process *process, int number, const char *target)
+{
+	if (inode_in(target)) {
+		process->sockets = with_room(process->sockets, process->socket_count,
+					     sizeof(*process->sockets));
+		process->sockets[process->socket_count++] =
+			(struct socket_link){number, inode_in(target)};
+	} else if (names_memfd(target, WORKERS_NAME)) {
+		int fd = process_open_memfd(process->pid, number, WORKERS_NAME, O_RDONLY);
+
+		if (fd < 0)
+			return;
+		process->has_forked =
+			read(fd, &process->of_workers, sizeof(process->of_workers)) > 0;
+		close(fd);
+	}
+}
+
+/* As process_open_table(). With `process`, it also notes the other descriptors there. */
+static int scan_descriptors(pid_t pid, int flags, struct process *process)
 {
 	DIR *descriptors = opendir(process_path(pid, "fd"));
 	int result = descriptors ? -ENODATA : -errno;
 
 	if (!descriptors)
 		return result;
-	for (struct dirent *entry; result == -ENODATA && (entry = readdir(descriptors));)
-		result = open_if_table(dirfd(descriptors), entry->d_name, flags);
+	for (struct dirent *entry;
+	     (result == -ENODATA || (process && result >= 0)) && (entry = readdir(descriptors));) {
+		char target[LINK_BYTES] = "";
+		int number = (int)strtol(entry->d_name, NULL, 10);
+
+		if (readlinkat(dirfd(descriptors), entry->d_name, target, sizeof(target) - 1) < 0 &&
+		    errno == EACCES && result < 0)
+			result = -EACCES;
+		if (result < 0 && names_memfd(target, TABLE_NAME)) {
+			result = open_if_table(pid, number, flags);
+			if (process)
+				process->table_number = number;
+		} else if (process) {
+			note_descriptor(process, number, target);
+		}
+	}
 	closedir(descriptors);
 	return result;
+}
+
+int process_open_table(pid_t pid, int flags)
+{
+	return scan_descriptors(pid, flags, NULL);
 }
 
 int process_open_pipe(pid_t pid, int number)
@@ -153,7 +228,7 @@ int process_open_pipe(pid_t pid, int number)
 
 	if (!target || strncmp(target, "pipe:", strlen("pipe:")) != 0)
 		return -1;
-	return open_if(AT_FDCWD, process_path(pid, "%s", name), S_IFIFO, O_WRONLY);
+	return open_if(process_path(pid, "%s", name), S_IFIFO, O_WRONLY);
 }
 
 static void read_library(struct process *process)
@@ -198,9 +273,8 @@ static void read_rules_in_force(struct process *process, int table)
 
 int process_read(struct process *process, pid_t pid)
 {
-	int table = process_open_table(pid, O_RDONLY);
-
 	*process = (struct process){.pid = pid};
+	int table = scan_descriptors(pid, O_RDONLY, process);
 	if (table < 0 && table != -ENODATA)
 		return table;
 	read_name(process);
@@ -218,6 +292,7 @@ void process_release(struct process *process)
 {
 	free(process->table.slots);
 	free(process->library);
+	free(process->sockets);
 	bundle_free(&process->rules.bundle);
 }
 
@@ -225,6 +300,38 @@ bool process_library_is_old(const struct process *process)
 {
 	return process->library_is_replaced ||
 	       (process->has_table && process->table.release < RELEASE_CURRENT);
+}
+
+const char *process_obstacle(const struct process *process, const char **remedy)
+{
+	pid_t pid = process->pid;
+	const char *obstacle = process->has_table ? NULL : running_program_obstacle(pid);
+
+	*remedy = obstacle && strcmp(obstacle, GO_UNASKED) == 0
+			  ? "start it with `rspreload run --go`, or if it is dynamically linked "
+			    "set RSPRELOAD_GO=1"
+			  : NULL;
+	/* /etc/ld.so.preload does reach a set-uid program. */
+	if (obstacle && (!process->library || !strstr(obstacle, "LD_PRELOAD")))
+		return obstacle;
+	*remedy = process->parent ? "keep LD_PRELOAD in its environment"
+				  : "start it with `rspreload run`";
+	if (!process->library)
+		return "has not loaded the preload";
+	if (process->has_table)
+		return NULL;
+	*remedy = "put that file, which scripts/musl builds, beside librspreload.so";
+	/* Alpine's name for it, and Debian's. */
+	if (process_file_has(pid, "maps", "/ld-musl-") ||
+	    process_file_has(pid, "maps", "-linux-musl/libc.so"))
+		return process_file_has(pid, "maps", MUSL_LIBRARY)
+			       ? NULL
+			       : "uses musl, and has not loaded " MUSL_LIBRARY;
+	*remedy = "see \"A program is not listed\" in the manual";
+	if (!process_file_has(pid, "maps", MAIN_LIBRARY))
+		return "has not loaded " MAIN_LIBRARY ": a sanitizer, an old glibc or a seccomp "
+		       "filter keeps it out, or it runs release 0.1.0";
+	return NULL;
 }
 
 void process_complain(pid_t pid, int error)

@@ -10,6 +10,11 @@
 
 #define PROCESS_NAME_BYTES 16
 
+struct socket_link {
+	int fd;
+	unsigned long inode;
+};
+
 struct process {
 	pid_t pid;
 	char name[PROCESS_NAME_BYTES]; /* printable ASCII */
@@ -19,6 +24,17 @@ struct process {
 	bool has_table; /* it gets one when it first listens or connects */
 	struct table_view table;
 	struct stamped_rules rules; /* in force; empty if it shows none */
+	int table_number;	    /* the status table's descriptor, in that process */
+	bool has_forked;
+	struct table_totals of_workers; /* what its forked children have given it */
+	struct socket_link *sockets;	/* of every family */
+	size_t socket_count;
+
+	/* For a process in a tree (process_tree.h). */
+	struct process *parent;	  /* its nearest ancestor there, or NULL */
+	struct process *master;	  /* its nearest in the same service that has a status table */
+	struct process *first;	  /* of its service, perhaps itself */
+	struct table_totals sums; /* its own, and those of its workers, past and present */
 };
 
 /* 0 or a negative error number. Either way it may be released. */
@@ -34,8 +50,23 @@ int process_open_table(pid_t pid, int flags);
 /* The writing end of the pipe that is its descriptor `number`, or -1. */
 int process_open_pipe(pid_t pid, int number);
 
-/* Fills in the local addresses that the process did not stop to ask for. */
-void process_find_addresses(struct process *process);
+/* Opens its descriptor `number`, if that is the memfd `name` and it may write to it; or -1. */
+int process_open_memfd(pid_t pid, int number, const char *name, int flags);
+
+/* The inode of the socket that is its descriptor `number`, or 0. */
+unsigned long process_socket_inode(pid_t pid, int number);
+
+/*
+ * Makes the slots a list of its connections: adds local addresses and the sockets that the status
+ * table lacks, and drops those that it has inherited and never used. The kernel's tables are read
+ * once, until process_forget_sockets(); so read every process first.
+ */
+void process_match_sockets(struct process *process);
+bool process_has_port(const struct process *process, uint16_t port);
+void process_forget_sockets(void);
+
+/* Why the preload cannot work in it, as words that follow its name, or NULL. Sets a remedy. */
+const char *process_obstacle(const struct process *process, const char **remedy);
 
 /* A path under /proc/PID, which lasts until the next call of any function here. */
 const char *process_path(pid_t pid, const char *format, ...) __attribute__((format(printf, 2, 3)));

@@ -13,7 +13,10 @@
 enum {
 	FIELD_STATE = 3,
 	FIELD_PARENT = 4,
+	FIELD_SESSION = 6,
 	FIELD_FLAGS = 9,
+	FIELD_CHILDREN_USER = 16,
+	FIELD_CHILDREN_SYSTEM = 17,
 	FIELD_THREADS = 20,
 	FIELD_START = 22,
 	FIELD_STACK = 28,
@@ -39,9 +42,14 @@ bool process_list_one(struct listed_process *process, pid_t pid)
 	rest += strlen(") Z ");
 	for (int field = FIELD_STATE + 1; field <= FIELD_STACK; field++)
 		fields[field] = strtoull(rest, &rest, 10);
-	*process = (struct listed_process){pid, (pid_t)fields[FIELD_PARENT],
-					   fields[FIELD_FLAGS] & PF_FORKNOEXEC, fields[FIELD_STACK],
-					   fields[FIELD_START]};
+	*process = (struct listed_process){pid,
+					   (pid_t)fields[FIELD_PARENT],
+					   (pid_t)fields[FIELD_SESSION],
+					   fields[FIELD_FLAGS] & PF_FORKNOEXEC,
+					   fields[FIELD_STACK],
+					   fields[FIELD_START],
+					   fields[FIELD_CHILDREN_USER] +
+						   fields[FIELD_CHILDREN_SYSTEM]};
 	return !(fields[FIELD_FLAGS] & PF_KTHREAD) && !(has_ended && fields[FIELD_THREADS] <= 1);
 }
 
@@ -69,7 +77,7 @@ struct process_list process_list_read(void)
 		if (!word_number(entry->d_name, INT_MAX, &pid) || (pid_t)pid == getpid() ||
 		    !process_list_one(&process, (pid_t)pid))
 			continue;
-		list.items = allocated(reallocarray(list.items, list.count + 1, sizeof(process)));
+		list.items = with_room(list.items, list.count, sizeof(process));
 		list.items[list.count++] = process;
 	}
 	closedir(proc);

@@ -6,10 +6,11 @@
 #include <sys/types.h>
 
 struct listed_process {
-	pid_t pid, parent;
+	pid_t pid, parent, session;
 	bool is_only_forked;	  /* it has not called exec since */
 	unsigned long long stack; /* where that starts: a fork keeps it; 0 if we may not know */
 	unsigned long long start; /* in clock ticks */
+	unsigned long long children_ticks; /* the processor time of those that it has reaped */
 };
 
 struct process_list {

@@ -23,8 +23,29 @@ struct rules *process_rules_shown(const struct process *process, struct rules_re
 	return allocated(rules_read_again(reader));
 }
 
+struct shown_rules process_rules_in_brief(const struct process *process)
+{
+	static struct bundle last;
+	static struct rules *rules;
+	static bool are_bad;
+	const struct bundle *bundle = &process->rules.bundle;
+
+	if (!bundle->size)
+		return (struct shown_rules){0};
+	if (!bundle_equals(&last, bundle)) {
+		struct rules_reader reader = {.report = ignore_problem};
+
+		rules_free(rules);
+		rules = process_rules_shown(process, &reader);
+		are_bad = reader.errors;
+		last = (struct bundle){allocated(realloc(last.bytes, bundle->size)), bundle->size};
+		memcpy(last.bytes, bundle->bytes, bundle->size);
+	}
+	return (struct shown_rules){rules, are_bad};
+}
+
 /* Rules name a program by how it was started. Servers then write a title over that. */
-static char *program_name(pid_t pid)
+char *process_program_name(pid_t pid)
 {
 	FREED char *title = process_field(pid, "cmdline", "");
 
@@ -43,7 +64,7 @@ static struct bundle guess_settings(pid_t pid)
 {
 	struct files files = {0};
 
-	note_and_free(&files, PROGRAM_ENTRY, program_name(pid));
+	note_and_free(&files, PROGRAM_ENTRY, process_program_name(pid));
 	note_and_free(&files, SETTINGS_ENTRY, formatted(SETTINGS_DIR));
 	note_and_free(&files, DIRECTORY_ENTRY, process_link(pid, "cwd"));
 	note_and_free(&files, "=" RULES_VARIABLE, process_variable(pid, RULES_VARIABLE));

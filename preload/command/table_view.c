@@ -11,13 +11,19 @@
 #define TRIES 8
 #define KIB 1024
 
-static void keep(struct table_view *view, const struct table_slot *slot)
+void *with_room(void *array, size_t count, size_t item_size)
 {
 	/* The capacity is the next power of two. */
-	if (!(view->count & (view->count - 1)))
-		view->slots = allocated(reallocarray(view->slots, view->count ? 2 * view->count : 1,
-						     sizeof(*slot)));
-	memcpy(&view->slots[view->count++], slot, sizeof(*slot));
+	return count & (count - 1)
+		       ? array
+		       : allocated(reallocarray(array, count ? 2 * count : 1, item_size));
+}
+
+void table_view_add(struct table_view *view, const struct table_slot *slot)
+{
+	view->slots = with_room(view->slots, view->count, sizeof(*slot));
+	memcpy(&view->slots[view->count], slot, sizeof(*slot));
+	view->slots[view->count++].record.reason = (uint8_t)table_slot_reason(slot);
 }
 
 static void read_slots(struct table_view *view, int fd, size_t end)
@@ -35,9 +41,10 @@ static void read_slots(struct table_view *view, int fd, size_t end)
 			if (slot->state == SLOT_FREE)
 				continue;
 			table_count(&view->totals, slot);
-			/* A child that ignores a connection does not have it, to a user's mind. */
-			if (slot->state != SLOT_INHERITED || table_slot_is_used(slot))
-				keep(view, slot);
+			table_view_add(view, slot);
+			/* The process could have written the command's own state. */
+			if (slot->state == SLOT_UNLISTED)
+				view->slots[view->count - 1].state = SLOT_OPEN;
 		}
 	}
 }
@@ -77,7 +84,10 @@ int table_view_read(struct table_view *view, int fd)
 		view->release = before.release;
 		view->has_unread_notice = before.notices != before.notices_read;
 		memcpy(view->forbidden_call, before.forbidden_call, TABLE_CALL_NAME_BYTES - 1);
+		view->listens = before.listens;
 		view->totals = before.closed;
+		memcpy(view->given, before.given, sizeof(view->given));
+		memcpy(view->taken, before.taken, sizeof(view->taken));
 		/* These pair with the writer's, whose core may be another. */
 		atomic_thread_fence(memory_order_acquire);
 		read_slots(view, fd, size_min(before.slots, TABLE_MAX_SLOTS));
@@ -97,17 +107,6 @@ int reopen_if(int fd, mode_t type, int flags)
 		return -1;
 	FREED char *path = formatted("/proc/self/fd/%d", fd);
 	return open(path, flags | O_CLOEXEC | O_NONBLOCK);
-}
-
-void totals_add(struct table_totals *sum, const struct table_totals *more)
-{
-	for (size_t path = 0; path < PATH_COUNT; path++) {
-		sum->connections[path] += more->connections[path];
-		sum->bytes[path].sent += more->bytes[path].sent;
-		sum->bytes[path].received += more->bytes[path].received;
-	}
-	for (size_t reason = 0; reason < TABLE_REASONS; reason++)
-		sum->reasons[reason] += more->reasons[reason];
 }
 
 const char *path_name(unsigned path)

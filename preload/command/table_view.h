@@ -9,12 +9,21 @@
 struct table_view {
 	uint64_t birth;
 	enum release release;
-	bool has_unread_notice;
+	bool has_unread_notice, listens;
 	char forbidden_call[TABLE_CALL_NAME_BYTES];
 	struct table_totals totals; /* of closed and open connections */
-	struct table_slot *slots;   /* the open ones, from malloc() */
+	struct traffic given[PATH_COUNT], taken[PATH_COUNT];
+	struct table_slot *slots; /* the open ones, from malloc() */
 	size_t count;
 };
+
+/* The state of a slot that the command adds, for a socket that the status table lacks. */
+#define SLOT_UNLISTED UINT8_MAX
+
+void table_view_add(struct table_view *view, const struct table_slot *slot);
+
+/* Returns `array`, which has `count` items, with room for one more. */
+void *with_room(void *array, size_t count, size_t item_size);
 
 /* 0, -EPROTO for another version's status table, or -EINVAL for something else. */
 int table_view_check(int fd);
@@ -22,8 +31,6 @@ int table_view_read(struct table_view *view, int fd);
 
 /* A new descriptor for what `fd` names, if that has the type, such as S_IFREG; else -1. */
 int reopen_if(int fd, mode_t type, int flags);
-
-void totals_add(struct table_totals *sum, const struct table_totals *more);
 
 const char *path_name(unsigned path);
 

@@ -99,6 +99,27 @@ static void take_requests(struct lease *lease)
 		lease->requests.leave = lease->own_reason;
 }
 
+static void show_step(const struct lease *lease)
+{
+	static const char *const courses[] = {"is running", "is being left",
+					      "is being left by the peer", "has been left",
+					      "has lost its peer"};
+	static const char *const sends[] = {"on tcp", "about to switch", "on the lane",
+					    "being resent", "back on tcp"};
+	static const char *const reads[] = {"on tcp", "ready to switch", "on the lane",
+					    "skipping what is resent", "back on tcp"};
+	const struct machine *machine = &lease->machine;
+	struct record *record = lease->terms.record;
+
+	/* Status shows a lane only once a direction uses it. */
+	if (lease->tx_settled || lease->rx_settled) {
+		record->path = record->lane_path;
+		record->reason = REASON_NONE;
+	}
+	log_debug("descriptor %d: the lane %s; sends are %s, reads are %s", machine->leg->fd,
+		  courses[machine->course], sends[machine->tx], reads[machine->rx]);
+}
+
 void lease_advance(struct lease *lease)
 {
 	struct machine *machine = &lease->machine;
@@ -123,8 +144,7 @@ void lease_advance(struct lease *lease)
 	lease->tx_settled = machine_sends(machine) == OVER_LANE;
 	if (machine->changes == changes && !lease->stopped)
 		return;
-	log_debug("descriptor %d: course %d, tx %d, rx %d, news %#x, leg %#x", machine->leg->fd,
-		  machine->course, machine->tx, machine->rx, machine->news, machine->leg_events);
+	show_step(lease);
 	endpoint_notify(lease->terms.endpoint);
 	if (machine_is_running(machine) || service_is_current())
 		return;

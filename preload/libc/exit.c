@@ -30,7 +30,7 @@ static void finish(void)
 		return;
 	guard_enter();
 	streams_finish(clock_after(EXIT_LIMIT));
-	status_report();
+	status_report_exit();
 	guard_leave();
 }
 

@@ -15,14 +15,19 @@
 
 _Static_assert(REASON_COUNT <= 64, "a suspension is a bit");
 
+static enum reason first_suspension(const struct fallback *fallback)
+{
+	return fallback->suspensions ? (enum reason)__builtin_ctzll(fallback->suspensions)
+				     : REASON_NONE;
+}
+
 enum reason fallback_reason(const struct stream *stream)
 {
 	const struct fallback *fallback = &stream->fallback;
 
 	if (fallback->for_good || stream->holders.reason)
 		return fallback->for_good ? fallback->for_good : stream->holders.reason;
-	return fallback->suspensions ? (enum reason)__builtin_ctzll(fallback->suspensions)
-				     : REASON_NONE;
+	return first_suspension(fallback);
 }
 
 void fallback_show(struct stream *stream)
@@ -31,13 +36,23 @@ void fallback_show(struct stream *stream)
 
 	if (stream->stage == STAGE_NEW || stream_machine(stream))
 		return;
+	/* A fork before it is busy, or a shutdown after other obstacles, is not why it is on TCP.
+	 */
+	if ((reason == REASON_SHARED && !stream->holders.were_sought &&
+	     !stream->schedule.had_lane) ||
+	    (reason == REASON_SHUT_DOWN &&
+	     (stream->schedule.failing_since || stream->fallback.suspensions)))
+		reason = first_suspension(&stream->fallback);
 	/* Attempts may follow one another, and must not hide why they fail. */
 	if (!reason)
 		reason = stream->stage == STAGE_PAIRING && !stream->schedule.failing_since
 				 ? REASON_PAIRING
 				 : stream->fallback.setback;
 	stream->record->path = PATH_TCP;
-	stream->record->option = (uint8_t)stream->tcp_only_option;
+	bool has_threshold = stream->route && stream->route->after != RULE_UNSET;
+	stream->record->option = has_threshold && reason != REASON_SOCKET_OPTION
+					 ? OPTION_AFTER
+					 : (uint8_t)stream->tcp_only_option;
 	stream->record->reason = (uint8_t)route_reason_to_show(stream, reason);
 }
 

@@ -96,6 +96,8 @@ void holders_look(struct stream *stream)
 		if (may_hold || holders->suspects.latest != suspects.latest) {
 			uint64_t pause = (clock_now() - holders->suspects.latest) / PAUSE_SHARE;
 
+			holders->were_sought = true;
+			fallback_show(stream);
 			schedule_pause(stream, size_min(SHORTEST_PAUSE + pause, LONGEST_PAUSE));
 			return;
 		}

@@ -70,6 +70,7 @@ enum hint_wish {
 
 /* Other processes that may hold the socket. */
 struct holders {
+	bool were_sought;   /* and found, since the connection became busy */
 	enum reason reason; /* REASON_NONE while there are none */
 	struct suspects suspects;
 	_Atomic int *count; /* of forked ones and this one, in shared memory; or NULL */

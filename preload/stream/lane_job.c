@@ -106,9 +106,11 @@ static void log_outcome(const struct pairing *pairing, const struct lane *lane, 
 	address_format(&pairing->local, local);
 	address_format(&pairing->peer, peer);
 	if (lane && reason == REASON_NONE)
-		log_line("%s to %s has a lane over %s", local, peer, lane->ops->name);
+		log_line("descriptor %d: %s to %s has a lane over %s", pairing->leg, local, peer,
+			 lane->ops->name);
 	else
-		log_line("%s to %s stays on tcp: %s", local, peer, reason_name(reason));
+		log_line("descriptor %d: %s to %s stays on tcp: %s (%s)", pairing->leg, local, peer,
+			 reason_name(reason), reason_text(reason));
 }
 
 /* These come of the process, or of the connection itself. Anything else may be over tomorrow. */
@@ -254,8 +256,7 @@ static void show_lease(struct stream *stream, const struct lane *lane)
 	stream->record->lane_path = path_of_lane(lane);
 	if (lane->ops->fabric)
 		stream->record->fabric = lane->ops->fabric(lane);
-	stream->record->path = stream->record->lane_path;
-	stream->record->reason = REASON_NONE;
+	stream->record->reason = REASON_NO_READER;
 }
 
 /* With both locks, which it lets go of for a while. The lane is at the start of an epoch. */
@@ -302,11 +303,14 @@ static void retire_lease(struct lane_job *self)
 	enum reason reason = machine->reason ? machine->reason : REASON_SHUT_DOWN;
 
 	self->has_closed_lane = (machine->told | machine->news) & LANE_HEARD(LANE_NOTE_CLOSED);
-	stream->fallback.setback = reason;
+	/* A peer that has paired, and then says nothing, has no reader that we can see. */
+	stream->fallback.setback = reason == REASON_PEER_SILENT ? REASON_NO_READER : reason;
 	passing_end_lease(stream);
 	fallback_show(stream);
 	if (!requests->closed)
-		log_info("descriptor %d is back on tcp: %s", stream->leg.fd, reason_name(reason));
+		log_info("descriptor %d is back on tcp: %s (%s)", stream->leg.fd,
+			 reason_name(stream->fallback.setback),
+			 reason_text(stream->fallback.setback));
 	if (is_final(reason) || stream->leg.error)
 		fallback_for_good(stream, reason);
 	else if (requests->shut_read || requests->shut_write || self->has_closed_lane)

@@ -1,31 +1,50 @@
-"""A server or a client for test_orders.py. It evaluates each line of its input, and answers."""
+"""A server or a client for the tests here. It evaluates each line of its input, and answers."""
 
 import contextlib
+import ctypes
 import hashlib
 import json
 import os
 import random
+import resource
 import socket
 import struct
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 
 BLOCK = bytes(4096)
 TCPI_BYTES_RECEIVED = 128
+SYS_SETRESUID = {"x86_64": 117, "aarch64": 147}[os.uname().machine]
 
 ends: list[socket.socket] = []
 workers: list[threading.Thread] = []
 checked: list[int] = []
 stopping = threading.Event()
 listener: socket.socket
+to_receiver: socket.socket
 
 
 def echo(end: socket.socket) -> None:
     with end, contextlib.suppress(ConnectionResetError):
         while data := end.recv(1 << 16):
             end.sendall(data)
+
+
+def drain(end: socket.socket) -> None:
+    while end.recv(1 << 20):
+        pass
+
+
+def limit(which: int, value: int) -> None:
+    resource.setrlimit(which, (value, value))
+
+
+def act_as(user: int) -> None:
+    """In this thread alone, and so that it can be undone."""
+    assert ctypes.CDLL(None).syscall(SYS_SETRESUID, -1, user, -1) == 0
 
 
 def listen(host: str) -> int:
@@ -53,6 +72,30 @@ def fork_worker(root: str | None = None, user: int | None = None) -> int:
         os.setuid(user)
     accept_all()
     return 0
+
+
+def fork_for_one(first: Callable[[], None] = lambda: None) -> int:
+    """Accepts a connection, and forks a worker that ends with it."""
+    with listener.accept()[0] as end:
+        if pid := os.fork():
+            return pid
+        first()
+        echo(end)
+    os._exit(0)
+
+
+def fork_receiver() -> int:
+    global to_receiver  # noqa: PLW0603
+    to_receiver, own = socket.socketpair()
+    if pid := os.fork():
+        return pid
+    echo(socket.socket(fileno=socket.recv_fds(own, 1, 1)[1][0]))
+    os._exit(0)
+
+
+def pass_one() -> None:
+    with listener.accept()[0] as end:
+        socket.send_fds(to_receiver, [b"x"], [end.fileno()])
 
 
 def spawn_worker() -> int:

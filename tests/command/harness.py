@@ -118,5 +118,9 @@ class CommandTest(unittest.TestCase):
         self.assertEqual(self.talker.stdout.readline(), "True\n")
         self.blocks += 1
         connections = json.loads(self.rspreload("status", self.pid, "--json")[0])["connections"]
-        self.assertEqual(len(connections), 1, connections)
-        return dict(connections[0])
+        [own] = [
+            row
+            for row in connections
+            if row["pid"] == int(self.pid) and row["peer"].endswith(f":{self.port}")
+        ]
+        return dict(own)

@@ -19,6 +19,17 @@ foreach name, suites : {
     timeout: 180)
 endforeach
 
+test('command-services', python,
+  args: files('test_services.py'),
+  env: test_env,
+  suite: 'host',
+  timeout: 300)
+test('command-services-verbs', python,
+  args: [files('test_services.py'), 'Trees', 'Servers'],
+  env: test_env + {'TEST_TRANSPORT': 'verbs'},
+  suite: ['verbs', 'long'],
+  timeout: 900)
+
 # A sanitized preload needs a runtime that the README's commands do not load.
 if get_option('b_sanitize') == 'none'
   test('command-readme', python,

@@ -38,7 +38,7 @@ class Usage(CommandTest):
             "run --rule": "--rule needs a value",
             "status --jsn": "unknown option --jsn",
             "status -xy": "unknown option -x",
-            "status redis": "not a process id",
+            "status 0": "not a process id",
             "status --json --prometheus": "neither",
             "off": "an argument is missing",
             "on --all 1": "unexpected argument '1'",

@@ -97,7 +97,7 @@ class Status(CommandTest):
         self.talk()
         output = self.rspreload("doctor", self.pid)[0]
         self.assertIn("rules: 2 from RSPRELOAD_RULES", output)
-        self.assertIn("1 on tcp: no rule names it", output)
+        self.assertIn("2 on tcp: no rule names it", output)
 
     def start_redis(self, *prefix, **env):
         self.port = free_port()

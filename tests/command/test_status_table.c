@@ -13,6 +13,7 @@
 #include "base/own_fd.h"
 #include "base/sys.h"
 #include "core/status/format.h"
+#include "core/status/option.h"
 #include "support/suite.h"
 
 #define MANY 10000
@@ -90,13 +91,23 @@ START_TEST(totals_keep_what_has_closed)
 }
 END_TEST
 
+START_TEST(a_connection_that_has_carried_much_is_not_called_idle)
+{
+	open_with(1);
+	open_with(120 << 20);
+	open_with(120 << 20)->option = OPTION_AFTER;
+	ck_assert_int_eq(metric("rspreload_tcp_connections{", "not-busy"), 2);
+	ck_assert_int_eq(metric("rspreload_tcp_connections{", "brief"), 1);
+}
+END_TEST
+
 START_TEST(it_grows_with_one_descriptor)
 {
 	for (int i = 0; i < MANY; i++)
 		open_with(1);
+	ck_assert_int_eq(own_fd_next(own_fd_next(0) + 1), -1);
 	ck_assert_int_eq(open_count(), MANY);
 	ck_assert_int_eq(sent(""), MANY);
-	ck_assert_int_eq(own_fd_next(own_fd_next(0) + 1), -1);
 }
 END_TEST
 
@@ -222,6 +233,7 @@ Suite *test_suite(void)
 
 	tcase_set_timeout(all, 60);
 	tcase_add_test(all, totals_keep_what_has_closed);
+	tcase_add_test(all, a_connection_that_has_carried_much_is_not_called_idle);
 	tcase_add_test(all, it_grows_with_one_descriptor);
 	tcase_add_test(all, a_short_connection_makes_no_system_call);
 	tcase_add_test(all, a_child_has_its_own_copy);

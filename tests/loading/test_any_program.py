@@ -125,9 +125,9 @@ class AnyProgram(Loading):
         run("objcopy", f"--add-section=.go.buildinfo={source}", sleep, go)
         for command, words in (
             ([go], "PROBLEM process: .* Go program"),
-            ([self.compiled("sleep-musl", ["musl-gcc"], source)], "PROBLEM .* another libc"),
-            (["prlimit", "--locks=5", sleep], "note .* cannot be turned off"),
-            (["sh", "-c", f"env -i {sleep}; :"], r"PROBLEM process: its child \d+ has not"),
+            ([self.compiled("sleep-musl", ["musl-gcc"], source)], "PROBLEM .* uses musl"),
+            (["prlimit", "--locks=5", sleep], "PROBLEM .* cannot be turned off"),
+            (["sh", "-c", f"env -i {sleep}; :"], r"PROBLEM process: its descendant \d+ .* has not"),
         ):
             env = os.environ | {"LD_PRELOAD": str(self.preload)}
             with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, process_group=0) as it:

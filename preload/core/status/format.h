@@ -8,6 +8,7 @@
 #include "core/status/table.h"
 
 #define TABLE_NAME "rspreload-ledger"
+#define WORKERS_NAME "rspreload-workers" /* see workers.h */
 #define TABLE_MAGIC UINT32_C(0x6c707372)
 #define TABLE_VERSION 1
 #define TABLE_REASONS 96
@@ -56,10 +57,17 @@ struct table_header {
 
 	/* Each word from here on stands alone. */
 	uint8_t release; /* enum release */
+	uint8_t listens;
 	_Atomic uint32_t notices, notices_read;
 	_Atomic int32_t wake_pipe; /* a pipe that wakes the process's thread, or -1 without one */
 	struct rules_label rules[RULES_PARTS];
 	char forbidden_call[TABLE_CALL_NAME_BYTES]; /* by an inherited seccomp filter */
+	/*
+	 * `given` is how much of this process's bytes, its workers' included, its parent has. A
+	 * worker gives them as connections close and at exit. The command does so whenever it
+	 * reads, into the parent's `taken`, so that no sum falls when a worker is killed.
+	 */
+	struct traffic given[PATH_COUNT], taken[PATH_COUNT];
 };
 
 enum slot_state {
@@ -86,5 +94,17 @@ _Static_assert(REASON_COUNT <= TABLE_REASONS, "the totals lack room for a reason
 /* Whether this process has moved bytes on the slot's connection. */
 bool table_slot_is_used(const struct table_slot *slot);
 
+/* The record's, made exact by its byte counts. */
+enum reason table_slot_reason(const struct table_slot *slot);
+
 /* Adds this process's share of a slot that is not free. Any contents are safe. */
 void table_count(struct table_totals *totals, const struct table_slot *slot);
+
+/* Other processes may add to the same sums meanwhile. */
+void traffic_add(struct traffic sum[PATH_COUNT], const struct traffic more[PATH_COUNT]);
+void totals_add_connections(struct table_totals *sum, const struct table_totals *more);
+void totals_add(struct table_totals *sum, const struct table_totals *more);
+
+/* Raises `given` to `bytes`, and adds the rise to `sum`. So whoever calls, a byte counts once. */
+void traffic_pass_on(const struct traffic bytes[PATH_COUNT], struct traffic given[PATH_COUNT],
+		     struct traffic sum[PATH_COUNT]);

@@ -1,1 +1,1 @@
-status_sources = files('stamped_rules.c', 'announce.c', 'table.c', 'format.c', 'option.c', 'reason.c')
+status_sources = files('stamped_rules.c', 'announce.c', 'table.c', 'workers.c', 'format.c', 'option.c', 'reason.c')

@@ -27,7 +27,7 @@
 	X(REASON_SHUT_DOWN, "shut-down", "it is half closed") \
 	X(REASON_SHARED, "shared", "another process holds it") \
 	X(REASON_EXEC, "exec", "another program inherits it") \
-	X(REASON_PASSED, "passed", "it was sent over a Unix socket") \
+	X(REASON_PASSED, "passed", "one process passed it to another") \
 	X(REASON_STDIO, "stdio", "the program uses it through stdio") \
 	X(REASON_URGENT_DATA, "urgent-data", "it carries urgent data") \
 	X(REASON_SOCKET_OPTION, "socket-option", "it has an option that only TCP can serve") \
@@ -61,7 +61,10 @@
 	X(REASON_ENCRYPTED, "encrypted", \
 	  "IPsec or a tunnel protects it, and verbs would bypass that") \
 	X(REASON_WEAK_PROOF, "weak-proof", \
-	  "its SYN hides too few bits to prove a peer in another container")
+	  "its SYN hides too few bits to prove a peer in another container") \
+	X(REASON_BRIEF, "brief", "its bursts have been too short or too rare to pay for a lane") \
+	X(REASON_UNSEEN, "unseen", "the preload does not see this program's sockets") \
+	X(REASON_NO_READER, "no-reader", "it has paired, but no reader has yet waited on its lane")
 /* clang-format on */
 
 #define REASON_CONSTANT(constant, name, text) constant,

@@ -19,6 +19,7 @@
 #include "core/status/announce.h"
 #include "core/status/format.h"
 #include "core/status/stamped_rules.h"
+#include "core/status/workers.h"
 
 /* 64 KiB, a whole number of pages everywhere. */
 #define CHUNK_SLOTS 512U
@@ -34,7 +35,7 @@ static struct {
 	uint32_t slots, first_free, open;
 	_Atomic int fd, wake_pipe; /* also read without the lock; they carry nothing else */
 	unsigned opens_until_try;
-	bool announced, restricted, listens;
+	bool announced, restricted, listens, has_exited;
 	struct stamped_rules shown;
 	struct stamped_rules unread; /* new rules that a parent had not taken at fork() */
 	struct table_slot *snapshot; /* the slots as they were at fork() */
@@ -77,6 +78,7 @@ static void start_header(uint32_t notices)
 					  .slots = table.slots,
 					  .birth = clock_now(),
 					  .release = RELEASE_CURRENT,
+					  .listens = table.listens,
 					  .notices = notices,
 					  .wake_pipe = table.wake_pipe};
 	if (forbidden)
@@ -239,7 +241,9 @@ void status_note_listener(void)
 {
 	lock_acquire(&table.lock);
 	table.listens = true;
-	if (table.fd < 0 && (table.chunk_count || grow()))
+	if (table.chunk_count || grow())
+		header()->listens = true;
+	if (table.fd < 0)
 		publish();
 	lock_release(&table.lock);
 }
@@ -270,24 +274,45 @@ void status_close(struct record *record)
 		slot->link = table.first_free;
 		step_closings();
 		table.first_free = index;
+		workers_report_closed(header());
 	}
 	table.open--;
 	lock_release(&table.lock);
 }
 
+static void report(bool at_exit)
+{
+	/* Under the lock. A thread may end the process on a very small stack. */
+	static struct table_totals totals;
+
+	lock_acquire(&table.lock);
+	if (table.chunk_count && !table.has_exited && !fork_memory_is_borrowed()) {
+		totals = header()->closed;
+		for (uint32_t index = TABLE_FIRST_SLOT; index < table.slots; index++)
+			if (slot_at(index)->state != SLOT_FREE)
+				table_count(&totals, slot_at(index));
+		workers_report(header(), &totals, at_exit);
+		table.has_exited = at_exit;
+		if ((table.open || header()->closings) && (table.fd < 0 || !table.announced))
+			publish();
+	}
+	lock_release(&table.lock);
+}
+
 void status_report(void)
 {
-	lock_acquire(&table.lock);
-	bool has_news = table.chunk_count && (table.open || header()->closings);
-	if (has_news && !table.restricted && (table.fd < 0 || !table.announced) &&
-	    !fork_memory_is_borrowed())
-		publish();
-	lock_release(&table.lock);
+	report(false);
+}
+
+void status_report_exit(void)
+{
+	report(true);
 }
 
 void status_vacate(int fd)
 {
 	lock_acquire(&table.lock);
+	workers_vacate(fd, !table.restricted);
 	if (fd >= 0 && fd == table.fd) {
 		int moved = table.restricted ? -1 : own_fd_duplicate(fd);
 
@@ -383,6 +408,8 @@ static void before_fork(void)
 {
 	lock_acquire(&table.lock);
 	fetch_new_rules();
+	if (table.fd >= 0 && !table.restricted)
+		workers_expect();
 	table.snapshot = table.open ? pages_take(used_bytes()) : NULL;
 	for (uint32_t index = TABLE_FIRST_SLOT; table.snapshot && index < table.slots; index++) {
 		struct table_slot *slot = slot_at(index), *copy = &table.snapshot[index];
@@ -425,6 +452,8 @@ static void after_fork_in_child(void)
 
 	table.fd = table.wake_pipe = -1;
 	table.opens_until_try = 0;
+	table.has_exited = false;
+	workers_start_in_child();
 	for (unsigned chunk = 0; chunk < table.chunk_count; chunk++)
 		if (map_chunk(chunk, -1) && table.snapshot)
 			memcpy(chunks[chunk], table.snapshot + (size_t)chunk * CHUNK_SLOTS,

@@ -49,11 +49,11 @@ void status_note_listener(void);
 /* Adds the record to the process's totals and frees it. */
 void status_close(struct record *record);
 
-/* The process is about to exit or exec: `rspreload run --summary` gets what is not yet reported. */
+/* Before exec, or at exit: the parent and `rspreload run --summary` get what they still lack. */
 void status_report(void);
+void status_report_exit(void);
 
-/* If `fd` is the status table's descriptor, frees that number for the program. Not after vfork().
- */
+/* If `fd` is one of the status table's descriptors, frees that number. Not after vfork(). */
 void status_vacate(int fd);
 
 /*
