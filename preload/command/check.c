@@ -1,9 +1,11 @@
 /* rspreload check: every error in the rules, and the rules that do nothing. */
 #include <fnmatch.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "command/command.h"
 #include "command/mistakes.h"
+#include "command/table_view.h"
 
 struct rules *read_rules(struct rules_reader *reader, const char *path)
 {
@@ -85,36 +87,57 @@ static bool covers(const struct rule *outer, const struct rule *inner, enum rule
 	return inner->peer_count;
 }
 
-/* The nearest earlier rule that takes `*port` from `rule`. Moves `*port` past that one's range. */
-static const struct rule *find_taker(const struct rules *rules, const struct rule *rule,
-				     enum rule_role role, unsigned *port)
+/* Ports that an earlier rule takes. */
+struct taking {
+	struct port_range range;
+	const struct rule *rule;
+};
+
+static int compare_takings(const void *a, const void *b)
 {
-	for (const struct rule *earlier = rule; earlier > rules->list;) {
-		earlier--;
+	return ((const struct taking *)a)->range.first - ((const struct taking *)b)->range.first;
+}
+
+/* The last of the earlier rules that between them take the range from `rule`, or NULL. */
+static const struct rule *find_taker(const struct rule *first, const struct rule *rule,
+				     enum rule_role role, struct port_range wanted)
+{
+	FREED struct taking *takings = NULL;
+	const struct rule *taker = NULL;
+	size_t count = 0;
+	unsigned port = MAX(wanted.first, 1);
+
+	for (const struct rule *earlier = first; earlier < rule; earlier++)
 		for (size_t i = 0; i < earlier->port_count; i++) {
 			struct port_range range = earlier->ports[i];
 
-			if (range.first <= *port && *port <= range.last &&
-			    covers(earlier, rule, role)) {
-				*port = range.last + 1U;
+			if (range.first > wanted.last || range.last < port)
+				continue;
+			if (!covers(earlier, rule, role))
+				break;
+			if (range.first <= port && range.last >= wanted.last)
 				return earlier;
-			}
+			takings = with_room(takings, count, sizeof(*takings));
+			takings[count++] = (struct taking){range, earlier};
 		}
+	if (count)
+		qsort(takings, count, sizeof(*takings), compare_takings);
+	for (size_t i = 0; i < count && takings[i].range.first <= port; i++) {
+		port = MAX(port, takings[i].range.last + 1U);
+		taker = MAX(taker, takings[i].rule);
 	}
-	return NULL;
+	return port > wanted.last ? taker : NULL;
 }
 
-/* One of the earlier rules that between them leave `rule` nothing, or NULL. */
-static const struct rule *find_shadow(const struct rules *rules, const struct rule *rule)
+/* One of the rules from `first` on that between them leave `rule` nothing, or NULL. */
+static const struct rule *find_shadow(const struct rule *first, const struct rule *rule)
 {
 	const struct rule *taker = NULL;
 
 	for (enum rule_role role = ROLE_LISTEN; role <= ROLE_CONNECT; role++)
 		for (size_t i = 0; rule->role & role && i < rule->port_count; i++)
-			for (unsigned port = rule->ports[i].first ? rule->ports[i].first : 1;
-			     port <= rule->ports[i].last;)
-				if (!(taker = find_taker(rules, rule, role, &port)))
-					return NULL;
+			if (!(taker = find_taker(first, rule, role, rule->ports[i])))
+				return NULL;
 	return taker;
 }
 
@@ -146,7 +169,7 @@ static const struct rule *find_overrider(const struct rules *rules, const struct
 		    !(overlap(earlier, rule) || overlap(rule, earlier)))
 			continue;
 		struct rule swapped[] = {*rule, *earlier};
-		if (!find_shadow(&(struct rules){.list = swapped}, &swapped[1]))
+		if (!find_shadow(swapped, &swapped[1]))
 			return earlier;
 	}
 	return NULL;
@@ -164,7 +187,7 @@ static void warn_of(const struct rules *rules, unsigned line, char *cause, const
 static void review(const struct rules *rules, const struct rule *rule)
 {
 	const char *hint = "the first matching rule wins, so put the narrower one above";
-	const struct rule *other = find_shadow(rules, rule);
+	const struct rule *other = find_shadow(rules->list, rule);
 	char *cause;
 
 	if (other)
@@ -186,6 +209,10 @@ static int check(int argc, char **argv)
 	struct rules *rules = read_rules(&reader, argv[optind]);
 	for (size_t i = 0; i < rules->count; i++)
 		review(rules, &rules->list[i]);
+	if (!rules->count && !reader.errors)
+		warn_of(rules, 0, formatted("there is no rule, so every connection stays on TCP"),
+			"add one such as `auto any *:6379`, or remove the file to get "
+			"`" DEFAULT_RULE "`");
 	FREED char *closed = closed_to_others(rules);
 	if (closed)
 		warn_of(rules, 0, formatted("%s, so their programs stay on TCP", closed),

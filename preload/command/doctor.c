@@ -90,7 +90,8 @@ static void examine_key(const struct rules *rules, const struct rule *rule)
 			"key: %s:%u trusts everyone on the fabric", rules->source, rule->line);
 	else
 		finding(VERDICT_NOTE, "run `rspreload keygen`, and copy the key to the other hosts",
-			"key: %s:%u has none that this user can read, so connections to other "
+			"key: the rule at %s:%u has none that this user can read, so connections "
+			"to other "
 			"hosts stay on TCP",
 			rules->source, rule->line);
 }

@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "command/command.h"
+#include "core/status/orders.h"
 
 static struct address host_operand(const char *text)
 {
@@ -45,7 +46,9 @@ static void describe(const struct rule *rule)
 	}
 	puts("It starts on TCP, and moves if the peer runs rspreload with a rule for it too.");
 	say(stdout, "  peer on this host:    %s",
-	    route->via == VIA_VERBS ? "verbs" : "shared memory");
+	    route->via != VIA_VERBS	     ? "shared memory"
+	    : route->key_kind == KEY_MISSING ? "TCP, because via=verbs needs a key"
+					     : "verbs, if the address is a device's");
 	if (route->via == VIA_SHM)
 		puts("  peer on another host: TCP, because of via=shm");
 	else if (route->key_kind == KEY_SECRET)
@@ -102,6 +105,9 @@ static int explain(int argc, char **argv)
 		if (rule->peer_count && !connects && !peer)
 			puts("This holds for the peers that peer= names; ask about one with "
 			     "--peer.");
+		if (rule->route.action != RULE_TCP && host_is_off())
+			puts("But the whole host is turned off, so it stays on TCP until "
+			     "`rspreload on --host`.");
 	}
 	rules_free(rules);
 	return reader.errors ? EXIT_FAILURE : EXIT_SUCCESS;

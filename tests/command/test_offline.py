@@ -117,6 +117,16 @@ class Check(CommandTest):
         report = self.rspreload("doctor", RSPRELOAD_RULES="tcp any *:*")[0]
         self.assertIn("note    rules: none", report)
 
+    def test_thousands_of_rules_that_thousands_of_others_cover(self):
+        singles = [f"tcp any *:{port}" for port in range(1, 2001)]
+        ranges = [f"tcp any *:1-{2000 + number % 2} program=p{number}" for number in range(2000)]
+        self.write("r", "\n".join(singles + ranges))
+        self.assertEqual(self.rspreload("check", "r")[1].count("never match: line 2000 "), 1000)
+
+    def test_an_empty_file_is_named(self):
+        self.write("r", "# nothing yet\n")
+        self.assertIn("every connection stays on TCP", self.rspreload("check", "r")[1])
+
     def test_ten_thousand_rules_for_programs(self):
         names = [f"service-{number}-*" for number in range(9999)] + ["service-7-b"]
         self.write("r", "".join(f"tcp any *:* program={name}\n" for name in names))

@@ -153,6 +153,9 @@ class Status(CommandTest):
             wait_until(lambda: re.search(on_lane, self.rspreload(*metrics)[0]), "a lane")
         self.assertEqual(server.errors, "")
         self.assertIn("cannot read the key", self.rspreload("doctor", str(server.pid))[0])
+        question = [*prefix, RSPRELOAD, "explain", "psql", "connect", "10.0.0.1:5432"]
+        answer = LOCAL.run(question, {"RSPRELOAD_RULES": env["RSPRELOAD_RULES"] + " via=verbs"})
+        self.assertRegex(answer, "this host: +TCP, because")
 
 
 if __name__ == "__main__":

@@ -55,6 +55,7 @@ class Host(HostTest):
         self.assertEqual({row["reason"] for row in status["connections"]}, {"off"})
         self.assertIn("host is turned off", self.rspreload("status"))
         self.assertIn("\nrspreload_host_off 1\n", self.rspreload("status", "--prometheus"))
+        self.assertIn("host is turned off", self.rspreload("explain", "x", "connect", "[::1]:1"))
         self.assertIn("host: it is turned off", self.rspreload("doctor"))
         for words in (["--all"], [pairs[0][0].pid]):
             self.assertIn("on --host", self.rspreload("on", *words, status=1))
