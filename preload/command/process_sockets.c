@@ -1,6 +1,7 @@
 /* What the kernel's tables say of a process's TCP sockets. */
 #include <netinet/tcp.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "command/command.h"
 #include "command/process.h"
@@ -184,12 +185,40 @@ static void add_unlisted(struct process *process, const struct namespace *space,
 	}
 }
 
+/* Returns whether every socket now has a slot. */
+static bool match_all(struct table_view *table, struct held *held, size_t count)
+{
+	size_t listed = 0;
+
+	for (size_t i = 0; i < table->count; i++)
+		listed += match(&table->slots[i], held, count, true);
+	/* The program may have moved a connection, and reused its first number. */
+	for (size_t i = 0; listed < count && i < table->count; i++)
+		listed += match(&table->slots[i], held, count, false);
+	return listed >= count;
+}
+
+/* A socket may have been connected since the status table was read. */
+static void match_again(const struct process *process, struct held *held, size_t count)
+{
+	struct table_view now = {0};
+	int fd = process_open_table(process->pid, O_RDONLY);
+
+	if (fd < 0)
+		return;
+	table_view_read(&now, fd);
+	for (size_t i = 0; i < now.count; i++)
+		match(&now.slots[i], held, count, true);
+	free(now.slots);
+	close(fd);
+}
+
 void process_match_sockets(struct process *process)
 {
 	const struct namespace *space = namespace_of(process);
 	FREED struct held *held = allocated(calloc(process->socket_count + 1, sizeof(*held)));
 	struct table_view *table = &process->table;
-	size_t count = 0, listed = 0, kept = 0;
+	size_t count = 0, kept = 0;
 
 	for (size_t i = 0; i < process->socket_count; i++) {
 		const struct kernel_socket *socket = find(space, process->sockets[i].inode);
@@ -197,13 +226,10 @@ void process_match_sockets(struct process *process)
 		if (socket && socket->state != TCP_LISTEN && socket->state != TCP_SYN_SENT)
 			held[count++] = (struct held){socket, process->sockets[i].fd, false};
 	}
-	for (size_t i = 0; i < table->count; i++)
-		listed += match(&table->slots[i], held, count, true);
-	/* The program may have moved a connection, and reused its first number. */
-	for (size_t i = 0; listed < count && i < table->count; i++)
-		listed += match(&table->slots[i], held, count, false);
-	if (listed < count)
+	if (!match_all(table, held, count)) {
+		match_again(process, held, count);
 		add_unlisted(process, space, held, count);
+	}
 	/* A child that ignores a connection does not have it, to a user's mind. */
 	for (size_t i = 0; i < table->count; i++)
 		if (table->slots[i].state != SLOT_INHERITED || table_slot_is_used(&table->slots[i]))

@@ -19,7 +19,7 @@ class Verbs(CommandTest):
         row = self.talk()
         self.assertEqual(row["transport"], "verbs")
         self.assertEqual(row["lane_sent"] + row["tcp_sent"], self.blocks * BLOCK)
-        self.assertIn("1 verbs", self.rspreload("doctor", self.pid)[0])
+        self.assertIn("2 verbs", self.rspreload("doctor", self.pid)[0])
         self.assertRegex(self.talker.communicate("")[1], r"verbs +2 ")
 
     def test_doctor_finds_the_device(self):
