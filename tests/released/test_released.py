@@ -95,16 +95,12 @@ class Released(unittest.TestCase):
     def test_released_client(self):
         self.meet(NEW, OLD)
 
-    def test_released_processes_are_turned_off_or_named(self):
+    def test_released_processes_are_turned_off(self):
         server, client = self.start(OLD, OLD)
         server.await_lanes()
-        with LOCAL.start([NEW / COMMAND, "off", server.pid]) as command:
-            if command.wait():
-                self.assertEqual(RELEASE, "a00dab7")
-                self.assertIn("takes no orders", command.errors)
-            else:
-                server.await_tcp()
-                self.assertEqual(self.outcomes(server), ["off"] * CONNECTIONS)
+        LOCAL.run([NEW / COMMAND, "off", server.pid])
+        server.await_tcp()
+        self.assertEqual(self.outcomes(server), ["off"] * CONNECTIONS)
         finish(client, server)
 
     def test_status_fields_and_metrics_stay(self):
