@@ -71,6 +71,7 @@ static int is_mapped(void *unused)
 {
 	/* Each piece starts with the end of the last: too little to count a ring twice. */
 	const size_t kept = RING_SIGN_BYTES - 1;
+	uint64_t began = clock_of_thread();
 	long gone_before = rings_gone, ring_mappings = 0;
 	int fd = sys_open("/proc/self/maps", O_RDONLY, 0);
 	char text[RING_SIGN_BYTES + 4096];
@@ -90,6 +91,9 @@ static int is_mapped(void *unused)
 		memmove(text, text + size, kept);
 	}
 	sys_close(fd);
+
+	uint64_t took = clock_of_thread() - began;
+	next_look = clock_after(took * (took < LONG_LOOK ? LOOK_SHARE : LONG_LOOK_SHARE));
 	return has_library || ring_mappings > MAPPINGS_OF_A_RING * (rings_made - gone_before);
 }
 
@@ -97,13 +101,7 @@ static bool shows_a_sign(void)
 {
 	if (io_uring_queue_exit && !is_watched)
 		return true;
-	if (clock_until(next_look))
-		return false;
-	uint64_t before = clock_of_thread();
-	bool found = in_private_table(is_mapped, NULL);
-	uint64_t took = clock_of_thread() - before;
-	next_look = clock_after(took * (took < LONG_LOOK ? LOOK_SHARE : LONG_LOOK_SHARE));
-	return found;
+	return !clock_until(next_look) && in_private_table(is_mapped, NULL);
 }
 
 static void keep_on_tcp(struct endpoint *endpoint, int fd)
