@@ -110,17 +110,46 @@ static int step_claim(struct pairing *pairing, const struct shm_way *way)
 	return -EAGAIN;
 }
 
-static int advance(void *argument)
+static int close_all(void *argument)
 {
 	struct pairing *pairing = argument;
-	const struct shm_attempt *attempt = pairing->state;
+	struct shm_attempt *attempt = pairing->state;
 
-	return (pairing->offers ? step_offer : step_claim)(pairing, attempt->way);
+	hang_up(pairing, attempt->way);
+	attempt->way->withdraw(pairing);
+	heap_give(attempt);
+	pairing->state = NULL;
+	return 0;
+}
+
+struct turn {
+	struct pairing *pairing;
+	struct lane *lane;
+};
+
+/* An attempt that is over is closed in the same turn, since each costs two wake-ups. */
+static int advance(void *argument)
+{
+	struct turn *turn = argument;
+	struct pairing *pairing = turn->pairing;
+	struct shm_attempt *attempt = pairing->state;
+	int error = (pairing->offers ? step_offer : step_claim)(pairing, attempt->way);
+
+	if (!error) {
+		turn->lane = attempt->lane;
+		attempt->lane = NULL;
+		if (attempt->way->equip)
+			attempt->way->equip(pairing, turn->lane);
+	}
+	if (error != -EAGAIN)
+		close_all(pairing);
+	return error;
 }
 
 void shm_pairing_step(struct pairing *pairing, const struct shm_way *way)
 {
 	struct shm_attempt *attempt = pairing->state;
+	struct turn turn = {.pairing = pairing};
 
 	if (!attempt) {
 		attempt = pairing->state = heap_take(way->attempt_bytes);
@@ -135,29 +164,12 @@ void shm_pairing_step(struct pairing *pairing, const struct shm_way *way)
 		pairing_fail(pairing, REASON_NO_THREAD);
 		return;
 	}
-	int error = in_private_table(advance, pairing);
-	if (error == -EAGAIN)
-		return;
-	if (error) {
+	int error = in_private_table(advance, &turn);
+	if (!error)
+		pairing_succeed(pairing, turn.lane);
+	else if (error != -EAGAIN)
 		pairing_fail(pairing,
 			     error == -ECANCELED ? pairing->setback : pairing_reason_for(error));
-		return;
-	}
-	struct lane *lane = attempt->lane;
-	attempt->lane = NULL;
-	if (way->equip)
-		way->equip(pairing, lane);
-	pairing_succeed(pairing, lane);
-}
-
-static int close_all(void *argument)
-{
-	struct pairing *pairing = argument;
-	const struct shm_attempt *attempt = pairing->state;
-
-	hang_up(pairing, attempt->way);
-	attempt->way->withdraw(pairing);
-	return 0;
 }
 
 void shm_pairing_release(struct pairing *pairing, enum reason outcome)
@@ -165,6 +177,4 @@ void shm_pairing_release(struct pairing *pairing, enum reason outcome)
 	(void)outcome;
 	if (pairing->state)
 		in_private_table(close_all, pairing);
-	heap_give(pairing->state);
-	pairing->state = NULL;
 }

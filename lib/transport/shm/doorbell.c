@@ -359,7 +359,7 @@ static int add_bell(void *argument)
 
 int bell_open(struct bell *bell)
 {
-	return in_programs_table(add_bell, bell);
+	return doorbell.is_open ? add_bell(bell) : in_programs_table(add_bell, bell);
 }
 
 void bell_close(struct bell *bell)
