@@ -301,7 +301,7 @@ static uint64_t first_ring(const struct epoll_set *set)
 	return FOREVER;
 }
 
-static void report(struct epoll_set *set, struct epoll_batch *batch)
+static void report(struct epoll_set *set, struct epoll_batch *batch, bool has_scanned)
 {
 	int from_kernel = batch->count;
 
@@ -315,7 +315,7 @@ static void report(struct epoll_set *set, struct epoll_batch *batch)
 		report_in_front(set, batch, guess > ring ? guess : ring + 1, after);
 	}
 	report_until(set, batch, FOREVER);
-	set->returns += batch->count > from_kernel;
+	set->returns += has_scanned && batch->count > from_kernel;
 	set->owed = (unsigned)size_min(set->queue.count, (size_t)from_kernel);
 }
 
@@ -361,7 +361,7 @@ static void gather_once(struct epoll_set *set, struct epoll_batch *batch, struct
 	}
 	if (findings.needs_sorting)
 		sort_queue(set);
-	report(set, batch);
+	report(set, batch, scans);
 	if (asks)
 		set->kernel_asked_at = wait->now;
 }

@@ -57,7 +57,7 @@ struct epoll_set {
 	bool counted_as_sleeper;
 	struct source_host host;
 	const void *_Atomic checked_array; /* the last that was found writable; relaxed */
-	uint64_t looks, returns;	   /* the second counts looks that reported an item */
+	uint64_t looks, returns;	   /* the second, those that scanned and reported an item */
 	uint64_t takeovers;		   /* registrations withdrawn from the kernel */
 	uint64_t looked_at, kernel_asked_at;
 	unsigned owed; /* places that the kernel's last events took from queued items */

@@ -44,6 +44,12 @@
 /* or if one of them is still there after this many. */
 #define FRESH_CHECKS 8
 
+/*
+ * Each lane that is being checked adds this to the period. It is about what leaving one costs, so a
+ * busy process is not buried under leaving them all, which would only make more bytes stale.
+ */
+#define FRESH_PERIOD_FOR_A_LANE (50 * MICROSECOND)
+
 /* A send that cannot wait gives its reader this long to make room, before it goes on over TCP. */
 #define ROOM_WAIT (500 * MICROSECOND)
 
@@ -63,6 +69,9 @@
 #define UNPAID_BY_CHANCE 2
 #define FIRST_PAUSE (10 * MILLISECOND)
 #define PAUSE_DOUBLINGS 7
+
+/* If they were hardly used, TCP is also kept for BUSY_CALLS, doubled up to so many times. */
+#define CALL_DOUBLINGS 5
 
 /* The rest weigh the history of earlier connections between two places. */
 

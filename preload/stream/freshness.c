@@ -29,7 +29,8 @@ static struct aging {
 
 static void set_timer(bool runs)
 {
-	struct itimerspec timer = {.it_value = clock_to_timespec(runs ? FRESH_PERIOD : 0)};
+	uint64_t period = FRESH_PERIOD + aging.streams.count * FRESH_PERIOD_FOR_A_LANE;
+	struct itimerspec timer = {.it_value = clock_to_timespec(runs ? period : 0)};
 
 	aging.is_running = !sys_call(SYS_timerfd_settime, aging.timer, 0, &timer, NULL) && runs;
 }

@@ -34,12 +34,12 @@ struct fallback {
 };
 
 /*
- * A lane is sought at the end of a call on TCP, once `not_before` has passed and one of the other
- * three is reached. Such calls take no lock, and a stale value only moves the moment by one call.
+ * A lane is sought at the end of a call on TCP, once both `not_before`s have passed and one `at`
+ * is reached. Such calls take no lock, and a stale value only moves the moment by one call.
  */
 struct schedule {
 	_Atomic uint64_t at_bytes, at_time, not_before;
-	_Atomic uint32_t at_calls, calls;
+	_Atomic uint32_t at_calls, calls, not_before_calls;
 	uint64_t failing_since; /* 0 unless the last lane job ended in a failure */
 	bool had_lane;
 	uint64_t young_until;	/* 0 if the rule says when to pair */

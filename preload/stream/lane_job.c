@@ -376,6 +376,7 @@ static enum reason reason_to_end(struct lane_job *self, uint32_t news)
 static void forgive_stalls(struct stream *stream)
 {
 	stream->schedule.stalled_at = stream->schedule.unpaid = 0;
+	stream->schedule.not_before_calls = 0;
 	stream->fallback.setback = REASON_LANE_FAILED;
 	schedule_pause(stream, 0);
 }

@@ -42,7 +42,8 @@ bool schedule_is_paused(const struct stream *stream)
 {
 	uint64_t until = atomic_load_explicit(&stream->schedule.not_before, memory_order_relaxed);
 
-	return until && clock_until(until);
+	return stream->schedule.calls < stream->schedule.not_before_calls ||
+	       (until && clock_until(until));
 }
 
 void schedule_first_attempt(struct stream *stream)
@@ -95,16 +96,28 @@ void schedule_note_lease_end(struct stream *stream, enum reason reason)
 	struct schedule *schedule = &stream->schedule;
 	struct usage usage = stream_lane_usage(stream);
 	uint64_t now = clock_now(), cost = reason == REASON_STALLED ? STALL_COST : 1;
-	bool has_paid = usage.calls - schedule->usage_before.calls >= cost * PAYING_CALLS ||
-			usage.bytes - schedule->usage_before.bytes >= cost * PAYING_BYTES ||
-			(now - schedule->leased_at >= PAYING_TIME && reason != REASON_PEER_SILENT);
+	uint64_t calls = usage.calls - schedule->usage_before.calls;
+	uint64_t bytes = usage.bytes - schedule->usage_before.bytes;
+	bool was_used = calls >= PAYING_CALLS || bytes >= PAYING_BYTES;
+	bool has_lasted = now - schedule->leased_at >= PAYING_TIME && reason != REASON_PEER_SILENT;
+	/* Among thousands of connections that take turns, a lease lasts and yet is hardly used. */
+	bool was_wasted = reason == REASON_STALLED && !was_used;
+	bool has_paid = calls >= cost * PAYING_CALLS || bytes >= cost * PAYING_BYTES ||
+			(has_lasted && !was_wasted);
 
 	if (reason == REASON_STALLED)
 		schedule->stalled_at = now;
 	schedule->unpaid = has_paid ? 0 : schedule->unpaid + 1;
-	if (schedule->unpaid > UNPAID_BY_CHANCE)
-		schedule_pause(stream, FIRST_PAUSE << size_min(schedule->unpaid - UNPAID_BY_CHANCE,
-							       PAUSE_DOUBLINGS));
+	if (schedule->unpaid <= UNPAID_BY_CHANCE)
+		return;
+
+	unsigned doublings = schedule->unpaid - UNPAID_BY_CHANCE;
+
+	schedule_pause(stream, FIRST_PAUSE << size_min(doublings, PAUSE_DOUBLINGS));
+	if (was_wasted)
+		schedule->not_before_calls = (uint32_t)size_min(
+			schedule->calls + (BUSY_CALLS << size_min(doublings, CALL_DOUBLINGS)),
+			CALL_COUNT_LIMIT);
 }
 
 static uint64_t time_to_next_period(const struct schedule *schedule, uint64_t now)

@@ -148,6 +148,30 @@ START_TEST(the_lane_returns_when_its_reader_does)
 }
 END_TEST
 
+/* As one among thousands that take turns: each return would cost far more than it gains. */
+START_TEST(a_lane_that_keeps_stalling_waits_for_more_traffic)
+{
+	int leases = 0;
+
+	open_connection();
+	for (int round = 0; round < 8; round++) {
+		bool is_on_lane = false;
+
+		for (int i = 0; i < 6 && !(is_on_lane = peer_is_on_lane(&peer, &end)); i++)
+			usleep(10 * 1000);
+		if (!is_on_lane)
+			continue;
+		leases++;
+		usleep(500 * 1000);
+		peer_do(&peer, end_send, KIB);
+		await_on_tcp(KIB);
+		end_receive(&end, KIB);
+	}
+	expect_true(leases <= 4);
+	peer_reach_lane(&peer, &end);
+}
+END_TEST
+
 /* The kernel's answers. */
 
 static struct tcp_info info(void)
@@ -248,6 +272,7 @@ Suite *test_suite(void)
 	add_table(suite, "read", an_unseen_read_goes_on_where_a_seen_one_stopped, 2, 2);
 	add_table(suite, "gone", an_unseen_wait_sees_the_peer_go, ENDING_COUNT, ENDING_COUNT);
 	add_table(suite, "return", the_lane_returns_when_its_reader_does, 1, 1);
+	add_table(suite, "stalls", a_lane_that_keeps_stalling_waits_for_more_traffic, 1, 1);
 	add_table(suite, "idle", a_busy_connection_does_not_look_idle, 1, 1);
 	add_table(suite, "state", the_state_shows_a_half_close, 1, 1);
 	add_table(suite, "stuck", the_send_queue_shows_a_stuck_reader, 2, 2);
