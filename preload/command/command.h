@@ -20,7 +20,7 @@ struct command {
 
 extern const struct command run_command, status_command, check_command, explain_command,
 	doctor_command, probe_command, keygen_command, import_command, off_command, on_command,
-	reload_command;
+	reload_command, survey_command, compare_command;
 
 /* getopt_long() that deals with --help and bad options itself. `in_order` stops at an operand. */
 int next_option(int argc, char **argv, const struct option *options, bool in_order);
@@ -68,6 +68,15 @@ static inline void free_variable(void *variable)
 /* These leave the program if memory runs out. */
 void *allocated(void *memory);
 char *formatted(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+/* Arrays from malloc(), which are NULL while empty. with_room() is in table_view.h. */
+#define APPEND(array, count, item)                                                                 \
+	((array) = with_room(array, count, sizeof(*(array))), (array)[(count)++] = (item))
+#define SORT(array, count, order) ((count) ? qsort(array, count, sizeof(*(array)), order) : (void)0)
+#define SEARCH(key, array, count, order)                                                           \
+	((count) ? bsearch(key, array, count, sizeof(*(array)), order) : NULL)
+/* What such an order returns for two numbers. */
+#define ORDER(a, b) (((a) > (b)) - ((a) < (b)))
 
 char *format_list(const char *format, va_list arguments);
 

@@ -6,11 +6,13 @@ _rspreload() {
 	local choices='' options='' kind='' i
 
 	if ((COMP_CWORD == 1)); then
-		choices='run status off on reload check explain doctor probe keygen import' options='--version'
+		choices='survey run status compare off on reload check explain doctor probe keygen import' options='--version'
 	else
 		case ${COMP_WORDS[1]} in
+		survey) options='--seconds --json' ;;
 		run) options='--rules --rule --summary --go --' kind=-c ;;
 		status) options='--json --watch --prometheus' choices=$(cd /proc && echo [0-9]*) ;;
+		compare) options='--seconds --json' choices=$(cd /proc && echo [0-9]*) ;;
 		off | on) options='--all --host' choices=$(cd /proc && echo [0-9]*) ;;
 		reload) options=--all choices=$(cd /proc && echo [0-9]*) ;;
 		doctor) choices=$(cd /proc && echo [0-9]*) ;;
@@ -21,7 +23,7 @@ _rspreload() {
 	fi
 	case $before in
 	--rules) choices='' kind=-f ;;
-	--rule | --peer) choices='' kind='' ;;
+	--rule | --peer | --seconds) choices='' kind='' ;;
 	esac
 	# What follows the program's name is the program's own.
 	for ((i = 2; i < COMP_CWORD; i++)); do

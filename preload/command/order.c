@@ -1,4 +1,6 @@
 /* rspreload off, on and reload: orders to running processes (core/status/orders.h). */
+#include "command/order.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -10,13 +12,13 @@
 
 #include "base/clock.h"
 #include "command/command.h"
-#include "command/process_list.h"
 #include "command/process_rules.h"
 
-/* For children that were forked while their parent got its order. */
-#define MOST_SWEEPS 4
 #define ANSWER_LIMIT SECOND
 #define LOOK_INTERVAL (200 * MICROSECOND)
+/* `rspreload off` counts as this many notices, so that a running `compare` can tell that it came.
+ */
+#define NOTICES_OF_OFF (1 << 16)
 
 enum verb {
 	VERB_OFF,
@@ -38,7 +40,7 @@ struct delivery {
 	uint32_t stamp;
 	struct target *targets;
 	size_t count, obeyed;
-	bool failed;
+	bool is_for_compare, failed;
 };
 
 static struct target *find_target(const struct delivery *delivery, pid_t pid)
@@ -164,10 +166,10 @@ static struct table_header read_header(int table)
 }
 
 /* The pipe's number is read after the count has changed, and the process does the opposite. */
-static void notify(struct target *target, int table)
+static void notify(struct target *target, int table, uint32_t count)
 {
 	struct table_header header = read_header(table);
-	uint32_t notices = header.notices + 1;
+	uint32_t notices = header.notices + count;
 
 	IGNORE_RESULT(
 		pwrite(table, &notices, sizeof(notices), offsetof(struct table_header, notices)));
@@ -207,7 +209,9 @@ static int deliver(const struct delivery *delivery, struct target *target,
 	if (table < 0)
 		table = process_open_table(pid, O_RDWR);
 	if (table >= 0) {
-		notify(target, table);
+		notify(target, table,
+		       delivery->verb == VERB_OFF && !delivery->is_for_compare ? NOTICES_OF_OFF
+									       : 1);
 		close(table);
 	}
 	return error;
@@ -239,11 +243,9 @@ static void add_target(struct delivery *delivery, struct listed_process listed, 
 {
 	if (find_target(delivery, listed.pid))
 		return;
-	delivery->targets = allocated(
-		reallocarray(delivery->targets, delivery->count + 1, sizeof(*delivery->targets)));
-	delivery->targets[delivery->count] =
-		(struct target){.listed = listed, .is_named = is_named};
-	give_order(delivery, &delivery->targets[delivery->count++]);
+	struct target target = {.listed = listed, .is_named = is_named};
+	APPEND(delivery->targets, delivery->count, target);
+	give_order(delivery, &delivery->targets[delivery->count - 1]);
 }
 
 static bool is_concerned(const struct delivery *delivery, pid_t pid)
@@ -311,7 +313,7 @@ static void notify_peers(const struct delivery *delivery)
 			continue;
 		if (has_silent_peer(table)) {
 			lock_table(table);
-			notify(&peer, table);
+			notify(&peer, table, 1);
 		}
 		close(table);
 	}
@@ -338,6 +340,47 @@ static void await_answer(const struct target *target, uint64_t deadline)
 	}
 	if (table >= 0)
 		close(table);
+}
+
+static void finish(struct delivery *delivery)
+{
+	uint64_t deadline = clock_after(ANSWER_LIMIT);
+
+	for (size_t i = 0; i < delivery->count; i++) {
+		await_answer(&delivery->targets[i], deadline);
+		if (delivery->targets[i].owns_rules)
+			rules_free(delivery->targets[i].rules);
+	}
+	free(delivery->targets);
+}
+
+bool order_switch(const struct process_list *processes, bool off)
+{
+	struct delivery delivery = {.verb = off ? VERB_OFF : VERB_ON, .is_for_compare = true};
+
+	for (size_t i = 0; i < processes->count; i++)
+		add_target(&delivery, processes->items[i], false);
+	if (!off && delivery.obeyed)
+		notify_peers(&delivery);
+	finish(&delivery);
+	return !delivery.failed;
+}
+
+struct order_mark order_mark_of(pid_t pid)
+{
+	int table = process_open_table(pid, O_RDONLY);
+
+	if (table < 0)
+		return (struct order_mark){0};
+	struct table_header header = read_header(table);
+	close(table);
+	return (struct order_mark){header.birth, header.notices};
+}
+
+bool order_off_came_between(struct order_mark before, struct order_mark after)
+{
+	return before.birth && after.birth == before.birth &&
+	       (int32_t)(after.notices - before.notices) >= NOTICES_OF_OFF;
 }
 
 /* The file is on the disk before anybody is told that the host is off. */
@@ -395,14 +438,7 @@ static int order(enum verb verb, int argc, char **argv)
 		sweep++;
 	if (verb != VERB_OFF && !all && delivery.obeyed)
 		notify_peers(&delivery);
-
-	uint64_t deadline = clock_after(ANSWER_LIMIT);
-	for (size_t i = 0; i < delivery.count; i++) {
-		await_answer(&delivery.targets[i], deadline);
-		if (delivery.targets[i].owns_rules)
-			rules_free(delivery.targets[i].rules);
-	}
-	free(delivery.targets);
+	finish(&delivery);
 	if (delivery.obeyed || !delivery.failed)
 		printf("%zu process%s %s\n", delivery.obeyed, delivery.obeyed == 1 ? "" : "es",
 		       outcomes[verb]);
