@@ -179,11 +179,13 @@ static void note_descriptor(struct process *process, int number, const char *tar
 			(struct socket_link){number, inode_in(target)};
 	} else if (names_memfd(target, WORKERS_NAME)) {
 		int fd = process_open_memfd(process->pid, number, WORKERS_NAME, O_RDONLY);
+		struct stat file;
 
 		if (fd < 0)
 			return;
-		process->has_forked =
-			read(fd, &process->of_workers, sizeof(process->of_workers)) > 0;
+		if (!fstat(fd, &file) &&
+		    read(fd, &process->of_workers, sizeof(process->of_workers)) > 0)
+			process->workers_inode = file.st_ino;
 		close(fd);
 	}
 }

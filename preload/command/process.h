@@ -25,7 +25,7 @@ struct process {
 	struct table_view table;
 	struct stamped_rules rules; /* in force; empty if it shows none */
 	int table_number;	    /* the status table's descriptor, in that process */
-	bool has_forked;
+	ino_t workers_inode; /* of the memfd that holds the next, or 0 if it has never forked */
 	struct table_totals of_workers; /* what its forked children have given it */
 	struct socket_link *sockets;	/* of every family */
 	size_t socket_count;

@@ -14,11 +14,27 @@ struct lineage {
 	struct process *nearest, *master;
 };
 
+/* A new child has its parent's descriptors, until its fork handler or exec closes them. */
+static void drop_borrowed(struct process *process, const struct process *owner)
+{
+	if (!(process->has_table && process->table.birth == owner->table.birth) &&
+	    !(process->workers_inode && process->workers_inode == owner->workers_inode))
+		return;
+	free(process->table.slots);
+	process->table = (struct table_view){0};
+	process->of_workers = (struct table_totals){0};
+	process->has_table = false;
+	process->workers_inode = process->socket_count = 0;
+}
+
 static int add(struct process_tree *tree, const struct listed_process *listed,
 	       const struct lineage *above, struct lineage *own)
 {
 	struct process *process = &tree->processes[tree->count];
 	int error = process_read(process, listed->pid);
+
+	if (above->master)
+		drop_borrowed(process, above->master);
 	bool is_worker = listed->is_only_forked ||
 			 (listed->session == above->session && !process->table.listens);
 

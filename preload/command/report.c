@@ -400,7 +400,8 @@ void report_prometheus(const struct listing *listing)
 		    process_library_is_old);
 	/* A lone client would only repeat its own series, and clients come and go. */
 	entries_each(each, listing->services)
-		if (each->process->table.listens || each->process->has_forked || each->members > 1)
+		if (each->process->table.listens || each->process->workers_inode ||
+		    each->members > 1)
 			lasting[services.entries.count++] = *each;
 	print_traffic(&services);
 	print_heading(&services, "processes", "Its processes that have had a TCP socket.");

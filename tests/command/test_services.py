@@ -137,6 +137,19 @@ class Trees(ServiceTest):
         self.server(f"os.waitpid({worker}, 0)")
         self.assertEqual(self.received(), self.sent_by_client())
 
+    def test_a_child_that_still_has_its_parents_descriptors_counts_nothing(self):
+        index, worker = self.open_lane()
+        self.client(f"ends[{index}].close()")
+        self.server(f"os.waitpid({worker}, 0)")
+        fifo, pid = self.folder / "fifo", self.server.pid
+        os.mkfifo(fifo)
+        waits = f"[(os.POSIX_SPAWN_OPEN, 0, '{fifo}', os.O_RDONLY, 0)]"
+        spawn = f"os.posix_spawn('/bin/true', ['true'], {{}}, file_actions={waits})"
+        print(spawn, file=self.server.stdin, flush=True)
+        wait_until(lambda: len(self.status(pid)["processes"]) == 2, "the child")
+        self.assertEqual(self.received(), self.sent_by_client())
+        self.assertRegex(self.doctor(), rf"connections so far:.* 1 {LANE}")
+
     def test_the_counts_give_up_their_descriptor(self):
         index, worker = self.open_lane()
         links = {

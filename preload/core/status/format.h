@@ -42,8 +42,7 @@ struct rules_label {
 #define TABLE_CALL_NAME_BYTES 24
 
 enum release {
-	RELEASE_WITHOUT_ORDERS,
-	RELEASE_0_1,
+	RELEASE_0_1 = 1,
 	RELEASE_CURRENT,
 };
 

@@ -7,7 +7,7 @@
 	X(REASON_NO_RULE, "no-rule", "no rule names it") \
 	X(REASON_TCP_RULE, "tcp-rule", "a tcp rule names it") \
 	X(REASON_NOT_BUSY, "not-busy", "it has not carried enough to be worth moving") \
-	X(REASON_PAIRING, "pairing", "pairing is under way") \
+	X(REASON_PAIRING, "pairing", "its pairing has not finished") \
 	X(REASON_PEER_SILENT, "peer-silent", "the peer did not answer; it may not run rspreload") \
 	X(REASON_PEER_VERSION, "peer-version", "the peer speaks another version of the protocol") \
 	X(REASON_PEER_USER, "peer-user", "a user who does not own the other socket answered") \
