@@ -94,6 +94,8 @@ int on_exit(void (*run)(int status, void *argument), void *argument);
 /* musl's basename() may write to its argument. */
 #define basename(path) (strrchr(path, '/') ? strrchr(path, '/') + 1 : (path))
 
+void musl_before_main_thread_ends(void);
+
 #define _pthread_cleanup_buffer __ptcb
 
 /* For a thread that is cancelled asynchronously. It runs a `struct __ptcb`, and ends the thread. */

@@ -159,6 +159,9 @@ static void before_thread_ends(void *unused)
 	service_set_staying(false);
 	exit_mind_last_thread();
 	guard_leave();
+#ifndef __GLIBC__
+	musl_before_main_thread_ends();
+#endif
 }
 
 void exit_this_thread(int status)

@@ -2,14 +2,27 @@
 #include <setjmp.h>
 #include <stdbool.h>
 
+#include "base/guard.h"
 #include "core/next.h"
+#include "libc/descriptors.h"
 #include "libc/fortify.h"
+#include "libc/release.h"
+#include "stream/lookup.h"
+#include "wait/service.h"
 
 /* Where x86-64's setjmp() keeps the stack pointer. */
 #define JUMP_STACK_POINTER 6
 
+/* Our code lies between these. */
 extern const char own_start[] __asm__("__ehdr_start") __attribute__((visibility("hidden")));
-extern const char own_end[] __asm__("_etext") __attribute__((visibility("hidden")));
+extern const char own_end[] __asm__("_DYNAMIC") __attribute__((visibility("hidden")));
+
+#define LIBC_FUNCTIONS(X) X(fdopen) X(fopen) X(freopen) X(longjmp) X(popen) X(tmpfile)
+
+static struct {
+#define MEMBER(name) __typeof__(name) *(name);
+	LIBC_FUNCTIONS(MEMBER)
+} libc;
 
 static struct __ptcb *innermost_cleanup(void)
 {
@@ -36,8 +49,6 @@ static bool is_younger(uintptr_t frame, uintptr_t other)
 									    : is_on_it;
 }
 
-static void (*libc_longjmp)(jmp_buf place, int value);
-
 /* A handler may jump out of a call of ours. glibc then runs what on_abandon() has registered. */
 WRAPPER void longjmp(jmp_buf place, int value)
 {
@@ -45,7 +56,7 @@ WRAPPER void longjmp(jmp_buf place, int value)
 	     (cleanup = innermost_cleanup()) && is_ours(cleanup) &&
 	     is_younger((uintptr_t)cleanup, place->__jb[JUMP_STACK_POINTER]);)
 		_pthread_cleanup_pop(cleanup, 1);
-	libc_longjmp(place, value);
+	libc.longjmp(place, value);
 	__builtin_unreachable();
 }
 /* In musl it is sigsetjmp() that restores the mask. */
@@ -62,6 +73,110 @@ __attribute__((force_align_arg_pointer)) void musl_finish_cancelling(void *clean
 
 	ours->__f(ours->__x);
 	pthread_exit(PTHREAD_CANCELED);
+}
+
+/*
+ * A program may put a socket under a file that it has opened. stdio has no tables here: each file
+ * points at the functions that make its system calls. This is how a FILE begins.
+ */
+struct file_calls {
+	void *before_close[3];
+	int (*close)(FILE *file);
+	void *before_read[4];
+	size_t (*read)(FILE *file, unsigned char *bytes, size_t size);
+	size_t (*write)(FILE *file, const unsigned char *bytes, size_t size);
+};
+
+/* Those of a file that has a descriptor. */
+static struct file_calls libc_file;
+
+static void pin_file(FILE *file)
+{
+	if (descriptor_table_is_used())
+		pin_descriptor(fileno(file), REASON_STDIO);
+}
+
+static size_t file_read(FILE *file, unsigned char *bytes, size_t size)
+{
+	pin_file(file);
+	return libc_file.read(file, bytes, size);
+}
+
+static size_t file_write(FILE *file, const unsigned char *bytes, size_t size)
+{
+	pin_file(file);
+	return libc_file.write(file, bytes, size);
+}
+
+static int file_close(FILE *file)
+{
+	forget_descriptor(fileno(file));
+	return libc_file.close(file);
+}
+
+/* A file that is not laid out as we expect is left alone. */
+static FILE *watch(FILE *file)
+{
+	struct file_calls *calls = (struct file_calls *)file;
+
+	if (file && calls->close == libc_file.close && calls->read == libc_file.read &&
+	    calls->write == libc_file.write) {
+		calls->close = file_close;
+		calls->read = file_read;
+		calls->write = file_write;
+	}
+	return file;
+}
+
+WRAPPER FILE *fopen(const char *path, const char *mode)
+{
+	return watch(libc.fopen(path, mode));
+}
+
+WRAPPER FILE *freopen(const char *path, const char *mode, FILE *file)
+{
+	pin_file(file);
+	forget_descriptor(fileno(file));
+	return watch(libc.freopen(path, mode, file));
+}
+
+WRAPPER FILE *tmpfile(void)
+{
+	return watch(libc.tmpfile());
+}
+
+static FILE *watched_fdopen(int fd, const char *mode)
+{
+	return watch(libc.fdopen(fd, mode));
+}
+
+static FILE *watched_popen(const char *command, const char *mode)
+{
+	return watch(libc.popen(command, mode));
+}
+
+static int find_thread_list_lock(void *lock)
+{
+	return (int)sys_call(SYS_prctl, PR_GET_TID_ADDRESS, lock);
+}
+
+/*
+ * A thread that ends has the kernel unlock musl's list of threads. Until 1.2.5, fork() forgets to
+ * ask for that, and the threads that outlive the main one would hang. Ours knows the address.
+ */
+void musl_before_main_thread_ends(void)
+{
+	int *lock = NULL;
+
+	if (service_writable_fd() < 0)
+		return;
+	guard_enter();
+	service_call(find_thread_list_lock, &lock);
+	guard_leave();
+	if (lock)
+		sys_call(SYS_set_tid_address, lock);
+	else
+		release_for_good(REASON_DISPLACED);
 }
 
 static void (*last_at_exit)(int status, void *argument);
@@ -148,7 +263,12 @@ void checked_bzero(void *bytes, size_t size, size_t room)
 /* Ahead of the other constructors, so that no wrapper finds its next definition missing. */
 __attribute__((constructor(101))) static void fill_gaps(void)
 {
-	libc_longjmp = next_definition("longjmp");
+#define FIND(name) libc.name = next_definition(#name);
+	LIBC_FUNCTIONS(FIND)
+	libc_file = *(struct file_calls *)stderr;
+	libc_file.read = ((struct file_calls *)stdin)->read;
+	next_functions.next_fdopen = watched_fdopen;
+	next_functions.next_popen = watched_popen;
 	next_functions.next___clone = clone_thread;
 	next_functions.next___vdprintf_chk = unchecked_vdprintf;
 	next_functions.next_preadv2 = NEXT(preadv2) ?: kernels_preadv2;

@@ -29,8 +29,12 @@ END_TEST
 START_TEST(a_deeply_bound_plug_in_uses_the_lane)
 {
 	int flags = RTLD_DEEPBIND | (_i & 1 ? RTLD_LAZY : RTLD_NOW);
+#ifdef __GLIBC__
 	/* libc expands this for the caller of dlopen(), which must not seem to be the preload. */
 	const char *path = "$ORIGIN/libplug_in.so";
+#else
+	const char *path = sibling_path("libplug_in.so");
+#endif
 	void *plug_in = _i & 2 ? dlopen(path, flags) : NULL;
 
 	pair_open(&pair);

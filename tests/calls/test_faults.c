@@ -87,12 +87,14 @@ START_TEST(bad_arguments_are_refused)
 	expect_error(syscall(SYS_write, CLIENT, &message, huge), EFAULT);
 	expect_error(writev(CLIENT, bad, 1), EFAULT);
 	expect_error(readv(SERVER, bad, 1), EFAULT);
-	expect_error(sendmsg(CLIENT, bad, 0), EFAULT);
 	expect_error(sendmsg(CLIENT, &message, 0), EFAULT);
-	expect_error(recvmsg(SERVER, bad, 0), EFAULT);
 	expect_error(recvmsg(SERVER, &message, 0), EFAULT);
+#ifdef __GLIBC__ /* musl itself reads the message */
+	expect_error(sendmsg(CLIENT, bad, 0), EFAULT);
+	expect_error(recvmsg(SERVER, bad, 0), EFAULT);
 	expect_error(sendmmsg(CLIENT, bad, 1, 0), EFAULT);
 	expect_error(recvmmsg(SERVER, bad, 1, 0, NULL), EFAULT);
+#endif
 	expect_error(sendto(CLIENT, "a", 1, 0, bad, 16), EFAULT);
 	expect_error(ioctl(SERVER, FIONREAD, bad), EFAULT);
 	expect_error(setsockopt(SERVER, SOL_SOCKET, SO_RCVLOWAT, bad, sizeof(int)), EFAULT);

@@ -18,7 +18,9 @@ static void ask_for_something_else(int fd, int what)
 	union {
 		struct cmsghdr header;
 		char bytes[CMSG_SPACE(sizeof(int))];
-	} control = {{CMSG_LEN(sizeof(int)), SOL_SOCKET, SO_TIMESTAMPING}};
+	} control = {{.cmsg_len = CMSG_LEN(sizeof(int)),
+		      .cmsg_level = SOL_SOCKET,
+		      .cmsg_type = SO_TIMESTAMPING}};
 
 	switch (what) {
 	case 0:

@@ -1,10 +1,12 @@
 /* Echoes on a port, or checks such an echo. It needs nothing but libc, so any image can hold it. */
 #include <arpa/inet.h>
-#include <gnu/libc-version.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+#ifdef __GLIBC__
+#include <gnu/libc-version.h>
+#endif
 
 #define MESSAGE_BYTES 8192
 
@@ -35,7 +37,9 @@ static int check(int fd, const struct sockaddr_in *address, long rounds)
 		    memcmp(sent, received, sizeof(sent)) != 0)
 			return EXIT_FAILURE;
 	}
+#ifdef __GLIBC__
 	printf("glibc %s\n", gnu_get_libc_version());
+#endif
 	return EXIT_SUCCESS;
 }
 

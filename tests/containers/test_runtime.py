@@ -97,6 +97,28 @@ class Runtime(ContainerTest):
         client = services.redis_benchmark(self.layout, *options)
         self.run_pair(services.redis_server(self.layout), client, 128 * MIB)
 
+    def add_musl_pump(self):
+        """With the files and names of libc that Alpine has."""
+        name = "libc.musl-x86_64.so.1"
+        add_file(self.image, "/lib/ld-musl-x86_64.so.1", "/lib/ld-musl-x86_64.so.1")
+        (self.image / "lib" / name).symlink_to("ld-musl-x86_64.so.1")
+        (self.image / "bin").mkdir(exist_ok=True)
+        named = self.site.folder / name
+        LOCAL.run(["musl-gcc", "-shared", f"-Wl,-soname,{name}", "-xc", "/dev/null", "-o", named])
+        pump = self.image / "bin/musl-pump"
+        LOCAL.run(["musl-gcc", HERE / "pump.c", "-Wl,--no-as-needed", named, "-o", pump])
+
+    def run_pumps(self, server, client):
+        command = [client, self.layout.address, self.layout.port, 8192]
+        return self.run_pair([server, "0.0.0.0", PORT], command, 128 * MIB)
+
+    def test_alpines_layout(self):
+        for part in Path(build_path("preload")).glob("librspreload*.so"):
+            shutil.copy(part, self.library)
+        shutil.copy(build_path("musl/preload/librspreload-musl.so"), self.library)
+        self.add_musl_pump()
+        self.run_pumps("musl-pump", "musl-pump")
+
     def test_an_image_with_only_glibc_2_28(self):
         script, folder = HERE.parents[1] / "scripts/portable", build_path("portable")
         built = LOCAL.run([script, "--build", folder], timeout=1200).strip()
@@ -112,12 +134,14 @@ class Runtime(ContainerTest):
         headers += ["-idirafter", "/usr/include"]
         LOCAL.run([*gcc, *headers, HERE / "pump.c", "-o", self.image / "bin/pump"])
 
-        client = ["pump", self.layout.address, self.layout.port, 8192]
-        output = self.run_pair(["pump", "0.0.0.0", PORT], client, 128 * MIB)
-        self.assertEqual(output, "glibc 2.28\n")
+        self.assertEqual(self.run_pumps("pump", "pump"), "glibc 2.28\n")
         report = self.run_in(self.layout.client, [f"{LIBRARY}/rspreload", "doctor"]).finish()
         self.assertRegex(report, rf"ok +preload: {LIBRARY}/librspreload.so")
         self.assertRegex(report, r"ok +directory: /run/rspreload")
+        if os.uname().machine == "x86_64":
+            self.add_musl_pump()
+            self.run_pumps("musl-pump", "pump")
+            self.run_pumps("pump", "musl-pump")
 
 
 if __name__ == "__main__":

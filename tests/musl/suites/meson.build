@@ -37,6 +37,7 @@ foreach name, details : {
     link_with: support,
     link_args: details[1])
 endforeach
+configure_file(input: '/usr/lib/x86_64-linux-gnu/liburing.so.2', output: 'liburing.so.2', copy: true)
 shared_module('plug_in', tests_folder / 'calls/plug_in.c')
 neighbours = shared_library('neighbours',
   tests_folder / 'behaviour/early.c', tests_folder / 'behaviour/libuv.c')
@@ -67,7 +68,8 @@ foreach folder, subjects : {
       c_args: [glibc_names_args, subject == 'replaced' ? '-fno-builtin' : []],
       include_directories: test_includes,
       link_with: [support, glibc_names, subject == 'processes' ? neighbours : []],
-      link_args: archives,
+      # Their helpers' buffers would fill the stack that musl gives a thread.
+      link_args: [archives, '-Wl,-z,stack-size=1048576'],
       export_dynamic: subject == 'replaced')
     foreach setting, env : settings
       if not (setting == 'shm' and (folder != 'behaviour' or subject not in at_once_too)

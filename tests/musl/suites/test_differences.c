@@ -253,6 +253,53 @@ START_TEST(stdio_follows_the_lanes_bytes)
 }
 END_TEST
 
+START_TEST(a_reopened_file_gets_its_own_bytes)
+{
+	FILE *file = fopen("/dev/null", "w");
+	int number = fileno(file);
+
+	close(number);
+	expect(dup2(CLIENT, number), number);
+	put(CLIENT, "first,");
+	expect_true(fputs("second", file) >= 0 && freopen("/dev/null", "w", file));
+	put(number, "elsewhere");
+	close(CLIENT);
+	get(SERVER, "first,second");
+	end_expect(&pair.server, 0);
+}
+END_TEST
+
+static FILE *open_file(int way)
+{
+	switch (way) {
+	case 0:
+		return fopen("/dev/null", "w");
+	case 1:
+		return freopen("/dev/null", "w", fopen("/dev/null", "r"));
+	case 2:
+		return fdopen(open("/dev/null", O_WRONLY), "w");
+	case 3:
+		return popen("true", "w"); /* NOLINT(cert-env33-c) */
+	default:
+		return tmpfile();
+	}
+}
+
+/* The file is older than the first socket, and its number is free when that is copied there. */
+START_TEST(a_write_through_any_file_keeps_its_place)
+{
+	FILE *file = open_file(_i);
+
+	pair_open(&pair);
+	close(fileno(file));
+	expect(dup2(CLIENT, fileno(file)), fileno(file));
+	put(CLIENT, "first,");
+	expect_true(fputs("second,", file) >= 0 && fflush(file) == 0);
+	put(CLIENT, "third");
+	get(SERVER, "first,second,third");
+}
+END_TEST
+
 Suite *test_suite(void)
 {
 	Suite *suite = suite_create("differences");
@@ -261,11 +308,13 @@ Suite *test_suite(void)
 		ADD_CASE(suite, "staying", STAYING_ON_A_LANE, padding_in_a_message_is_ignored),
 		a_name_from_libcs_handle_uses_the_lane, 0, 2);
 	tcase_add_loop_test(ADD_CASE(suite, "lane", WITH_A_LANE, a_socket_is_passed_despite_padding,
-				     cancellation_leaves_the_stack_aligned),
+				     cancellation_leaves_the_stack_aligned,
+				     a_reopened_file_gets_its_own_bytes),
 			    stdio_follows_the_lanes_bytes, 0, 2);
 	tcase_add_loop_test(ADD_CASE(suite, "starting", WITH_NOTHING,
 				     a_thread_with_a_small_stack_gets_a_lane,
 				     what_a_destructor_writes_arrives),
 			    a_handler_jumps_out_of_a_call, 0, 9);
+	add_table(suite, "files", a_write_through_any_file_keeps_its_place, 5, 1);
 	return suite;
 }
