@@ -60,7 +60,7 @@
 	X(setgid) X(setgroups) X(initgroups) X(setns) X(setregid) X(setresgid) X(setresuid) \
 	X(setreuid) X(setsockopt) X(setuid) X(shutdown) X(sigaction) X(signal) X(socket) X(splice) \
 	X(syscall) X(system) X(sysv_signal) X(unshare) X(vdprintf) X(write) X(writev) X(epoll_wait) \
-	X(getpeername) X(getsockname) X(aio_read) X(aio_write) \
+	X(epoll_create) X(getpeername) X(getsockname) X(aio_read) X(aio_write) \
 	X(lio_listio) X(clone) X(wordexp) X(setrlimit) X(prlimit) \
 	X(pthread_cancel) X(pthread_sigmask) X(sigprocmask) X(signalfd) X(chroot) X(dlopen) \
 	GLIBC_FUNCTIONS(X)

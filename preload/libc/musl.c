@@ -3,6 +3,7 @@
 #include <stdbool.h>
 
 #include "base/guard.h"
+#include "core/linkage.h"
 #include "core/next.h"
 #include "libc/descriptors.h"
 #include "libc/fortify.h"
@@ -260,11 +261,15 @@ void checked_bzero(void *bytes, size_t size, size_t room)
 	explicit_bzero(bytes, size);
 }
 
+/* While this is set, malloc_is_thread_safe() distrusts an allocator that it does not know. */
+char may_lack_locks __asm__("__libc_single_threaded");
+
 /* Ahead of the other constructors, so that no wrapper finds its next definition missing. */
 __attribute__((constructor(101))) static void fill_gaps(void)
 {
 #define FIND(name) libc.name = next_definition(#name);
 	LIBC_FUNCTIONS(FIND)
+	may_lack_locks = strcmp(linkage_path_of(malloc), linkage_path_of(libc.longjmp)) != 0;
 	libc_file = *(struct file_calls *)stderr;
 	libc_file.read = ((struct file_calls *)stdin)->read;
 	next_functions.next_fdopen = watched_fdopen;

@@ -114,6 +114,11 @@ WRAPPER int select(int count, fd_set *input, fd_set *output, fd_set *urgent,
 	if (!selects_ours(&sets))
 		return NEXT(select)(sets.count, input, output, urgent, timeout);
 
+#ifndef __GLIBC__
+	/* musl's select() leaves the timeout as it was. */
+	struct timeval copy = timeout ? *timeout : (struct timeval){0};
+	timeout = timeout ? &copy : NULL;
+#endif
 	struct libc_wait wait = {{.run = call_select}, .sets = sets, .time_left = timeout};
 	return (int)with_errno(select_by_timeval(&sets, timeout, &wait.call));
 }
@@ -143,12 +148,8 @@ WRAPPER int epoll_create1(int flags)
 
 WRAPPER int epoll_create(int size)
 {
-#ifdef SYS_epoll_create
-	/* A seccomp filter may allow only the call that the program makes. */
-	if (!process_may_follow())
-		return (int)with_errno(sys_call(SYS_epoll_create, size));
-#endif
-	return size > 0 ? epoll_create1(0) : (int)with_errno(-EINVAL);
+	/* A seccomp filter may allow only the call that libc makes. */
+	return size > 0 && process_may_follow() ? epoll_create1(0) : NEXT(epoll_create)(size);
 }
 
 APART static int epoll_ctl_ours(int epoll_fd, int operation, int fd, struct epoll_event *event)

@@ -137,6 +137,13 @@ START_TEST(a_wait_from_before_the_lane_sees_input)
 }
 END_TEST
 
+/* musl's select() does not pass the kernel's update on. */
+#ifdef __GLIBC__
+#define UPDATES_TIMEOUT true
+#else
+#define UPDATES_TIMEOUT false
+#endif
+
 START_TEST(select_takes_high_descriptors_and_updates_its_timeout)
 {
 	enum {
@@ -153,7 +160,7 @@ START_TEST(select_takes_high_descriptors_and_updates_its_timeout)
 	expect(dup2(SERVER, HIGH), HIGH);
 	input[HIGH / BITS] = 1UL << HIGH % BITS;
 	expect(select(HIGH + 1, (fd_set *)input, NULL, NULL, &time), 0);
-	expect(input[HIGH / BITS] + time.tv_sec + time.tv_usec, 0);
+	expect(input[HIGH / BITS] + time.tv_sec + time.tv_usec, UPDATES_TIMEOUT ? 0 : 1000);
 
 	put(CLIENT, "a");
 	await_events(SERVER, POLLIN);
@@ -198,7 +205,9 @@ START_TEST(epoll_ctl_refuses_what_the_kernel_does)
 	struct epoll_event event = {.events = EPOLLIN};
 
 	set = epoll_create(1);
+#ifdef __GLIBC__ /* musl 1.2.3 takes any size */
 	expect_error(epoll_create(0), EINVAL);
+#endif
 	expect_error(epoll_ctl(set, EPOLL_CTL_MOD, SERVER, &event), ENOENT);
 	expect_error(epoll_ctl(set, EPOLL_CTL_DEL, SERVER, NULL), ENOENT);
 	expect_error(epoll_ctl(CLIENT, EPOLL_CTL_ADD, SERVER, &event), EINVAL);

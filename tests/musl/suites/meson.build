@@ -52,7 +52,8 @@ settings = {
   'shm-defaults': preload + {'RSPRELOAD_RULES': 'auto any *:*'},
 }
 
-# Each runs on the kernel too, which checks what it expects of musl.
+# They run on the kernel too, which checks what they expect of musl. But `sparse` is only about
+# lanes, and in `processes` musl before 1.2.5 hangs by itself when a child's main thread ends first.
 at_once_too = ['calls', 'carried_options', 'descriptors', 'ending', 'hand_back', 'liburing', 'mixes',
   'options', 'order', 'processes', 'signals', 'sleepers', 'threads', 'waiting']
 foreach folder, subjects : {
@@ -73,7 +74,7 @@ foreach folder, subjects : {
       export_dynamic: subject == 'replaced')
     foreach setting, env : settings
       if not (setting == 'shm' and (folder != 'behaviour' or subject not in at_once_too)
-          or setting == 'tcp' and subject == 'sparse')
+          or setting == 'tcp' and subject in ['sparse', 'processes'])
         test(name + '-' + setting, program, env: env, suite: 'host', timeout: 400)
       endif
     endforeach
