@@ -9,7 +9,7 @@
 #include "command/command.h"
 #include "command/process.h"
 
-/* The fields of /proc/PID/stat, as proc(5) numbers them, and two of its flags. */
+/* The fields of /proc/PID/stat, as proc(5) numbers them, and some of its flags. */
 enum {
 	FIELD_STATE = 3,
 	FIELD_PARENT = 4,
@@ -22,6 +22,7 @@ enum {
 	FIELD_STACK = 28,
 };
 
+#define PF_EXITING 0x4
 #define PF_FORKNOEXEC 0x40
 #define PF_KTHREAD 0x200000
 
@@ -42,6 +43,7 @@ bool process_list_one(struct listed_process *process, pid_t pid)
 	rest += strlen(") Z ");
 	for (int field = FIELD_STATE + 1; field <= FIELD_STACK; field++)
 		fields[field] = strtoull(rest, &rest, 10);
+	has_ended |= fields[FIELD_FLAGS] & PF_EXITING;
 	*process = (struct listed_process){pid,
 					   (pid_t)fields[FIELD_PARENT],
 					   (pid_t)fields[FIELD_SESSION],
