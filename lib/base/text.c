@@ -3,11 +3,13 @@
 #include <dirent.h>
 #include <stdalign.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/private_table.h"
 #include "base/sys.h"
 
 #define ENTRIES_BYTES 4096
+#define LINE_BYTES 4096
 
 struct reading {
 	const char *path;
@@ -41,6 +43,39 @@ long text_file_number(const char *path, long otherwise)
 	long number = strtol(text_file_read(path, text, sizeof(text)), &end, 10);
 
 	return end == text ? otherwise : number;
+}
+
+struct line_reading {
+	const char *path;
+	void (*visit)(const char *line, void *context);
+	void *context;
+};
+
+static int read_lines(void *argument)
+{
+	const struct line_reading *reading = argument;
+	char text[LINE_BYTES];
+	int fd = sys_open(reading->path, O_RDONLY | O_NONBLOCK, 0);
+
+	if (fd < 0)
+		return fd;
+	for (long kept = 0, size; (size = sys_read(fd, text + kept, sizeof(text) - kept)) > 0;) {
+		char *line = text, *limit = text + kept + size;
+
+		for (char *end; (end = memchr(line, '\n', limit - line)); line = end + 1) {
+			*end = '\0';
+			reading->visit(line, reading->context);
+		}
+		kept = (limit - line) % LINE_BYTES;
+		memmove(text, line, kept);
+	}
+	return sys_close(fd);
+}
+
+void text_file_lines(const char *path, void (*visit)(const char *line, void *context),
+		     void *context)
+{
+	in_private_table(read_lines, &(struct line_reading){path, visit, context});
 }
 
 struct listing {

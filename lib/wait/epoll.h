@@ -31,6 +31,12 @@ struct endpoint;
 /* Moves its registrations into or out of the kernel's sets, as `managed` now says. */
 void epoll_reconcile(struct endpoint *endpoint);
 
+/*
+ * A one-shot registration that the kernel has counts as a plain wait for input. This ends that for
+ * those that have fired, since a program may never change them. Service thread only, with no lock.
+ */
+void epoll_find_fired(struct endpoint *endpoint);
+
 /* Another file has been put behind its descriptors, and the kernel's sets know only the old. */
 void epoll_follow_new_file(struct endpoint *endpoint);
 

@@ -1,8 +1,14 @@
 /* Making and closing epoll sets, and changing what is in them. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
 #include "base/clock.h"
 #include "base/fork.h"
 #include "base/guard.h"
+#include "base/heap.h"
 #include "base/pool.h"
+#include "base/text.h"
 #include "wait/descriptor.h"
 #include "wait/epoll.h"
 #include "wait/epoll_set.h"
@@ -10,6 +16,10 @@
 
 #define EXCLUSIVE_ALLOWS                                                                           \
 	(EPOLLIN | EPOLLOUT | EPOLLERR | EPOLLHUP | EPOLLWAKEUP | EPOLLET | EPOLLEXCLUSIVE)
+
+/* Reading a set's registrations under /proc takes time by their number: at most this part of ours.
+ */
+#define READING_SHARE 50
 
 static struct pool set_pool = {.size = sizeof(struct epoll_set), .stays_readable = true};
 static struct pool item_pool = {.size = sizeof(struct epoll_item)};
@@ -123,6 +133,7 @@ static void move_out_of_kernel(struct epoll_item *item)
 {
 	kernel_control(item->set, EPOLL_CTL_DEL, item->fd, NULL);
 	item->set->takeovers++;
+	item->has_fired = false;
 	start_managing(item);
 	stop_awaiting_change(item);
 }
@@ -137,6 +148,7 @@ static int register_in_kernel(struct epoll_item *item, int operation)
 	bool was_idle = is_idle(item->endpoint);
 	int error = kernel_control(item->set, operation, item->fd, &item->event);
 
+	item->has_fired = false;
 	item->idle_edit = was_idle ? ++item->set->edits : 0;
 	return error;
 }
@@ -183,7 +195,7 @@ static bool belongs_in_kernel(const struct epoll_item *item)
 static bool is_misplaced(const struct epoll_item *item)
 {
 	if (!belongs_in_kernel(item))
-		return !item->managed && !item->awaits_change;
+		return !item->managed && !item->awaits_change && !item->has_fired;
 	return item->managed && !item->disabled;
 }
 
@@ -305,6 +317,57 @@ static void for_each_item(struct endpoint *endpoint, void (*act)(struct epoll_it
 void epoll_reconcile(struct endpoint *endpoint)
 {
 	for_each_item(endpoint, place);
+}
+
+/* A flag for each descriptor. */
+struct fired {
+	bool *flags;
+	size_t count;
+};
+
+/* The kernel adds EPOLLERR to every registration, and takes it from a one-shot that has fired. */
+static void note_if_fired(const char *line, void *context)
+{
+	const struct fired *fired = context;
+	const char *events = strstr(line, " events:");
+
+	if (!events || strncmp(line, "tfd:", strlen("tfd:")) != 0)
+		return;
+	size_t fd = strtoul(line + strlen("tfd:"), NULL, 10);
+	if (fd < fired->count)
+		fired->flags[fd] = !(strtoul(events + strlen(" events:"), NULL, 16) & EPOLLERR);
+}
+
+/* One reading serves the whole set. Its lock keeps the program from arming any meanwhile. */
+static void find_fired_in_set(struct epoll_item *waiting)
+{
+	static uint64_t next_reading;
+	struct epoll_set *set = waiting->set;
+	struct fired fired = {0};
+	char path[sizeof("/proc/self/fdinfo/2147483647")];
+
+	if (!waiting->awaits_change || clock_until(next_reading))
+		return;
+	uint64_t start = clock_now();
+	list_each(item, &set->items, struct epoll_item, in_set)
+		if (item->awaits_change && (size_t)item->fd >= fired.count)
+			fired.count = (size_t)item->fd + 1;
+	if (!(fired.flags = heap_take(fired.count)))
+		return;
+	(void)snprintf(path, sizeof(path), "/proc/self/fdinfo/%u", (unsigned)set->fd);
+	text_file_lines(path, note_if_fired, &fired);
+	next_reading = clock_after(READING_SHARE * (clock_now() - start));
+	list_each(item, &set->items, struct epoll_item, in_set)
+		if (item->awaits_change && fired.flags[item->fd]) {
+			item->has_fired = true;
+			stop_awaiting_change(item);
+		}
+	heap_give(fired.flags);
+}
+
+void epoll_find_fired(struct endpoint *endpoint)
+{
+	for_each_item(endpoint, find_fired_in_set);
 }
 
 static void register_again(struct epoll_item *item)

@@ -86,6 +86,7 @@ struct epoll_item {
 	bool is_listening;
 	bool awaits_change; /* a one-shot registration that the kernel keeps until it is next
 			       changed */
+	bool has_fired;	    /* such a one, which the kernel is known to report no more */
 	bool disabled;	    /* one-shot, and reported */
 	bool unseen;	    /* just added or changed, so even an old state is an edge */
 	bool was_cold;	    /* since it was last reported */

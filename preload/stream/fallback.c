@@ -48,6 +48,8 @@ void fallback_show(struct stream *stream)
 		reason = stream->stage == STAGE_PAIRING && !stream->schedule.failing_since
 				 ? REASON_PAIRING
 				 : stream->fallback.setback;
+	if (reason == REASON_SHUT_DOWN && stream->record->reason == REASON_NO_READER)
+		return;
 	stream->record->path = PATH_TCP;
 	bool has_threshold = stream->route && stream->route->after != RULE_UNSET;
 	stream->record->option = has_threshold && reason != REASON_SOCKET_OPTION

@@ -7,6 +7,7 @@
 #include <stdlib.h>
 
 #include "base/private_table.h"
+#include "base/text.h"
 #include "stream/internal.h"
 #include "wait/descriptor.h"
 
@@ -16,7 +17,6 @@
 #define LONG_LOOK (MILLISECOND / 2)
 #define LONG_LOOK_SHARE 100
 #define RING_SIGN ":[io_uring]"
-#define RING_SIGN_BYTES (sizeof(RING_SIGN) - 1)
 /* The two queues, and the requests. */
 #define MAPPINGS_OF_A_RING 2
 
@@ -66,35 +66,33 @@ void io_uring_count_gone(void)
 	rings_gone++;
 }
 
+struct signs {
+	long ring_mappings;
+	bool has_library;
+};
+
+static void note_mapping(const char *line, void *context)
+{
+	struct signs *signs = context;
+
+	signs->ring_mappings += !!strstr(line, RING_SIGN);
+	signs->has_library |= !!strstr(line, is_watched ? "uring-ffi" : "/liburing");
+}
+
 /* Whether a ring or a liburing that is not watched is in memory. */
 static int is_mapped(void *unused)
 {
-	/* Each piece starts with the end of the last: too little to count a ring twice. */
-	const size_t kept = RING_SIGN_BYTES - 1;
 	uint64_t began = clock_of_thread();
-	long gone_before = rings_gone, ring_mappings = 0;
-	int fd = sys_open("/proc/self/maps", O_RDONLY, 0);
-	char text[RING_SIGN_BYTES + 4096];
-	bool has_library = false;
-	ssize_t size;
+	long gone_before = rings_gone;
+	struct signs signs = {0};
 
 	(void)unused;
-	if (fd < 0)
-		return false;
-	memset(text, ' ', kept);
-	while ((size = sys_read(fd, text + kept, 4096)) > 0) {
-		text[kept + (size_t)size] = '\0';
-		for (const char *at = text; (at = strstr(at, RING_SIGN)); at++)
-			ring_mappings++;
-		has_library |=
-			is_watched ? !!strstr(text, "uring-ffi") : !!strstr(text, "/liburing");
-		memmove(text, text + size, kept);
-	}
-	sys_close(fd);
+	text_file_lines("/proc/self/maps", note_mapping, &signs);
 
 	uint64_t took = clock_of_thread() - began;
 	next_look = clock_after(took * (took < LONG_LOOK ? LOOK_SHARE : LONG_LOOK_SHARE));
-	return has_library || ring_mappings > MAPPINGS_OF_A_RING * (rings_made - gone_before);
+	return signs.has_library ||
+	       signs.ring_mappings > MAPPINGS_OF_A_RING * (rings_made - gone_before);
 }
 
 static bool shows_a_sign(void)

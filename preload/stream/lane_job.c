@@ -13,6 +13,7 @@
 #include "peer/verbs.h"
 #include "stream/internal.h"
 #include "stream/io_uring.h"
+#include "wait/epoll.h"
 
 #define CUT_OFF_PAUSE (100 * MILLISECOND)
 
@@ -486,6 +487,16 @@ static void look_for_rings_now_and_then(struct stream *stream)
 	io_uring_avoid(stream);
 }
 
+/* Not at once: most programs soon arm a one-shot registration again, which moves it. */
+static void look_for_fired_one_shots(struct stream *stream)
+{
+	stream_lock(stream);
+	bool has_waited = stream->lease && !clock_until(stream->schedule.leased_at + FRESH_PERIOD);
+	stream_unlock(stream);
+	if (has_waited)
+		epoll_find_fired(&stream->endpoint);
+}
+
 /* For causes of which no call of the program's tells. */
 static void check_lease(struct lane_job *self)
 {
@@ -508,6 +519,8 @@ static void run(struct job *job)
 	}
 	if (self->spare)
 		look_for_rings_now_and_then(stream);
+	if (stream->endpoint.plain_input_waits)
+		look_for_fired_one_shots(stream);
 	stream_lock(stream);
 	self->was_put_off = stream->lease && !self->is_watched;
 	if (self->was_put_off) {

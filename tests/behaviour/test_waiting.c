@@ -502,6 +502,31 @@ START_TEST(closing_removes_a_one_shot_from_before_the_lane)
 }
 END_TEST
 
+/* Erlang leaves such a registration behind when it moves a busy socket to another set. */
+START_TEST(a_one_shot_that_stays_fired_keeps_no_byte_on_tcp)
+{
+	struct epoll_event event = {.events = EPOLLIN | EPOLLONESHOT};
+	int listener = listener_open(AF_INET), first = epoll_create1(0);
+
+	pair.client = end_connect(AF_INET, local_port(listener));
+	expect(epoll_ctl(first, EPOLL_CTL_ADD, CLIENT, &event), 0);
+	pair.server = end_accept(listener);
+	put(SERVER, "a");
+	expect(epoll_wait(first, &event, 1, PATIENCE_MS), 1);
+	get(CLIENT, "a");
+	watch(CLIENT, EPOLLIN);
+	for (int64_t started = now_ms(); pass_a_byte(EPOLLIN) != lanes_expected();)
+		expect_true(now_ms() - started < PATIENCE_MS);
+	put(SERVER, "b");
+	expect(next_events(CLIENT, PATIENCE_MS), EPOLLIN);
+	expect(epoll_wait(first, &event, 1, 0), 0);
+	event.events = EPOLLIN | EPOLLONESHOT;
+	expect(epoll_ctl(first, EPOLL_CTL_MOD, CLIENT, &event), 0);
+	expect(epoll_wait(first, &event, 1, 0), 1);
+	expect(epoll_wait(first, &event, 1, 0), 0);
+}
+END_TEST
+
 Suite *test_suite(void)
 {
 	Suite *suite = suite_create("waiting");
@@ -511,7 +536,8 @@ Suite *test_suite(void)
 				  epoll_ctl_refuses_what_the_kernel_does, one_shot_fires_once,
 				  a_copy_of_a_set_is_the_same_set, a_busy_lane_starves_nothing);
 	TCase *switching = ADD_CASE(suite, "switching", WITH_NOTHING,
-				    closing_removes_a_one_shot_from_before_the_lane);
+				    closing_removes_a_one_shot_from_before_the_lane,
+				    a_one_shot_that_stays_fired_keeps_no_byte_on_tcp);
 
 	tcase_add_loop_test(on_lane, a_set_can_be_polled_or_nested, 0, 2);
 	tcase_add_loop_test(switching, a_wait_from_before_the_lane_sees_input, 0, 3);

@@ -239,6 +239,8 @@ class Reasons(ServiceTest):
             return row["reason"] == "no-reader"
 
         wait_until(has_paired, "the pairing")
+        self.client("ends[0].shutdown(socket.SHUT_WR)")
+        self.assertNotIn("shut-down", self.reasons(self.client))
 
 
 class Doctor(ServiceTest):
