@@ -32,7 +32,7 @@ def machine() -> str:
 def one_host(stack: ExitStack, options: argparse.Namespace):
     """Returns the title, the contests by group, and the functions that find facts, by name."""
     enter_private_network()
-    work = OneHost(options.seconds)
+    work = OneHost(options.seconds, options.against)
     stack.callback(work.remove)
     surveys = {
         "overheads": lambda: costs.overheads(options.rounds),
@@ -76,6 +76,7 @@ def main() -> None:
     parser.add_argument("--seconds", type=positive, default=2)
     parser.add_argument("--json", type=Path)
     parser.add_argument("--chart", type=Path)
+    parser.add_argument("--against", type=Path, action="append", default=[])
     parser.add_argument("--containers", action="store_true")
     parser.add_argument("--peer")
     parser.add_argument("--upstream", type=Path)
@@ -113,6 +114,8 @@ def main() -> None:
         options.json.write_text(json.dumps(results, indent=1, ensure_ascii=False) + "\n")
     if options.chart:
         options.chart.write_text(report.chart(results))
+    if lacking := [contest["name"] for contest in results["contests"] if contest["lacks_lanes"]]:
+        parser.exit(1, f"most bytes stayed on TCP in: {' '.join(lacking)}\n")
 
 
 main()

@@ -8,8 +8,8 @@ from containers import layouts, services
 from containers.layouts import PORT
 from containers.namespaces import Site
 
-from .contest import OURS, Contest, Sample, metered, number
-from .one_host import SOCKPERF_RATE_LIMIT, TCP
+from .contest import ON_NETWORK, OURS, SEGMENTS, TCP, Contest, Sample, metered, number
+from .one_host import SOCKPERF_RATE_LIMIT
 
 BOTH = ("client", "server")
 # At most 1.05 times TCP's cost.
@@ -41,8 +41,8 @@ class Containers:
             ):
                 report = client.finish()
             # The router has no TCP of its own.
-            del costs["TCP segments"]
-            return report, costs | {"bytes on the network": self.site.tcp_bytes() - before}
+            del costs[SEGMENTS]
+            return report, costs | {ON_NETWORK: self.site.tcp_bytes() - before}
 
         with self.start("server", over, preloaded, command) as server:
             server.wait_for_port(PORT)
@@ -80,5 +80,6 @@ class Containers:
             ):
                 run = functools.partial(self.redis, preloaded=[preloaded], options=options)
                 name = f"plain-{plain}{suffix}"
-                contests.append(Contest(name, f"{title}, plain {plain}", rate, two, run, NO_WORSE))
+                title = f"{title}, plain {plain}"
+                contests.append(Contest(name, title, rate, two, run, NO_WORSE, needs_lanes=False))
         return contests

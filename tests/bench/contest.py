@@ -11,8 +11,9 @@ from dataclasses import dataclass, field
 
 from support import LOCAL, tcp_segments
 
-OURS = "rspreload"
+OURS, TCP = "rspreload", "TCP"
 CPU = "CPU µs"
+SEGMENTS, ON_NETWORK = "TCP segments", "bytes on the network"
 
 
 @dataclass
@@ -38,6 +39,8 @@ class Contest:
     less_is_better: bool = False
     # Our CPU for an operation over the baseline's, at most.
     cpu_target: float | None = None
+    # Whether most of our bytes must leave TCP, which the kernel's counters then have to show.
+    needs_lanes: bool = True
 
 
 @dataclass
@@ -74,7 +77,7 @@ def metered() -> Iterator[dict[str, float]]:
     segments, busy = tcp_segments(), busy_seconds()
     yield costs
     costs[CPU] = (busy_seconds() - busy) * 1e6
-    costs["TCP segments"] = tcp_segments() - segments
+    costs[SEGMENTS] = tcp_segments() - segments
 
 
 def sum_up(samples: list[Sample]) -> dict:
@@ -117,6 +120,13 @@ def hold(contest: Contest, rounds: int) -> dict:
             if name != OURS
         }
 
+    def traffic(name: str) -> float:
+        each = (
+            s.costs.get(ON_NETWORK, s.costs.get(SEGMENTS, 0)) / s.operations for s in samples[name]
+        )
+        return statistics.median(each)
+
+    share_on_tcp = traffic(OURS) / traffic(TCP) if TCP in samples and traffic(TCP) else None
     return {
         "name": contest.name,
         "title": contest.title,
@@ -124,6 +134,8 @@ def hold(contest: Contest, rounds: int) -> dict:
         "target": contest.target,
         "contenders": {name: sum_up(each) for name, each in samples.items()},
         "ratios": ratios(lambda sample: sample.value**power),
+        "share_on_tcp": share_on_tcp,
+        "lacks_lanes": contest.needs_lanes and (share_on_tcp or 0) > 0.5,
         "cpu_target": contest.cpu_target,
         "cpu_ratios": contest.cpu_target and ratios(lambda s: s.costs[CPU] / s.operations),
     }

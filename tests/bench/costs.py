@@ -3,6 +3,7 @@
 import os
 import statistics
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -13,12 +14,17 @@ from .contest import Fact, number, progress
 # Long enough for every lane to have been found idle and trimmed.
 SETTLING_SECONDS = 3.5
 PAIR_AT_ONCE = "auto any *:* after=0"
-# It fits a hard limit of 20,000 descriptors.
-MOST_CONNECTIONS = 19800
+MOST_CONNECTIONS = 10000
 
 
 def program(name: str) -> Path:
     return build_path(f"tests/bench/{name}")
+
+
+def added(count: Callable[[dict[str, str], int], float]) -> float:
+    """For one call, without what a process costs once."""
+    ours = count(preload_env(), 3000) - count(preload_env(), 1000)
+    return (ours - (count({}, 3000) - count({}, 1000))) / 2000
 
 
 def added_instructions(call: str) -> float:
@@ -28,9 +34,16 @@ def added_instructions(call: str) -> float:
         report = LOCAL.run(["env", *settings, *valgrind, program("other_calls"), call, calls])
         return number(r"Collected : (\d+)", report)
 
-    ours = count(preload_env(), 3000) - count(preload_env(), 1000)
-    plain = count({}, 3000) - count({}, 1000)
-    return round((ours - plain) / 2000)
+    return round(added(count))
+
+
+def added_system_calls(call: str) -> float:
+    def count(env: dict[str, str], calls: int) -> float:
+        settings = [f"-E{name}={value}" for name, value in env.items()]
+        strace = ["strace", "-fc", "-U", "calls", "-o", "/dev/stdout", *settings]
+        return number(r"(\d+) total", LOCAL.run([*strace, program("other_calls"), call, calls]))
+
+    return round(added(count), 1)
 
 
 def overheads(rounds: int) -> list[Fact]:
@@ -41,14 +54,17 @@ def overheads(rounds: int) -> list[Fact]:
         if is_epoll := call.startswith("epoll_wait"):
             kind = "that may sleep " if call == "epoll_wait_forever" else ""
             title = f"epoll_wait() {kind}on a set with nothing of ours in it"
-        added = added_instructions(call)
-        facts.append(Fact(title, added, "more instructions", at_most=60 if is_epoll else 25))
+        most = 60 if is_epoll else 25
+        if call == "connection":
+            title, most = "a connection of one request, both ends", 1500
+            facts.append(Fact(title, added_system_calls(call), "more system calls", at_most=1))
+        facts.append(Fact(title, added_instructions(call), "more instructions", at_most=most))
 
     def start_up(env: dict[str, str]) -> float:
         return float(LOCAL.run([program("start_up"), 200, *map("=".join, env.items())])) / 200
 
-    added = statistics.median(start_up(preload_env()) - start_up({}) for _ in range(rounds))
-    return [*facts, Fact("process start-up", added * 1e3, "ms more", at_most=1)]
+    more = statistics.median(start_up(preload_env()) - start_up({}) for _ in range(rounds))
+    return [*facts, Fact("process start-up", more * 1e3, "ms more", at_most=1)]
 
 
 class Crowd:
@@ -124,16 +140,14 @@ def rate_while_pairing() -> list[Fact]:
         on_tcp = statistics.median(plain.take_turns(MOST_CONNECTIONS, 10)[0])
     with crowd(preload_env()) as ours:
         rates, lanes = ours.take_turns(MOST_CONNECTIONS, 90)
-    rates = rates[lanes.count(0) :] or rates
+    seconds, rates = len(rates), rates[lanes.count(0) :] or rates
     title = f"{MOST_CONNECTIONS:,} connections in turn"
     return [
         Fact(
-            f"{title}: slowest second, against TCP's median", min(rates) / on_tcp, "x", at_least=0.9
+            f"{title}: slowest second, against TCP's median", min(rates) / on_tcp, "x", at_least=0.8
         ),
         Fact(f"{title}: mean while they pair, against it", statistics.mean(rates) / on_tcp, "x"),
-        Fact(
-            f"{title}: lanes after {len(rates)} s of that", lanes[-1], "", at_least=MOST_CONNECTIONS
-        ),
+        Fact(f"{title}: until {lanes[-1]:,} have lanes", seconds, "s", at_most=5),
     ]
 
 

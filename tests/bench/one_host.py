@@ -4,25 +4,37 @@ import functools
 import json
 import os
 import signal
+from collections.abc import Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 from apps.deployment import Deployment
 from apps.test_postgresql import tool as postgresql_tool
 from apps.web import NGINX_CONFIGURATION
 from support import LOCAL, build_path, free_port, wait_until
 
-from .contest import OURS, Contest, Sample, metered, number
+from .contest import OURS, TCP, Contest, Sample, metered, number
 
-TCP, RING = "TCP", "bare ring"
+RING = "bare ring"
 IPERF_WRITE_BYTES = 128 * 1024
 # sockperf sizes its table of times by this rate, which must be one that it cannot reach.
 SOCKPERF_RATE_LIMIT = 5_000_000
 
 
+class OtherBuild(Deployment):
+    def __init__(self, library: Path) -> None:
+        super().__init__("shm")
+        self.library = library.resolve(strict=True)
+
+    def env(self, rules: str | None = None) -> dict[str, str]:
+        return super().env(rules) | {"LD_PRELOAD": str(self.library)}
+
+
 class OneHost:
-    def __init__(self, seconds: int) -> None:
+    def __init__(self, seconds: int, against: Sequence[Path] = ()) -> None:
         self.seconds = seconds
         self.sites = {TCP: Deployment("tcp"), OURS: Deployment("shm")}
+        self.sites |= {str(library): OtherBuild(library) for library in against}
         cores = sorted(os.sched_getaffinity(0))
         self.server_core, self.client_core = str(cores[0]), str(cores[-1])
         self.both_cores = f"{self.server_core},{self.client_core}"
@@ -170,7 +182,7 @@ class OneHost:
         return Sample(number(r"tps = ([\d.]+)", report), number(r"processed: (\d+)", report), costs)
 
     def contests(self) -> list[Contest]:
-        two, three, partial = [TCP, OURS], [TCP, OURS, RING], functools.partial
+        two, three, partial = [*self.sites], [*self.sites, RING], functools.partial
         rate = "requests/s"
         closing = ("-H", "Connection: close")
         return [
@@ -190,6 +202,7 @@ class OneHost:
                 two,
                 lambda over: self.nginx(over, *closing),
                 0.95,
+                needs_lanes=False,
             ),
             Contest(
                 "one-core",

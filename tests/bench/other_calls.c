@@ -1,5 +1,6 @@
 /*
- * Makes one kind of call on descriptors that are not TCP sockets, for counting instructions.
+ * Makes one kind of call on descriptors that are not TCP sockets, or a connection too short for a
+ * lane, for counting instructions.
  *
  * Usage: other_calls [NAME COUNT]    Without arguments, prints the names.
  */
@@ -24,6 +25,32 @@ static struct pollfd entry;
 static fd_set set;
 static struct epoll_event event;
 
+static long connect_and_ask(void)
+{
+	static struct sockaddr_in address = {.sin_family = AF_INET};
+	static int listener;
+	struct sockaddr *name = (struct sockaddr *)&address;
+	struct sockaddr_storage peer;
+
+	if (!listener) {
+		address.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+		listener = (int)CHECKED(socket(AF_INET, SOCK_STREAM, 0));
+		CHECKED(bind(listener, name, sizeof(address)));
+		CHECKED(listen(listener, 1));
+		CHECKED(getsockname(listener, name, &(socklen_t){sizeof(address)}));
+	}
+
+	int client = (int)CHECKED(socket(AF_INET, SOCK_STREAM, 0));
+	CHECKED(connect(client, name, sizeof(address)));
+	int server = (int)CHECKED(
+		accept(listener, (struct sockaddr *)&peer, &(socklen_t){sizeof(peer)}));
+	CHECKED(write(client, &byte, 1));
+	CHECKED(read(server, &byte, 1));
+	CHECKED(write(server, &byte, 1));
+	CHECKED(read(client, &byte, 1));
+	return close(server) | close(client);
+}
+
 /* clang-format off */
 #define CALLS(X) \
 	X(read, read(fd, &byte, 1)) \
@@ -42,7 +69,8 @@ static struct epoll_event event;
 	X(select, select(fd + 1, NULL, &set, NULL, &(struct timeval){0})) \
 	X(epoll_ctl, epoll_ctl(epoll, EPOLL_CTL_MOD, fd, &event)) \
 	X(epoll_wait, epoll_wait(epoll, &event, 1, 0)) \
-	X(epoll_wait_forever, epoll_wait(ready_epoll, &event, 1, -1))
+	X(epoll_wait_forever, epoll_wait(ready_epoll, &event, 1, -1)) \
+	X(connection, connect_and_ask())
 /* clang-format on */
 
 #define DEFINE(name, call)                                                                         \

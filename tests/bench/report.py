@@ -20,6 +20,12 @@ def table(rows: list[list[str]]) -> str:
     return "".join(f"| {' | '.join(map(str.ljust, row, widths))} |\n" for row in rows)
 
 
+def path_of(contest: dict) -> str:
+    """Our traffic on TCP, as a share of TCP's own."""
+    share = contest["share_on_tcp"]
+    return "" if share is None else f"{share:.0%}{': NO LANE' if contest['lacks_lanes'] else ''}"
+
+
 def contest_rows(contest: dict, costs: list[str]) -> list[list[str]]:
     rows: list[list[str]] = []
     for name, result in contest["contenders"].items():
@@ -33,7 +39,8 @@ def contest_rows(contest: dict, costs: list[str]) -> list[list[str]]:
         rows.append(
             [contest["title"] if is_baseline else "", name]
             + [f"{short(result['median'])} {contest['unit']}{figures}", f"{result['spread']:.0%}"]
-            + [ratio, *(short(spent[cost]) if cost in spent else "" for cost in costs)]
+            + [ratio, path_of(contest) if name == OURS else ""]
+            + [*(short(spent[cost]) if cost in spent else "" for cost in costs)]
         )
     return rows
 
@@ -43,7 +50,7 @@ def cost_rows(contests: list[dict]) -> list[list[str]]:
     names = list(dict.fromkeys(name for contest in contests for name in contest["contenders"]))
     peers = [name for name in names if name != OURS]
     rows = [["CPU, round trip", *(f"{n}, µs" for n in names), *(f"Ours over {p}" for p in peers)]]
-    rows[0] += ["Target", "Spread"]
+    rows[0] += ["Target", "On TCP", "Spread"]
     for contest in contests:
         results = contest["contenders"]
         spent = {
@@ -56,7 +63,7 @@ def cost_rows(contests: list[dict]) -> list[list[str]]:
         rows.append(
             [contest["title"], *(spent.get(name, "") for name in names)]
             + [", ".join(f"{share:.2f}" for share in shares.get(peer, ())) for peer in peers]
-            + [f"{'meets' if met else 'MISSES'} {limits[0]:g}, {limits[1]:g}"]
+            + [f"{'meets' if met else 'MISSES'} {limits[0]:g}, {limits[1]:g}", path_of(contest)]
             + [", ".join(f"{results[name]['spread']:.0%}" for name in (peers[0], OURS))]
         )
     return rows
@@ -77,7 +84,15 @@ def tables(results: dict) -> str:
     if contests := [contest for contest in results["contests"] if not contest["cpu_target"]]:
         each = (result for contest in contests for result in contest["contenders"].values())
         costs = list(dict.fromkeys(cost for result in each for cost in result["per_operation"]))
-        head = ["Work", "Over", "Median", "Spread", "Ours against it", *(f"{c}/op" for c in costs)]
+        head = [
+            "Work",
+            "Over",
+            "Median",
+            "Spread",
+            "Ours against it",
+            "On TCP",
+            *(f"{c}/op" for c in costs),
+        ]
         parts.append(table([head, *(row for c in contests for row in contest_rows(c, costs))]))
     if contests := [contest for contest in results["contests"] if contest["cpu_target"]]:
         parts.append(table(cost_rows(contests)))
@@ -87,7 +102,7 @@ def tables(results: dict) -> str:
 
 
 def chart(results: dict) -> str:
-    """Each contest's ratio to its baseline, on a logarithmic scale, with a tick at its target."""
+    """Each contest's ratio to its baseline, on a logarithmic scale."""
     left, step, top, per_doubling = 330, 26, 50, 62
     contests = results["contests"]
     bottom = top + step * len(contests)
@@ -106,7 +121,7 @@ def chart(results: dict) -> str:
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width:.0f}" height="{bottom + 30}"'
         ' font-family="sans-serif" font-size="13">',
         '<rect width="100%" height="100%" fill="white"/>',
-        text(width / 2, 24, f"{results['title']} (black ticks are the targets)", "middle"),
+        text(width / 2, 24, results["title"], "middle"),
     ]
     for ratio in (0.5, 1, 2, 4, 8, 16, 32, 64):
         shapes.append(line(x_of(ratio), top - 6, bottom, "#666" if ratio == 1 else "#ddd"))
@@ -114,12 +129,10 @@ def chart(results: dict) -> str:
     for row, contest in enumerate(contests):
         ratio, y = next(iter(contest["ratios"].values())), top + step * row
         start, end = sorted((x_of(1), x_of(ratio)))
-        target = x_of(contest["target"] or 1)
         shapes += [
             text(left - 10, y + 14, contest["title"], "end"),
             f'<rect x="{start:.0f}" y="{y + 2}" width="{end - start:.0f}" height="16"'
             ' fill="#4a90d9"/>',
-            line(target, y - 1, y + 21, "black"),
-            text(max(end, target) + 6, y + 14, f"{short(ratio)}x", "start"),
+            text(end + 6, y + 14, f"{short(ratio)}x", "start"),
         ]
     return "\n".join([*shapes, "</svg>\n"])
