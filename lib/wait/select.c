@@ -91,6 +91,16 @@ static int next_selected(const struct selection *selection, int fd)
 	return -1;
 }
 
+static bool can_access_sets(const struct selection *selection, bool writes)
+{
+	for (int set = 0; set < SET_COUNT; set++)
+		if (selection->sets[set] &&
+		    !io_can_access(selection->sets[set], (size_t)(selection->limit + 7) / 8,
+				   writes))
+			return false;
+	return true;
+}
+
 bool select_names_ours(const struct select_sets *sets)
 {
 	struct selection selection = selection_of(sets);
@@ -98,14 +108,11 @@ bool select_names_ours(const struct select_sets *sets)
 	/* Nothing of ours lies beyond, and the sets may be shorter than their count. */
 	if (selection.limit > descriptor_highest)
 		selection.limit = descriptor_highest + 1;
-	for (int set = 0; set < SET_COUNT; set++)
-		if (selection.limit <= 0 ||
-		    (sets->sets[set] &&
-		     !io_can_access(sets->sets[set], (size_t)(selection.limit + 7) / 8, true)))
-			return false;
+	if (selection.limit <= 0 || !can_access_sets(&selection, false))
+		return false;
 	for (int fd = next_selected(&selection, 0); fd >= 0; fd = next_selected(&selection, fd + 1))
 		if (descriptor_peek(fd))
-			return true;
+			return can_access_sets(&selection, true);
 	return false;
 }
 

@@ -39,11 +39,11 @@ DEFINE_CALL(pselect, SETS, w->timeout, w->mask)
 static bool names_ours(struct pollfd *fds, nfds_t count)
 {
 	if (!descriptor_table_is_used() || count > DESCRIPTOR_LIMIT ||
-	    !can_access(fds, count * sizeof(*fds), true))
+	    !can_access(fds, count * sizeof(*fds), false))
 		return false;
 	for (nfds_t i = 0; i < count; i++)
 		if (descriptor_peek(fds[i].fd))
-			return true;
+			return can_access(fds, count * sizeof(*fds), true);
 	return false;
 }
 
