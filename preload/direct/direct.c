@@ -119,31 +119,24 @@ void direct_note_socket(int fd, int domain, int type, int protocol)
 	guard_leave();
 }
 
-/* As lookup_begin(), for a direct connection or a datagram rsocket only. */
-static struct endpoint *lookup_direct(int fd)
+/* A direct connection or a datagram rsocket. */
+static bool is_rsocket(struct endpoint *endpoint)
 {
-	struct endpoint *endpoint = is_in_use ? lookup_begin(fd) : NULL;
-
-	if (!endpoint || is_datagram(endpoint) ||
-	    (endpoint->ops == &direct_connection_ops && endpoint->managed &&
-	     !direct_is_in_handshake(endpoint)))
-		return endpoint;
-	lookup_end(endpoint);
-	return NULL;
+	return endpoint &&
+	       (is_datagram(endpoint) || (endpoint->ops == &direct_connection_ops &&
+					  endpoint->managed && !direct_is_in_handshake(endpoint)));
 }
 
 bool direct_is_rsocket(int fd)
 {
-	struct endpoint *endpoint = lookup_direct(fd);
+	LOOKED_UP struct endpoint *endpoint = is_in_use ? lookup_begin(fd) : NULL;
 
-	if (endpoint)
-		lookup_end(endpoint);
-	return endpoint;
+	return is_rsocket(endpoint);
 }
 
-bool direct_shutdown(int fd, int how, int *result)
+static bool prepare_shutdown(int fd, int how)
 {
-	struct endpoint *endpoint = lookup_begin(fd);
+	LOOKED_UP struct endpoint *endpoint = is_in_use ? lookup_begin(fd) : NULL;
 
 	if (endpoint && endpoint->ops == &direct_listener_ops && how != SHUT_WR) {
 		direct_of(endpoint)->next_start = FOREVER;
@@ -151,21 +144,20 @@ bool direct_shutdown(int fd, int how, int *result)
 	}
 	if (endpoint && endpoint->ops == &direct_connection_ops && direct_is_in_handshake(endpoint))
 		direct_finish_handshake(endpoint);
-	if (endpoint)
-		lookup_end(endpoint);
-	if (!direct_is_rsocket(fd))
+	return direct_is_rsocket(fd);
+}
+
+bool direct_shutdown(int fd, int how, int *result)
+{
+	if (!prepare_shutdown(fd, how))
 		return false;
 	*result = rshutdown(fd, how);
 	return true;
 }
 
-void direct_correct_count(int fd, unsigned request, int *count)
+void direct_correct_count(struct endpoint *endpoint, unsigned request, int *count)
 {
-	struct endpoint *endpoint = request == FIONREAD ? lookup_direct(fd) : NULL;
-
-	if (!endpoint)
-		return;
-	*count = is_datagram(endpoint) ? datagram_next_size(endpoint)
-				       : rsocket_unread(rsocket_of(endpoint));
-	lookup_end(endpoint);
+	if (request == FIONREAD && is_rsocket(endpoint))
+		*count = is_datagram(endpoint) ? datagram_next_size(endpoint)
+					       : rsocket_unread(rsocket_of(endpoint));
 }

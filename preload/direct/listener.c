@@ -140,7 +140,7 @@ static bool add_rsocket(struct endpoint *endpoint, int fd, int backlog)
 
 bool direct_listen(int fd, int backlog)
 {
-	struct endpoint *endpoint = lookup_begin(fd);
+	LOOKED_UP struct endpoint *endpoint = lookup_begin(fd);
 
 	if (!endpoint)
 		return false;
@@ -150,7 +150,6 @@ bool direct_listen(int fd, int backlog)
 		direct_of(endpoint)->next_start = 0;
 		start(rsocket_of(endpoint), fd);
 	}
-	lookup_end(endpoint);
 	return is_direct;
 }
 

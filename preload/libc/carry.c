@@ -9,6 +9,7 @@
 #include "rsocket/datagram/datagram.h"
 #include "stream/lookup.h"
 #include "wait/blocking.h"
+#include "wait/epoll_set.h"
 
 /* These read what only the kernel has, and take nothing from the stream. */
 #define BESIDE_THE_STREAM (MSG_OOB | MSG_ERRQUEUE)
@@ -135,13 +136,8 @@ ssize_t carry_end(struct carry *carry, ssize_t result)
 
 static void pin_passed(int fd)
 {
-	struct endpoint *endpoint = lookup_begin(fd);
-	bool is_epoll_set = endpoint && endpoint->ops->kind == ENDPOINT_EPOLL;
-
-	if (endpoint)
-		lookup_end(endpoint);
 	/* The receiver will wait in the kernel alone, also for sockets that are added later. */
-	if (is_epoll_set)
+	if (epoll_set_peek(fd) && !table_was_borrowed())
 		release_for_good(REASON_FOREIGN_EPOLL);
 	else
 		pin_descriptor(fd, REASON_PASSED);

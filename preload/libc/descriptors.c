@@ -136,13 +136,12 @@ static int note_copy(int fd, int copy)
 			 sys_fcntl(copy, F_GETFD, 0) & FD_CLOEXEC ? O_CLOEXEC : 0);
 		return copy;
 	}
-	struct endpoint *endpoint = lookup_begin(fd);
+	LOOKED_UP struct endpoint *endpoint = lookup_begin(fd);
 	if (!endpoint)
 		return copy;
 	bool is_followed = descriptor_install(copy, endpoint) == 0;
 	if (stream_of(endpoint) && (!is_followed || copy <= STDERR_FILENO))
 		stream_pin(stream_of(endpoint), is_followed ? REASON_STDIO : REASON_HIDDEN_IO);
-	lookup_end(endpoint);
 	return copy;
 }
 
@@ -252,11 +251,10 @@ APART static int fcntl_ours(int fd, int command, void *argument)
 	int result = NEXT(fcntl)(fd, command, argument);
 	if (command == F_DUPFD || command == F_DUPFD_CLOEXEC)
 		return note_copy(fd, result);
-	struct endpoint *endpoint = command == F_SETFL && !result ? lookup_begin(fd) : NULL;
-	if (endpoint) {
+	LOOKED_UP struct endpoint *endpoint =
+		command == F_SETFL && !result ? lookup_begin(fd) : NULL;
+	if (endpoint)
 		options_changed(endpoint, fd);
-		lookup_end(endpoint);
-	}
 	return result;
 }
 
@@ -270,15 +268,17 @@ ALIAS(fcntl, any_fcntl);
 ALIAS(fcntl64, any_fcntl);
 ALIAS(__fcntl, any_fcntl);
 
+static bool is_stream(int fd)
+{
+	LOOKED_UP struct endpoint *endpoint = lookup_begin(fd);
+
+	return stream_of(endpoint);
+}
+
 /* stdio reads, writes and closes through entry points that no preload sees. */
 WRAPPER FILE *fdopen(int fd, const char *mode)
 {
-	struct endpoint *endpoint = lookup_begin(fd);
-	bool is_stream = stream_of(endpoint);
-
-	if (endpoint)
-		lookup_end(endpoint);
-	if (is_stream) {
+	if (is_stream(fd)) {
 		pin_descriptor(fd, REASON_STDIO);
 		forget_descriptor(fd);
 	}

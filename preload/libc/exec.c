@@ -170,12 +170,10 @@ DEFINE_PIDFD_SPAWN(pidfd_spawnp)
 WRAPPER int posix_spawn_file_actions_adddup2(posix_spawn_file_actions_t *actions, int fd,
 					     int target)
 {
-	struct endpoint *endpoint = lookup_begin(fd);
+	LOOKED_UP struct endpoint *endpoint = lookup_begin(fd);
 
 	if (stream_of(endpoint))
 		stream_note_spawn_action(stream_of(endpoint));
-	if (endpoint)
-		lookup_end(endpoint);
 	return NEXT(posix_spawn_file_actions_adddup2)(actions, fd, target);
 }
 

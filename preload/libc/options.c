@@ -184,7 +184,7 @@ APART static int setsockopt_ours(int fd, int level, int name, const void *value,
 	else if (option)
 		pin_for_option(fd, option);
 
-	struct endpoint *endpoint = treatment > KERNELS_ALONE ? lookup_begin(fd) : NULL;
+	LOOKED_UP struct endpoint *endpoint = treatment > KERNELS_ALONE ? lookup_begin(fd) : NULL;
 	struct stream *stream = stream_of(endpoint);
 	struct option_call call = {.resizes = treatment == SEND_BUFFER};
 	bool hides = stream && (call.resizes || treatment == HIDDEN);
@@ -200,8 +200,6 @@ APART static int setsockopt_ours(int fd, int level, int name, const void *value,
 		stream_note_class(stream);
 	if (!result && endpoint && treatment == TIMEOUT)
 		options_changed(endpoint, fd);
-	if (endpoint)
-		lookup_end(endpoint);
 	/* Such a program wants to be held back after a few KiB, and any lane would take more. */
 	if (!result && call.resizes && leg_send_buffer(fd) < SHM_RING_MIN)
 		pin_for_option(fd, OPTION_SO_SNDBUF);
@@ -223,7 +221,7 @@ APART static int getsockopt_ours(int fd, int level, int name, void *value, sockl
 	if (level == IPPROTO_TCP && name == TCP_ZEROCOPY_RECEIVE)
 		pin_for_call(fd, OPTION_SO_ZEROCOPY);
 
-	struct endpoint *endpoint = lookup_begin(fd);
+	LOOKED_UP struct endpoint *endpoint = lookup_begin(fd);
 	struct stream *stream = stream_of(endpoint);
 	bool hides = stream && treatment_of(OPTION(level, name)) == HIDDEN;
 	struct option_call call = {0};
@@ -241,8 +239,6 @@ APART static int getsockopt_ours(int fd, int level, int name, void *value, sockl
 		if (error)
 			memcpy(value, &error, size_min(*length, sizeof(error)));
 	}
-	if (endpoint)
-		lookup_end(endpoint);
 	return result;
 }
 
@@ -255,7 +251,7 @@ WRAPPER int getsockopt(int fd, int level, int name, void *value, socklen_t *leng
 /* Some programs ask after every read, so on a lane the kernel is left out of it. */
 static bool count_unread(int fd, int *count)
 {
-	struct endpoint *endpoint =
+	LOOKED_UP struct endpoint *endpoint =
 		descriptor_seems_managed(fd) && can_access(count, sizeof(*count), true)
 			? lookup_begin(fd)
 			: NULL;
@@ -263,8 +259,6 @@ static bool count_unread(int fd, int *count)
 
 	if (stream)
 		*count = (int)stream_unread(stream, fd);
-	if (endpoint)
-		lookup_end(endpoint);
 	return stream;
 }
 
@@ -304,7 +298,7 @@ APART static int ioctl_ours(int fd, unsigned long request, void *argument)
 		return 0;
 
 	int result = NEXT(ioctl)(fd, request, argument);
-	struct endpoint *endpoint = result ? NULL : lookup_begin(fd);
+	LOOKED_UP struct endpoint *endpoint = result ? NULL : lookup_begin(fd);
 	if (!endpoint)
 		return result;
 	if ((unsigned)request == FIONBIO)
@@ -312,8 +306,7 @@ APART static int ioctl_ours(int fd, unsigned long request, void *argument)
 	else if (stream_of(endpoint) && endpoint->managed)
 		correct_count(stream_of(endpoint), fd, (unsigned)request, argument);
 	else
-		direct_correct_count(fd, (unsigned)request, argument);
-	lookup_end(endpoint);
+		direct_correct_count(endpoint, (unsigned)request, argument);
 	return result;
 }
 

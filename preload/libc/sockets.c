@@ -74,19 +74,16 @@ static void give_route(struct endpoint *endpoint, int fd, const struct address *
 
 static void note_connecting(int fd, const struct address *peer)
 {
-	struct endpoint *endpoint = lookup_begin(fd);
+	LOOKED_UP struct endpoint *endpoint = lookup_begin(fd);
 
-	if (!endpoint)
-		return;
 	if (stream_of(endpoint))
 		give_route(endpoint, fd, NULL, peer);
-	lookup_end(endpoint);
 }
 
 /* The socket's connection ends, and it may be given another. */
 static int dissolve(int fd, const struct sockaddr *nowhere, socklen_t length)
 {
-	struct endpoint *endpoint = lookup_begin(fd);
+	LOOKED_UP struct endpoint *endpoint = lookup_begin(fd);
 	struct stream *stream = stream_of(endpoint);
 
 	if (stream)
@@ -94,8 +91,6 @@ static int dissolve(int fd, const struct sockaddr *nowhere, socklen_t length)
 	int result = (int)sys_call(SYS_connect, fd, nowhere, length);
 	if (stream && !result)
 		stream_start_over(stream, fd);
-	if (endpoint)
-		lookup_end(endpoint);
 	return (int)with_errno(result);
 }
 
@@ -127,13 +122,12 @@ ALIAS(__connect, connect);
 
 static bool note_listener(int fd)
 {
-	struct endpoint *endpoint = lookup_begin(fd);
+	LOOKED_UP struct endpoint *endpoint = lookup_begin(fd);
 
 	if (!endpoint)
 		return false;
 	endpoint->is_listening = true;
 	status_note_listener();
-	lookup_end(endpoint);
 	return true;
 }
 
@@ -215,14 +209,9 @@ APART static int shutdown_ours(int fd, int how)
 	if (direct_shutdown(fd, how, &result))
 		return result;
 
-	struct endpoint *endpoint = lookup_begin(fd);
-	if (!endpoint)
-		return NEXT(shutdown)(fd, how);
-	result = stream_of(endpoint)
-			 ? (int)with_errno(stream_shutdown(stream_of(endpoint), fd, how))
-			 : NEXT(shutdown)(fd, how);
-	lookup_end(endpoint);
-	return result;
+	LOOKED_UP struct endpoint *endpoint = lookup_begin(fd);
+	return stream_of(endpoint) ? (int)with_errno(stream_shutdown(stream_of(endpoint), fd, how))
+				   : NEXT(shutdown)(fd, how);
 }
 
 WRAPPER int shutdown(int fd, int how)

@@ -25,11 +25,8 @@ static bool leave_to_kernel(int fd)
 {
 	pin_for_call(fd, OPTION_SPLICE);
 
-	struct endpoint *endpoint = lookup_begin(fd);
-	bool is_direct = endpoint && endpoint->managed && !stream_of(endpoint);
-	if (endpoint)
-		lookup_end(endpoint);
-	return !is_direct;
+	LOOKED_UP struct endpoint *endpoint = lookup_begin(fd);
+	return !endpoint || !endpoint->managed || stream_of(endpoint);
 }
 
 WRAPPER ssize_t splice(int from, off64_t *from_offset, int to, off64_t *to_offset, size_t size,

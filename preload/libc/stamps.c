@@ -13,12 +13,10 @@
 static void tell_syn_secret(void (*step)(struct syn_secret *syn_secret, int fd), int fd)
 {
 	int saved_errno = errno;
-	struct endpoint *endpoint = lookup_begin(fd);
+	LOOKED_UP struct endpoint *endpoint = lookup_begin(fd);
 
 	if (stream_of(endpoint))
 		step(stream_syn_secret(stream_of(endpoint)), fd);
-	if (endpoint)
-		lookup_end(endpoint);
 	errno = saved_errno;
 }
 

@@ -41,11 +41,13 @@ struct endpoint *lookup_begin(int fd)
 	return descriptor_peek(fd) && !lookup_is_for_kernel(fd) ? enter_and_get(fd) : NULL;
 }
 
-void lookup_end(struct endpoint *endpoint)
+void lookup_end(struct endpoint *const *endpoint)
 {
-	int saved_errno = errno;
+	if (!*endpoint)
+		return;
 
-	endpoint_put(endpoint);
+	int saved_errno = errno;
+	endpoint_put(*endpoint);
 	guard_leave();
 	errno = saved_errno;
 }
@@ -53,16 +55,13 @@ void lookup_end(struct endpoint *endpoint)
 static void pin(int fd, enum reason reason, enum tcp_only_option option)
 {
 	int saved_errno = errno;
-	struct endpoint *endpoint = enter_and_get(fd);
+	LOOKED_UP struct endpoint *endpoint = enter_and_get(fd);
+	struct stream *stream = stream_of(endpoint);
 
-	if (!endpoint)
-		return;
-	if (stream_of(endpoint) &&
-	    (!table_was_borrowed() || stream_may_be_behind(stream_of(endpoint), fd))) {
-		stream_note_tcp_only_option(stream_of(endpoint), option);
-		stream_pin(stream_of(endpoint), reason);
+	if (stream && (!table_was_borrowed() || stream_may_be_behind(stream, fd))) {
+		stream_note_tcp_only_option(stream, option);
+		stream_pin(stream, reason);
 	}
-	lookup_end(endpoint);
 	errno = saved_errno;
 }
 
@@ -84,14 +83,12 @@ void pin_for_option(int fd, enum tcp_only_option option)
 void share_with_borrower(int fd)
 {
 	int saved_errno = errno;
-	struct endpoint *endpoint = enter_and_get(fd);
+	LOOKED_UP struct endpoint *endpoint = enter_and_get(fd);
 	struct stream *stream = stream_of(endpoint);
 
 	if (stream && stream_may_be_behind(stream, fd)) {
 		stream_expect_holders(stream, REASON_EXEC);
 		stream_await_hand_over(stream, clock_now());
 	}
-	if (endpoint)
-		lookup_end(endpoint);
 	errno = saved_errno;
 }

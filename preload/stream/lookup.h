@@ -8,8 +8,11 @@
 /* Enters a guard and returns the endpoint; or returns NULL, outside a guard, if it is not ours. */
 struct endpoint *lookup_begin(int fd);
 
-/* Undoes a lookup_begin() that did not return NULL. Keeps errno. */
-void lookup_end(struct endpoint *endpoint);
+/* Undoes a lookup_begin(), whatever it returned. Keeps errno. */
+void lookup_end(struct endpoint *const *endpoint);
+
+/* For the variable that takes a lookup's result: the lookup ends with its scope. */
+#define LOOKED_UP __attribute__((cleanup(lookup_end)))
 
 /* Keeps the descriptor on TCP for good, if it is a stream. */
 void pin_descriptor(int fd, enum reason reason);
