@@ -8,6 +8,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <limits.h>
+#include <linux/membarrier.h>
 #include <stddef.h>
 #include <sys/syscall.h>
 
@@ -94,6 +95,11 @@ static void *open_library(void)
 {
 	char *(*resolve)(const char *, char *) = find_next("realpath"), path[PATH_MAX];
 	const char *own_path = loader_self()->l_name;
+	long (*call)(long, ...) = find_next("syscall");
+
+	/* Otherwise musl's dlopen() leaves ignored the signal that is SIGRTMIN to a glibc child. */
+	if (loader_is_musl())
+		call(SYS_membarrier, (long)MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED, 0L);
 	void *opened = name_beside(path, own_path) ? NEXT(dlopen)(path, RTLD_NOW) : NULL;
 
 	/* We may have been loaded through a link in another folder. */

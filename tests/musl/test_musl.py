@@ -87,6 +87,16 @@ class Musl(unittest.TestCase):
                     self.await_lane()
                     self.finish()
 
+    def test_loading_leaves_the_signals_as_they_were(self):
+        command = [
+            self.programs["musl"],
+            "exec",
+            shutil.which("grep"),
+            "^Sig[IB]",
+            "/proc/self/status",
+        ]
+        self.assertEqual(self.rspreload("run", "--", *command), LOCAL.run(command))
+
     def test_status_doctor_off_and_on(self):
         self.connect("glibc", "musl")
         self.await_lane()
