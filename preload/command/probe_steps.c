@@ -195,7 +195,8 @@ static struct probe_verdict await_lane(struct probe *probe)
 	do {
 		clock_sleep(LOOK_TIME);
 		record = read_record(probe);
-		if (record.reason != REASON_NOT_BUSY && record.reason != REASON_PAIRING)
+		if (record.reason != REASON_NOT_BUSY && record.reason != REASON_PAIRING &&
+		    record.reason != REASON_NO_READER)
 			reason = record.reason;
 		if (sys_poll_now(probe->control, POLLIN))
 			deadline = MIN(deadline, clock_after(GRACE_TIME));
