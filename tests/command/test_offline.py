@@ -7,26 +7,19 @@ from pathlib import Path
 
 from command.harness import CommandTest
 
-COMMANDS = [
-    "run",
-    "status",
-    "off",
-    "on",
-    "reload",
-    "check",
-    "explain",
-    "doctor",
-    "probe",
-    "keygen",
-    "import",
-]
 COMPLETION = Path(__file__).parents[2] / "preload/command/completion.bash"
 
 
 class Usage(CommandTest):
+    def commands(self):
+        names = re.findall(r"(?m)^  (\w+) ", self.rspreload("--help")[0])
+        released = "run status off on reload check explain doctor probe keygen import"
+        self.assertLessEqual({*released.split()}, {*names})
+        return names
+
     def test_help_and_version(self):
         self.assertRegex(self.rspreload("--version")[0], r"^rspreload \d+\.\d+\.\d+\n$")
-        for name in COMMANDS:
+        for name in self.commands():
             self.assertIn(f"  {name} ", self.rspreload("--help")[0])
             self.assertIn(f"Usage: rspreload {name} ", self.rspreload(name, "--help")[0])
 
@@ -60,7 +53,7 @@ class Usage(CommandTest):
 
     def test_completion(self):
         self.write("my.conf", "")
-        self.assertEqual(self.complete(""), COMMANDS)
+        self.assertEqual(self.complete(""), self.commands())
         self.assertEqual(self.complete("status", "--j"), ["--json"])
         self.assertEqual(self.complete("reload", "--a"), ["--all"])
         self.assertIn("1", self.complete("off", "1"))
