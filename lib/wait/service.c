@@ -276,6 +276,16 @@ bool service_is_idle(void)
 	return !is_held();
 }
 
+bool service_may_exist(void)
+{
+	guard_enter();
+	lock_acquire(&service.lock);
+	bool may_exist = service.running || service.threads[0] || service.threads[1];
+	lock_release(&service.lock);
+	guard_leave();
+	return may_exist;
+}
+
 int service_writable_fd(void)
 {
 	return service.has_descriptors ? service.wake_fd : -1;

@@ -56,6 +56,9 @@ bool service_is_current(void);
 /* Whether nothing has a hold, once the posted jobs have run. Call it with no lock held. */
 bool service_is_idle(void);
 
+/* True also while the thread starts or ends. */
+bool service_may_exist(void);
+
 /* A descriptor that is always writable, while the thread runs; else -1. */
 int service_writable_fd(void);
 

@@ -268,10 +268,17 @@ bool process_routes_datagrams(int domain, int protocol)
 	       !process_read_order().off && process_allows_direct();
 }
 
+static bool forgoes_direct;
+
+void process_forgo_direct(void)
+{
+	forgoes_direct = true;
+}
+
 bool process_allows_direct(void)
 {
 	/* rsockets choose their transport themselves. */
-	return !is_off && sandbox_allows(NEED_SHM | NEED_VERBS);
+	return !is_off && !forgoes_direct && sandbox_allows(NEED_SHM | NEED_VERBS);
 }
 
 bool process_is_off(void)

@@ -43,6 +43,9 @@ bool process_routes_datagrams(int domain, int protocol);
 /* Whether a new connection may follow a `direct` rule. */
 bool process_allows_direct(void);
 
+/* None may. Call it before there are threads. */
+void process_forgo_direct(void);
+
 /* Whether `rspreload off` keeps every connection on TCP. Setting returns whether that changed. */
 bool process_is_off(void);
 bool process_set_off(bool off);

@@ -219,7 +219,9 @@ static long serve(const struct go_registers *go)
 	case SYS_exit:
 		if (go->site == go_sites[GO_END_THREAD] && go_thread.end)
 			longjmp(*go_thread.end, 1);
-		break;
+		return LEFT_TO_GO;
+	case SYS_exit_group:
+		_exit((int)a[0]);
 	case SYS_seccomp:
 		if (a[0] == SECCOMP_SET_MODE_FILTER)
 			return add_filter(go->rax, a);

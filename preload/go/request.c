@@ -6,6 +6,7 @@
 #include "base/log.h"
 #include "core/linkage.h"
 #include "core/next.h"
+#include "core/process.h"
 #include "go/divert.h"
 #include "loader/lookup.h"
 
@@ -16,7 +17,12 @@ void go_start_if_asked(void)
 	const char *value = secure_getenv(GO_VARIABLE);
 	char path[PATH_MAX + sizeof(WAY_TO_LIBRARY)];
 
-	if (!value || strcmp(value, "1") != 0 || loader_is_musl() || getenv(GO_PROGRAM_VARIABLE) ||
+	/* There, a change of rights must end our thread, which a direct connection would hold. */
+	if (secure_getenv(GO_PROGRAM_VARIABLE)) {
+		process_forgo_direct();
+		return;
+	}
+	if (!value || strcmp(value, "1") != 0 || loader_is_musl() ||
 	    !realpath(linkage_path_of(go_start_if_asked), path))
 		return;
 	memcpy(strrchr(path, '/') + 1, WAY_TO_LIBRARY, sizeof(WAY_TO_LIBRARY));

@@ -35,7 +35,7 @@ static void step_aside(void)
 	if (guard.depth)
 		return;
 	process_read_settings();
-	if (service_writable_fd() < 0)
+	if (!service_may_exist())
 		return;
 	int fd = descriptor_next(0, NULL);
 	while (fd >= 0 && !direct_is_rsocket(fd))

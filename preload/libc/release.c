@@ -13,6 +13,8 @@
 #include "wait/service.h"
 
 #define STOP_LIMIT (4 * SECOND)
+#define STOP_ROUND (10 * MILLISECOND)
+
 static bool is_inherited(struct stream *stream, int fd)
 {
 	return (stream_is_in_spawn_action(stream) || sys_fcntl(fd, F_GETFD, 0) == 0) &&
@@ -54,12 +56,13 @@ static void drop_spares(void)
 	guard_leave();
 }
 
-static void stop_service(void)
+static bool stop_service(uint64_t limit)
 {
 	drop_spares();
 	guard_enter();
-	service_stop(clock_after(STOP_LIMIT));
+	bool has_gone = service_stop(clock_after(limit));
 	guard_leave();
+	return has_gone;
 }
 
 void release_for_spawn(void)
@@ -101,7 +104,7 @@ void release_verbs_lanes(void)
 	/* If nothing else needs the thread, it takes the devices with it. */
 	guard_enter();
 	if (service_is_idle())
-		stop_service();
+		stop_service(STOP_LIMIT);
 	guard_leave();
 }
 
@@ -109,9 +112,13 @@ void release_everything(enum reason reason)
 {
 	if (fork_memory_is_borrowed())
 		return;
-	streams_release(has_lane, stream_drop_lane, stream_await_no_lease, reason);
-	direct_pause_listeners();
-	stop_service();
+	uint64_t deadline = clock_after(STOP_LIMIT);
+
+	/* Another thread may begin a pairing or leave a spare behind us, which holds ours. */
+	do {
+		streams_release(has_lane, stream_drop_lane, stream_await_no_lease, reason);
+		direct_pause_listeners();
+	} while (!stop_service(STOP_ROUND) && clock_until(deadline));
 }
 
 static void forget_plain(struct endpoint *endpoint, int fd)
@@ -127,7 +134,7 @@ void release_for_good(enum reason reason)
 	process_mark_released();
 	release_streams(reason);
 	direct_pause_listeners();
-	stop_service();
+	stop_service(STOP_LIMIT);
 }
 
 void release_and_forget(enum reason reason)
