@@ -19,6 +19,7 @@ from . import costs, report
 from .containers import Containers
 from .contest import hold
 from .everyday import Everyday
+from .go_programs import GoPrograms
 from .one_host import OneHost
 from .two_hosts import TwoHosts
 
@@ -34,11 +35,13 @@ def one_host(stack: ExitStack, options: argparse.Namespace):
     enter_private_network()
     work = OneHost(options.seconds, options.against)
     stack.callback(work.remove)
+    go = GoPrograms(work)
     surveys = {
+        "go-other-calls": lambda: go.other_calls(options.rounds),
         "overheads": lambda: costs.overheads(options.rounds),
         "scale": lambda: costs.scale(options.rounds, options.seconds),
     }
-    groups = {"saturated": work.contests(), **Everyday(work).contests()}
+    groups = {"saturated": work.contests(), **Everyday(work).contests(), "go": go.contests()}
     return "Shared memory against kernel TCP", groups, surveys
 
 

@@ -1,0 +1,1 @@
+"""Go programs on lanes."""
