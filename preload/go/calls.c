@@ -5,10 +5,10 @@
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
+#include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
-#include <sys/stat.h>
 #include <ucontext.h>
 #include <unistd.h>
 
@@ -40,7 +40,7 @@ struct kernel_sigaction {
 
 static pthread_key_t stack_key;
 static const char *program_path;
-static struct stat loader_file;
+static char link_by_id[sizeof("/proc/2147483647/exe")];
 
 /* Neither orders anything else. */
 static signal_fn *_Atomic profiler;
@@ -154,41 +154,33 @@ static long end_stale_threads(void)
 	return -ENOSYS;
 }
 
-/* Under the loader, /proc/self/exe leads there. The kernel checks the path before we read it. */
-static bool leads_to_loader(long folder, long path)
+static bool is_own_link(const char *path)
 {
-	struct stat file = {0};
-
-	return !sys_call(SYS_newfstatat, folder, path, &file, 0) &&
-	       file.st_ino == loader_file.st_ino && file.st_dev == loader_file.st_dev &&
-	       strcmp(basename((const char *)path), "exe") == 0;
+	return path &&
+	       (strcmp(path, "/proc/self/exe") == 0 || strcmp(path, "/proc/thread-self/exe") == 0 ||
+		strcmp(path, link_by_id) == 0);
 }
 
+/* The kernel's link leads to the loader. We read a path only once the kernel has accepted it. */
 static long call_with_path(long number, const long *a)
 {
+	bool is_exec = number == SYS_execve;
+	long result =
+		is_exec ? sys_call(SYS_faccessat, AT_FDCWD, a[0], F_OK) : call_preload(number, a);
 	long changed[6];
-	bool has_folder = number != SYS_execve;
 
-	memcpy(changed, a, sizeof(changed));
-	/* Most calls are for other files, and must not pay for a look at them. */
-	if (has_folder) {
-		long result = call_preload(number, a);
-
-		if (result < 0 || !a[1] || !strstr((const char *)a[1], "exe") ||
-		    !leads_to_loader(a[0], a[1]))
-			return result;
-		if (number == SYS_openat)
-			sys_close((int)result);
-	} else if (!leads_to_loader(AT_FDCWD, a[0])) {
-		return call_preload(number, a);
-	}
+	if (result < 0 || !is_own_link((const char *)a[!is_exec]))
+		return is_exec ? call_preload(number, a) : result;
 	if (number == SYS_readlinkat) {
 		size_t size = strnlen(program_path, (size_t)a[3]);
 
 		memcpy((char *)a[2], program_path, size);
 		return (long)size;
 	}
-	changed[has_folder] = (long)program_path;
+	if (number == SYS_openat)
+		sys_close((int)result);
+	memcpy(changed, a, sizeof(changed));
+	changed[!is_exec] = (long)program_path;
 	return call_preload(number, changed);
 }
 
@@ -234,7 +226,7 @@ static long serve(const struct go_registers *go)
 	case SYS_openat:
 	case SYS_newfstatat:
 	case SYS_readlinkat:
-		if (program_path)
+		if (program_path && !(go->rax == SYS_newfstatat && a[3] & AT_SYMLINK_NOFOLLOW))
 			return call_with_path(go->rax, a);
 		break;
 	default:
@@ -285,8 +277,7 @@ bool go_prepare_calls(const struct go_plan *plan, const char *program)
 	pthread_t thread;
 
 	program_path = program;
-	if (program && stat("/proc/self/exe", &loader_file))
-		return false;
+	(void)snprintf(link_by_id, sizeof(link_by_id), "/proc/%d/exe", getpid());
 	/* With its first thread libc takes signal 33, which Go without cgo must take from it. */
 	if (!plan->uses_libc &&
 	    (pthread_create(&thread, NULL, run_thread, NULL) || pthread_join(thread, NULL)))

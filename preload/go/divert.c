@@ -110,7 +110,7 @@ const char *rspreload_go_divert(const struct go_plan *plan, uintptr_t base, cons
 		if (code[site])
 			patch(site, code[site], page + (size_t)site * TRAMPOLINE_BYTES);
 	mprotect((void *)text, size, PROT_READ | PROT_EXEC);
-	return is_ready ? NULL : "is a Go program that cannot start a thread, or has no /proc";
+	return is_ready ? NULL : "is a Go program that cannot start a thread";
 }
 
 /* NOLINTEND(performance-no-int-to-ptr) */

@@ -20,6 +20,7 @@ AT_ONCE = "auto any *:* after=0"
 SEEN_BY_STRACE = {"TestLinuxSendfile"}
 # Whether it has cgo, and more flags.
 LINKINGS = list(itertools.product((True, False), ([], ["-ldflags=-s -w"])))
+PEER = sorted((Path(__file__).parent / "peer").glob("*.go"))
 FETCHED = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache"), "rspreload/go")
 TOOLS = {"debian": "go"} | {path.name: path / "bin/go" for path in sorted(FETCHED.glob("*"))}
 
@@ -28,8 +29,7 @@ def run_go_tool(go, *arguments, cgo):
     """It uses only what is on this machine."""
     env = {"CGO_ENABLED": str(int(cgo)), "CC": "gcc", "GOPROXY": "off", "GOTOOLCHAIN": "local"}
     env |= {"GOFLAGS": "-buildvcs=false"}
-    folder = Path(__file__).parent / "peer"
-    return LOCAL.run(["env", f"--chdir={folder}", go, *arguments], env, timeout=1200)
+    return LOCAL.run([go, *arguments], env, timeout=1200)
 
 
 class Building(GoScenario):
@@ -42,9 +42,10 @@ class OwnTests(Building):
     def results(self, command, folder, env):
         """Returns each test's verdict, and the bytes that TCP carried."""
         before = loopback_bytes()
-        command = ["env", f"--chdir={folder}", *command, "-test.short", "-test.v"]
-        with LOCAL.start(command, env) as tests:
-            tests.wait(900)
+        # As a session's leader, it would be hung up on by the terminals that it opens.
+        command = ["timeout", 900, "env", f"--chdir={folder}", *command, "-test.short", "-test.v"]
+        with LOCAL.start(command, env | {"PWD": str(folder)}) as tests:
+            tests.wait(1000)
             verdicts = re.findall(r"^ *--- (PASS|FAIL|SKIP): (\S+)", tests.output, re.MULTILINE)
             self.assertTrue(re.search(r"(?m)^(PASS|FAIL)$", tests.output), tests.describe())
         return {name: verdict for verdict, name in verdicts}, loopback_bytes() - before
@@ -60,7 +61,9 @@ class OwnTests(Building):
         self.assertGreater(counts["PASS"], 10)
         for rules, forced in ((None, set()), (AT_ONCE, SEEN_BY_STRACE)):
             ours = self.results([*RUN_GO, program], folder, self.site.env(rules))[0]
-            different = {name for name in alone | ours if alone.get(name) != ours.get(name)}
+            # Go 1.19 may lose the line of a parallel subtest. Its failure shows in its parent's.
+            names = {name for name in alone | ours if "/" not in name} | (alone.keys() & ours)
+            different = {name for name in names if alone.get(name) != ours.get(name)}
             self.assertEqual({name: ours.get(name) for name in different - forced}, {}, rules)
         if busy_tests:
             command = [program, f"-test.run={busy_tests}", "-test.count=10"]
@@ -92,7 +95,7 @@ class OwnTests(Building):
 class Builds(Building):
     def exercise(self, go, *flags, cgo):
         program = self.folder / "peer"
-        run_go_tool(go, "build", *flags, "-o", program, cgo=cgo)
+        run_go_tool(go, "build", *flags, "-o", program, *PEER, cgo=cgo)
         server = self.echo_server(*RUN_GO, program)
         for mode in ("children", "signals", "profile", "threads"):
             self.expect_lanes([*RUN_GO, program, mode, *server, WORK], share=0.5)
@@ -118,7 +121,7 @@ class Builds(Building):
 
     def test_a_static_c_library_is_refused(self):
         program, flags = self.folder / "peer", "-ldflags=-linkmode=external -extldflags=-static"
-        run_go_tool(TOOLS["debian"], "build", flags, "-o", program, cgo=True)
+        run_go_tool(TOOLS["debian"], "build", flags, "-o", program, *PEER, cgo=True)
         server = self.echo_server(*RUN_GO, program)
         errors = self.expect_tcp([*RUN_GO, program, "client", *server, WORK])
         self.assertIn("statically linked C library", errors)

@@ -27,6 +27,8 @@ func describe([]string) {
 	fmt.Printf("%q %q %q %d %d %q\n", os.Args, must(os.Executable()),
 		must(os.ReadFile("/proc/self/comm")), opened.Size(),
 		must(os.Stat("/proc/self/exe")).Size(), must(os.ReadFile("/proc/self/cmdline")))
+	fmt.Println(must(os.Readlink(fmt.Sprintf("/proc/%d/exe", os.Getpid()))),
+		must(os.Lstat("/proc/self/exe")).Mode())
 	for _, variable := range os.Environ() {
 		if strings.HasPrefix(variable, "RSPRELOAD_GO_") {
 			fmt.Println(variable)
