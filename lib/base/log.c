@@ -2,9 +2,11 @@
 
 #include <limits.h>
 #include <stdarg.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/clock.h"
@@ -78,6 +80,20 @@ static int write_to_standard_error(void *line)
 	return (int)sys_write(STDERR_FILENO, line, strlen(line));
 }
 
+/* Once, and not into a pipe or a socket, which may lead to the program's client. */
+static int say_that_file_fails(void *unused)
+{
+	static _Atomic bool has_said;
+	static char line[] = "rspreload: cannot write to RSPRELOAD_LOG_FILE\n";
+	struct stat file = {0};
+
+	(void)unused;
+	sys_call(SYS_fstat, STDERR_FILENO, &file);
+	return (S_ISCHR(file.st_mode) || S_ISREG(file.st_mode)) && !atomic_exchange(&has_said, true)
+		       ? write_to_standard_error(line)
+		       : 0;
+}
+
 void log_line(const char *format, ...)
 {
 	char text[LINE_BYTES], line[LINE_BYTES];
@@ -103,9 +119,9 @@ void log_line(const char *format, ...)
 			line[length++] = *c;
 	}
 	memcpy(line + length, "\n", sizeof("\n"));
-	if (log_path[0])
-		in_private_table(write_to_file, line);
-	else
+	if (!log_path[0])
 		in_programs_table(write_to_standard_error, line);
+	else if (in_private_table(write_to_file, line) < 0)
+		in_programs_table(say_that_file_fails, NULL);
 	errno = saved_errno;
 }

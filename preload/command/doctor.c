@@ -167,6 +167,8 @@ static bool examine_rules(const struct process *process)
 		finding(rules->count ? VERDICT_NOTE : VERDICT_PROBLEM,
 			"add a rule such as `auto any *:6379`",
 			"rules: none from %s takes a connection off TCP", rules->source);
+	for (size_t i = 0; process && !reader.errors && i < rules->count; i++)
+		say(stdout, "%-8s%u: %s", "", rules->list[i].line, rules->list[i].text);
 	FREED char *closed = process ? NULL : closed_to_others(rules);
 	if (closed)
 		finding(setting(CONFIG_VARIABLE, "")[0] ? VERDICT_NOTE : VERDICT_PROBLEM,
@@ -174,8 +176,6 @@ static bool examine_rules(const struct process *process)
 	for (size_t i = 0; i < rules->count; i++) {
 		const struct rule *rule = &rules->list[i];
 
-		if (process && !reader.errors)
-			say(stdout, "%-8s%u: %s", "", rule->line, rule->text);
 		if (rule->route.action == RULE_TCP || rule->route.via == VIA_SHM)
 			continue;
 		needs_verbs |= rule->route.via == VIA_VERBS || rule->route.key_kind != KEY_MISSING;

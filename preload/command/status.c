@@ -157,7 +157,7 @@ static bool review(const struct listing *listing, const struct choice *choice, r
 {
 	bool is_partial = listing->unseen && !has_every_right();
 
-	if (is_partial && (choice->pid || !listing->processes.count))
+	if (is_partial && (listing->is_detailed || !listing->processes.count))
 		complain("only root can see into %zu of the processes%s", listing->unseen,
 			 listing->is_detailed ? "" : ", and no other has a connection");
 	if (listing->processes.count)

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import fcntl
 import hashlib
 import json
 import os
@@ -11,6 +12,7 @@ import socket
 import struct
 import subprocess
 import sys
+import termios
 import threading
 import time
 from collections.abc import Callable
@@ -36,6 +38,15 @@ def echo(end: socket.socket) -> None:
 def drain(end: socket.socket) -> None:
     while end.recv(1 << 20):
         pass
+
+
+def read_without_waiting(end: socket.socket, size: int) -> None:
+    """No call of it waits for the socket, or finds it empty."""
+    while size:
+        if unread := struct.unpack("i", fcntl.ioctl(end, termios.FIONREAD, bytes(4)))[0]:
+            size -= len(end.recv(unread))
+        else:
+            time.sleep(0.001)
 
 
 def limit(which: int, value: int) -> None:

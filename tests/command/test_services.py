@@ -100,8 +100,12 @@ class Trees(ServiceTest):
             return {row["pid"] for row in self.status(word)["processes"]}
 
         self.assertEqual(pids(name), {self.server.pid, worker})
-        self.assertEqual(pids(f":{self.port}"), {self.server.pid, worker, self.client.pid})
-        self.assertEqual(len(self.status(f":{self.port}")["connections"]), 2)
+        # Processes in other network namespaces may use the same number.
+        users, bystander = {self.server.pid, worker, self.client.pid}, self.actor()
+        bystander(f"listen({HOST!r})")
+        self.assertEqual(pids(f":{self.port}") & {*users, bystander.pid}, users)
+        rows = self.status(f":{self.port}")["connections"]
+        self.assertEqual(sum(row["pid"] in users for row in rows), 2)
         self.assertIn("is called 'x y'", self.rspreload("status", "x y", status=1)[1])
         self.assertIn("uses port 1\n", self.rspreload("status", ":1", status=1)[1])
         self.assertIn("not a port", self.rspreload("status", ":65536", status=2)[1])
@@ -149,6 +153,15 @@ class Trees(ServiceTest):
         wait_until(lambda: len(self.status(pid)["processes"]) == 2, "the child")
         self.assertEqual(self.received(), self.sent_by_client())
         self.assertRegex(self.doctor(), rf"connections so far:.* 1 {LANE}")
+
+    def test_bytes_that_go_back_to_tcp_count_once(self):
+        index, worker = self.open_lane()
+        os.kill(worker, signal.SIGSTOP)
+        self.client(f"ends[{index}].sendall(BLOCK)")
+        wait_until(lambda: self.reasons(self.client) != [None], "the return to TCP")
+        os.kill(worker, signal.SIGCONT)
+        self.client(f"len(ends[{index}].recv(len(BLOCK), socket.MSG_WAITALL))")
+        self.assertEqual(self.received(), self.sent_by_client())
 
     def test_the_counts_give_up_their_descriptor(self):
         index, worker = self.open_lane()
@@ -232,8 +245,8 @@ class Reasons(ServiceTest):
 
         def has_paired():
             for writer, reader in ((self.client, self.server), (self.server, self.client)):
-                writer("ends[0].send(BLOCK * 4)")
-                reader("len(ends[0].recv(1 << 20))")
+                size = writer("ends[0].send(BLOCK * 4)")
+                reader(f"read_without_waiting(ends[0], {size})")
             [row] = self.status(self.client.pid)["connections"]
             self.assertEqual((row["transport"], row["lane_sent"]), ("tcp", 0))
             return row["reason"] == "no-reader"
@@ -274,6 +287,13 @@ class Log(ServiceTest):
             time = datetime.datetime.strptime(line.split()[0], "%Y-%m-%dT%H:%M:%S.%f%z")
             self.assertTrue(start <= time <= datetime.datetime.now(datetime.UTC), line)
         self.assertRegex(text, r"descriptor \d+: the lane is running; sends are on the lane")
+
+    def test_a_file_that_cannot_be_written_is_named(self):
+        env = preload_env(RSPRELOAD_LOG="1", RSPRELOAD_LOG_FILE=f"{self.folder}/no/log")
+        errors = self.folder / "errors"
+        with errors.open("w") as file:
+            subprocess.run(["true"], env=environment(**env), stderr=file, check=True)
+        self.assertIn("cannot write to RSPRELOAD_LOG_FILE", errors.read_text())
 
     def test_an_unknown_level_is_named_and_logs(self):
         self.assertRegex(self.log_of("1"), r"RSPRELOAD_LOG is '1'(.*\n)+.*has a lane")
