@@ -24,11 +24,14 @@
 /* This part of each turn is not counted, while connections move. */
 #define SETTLING 4
 #define GLANCE (50 * MILLISECOND)
+#define SHORTEST_SIZING (250 * MILLISECOND)
 #define TRAFFIC_PATIENCE (2 * SECOND)
 /* A peer on another host cannot be told of `on`, and tries again every two seconds at first. */
 #define LANE_PATIENCE (5 * SECOND)
 /* Lanes are back when they carry this much of their greatest share so far. */
 #define LANES_BACK 0.8
+/* Past this, the traffic is a stream with a message now and then. */
+#define LARGEST_REQUEST (16 << 20)
 #define PORT_SET_BYTES ((UINT16_MAX + 1) / NBBY)
 
 struct run {
@@ -36,7 +39,8 @@ struct run {
 	struct comparison found;
 	struct tree tree;
 	uint64_t turn;
-	double lane_share;
+	double lane_share; /* what a round with lanes on waits for */
+	bool has_waited_in_vain;
 	uint8_t served_ports[PORT_SET_BYTES], used_ports[PORT_SET_BYTES];
 	struct load served, used; /* on those ports, by the kernel's counts */
 };
@@ -153,9 +157,11 @@ static bool await_lanes(struct run *run)
 	while (lane_share(&glance) < LANES_BACK * run->lane_share) {
 		if (!measure(run, GLANCE, &glance))
 			return false;
-		/* The traffic has changed, so later rounds must not wait for the same. */
-		if (!clock_until(deadline))
+		/* Lanes come and go, or the traffic has changed. Later rounds wait for no more. */
+		if (!clock_until(deadline)) {
 			run->lane_share = lane_share(&glance);
+			run->has_waited_in_vain = true;
+		}
 	}
 	return true;
 }
@@ -167,7 +173,7 @@ static bool play_round(struct run *run, enum side side, struct reading *round)
 	if (!tree_switch(&run->tree, side == SIDE_OFF) || (side == SIDE_ON && !await_lanes(run)) ||
 	    !pause_for(settling) || !measure(run, run->turn - settling, round))
 		return false;
-	if (side == SIDE_ON)
+	if (side == SIDE_ON && !run->has_waited_in_vain)
 		run->lane_share = MAX(run->lane_share, lane_share(round));
 	return true;
 }
@@ -200,14 +206,14 @@ static bool size_request(struct run *run)
 	networks_add_process(&networks, run->found.pid);
 	run->served = run->used = (struct load){0};
 	run->watch = (struct watch){.networks = &networks, .see = see, .goes_on = goes_on};
-	watch_traffic(&run->watch, run->turn - run->turn / SETTLING);
+	watch_traffic(&run->watch, MAX(run->turn - run->turn / SETTLING, SHORTEST_SIZING));
 	watch_release(&run->watch);
 	networks_release(&networks);
 
 	uint64_t requests = run->served.requests ? run->served.requests : run->used.requests;
-	if (requests)
-		run->found.bytes_per_request =
-			(double)(run->served.bytes + run->used.bytes) / (double)requests;
+	uint64_t bytes = run->served.bytes + run->used.bytes;
+	if (bytes < requests * LARGEST_REQUEST)
+		run->found.bytes_per_request = (double)bytes / (double)requests;
 	return !interruption;
 }
 

@@ -55,8 +55,9 @@ static const struct member *kin_of_orphan(const struct tree *tree,
 	bool has_own_stack =
 		process->is_only_forked && process->stack && process->stack != parent.stack;
 	for (const struct member *each = tree->members; each < tree->members + tree->count; each++)
-		if ((has_own_session && each->listed.session == process->session) ||
-		    (has_own_stack && each->listed.stack == process->stack))
+		if (((has_own_session && each->listed.session == process->session) ||
+		     (has_own_stack && each->listed.stack == process->stack)) &&
+		    process_has_preload(process->pid))
 			return each;
 	return NULL;
 }
@@ -224,13 +225,13 @@ static bool heed_other_orders(struct tree *tree)
 	for (struct member *each = tree->members; each < tree->members + tree->count; each++) {
 		if (!each->is_switched)
 			continue;
-		struct order_mark mark = order_mark_of(each->listed.pid);
+		bool had_off = order_off_came_between(each->mark, order_mark_of(each->listed.pid));
 		bool is_off = is_off_now(each->listed.pid);
 		/* The last test tells a process that has just ended from one that is on. */
-		if ((is_off == tree->is_off && !order_off_came_between(each->mark, mark)) ||
+		if ((is_off == tree->is_off && !had_off) ||
 		    !process_list_one(&(struct listed_process){0}, each->listed.pid))
 			continue;
-		each->belongs_off = is_off;
+		each->belongs_off = is_off || !tree->is_off;
 		each->is_switched = false;
 		tell_restorer(tree, each);
 		came = true;
@@ -257,7 +258,12 @@ bool tree_switch(struct tree *tree, bool off)
 		for (struct member *each = tree->members; each < tree->members + tree->count;
 		     each++)
 			if (!each->is_switched) {
-				each->mark = order_mark_of(each->listed.pid);
+				struct order_mark mark = order_mark_of(each->listed.pid);
+
+				/* The first is kept, so that an `off` just before ours still shows.
+				 */
+				if (mark.birth != each->mark.birth)
+					each->mark = mark;
 				each->is_switched = true;
 				APPEND(list.items, list.count, each->listed);
 			}

@@ -8,9 +8,9 @@
 
 struct member {
 	struct listed_process listed;
-	bool belongs_off; /* as it was found, or as somebody has ordered since */
-	bool is_switched; /* by us, since when it has had `mark` */
-	struct order_mark mark;
+	bool belongs_off;	       /* as it was found, or as somebody has ordered since */
+	bool is_switched;	       /* it has had our last order */
+	struct order_mark mark;	       /* from before our first */
 	uint64_t cpu, cpu_of_children; /* at the last reading */
 };
 

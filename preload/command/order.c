@@ -53,7 +53,10 @@ static struct target *find_target(const struct delivery *delivery, pid_t pid)
 
 static void fail(struct delivery *delivery, const struct target *target, int error)
 {
-	if (!target->is_named && (error == -ENOENT || error == -ESRCH))
+	/* One that is just ending refuses all but root. */
+	if (!target->is_named &&
+	    (error == -ENOENT || error == -ESRCH ||
+	     !process_list_one(&(struct listed_process){0}, target->listed.pid)))
 		return;
 	process_complain(target->listed.pid, error == -ESRCH ? -ENOENT : error);
 	delivery->failed = true;

@@ -72,6 +72,10 @@ static uint64_t gain_of(const struct watch *watch, const struct connection *conn
 
 	if ((double)load.calls < BUSY_CALLS * spans && (double)load.bytes < BUSY_BYTES * spans)
 		return 0;
+	/* Large calls with long pauses stay on TCP, whose buffers are warmer. */
+	if (connection->pause > BURST_PAUSE &&
+	    load.bytes > CALLS_OF_BURST * load.requests * BURST_BYTES)
+		return 0;
 	return connection->sighting == SEEN_WHOLE ? gain - MIN(gain, COST_OF_LEASE) : gain;
 }
 

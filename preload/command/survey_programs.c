@@ -97,7 +97,8 @@ static void examine_file(struct program *program)
 	else if (obstacle)
 		add_obstacle(program, strcmp(obstacle, OTHER_CLASS) == 0 ? "32-bit" : "static",
 			     obstacle, NULL);
-	else if (process_file_has(program->pid, "maps", "/ld-musl-"))
+	else if (process_file_has(program->pid, "maps", "/ld-musl-") ||
+		 process_file_has(program->pid, "maps", "-linux-musl/libc.so"))
 		add_obstacle(program, "musl", "uses musl",
 			     "set LD_PRELOAD, with librspreload-musl.so beside the library");
 }

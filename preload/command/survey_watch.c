@@ -94,7 +94,8 @@ static struct tcp_socket read_socket(const struct netns *netns, struct nlmsghdr 
 		 .local = read_address(message->idiag_family, id->idiag_src, id->idiag_sport),
 		 .peer = read_address(message->idiag_family, id->idiag_dst, id->idiag_dport),
 		 .inode = message->idiag_inode,
-		 .user = message->idiag_uid},
+		 .user = message->idiag_uid,
+		 .pause = MIN(info.tcpi_last_data_sent, info.tcpi_last_data_recv) * MILLISECOND},
 		{(uint64_t)id->idiag_cookie[1] << 32 | id->idiag_cookie[0],
 		 info.tcpi_bytes_received + info.tcpi_bytes_acked, info.tcpi_data_segs_in,
 		 info.tcpi_data_segs_out},
@@ -224,11 +225,15 @@ static struct load load_since(const struct tcp_socket *socket, const struct base
 	uint64_t out = (uint32_t)(socket->counts.segments_out - before->segments_out);
 	uint64_t bytes = socket->counts.bytes - MIN(before->bytes, socket->counts.bytes);
 	uint64_t partial = in + out - MIN(in + out, bytes / socket->segment_bytes);
+	/* By the totals, a request that spans the watch's start counts, and one at its end does
+	 * not. */
+	uint32_t answered = MIN(socket->counts.segments_in, socket->counts.segments_out) -
+			    MIN(before->segments_in, before->segments_out);
+	uint64_t requests = MIN(answered, MIN(in, out) + 1);
 
 	if (!in && !out)
 		return (struct load){0};
-	return (struct load){bytes, MIN(in, out),
-			     MAX(MAX(2 * MIN(in, out), partial), bytes / BURST_BYTES)};
+	return (struct load){bytes, requests, MAX(MAX(2 * requests, partial), bytes / BURST_BYTES)};
 }
 
 static void show(struct watch *watch, struct tcp_socket *socket, enum sighting sighting)

@@ -33,6 +33,7 @@ struct connection {
 	struct address local, peer;
 	uint32_t inode, user; /* while it is open */
 	struct load load;     /* since the watch began */
+	uint64_t pause;	      /* since its last data */
 };
 
 struct watch {

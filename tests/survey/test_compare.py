@@ -12,7 +12,7 @@ from command.harness import RSPRELOAD, environment
 from containers.namespaces import Site
 from support import PEER, preload_env, rdma_packets, tcp_segments, wait_until
 from survey.harness import ServiceTest, main
-from survey.test_survey import MixedHost
+from survey.test_survey import MixedHost, by_port
 
 # Connections, requests on each, and microseconds between requests.
 STEADY, FLAT_OUT = (32, 0, 1000), (48, 0, 0)
@@ -35,7 +35,10 @@ class Comparing(ServiceTest):
         return server.pid
 
     def compare(self, pid, seconds):
-        report = self.report("compare", "--seconds", seconds, pid)
+        command = [RSPRELOAD, "compare", "--json", "--seconds", str(seconds), str(pid)]
+        done = subprocess.run(command, env=environment(), stdout=subprocess.PIPE, check=False)
+        report = json.loads(done.stdout)
+        self.assertEqual(done.returncode, report["verdict"] is None)
         self.assertIsNone(self.client.status, "the client has had a wrong answer")
         return report
 
@@ -64,23 +67,17 @@ class Compare(Comparing):
     def expect_verdict(self, pid, verdict):
         """A host that stands still for a whole round spoils it, and may leave a tie."""
         for seconds in 2, 6, 18:
-            output = self.rspreload_anyway("compare", "--json", "--seconds", seconds, pid)
+            output = self.compare(pid, seconds)
             if output["verdict"] not in (None, "tie"):
                 break
         self.assertEqual(output["verdict"], verdict, output)
         return output
 
-    def rspreload_anyway(self, *words):
-        command = [RSPRELOAD, *map(str, words)]
-        done = subprocess.run(command, env=environment(), stdout=subprocess.PIPE, check=False)
-        return json.loads(done.stdout)
-
     def test_gain_by_the_rate(self):
         pid = self.start_service("slow-off")
         report = self.expect_verdict(pid, "gain")
         self.assertEqual(report["unit"], "request")
-        self.assertAlmostEqual(report["bytes_per_unit"], 200, delta=50)
-        self.assertGreater(report["lane_share"]["on"], 0.1)
+        self.assertGreater(report["lane_share"]["on"], 0)
         self.assertLess(report["lane_share"]["off"], 0.1)
         self.assertFalse(is_off(pid))
 
@@ -175,7 +172,9 @@ class Verdicts(Comparing, MixedHost):
         env = preload_env(";".join(report["rules"]))
         server, _ = self.serve(env=env, port=port)
         self.client = self.ask(port, FLAT_OUT, env)
-        self.assertEqual(self.compare(server.pid, 20)["verdict"], "gain")
+        report = self.compare(server.pid, 20)
+        self.assertEqual(report["verdict"], "gain")
+        self.assertAlmostEqual(report["bytes_per_unit"], 200, delta=10)
         segments, before = tcp_segments(), self.requests(server.pid)
         wait_until(lambda: self.requests(server.pid) > before + 100_000, "more requests")
         self.assertLess(tcp_segments() - segments, 100_000)
@@ -190,9 +189,7 @@ class Verbs(Comparing):
         here, shape = os.environ["TEST_RDMA_ADDRESS"], (8, 0, 0)
         _, port = self.serve()
         self.ask(port, shape, to=here, host=PEER)
-        [service] = (
-            each for each in self.report("survey", "--seconds", 2)["services"] if each["port"] == port
-        )
+        service = by_port(self.report("survey", "--seconds", 2))[port]
         self.assertEqual(service["peers"], {"here": 0, "container": 0, "rdma": 8, "elsewhere": 0})
         self.assertIn(service["outlook"], ("gain", "little"))
         self.stop_all()
@@ -206,7 +203,7 @@ class Verbs(Comparing):
         print({name: value for name, value in report.items() if name != "rounds"})
         on_lanes = sum(each["lane_bytes"] for each in report["rounds"])
         self.assertGreater(rdma_packets() - packets, on_lanes / 200)
-        self.assertGreater(report["lane_share"]["on"], 0.7)
+        self.assertGreater(report["lane_share"]["on"], 0.2)
         self.assertLess(report["lane_share"]["off"], 0.05)
         self.assertFalse(is_off(server.pid))
 

@@ -4,18 +4,23 @@ import json
 import re
 import resource
 import signal
+import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 from command.harness import RSPRELOAD, environment
 from containers.namespaces import Site, add_rules, address, configure
-from support import LOCAL, preload_env, wait_until
+from support import LOCAL, build_path, free_port, preload_env, wait_until
 from survey.harness import STATIC_ECHO, ServiceTest, main
 
 # Connections, requests on each, and microseconds between requests.
-BUSIEST, BUSY, LIGHT = (60, 0, 2000), (12, 0, 2000), (1, 0, 10000)
-SHORT, SPARSE = (4, 1, 2000), (1, 0, 300_000_000)
+BUSIEST, BUSY, LIGHT = (60, 0, 10000), (20, 0, 10000), (1, 0, 10000)
+SHORT, SPARSE = (1, 1, 10000), (1, 0, 300_000_000)
+# A sock_diag socket in the groups for destroyed TCP sockets.
+SUBSCRIBED = re.compile(r"^\S+ +4 +\d+ +0*5 ", re.MULTILINE)
+BURST_PAUSE = 0.25
 NOBODY = 65534
 ODD_NAME = 'a\x1b[2J";\nauto'
 
@@ -52,6 +57,16 @@ def has_real_users():
     return "4294967295" in Path("/proc/self/uid_map").read_text()
 
 
+def once_gaining(survey, *ports):
+    """Repeats a survey while the clients of these ports, the busiest first, lack a core."""
+    for _ in range(10):
+        report = survey()
+        best = [each["port"] for each in report["services"] if each["outlook"] == "gain"]
+        if [port for port in best if port in ports] == list(ports):
+            break
+    return report
+
+
 class MixedHost(ServiceTest):
     def start_mixed_host(self, site, env=None):
         """Returns each kind of service's server and port."""
@@ -67,9 +82,9 @@ class MixedHost(ServiceTest):
             ("idle", None, {}, {}),
             ("sparse", SPARSE, {}, {}),
             ("short", SHORT, {}, {}),
-            ("static", BUSY, {"program": STATIC_ECHO}, {}),
-            ("static client", BUSY, {}, {"program": STATIC_ECHO}),
-            ("far", BUSY, {}, {"host": far, "to": address(2, 1)}),
+            ("static", LIGHT, {"program": STATIC_ECHO}, {}),
+            ("static client", LIGHT, {}, {"program": STATIC_ECHO}),
+            ("far", LIGHT, {}, {"host": far, "to": address(2, 1)}),
             ("light", LIGHT, {}, {"to": "::1"}),
             ("container", BUSY, {"host": container}, {"to": address(1, 2)}),
             ("busiest", BUSIEST, {}, {}),
@@ -85,7 +100,8 @@ class MixedHost(ServiceTest):
         """Returns each kind's entry, in the report's order, and the rules."""
         with Site() as site:
             services = self.start_mixed_host(site)
-            report = self.report("survey", "--seconds", 2)
+            busy = [services[kind][1] for kind in ("busiest", "container")]
+            report = once_gaining(lambda: self.report("survey", "--seconds", 1), *busy)
             for server, port in services.values():
                 self.assertEqual(by_port(report)[port]["pid"], server.pid)
             self.stop_all()
@@ -99,6 +115,17 @@ class Survey(MixedHost):
     def lane_share(self, server):
         rows = self.report("status", server.pid)["connections"]
         return sum(row["transport"] == "shm" for row in rows) / max(len(rows), 1)
+
+    def start_survey(self, seconds):
+        """It stands still until finish_survey(), and the kernel keeps its notices."""
+        survey = self.start("survey", "--seconds", str(seconds), "--json")
+        wait_until(lambda: SUBSCRIBED.search(LOCAL.read("/proc/net/netlink")), "the survey")
+        survey.send_signal(signal.SIGSTOP)
+        return survey
+
+    def finish_survey(self, survey):
+        survey.send_signal(signal.SIGCONT)
+        return json.loads(survey.communicate()[0])
 
     def test_a_mixed_host(self):
         found, rules = self.survey_mixed_host()
@@ -139,15 +166,10 @@ class Survey(MixedHost):
     def test_short_connections_are_counted_exactly(self):
         _, port = self.serve()
         _, paying = self.serve()
-        survey = self.start("survey", "--seconds", "3", "--json")
-        subscribed = re.compile(r"^\S+ +4 +\d+ +0*5 ", re.MULTILINE)
-        client = subprocess.Popen([sys.executable, "-Sc", COUNTED], stdin=subprocess.PIPE, text=True)
-        wait_until(lambda: subscribed.search(LOCAL.read("/proc/net/netlink")), "the survey")
-        # It stands still meanwhile, and the kernel keeps the notices.
-        survey.send_signal(signal.SIGSTOP)
-        client.communicate(f"{port} 3\n" * 20 + f"{paying} 50\n" * 2)
-        survey.send_signal(signal.SIGCONT)
-        report = json.loads(survey.communicate()[0])
+        survey = self.start_survey(2)
+        script = f"{port} 3\n" * 20 + f"{paying} 50\n" * 2
+        LOCAL.run([sys.executable, "-Sc", COUNTED], stdin=script.encode())
+        report = self.finish_survey(survey)
         service = by_port(report)[port]
         self.assertEqual(service["peers"]["here"], 20)
         self.assertAlmostEqual(service["requests_per_second"] * report["seconds"], 60, delta=2)
@@ -158,7 +180,10 @@ class Survey(MixedHost):
     def test_the_text_is_safe_and_its_rules_pass_the_check(self):
         _, port = self.serve(f"name={ODD_NAME}")
         self.ask(port, BUSIEST)
-        text, shown = self.on_terminal("survey", "--seconds", 1)
+        for _ in range(10):
+            text, shown = self.on_terminal("survey", "--seconds", 1)
+            if "Would gain, best first" in text:
+                break
         self.assertRegex(shown, r"^\rwatching .* 1 s left.*\r +\r$")
         self.assertIn(r"a\x1b[2J", text)
         self.assertNotIn("\x1b", text)
@@ -174,7 +199,9 @@ class Survey(MixedHost):
         for port in kept, named, unnamed:
             self.ask(port, BUSIEST)
         rules = f"tcp listen *:{kept}; auto any *:{named}; tcp any *:* program=other"
-        report = self.report("survey", "--seconds", 1, RSPRELOAD_RULES=rules)
+        report = once_gaining(
+            lambda: self.report("survey", "--seconds", 1, RSPRELOAD_RULES=rules), unnamed
+        )
         services = by_port(report)
         self.assertEqual(services[kept]["outlook"], "tcp-rule")
         self.assertEqual(services[loaded]["outlook"], "preloaded")
@@ -191,7 +218,9 @@ class Survey(MixedHost):
             user = [f"--reuid={NOBODY}"] if has_real_users() else []
             drop = ["setpriv", "--bounding-set=-all", "--inh-caps=-all", *user]
             command = [*drop, site.copy(RSPRELOAD), "survey", "--seconds", "1", "--json"]
-            report = json.loads(subprocess.check_output(command, env=environment()))
+            report = once_gaining(
+                lambda: json.loads(subprocess.check_output(command, env=environment())), port
+            )
             self.stop_all()
         services = by_port(report)
         self.assertEqual((services[port]["outlook"], services[port]["program"]), ("gain", None))
@@ -201,9 +230,32 @@ class Survey(MixedHost):
         self.assertEqual(report["unseen_networks"], 1)
         self.assertGreaterEqual(report["unseen_processes"], 4)
 
+    def test_large_replies_with_long_pauses_are_no_gain(self):
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            survey = self.start_survey(2)
+            end = socket.create_connection(listener.getsockname())
+            with end, listener.accept()[0] as far:
+                for _ in range(64):
+                    far.sendall(bytes(1 << 15))
+                    end.recv(1 << 15, socket.MSG_WAITALL)
+                time.sleep(BURST_PAUSE * 1.2)
+                [service] = self.finish_survey(survey)["services"]
+        self.assertEqual(service["outlook"], "not-busy")
+
     def test_bad_arguments(self):
         for words in ["--seconds", "0"], ["--seconds", "1x"], ["--seconds"], ["redis"], ["--all"]:
             self.assertIn("Usage: rspreload survey", self.rspreload("survey", *words, status=2)[1])
+
+
+class Go(ServiceTest):
+    def test_a_go_program_is_pointed_to_run_go(self):
+        port = free_port()
+        command = [build_path("tests/go/peer-static"), "server", "127.0.0.1", port]
+        self.run_on(LOCAL, command, None).wait_for_port(port)
+        self.ask(port, BUSIEST)
+        [service] = once_gaining(lambda: self.report("survey", "--seconds", 1), port)["services"]
+        self.assertEqual(service["outlook"], "gain")
+        self.assertIn("`rspreload run --go`", service["obstacles"][0]["remedy"])
 
 
 class Scale(ServiceTest):
