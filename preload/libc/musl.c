@@ -198,19 +198,13 @@ __attribute__((destructor)) static void end(void)
 }
 
 /* From 1.2.5 on, musl's clone() refuses to make a thread. */
-static int clone_thread(int (*run)(void *), void *stack, int flags, void *argument, ...)
+static int clone_thread(int (*run)(void *), void *stack, int flags, void *argument,
+			pid_t *parent_id, void *storage, pid_t *child_id)
 {
-	va_list rest;
-
-	va_start(rest, argument);
-	pid_t *parent_id = va_arg(rest, pid_t *);
-	void *storage = va_arg(rest, void *);
-	pid_t *child_id = va_arg(rest, pid_t *);
-	va_end(rest);
-
 	register pid_t *r10 __asm__("r10") = child_id;
 	register void *r8 __asm__("r8") = storage;
 	long result = SYS_clone;
+
 	__asm__ volatile("syscall; test %%eax, %%eax; jnz 1f\n"
 			 "mov %[argument], %%rdi; call *%[run]\n"
 			 "mov %%eax, %%edi; mov %[exit], %%eax; syscall\n"
@@ -274,7 +268,7 @@ __attribute__((constructor(101))) static void fill_gaps(void)
 	libc_file.read = ((struct file_calls *)stdin)->read;
 	next_functions.next_fdopen = watched_fdopen;
 	next_functions.next_popen = watched_popen;
-	next_functions.next___clone = clone_thread;
+	next_functions.next___clone = (void *)clone_thread;
 	next_functions.next___vdprintf_chk = unchecked_vdprintf;
 	next_functions.next_preadv2 = NEXT(preadv2) ?: kernels_preadv2;
 	next_functions.next_pwritev2 = NEXT(pwritev2) ?: kernels_pwritev2;
