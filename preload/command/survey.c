@@ -295,6 +295,7 @@ static int compare_ranks(const void *first, const void *second)
 	return ORDER(a->outlook, b->outlook)		      ?:
 	       ORDER(b->gain, a->gain)			      ?:
 	       ORDER(b->all.load.calls, a->all.load.calls) ?:
+	       ORDER(b->all.connections, a->all.connections) ?:
 	       ORDER(a->address.port, b->address.port)     ?: compare_keys(a, b);
 }
 
