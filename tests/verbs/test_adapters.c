@@ -98,6 +98,35 @@ START_TEST(a_probe_names_a_key)
 	ck_assert_uint_eq(end_news(&a), 0);
 }
 
+static struct ibv_context_ops provider;
+static _Atomic unsigned doorbells, requests;
+
+static int count_sends(struct ibv_qp *qp, struct ibv_send_wr *first, struct ibv_send_wr **refused)
+{
+	bool counts = qp == verbs_lane_of(a.lane)->qp;
+
+	doorbells += counts;
+	for (const struct ibv_send_wr *request = first; request; request = request->next)
+		requests += counts;
+	return provider.post_send(qp, first, refused);
+}
+
+START_TEST(the_end_of_the_ring_costs_no_doorbell)
+{
+	rig_pair(&a, &b, &plain);
+	struct ibv_context_ops *operations = &verbs_lane_of(a.lane)->qp->context->ops;
+
+	end_send_all(&a, 100 * KIB);
+	end_recv_all(&b, 100 * KIB);
+	await(end_released(&a) >= 64 * KIB && verbs_lane_of(a.lane)->out.granted > 128 * KIB);
+	provider = *operations;
+	operations->post_send = count_sends;
+	ck_assert_int_eq(end_send(&a, 64 * KIB), 64 * KIB);
+	ck_assert_uint_eq(requests, 3);
+	ck_assert_uint_eq(doorbells, 2);
+	end_recv_all(&b, 64 * KIB);
+}
+
 START_TEST(a_slow_destroy_holds_up_nothing_else)
 {
 	static char words[] = "TEST_STRICT=slow";
@@ -169,6 +198,7 @@ Suite *test_suite(void)
 	tcase_add_test(all, a_dead_path_shows_whatever_the_device_does);
 	tcase_add_loop_test(all, a_smaller_inline_size_is_heeded, 0, 2);
 	tcase_add_loop_test(all, a_probe_names_a_key, 0, 2);
+	tcase_add_test(all, the_end_of_the_ring_costs_no_doorbell);
 	tcase_add_loop_test(all, a_slow_destroy_holds_up_nothing_else, 0, 2);
 	tcase_add_test(all, no_poll_runs_beside_a_destroy_on_iwarp);
 	tcase_add_loop_test(all, the_route_names_the_interface, 0, 2);

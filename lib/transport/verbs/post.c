@@ -3,20 +3,16 @@
 
 #include "transport/verbs/state.h"
 
-struct request {
-	struct ibv_send_wr public;
-	struct ibv_sge part;
-};
-
-static inline void describe(struct verbs_lane *lane, struct request *request,
-			    enum ibv_wr_opcode opcode, const struct work *work)
+static ALWAYS_INLINE struct request *append(struct verbs_lane *lane, enum ibv_wr_opcode opcode,
+					    const struct work *work)
 {
+	struct request *request = &lane->queue.chain[lane->queue.chained++];
 	struct ibv_send_wr *to = &request->public;
 	bool is_inline = work->size && work->size <= lane->settings.inline_bytes && !work->reads;
 
 	request->part = (struct ibv_sge){(uintptr_t)work->bytes, work->size, work->local_key};
 	to->wr_id = (uintptr_t)&lane->share | DEVICE_SEND_TAG;
-	to->next = NULL;
+	to->next = &request[1].public;
 	to->sg_list = &request->part;
 	to->num_sge = work->size != 0;
 	to->opcode = opcode;
@@ -25,6 +21,7 @@ static inline void describe(struct verbs_lane *lane, struct request *request,
 	to->wr.rdma.remote_addr = work->address;
 	to->wr.rdma.rkey = work->remote_key;
 	lane->queue.requests++;
+	return request;
 }
 
 /* A payload that cannot go inline is copied to where it lasts as long as the next request. */
@@ -39,21 +36,16 @@ static void stage(struct verbs_lane *lane, struct work *work)
 	work->local_key = queue->staging.local_key;
 }
 
-static inline void submit(struct verbs_lane *lane, struct request *first, struct request *last,
-			  bool signalled)
+static ALWAYS_INLINE void ring_doorbell(struct verbs_lane *lane, struct request *last)
 {
-	struct send_queue *queue = &lane->queue;
 	struct ibv_send_wr *refused;
 
-	if (signalled ||
-	    queue->requests - queue->signalled.requests >= lane->settings.send_queue / 2) {
-		last->public.send_flags |= IBV_SEND_SIGNALED;
-		queue->signalled =
-			(struct mark){queue->requests, lane->out.sent, lane->iomap.bounced};
-		queue->marks[queue->marks_made++ % MARK_COUNT] = queue->signalled;
-	}
+	last->public.next = NULL;
+	lane->queue.chained = 0;
+	if (unlikely(lane->failing))
+		return;
 	int cancel_state = device_call_begin();
-	int error = ibv_post_send(lane->qp, &first->public, &refused);
+	int error = ibv_post_send(lane->qp, &lane->queue.chain[0].public, &refused);
 	device_call_end(cancel_state);
 	if (unlikely(error))
 		verbs_fail(lane, "the device refused a send");
@@ -61,31 +53,44 @@ static inline void submit(struct verbs_lane *lane, struct request *first, struct
 		verbs_watch_begin(lane);
 }
 
-/* iWARP has no immediates: the message follows in a send of its own. */
-static void post_on_iwarp(struct verbs_lane *lane, const struct work *work)
+void verbs_flush(struct verbs_lane *lane)
 {
-	struct work message = {.bytes = &work->message, .size = sizeof(work->message)};
-	struct request write, send;
+	if (lane->queue.chained)
+		ring_doorbell(lane, &lane->queue.chain[lane->queue.chained - 1]);
+}
 
-	if (work->size)
-		describe(lane, &write, IBV_WR_RDMA_WRITE, work);
-	write.public.next = &send.public;
-	stage(lane, &message);
-	describe(lane, &send, IBV_WR_SEND, &message);
-	submit(lane, work->size ? &write : &send, &send, work->signalled);
+/* iWARP has no immediates: the message follows in a send of its own. */
+__attribute__((noinline)) static struct request *append_on_iwarp(struct verbs_lane *lane,
+								 struct work work)
+{
+	if (work.size)
+		append(lane, IBV_WR_RDMA_WRITE, &work);
+	uint32_t *message = &lane->queue.chain[lane->queue.chained].message;
+
+	*message = work.message;
+	work = (struct work){.bytes = message, .size = sizeof(*message)};
+	stage(lane, &work);
+	return append(lane, IBV_WR_SEND, &work);
 }
 
 void verbs_post(struct verbs_lane *lane, const struct work *work)
 {
+	struct send_queue *queue = &lane->queue;
 	enum ibv_wr_opcode silent = work->reads ? IBV_WR_RDMA_READ : IBV_WR_RDMA_WRITE;
-	struct request request;
+	struct request *last =
+		unlikely(lane->iwarp) && work->message
+			? append_on_iwarp(lane, *work)
+			: append(lane, work->message ? IBV_WR_RDMA_WRITE_WITH_IMM : silent, work);
 
-	if (unlikely(lane->iwarp) && work->message) {
-		post_on_iwarp(lane, work);
-		return;
+	if (unlikely(work->signalled || queue->requests - queue->signalled.requests >=
+						lane->settings.send_queue / 2)) {
+		last->public.send_flags |= IBV_SEND_SIGNALED;
+		queue->signalled =
+			(struct mark){queue->requests, lane->out.sent, lane->iomap.bounced};
+		queue->marks[queue->marks_made++ % MARK_COUNT] = queue->signalled;
 	}
-	describe(lane, &request, work->message ? IBV_WR_RDMA_WRITE_WITH_IMM : silent, work);
-	submit(lane, &request, &request, work->signalled);
+	if (!work->awaits_next || queue->chained > CHAIN_LENGTH - 2)
+		ring_doorbell(lane, last);
 }
 
 void verbs_post_control(struct verbs_lane *lane, uint32_t message, const void *payload,

@@ -9,8 +9,12 @@
 #include "wait/source.h"
 
 #define PIECE_BYTES (64 * 1024U)
-/* A large send starts with a short piece, so that the device works while the rest is copied. */
-#define FIRST_PIECE_BYTES (8 * 1024U)
+/*
+ * A large send starts with a short piece, so that the device works while the rest is copied. It is
+ * too short for the reader to ring a doorbell to report it.
+ */
+#define LARGE_SEND_BYTES (16 * 1024U)
+#define FIRST_PIECE_BYTES (2 * 1024U)
 /* The short piece, the ends of two rings and their growth split a send into at most this many. */
 #define MOST_PIECES 4
 /* A longer copy is made without the lock, since the reader of completions may need it. */
@@ -94,55 +98,63 @@ void verbs_post_notes(struct verbs_lane *lane)
 		post_note(lane);
 }
 
-__attribute__((always_inline)) static inline void
-post_piece(struct verbs_lane *lane, const struct target *target, const struct area *piece)
+static inline const struct target *next_target(const struct outbound *out)
+{
+	return &out->targets[out->targets_filled % SLOT_COUNT];
+}
+
+/* What one message can carry: up to the end of our ring, or of the peer's buffer. */
+static inline struct area next_piece(const struct outbound *out)
+{
+	struct area piece = ring_run(&out->ring, out->sent);
+
+	piece.size = (uint32_t)size_min(piece.size, next_target(out)->end - out->sent);
+	return piece;
+}
+
+static ALWAYS_INLINE void post_piece(struct verbs_lane *lane, struct area piece, bool awaits_next)
 {
 	struct outbound *out = &lane->out;
+	const struct target *target = next_target(out);
 	struct work work = {
-		.bytes = piece->bytes,
-		.size = piece->size,
-		.local_key = piece->local_key,
+		.bytes = piece.bytes,
+		.size = piece.size,
+		.local_key = piece.local_key,
 		.address = target->origin + out->sent,
 		.remote_key = target->key,
-		.message = wire_encode(WIRE_TYPE_DATA, piece->size),
+		.message = wire_encode(WIRE_TYPE_DATA, piece.size),
+		.awaits_next = awaits_next,
 	};
 
-	out->sent += piece->size;
+	out->sent += piece.size;
 	out->messages++;
 	out->targets_filled += out->sent == target->end;
 	if (lane->settings.recoverable) {
-		work.message = wire_encode_data_and_credit(piece->size, lane->in.limit);
+		work.message = wire_encode_data_and_credit(piece.size, lane->in.limit);
 		lane->in.announced = lane->in.limit;
 	} else {
 		work.signalled = out->sent - lane->queue.signalled.stream >= out->ring.capacity / 2;
 	}
-	if (likely(!lane->failing))
-		verbs_post(lane, &work);
+	verbs_post(lane, &work);
 }
 
-__attribute__((always_inline)) static inline void send_piece(struct verbs_lane *lane, struct io *io,
-							     size_t most)
+/* A piece that a buffer's end cuts short shares the next one's doorbell, unless it is the first. */
+static void send_piece(struct verbs_lane *lane, struct io *io, bool starts)
 {
-	struct outbound *out = &lane->out;
-	const struct target *target = &out->targets[out->targets_filled % SLOT_COUNT];
-	struct area piece = ring_run(&out->ring, out->sent);
+	bool starts_short = starts && io->left > LARGE_SEND_BYTES;
+	size_t most = size_min(size_min(io->left, buffer_room(&lane->out)),
+			       starts_short ? FIRST_PIECE_BYTES : PIECE_BYTES);
+	struct area piece = next_piece(&lane->out);
 
-	piece.size = (uint32_t)size_min(size_min(size_min(piece.size, most), io->left),
-					size_min(buffer_room(out), target->end - out->sent));
-	bool unlocks = piece.size > LOCKED_COPY_BYTES;
-	if (unlocks) {
-		lane->queue.reserved = 1;
-		lock_release(&lane->lock);
-	}
+	piece.size = (uint32_t)size_min(piece.size, most);
+	lane->queue.reserved = 1;
+	lock_release(&lane->lock);
 	bool has_copied = io_take(io, piece.bytes, piece.size);
-	if (unlocks) {
-		lock_acquire(&lane->lock);
-		lane->queue.reserved = 0;
-	}
+	lock_acquire(&lane->lock);
+	lane->queue.reserved = 0;
 	if (likely(has_copied))
-		post_piece(lane, target, &piece);
-	if (unlocks)
-		verbs_settle(lane);
+		post_piece(lane, piece, piece.size < most && !starts_short);
+	verbs_settle(lane);
 }
 
 /* Sends what it can. False if nothing but the send queue held the rest up. */
@@ -156,9 +168,7 @@ static bool send_pieces(struct verbs_lane *lane, struct io *io, size_t wanted)
 			break;
 		if (!verbs_can_post_many(lane, pieces))
 			return lane->failing;
-		send_piece(lane, io,
-			   starts && wanted > 2ULL * FIRST_PIECE_BYTES ? FIRST_PIECE_BYTES
-								       : PIECE_BYTES);
+		send_piece(lane, io, starts);
 	}
 	return true;
 }
@@ -175,6 +185,7 @@ __attribute__((noinline)) static ssize_t send_slowly(struct verbs_lane *lane, st
 					   ? has_polled
 					   : deadline && !clock_until(deadline);
 
+		verbs_flush(lane);
 		lane->out.refused = io->has_faulted ? 0 : io->left;
 		if (!lane->out.refused || is_last_try)
 			break;
@@ -196,19 +207,21 @@ __attribute__((noinline)) static ssize_t send_slowly(struct verbs_lane *lane, st
 	return verbs_news(lane) & LANE_BROKEN ? -EPIPE : -EAGAIN;
 }
 
-ssize_t verbs_send(struct lane *base, struct io *io)
+__attribute__((flatten)) ssize_t verbs_send(struct lane *base, struct io *io)
 {
 	struct verbs_lane *lane = verbs_lane_of(base);
 	size_t wanted = io->left;
 
 	sources_attend();
 	lock_acquire(&lane->lock);
-	if (likely(wanted && wanted <= LOCKED_COPY_BYTES &&
-		   peer_has_room(lane, wanted, MOST_PIECES) &&
-		   verbs_can_post_many(lane, MOST_PIECES)))
-		send_piece(lane, io, LOCKED_COPY_BYTES);
-	if (unlikely(io->left))
+	struct area piece = next_piece(&lane->out);
+
+	if (unlikely(!wanted || wanted > size_min(piece.size, LOCKED_COPY_BYTES) ||
+		     !peer_has_room(lane, wanted, MOST_PIECES) ||
+		     !verbs_can_post_many(lane, MOST_PIECES) || !io_take(io, piece.bytes, wanted)))
 		return send_slowly(lane, io, wanted);
+	piece.size = (uint32_t)wanted;
+	post_piece(lane, piece, false);
 	lane->out.refused = 0;
 	lock_release(&lane->lock);
 	return (ssize_t)wanted;

@@ -24,6 +24,7 @@
 
 #define SLOT_COUNT 8
 #define MARK_COUNT 16
+#define CHAIN_LENGTH 4
 /* A power of two, with room for the notes of two epochs. */
 #define NOTE_QUEUE_LENGTH 32
 #define PAYLOAD_BYTES WIRE_GREETING_BYTES
@@ -41,7 +42,15 @@ struct mark {
 	uint64_t requests, stream, bounce;
 };
 
+struct request {
+	struct ibv_send_wr public;
+	struct ibv_sge part;
+	uint32_t message; /* on iWARP */
+};
+
 struct send_queue {
+	struct request chain[CHAIN_LENGTH]; /* for the next doorbell */
+	uint32_t chained;
 	uint64_t requests;
 	uint32_t reserved;	       /* works: one while a send copies without the lock */
 	struct mark marks[MARK_COUNT]; /* of the signalled requests that are outstanding */
@@ -281,7 +290,8 @@ struct work {
 	uint32_t remote_key;
 	uint32_t message;
 	bool signalled;
-	bool reads; /* from the peer instead, with no message */
+	bool reads;	  /* from the peer instead, with no message */
+	bool awaits_next; /* shares its doorbell, or waits for verbs_flush() */
 };
 
 /* On iWARP a work is two requests. */
@@ -300,6 +310,7 @@ static inline bool verbs_can_post(const struct verbs_lane *lane)
 }
 
 void verbs_post(struct verbs_lane *lane, const struct work *work);
+void verbs_flush(struct verbs_lane *lane);
 /* Writes up to PAYLOAD_BYTES from anywhere, at an offset from the peer's first slot. */
 void verbs_post_control(struct verbs_lane *lane, uint32_t message, const void *payload,
 			uint32_t size, uint64_t offset, bool signalled);
