@@ -1,6 +1,6 @@
 /*
  * Blocking round trips of several sizes between two hosts, on sockets or on rsockets, for tools to
- * count. Each stage starts with a write of its name to descriptor -1, which a trace shows.
+ * count. Each stage starts and ends with a call on a descriptor that a trace shows as bad0bad.
  *
  * Usage: round_trips sockets|rsockets serve|call ADDRESS PORT STAGES
  */
@@ -18,6 +18,7 @@
 #define CONNECTIONS 4
 #define LARGEST 65536
 #define QUIET_TRIPS 20
+#define MARK 0xbad0bad
 
 #define CALL(name, ...) (uses_rsockets ? r##name(__VA_ARGS__) : name(__VA_ARGS__))
 
@@ -98,12 +99,6 @@ static void *run_stage(void *fd)
 	return NULL;
 }
 
-static void begin(const char *name)
-{
-	if (write(-1, name, strlen(name)) >= 0)
-		abort();
-}
-
 static void open_all(int *fds, size_t count, const struct sockaddr *name)
 {
 	int listener = serves ? CALL(socket, AF_INET, SOCK_STREAM, 0) : -1;
@@ -122,7 +117,7 @@ static void open_all(int *fds, size_t count, const struct sockaddr *name)
 int main(int count, char **words)
 {
 	struct sockaddr_in name = {.sin_family = AF_INET};
-	pthread_t threads[CONNECTIONS];
+	pthread_t threads[CONNECTIONS] = {0};
 	int fds[CONNECTIONS];
 
 	if (count != 6 || inet_pton(AF_INET, words[3], &name.sin_addr) != 1)
@@ -139,13 +134,13 @@ int main(int count, char **words)
 			continue;
 		uint64_t before = bytes_on_tcp(fds[0]);
 
-		begin(stage->name);
+		close(MARK);
 		for (size_t i = 1; i < stage->threads; i++)
 			pthread_create(&threads[i], NULL, run_stage, &fds[i]);
 		run_stage(fds);
 		for (size_t i = 1; i < stage->threads; i++)
 			pthread_join(threads[i], NULL);
-		begin("pause");
+		close(MARK);
 		if (count_verbs_report)
 			count_verbs_report(stage->name);
 		printf("%s trips: %zu\n%s bytes on TCP: %lu\n", stage->name,

@@ -10,6 +10,7 @@ import pwd
 import re
 import socket
 import time
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -25,6 +26,7 @@ CONNECTIONS = 50
 LOCKED_MEMORY = 8 << 20
 PATIENCE = 120
 UNENDING = 10**9
+TRACING = Path("/sys/kernel/tracing")
 
 
 def helper(name: str) -> str:
@@ -52,6 +54,22 @@ def next_memcaslap_totals(client: Process) -> tuple[float, float]:
     wait_until(lambda: len(totals()) > seen, "memcaslap's next report", PATIENCE)
     seconds, operations = totals()[-1]
     return float(seconds), float(operations)
+
+
+@contextmanager
+def system_call_trace() -> Iterator[Path]:
+    """The kernel's, which needs root. strace would slow the traffic, and so change its calls."""
+    LOCAL.run(f"mountpoint -q {TRACING} || mount -t tracefs none {TRACING}")
+    folder = TRACING / f"instances/rspreload-{os.getpid()}"
+    folder.mkdir()
+    try:
+        # An empty list would mean every process. The one to be traced replaces this.
+        (folder / "set_event_pid").write_text("1")
+        (folder / "options/event-fork").write_text("1")
+        (folder / "events/raw_syscalls/sys_enter/enable").write_text("1")
+        yield folder
+    finally:
+        folder.rmdir()
 
 
 class TwoHosts:
@@ -200,7 +218,7 @@ class TwoHosts:
         env = self.preloads[OURS] if auto else self.libraries[over]
         program = [build_path("tests/bench/round_trips"), "sockets" if auto else "rsockets"]
         place = [self.address, port, stages]
-        counter = [helper("count_verbs")] if tool[0] == "strace" else []
+        counter = [helper("count_verbs")] if tool[0] != "valgrind" else []
         counted = env | {"LD_PRELOAD": " ".join([env.get("LD_PRELOAD", ""), *counter])}
         settings = [f"{name}={value}" for name, value in counted.items()]
         with LOCAL.start([*tool, "env", *settings, *program, "serve", *place]) as server:
@@ -215,7 +233,12 @@ class TwoHosts:
 
     def counts_of(self, over) -> dict[str, float]:
         """The server's, with all of its threads."""
-        report = self.round_trips(over, "small,medium,large,threads", "strace", "-f")
+        stages = ["small", "medium", "large", "threads"]
+        with system_call_trace() as folder:
+            tool = ["sh", "-c", f'echo $$ >{folder}/set_event_pid && exec "$@"', "sh"]
+            report = self.round_trips(over, ",".join(stages), *tool)
+            parts = (folder / "trace").read_text().split("(bad0bad,")
+        traces = dict(zip(stages, parts[1::2], strict=True))
         callgrind = ["valgrind", "--tool=callgrind", "--callgrind-out-file=/dev/null"]
         callgrind += ["--trace-children=yes", "--toggle-collect=counted_send"]
         profile = self.round_trips(over, "small", *callgrind)
@@ -226,26 +249,21 @@ class TwoHosts:
             )
 
         def calls(stage: str, pattern: str) -> float:
-            trace = report.partition(f'write(-1, "{stage}"')[2].partition('write(-1, "pause"')[0]
-            found = re.findall(rf"(?m)^(?:\[pid +\d+\] )?{pattern}", trace)
+            found = re.findall(rf"sys_enter: NR \d+ \({pattern}", traces[stage])
             return len(found) / number(rf"{stage} trips: (\d+)", report)
 
         trips = number(r"small trips: (\d+)", profile)
         return {
             "instructions in a send of 64 B": number(r"Collected : (\d+)", profile) / trips,
-            "system calls for a blocking round trip": calls("small", r"\w+\("),
+            "system calls for a blocking round trip": calls("small", ""),
             "completions for a round trip of 64 B": each("small", "completions"),
             "share of 200 B messages that go inline": each("medium", "inline", "messages"),
             "bytes before the first doorbell of 64 KiB": number(
                 r"large first bytes: (\d+)", report
             ),
             "doorbells for a round trip of 64 KiB": each("large", "doorbells"),
-            "waits for a lock for a request, 4 threads": calls(
-                "threads", r"futex\(\w+, FUTEX_WAIT\w*, 2,"
-            ),
-            "futex waits of any kind for a request, 4 threads": calls(
-                "threads", r"futex\(\w+, FUTEX_WAIT"
-            ),
+            # The arguments of FUTEX_WAIT_PRIVATE on a contended lock, ours or libc's.
+            "waits for a lock for a request, 4 threads": calls("threads", r"\w+, 80, 2,"),
         }
 
     def counts(self) -> list[Fact]:
