@@ -119,7 +119,8 @@ START_TEST(options_take_effect)
 {
 	struct rdma_cm_id *ids[] = {new_id(RDMA_PS_TCP), new_id(RDMA_PS_TCP), new_id(RDMA_PS_TCP)};
 	int on = 1;
-	uint8_t tos = 0x28, timeout = 11;
+	/* Not the default, and above the least timeout of the strict adapter. */
+	uint8_t tos = 0x28, timeout = 18;
 
 	for (int at = 0; at < 2; at++) {
 		expect_ok(rdma_set_option(ids[at], RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR, &on,

@@ -16,10 +16,14 @@ void shortage_begin(enum resource resource, int granted)
 	scarce = (int)resource;
 }
 
-bool shortage_end(void)
+bool shortage_has_refused(void)
+{
+	return left < 0;
+}
+
+void shortage_end(void)
 {
 	scarce = NOTHING;
-	return left < 0;
 }
 
 static bool refuses(enum resource resource)

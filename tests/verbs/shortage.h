@@ -15,5 +15,5 @@ enum resource {
 
 /* After `granted` more calls for the resource, all are refused. */
 void shortage_begin(enum resource resource, int granted);
-/* Returns whether any call was refused. */
-bool shortage_end(void);
+bool shortage_has_refused(void);
+void shortage_end(void);

@@ -467,6 +467,9 @@ static int forget_host(void *unused)
 	return 0;
 }
 
+/* During the pairing. The end of a lane allocates too, if the peer's event comes in time. */
+static bool was_refused;
+
 /* Returns the reason of the end that failed first. */
 static enum reason try_to_pair(void)
 {
@@ -477,6 +480,7 @@ static enum reason try_to_pair(void)
 	await((offer.end.done && (offer.reason || claim.end.done)) ||
 	      (claim.end.done && claim.reason));
 	enum reason reason = offer.end.done && offer.reason ? offer.reason : claim.reason;
+	was_refused = shortage_has_refused();
 	expire(&offer);
 	expire(&claim);
 	rig_destroy(&offer.end);
@@ -510,7 +514,8 @@ START_TEST(each_shortage_has_its_reason)
 	for (int granted = 0;; granted++) {
 		shortage_begin(_i, granted);
 		enum reason reason = try_to_pair();
-		if (!shortage_end()) {
+		shortage_end();
+		if (!was_refused) {
 			ck_assert_int_eq(reason, REASON_NONE);
 			ck_assert_int_gt(granted, 0);
 			break;
