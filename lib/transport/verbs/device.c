@@ -16,6 +16,8 @@
 #define FIRST_QUEUE_ENTRIES 1023U
 #define QUEUE_ENTRY_LIMIT 65535U
 #define COMPLETIONS_AT_ONCE 16
+/* An event may trail its completion, so a queue counts as idle only after this many. */
+#define EMPTY_READS 8
 
 struct device_queue {
 	/* Guards `cq`, and keeps completions in order. Taken before a lane's lock. */
@@ -24,6 +26,8 @@ struct device_queue {
 	uint32_t entries;
 	struct device_queue *older;
 	bool armed; /* for the source's functions, which run one at a time */
+	/* Counts down from its last completion. Relaxed: `lock` orders it with the polls. */
+	_Atomic int empty_reads_left;
 
 	/* For the service thread. */
 	struct device *device;
@@ -61,6 +65,11 @@ static void dispatch(const struct ibv_wc *completions, int count)
 	}
 }
 
+static void expect_event(struct device_queue *queue)
+{
+	atomic_store_explicit(&queue->empty_reads_left, EMPTY_READS, memory_order_relaxed);
+}
+
 /*
  * One queue's worth covers all that was there at the start, however fast more arrives. A device may
  * give fewer completions than it has, so only none means that the queue is empty.
@@ -75,6 +84,7 @@ static void poll_queue(struct device_queue *queue)
 
 		if (count <= 0)
 			break;
+		expect_event(queue);
 		dispatch(completions, count);
 		taken += (uint32_t)count;
 	}
@@ -114,35 +124,38 @@ static void arm_source(struct source *source)
 	device_call_end(cancel_state);
 }
 
-static bool any_queue_is_armed(struct device *device)
+/* A queue that is idle or not armed has none, which spares the read that would say so. */
+static bool may_have_event(struct device *device)
 {
 	for (struct device_queue *queue = newest_queue(device); queue; queue = queue->older)
-		if (queue->armed)
+		if (queue->armed && queue->empty_reads_left)
 			return true;
 	return false;
 }
 
-/* Only an armed queue can have an event, which spares the read that would find none. */
 static void drain_source(struct source *source)
 {
 	struct device *device = container_of(source, struct device, source);
 	int saved_errno = errno;
 	int cancel_state = device_call_begin();
 	struct ibv_cq *cq;
-	void *queue;
+	void *fired;
 
+	poll_source(source);
 	do {
-		if (ibv_get_cq_event(device->channel, &cq, &queue)) {
+		if (ibv_get_cq_event(device->channel, &cq, &fired)) {
 			if (errno != EAGAIN && errno != EINTR)
 				service_post(&device->failure);
+			for (struct device_queue *queue = newest_queue(device); queue;
+			     queue = queue->older)
+				queue->empty_reads_left -= queue->empty_reads_left > 0;
 			break;
 		}
 		ibv_ack_cq_events(cq, 1);
-		((struct device_queue *)queue)->armed = false;
-	} while (any_queue_is_armed(device));
+		((struct device_queue *)fired)->armed = false;
+	} while (may_have_event(device));
 	device_call_end(cancel_state);
 	errno = saved_errno;
-	poll_source(source);
 }
 
 static void lose_shares(struct job *job)
@@ -333,6 +346,7 @@ void device_unreserve(struct device_share *share)
 
 	/* Not every provider removes the completions of a queue pair that it destroys. */
 	poll_queue(share->queue);
+	expect_event(share->queue);
 	share->queue->reserved -= share->entries;
 	list_remove(&share->link);
 	if (!device->shares.count)
