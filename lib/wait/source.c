@@ -56,6 +56,18 @@ static struct sources {
 static struct job serve_job = {.run = serve_sources};
 static struct job rest_job = {.run = end_rest};
 
+static void lock_sources(void)
+{
+	lock_acquire(&sources.lock);
+	waiters_postpone();
+}
+
+static void unlock_sources(void)
+{
+	lock_release(&sources.lock);
+	waiters_resume();
+}
+
 static void arm_locked(void)
 {
 	for (size_t i = 0; i < sources.count; i++)
@@ -67,9 +79,9 @@ static void arm(void)
 {
 	if (!sources.pollable)
 		return;
-	lock_acquire(&sources.lock);
+	lock_sources();
 	arm_locked();
-	lock_release(&sources.lock);
+	unlock_sources();
 }
 
 static void unwatch(void)
@@ -129,12 +141,12 @@ static void settle_and_unlock(bool must_arm)
 
 static void drain_all(void)
 {
-	lock_acquire(&sources.lock);
+	lock_sources();
 	for (size_t i = 0; i < sources.count; i++)
 		sources.all[i]->drain(sources.all[i]);
 	if (sources.service_watches || sources.sleepers)
 		arm_locked();
-	lock_release(&sources.lock);
+	unlock_sources();
 }
 
 static void end_rest(struct job *job)
@@ -200,10 +212,11 @@ void sources_poll(bool insist)
 		lock_acquire(&sources.lock);
 	else if (!lock_try(&sources.lock))
 		return;
+	waiters_postpone();
 	for (size_t i = 0; i < sources.count; i++)
 		if (sources.all[i]->poll)
 			sources.all[i]->poll(sources.all[i]);
-	lock_release(&sources.lock);
+	unlock_sources();
 }
 
 size_t sources_describe(struct pollfd *fds)
@@ -225,7 +238,7 @@ static void drain(const struct pollfd *fds, size_t count, bool is_sleeper)
 	if (!any && !lock_is_held(&sources.lock))
 		return;
 
-	lock_acquire(&sources.lock);
+	lock_sources();
 	for (size_t i = 0; i < count; i++)
 		for (size_t j = 0; fds[i].revents && j < sources.count; j++)
 			if (fds[i].fd == sources.all[j]->fd)
@@ -233,7 +246,7 @@ static void drain(const struct pollfd *fds, size_t count, bool is_sleeper)
 	/* Draining uses up an arming on which another thread may be sleeping. */
 	if (any && (sources.service_watches || sources.sleepers > is_sleeper))
 		arm_locked();
-	lock_release(&sources.lock);
+	unlock_sources();
 }
 
 void sources_drain(const struct pollfd *fds, size_t count)
@@ -375,7 +388,7 @@ void sources_leave(struct source_host *set)
 
 static void begin_change(void)
 {
-	lock_acquire(&sources.lock);
+	lock_sources();
 	lock_acquire(&sources.watch_lock);
 	detach();
 }
@@ -402,7 +415,7 @@ static void end_change(size_t count)
 	}
 	lock_release(&sources.watch_lock);
 	arm_locked();
-	lock_release(&sources.lock);
+	unlock_sources();
 }
 
 static void close_wake_fds(struct job *job)

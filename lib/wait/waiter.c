@@ -35,6 +35,11 @@ static _Atomic bool has_signalfd;
 
 static _Thread_local struct waiter *inviting;
 
+static _Thread_local struct {
+	unsigned depth, count;
+	_Atomic uint32_t *futexes[8];
+} postponed;
+
 struct sleep {
 	struct link link;
 	bool must_vacate;
@@ -141,10 +146,24 @@ void waiter_wake(struct waiter *waiter)
 			wake_word_ring(waiter->word->futex);
 		else if (waiter->wake_fd >= 0)
 			sys_write(waiter->wake_fd, &(uint64_t){1}, sizeof(uint64_t));
+		else if (postponed.depth && postponed.count < ARRAY_SIZE(postponed.futexes))
+			postponed.futexes[postponed.count++] = &waiter->state;
 		else
 			sys_call(SYS_futex, &waiter->state, FUTEX_WAKE_PRIVATE, 1);
 	}
 	lock_release(&waiter->lock);
+}
+
+void waiters_postpone(void)
+{
+	postponed.depth++;
+}
+
+/* A waiter may have gone by now. That makes a spurious wake-up, which any futex must bear. */
+void waiters_resume(void)
+{
+	for (postponed.depth--; !postponed.depth && postponed.count;)
+		sys_call(SYS_futex, postponed.futexes[--postponed.count], FUTEX_WAKE_PRIVATE, 1);
 }
 
 /* Changes the thread's signal mask, and returns what the program had blocked before. */

@@ -46,6 +46,10 @@ void waiter_reset(struct waiter *waiter);
 /* The caller holds a lock that the sleeper takes before its waiter goes away. */
 void waiter_wake(struct waiter *waiter);
 
+/* Put these around a lock that a woken thread would need at once: it is woken after the second. */
+void waiters_postpone(void);
+void waiters_resume(void);
+
 /*
  * Sleeps until woken, one of `fds` is ready, a signal comes or the deadline passes, serving the
  * sources if it is this thread's turn. 0 or a negative error number. A cancellation point.

@@ -10,7 +10,7 @@
 #include "cm/internal.h"
 #include "transport/verbs/channel.h"
 #include "wait/service.h"
-#include "wait/source.h"
+#include "wait/waiter.h"
 
 /* Devices add an entry and round up to a power of two, so sizes are one short of such a power. */
 #define FIRST_QUEUE_ENTRIES 1023U
@@ -94,7 +94,9 @@ static void poll_queue(struct device_queue *queue)
 void device_poll(const struct device_share *share)
 {
 	sources_attend();
+	waiters_postpone();
 	poll_queue(share->queue);
+	waiters_resume();
 }
 
 static struct device_queue *newest_queue(struct device *device)
