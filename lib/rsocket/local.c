@@ -69,49 +69,40 @@ static int check_bind(const struct address *address)
 	return error == -EADDRINUSE ? 0 : (int)error;
 }
 
+struct search {
+	const struct local_port *port;
+	char prefix[32];
+	bool found;
+};
+
 /* `line` is from /proc/net/unix. Connected sockets are in nobody's way, as with SO_REUSEADDR. */
-static bool line_overlaps(const char *line, const char *prefix, const struct local_port *port)
+static void check_line(const char *line, void *context)
 {
+	struct search *search = context;
+	const struct local_port *port = search->port;
 	struct local_port other = {.address.port = port->address.port};
-	const char *host = strstr(line, prefix);
+	const char *host = strstr(line, search->prefix);
 
 	if (!host || !strstr(line, " 0005 01 "))
-		return false;
-	host += strlen(prefix);
+		return;
+	host += strlen(search->prefix);
 	other.dual_stack = strcmp(host, DUAL_STACK_HOST) == 0;
 	if (!other.dual_stack && inet_pton(AF_INET6, host, &other.address.host) != 1)
-		return false;
+		return;
 	if (other.dual_stack == port->dual_stack &&
 	    address_same_host(&other.address, &port->address))
-		return false;
-	return port_covers(port, &other.address) || port_covers(&other, &port->address);
+		return;
+	search->found |= port_covers(port, &other.address) || port_covers(&other, &port->address);
 }
 
 /* Our own name is taken first, so of two that race, at least one sees the other. */
 static bool overlaps_another(const struct local_port *port)
 {
-	int fd = sys_open("/proc/net/unix", O_RDONLY, 0);
-	char text[4096], prefix[32];
-	bool found = false;
-	size_t kept = 0;
-	ssize_t size;
+	struct search search = {.port = port};
 
-	if (fd < 0)
-		return false;
-	(void)snprintf(prefix, sizeof(prefix), " @" NAME_PREFIX, port->address.port);
-	while (!found && (size = sys_read(fd, text + kept, sizeof(text) - kept)) > 0) {
-		char *line = text, *end = text + kept + size;
-
-		for (char *next; !found && (next = memchr(line, '\n', end - line));) {
-			*next = '\0';
-			found = line_overlaps(line, prefix, port);
-			line = next + 1;
-		}
-		kept = end - line;
-		memmove(text, line, kept);
-	}
-	sys_close(fd);
-	return found;
+	(void)snprintf(search.prefix, sizeof(search.prefix), " @" NAME_PREFIX, port->address.port);
+	text_file_lines("/proc/net/unix", check_line, &search);
+	return search.found;
 }
 
 static int take_name(const struct local_port *port, bool exclusive)

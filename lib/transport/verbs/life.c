@@ -156,11 +156,12 @@ void verbs_fail(struct verbs_lane *lane, const char *why)
 }
 
 /*
- * The queue pair stops first, so that it acknowledges nothing that we do not take in. With
- * `resources_lock`. A device that has gone flushes nothing, and `patience` is then 0.
+ * The queue pair stops first, so that it acknowledges nothing that we do not take in. A device
+ * that has gone flushes nothing, and `patience` is then 0.
  */
 static void stop(struct verbs_lane *lane, const char *why, uint64_t patience)
 {
+	lock_acquire(&lane->resources_lock);
 	uint64_t deadline = clock_after(patience);
 
 	lock_acquire(&lane->lock);
@@ -178,8 +179,9 @@ static void stop(struct verbs_lane *lane, const char *why, uint64_t patience)
 		verbs_settle(lane);
 		lock_release(&lane->lock);
 		if (ended)
-			return;
+			break;
 	}
+	lock_release(&lane->resources_lock);
 }
 
 void verbs_lane_abandon(struct lane *base)
@@ -188,9 +190,7 @@ void verbs_lane_abandon(struct lane *base)
 	int saved_errno = errno;
 	int cancel_state = device_call_begin();
 
-	lock_acquire(&lane->resources_lock);
 	stop(lane, "it was abandoned", FLUSH_TIME);
-	lock_release(&lane->resources_lock);
 	device_call_end(cancel_state);
 	errno = saved_errno;
 }
@@ -232,9 +232,7 @@ static void release_resources(struct verbs_lane *lane, bool path_is_in_doubt)
 static void break_and_release(struct verbs_lane *lane, const char *why, uint64_t patience)
 {
 	if (lane->qp) {
-		lock_acquire(&lane->resources_lock);
 		stop(lane, why, patience);
-		lock_release(&lane->resources_lock);
 		log_debug("a verbs lane has ended: %s", lane->failure);
 	}
 	release_resources(lane, !why);
