@@ -208,7 +208,13 @@ class TwoHosts:
             ),
             Contest("redis", "Redis GET, 50 connections", rate, [SMC, OURS, TCP], self.redis, 1),
             Contest(
-                "short", "Redis, a connection per request", rate, [TCP, OURS], self.short, 0.95
+                "short",
+                "Redis, a connection per request",
+                rate,
+                [TCP, OURS],
+                self.short,
+                0.95,
+                needs_lanes=False,
             ),
         ]
 
