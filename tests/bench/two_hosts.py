@@ -18,9 +18,9 @@ from apps.deployment import Deployment
 from support import LOCAL, PEER, Process, build_path, free_port, rdma_packets, wait_until
 from support.interop import wait_for_listener
 
-from .contest import OURS, Contest, Fact, Sample, metered, number, progress
+from .contest import OURS, TCP, Contest, Fact, Sample, metered, number, progress
 
-TCP, SMC, SYSTEM = "TCP", "SMC-R", "upstream"
+SMC, SYSTEM = "SMC-R", "upstream"
 AUTO = f"{OURS}, auto"
 CONNECTIONS = 50
 LOCKED_MEMORY = 8 << 20
