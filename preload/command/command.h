@@ -20,7 +20,7 @@ struct command {
 
 extern const struct command run_command, status_command, check_command, explain_command,
 	doctor_command, probe_command, keygen_command, import_command, off_command, on_command,
-	reload_command, survey_command, compare_command;
+	reload_command, survey_command, compare_command, capture_command;
 
 /* getopt_long() that deals with --help and bad options itself. `in_order` stops at an operand. */
 int next_option(int argc, char **argv, const struct option *options, bool in_order);

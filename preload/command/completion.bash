@@ -6,13 +6,14 @@ _rspreload() {
 	local choices='' options='' kind='' i
 
 	if ((COMP_CWORD == 1)); then
-		choices='survey run status compare off on reload check explain doctor probe keygen import' options='--version'
+		choices='survey run status compare capture off on reload check explain doctor probe keygen import' options='--version'
 	else
 		case ${COMP_WORDS[1]} in
 		survey) options='--seconds --json' ;;
 		run) options='--rules --rule --summary --go --' kind=-c ;;
 		status) options='--json --watch --prometheus' choices=$(cd /proc && echo [0-9]*) ;;
 		compare) options='--seconds --json' choices=$(cd /proc && echo [0-9]*) ;;
+		capture) options='--seconds --json --write' choices=$(cd /proc && echo [0-9]*) ;;
 		off | on) options='--all --host' choices=$(cd /proc && echo [0-9]*) ;;
 		reload) options=--all choices=$(cd /proc && echo [0-9]*) ;;
 		doctor) choices=$(cd /proc && echo [0-9]*) ;;
@@ -22,7 +23,7 @@ _rspreload() {
 		esac
 	fi
 	case $before in
-	--rules) choices='' kind=-f ;;
+	--rules | --write) choices='' kind=-f ;;
 	--rule | --peer | --seconds) choices='' kind='' ;;
 	esac
 	# What follows the program's name is the program's own.

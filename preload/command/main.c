@@ -7,9 +7,9 @@
 #include "command/command.h"
 
 static const struct command *const commands[] = {
-	&survey_command, &run_command,	  &status_command, &compare_command, &off_command,
-	&on_command,	 &reload_command, &check_command,  &explain_command, &doctor_command,
-	&probe_command,	 &keygen_command, &import_command,
+	&survey_command, &run_command,	 &status_command, &compare_command, &capture_command,
+	&off_command,	 &on_command,	 &reload_command, &check_command,   &explain_command,
+	&doctor_command, &probe_command, &keygen_command, &import_command,
 };
 
 static const struct command *chosen;

@@ -10,6 +10,8 @@ way_to_preload = run_command('realpath', '--canonicalize-missing', '--no-symlink
   check: true).stdout().strip()
 
 rspreload = executable('rspreload',
+  'capture.c',
+  'capture_pcap.c',
   'check.c',
   'compare.c',
   'compare_report.c',

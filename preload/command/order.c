@@ -185,7 +185,7 @@ static void notify(struct target *target, int table, uint32_t count)
 }
 
 /* Two commands take turns. The process could hold the lock too, so this does not wait long. */
-static void lock_table(int table)
+void order_lock_table(int table)
 {
 	uint64_t deadline = clock_after(ANSWER_LIMIT);
 
@@ -200,7 +200,7 @@ static int deliver(const struct delivery *delivery, struct target *target,
 	int table = process_open_table(pid, O_RDWR);
 
 	if (table >= 0) {
-		lock_table(table);
+		order_lock_table(table);
 		/* Without these, it reads the files itself. */
 		if (target->rules && (!target->owns_rules || process->rules.bundle.size))
 			IGNORE_RESULT(stamped_rules_write(
@@ -313,7 +313,7 @@ static void notify_peers(const struct delivery *delivery)
 		if (table < 0)
 			continue;
 		if (has_silent_peer(table)) {
-			lock_table(table);
+			order_lock_table(table);
 			notify(&peer, table, 1);
 		}
 		close(table);
@@ -341,6 +341,15 @@ static void await_answer(const struct target *target, uint64_t deadline)
 	}
 	if (table >= 0)
 		close(table);
+}
+
+void order_notify(pid_t pid, int table, bool awaits)
+{
+	struct target target = {.listed.pid = pid};
+
+	notify(&target, table, 1);
+	if (awaits)
+		await_answer(&target, clock_after(ANSWER_LIMIT));
 }
 
 static void finish(struct delivery *delivery)

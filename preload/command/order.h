@@ -1,4 +1,4 @@
-/* `off` and `on` for `rspreload compare`, which chooses the processes itself. */
+/* Orders for `rspreload compare` and `capture`, which choose the processes themselves. */
 #pragma once
 
 #include <stdint.h>
@@ -21,3 +21,9 @@ struct order_mark order_mark_of(pid_t pid);
 
 /* Whether somebody ran `rspreload off` for it in between, even if it was off already. */
 bool order_off_came_between(struct order_mark before, struct order_mark after);
+
+/* Two commands take turns at a status table, until the descriptor is closed or unlocked. */
+void order_lock_table(int table);
+
+/* Counts a notice there. With `awaits`, it gives the process's thread a while to read it. */
+void order_notify(pid_t pid, int table, bool awaits);

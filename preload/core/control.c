@@ -7,6 +7,7 @@
 #include "base/guard.h"
 #include "base/log.h"
 #include "base/private_table.h"
+#include "core/capture.h"
 #include "core/process.h"
 #include "wait/service.h"
 
@@ -39,6 +40,8 @@ static void obey(void)
 			log_error("no thread can start to read new rules; keeping the old");
 			process_skip_reload(order.stamp);
 		}
+		if (notices != control_notices_read)
+			capture_heed();
 		if (reloads || switches || notices != control_notices_read)
 			apply_to_connections(reloads || switches);
 		control_notices_read = notices;

@@ -2,5 +2,5 @@ subdir('rules')
 subdir('status')
 subdir('sandbox')
 
-preload_sources += files('control.c', 'directory.c', 'process.c')
+preload_sources += files('capture.c', 'control.c', 'directory.c', 'process.c')
 wrapper_sources += files('late_libraries.c', 'linkage.c', 'next.c')

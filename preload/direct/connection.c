@@ -30,14 +30,25 @@ static ssize_t count(struct endpoint *endpoint, ssize_t result, bool sent)
 	return result;
 }
 
+/* Until then it has no tap. */
+static bool is_connected(struct endpoint *endpoint)
+{
+	return rsocket_of(endpoint)->state == RSOCKET_CONNECTED;
+}
+
 static ssize_t send_counted(struct endpoint *endpoint, struct io *io, int flags)
 {
+	if (capture_wants_call() && is_connected(endpoint))
+		return capture_call(&direct_of(endpoint)->tap, CAPTURE_SENT, endpoint, io, flags);
 	direct_begin_handshake(endpoint);
 	return count(endpoint, rsocket_send(endpoint, io, flags), true);
 }
 
 static ssize_t recv_counted(struct endpoint *endpoint, struct io *io, int flags)
 {
+	if (capture_wants_call() && is_connected(endpoint))
+		return capture_call(&direct_of(endpoint)->tap, CAPTURE_RECEIVED, endpoint, io,
+				    flags);
 	direct_begin_handshake(endpoint);
 
 	ssize_t result = rsocket_recv(endpoint, io, flags);
@@ -57,6 +68,13 @@ static void poll_connection(struct endpoint *endpoint, uint32_t wanted, bool arm
 	}
 }
 
+static void close_connection(struct endpoint *endpoint)
+{
+	if (capture_is_on() && is_connected(endpoint))
+		capture_close(&direct_of(endpoint)->tap, true);
+	rsocket_close(endpoint);
+}
+
 const struct endpoint_ops direct_connection_ops = {
 	.kind = ENDPOINT_RSOCKET,
 	.poll = poll_connection,
@@ -64,7 +82,7 @@ const struct endpoint_ops direct_connection_ops = {
 	.recv = recv_counted,
 	.use = direct_begin_handshake,
 	.forget_fd = rsocket_forget_fd,
-	.close = rsocket_close,
+	.close = close_connection,
 	.free = direct_free,
 };
 
@@ -147,6 +165,8 @@ static bool begin(struct endpoint *endpoint, int fd, struct connect_call *call)
 		error = rsocket_begin_connect(rsocket, call->to, call->length);
 	if (error)
 		direct_fall_back(rsocket, fd, error);
+	else
+		direct_watch_notices();
 	endpoint_put(&rsocket->endpoint);
 	return !error;
 }

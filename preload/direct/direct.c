@@ -5,6 +5,7 @@
 #include <sys/ioctl.h>
 
 #include "base/pool.h"
+#include "core/control.h"
 #include "core/process.h"
 #include "direct/internal.h"
 #include "rsocket/calls/calls.h"
@@ -94,6 +95,20 @@ void direct_open_record(struct rsocket *rsocket, const struct lane *lane)
 	if (lane->ops->fabric)
 		direct->record->fabric = lane->ops->fabric(lane);
 	direct->record->path = direct->record->lane_path = path_of_lane(lane);
+	direct->tap = (struct tap){.id = clock_now(),
+				   .local = local,
+				   .peer = peer,
+				   .connected_here = !direct->was_accepted,
+				   .record = direct->record};
+}
+
+void direct_watch_notices(void)
+{
+	control_heed_notice();
+	if (service_hold())
+		return;
+	control_watch();
+	service_release();
 }
 
 void direct_free(struct endpoint *endpoint)

@@ -177,10 +177,13 @@ static int run_handshake(void *argument)
 void direct_begin_handshake(struct endpoint *endpoint)
 {
 	struct direct *direct = direct_of(endpoint);
-	int error =
-		unlikely(direct->handshake) ? service_call(run_handshake, rsocket_of(endpoint)) : 0;
 
-	if (error && atomic_exchange(&direct->handshake, NULL))
+	if (likely(!direct->handshake))
+		return;
+	int error = service_call(run_handshake, rsocket_of(endpoint));
+	if (!error)
+		direct_watch_notices();
+	else if (atomic_exchange(&direct->handshake, NULL))
 		direct_fall_back(rsocket_of(endpoint), rsocket_of(endpoint)->fd, error);
 }
 

@@ -1,6 +1,7 @@
 /* What direct connections and listeners share. Call these inside a guard. */
 #pragma once
 
+#include "core/capture.h"
 #include "core/rules/rules.h"
 #include "core/status/table.h"
 #include "rsocket/socket.h"
@@ -11,6 +12,7 @@ struct direct {
 	const struct route *route;
 
 	struct record *record; /* set before the connection can be used */
+	struct tap tap;	       /* likewise */
 	int tcp_fd;	       /* for calls that were waiting when it fell back; set first */
 	_Atomic bool fell_back, is_replaced;
 
@@ -61,5 +63,8 @@ static inline bool direct_is_in_handshake(struct endpoint *endpoint)
 }
 
 void direct_open_record(struct rsocket *rsocket, const struct lane *lane);
+
+/* On a thread of the program's. Calls on a direct connection do not look for notices. */
+void direct_watch_notices(void);
 
 void direct_free(struct endpoint *endpoint);

@@ -167,7 +167,9 @@ static int take_rsocket_client(struct rsocket *listener, int fd, struct accept_c
 		rsocket_discard(client);
 		return -ENOMEM;
 	}
+	direct_of(&client->endpoint)->was_accepted = true;
 	direct_open_record(client, client->flow.lane);
+	direct_watch_notices();
 	return rsocket_install(client);
 }
 

@@ -3,6 +3,7 @@
 #include <limits.h>
 #include <sys/uio.h>
 
+#include "core/control.h"
 #include "libc/options.h"
 #include "libc/release.h"
 #include "libc/stamps.h"
@@ -85,11 +86,38 @@ static ALWAYS_INLINE ssize_t move(struct endpoint *endpoint, int fd, void *argum
 	return size;
 }
 
-static void end_plain_call(const struct carry *carry, size_t moved)
+__attribute__((noinline, cold)) static void capture_result(const struct carry *carry, size_t size,
+							   bool gave_zero)
+{
+	const struct msghdr *message = carry->message;
+	struct moved moved = {.size = size, .is_in_file = !message, .file = carry->file};
+
+	if (!size && (!gave_zero || carry->direction == SENDING))
+		return;
+	if (message && io_init(&moved.io, message->msg_iov, message->msg_iovlen))
+		moved.io = (struct io){0};
+	/* A receive into no room says nothing of the end. */
+	if (!size && !moved.io.left)
+		return;
+	if (!message)
+		moved.position =
+			(carry->file_offset ? *carry->file_offset
+					    : sys_call(SYS_lseek, carry->file, 0, SEEK_CUR)) -
+			(off_t)size;
+	capture_plain_call(stream_tap(carry->plain),
+			   carry->direction == SENDING ? CAPTURE_SENT : CAPTURE_RECEIVED,
+			   carry->flags, &moved);
+}
+
+static ALWAYS_INLINE void end_plain_call(const struct carry *carry, size_t moved, bool gave_zero)
 {
 	int saved_errno = errno;
 
 	guard_enter();
+	if (moved)
+		control_heed_notice();
+	if (capture_is_on())
+		capture_result(carry, moved, gave_zero);
 	stream_end_plain_call(carry->plain, carry->direction, moved);
 	guard_leave();
 	errno = saved_errno;
@@ -98,7 +126,7 @@ static void end_plain_call(const struct carry *carry, size_t moved)
 /* If it did move bytes, our count no longer matches the kernel's, and the stream stays on TCP. */
 static void abandon_plain_call(void *carry)
 {
-	end_plain_call(carry, 0);
+	end_plain_call(carry, 0, false);
 }
 
 bool carry_begin(int fd, struct carry *carry)
@@ -129,7 +157,7 @@ ssize_t carry_end(struct carry *carry, ssize_t result)
 
 	if (carry->plain) {
 		on_abandon_end(&carry->abandon, false);
-		end_plain_call(carry, moved ? (size_t)result : 0);
+		end_plain_call(carry, moved ? (size_t)result : 0, !result);
 	}
 	return result;
 }

@@ -17,6 +17,8 @@
 
 struct carry {
 	enum direction direction;
+	int file; /* these two are sendfile()'s */
+	const off_t *file_offset;
 	/* NULL for a call whose wrapper moves the bytes itself, if the socket is managed. */
 	struct msghdr *message;
 	int flags;

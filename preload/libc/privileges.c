@@ -35,6 +35,7 @@ static void step_aside(void)
 	if (guard.depth)
 		return;
 	process_read_settings();
+	capture_leave_inherited();
 	if (!service_may_exist())
 		return;
 	int fd = descriptor_next(0, NULL);
@@ -112,6 +113,7 @@ WRAPPER int capset(cap_user_header_t header, cap_user_data_t data)
 	WRAPPER int name parameters                                                                \
 	{                                                                                          \
 		process_read_settings();                                                           \
+		capture_leave_inherited();                                                         \
 		release_verbs_lanes();                                                             \
 		return NEXT(name) arguments;                                                       \
 	}
@@ -197,6 +199,7 @@ ALIAS(prlimit64, prlimit);
 
 void before_filter(long number, const struct sock_fprog *filter)
 {
+	capture_leave_inherited();
 	release_and_forget(REASON_SECCOMP);
 	if (sandbox_allows(NEED_BASICS) && !fork_memory_is_borrowed())
 		sandbox_forbid_all();

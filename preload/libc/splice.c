@@ -138,7 +138,7 @@ static void restore_cancel_state(void *state)
 
 APART static ssize_t sendfile_ours(int to, int from, off_t *offset, size_t size, int tries)
 {
-	struct carry carry = {.direction = SENDING};
+	struct carry carry = {.direction = SENDING, .file_offset = offset, .file = from};
 	struct copy copy = {from, offset, size_min(size, IO_LIMIT), false};
 	ssize_t result = NOT_CARRIED;
 	abandon_handler abandon;

@@ -120,6 +120,8 @@ static void begin_closing(struct stream *stream)
 
 	if (requests->closed)
 		return;
+	if (capture_is_on() && stream->tap.peer.port)
+		capture_close(&stream->tap, !stream->holders.reason);
 	reuse_note_close(stream);
 	requests->closed = true;
 	holders_let_go(stream);

@@ -126,6 +126,7 @@ struct stream {
 	struct evidence evidence;
 	struct freshness freshness;
 	struct holders holders;
+	struct tap tap;	      /* filled in at the first call that is captured */
 	int syn_count;	      /* the program's TCP_SYNCNT, during a lease */
 	unsigned fork_number; /* of the last fork that counted it */
 

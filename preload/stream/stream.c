@@ -3,7 +3,6 @@
 #include <sys/stat.h>
 
 #include "base/pool.h"
-#include "core/control.h"
 #include "lease/plain.h"
 #include "stream/internal.h"
 #include "wait/descriptor.h"
@@ -206,8 +205,6 @@ void stream_end_plain_call(struct stream *stream, enum direction direction, size
 		plain_show_received(stream->record, leg);
 		endpoint_end_plain_wait(&stream->endpoint);
 	}
-	if (bytes)
-		control_heed_notice();
 	enum stage stage = stream->stage;
 	if (bytes && (stage == STAGE_TCP || stage == STAGE_IDLE))
 		schedule_count_call(stream, direction);

@@ -8,6 +8,7 @@
 
 #include "base/address.h"
 #include "base/check.h"
+#include "core/capture.h"
 #include "core/rules/rules.h"
 #include "core/status/option.h"
 #include "core/status/reason.h"
@@ -58,6 +59,9 @@ void stream_start_over(struct stream *stream, int fd);
  */
 MUST_CHECK bool stream_begin_plain_call(struct stream *stream, enum direction direction);
 void stream_end_plain_call(struct stream *stream, enum direction direction, size_t bytes);
+
+/* Before that end, during a capture. */
+struct tap *stream_tap(struct stream *stream);
 
 /* Ways of going back to TCP. Each only asks, and one of the waits below follows. */
 

@@ -12,6 +12,30 @@ static inline void note_transfer(struct stream *stream, enum direction direction
 	freshness_review(stream);
 }
 
+struct tap *stream_tap(struct stream *stream)
+{
+	struct tap *tap = &stream->tap;
+
+	stream_lock(stream);
+	if (!tap->peer.port) {
+		tap->record = stream->record;
+		tap->plain_calls[CAPTURE_SENT] = &stream->plain_sends;
+		tap->plain_calls[CAPTURE_RECEIVED] = &stream->endpoint.plain_input_waits;
+		tap->connected_here = stream->leg.connected_here;
+		tap->id = stream_inode(stream);
+		if (stream->stage != STAGE_NEW && address_of_local_end(&tap->local, stream->leg.fd))
+			address_of_peer(&tap->peer, stream->leg.fd);
+	}
+	stream_unlock(stream);
+	return tap;
+}
+
+__attribute__((noinline, cold)) static ssize_t
+move_captured(struct endpoint *endpoint, struct io *io, int flags, enum capture_direction direction)
+{
+	return capture_call(stream_tap(stream_at(endpoint)), direction, endpoint, io, flags);
+}
+
 __attribute__((noinline)) static ssize_t send_unsettled(struct stream *stream, struct io *io,
 							int flags)
 {
@@ -32,6 +56,8 @@ ssize_t stream_send(struct endpoint *endpoint, struct io *io, int flags)
 {
 	struct stream *stream = stream_at(endpoint);
 
+	if (capture_wants_call())
+		return move_captured(endpoint, io, flags, CAPTURE_SENT);
 	lock_acquire(&stream->tx_lock);
 
 	ssize_t size = likely(stream->lease) ? lease_send_settled(stream->lease, io, flags)
@@ -78,6 +104,8 @@ ssize_t stream_recv(struct endpoint *endpoint, struct io *io, int flags)
 {
 	struct stream *stream = stream_at(endpoint);
 
+	if (capture_wants_call())
+		return move_captured(endpoint, io, flags, CAPTURE_RECEIVED);
 	lock_acquire(&stream->rx_lock);
 
 	ssize_t size = likely(stream->lease) ? lease_recv_settled(stream->lease, io, flags)

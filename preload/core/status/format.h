@@ -56,7 +56,7 @@ struct table_header {
 
 	/* Each word from here on stands alone. */
 	uint8_t release; /* enum release */
-	uint8_t listens;
+	uint8_t listens, can_capture;
 	_Atomic uint32_t notices, notices_read;
 	_Atomic int32_t wake_pipe; /* a pipe that wakes the process's thread, or -1 without one */
 	struct rules_label rules[RULES_PARTS];

@@ -79,6 +79,7 @@ static void start_header(uint32_t notices)
 					  .birth = clock_now(),
 					  .release = RELEASE_CURRENT,
 					  .listens = table.listens,
+					  .can_capture = true,
 					  .notices = notices,
 					  .wake_pipe = table.wake_pipe};
 	if (forbidden)
@@ -130,7 +131,9 @@ static bool make_room(int fd, unsigned count)
 {
 	struct rlimit limit = {0};
 
-	if (header()->rules[RULES_IN_FORCE].size)
+	/* Rules, or the buffer of a capture, lie past the last slot. */
+	if (header()->rules[RULES_IN_FORCE].size ||
+	    sys_call(SYS_lseek, fd, 0, SEEK_END) >= (long)(count * CHUNK_BYTES))
 		return true;
 	sys_call(SYS_prlimit64, 0, RLIMIT_FSIZE, NULL, &limit);
 	return count * CHUNK_BYTES <= limit.rlim_cur &&
@@ -338,6 +341,14 @@ void status_note_read(uint32_t notices)
 {
 	if (status_is_published())
 		header()->notices_read = notices;
+}
+
+void status_use_file(void (*use)(int fd))
+{
+	lock_acquire(&table.lock);
+	if (usable_fd() >= 0)
+		use(table.fd);
+	lock_release(&table.lock);
 }
 
 int status_wake_pipe(void)

@@ -74,6 +74,9 @@ bool status_is_published(void);
 
 void status_note_read(uint32_t notices);
 
+/* Calls `use` with the file, if there is one, under the lock that keeps its number. */
+void status_use_file(void (*use)(int fd));
+
 /* The pipe through which the command wakes our thread: its reading end, or -1. */
 int status_wake_pipe(void);
 void status_open_wake_pipe(void);
