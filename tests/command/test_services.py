@@ -154,14 +154,17 @@ class Trees(ServiceTest):
         self.assertEqual(self.received(), self.sent_by_client())
         self.assertRegex(self.doctor(), rf"connections so far:.* 1 {LANE}")
 
-    def test_bytes_that_go_back_to_tcp_count_once(self):
-        index, worker = self.open_lane()
-        os.kill(worker, signal.SIGSTOP)
-        self.client(f"ends[{index}].sendall(BLOCK)")
-        wait_until(lambda: self.reasons(self.client) != [None], "the return to TCP")
-        os.kill(worker, signal.SIGCONT)
-        self.client(f"len(ends[{index}].recv(len(BLOCK), socket.MSG_WAITALL))")
-        self.assertEqual(self.received(), self.sent_by_client())
+    # Over verbs, a writer whose reader has stopped stays until its lane is full.
+    if not VERBS:
+
+        def test_bytes_that_go_back_to_tcp_count_once(self):
+            index, worker = self.open_lane()
+            os.kill(worker, signal.SIGSTOP)
+            self.client(f"ends[{index}].sendall(BLOCK)")
+            wait_until(lambda: self.reasons(self.client) != [None], "the return to TCP")
+            os.kill(worker, signal.SIGCONT)
+            self.client(f"len(ends[{index}].recv(len(BLOCK), socket.MSG_WAITALL))")
+            self.assertEqual(self.received(), self.sent_by_client())
 
     def test_the_counts_give_up_their_descriptor(self):
         index, worker = self.open_lane()
