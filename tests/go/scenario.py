@@ -5,7 +5,7 @@ from support import LOCAL, free_port
 
 from .common import RSPRELOAD
 
-WORK = amount(256, 8) * MIB
+WORK = amount(256, 24) * MIB
 TRIES = 10
 
 
