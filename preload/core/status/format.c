@@ -77,7 +77,7 @@ static void add_shared(uint64_t *sum, const uint64_t *more)
 		atomic_fetch_add_explicit((_Atomic uint64_t *)sum, amount, memory_order_relaxed);
 }
 
-void traffic_add(struct traffic sum[PATH_COUNT], const struct traffic more[PATH_COUNT])
+void traffic_add(struct traffic *sum, const struct traffic *more)
 {
 	for (size_t path = 0; path < PATH_COUNT; path++) {
 		add_shared(&sum[path].sent, &more[path].sent);
@@ -110,8 +110,7 @@ static void pass_on(uint64_t count, _Atomic uint64_t *given, uint64_t *sum)
 		}
 }
 
-void traffic_pass_on(const struct traffic bytes[PATH_COUNT], struct traffic given[PATH_COUNT],
-		     struct traffic sum[PATH_COUNT])
+void traffic_pass_on(const struct traffic *bytes, struct traffic *given, struct traffic *sum)
 {
 	for (size_t path = 0; path < PATH_COUNT; path++) {
 		pass_on(bytes[path].sent, (_Atomic uint64_t *)&given[path].sent, &sum[path].sent);

@@ -99,11 +99,10 @@ enum reason table_slot_reason(const struct table_slot *slot);
 /* Adds this process's share of a slot that is not free. Any contents are safe. */
 void table_count(struct table_totals *totals, const struct table_slot *slot);
 
-/* Other processes may add to the same sums meanwhile. */
-void traffic_add(struct traffic sum[PATH_COUNT], const struct traffic more[PATH_COUNT]);
+/* Traffic comes in arrays, by enum path. Other processes may add to the same sums meanwhile. */
+void traffic_add(struct traffic *sum, const struct traffic *more);
 void totals_add_connections(struct table_totals *sum, const struct table_totals *more);
 void totals_add(struct table_totals *sum, const struct table_totals *more);
 
 /* Raises `given` to `bytes`, and adds the rise to `sum`. So whoever calls, a byte counts once. */
-void traffic_pass_on(const struct traffic bytes[PATH_COUNT], struct traffic given[PATH_COUNT],
-		     struct traffic sum[PATH_COUNT]);
+void traffic_pass_on(const struct traffic *bytes, struct traffic *given, struct traffic *sum);
