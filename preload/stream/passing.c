@@ -33,10 +33,13 @@ static void set_mark(int fd, int mark)
 
 void passing_announce(int fd)
 {
+	struct address peer;
 	struct stat file;
 
+	/* The option still counts for a socket that has yet to connect, and a listener hands it on.
+	 */
 	if (process_is_released() || fstat(fd, &file) || !S_ISSOCK(file.st_mode) ||
-	    !process_may_follow())
+	    !process_may_follow() || !address_of_peer(&peer, fd))
 		return;
 
 	int mark = get_mark(fd);

@@ -1,4 +1,6 @@
 /* Another process that holds a socket can use it, whatever has become of the one with the lane. */
+#include <netinet/in.h>
+#include <netinet/tcp.h>
 #include <stdatomic.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
@@ -257,6 +259,21 @@ START_TEST(a_successor_takes_the_socket_by_pidfd)
 }
 END_TEST
 
+START_TEST(a_socket_that_is_passed_unconnected_keeps_its_options)
+{
+	int fd = _i ? listener_open(AF_INET) : socket(AF_INET, SOCK_STREAM, 0);
+
+	set_option(fd, IPPROTO_TCP, TCP_SYNCNT, 2);
+	fd = pass_to_self(fd);
+	expect(get_option(fd, IPPROTO_TCP, TCP_SYNCNT), 2);
+	if (!_i)
+		return;
+	pair.client = end_connect(AF_INET, local_port(fd));
+	pair.server = end_accept(fd);
+	pair_reach_lane(&pair);
+}
+END_TEST
+
 Suite *test_suite(void)
 {
 	Suite *suite = suite_create("holders");
@@ -269,5 +286,7 @@ Suite *test_suite(void)
 	add_table(suite, "thread", forking_while_a_thread_opens_sockets, 1, 1);
 	add_table(suite, "helper", a_helper_passes_the_socket_to_an_older_process, 2, 2);
 	add_table(suite, "pidfd", a_successor_takes_the_socket_by_pidfd, 8, 8);
+	add_table(suite, "unconnected", a_socket_that_is_passed_unconnected_keeps_its_options, 2,
+		  1);
 	return suite;
 }
