@@ -309,6 +309,14 @@ void leg_set_aborting(struct leg *leg, bool on)
 		       sizeof(at_once));
 }
 
+bool leg_would_abort(int fd)
+{
+	struct linger linger = {0};
+
+	sys_getsockopt(fd, SOL_SOCKET, SO_LINGER, &linger, sizeof(linger));
+	return linger.l_onoff && !linger.l_linger;
+}
+
 #define THEIRS (-1)
 
 /* In seconds. Probing fast never gives up by itself: the lease leaves, and TCP goes on trying. */

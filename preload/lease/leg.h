@@ -105,6 +105,9 @@ void leg_reset(int fd);
 /* While on, a close or the death of the process resets the connection. */
 void leg_set_aborting(struct leg *leg, bool on);
 
+/* Whether a close would reset the connection, by SO_LINGER. */
+bool leg_would_abort(int fd);
+
 void leg_set_keepalive(struct leg *leg, enum keepalive keepalive);
 
 /* These bracket a call of the program's that must meet its own values. */

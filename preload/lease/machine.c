@@ -105,6 +105,12 @@ static void look_at_lane(struct machine *machine)
 		lane->ops->refresh(lane);
 	}
 	take_news(machine, lane->ops->news(lane));
+	if (machine->has_met_close != machine->requests->closed) {
+		machine->has_met_close = machine->requests->closed;
+		machine->closed_with_unread =
+			machine_lane_unread(machine) ||
+			(machine->rx != RX_LANE && leg_unread(machine->leg->fd));
+	}
 }
 
 static void check_invariants(const struct machine *machine)

@@ -101,6 +101,7 @@ struct machine {
 	bool resend_came_late; /* the peer died before it, and the program has been given a reset */
 
 	uint64_t rx_start;
+	bool has_met_close, closed_with_unread;
 	bool reached_is_delivered;
 	bool leads;		    /* our LEAVE was delivered before we heard one */
 	uint64_t reported;	    /* the consumed position that a follower will resend from */

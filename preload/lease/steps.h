@@ -125,10 +125,11 @@ static inline bool leg_was_read_unseen(const struct machine *machine)
 	return !leg_has_received(machine->leg, machine->requests->hands_over);
 }
 
-/* As TCP does when its last holder closes it with unread bytes. */
+/* As TCP does when its last holder closes it with unread bytes. Later ones come after the FIN. */
 static inline bool must_abort(const struct machine *machine)
 {
-	return is_closed_everywhere(machine) && machine_lane_unread(machine) &&
+	return is_closed_everywhere(machine) && machine->closed_with_unread &&
+	       machine_lane_unread(machine) &&
 	       (machine->rx != RX_DONE ||
 		(machine->leg->received < machine->return_mark && !leg_was_read_unseen(machine)));
 }

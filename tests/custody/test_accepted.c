@@ -356,6 +356,19 @@ START_TEST(the_end_that_finishes_first_keeps_time_wait)
 }
 END_TEST
 
+/* As a client does that answers the last reply with TLS's close_notify. */
+START_TEST(a_send_after_the_peers_close_leaves_the_end_of_file)
+{
+	open_connection();
+	peer_do(&peer, end_send, KIB);
+	peer_do(&peer, end_close, 0);
+	put(end.fd, "x");
+	await_events(end.fd, POLLHUP);
+	end_receive(&end, KIB);
+	end_expect(&end, 0);
+}
+END_TEST
+
 Suite *test_suite(void)
 {
 	Suite *suite = suite_create("accepted");
@@ -380,5 +393,6 @@ Suite *test_suite(void)
 	add_table(suite, "one-way", a_one_way_writer_with_a_reader_thread_ends_cleanly,
 		  ENDING_COUNT - BY_EXIT, ENDING_COUNT);
 	add_table(suite, "time-wait", the_end_that_finishes_first_keeps_time_wait, 4, 4);
+	add_table(suite, "late", a_send_after_the_peers_close_leaves_the_end_of_file, 12, 4);
 	return suite;
 }

@@ -70,6 +70,7 @@ typedef Requests {
 	bit shut_write;
 	bit shut_read;
 	bit closed;
+	bit closed_with_unread;
 	bit has_waited;
 }
 
@@ -160,9 +161,11 @@ inline look_at_leg()
 }
 
 #define must_abort                                                                                 \
-	(is_closed_everywhere && lane_unread && fault != NO_ABORT &&                               \
+	(is_closed_everywhere && R.closed_with_unread && lane_unread && fault != NO_ABORT &&       \
 	 (M.rx != RX_DONE || is_short_of_mark(0)))
 #define lingers (is_closed_everywhere && M.course == COURSE_LEFT && M.rx != RX_DONE && !must_abort)
+#define owes_fin                                                                                   \
+	(R.shut_write || lingers || (lossy && is_closed_everywhere && !R.closed_with_unread))
 
 inline finish_tx()
 {
@@ -396,7 +399,7 @@ inline step_tx_resend()
 inline step_tx_done()
 {
 	if
-	:: M.sent_fin || !(R.shut_write || lingers) -> moved = false
+	:: M.sent_fin || !owes_fin -> moved = false
 	:: else -> M.sent_fin = true; LEG.fin = LEG.fin || !leg_is_reset
 	fi
 }

@@ -218,6 +218,7 @@ inline end_process()
 	ME.is_handing_over = false;
 	ME.execs = false;
 	R.closed = true;
+	R.closed_with_unread = has_lease && (lane_unread || (M.rx != RX_LANE && leg_unread));
 	lease_destroy();
 	destroy_lane(true)
 }
@@ -269,6 +270,7 @@ inline shut_down(reading)
 inline close()
 {
 	R.closed = true;
+	R.closed_with_unread = has_lease && (lane_unread || (M.rx != RX_LANE && leg_unread));
 	R.lacks_evidence = false;
 	PEER.is_owed_reset = !lossy && !S.has_holder && !R.shut_write && !R.shut_read &&
 			     ME.received < PEER.sent - PEER.is_sending;
@@ -303,6 +305,7 @@ inline connect()
 		S.stage = STAGE_TCP;
 		S.has_holder = false;
 		R.lacks_evidence = 0; R.shut_write = 0; R.shut_read = 0; R.closed = 0;
+		R.closed_with_unread = 0;
 		ME.sent = 0; ME.received = 0; ME.due = 0; ME.is_handing_over = 0; ME.execs = 0;
 		ME.reads_unseen = 0; ME.is_owed_reset = 0; ME.saw_eof = 0; ME.saw_error = 0
 	}
