@@ -22,11 +22,11 @@ class EitherKind:
         self.expect_lanes([*RUN_GO, self.program, "client", *server, 2 * WORK])
 
     def test_peers_that_use_libc(self):
-        python, work = [sys.executable, PROGRAMS / "asyncio_echo.py"], amount(96, 16) * MIB
-        server = self.echo_server(*python)
+        work = amount(96, 16) * MIB
+        server = self.echo_server(sys.executable, PROGRAMS / "asyncio_echo.py")
         self.expect_lanes([*RUN_GO, self.program, "client", *server, work], share=0.2)
         server = self.echo_server(*RUN_GO, self.program)
-        self.expect_lanes([*python, "client", *server, work], share=0.2)
+        self.expect_lanes([sys.executable, PROGRAMS / "echo_client.py", *server, work], share=0.2)
 
     def test_children(self):
         self.beside_lanes("children")
