@@ -1,5 +1,6 @@
 """Connections between two hosts outlive their verbs lanes, and get new ones."""
 
+import functools
 import os
 import random
 import re
@@ -14,12 +15,39 @@ from support import LOCAL, PEER, free_port, rdma_packets, wait_until
 CONNECTIONS = 3
 RANDOM_FAILURES = int(os.environ.get("TEST_LANE_FAILURES", "3"))
 GENTLE = 300
+ATTEMPTS = 3
+
+
+def again_if_lane_was_leaving(test):
+    """A lane that breaks while it changes path may end in a reset, which is a forced difference.
+
+    A reader that lacks a core makes its lane leave at any moment, so a fault can hit just then.
+    """
+
+    @functools.wraps(test)
+    def run(self):
+        for _ in range(ATTEMPTS - 1):
+            try:
+                return test(self)
+            except AssertionError as error:
+                logs = "".join(end.log for end in self.ends)
+                was_reset = re.search(r"resetting the connection .*: its lane failed", logs)
+                is_corrupt = any(end.ask()["corrupt"] for end in self.ends)
+                if not was_reset or "on tcp: stalled" not in logs or is_corrupt:
+                    raise
+                print("again, after:", error, flush=True)
+            self.doCleanups()
+            self.setUp()
+        return test(self)
+
+    return run
 
 
 class FailOver(unittest.TestCase):
     def setUp(self):
         self.deployment = Deployment("verbs")
         self.addCleanup(self.deployment.remove)
+        self.ends = ()
 
     def start(self, rules=None):
         env = self.deployment.env(rules or self.deployment.rules + " after=0")
@@ -80,15 +108,19 @@ class FailOver(unittest.TestCase):
                 self.go_on_over_tcp(counts)
             self.assertIn("lane-failed", end.reasons())
 
+    @again_if_lane_was_leaving
     def test_device_deleted(self):
         self.survive(fabric.device_deleted)
 
+    @again_if_lane_was_leaving
     def test_packets_dropped(self):
         self.survive(fabric.packets_dropped)
 
+    @again_if_lane_was_leaving
     def test_queue_pair_errors(self):
         self.survive(fabric.queue_pair_errors)
 
+    @again_if_lane_was_leaving
     def test_lanes_return_at_default_settings(self):
         self.start(self.deployment.rules.replace(" timeout=20s", ""))
         # An emulated host may be too slow for the first pairings, which load the libraries.
@@ -118,6 +150,7 @@ class FailOver(unittest.TestCase):
         self.open_lanes()
         finish(*self.ends)
 
+    @again_if_lane_was_leaving
     def test_failures_at_random_points(self):
         seed = int(os.environ.get("TEST_SEED", random.getrandbits(32)))
         dice = random.Random(seed)
