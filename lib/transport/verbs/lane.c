@@ -352,6 +352,7 @@ void verbs_describe(const struct verbs_lane *lane, struct wire_hello *hello)
 		.big_endian = WIRE_HOST_IS_BIG_ENDIAN,
 		.ours = true,
 		.recoverable = lane->settings.recoverable,
+		.readable = lane->iwarp && !lane->settings.recoverable,
 		.mtu = (uint8_t)lane->settings.mtu,
 		.credits = lane->in.credits,
 		.mappings = lane->settings.iomap_entries,

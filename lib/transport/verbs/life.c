@@ -449,9 +449,10 @@ static int create_resources(struct verbs_lane *lane, enum verbs_shortage *shorta
 	error = map_region(lane, &lane->memory, verbs_memory_size(lane));
 	if (error)
 		return error;
-	error = register_region(lane, &lane->memory,
-				IBV_ACCESS_REMOTE_WRITE |
-					(lane->settings.recoverable ? IBV_ACCESS_REMOTE_READ : 0));
+	error = register_region(
+		lane, &lane->memory,
+		IBV_ACCESS_REMOTE_WRITE |
+			(lane->settings.recoverable || lane->iwarp ? IBV_ACCESS_REMOTE_READ : 0));
 	if (error) {
 		*shortage = VERBS_SHORT_OF_LOCKED_MEMORY;
 		return error;

@@ -71,7 +71,7 @@ void verbs_post_probe(struct verbs_lane *lane)
 {
 	struct work probe = empty_write(lane);
 
-	if (lane->iwarp && lane->settings.recoverable) {
+	if (verbs_probes_by_reading(lane)) {
 		probe.bytes = lane->probed_byte;
 		probe.size = 1;
 		probe.local_key = lane->memory.area.local_key;

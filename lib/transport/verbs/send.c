@@ -259,8 +259,7 @@ static void take_completed_notes(struct verbs_lane *lane)
 {
 	struct outbound *out = &lane->out;
 
-	if (lane->iwarp && lane->settings.recoverable &&
-	    out->confirming_request != out->last_note_request) {
+	if (verbs_probes_by_reading(lane) && out->confirming_request != out->last_note_request) {
 		lane->pending |= PENDING_CONFIRM;
 		return;
 	}

@@ -231,11 +231,13 @@ static int send_hello(struct verbs_setup *setup, const struct rdma_cm_event *req
 
 	/* iWARP's own set-up ends with an RDMA read by the active end, and path.c reads too. */
 	bool iwarp = setup->lane->iwarp, recoverable = setup->settings.recoverable;
+	bool reads =
+		!request || (!check_hello(setup, &setup->ends.active, &hello) && hello.readable);
 	setup->lane->hello = (struct rdma_conn_param){
 		.private_data = data,
 		.private_data_len = (uint8_t)size,
-		.responder_resources = recoverable || (iwarp && request),
-		.initiator_depth = recoverable || (iwarp && !request),
+		.responder_resources = recoverable || iwarp,
+		.initiator_depth = recoverable || (iwarp && reads),
 		.flow_control = 1,
 		.retry_count = RETRIES,
 		.rnr_retry_count = RNR_RETRY_FOR_EVER,

@@ -352,6 +352,11 @@ void verbs_post_consumed(struct verbs_lane *lane, bool signalled);
 
 /* path.c */
 
+static inline bool verbs_probes_by_reading(const struct verbs_lane *lane)
+{
+	return lane->iwarp && (lane->settings.recoverable || lane->peer.readable);
+}
+
 void verbs_post_probe(struct verbs_lane *lane);
 void verbs_watch_begin(struct verbs_lane *lane);
 /* Without the lock. A `patience` of 0 leaves the path unwatched. */

@@ -10,6 +10,7 @@
 #define FLAG_MAPPINGS 0x02
 #define EXTENSION_OURS 0x01
 #define EXTENSION_RECOVERABLE 0x02
+#define EXTENSION_READABLE 0x04
 #define MAPPINGS_SCALED 0x80
 #define MAPPINGS_SCALE 256
 #define SIGNAL_SHIFT 8
@@ -62,7 +63,8 @@ void wire_encode_hello(uint8_t bytes[WIRE_HELLO_BYTES], const struct wire_hello 
 		.flags = FLAG_MAPPINGS | (hello->big_endian ? FLAG_BIG_ENDIAN : 0),
 		.credits = htobe16(hello->credits),
 		.extensions = (hello->ours ? EXTENSION_OURS : 0) |
-			      (hello->recoverable ? EXTENSION_RECOVERABLE : 0),
+			      (hello->recoverable ? EXTENSION_RECOVERABLE : 0) |
+			      (hello->readable ? EXTENSION_READABLE : 0),
 		.mtu = hello->mtu,
 		.mappings = encode_mappings(hello->mappings),
 		.slots = swap_big_endian(hello->slots),
@@ -85,6 +87,7 @@ int wire_decode_hello(struct wire_hello *hello, const void *bytes, size_t size)
 		.big_endian = layout.flags & FLAG_BIG_ENDIAN,
 		.ours = layout.extensions & EXTENSION_OURS,
 		.recoverable = layout.extensions & EXTENSION_RECOVERABLE,
+		.readable = layout.extensions & EXTENSION_READABLE,
 		.mtu = layout.mtu,
 		.credits = be16toh(layout.credits),
 		.mappings = layout.flags & FLAG_MAPPINGS ? decode_mappings(layout.mappings) : 0,

@@ -40,6 +40,7 @@ struct wire_hello {
 	bool big_endian;
 	bool ours; /* returns the credits of mappings, and takes data across adjacent buffers */
 	bool recoverable;
+	bool readable; /* a plain lane answers RDMA reads, as a recoverable one always does */
 	uint8_t mtu; /* enum ibv_mtu: the most that a request allows, or what a reply chose; or 0 */
 	uint16_t credits;
 	uint32_t mappings;
