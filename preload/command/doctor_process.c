@@ -78,6 +78,9 @@ static struct fault switch_fault(const struct process *process)
 
 	if (!process->library)
 		return (struct fault){0};
+	if (process->has_table && process->table.release == RELEASE_WITHOUT_ORDERS)
+		return (struct fault){"cannot be turned off: its library takes no orders",
+				      "restart it"};
 	if (process_limit(pid, "Max file locks", true) <
 	    order_to_limit((struct standing_order){.off = true}))
 		return (struct fault){"cannot be turned off: it has a hard limit on file locks",

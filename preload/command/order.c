@@ -227,6 +227,8 @@ static void give_order(struct delivery *delivery, struct target *target)
 
 	if (!error && !process.library && target->is_named)
 		error = -ENOPKG;
+	if (!error && process.has_table && process.table.release == RELEASE_WITHOUT_ORDERS)
+		error = -ENOSYS;
 	if (!error && !process.library) {
 		/* It passes the standing order on to its children. */
 		change_standing_order(delivery, process.pid);

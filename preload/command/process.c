@@ -343,6 +343,7 @@ void process_complain(pid_t pid, int error)
 			   "CAP_SYS_RESOURCE"),
 		[ENOLCK] = ("has a hard limit on file locks (LimitLOCKS=), where orders are kept; "
 			    "restart it without"),
+		[ENOSYS] = "runs an old library, which takes no orders; restart it",
 		[ENOPKG] = "does not run the preload",
 		[EPROTO] = "runs another version of the preload; use that one's command",
 	};

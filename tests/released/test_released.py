@@ -95,12 +95,16 @@ class Released(unittest.TestCase):
     def test_released_client(self):
         self.meet(NEW, OLD)
 
-    def test_released_processes_are_turned_off(self):
+    def test_released_processes_are_turned_off_or_named(self):
         server, client = self.start(OLD, OLD)
         server.await_lanes()
-        LOCAL.run([NEW / COMMAND, "off", server.pid])
-        server.await_tcp()
-        self.assertEqual(self.outcomes(server), ["off"] * CONNECTIONS)
+        with LOCAL.start([NEW / COMMAND, "off", server.pid]) as command:
+            if command.wait():
+                self.assertEqual(RELEASE, "a00dab7")
+                self.assertIn("takes no orders", command.errors)
+            else:
+                server.await_tcp()
+                self.assertEqual(self.outcomes(server), ["off"] * CONNECTIONS)
         finish(client, server)
 
     def test_status_fields_and_metrics_stay(self):

@@ -42,7 +42,8 @@ struct rules_label {
 #define TABLE_CALL_NAME_BYTES 24
 
 enum release {
-	RELEASE_0_1 = 1,
+	RELEASE_WITHOUT_ORDERS,
+	RELEASE_0_1,
 	RELEASE_CURRENT,
 };
 
