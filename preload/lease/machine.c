@@ -213,6 +213,15 @@ void machine_stop(struct machine *machine)
 		sys_call(SYS_shutdown, machine->leg->fd, SHUT_RD);
 }
 
+void machine_prepare_late_close(const struct machine *machine)
+{
+	int fd = machine->leg->fd;
+
+	if (is_closed_everywhere(machine) && !machine->closed_with_unread && leg_unread(fd) &&
+	    !leg_would_abort(fd))
+		sys_call(SYS_shutdown, fd, SHUT_WR);
+}
+
 bool machine_needs_probes(const struct machine *machine)
 {
 	if (!machine_is_running(machine))

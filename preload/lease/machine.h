@@ -142,6 +142,9 @@ bool machine_may_wait_in_vain(const struct machine *machine);
 bool machine_is_finished(const struct machine *machine);
 void machine_stop(struct machine *machine);
 
+/* Just before a close that has been put off: bytes that came meanwhile must not make it a reset. */
+void machine_prepare_late_close(const struct machine *machine);
+
 /* Whether the lane could break with no header on the leg to tell us, while that matters. */
 bool machine_needs_probes(const struct machine *machine);
 

@@ -119,17 +119,9 @@ bool step_tx_resend(struct machine *machine)
 	return true;
 }
 
-/* Where a close takes a round trip, bytes may come meanwhile, and would turn it into a reset. */
-static bool owes_fin(const struct machine *machine)
-{
-	return machine->requests->shut_write || lingers(machine) ||
-	       (can_lose_notes(machine) && is_closed_everywhere(machine) &&
-		!machine->closed_with_unread && !leg_would_abort(machine->leg->fd));
-}
-
 static bool step_tx_done(struct machine *machine)
 {
-	if (machine->sent_fin || !owes_fin(machine))
+	if (machine->sent_fin || !(machine->requests->shut_write || lingers(machine)))
 		return false;
 	machine->sent_fin = true;
 	sys_call(SYS_shutdown, machine->leg->fd, SHUT_WR);

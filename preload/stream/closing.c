@@ -88,8 +88,10 @@ static void reopen_for_exit(struct stream *stream)
 void closing_finish(struct stream *stream)
 {
 	reopen_for_exit(stream);
-	if (stream->requests.closed && stream->leg_is_ours)
+	if (stream->requests.closed && stream->leg_is_ours) {
+		machine_prepare_late_close(lease_machine(stream->lease));
 		set_leg(stream, -1);
+	}
 	if (stream->is_draining && --draining_count == 0 && has_been_awaited)
 		futex_wake_all(&draining_count);
 	stream->is_draining = false;

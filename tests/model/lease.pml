@@ -164,8 +164,6 @@ inline look_at_leg()
 	(is_closed_everywhere && R.closed_with_unread && lane_unread && fault != NO_ABORT &&       \
 	 (M.rx != RX_DONE || is_short_of_mark(0)))
 #define lingers (is_closed_everywhere && M.course == COURSE_LEFT && M.rx != RX_DONE && !must_abort)
-#define owes_fin                                                                                   \
-	(R.shut_write || lingers || (lossy && is_closed_everywhere && !R.closed_with_unread))
 
 inline finish_tx()
 {
@@ -399,7 +397,7 @@ inline step_tx_resend()
 inline step_tx_done()
 {
 	if
-	:: M.sent_fin || !owes_fin -> moved = false
+	:: M.sent_fin || !(R.shut_write || lingers) -> moved = false
 	:: else -> M.sent_fin = true; LEG.fin = LEG.fin || !leg_is_reset
 	fi
 }
