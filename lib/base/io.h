@@ -9,6 +9,9 @@
 
 #include "base/sys.h"
 
+/* The kernel takes an int at any address, and Python passes such. */
+typedef int unaligned_int __attribute__((aligned(1)));
+
 /* The kernel moves no more in one call. */
 #define IO_LIMIT ((size_t)0x7ffff000)
 

@@ -367,7 +367,8 @@ static int capture_main(int argc, char **argv)
 						{"json", no_argument, NULL, 'j'},
 						{0}};
 	/* The kernel reads the list when we end, however that happens. */
-	static struct capture capture = {.sources = {{&capture.sources.list}, CAPTURE_HEAD_BYTES}};
+	static struct capture capture = {
+		.sources = {.list = {&capture.sources.list}, .futex_offset = CAPTURE_HEAD_BYTES}};
 	uint64_t duration = FOREVER;
 	const char *path = NULL;
 	bool as_json = false;

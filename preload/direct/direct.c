@@ -170,7 +170,7 @@ bool direct_shutdown(int fd, int how, int *result)
 	return true;
 }
 
-void direct_correct_count(struct endpoint *endpoint, unsigned request, int *count)
+void direct_correct_count(struct endpoint *endpoint, unsigned request, unaligned_int *count)
 {
 	if (request == FIONREAD && is_rsocket(endpoint))
 		*count = is_datagram(endpoint) ? datagram_next_size(endpoint)

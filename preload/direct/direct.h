@@ -41,4 +41,4 @@ bool direct_connect(int fd, const struct sockaddr *to, socklen_t length, int *re
 bool direct_shutdown(int fd, int how, int *result);
 
 /* The kernel has answered an ioctl() on the socket; corrects the count of unread bytes. */
-void direct_correct_count(struct endpoint *endpoint, unsigned request, int *count);
+void direct_correct_count(struct endpoint *endpoint, unsigned request, unaligned_int *count);

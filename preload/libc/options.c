@@ -249,7 +249,7 @@ WRAPPER int getsockopt(int fd, int level, int name, void *value, socklen_t *leng
 }
 
 /* Some programs ask after every read, so on a lane the kernel is left out of it. */
-static bool count_unread(int fd, int *count)
+static bool count_unread(int fd, unaligned_int *count)
 {
 	LOOKED_UP struct endpoint *endpoint =
 		descriptor_seems_managed(fd) && can_access(count, sizeof(*count), true)
@@ -262,7 +262,7 @@ static bool count_unread(int fd, int *count)
 	return stream;
 }
 
-static void correct_count(struct stream *stream, int fd, unsigned request, int *count)
+static void correct_count(struct stream *stream, int fd, unsigned request, unaligned_int *count)
 {
 	if (request == FIONREAD)
 		count_unread(fd, count);
@@ -270,7 +270,7 @@ static void correct_count(struct stream *stream, int fd, unsigned request, int *
 		*count += (int)stream_unsent(stream);
 }
 
-static enum tcp_only_option why_request_needs_tcp(unsigned request, const int *argument)
+static enum tcp_only_option why_request_needs_tcp(unsigned request, const unaligned_int *argument)
 {
 	/* clang-format off */
 	switch (request) {

@@ -102,7 +102,7 @@ int shm_lane_offer(int socket, enum shm_kind kind, size_t ring_bytes, lane_notif
 static bool is_safe_to_map(int memfd, uint64_t ring_bytes)
 {
 	int seals = sys_fcntl(memfd, F_GET_SEALS, 0);
-	struct statfs filesystem;
+	struct statfs filesystem = {0};
 	struct stat file = {0};
 
 	return ring_bytes == usable_ring_bytes(ring_bytes) && seals >= 0 &&
