@@ -6,13 +6,15 @@
 /* Spinning goes on without a system call for this long, and after that gives way to others. */
 #define SILENT_SPIN (12 * MICROSECOND)
 /* A yield that takes longer ran another thread. */
-#define SHARED_CORE_YIELD (5 * MICROSECOND)
+#define SHARED_CORE_YIELD (2 * MICROSECOND)
 /* One that takes this long ran a thread that never waits; a sleeper would have preempted it. */
 #define LOST_YIELD (700 * MICROSECOND)
 #define LOST_YIELD_PENALTY 32
 #define LOST_YIELD_PENALTY_LIMIT SECOND
 /* On a shared core, how often to try whether silent spinning works again. */
 #define CROWDED_WAITS 64
+/* There, a wait sleeps after so many yields in vain: one need not run another group's thread. */
+#define VAIN_YIELDS 3
 /* A thread is busy if it waits again this soon. */
 #define BUSY_PAUSE (40 * MICROSECOND)
 
@@ -136,9 +138,11 @@ static int spin_politely(struct wait *wait, uint64_t until)
 		ready = look(wait, ask_when_due(wait), false);
 		if (!ready)
 			ready = look(wait, ASK_NOW, false);
+		if (history.crowded && !others_ran && yields == VAIN_YIELDS)
+			break;
 	}
 	bool shares_core = others_ran || (ready && yields == 1);
-	if (!shares_core && yields)
+	if (!shares_core && ready)
 		history.crowded = 0;
 	else if (shares_core && !history.crowded)
 		history.crowded = CROWDED_WAITS;
