@@ -169,6 +169,10 @@ void schedule_count_call(struct stream *stream, enum direction direction)
 
 	if (count < CALL_COUNT_LIMIT)
 		atomic_store_explicit(calls, count + 1, memory_order_relaxed);
+	/* The history needs the calls made while it pairs, too. */
+	enum stage stage = stream->stage;
+	if (stage != STAGE_TCP && stage != STAGE_IDLE)
+		return;
 	if (unlikely(stream->reuse.is_searching))
 		reuse_search(stream, direction);
 	schedule_consider(stream);

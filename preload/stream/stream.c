@@ -205,8 +205,7 @@ void stream_end_plain_call(struct stream *stream, enum direction direction, size
 		plain_show_received(stream->record, leg);
 		endpoint_end_plain_wait(&stream->endpoint);
 	}
-	enum stage stage = stream->stage;
-	if (bytes && (stage == STAGE_TCP || stage == STAGE_IDLE))
+	if (bytes)
 		schedule_count_call(stream, direction);
 	endpoint_put(&stream->endpoint);
 }
