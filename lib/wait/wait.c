@@ -13,8 +13,12 @@
 #define LOST_YIELD_PENALTY_LIMIT SECOND
 /* On a shared core, how often to try whether silent spinning works again. */
 #define CROWDED_WAITS 64
-/* There, a wait sleeps after so many yields in vain: one need not run another group's thread. */
+/*
+ * A yield need not run a thread of another scheduling group. So if one has lately run the peer, a
+ * wait sleeps after this many in vain, up to this many times in a row.
+ */
 #define VAIN_YIELDS 3
+#define VAIN_WAITS 2
 /* A thread is busy if it waits again this soon. */
 #define BUSY_PAUSE (40 * MICROSECOND)
 
@@ -25,6 +29,7 @@
 /* What this thread's recent waits were like. */
 static _Thread_local struct {
 	unsigned crowded; /* waits left in which to yield at once */
+	unsigned vain_waits_left;
 	uint64_t no_yield_until;
 	uint64_t lent;	      /* the part of this spin in which other threads had the core */
 	unsigned quiet_waits; /* in a row, close together, with nothing from the kernel */
@@ -138,11 +143,15 @@ static int spin_politely(struct wait *wait, uint64_t until)
 		ready = look(wait, ask_when_due(wait), false);
 		if (!ready)
 			ready = look(wait, ASK_NOW, false);
-		if (history.crowded && !others_ran && yields == VAIN_YIELDS)
-			break;
+		if (!ready && !others_ran && yields == VAIN_YIELDS && history.vain_waits_left) {
+			history.vain_waits_left--;
+			return 0;
+		}
 	}
 	bool shares_core = others_ran || (ready && yields == 1);
-	if (!shares_core && ready)
+	if (others_ran && ready && history.crowded)
+		history.vain_waits_left = VAIN_WAITS;
+	if (!shares_core && yields)
 		history.crowded = 0;
 	else if (shares_core && !history.crowded)
 		history.crowded = CROWDED_WAITS;
