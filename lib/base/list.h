@@ -18,12 +18,20 @@ struct list {
 	size_t count;
 };
 
+/* With NULL for `previous`, it becomes the first. */
+static inline void list_insert_after(struct list *list, struct link *previous, struct link *link)
+{
+	struct link **to_next = previous ? &previous->next : &list->first;
+
+	*link = (struct link){.next = *to_next, .previous = previous, .list = list};
+	*(link->next ? &link->next->previous : &list->last) = link;
+	*to_next = link;
+	list->count++;
+}
+
 static inline void list_append(struct list *list, struct link *link)
 {
-	*link = (struct link){.previous = list->last, .list = list};
-	*(list->last ? &list->last->next : &list->first) = link;
-	list->last = link;
-	list->count++;
+	list_insert_after(list, list->last, link);
 }
 
 /* Does nothing to a link that is on no list. */

@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "base/fork.h"
 #include "base/guard.h"
+#include "base/io.h"
 #include "base/lock.h"
 #include "base/own_fd.h"
 #include "base/private_table.h"
@@ -35,8 +36,9 @@ static struct {
 	int epoll_fd;
 	_Atomic int wake_fd;
 	_Atomic bool has_descriptors; /* this and wake_fd are also read without the lock */
-	struct list queue, timers, cleanups;
-	uint64_t earliest; /* no timer is due before it */
+	struct list queue, private_queue, cleanups;
+	struct list timers; /* the earliest first */
+	uint64_t wakes_at;  /* by itself, while it is asleep */
 	uint64_t idle_since;
 	uint64_t last_unhurried;       /* when such a job was posted */
 	bool wants_round, is_on_round; /* for its next sleep, and for this one */
@@ -58,21 +60,40 @@ static void unlock_and_wake(void)
 static void enqueue(struct job *job)
 {
 	if (!job->queued.list)
-		list_append(&service.queue, &job->queued);
+		list_append(job->is_private ? &service.private_queue : &service.queue,
+			    &job->queued);
+}
+
+static bool has_work(void)
+{
+	return service.queue.first || service.private_queue.first;
+}
+
+static uint64_t due_at(struct link *timer)
+{
+	return timer ? container_of(timer, struct job, timed)->due : FOREVER;
+}
+
+/* Thousands may be due at one time, and most others well before or after those. */
+static void insert_timer(struct job *job)
+{
+	struct link *early = service.timers.first, *late = service.timers.last;
+
+	while (late && due_at(early) < job->due && due_at(late) > job->due) {
+		early = early->next;
+		late = late->previous;
+	}
+	list_insert_after(&service.timers,
+			  due_at(late) <= job->due || !late ? late : early->previous, &job->timed);
 }
 
 static void enqueue_due_timers(uint64_t now)
 {
-	if (now < service.earliest)
-		return;
-	service.earliest = FOREVER;
-	list_each(job, &service.timers, struct job, timed) {
-		if (job->due <= now) {
-			list_remove(&job->timed);
-			enqueue(job);
-		} else if (job->due < service.earliest) {
-			service.earliest = job->due;
-		}
+	while (due_at(service.timers.first) <= now) {
+		struct job *job = list_first(&service.timers, struct job, timed);
+
+		list_remove(&job->timed);
+		enqueue(job);
 	}
 }
 
@@ -92,6 +113,16 @@ static void run_jobs(struct list *jobs)
 	}
 }
 
+/* All in one turn of the other thread, since each turn costs two wake-ups. */
+static int run_private_jobs(void *unused)
+{
+	(void)unused;
+	lock_acquire(&service.lock);
+	run_jobs(&service.private_queue);
+	lock_release(&service.lock);
+	return 0;
+}
+
 static uint64_t stop_time(void)
 {
 	if (service.holds)
@@ -103,33 +134,30 @@ static uint64_t stop_time(void)
 
 static int milliseconds_to_sleep(void)
 {
-	uint64_t stop = stop_time();
-	uint64_t left = clock_until(service.earliest < stop ? service.earliest : stop);
+	service.wakes_at = size_min(due_at(service.timers.first), stop_time());
+
+	uint64_t left = clock_until(service.wakes_at);
 
 	service.is_on_round = service.wants_round;
 	service.wants_round = false;
 	if (service.is_on_round && left > ROUND)
 		left = ROUND;
-	return service.queue.first ? 0 : clock_to_milliseconds(left);
+	return has_work() ? 0 : clock_to_milliseconds(left);
 }
 
 static void gather_jobs(void)
 {
 	struct epoll_event events[EVENTS_AT_ONCE] = {0};
 	int timeout = milliseconds_to_sleep();
-	uint64_t wakes;
 
 	service.asleep = timeout != 0;
 	lock_release(&service.lock);
 	long count = sys_call(SYS_epoll_pwait, service.epoll_fd, events, EVENTS_AT_ONCE, timeout);
 	lock_acquire(&service.lock);
 	service.asleep = false;
-	for (long i = 0; i < count; i++) {
+	for (long i = 0; i < count; i++)
 		if (events[i].data.ptr)
 			enqueue(events[i].data.ptr);
-		else
-			sys_read(service.wake_fd, &wakes, sizeof(wakes));
-	}
 	enqueue_due_timers(clock_now());
 }
 
@@ -151,9 +179,14 @@ static void *serve(void *unused)
 	do {
 		gather_jobs();
 		run_jobs(&service.queue);
-		if (!service.queue.first && !clock_until(stop_time()))
+		if (service.private_queue.first) {
+			lock_release(&service.lock);
+			in_private_table(run_private_jobs, NULL);
+			lock_acquire(&service.lock);
+		}
+		if (!has_work() && !clock_until(stop_time()))
 			run_jobs(&service.cleanups);
-	} while (service.queue.first || service.cleanups.first || clock_until(stop_time()));
+	} while (has_work() || service.cleanups.first || clock_until(stop_time()));
 	service.threads[0] = gettid();
 	service.threads[1] = private_table_close();
 	close_descriptors();
@@ -170,7 +203,8 @@ static int open_descriptors(void)
 		return service.epoll_fd;
 	if (service.wake_fd < 0)
 		return service.wake_fd;
-	return service_watch(service.wake_fd, EPOLLIN, NULL);
+	/* Each write is an edge, so it is never read. */
+	return service_watch_new(service.wake_fd, EPOLLIN | EPOLLET, NULL);
 }
 
 /* The kernel counts a thread for a moment after it has returned, so ask the kernel. */
@@ -318,12 +352,12 @@ void service_post_at(struct job *job, uint64_t due)
 	list_remove(&job->timed);
 	job->due = due;
 	if (due != FOREVER)
-		list_append(&service.timers, &job->timed);
-	if (due >= service.earliest) {
+		insert_timer(job);
+	if (due >= service.wakes_at) {
 		lock_release(&service.lock);
 		return;
 	}
-	service.earliest = due;
+	service.wakes_at = due;
 	unlock_and_wake();
 }
 
@@ -465,6 +499,7 @@ static void unlock_lists(void)
 static void forget_in_child(void)
 {
 	empty(&service.queue);
+	empty(&service.private_queue);
 	empty(&service.timers);
 	empty(&service.cleanups);
 	service = (__typeof__(service)){0};

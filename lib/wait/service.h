@@ -15,6 +15,8 @@ struct job {
 	void (*run)(struct job *job);
 	struct link queued, timed;
 	uint64_t due;
+	/* It runs in the private table (private_table.h). Change it only while it is not posted. */
+	bool is_private;
 };
 
 /* 0, or a negative error number if the thread cannot start. */

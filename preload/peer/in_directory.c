@@ -404,4 +404,5 @@ static void release(struct pairing *pairing, enum reason outcome)
 	shm_pairing_release(pairing, outcome);
 }
 
-const struct pairing_method directory_pairing = {.step = step, .release = release};
+const struct pairing_method directory_pairing = {
+	.is_private = true, .step = step, .release = release};

@@ -12,7 +12,6 @@
 
 #include "base/clock.h"
 #include "base/own_fd.h"
-#include "base/private_table.h"
 #include "core/sandbox/sandbox.h"
 #include "peer/shm_pairing.h"
 #include "transport/shm/foreign.h"
@@ -57,10 +56,16 @@ static int call_offer(struct pairing *pairing)
 	struct shm_attempt *attempt = pairing->state;
 	struct meeting_place place = place_of(pairing, "");
 
-	attempt->socket = meeting_open(NULL);
-	if (attempt->socket < 0)
-		return attempt->socket;
-	return meeting_call(attempt->socket, &place) ? -ECONNREFUSED : 0;
+	int fd = meeting_open(NULL);
+
+	if (fd < 0)
+		return fd;
+	if (meeting_call(fd, &place)) {
+		own_fd_close(fd);
+		return -ECONNREFUSED;
+	}
+	attempt->socket = fd;
+	return 0;
 }
 
 static uid_t own_user(void)
@@ -192,9 +197,8 @@ static bool sees_sign(const struct pairing *pairing)
 	return is_there;
 }
 
-static int must_go_to_directory(void *argument)
+static bool must_go_to_directory(struct pairing *pairing)
 {
-	struct pairing *pairing = argument;
 	bool doubts_owner = !pairing->state || pairing->setback == REASON_PEER_USER;
 
 	return (doubts_owner && puts_up_sign(pairing)) || sees_sign(pairing);
@@ -206,7 +210,7 @@ static void step(struct pairing *pairing)
 
 	if (pairing_has_directory(pairing) && !pairing->is_for_spare &&
 	    (!attempt || attempt->socket < 0)) {
-		if (in_private_table(must_go_to_directory, pairing)) {
+		if (must_go_to_directory(pairing)) {
 			pairing_turn(pairing, WAY_DIRECTORY);
 			return;
 		}
@@ -216,4 +220,5 @@ static void step(struct pairing *pairing)
 	shm_pairing_step(pairing, &way);
 }
 
-const struct pairing_method namespace_pairing = {.step = step, .release = shm_pairing_release};
+const struct pairing_method namespace_pairing = {
+	.is_private = true, .step = step, .release = shm_pairing_release};

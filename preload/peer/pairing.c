@@ -9,6 +9,7 @@
 #include "base/clock.h"
 #include "base/fork.h"
 #include "base/heap.h"
+#include "base/private_table.h"
 #include "base/thread.h"
 #include "core/directory.h"
 #include "core/sandbox/sandbox.h"
@@ -31,10 +32,9 @@
 #define DIRECTORY_TURN (250 * MILLISECOND)
 #define FIRST_BACKOFF MILLISECOND
 #define LONGEST_BACKOFF (128 * MILLISECOND)
-/* Offers are paced, so that thousands of new connections leave the processor to the program. */
-#define OFFER_INTERVAL (2 * MILLISECOND)
-#define OFFER_BURST 512
-#define OFFERS_AT_ONCE 8
+/* An offer holds a descriptor or an RDMA port throughout; a claim, only while it is answered. */
+#define OFFER_LIMIT 16
+#define CLAIM_LIMIT 256
 #define ARENA_BYTES (64UL * 1024 * 1024)
 
 #ifndef SO_BINDTOIFINDEX
@@ -48,8 +48,7 @@ struct gate {
 	_Atomic bool has_queue; /* for other threads; relaxed, since it is only a hint */
 };
 
-/* An offer holds a descriptor or an RDMA port throughout; a claim, only while it is answered. */
-static struct gate offers = {.limit = 16}, claims = {.limit = 256};
+static struct gate offers = {.limit = OFFER_LIMIT}, claims = {.limit = CLAIM_LIMIT};
 
 static const struct pairing_method *const methods[WAY_COUNT] = {
 	[WAY_NAMESPACE] = &namespace_pairing,
@@ -120,27 +119,9 @@ static void step(struct job *job)
 	}
 }
 
-static void admit_offers(struct job *job);
-
-static struct job pacing_job = {.run = admit_offers};
-static uint64_t paced_until; /* the offers so far would have lasted until then, one by one */
-
-static bool may_offer(void)
-{
-	uint64_t now = clock_now(), burst = OFFER_BURST * OFFER_INTERVAL;
-
-	if (paced_until > now + burst) {
-		service_post_at(&pacing_job, paced_until - burst + OFFERS_AT_ONCE * OFFER_INTERVAL);
-		return false;
-	}
-	paced_until = (paced_until > now ? paced_until : now) + OFFER_INTERVAL;
-	return true;
-}
-
 static void admit_waiting(struct gate *gate)
 {
-	while (gate->waiting.first && gate->admitted.count < gate->limit &&
-	       (gate != &offers || may_offer())) {
+	while (gate->waiting.first && gate->admitted.count < gate->limit) {
 		struct pairing *pairing = list_first(&gate->waiting, struct pairing, link);
 
 		list_remove(&pairing->link);
@@ -149,34 +130,47 @@ static void admit_waiting(struct gate *gate)
 		service_post(&pairing->job);
 	}
 	atomic_store_explicit(&gate->has_queue, gate->waiting.first, memory_order_relaxed);
-	/* It is the waiting offers that hold the thread for it. */
-	if (!offers.waiting.first)
-		service_cancel(&pacing_job);
-}
-
-static void admit_offers(struct job *job)
-{
-	(void)job;
-	admit_waiting(&offers);
 }
 
 /*
  * In a burst, the peer works through the same connections in the same order. While it does, those
- * behind keep their time, and the next is tried at once instead of after its back-off.
+ * behind keep their time, and those that it may have come to are tried without a long back-off.
  */
 static void encourage_those_behind(const struct pairing *pairing)
 {
 	uint64_t now = clock_now();
+	size_t place = 0;
 
-	for (struct link *link = pairing->link.next; link; link = link->next) {
+	for (struct link *link = pairing->link.next; link; link = link->next, place++) {
 		struct pairing *behind = container_of(link, struct pairing, link);
 
 		behind->deadline = now + attempt_limit(behind);
-		if (link == pairing->link.next) {
+		if (place < OFFER_LIMIT && behind->backoff > 2 * FIRST_BACKOFF) {
 			behind->backoff = FIRST_BACKOFF;
 			service_post(&behind->job);
 		}
 	}
+}
+
+static void report(struct job *job)
+{
+	struct pairing *pairing = container_of(job, struct pairing, job);
+
+	service_cancel(job);
+	pairing->done(pairing, pairing->lane, pairing->outcome);
+}
+
+/* The owner needs the program's descriptors, so a private step leaves the result to a job. */
+static void conclude(struct pairing *pairing, struct lane *lane, enum reason reason)
+{
+	pairing->lane = lane;
+	pairing->outcome = reason;
+	service_cancel(&pairing->job);
+	pairing->job = (struct job){.run = report};
+	if (thread_role == THREAD_PRIVATE)
+		service_post(&pairing->job);
+	else
+		report(&pairing->job);
 }
 
 /* Offers to a silent server would keep those to other servers waiting. */
@@ -186,7 +180,7 @@ static void dismiss_offers_to(struct address server)
 		if (pairing->peer.port == server.port &&
 		    address_same_host(&pairing->peer, &server)) {
 			list_remove(&pairing->link);
-			pairing->done(pairing, NULL, REASON_PEER_SILENT);
+			conclude(pairing, NULL, REASON_PEER_SILENT);
 		}
 }
 
@@ -203,14 +197,15 @@ static void finish(struct pairing *pairing, struct lane *lane, enum reason reaso
 		dismiss_offers_to(pairing->peer);
 	if (pairing->sign >= 0)
 		meeting_close_private(pairing->sign);
-	service_cancel(&pairing->job);
 	list_remove(&pairing->link);
 	admit_waiting(gate_of(pairing));
-	pairing->done(pairing, lane, reason);
+	conclude(pairing, lane, reason);
 }
 
 static void take_way(struct pairing *pairing, enum peer_way way)
 {
+	service_cancel(&pairing->job);
+	pairing->job.is_private = methods[way]->is_private;
 	pairing->way = way;
 	pairing->setback = REASON_PEER_SILENT;
 	pairing->backoff = FIRST_BACKOFF;
@@ -280,7 +275,10 @@ void pairing_fail(struct pairing *pairing, enum reason reason)
 
 void pairing_cancel(struct pairing *pairing, enum reason reason)
 {
-	finish(pairing, NULL, reason);
+	if (pairing->job.run == report)
+		report(&pairing->job);
+	else
+		finish(pairing, NULL, reason);
 }
 
 bool pairing_go_on_for_spare(struct pairing *pairing)

@@ -43,6 +43,8 @@ struct pairing {
 	struct job job;	     /* runs the method's step: post it, or have it watch a descriptor */
 	struct link link;
 	uint64_t deadline, backoff;
+	struct lane *lane; /* these two are the result, until `done` has it */
+	enum reason outcome;
 
 	/* What a success has settled, and another connection must share to take the lane. */
 	bool knows_user;
@@ -73,11 +75,11 @@ MUST_CHECK bool pairing_go_on_for_spare(struct pairing *pairing);
 /* The rest is for the methods. */
 
 struct pairing_method {
-	/* Runs first when the attempt is admitted, then whenever its job does, until it is
-	 * finished. */
+	/* Runs when the attempt is admitted, and then whenever its job does. */
 	void (*step)(struct pairing *pairing);
 	/* Releases what `state` still holds. Runs once, on success too; `state` may be NULL. */
 	void (*release)(struct pairing *pairing, enum reason outcome);
+	bool is_private; /* its steps run in the private table (private_table.h) */
 };
 
 extern const struct pairing_method namespace_pairing, directory_pairing, verbs_pairing;

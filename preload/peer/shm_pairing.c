@@ -37,7 +37,7 @@ int shm_pairing_listen(struct pairing *pairing)
 	struct shm_attempt *attempt = pairing->state;
 	int error = (int)sys_call(SYS_listen, attempt->listener, BACKLOG);
 
-	return error ? error : service_watch(attempt->listener, EPOLLIN, &pairing->job);
+	return error ? error : service_watch_new(attempt->listener, EPOLLIN, &pairing->job);
 }
 
 /* One caller is heard at a time, and the rest wait in the backlog. */
@@ -51,7 +51,7 @@ static int take_call(struct pairing *pairing, const struct shm_way *way)
 		return fd;
 	attempt->socket = fd;
 	service_unwatch(attempt->listener);
-	return service_watch(fd, EPOLLIN, &pairing->job);
+	return service_watch_new(fd, EPOLLIN, &pairing->job);
 }
 
 static int step_offer(struct pairing *pairing, const struct shm_way *way)
@@ -66,7 +66,7 @@ static int step_offer(struct pairing *pairing, const struct shm_way *way)
 		error = way->check(pairing);
 	if (error == -ECONNREFUSED) {
 		hang_up(pairing, way);
-		error = service_watch(attempt->listener, EPOLLIN, &pairing->job);
+		error = service_watch_new(attempt->listener, EPOLLIN, &pairing->job);
 		return error ? error : -EAGAIN;
 	}
 	if (error)
@@ -85,7 +85,7 @@ static int make_call(struct pairing *pairing, const struct shm_way *way)
 		return -ECONNREFUSED;
 	int error = way->call(pairing);
 	connected_claims += attempt->socket >= 0;
-	return error ? error : service_watch(attempt->socket, EPOLLIN, &pairing->job);
+	return error ? error : service_watch_new(attempt->socket, EPOLLIN, &pairing->job);
 }
 
 static int step_claim(struct pairing *pairing, const struct shm_way *way)
@@ -122,34 +122,9 @@ static int close_all(void *argument)
 	return 0;
 }
 
-struct turn {
-	struct pairing *pairing;
-	struct lane *lane;
-};
-
-/* An attempt that is over is closed in the same turn, since each costs two wake-ups. */
-static int advance(void *argument)
-{
-	struct turn *turn = argument;
-	struct pairing *pairing = turn->pairing;
-	struct shm_attempt *attempt = pairing->state;
-	int error = (pairing->offers ? step_offer : step_claim)(pairing, attempt->way);
-
-	if (!error) {
-		turn->lane = attempt->lane;
-		attempt->lane = NULL;
-		if (attempt->way->equip)
-			attempt->way->equip(pairing, turn->lane);
-	}
-	if (error != -EAGAIN)
-		close_all(pairing);
-	return error;
-}
-
 void shm_pairing_step(struct pairing *pairing, const struct shm_way *way)
 {
 	struct shm_attempt *attempt = pairing->state;
-	struct turn turn = {.pairing = pairing};
 
 	if (!attempt) {
 		attempt = pairing->state = heap_take(way->attempt_bytes);
@@ -164,12 +139,18 @@ void shm_pairing_step(struct pairing *pairing, const struct shm_way *way)
 		pairing_fail(pairing, REASON_NO_THREAD);
 		return;
 	}
-	int error = in_private_table(advance, &turn);
-	if (!error)
-		pairing_succeed(pairing, turn.lane);
-	else if (error != -EAGAIN)
+	int error = (pairing->offers ? step_offer : step_claim)(pairing, way);
+	struct lane *lane = attempt->lane;
+
+	if (!error) {
+		attempt->lane = NULL;
+		if (way->equip)
+			way->equip(pairing, lane);
+		pairing_succeed(pairing, lane);
+	} else if (error != -EAGAIN) {
 		pairing_fail(pairing,
 			     error == -ECANCELED ? pairing->setback : pairing_reason_for(error));
+	}
 }
 
 void shm_pairing_release(struct pairing *pairing, enum reason outcome)

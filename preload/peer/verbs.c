@@ -153,4 +153,4 @@ static void release(struct pairing *pairing, enum reason outcome)
 	pairing->state = NULL;
 }
 
-const struct pairing_method verbs_pairing = {step, release};
+const struct pairing_method verbs_pairing = {.step = step, .release = release};

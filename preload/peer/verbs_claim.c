@@ -311,4 +311,4 @@ static void release(struct pairing *pairing, enum reason outcome)
 	heap_give(claim);
 }
 
-const struct pairing_method verbs_claim = {step, release};
+const struct pairing_method verbs_claim = {.step = step, .release = release};

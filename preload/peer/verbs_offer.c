@@ -283,4 +283,4 @@ static void release(struct pairing *pairing, enum reason outcome)
 	heap_give(offer);
 }
 
-const struct pairing_method verbs_offer = {step, release};
+const struct pairing_method verbs_offer = {.step = step, .release = release};

@@ -41,10 +41,14 @@ static bool can_name(uid_t user)
 /* The first namespace names all users. A chroot may have no /proc to say which this is. */
 bool user_is_ambiguous(uid_t user)
 {
+	static _Atomic uid_t overflow_user; /* it stands alone */
 	char map[128], *field = map;
 	unsigned long count = 0;
 
-	if (user != (uid_t)text_file_number("/proc/sys/kernel/overflowuid", DEFAULT_OVERFLOW_UID))
+	if (!overflow_user)
+		overflow_user = (uid_t)text_file_number("/proc/sys/kernel/overflowuid",
+							DEFAULT_OVERFLOW_UID);
+	if (user != overflow_user)
 		return false;
 	if (!text_file_read("/proc/self/uid_map", map, sizeof(map))[0])
 		return !can_name(0) || !can_name(LAST_USER);
@@ -175,6 +179,9 @@ static bool is_address_of_this_host(struct address address)
 	return binds;
 }
 
+/* Making one costs more than a question. The private table's goes with its thread. */
+static _Thread_local int kept_socket;
+
 struct lookup {
 	const struct address *local, *remote;
 	struct socket_owner *owner;
@@ -189,18 +196,23 @@ static int look_up(void *argument)
 	const struct lookup *lookup = argument;
 	const struct address *local = lookup->local, *remote = lookup->remote;
 	struct socket_owner ours;
-	int fd = socket_owner_open();
+	int fd = kept_socket ? kept_socket : socket_owner_open();
 
 	if (fd < 0)
 		return fd;
 	int error = find(fd, local, remote, 0, lookup->owner);
+	/* A search that failed may have left answers behind. */
+	bool keeps = !error && thread_role == THREAD_PRIVATE;
+
 	if (error == -ENOENT && remote &&
 	    (address_same_host(local, remote) || is_address_of_this_host(*local))) {
 		error = find(fd, local, remote, NLM_F_DUMP, lookup->owner);
 		if (!error)
 			error = find(fd, remote, local, NLM_F_DUMP, &ours);
 	}
-	sys_close(fd);
+	kept_socket = keeps ? fd : 0;
+	if (!keeps)
+		sys_close(fd);
 	return error;
 }
 
