@@ -51,7 +51,7 @@
 
 /* clang-format off */
 #define NEXT_FUNCTIONS(X) \
-	X(accept) X(accept4) X(close) X(connect) X(daemon) X(dup) X(dup2) X(dup3) X(epoll_pwait) \
+	X(accept) X(accept4) X(bind) X(close) X(connect) X(daemon) X(dup) X(dup2) X(dup3) X(epoll_pwait) \
 	X(execv) X(execve) X(execvp) X(execvpe) X(fcntl) X(fdopen) X(fexecve) X(getsockopt) \
 	X(ioctl) X(listen) X(poll) X(popen) X(posix_spawn) X(posix_spawn_file_actions_adddup2) \
 	X(posix_spawnp) X(ppoll) X(prctl) X(preadv2) X(pselect) \

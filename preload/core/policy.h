@@ -80,8 +80,21 @@
 #define BYTES_FOR_A_NANOSECOND 4
 #define COST_OF_LEASE (180 * MICROSECOND)
 #define COST_OF_PAIRING (600 * MICROSECOND)
-/* A first request and its answer are on TCP in any case. */
+/* A first request and its answer are on TCP, unless the server has accepted before it. */
 #define CALLS_BEFORE_LEASE 2
+
+/* Calls this large, in a row, are the pieces of one message. */
+#define PIECE_BYTES 2048
+
+/* Of a connection's calls, those that a lane would make much cheaper. */
+static inline uint64_t policy_calls_that_gain(uint64_t calls, uint64_t receives, uint64_t bytes)
+{
+	uint64_t turns = 2 * (2 * receives < calls ? receives : calls - receives);
+
+	if (bytes <= calls * PIECE_BYTES)
+		return calls;
+	return turns > bytes / BURST_BYTES ? turns : bytes / BURST_BYTES;
+}
 
 /* What a lane would save a connection that makes these calls. */
 static inline uint64_t policy_gain(uint64_t calls, uint64_t bytes)

@@ -53,18 +53,12 @@ ssize_t leg_recv(struct leg *leg, struct io *io, size_t limit, int flags)
 	return size;
 }
 
-static void count_others(_Atomic uint64_t *offset, _Atomic uint64_t *others, uint64_t bytes)
-{
-	*offset += bytes;
-	*others += bytes;
-}
-
 ssize_t leg_resend(struct leg *leg, const void *bytes, size_t size)
 {
 	ssize_t sent = sys_send(leg->fd, bytes, size, MSG_DONTWAIT);
 
 	if (sent > 0)
-		count_others(&leg->sent, &leg->others_sent, (size_t)sent);
+		leg->sent += (size_t)sent;
 	return sent;
 }
 
@@ -76,7 +70,7 @@ size_t leg_skip(struct leg *leg, size_t limit)
 
 	if (size <= 0)
 		return 0;
-	count_others(&leg->received, &leg->others_received, (size_t)size);
+	leg->received += (size_t)size;
 	return (size_t)size;
 }
 
@@ -176,11 +170,10 @@ size_t leg_sure_room(int fd)
 										    : ANY_LEG_TAKES;
 }
 
-static bool agrees(_Atomic uint64_t *offset, _Atomic uint64_t *others, bool *is_stale,
-		   uint64_t kernels)
+static bool agrees(_Atomic uint64_t *offset, bool *is_stale, uint64_t kernels)
 {
 	if (*is_stale)
-		count_others(offset, others, kernels - *offset);
+		*offset = kernels;
 	*is_stale = false;
 	return kernels == *offset;
 }
@@ -188,32 +181,33 @@ static bool agrees(_Atomic uint64_t *offset, _Atomic uint64_t *others, bool *is_
 /* Each total is two readings, which only fit together if no segment came between them. */
 bool leg_has_sent(struct leg *leg)
 {
-	int fd = leg->fd;
-	uint64_t acknowledged = info_of(fd).tcpi_bytes_acked, before;
-	size_t queued;
+	struct tcp_info info = info_of(leg->fd);
+	uint64_t before = UINT64_MAX;
+	size_t queued = 0;
 
-	do {
-		before = acknowledged;
-		queued = leg_unacknowledged(fd);
-		acknowledged = info_of(fd).tcpi_bytes_acked;
-	} while (acknowledged != before);
+	while ((info.tcpi_unacked || info.tcpi_notsent_bytes || queued) &&
+	       info.tcpi_bytes_acked != before) {
+		before = info.tcpi_bytes_acked;
+		queued = leg_unacknowledged(leg->fd);
+		info = info_of(leg->fd);
+	}
 	/* The kernel counts the SYN of the end that connected. */
-	return agrees(&leg->sent, &leg->others_sent, &leg->sent_is_stale,
-		      acknowledged + queued - leg->connected_here);
+	return agrees(&leg->sent, &leg->sent_is_stale,
+		      info.tcpi_bytes_acked + queued - leg->connected_here);
 }
 
 bool leg_has_received(struct leg *leg, bool has_other_readers)
 {
 	int fd = leg->fd;
 	struct tcp_info info = info_of(fd);
-	uint64_t before;
-	size_t unread;
+	uint64_t before = leg->received;
+	size_t unread = 0;
 
-	do {
+	while (info.tcpi_bytes_received != before) {
 		before = info.tcpi_bytes_received;
 		unread = leg_unread(fd);
 		info = info_of(fd);
-	} while (info.tcpi_bytes_received != before);
+	}
 
 	/* The kernel counts a FIN as a byte, and after a reset does not say whether one came. */
 	uint64_t total = before - unread;
@@ -221,7 +215,7 @@ bool leg_has_received(struct leg *leg, bool has_other_readers)
 	total -=
 		info.tcpi_state > STATE_CLOSE || (info.tcpi_state == STATE_CLOSE &&
 						  !has_other_readers && total == leg->received + 1);
-	return agrees(&leg->received, &leg->others_received, &leg->received_is_stale, total);
+	return agrees(&leg->received, &leg->received_is_stale, total);
 }
 
 void leg_push(int fd)

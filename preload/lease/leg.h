@@ -29,10 +29,6 @@ struct leg {
 	bool connected_here;
 	/* Offsets, as the kernel counts them. Calls that bypass the locks add to them. */
 	_Atomic uint64_t sent, received;
-	/*
-	 * Of those, the bytes that were not this program's: resent, skipped or another process's.
-	 */
-	_Atomic uint64_t others_sent, others_received;
 	/* Another process may have moved bytes, so the kernel's offset is to be believed once. */
 	bool sent_is_stale, received_is_stale;
 	/* It was closed unseen, so the service thread could not stop watching it. */

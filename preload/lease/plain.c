@@ -51,7 +51,8 @@ ssize_t plain_send(const struct lease_terms *terms, struct io *io, int flags)
 	if (must_keep_kernels_error(leg, flags))
 		return -EPIPE;
 	ssize_t size = leg_send(leg, io, flags);
-	plain_show_sent(terms->record, leg);
+	if (size > 0)
+		terms->record->tcp_sent += (size_t)size;
 	return keep_error(leg, size, flags);
 }
 
@@ -59,7 +60,8 @@ ssize_t plain_recv_some(const struct lease_terms *terms, struct io *io, size_t l
 {
 	ssize_t size = leg_recv(terms->leg, io, limit, flags);
 
-	plain_show_received(terms->record, terms->leg);
+	if (size > 0 && !(flags & MSG_PEEK))
+		terms->record->tcp_received += (size_t)size;
 	return size;
 }
 

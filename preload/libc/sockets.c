@@ -54,6 +54,16 @@ WRAPPER int socket(int domain, int type, int protocol)
 	return fd;
 }
 
+WRAPPER int bind(int fd, __CONST_SOCKADDR_ARG to, socklen_t length)
+{
+	int saved_errno = errno, result = NEXT(bind)(fd, to, length);
+
+	if (!result || errno != EADDRINUSE || !descriptor_peek(fd) || !streams_free_ports())
+		return result;
+	errno = saved_errno;
+	return NEXT(bind)(fd, to, length);
+}
+
 /* `local` is NULL if it connected here. */
 static void give_route(struct endpoint *endpoint, int fd, const struct address *local,
 		       const struct address *peer)
@@ -105,6 +115,8 @@ APART static int connect_ours(int fd, const struct sockaddr *to, socklen_t lengt
 	    to->sa_family == AF_UNSPEC)
 		return dissolve(fd, to, length);
 	result = connect_with_stamp(fd, to, length);
+	if (result && errno == EADDRNOTAVAIL && streams_free_ports())
+		result = connect_with_stamp(fd, to, length);
 	int error = errno;
 	if ((!result || error == EINPROGRESS || error == EINTR) &&
 	    address_from_socket(&peer, to, length))
@@ -143,11 +155,14 @@ WRAPPER int listen(int fd, int backlog)
 	return result;
 }
 
-static void follow_accepted(struct stream *listener, int listener_fd, int fd)
+/* `name` may be NULL. */
+static void follow_accepted(struct stream *listener, int listener_fd, int fd,
+			    const struct sockaddr *name, socklen_t length)
 {
 	struct address local, peer;
 
-	if (!address_of_local_end(&local, fd) || !address_of_peer(&peer, fd))
+	if (!address_of_local_end(&local, fd) ||
+	    !(address_from_socket(&peer, name, length) || address_of_peer(&peer, fd)))
 		return;
 	if (!listener)
 		syn_secret_listen(listener_fd);
@@ -163,7 +178,7 @@ static void follow_accepted(struct stream *listener, int listener_fd, int fd)
 	endpoint_put(endpoint);
 }
 
-static int note_accepted(int listener, int fd)
+static int note_accepted(int listener, int fd, const struct sockaddr *name, socklen_t length)
 {
 	int saved_errno = errno;
 
@@ -176,7 +191,7 @@ static int note_accepted(int listener, int fd)
 		return fd;
 	guard_enter();
 	struct endpoint *endpoint = descriptor_get(listener);
-	follow_accepted(stream_of(endpoint), listener, fd);
+	follow_accepted(stream_of(endpoint), listener, fd, name, length);
 	if (endpoint)
 		endpoint_put(endpoint);
 	guard_leave();
@@ -184,22 +199,66 @@ static int note_accepted(int listener, int fd)
 	return fd;
 }
 
+/* As the kernel would have. */
+static int give_name(const struct sockaddr *name, socklen_t size, struct sockaddr *to,
+		     socklen_t *room)
+{
+	if (!can_access(room, sizeof(*room), true))
+		return -EFAULT;
+	if ((int)*room < 0)
+		return -EINVAL;
+	size_t part = size_min(size, *room);
+	if (!can_access(to, part, true))
+		return -EFAULT;
+	memcpy(to, name, part);
+	*room = size;
+	return 0;
+}
+
+typedef int accept_fn(int fd, struct sockaddr *from, socklen_t *length, int flags);
+
+/* The name comes to us first, since the program's threads may share their room for it. */
+static int accept_with(accept_fn *call, int listener, struct sockaddr *from, socklen_t *length,
+		       int flags)
+{
+	struct sockaddr_storage storage;
+	struct sockaddr *name = (struct sockaddr *)&storage;
+	socklen_t size = sizeof(storage);
+	int fd;
+
+	if (direct_accept(listener, from, length, flags, &fd))
+		return fd;
+	if (!descriptor_peek(listener))
+		return note_accepted(listener, call(listener, from, length, flags), NULL, 0);
+	fd = call(listener, name, &size, flags);
+
+	int error = fd >= 0 && from ? give_name(name, size, from, length) : 0;
+
+	if (!error)
+		return note_accepted(listener, fd, name, size);
+	sys_close(fd);
+	return (int)with_errno(error);
+}
+
+static int call_accept(int fd, struct sockaddr *from, socklen_t *length, int flags)
+{
+	(void)flags;
+	return NEXT(accept)(fd, from, length);
+}
+
+static int call_accept4(int fd, struct sockaddr *from, socklen_t *length, int flags)
+{
+	return NEXT(accept4)(fd, from, length, flags);
+}
+
 WRAPPER int accept(int fd, __SOCKADDR_ARG from, socklen_t *length)
 {
-	int result;
-
-	if (direct_accept(fd, from.__sockaddr__, length, 0, &result))
-		return result;
-	return note_accepted(fd, NEXT(accept)(fd, from, length));
+	return accept_with(call_accept, fd, from.__sockaddr__, length, 0);
 }
 
 WRAPPER int accept4(int fd, __SOCKADDR_ARG from, socklen_t *length, int flags)
 {
-	int result;
-
-	if (direct_accept(fd, from.__sockaddr__, length, flags, &result))
-		return result;
-	return note_accepted(fd, NEXT(accept4)(fd, from, length, flags));
+	return accept_with(call_accept4, fd, from.__sockaddr__, length, flags);
 }
 
 APART static int shutdown_ours(int fd, int how)

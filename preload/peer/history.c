@@ -17,6 +17,8 @@ static struct history {
 	_Atomic unsigned streak, wastes;
 } histories[1 << HISTORY_BITS];
 
+static _Atomic bool is_in_use;
+
 #define GET(field) atomic_load_explicit(&(field), memory_order_relaxed)
 #define SET(field, value) atomic_store_explicit(&(field), value, memory_order_relaxed)
 
@@ -48,16 +50,21 @@ static struct history *find_or_make(history_key key)
 		SET(history->streak, 0);
 		SET(history->wastes, 0);
 		SET(history->key, key);
+		SET(is_in_use, true);
 	}
 	return history;
+}
+
+bool history_is_in_use(void)
+{
+	return GET(is_in_use);
 }
 
 void history_note_close(history_key key, struct usage usage)
 {
 	uint64_t gain = size_min(policy_gain(usage.calls, usage.bytes), GREATEST_GAIN);
 
-	/* A connection that could gain nothing starts no history, and so costs next to nothing. */
-	if (!gain && !find(key))
+	if (!gain && usage.bytes < BUSY_BYTES && !find(key))
 		return;
 	struct history *history = find_or_make(key);
 	uint64_t now = clock_now();
@@ -69,13 +76,18 @@ void history_note_close(history_key key, struct usage usage)
 	SET(history->last_close, now);
 }
 
+/* Whether connections keep coming, so that the next is likely to resemble them. */
+static bool is_trusted(struct history *history)
+{
+	return GET(history->streak) == STREAK_TO_TRUST &&
+	       clock_now() - GET(history->last_close) < STREAK_BREAK;
+}
+
 bool history_pays_for_leases(history_key key)
 {
 	struct history *history = find(key);
 
-	return history && GET(history->streak) == STREAK_TO_TRUST &&
-	       GET(history->gain) >= COST_OF_LEASE &&
-	       clock_now() - GET(history->last_close) < STREAK_BREAK;
+	return history && GET(history->gain) >= COST_OF_LEASE && is_trusted(history);
 }
 
 bool history_repays_pairing(struct usage usage)
@@ -102,7 +114,13 @@ void history_note_pairing(history_key key, bool was_wasted)
 bool history_allows_early_pairing(history_key key)
 {
 	struct history *history = find(key);
-	unsigned doublings = history ? GET(history->wastes) / WASTES_FOR_A_DOUBLING : 0;
+
+	if (!history)
+		return true;
+	if (GET(history->gain) < COST_OF_LEASE && is_trusted(history))
+		return false;
+
+	unsigned doublings = GET(history->wastes) / WASTES_FOR_A_DOUBLING;
 
 	return doublings < 2 || clock_of_day() % (RETRY_WINDOW << doublings) < RETRY_WINDOW;
 }

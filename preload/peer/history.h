@@ -21,6 +21,9 @@ struct usage {
 	uint64_t calls, bytes;
 };
 
+/* False while the process has no history at all. */
+bool history_is_in_use(void);
+
 void history_note_close(history_key key, struct usage usage);
 
 /* Whether connections keep coming, and gain more from a spare lane than its lease costs. */
@@ -31,7 +34,5 @@ bool history_repays_pairing(struct usage usage);
 
 void history_note_pairing(history_key key, bool was_wasted);
 
-/*
- * False if pairing for young connections has lately been wasted, and this is not a moment to try.
- */
+/* False if young connections end too soon, or if pairing for them has lately been wasted. */
 bool history_allows_early_pairing(history_key key);

@@ -2,10 +2,15 @@
  * Closing a stream. Its lease leaves, so that the kernel ends the connection. close() returns at
  * once: a lease that takes longer gets a descriptor of our own for the leg, and ends on our thread.
  */
+#include "base/fork.h"
+#include "base/guard.h"
 #include "base/own_fd.h"
 #include "stream/internal.h"
 #include "wait/descriptor.h"
 #include "wait/epoll.h"
+
+/* A closed lease has ended by then, unless its peer is stopped. */
+#define PORT_WAIT (200 * MILLISECOND)
 
 /*
  * Closed streams whose leases have not stopped: a futex, for exit and exec. Both are sequentially
@@ -65,7 +70,8 @@ static void set_leg(struct stream *stream, int fd)
 	stream->leg_is_ours = false;
 	stream->leg.fd = fd;
 	lane_job_note_leg(stream);
-	own_fd_close(own);
+	if (own >= 0)
+		own_fd_close(own);
 	if (stream->lease && fd >= 0)
 		lease_watch_leg(stream->lease);
 }
@@ -216,6 +222,16 @@ void streams_await_closed(uint64_t deadline)
 	has_been_awaited = true;
 	while ((count = draining_count) && clock_until(deadline))
 		futex_wait_until(&draining_count, count, deadline);
+}
+
+bool streams_free_ports(void)
+{
+	if (!draining_count || fork_memory_is_borrowed())
+		return false;
+	guard_enter();
+	streams_await_closed(clock_after(PORT_WAIT));
+	guard_leave();
+	return true;
 }
 
 void streams_finish(uint64_t deadline)

@@ -39,8 +39,9 @@ struct fallback {
  */
 struct schedule {
 	_Atomic uint64_t at_bytes, at_time, not_before;
-	_Atomic uint32_t at_calls, calls, not_before_calls;
-	uint64_t failing_since; /* 0 unless the last lane job ended in a failure */
+	_Atomic uint32_t at_calls, not_before_calls;
+	_Atomic uint32_t calls, receives; /* on TCP, that have moved bytes */
+	uint64_t failing_since;		  /* 0 unless the last lane job ended in a failure */
 	bool had_lane;
 	uint64_t young_until;	/* 0 if the rule says when to pair */
 	uint64_t counted_since; /* when the count towards the first attempt began */
@@ -55,14 +56,13 @@ struct schedule {
 struct reuse {
 	_Atomic bool is_searching; /* relaxed would do: it only spares the locks */
 	bool pays;
-	unsigned receives;
-	uint32_t ticket;     /* of a client's open proposal, or 0 */
-	history_key history; /* 0 if it has none */
+	bool has_history;
+	uint32_t ticket; /* of a client's open proposal, or 0 */
 	struct address local, peer;
 };
 
 /* Whether the socket has TCP_INQ. */
-enum hint_wish {
+enum hint_state {
 	HINT_UNKNOWN,
 	HINT_UNWANTED,
 	HINT_WANTED,
@@ -107,7 +107,7 @@ struct stream {
 	_Atomic bool is_in_spawn_action;
 	_Atomic enum tcp_only_option tcp_only_option;
 	_Atomic uint32_t plain_sends;
-	_Atomic enum hint_wish hint_wish;
+	_Atomic enum hint_state hint_state;
 
 	struct leg leg;
 	struct syn_secret syn_secret; /* has its own lock */
@@ -267,11 +267,13 @@ void schedule_consider(struct stream *stream);
 
 void reuse_begin(struct stream *stream, const struct address *local, const struct address *peer);
 /* Takes the locks. */
-void reuse_search(struct stream *stream, enum direction direction);
+void reuse_search(struct stream *stream);
+/* 0 if it has none. */
+history_key reuse_history(const struct stream *stream);
 void reuse_end_search(struct stream *stream);
 void reuse_note_close(struct stream *stream);
 /* A lane job that began with a pairing has ended. */
-void reuse_note_pairing(struct stream *stream, bool is_parked);
+void reuse_note_pairing(struct stream *stream, bool became_spare);
 
 /* lane_job.c */
 

@@ -143,7 +143,7 @@ static bool can_become_spare(const struct lane_job *self)
 	if (self->spare)
 		return news;
 	return spare_can_come_of(&self->pairing) &&
-	       history_pays_for_leases(self->stream->reuse.history);
+	       history_pays_for_leases(reuse_history(self->stream));
 }
 
 static void ignore_stray_event(struct job *job)

@@ -5,24 +5,24 @@
 
 #include "stream/internal.h"
 
-static enum hint_wish ask_kernel(int fd)
+static enum hint_state ask_kernel(int fd)
 {
 	return sys_get_int_option(fd, IPPROTO_TCP, TCP_INQ) > 0 ? HINT_WANTED : HINT_UNWANTED;
 }
 
 void stream_load_hint_wish(struct stream *stream, int fd)
 {
-	stream->hint_wish = ask_kernel(fd);
+	stream->hint_state = ask_kernel(fd);
 }
 
 /* The first recvmsg() on a lane asks, since the option may have come from a listener. */
 static bool wants_hint(struct stream *stream, int fd)
 {
-	enum hint_wish unknown = HINT_UNKNOWN;
+	enum hint_state unknown = HINT_UNKNOWN;
 
-	if (stream->hint_wish == HINT_UNKNOWN)
-		atomic_compare_exchange_strong(&stream->hint_wish, &unknown, ask_kernel(fd));
-	return stream->hint_wish == HINT_WANTED;
+	if (stream->hint_state == HINT_UNKNOWN)
+		atomic_compare_exchange_strong(&stream->hint_state, &unknown, ask_kernel(fd));
+	return stream->hint_state == HINT_WANTED;
 }
 
 /* The peer's end counts as a byte, so that the program reads once more and finds it. */

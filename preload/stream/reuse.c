@@ -1,6 +1,6 @@
 /*
  * Giving a young connection a spare lane (peer/spare.h), and teaching its history when it closes.
- * The search runs at the end of the first few calls on TCP, in the program's own thread.
+ * The search runs at accept() and before the first few calls on TCP, in the program's own thread.
  */
 #include "base/fork.h"
 #include "base/guard.h"
@@ -23,18 +23,22 @@ static bool may_touch_spares(void)
 	       !io_uring_was_found();
 }
 
-void reuse_begin(struct stream *stream, const struct address *local, const struct address *peer)
+history_key reuse_history(const struct stream *stream)
+{
+	const struct reuse *reuse = &stream->reuse;
+
+	if (!reuse->has_history)
+		return 0;
+	return stream->leg.connected_here ? history_of(&reuse->peer, NULL, true)
+					  : history_of(&reuse->local, &reuse->peer, false);
+}
+
+static void begin_search(struct stream *stream)
 {
 	struct reuse *reuse = &stream->reuse;
 	bool is_client = stream->leg.connected_here;
 
-	reuse_end_search(stream);
-	reuse->peer = peer ? *peer : (struct address){0};
-	if (fallback_reason(stream) || !peer || (!is_client && !local))
-		return;
-	reuse->local = local ? *local : (struct address){0};
-	reuse->history = is_client ? history_of(peer, NULL, true) : history_of(local, peer, false);
-	reuse->pays = history_pays_for_leases(reuse->history);
+	reuse->pays = history_pays_for_leases(reuse_history(stream));
 	if (is_client && reuse->pays && may_touch_spares() &&
 	    address_of_local_end(&reuse->local, stream->leg.fd)) {
 		const struct ends ends = ends_of(stream);
@@ -47,20 +51,37 @@ void reuse_begin(struct stream *stream, const struct address *local, const struc
 		schedule_hurry(stream);
 }
 
-void reuse_end_search(struct stream *stream)
+void reuse_begin(struct stream *stream, const struct address *local, const struct address *peer)
 {
 	struct reuse *reuse = &stream->reuse;
 
-	if (reuse->ticket) {
-		const struct ends ends = ends_of(stream);
-
-		spare_withdraw(&ends, reuse->ticket);
-	}
-	reuse->ticket = 0;
-	reuse->is_searching = false;
+	reuse_end_search(stream);
+	if (peer)
+		reuse->peer = *peer;
+	if (local)
+		reuse->local = *local;
+	reuse->has_history =
+		!fallback_reason(stream) && peer && (local || stream->leg.connected_here);
+	if (reuse->has_history && history_is_in_use())
+		begin_search(stream);
 }
 
-static void search(struct stream *stream, enum direction direction)
+__attribute__((noinline)) static void withdraw(struct stream *stream)
+{
+	const struct ends ends = ends_of(stream);
+
+	spare_withdraw(&ends, stream->reuse.ticket);
+	stream->reuse.ticket = 0;
+}
+
+void reuse_end_search(struct stream *stream)
+{
+	if (unlikely(stream->reuse.ticket))
+		withdraw(stream);
+	atomic_store_explicit(&stream->reuse.is_searching, false, memory_order_relaxed);
+}
+
+static void search(struct stream *stream)
 {
 	struct reuse *reuse = &stream->reuse;
 	const struct ends ends = ends_of(stream);
@@ -76,7 +97,7 @@ static void search(struct stream *stream, enum direction direction)
 		reuse->ticket = 0;
 		reuse->is_searching = false;
 		lane_job_take_spare(stream, spare);
-	} else if (direction == RECEIVING && ++reuse->receives == RECEIVES_TO_SEARCH) {
+	} else if (stream->schedule.receives >= RECEIVES_TO_SEARCH) {
 		reuse_end_search(stream);
 		/* There are too few spares, and this connection's lane can be one more. */
 		if (reuse->pays)
@@ -84,26 +105,27 @@ static void search(struct stream *stream, enum direction direction)
 	}
 }
 
-void reuse_search(struct stream *stream, enum direction direction)
+__attribute__((noinline)) void reuse_search(struct stream *stream)
 {
-	/* Nobody can have answered a client's first request before it was sent. */
-	if (direction == SENDING && stream->leg.connected_here && stream->schedule.calls <= 1)
-		return;
 	stream_lock(stream);
 	if (stream->reuse.is_searching)
-		search(stream, direction);
+		search(stream);
 	stream_unlock(stream);
 }
 
 void reuse_note_close(struct stream *stream)
 {
 	struct usage usage = stream_lane_usage(stream);
+	uint64_t receives = stream->lane_calls.receives + stream->schedule.receives;
 
 	reuse_end_search(stream);
 	usage.calls += stream->schedule.calls;
 	usage.bytes += stream->record->tcp_sent + stream->record->tcp_received;
-	if (stream->reuse.history)
-		history_note_close(stream->reuse.history, usage);
+	usage.calls = policy_calls_that_gain(usage.calls, receives, usage.bytes);
+	/* A connection that could gain nothing starts no history, and so costs next to nothing. */
+	if (stream->reuse.has_history &&
+	    (usage.calls > CALLS_BEFORE_LEASE || usage.bytes >= BUSY_BYTES || history_is_in_use()))
+		history_note_close(reuse_history(stream), usage);
 }
 
 void reuse_note_pairing(struct stream *stream, bool became_spare)
@@ -111,6 +133,6 @@ void reuse_note_pairing(struct stream *stream, bool became_spare)
 	bool has_paid = became_spare || history_repays_pairing(stream_lane_usage(stream));
 
 	/* Waiting would not have spared an attempt on a connection that lasted. */
-	if (stream->reuse.history && (has_paid || schedule_is_young(stream)))
-		history_note_pairing(stream->reuse.history, !has_paid);
+	if (stream->reuse.has_history && (has_paid || schedule_is_young(stream)))
+		history_note_pairing(reuse_history(stream), !has_paid);
 }

@@ -50,6 +50,8 @@ static uint64_t suspension_for(const struct route *route)
 /* Among the reasons in `all`, exactly those in `wanted` are to hold. New ones come first. */
 static void set_suspensions(struct stream *stream, uint64_t all, uint64_t wanted)
 {
+	if (likely((stream->fallback.suspensions & all) == wanted))
+		return;
 	for (uint64_t bits = wanted & ~stream->fallback.suspensions; bits; bits &= bits - 1)
 		fallback_suspend(stream, (enum reason)__builtin_ctzll(bits));
 	for (uint64_t bits = all & ~wanted & stream->fallback.suspensions; bits; bits &= bits - 1)

@@ -149,39 +149,40 @@ void schedule_another_attempt(struct stream *stream)
 		set(schedule, mark, UINT32_MAX, now + time_to_next_period(schedule, now));
 }
 
-static bool is_due(struct stream *stream)
+static inline bool has_reached_a_mark(const struct stream *stream)
 {
-	struct schedule *schedule = &stream->schedule;
-	uint32_t calls = atomic_load_explicit(&schedule->calls, memory_order_relaxed);
-	uint64_t time = atomic_load_explicit(&schedule->at_time, memory_order_relaxed);
+	const struct schedule *schedule = &stream->schedule;
 
-	return (bytes_moved(stream) >=
-			atomic_load_explicit(&schedule->at_bytes, memory_order_relaxed) ||
-		calls >= atomic_load_explicit(&schedule->at_calls, memory_order_relaxed) ||
-		!clock_until(time)) &&
-	       !schedule_is_paused(stream);
+	return bytes_moved(stream) >= schedule->at_bytes || schedule->calls >= schedule->at_calls ||
+	       !clock_until(schedule->at_time);
+}
+
+static bool is_due(const struct stream *stream)
+{
+	return has_reached_a_mark(stream) && !schedule_is_paused(stream);
+}
+
+static void count(_Atomic uint32_t *calls)
+{
+	uint32_t so_far = atomic_load_explicit(calls, memory_order_relaxed);
+
+	atomic_store_explicit(calls, so_far + (so_far < CALL_COUNT_LIMIT), memory_order_relaxed);
 }
 
 void schedule_count_call(struct stream *stream, enum direction direction)
 {
-	_Atomic uint32_t *calls = &stream->schedule.calls;
-	uint32_t count = atomic_load_explicit(calls, memory_order_relaxed);
-
-	if (count < CALL_COUNT_LIMIT)
-		atomic_store_explicit(calls, count + 1, memory_order_relaxed);
-	/* The history needs the calls made while it pairs, too. */
-	enum stage stage = stream->stage;
-	if (stage != STAGE_TCP && stage != STAGE_IDLE)
-		return;
-	if (unlikely(stream->reuse.is_searching))
-		reuse_search(stream, direction);
-	schedule_consider(stream);
+	count(&stream->schedule.calls);
+	if (direction == RECEIVING)
+		count(&stream->schedule.receives);
+	if (unlikely(has_reached_a_mark(stream)) &&
+	    (stream->stage == STAGE_TCP || stream->stage == STAGE_IDLE))
+		schedule_consider(stream);
 }
 
 static bool must_grow_older(const struct stream *stream)
 {
 	return stream->stage == STAGE_TCP && schedule_is_young(stream) &&
-	       !history_allows_early_pairing(stream->reuse.history);
+	       !history_allows_early_pairing(reuse_history(stream));
 }
 
 static bool has_only_large_calls(const struct stream *stream)
@@ -226,7 +227,7 @@ static void count_again(struct stream *stream)
 	schedule->counted_since = clock_now();
 }
 
-void schedule_consider(struct stream *stream)
+__attribute__((noinline)) void schedule_consider(struct stream *stream)
 {
 	/* Starting a thread takes locks in libc that the interrupted code may hold. */
 	if (!is_due(stream) || guard_is_in_handler() || fork_memory_is_borrowed())

@@ -3,7 +3,6 @@
 #include <sys/stat.h>
 
 #include "base/pool.h"
-#include "lease/plain.h"
 #include "stream/internal.h"
 #include "wait/descriptor.h"
 
@@ -110,6 +109,8 @@ void stream_set_route(struct stream *stream, const struct route *route, bool con
 	}
 	fallback_show(stream);
 	stream_unlock(stream);
+	if (stream->reuse.is_searching && !connected_here)
+		reuse_search(stream);
 	if (route && route->action == RULE_AUTO && route->after == 0)
 		schedule_consider(stream);
 }
@@ -159,13 +160,10 @@ static void advance_now(struct endpoint *endpoint)
 	stream_unlock(stream);
 }
 
-static void end_plain_send(struct stream *stream)
+/* It may have found no room, unseen by us. */
+__attribute__((noinline)) static void note_late_plain_send(struct stream *stream)
 {
-	stream->plain_sends--;
-	if (!stream->endpoint.managed)
-		return;
 	stream_lock(stream);
-	/* It may have found no room, unseen by us. */
 	if (stream->lease)
 		lease_note_lack_of_room(stream->lease);
 	endpoint_notify(&stream->endpoint);
@@ -173,11 +171,18 @@ static void end_plain_send(struct stream *stream)
 	stream_unlock(stream);
 }
 
+static void end_plain_send(struct stream *stream)
+{
+	stream->plain_sends--;
+	if (unlikely(stream->endpoint.managed))
+		note_late_plain_send(stream);
+}
+
 /* Sequentially consistent, like endpoint_begin_plain_wait(). */
 static bool begin_plain_send(struct stream *stream)
 {
 	stream->plain_sends++;
-	if (!stream->endpoint.managed)
+	if (likely(!stream->endpoint.managed))
 		return true;
 	end_plain_send(stream);
 	return false;
@@ -185,6 +190,8 @@ static bool begin_plain_send(struct stream *stream)
 
 bool stream_begin_plain_call(struct stream *stream, enum direction direction)
 {
+	if (unlikely(stream->reuse.is_searching))
+		reuse_search(stream);
 	if (stream->endpoint.managed)
 		return false;
 	return direction == SENDING ? begin_plain_send(stream)
@@ -193,16 +200,14 @@ bool stream_begin_plain_call(struct stream *stream, enum direction direction)
 
 void stream_end_plain_call(struct stream *stream, enum direction direction, size_t bytes)
 {
-	struct leg *leg = &stream->leg;
-
 	if (direction == SENDING) {
-		leg->sent += bytes;
-		plain_show_sent(stream->record, leg);
+		stream->leg.sent += bytes;
+		stream->record->tcp_sent += bytes;
 		end_plain_send(stream);
 	} else {
-		leg->received += bytes;
+		stream->leg.received += bytes;
+		stream->record->tcp_received += bytes;
 		atomic_store_explicit(&stream->evidence.has_read, true, memory_order_relaxed);
-		plain_show_received(stream->record, leg);
 		endpoint_end_plain_wait(&stream->endpoint);
 	}
 	if (bytes)

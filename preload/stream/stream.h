@@ -144,6 +144,9 @@ void stream_end_option_call(struct stream *stream, const struct option_call *cal
 /* Waits until the streams that were closed owe their peers nothing. */
 void streams_await_closed(uint64_t deadline);
 
+/* After a port has been refused: waits for those streams, whose legs may have it. False if none. */
+bool streams_free_ports(void);
+
 /* The process is ending: closes every stream, and waits likewise. */
 void streams_finish(uint64_t deadline);
 

@@ -100,6 +100,19 @@ START_TEST(closing_without_lingering_resets)
 }
 END_TEST
 
+START_TEST(a_reset_frees_the_port_at_once)
+{
+	struct sockaddr_storage name;
+	socklen_t length = test_address(AF_INET, local_port(CLIENT), &name);
+	int next = socket(AF_INET, SOCK_STREAM, 0);
+
+	put(CLIENT, "last");
+	set_linger(CLIENT, 0);
+	end_close(&pair.client, 0);
+	expect(bind(next, (struct sockaddr *)&name, length), 0);
+}
+END_TEST
+
 START_TEST(a_lingering_close_delivers)
 {
 	set_linger(CLIENT, 100);
@@ -307,7 +320,7 @@ Suite *test_suite(void)
 		 writing_after_a_shutdown_raises_sigpipe);
 	ADD_CASE(suite, "close", WITH_A_LANE, the_second_write_to_a_closed_peer_fails,
 		 closing_with_unread_bytes_resets, closing_without_lingering_resets,
-		 a_lingering_close_delivers, disconnecting_resets,
+		 a_reset_frees_the_port_at_once, a_lingering_close_delivers, disconnecting_resets,
 		 full_buffers_are_handed_back_whole);
 	tcase_add_loop_test(ADD_CASE(suite, "exit", WITH_NOTHING, a_killed_peer_ends_a_blocked_read,
 				     the_socket_works_until_the_very_end_of_exit),

@@ -131,6 +131,30 @@ START_TEST(every_worker_reuses_lanes)
 }
 END_TEST
 
+/* As a page does that has other work between its connect and its first query. */
+static struct visit dawdle(void)
+{
+	struct visit visit = {.end = end_connect(AF_INET, port)};
+	uint64_t number = next_seed++;
+
+	usleep(MOMENT_MS * 1000);
+	expect(write(visit.end.fd, &number, sizeof(number)), sizeof(number));
+	expect(recv(visit.end.fd, &visit.worker, sizeof(pid_t), MSG_WAITALL), sizeof(pid_t));
+	seed(&visit.end, number, true);
+	ask(&visit.end, ROUNDS);
+	visit.was_early = !leg_bytes(visit.end.fd);
+	end_close(&visit.end, 0);
+	return visit;
+}
+
+START_TEST(a_connection_that_is_accepted_in_time_starts_on_a_lane)
+{
+	start_workers(1);
+	await_reuse(1, pay_visit);
+	await_reuse(1, dawdle);
+}
+END_TEST
+
 static struct visit leave_a_reply_unread(void)
 {
 	struct visit visit = begin_visit();
@@ -251,6 +275,7 @@ Suite *test_suite(void)
 {
 	Suite *suite = suite_create("reuse");
 	TCase *all = ADD_CASE(suite, "reuse", WITH_NOTHING, every_worker_reuses_lanes,
+			      a_connection_that_is_accepted_in_time_starts_on_a_lane,
 			      a_reused_lane_shows_nothing_of_its_last_connection,
 			      the_end_of_a_reused_lane_wakes_those_who_wait,
 			      a_connection_that_ends_before_its_lease_harms_no_other,

@@ -40,7 +40,7 @@ NEED_NO_WRAPPER = {
     """,
     "it is only for an eventfd": "eventfd_read eventfd_write",
     "it concerns addresses, and the leg has the true ones": """
-        bind bindresvport getipv4sourcefilter getsourcefilter setipv4sourcefilter setsourcefilter
+        bindresvport getipv4sourcefilter getsourcefilter setipv4sourcefilter setsourcefilter
     """,
     "it follows a call that has moved the connection to TCP": """
         aio_cancel aio_cancel64 mmap mmap64 sockatmark

@@ -1,6 +1,7 @@
 /* What a lane does not carry is the kernel's, and what concerns no lane is libc's. */
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/signalfd.h>
 
@@ -320,6 +321,28 @@ START_TEST(a_raw_wait_meets_only_the_programs_events)
 }
 END_TEST
 
+START_TEST(accept_gives_the_name_as_the_kernel_does)
+{
+	int listener = listener_open(AF_INET);
+	struct end client = end_connect(AF_INET, local_port(listener));
+	struct sockaddr_in name = {.sin_addr = {1}};
+	struct sockaddr *unmapped = mmap(NULL, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	socklen_t room = offsetof(struct sockaddr_in, sin_addr);
+
+	expect_true(accept(listener, (struct sockaddr *)&name, &room) >= 0);
+	expect(room, sizeof(name));
+	expect(ntohs(name.sin_port), local_port(client.fd));
+	expect(name.sin_addr.s_addr, 1);
+
+	/* The connection is lost with the name. */
+	client = end_connect(AF_INET, local_port(listener));
+	expect_error(accept(listener, unmapped, &room), EFAULT);
+	end_expect(&client, 0);
+	end_connect(AF_INET, local_port(listener));
+	expect_error(accept4(listener, (struct sockaddr *)&name, &(socklen_t){-1U}, 0), EINVAL);
+}
+END_TEST
+
 Suite *test_suite(void)
 {
 	Suite *suite = suite_create("the kernel's part");
@@ -330,6 +353,7 @@ Suite *test_suite(void)
 	add_table(suite, "close", close_beside_a_writer_loses_nothing, 16, 8);
 	add_table(suite, "cancellation", no_cancellation_comes_while_it_is_disabled, 2, 1);
 	ADD_CASE(suite, "select", WITH_NOTHING, select_stops_where_the_programs_table_would);
+	ADD_CASE(suite, "accept", WITH_NOTHING, accept_gives_the_name_as_the_kernel_does);
 	ADD_CASE(suite, "lane", WITH_A_LANE, dup2_takes_our_numbers_from_a_sleeper,
 		 what_services_set_costs_no_lane, each_thread_polls_its_own_signalfd,
 		 a_raw_wait_meets_only_the_programs_events);
