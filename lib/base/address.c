@@ -11,23 +11,24 @@
 
 bool address_from_socket(struct address *address, const struct sockaddr *from, socklen_t length)
 {
-	union socket_address copy = {0};
+	union socket_address copy;
 
 	if (!from || length < sizeof(copy.v4))
 		return false;
-	memcpy(&copy, from, length < sizeof(copy) ? length : sizeof(copy));
+	memcpy(&copy, from, sizeof(copy.v4));
 	memset(address, 0, sizeof(*address));
+	address->port = ntohs(copy.v4.sin_port);
 	if (copy.any.sa_family == AF_INET) {
 		address->host.s6_addr32[V4_WORD - 1] = htonl(0xffff);
 		address->host.s6_addr32[V4_WORD] = copy.v4.sin_addr.s_addr;
-		address->port = ntohs(copy.v4.sin_port);
 		return true;
 	}
 	if (copy.any.sa_family != AF_INET6 || length < offsetof(struct sockaddr_in6, sin6_scope_id))
 		return false;
+	copy.v6.sin6_scope_id = 0;
+	memcpy(&copy, from, length < sizeof(copy) ? length : sizeof(copy));
 	address->host = copy.v6.sin6_addr;
 	address->scope = copy.v6.sin6_scope_id;
-	address->port = ntohs(copy.v6.sin6_port);
 	return true;
 }
 

@@ -9,6 +9,10 @@
 static const struct fork_hooks *stages[FORK_STAGE_COUNT];
 static pid_t memory_owner;
 
+/* The child of vfork() runs on its parent's thread, whose next call finds this set and clears it.
+ */
+static _Thread_local bool was_borrowed;
+
 static void prepare(int first, int end)
 {
 	for (int stage = first; stage < end; stage++)
@@ -93,7 +97,17 @@ void fork_register(enum fork_stage stage, const struct fork_hooks *hooks)
 
 bool fork_memory_is_borrowed(void)
 {
-	return memory_owner && getpid() != memory_owner;
+	return was_borrowed = memory_owner && getpid() != memory_owner;
+}
+
+bool fork_memory_was_borrowed(void)
+{
+	return unlikely(was_borrowed) && fork_memory_is_borrowed();
+}
+
+void fork_announce_borrower(void)
+{
+	was_borrowed = true;
 }
 
 pid_t fork_memory_owner(void)

@@ -53,8 +53,15 @@ void fork_register(enum fork_stage stage, const struct fork_hooks *hooks);
 void fork_prepare(void);
 void fork_finish(bool is_child); /* keeps errno */
 
-/* True in the child of vfork(), which has our memory but descriptors of its own. */
+/*
+ * True in the child of vfork(), which has our memory but descriptors of its own, and so must leave
+ * our tables alone. A system call.
+ */
 bool fork_memory_is_borrowed(void);
+
+/* The same with no system call, but right only in a child that was announced or has asked. */
+bool fork_memory_was_borrowed(void);
+void fork_announce_borrower(void);
 
 /* This process's number, or in such a child its parent's. No system call. */
 pid_t fork_memory_owner(void);

@@ -6,7 +6,14 @@
 
 _Thread_local struct guard guard;
 bool guard_sees_signals;
-_Atomic bool guard_expects_cancellation;
+_Atomic bool guard_may_be_cancelled = true;
+
+#ifndef HAS_STATIC_TLS
+__attribute__((noinline)) struct guard *this_guard(void)
+{
+	return &guard;
+}
+#endif
 
 /* The preload's wrapper passes this straight on while guard.depth is above zero. */
 static void set_cancel_type(int type, int *previous)
@@ -185,38 +192,46 @@ int guard_step_out(struct plain_call *call)
 	return result;
 }
 
-static void unwind(void *unused)
+/*
+ * Until 1.2.4, musl misaligns the stack in an asynchronous cancellation. The program has not asked
+ * for that kind, so the thread ends from here, and its own handlers start from a sound frame.
+ */
+#ifndef __GLIBC__
+__attribute__((force_align_arg_pointer))
+#endif
+static void
+unwind(void *unused)
 {
 	(void)unused;
 	undo_all(guard.undo);
 	guard.depth = 0;
-}
-
-/*
- * pthread_cancel() may have sent its signal just as the sleep ended, and that would strike later,
- * even with cancellation disabled. Any of libc's own cancellation points waits for it.
- */
-static void await_cancellation_signal(void)
-{
-	int saved_errno = errno;
-
-	if (guard_expects_cancellation && pread(-1, &(char){0}, 0, 0) < 0)
-		errno = saved_errno;
+#ifndef __GLIBC__
+	pthread_exit(PTHREAD_CANCELED);
+#endif
 }
 
 long guard_cancellable_call(long number, long a, long b, long c, long d, long e)
 {
-	volatile long result;
+	struct guard *own = &guard;
+	abandon_handler abandon;
 	int type;
 
-	pthread_cleanup_push(unwind, NULL);
+	on_abandon(&abandon, unwind, NULL);
 	set_cancel_type(PTHREAD_CANCEL_ASYNCHRONOUS, &type);
 	/* Finding a thread's variable may take a call, which would spoil the registers just set. */
-	struct guard *own = &guard;
 	__asm__ volatile("" : "+r"(own));
-	result = call_unless_interrupted(own, number, a, b, c, d, e);
+	long result = call_unless_interrupted(own, number, a, b, c, d, e);
 	set_cancel_type(type, NULL);
-	await_cancellation_signal();
-	pthread_cleanup_pop(false);
+	/*
+	 * pthread_cancel() may have sent its signal just as the sleep ended, and that would strike
+	 * later, even with cancellation disabled. Any of libc's cancellation points waits for it.
+	 */
+	if (guard_may_be_cancelled && guard_sees_signals) {
+		int saved_errno = errno;
+
+		IGNORE_RESULT(pread(-1, &(char){0}, 0, 0));
+		errno = saved_errno;
+	}
+	on_abandon_end(&abandon, false);
 	return result;
 }

@@ -33,7 +33,7 @@ struct held_signal {
 
 /* Shared only with this thread's signal handlers, so compiler fences order it. */
 struct guard {
-	volatile unsigned depth;
+	unsigned depth;
 	volatile bool interrupted;  /* a signal has been postponed */
 	volatile bool needs_eintr;  /* and its handler lacks SA_RESTART */
 	volatile uint64_t blocked;  /* the signals that postponing blocked, bit 0 for signal 1 */
@@ -54,17 +54,14 @@ extern _Thread_local struct guard guard __attribute__((visibility("hidden")));
 #define this_guard() (&guard)
 #else
 /* Here each use of `guard` is a call. As with errno, a const function is called only once. */
-static __attribute__((const, noinline, unused)) struct guard *this_guard(void)
-{
-	return &guard;
-}
+__attribute__((const, visibility("hidden"))) struct guard *this_guard(void);
 #endif
 
 /* True once the preload wraps signal handlers. */
 extern bool guard_sees_signals;
 
-/* Set before the program's first pthread_cancel(). */
-extern _Atomic bool guard_expects_cancellation;
+/* The preload keeps it false until just before the program's first pthread_cancel(). */
+extern _Atomic bool guard_may_be_cancelled;
 
 #define SIGNAL_BIT(signal) (UINT64_C(1) << ((signal)-1))
 
@@ -80,6 +77,13 @@ static inline uint64_t change_signal_mask(int how, uint64_t mask)
 void guard_defer_cancellation(void);
 bool guard_leave_slowly(void);
 
+/* For a call that is a cancellation point even if it never has to sleep, before its guard. */
+static inline void guard_test_cancellation(void)
+{
+	if (unlikely(guard_may_be_cancelled) && !this_guard()->depth)
+		pthread_testcancel();
+}
+
 static inline void guard_enter(void)
 {
 	if (unlikely(this_guard()->cancels_at_once) && !this_guard()->depth)
@@ -93,10 +97,11 @@ static inline bool guard_leave(void)
 {
 	atomic_signal_fence(memory_order_seq_cst);
 	INVARIANT(this_guard()->depth);
-	if (--this_guard()->depth == 0 &&
-	    unlikely(this_guard()->interrupted || this_guard()->cancels_at_once))
-		return guard_leave_slowly();
-	return true;
+	if (--this_guard()->depth)
+		return true;
+	atomic_signal_fence(memory_order_seq_cst);
+	return likely(!(this_guard()->interrupted | this_guard()->cancels_at_once)) ||
+	       guard_leave_slowly();
 }
 
 /*

@@ -5,8 +5,6 @@
 
 #include "base/guard.h"
 
-#define SMALLEST_PAGE 4096
-
 /* The compiler's own form saves three registers, and libc's all of them. */
 #if defined(__clang__) && defined(__aarch64__)
 #define MARK_PLACE(place) _setjmp(*(jmp_buf *)(place))
@@ -22,10 +20,8 @@ bool io_copy_catching(void *to, const void *from, size_t size)
 {
 	jmp_buf place;
 
-	if (MARK_PLACE(place)) {
-		guard.copy = NULL;
+	if (MARK_PLACE(place))
 		return false;
-	}
 	guard.copy = place;
 	atomic_signal_fence(memory_order_seq_cst);
 	memcpy(to, from, size);
@@ -36,7 +32,10 @@ bool io_copy_catching(void *to, const void *from, size_t size)
 
 static void leave_copy(void)
 {
-	RETURN_TO(guard.copy);
+	void *place = guard.copy;
+
+	guard.copy = NULL;
+	RETURN_TO(place);
 }
 
 /* The handler returns first, so that the kernel puts back the mask and the signal stack. */
@@ -49,18 +48,31 @@ bool io_fail_copy(const void *address, void *context)
 	return true;
 }
 
-bool io_can_access(const void *start, size_t size, bool writes)
+/* The compiler expects a return to the marked place only from a call. */
+__attribute__((noinline)) static void touch(char *start, size_t size, bool writes)
 {
-	char byte;
+	for (size_t at = 0; at < size;
+	     at += SMALLEST_PAGE - (uintptr_t)(start + at) % SMALLEST_PAGE) {
+		volatile char *byte = start + at, value = *byte;
 
-	for (char *at = (char *)start; (size_t)(at - (char *)start) < size;
-	     at += SMALLEST_PAGE - (uintptr_t)at % SMALLEST_PAGE) {
-		bool is_beside_us = ((uintptr_t)at ^ (uintptr_t)&byte) < SMALLEST_PAGE;
-
-		if (!is_beside_us &&
-		    (!at || !io_copy(&byte, at, 1) || (writes && !io_copy(at, &byte, 1))))
-			return false;
+		if (writes)
+			*byte = value;
 	}
+}
+
+bool io_touch_pages(const void *start, size_t size, bool writes)
+{
+	jmp_buf place;
+
+	if (!start)
+		return !size;
+	if (MARK_PLACE(place))
+		return false;
+	guard.copy = place;
+	atomic_signal_fence(memory_order_seq_cst);
+	touch((char *)start, size, writes);
+	atomic_signal_fence(memory_order_seq_cst);
+	guard.copy = NULL;
 	return true;
 }
 

@@ -4,6 +4,7 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 #include <string.h>
 #include <sys/uio.h>
 
@@ -14,6 +15,8 @@ typedef int unaligned_int __attribute__((aligned(1)));
 
 /* The kernel moves no more in one call. */
 #define IO_LIMIT ((size_t)0x7ffff000)
+
+#define SMALLEST_PAGE 4096
 
 struct io {
 	const struct iovec *part; /* the current buffer */
@@ -27,6 +30,7 @@ struct io {
 extern _Atomic bool io_catches_faults;
 
 bool io_copy_catching(void *to, const void *from, size_t size);
+bool io_touch_pages(const void *start, size_t size, bool writes);
 
 /* For that handler: if the fault is in such a copy, makes the copy fail and returns true. */
 bool io_fail_copy(const void *address, void *context);
@@ -42,7 +46,14 @@ static inline bool io_copy(void *to, const void *from, size_t size)
 }
 
 /* Whether an array or structure of the program's can be read, and written if need be. */
-bool io_can_access(const void *start, size_t size, bool writes);
+static inline bool io_can_access(const void *start, size_t size, bool writes)
+{
+	uintptr_t first = (uintptr_t)start, stack = (uintptr_t)&first;
+
+	/* Most are on the very page of the stack that we are using. */
+	return ((first ^ stack) < SMALLEST_PAGE && size <= SMALLEST_PAGE - first % SMALLEST_PAGE) ||
+	       io_touch_pages(start, size, writes);
+}
 
 /* Checks the vector as the kernel does: 0, -EINVAL or -EFAULT. */
 int io_init(struct io *io, const struct iovec *vector, size_t count);

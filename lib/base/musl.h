@@ -97,11 +97,3 @@ int on_exit(void (*run)(int status, void *argument), void *argument);
 void musl_before_main_thread_ends(void);
 
 #define _pthread_cleanup_buffer __ptcb
-
-/* For a thread that is cancelled asynchronously. It runs a `struct __ptcb`, and ends the thread. */
-void musl_finish_cancelling(void *cleanup);
-#undef pthread_cleanup_push
-#define pthread_cleanup_push(run, argument)                                                        \
-	do {                                                                                       \
-		struct __ptcb __cb, cleanup = {run, argument, NULL};                               \
-		_pthread_cleanup_push(&__cb, musl_finish_cancelling, &cleanup);

@@ -75,9 +75,7 @@ MUST_CHECK static ALWAYS_INLINE ssize_t blocking_call(
 		struct blocking_reference reference;
 		ssize_t result = -EBADF;
 
-		/* A call that never has to sleep is a cancellation point all the same. */
-		if (!this_guard()->depth)
-			pthread_testcancel();
+		guard_test_cancellation();
 		guard_enter();
 		struct endpoint *endpoint = reference.endpoint = descriptor_get(fd);
 		if (likely(endpoint)) {

@@ -261,8 +261,7 @@ int epoll_set_wait(int epoll_fd, struct epoll_event *events, int capacity, uint6
 {
 	int result;
 
-	if (!guard.depth)
-		pthread_testcancel();
+	guard_test_cancellation();
 	guard_enter();
 	struct epoll_set *set = epoll_set_get(epoll_fd);
 	if (set)

@@ -163,8 +163,7 @@ static int poll_once(struct pollfd *fds, nfds_t count, struct poll_terms terms)
 
 	if (count && !fds)
 		return -EFAULT;
-	if (!guard.depth)
-		pthread_testcancel();
+	guard_test_cancellation();
 	guard_enter();
 	int result = count > ENTRIES_ON_STACK ? map_entries(&call) : 0;
 	if (!result) {

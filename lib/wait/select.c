@@ -210,8 +210,7 @@ int select_on_terms(const struct select_sets *sets, struct poll_terms terms)
 	for (int fd = next_selected(&selection, 0); fd >= 0; fd = next_selected(&selection, fd + 1))
 		selection.count++;
 
-	if (!guard.depth)
-		pthread_testcancel();
+	guard_test_cancellation();
 	guard_enter();
 	selection.fds =
 		selection.count > FDS_ON_STACK ? pages_take(selection.count * sizeof(*fds)) : fds;

@@ -16,7 +16,7 @@
 
 static char path[PATH_MAX] = DIRECTORY_DEFAULT;
 static bool is_named;
-/* Relaxed: threads that race only look once more each. */
+/* Threads that race only look once more each. */
 static _Atomic uint64_t next_look;
 static _Atomic bool default_exists;
 
@@ -38,16 +38,17 @@ __attribute__((constructor)) static void read_variable(void)
 
 bool directory_is_in_use(void)
 {
-	struct stat file = {0};
-
 	if (is_named)
 		return path[0];
-	if (!clock_until(atomic_load_explicit(&next_look, memory_order_relaxed))) {
+	uint64_t now = clock_read(CLOCK_MONOTONIC_COARSE);
+	if (now >= next_look) {
+		struct stat file = {0};
+
 		sys_call(SYS_newfstatat, AT_FDCWD, path, &file, 0);
-		atomic_store_explicit(&default_exists, S_ISDIR(file.st_mode), memory_order_relaxed);
-		atomic_store_explicit(&next_look, clock_after(SECOND), memory_order_relaxed);
+		default_exists = S_ISDIR(file.st_mode);
+		next_look = now + SECOND;
 	}
-	return atomic_load_explicit(&default_exists, memory_order_relaxed);
+	return default_exists;
 }
 
 int directory_open(void)

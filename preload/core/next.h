@@ -62,7 +62,7 @@
 	X(syscall) X(system) X(sysv_signal) X(unshare) X(vdprintf) X(write) X(writev) X(epoll_wait) \
 	X(epoll_create) X(getpeername) X(getsockname) X(aio_read) X(aio_write) \
 	X(lio_listio) X(clone) X(wordexp) X(setrlimit) X(prlimit) \
-	X(pthread_cancel) X(pthread_sigmask) X(sigprocmask) X(signalfd) X(chroot) X(dlopen) \
+	X(pthread_cancel) X(pthread_sigmask) X(sigprocmask) X(signalfd) X(chroot) X(dlopen) X(vfork) \
 	GLIBC_FUNCTIONS(X)
 #ifdef __GLIBC__
 #define GLIBC_FUNCTIONS(X) X(backtrace_symbols_fd) X(dlmopen)

@@ -235,15 +235,25 @@ static bool may_report(void)
 		*inode == ':' && strtoull(inode + 1, NULL, 10) == file.st_ino);
 }
 
-const struct rules *process_rules(void)
+/* Whether a socket may be followed, by the steps that only the first one needs. */
+__attribute__((noinline)) static bool prepare_rules(void)
 {
 	if (!process_may_follow())
-		return NULL;
+		return false;
 	process_read_settings();
-	char *error = unlikely(unreported_error) ? atomic_exchange(&unreported_error, NULL) : NULL;
+	char *error = atomic_exchange(&unreported_error, NULL);
 	if (error && may_report())
 		log_line("%s; staying on TCP", error);
-	return process_rules_in_force();
+	return in_force;
+}
+
+const struct rules *process_rules(void)
+{
+	static _Atomic bool is_prepared;
+
+	if (unlikely(!is_prepared || unreported_error) && !(is_prepared = prepare_rules()))
+		return NULL;
+	return released ? NULL : in_force->rules;
 }
 
 /* Only upstream's file has rules for UDP, and without it no UDP socket has the rules read. */

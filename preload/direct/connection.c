@@ -149,7 +149,7 @@ static bool begin(struct endpoint *endpoint, int fd, struct connect_call *call)
 
 	const struct route *route = rules_match(rules, ROLE_CONNECT, &peer, &peer);
 	if (!route || route->action != RULE_DIRECT || route->handshake == HANDSHAKE_FORK ||
-	    !stream_is_new(stream_of(endpoint)) || table_is_borrowed())
+	    !stream_is_new(stream_of(endpoint)) || fork_memory_is_borrowed())
 		return false;
 
 	struct rsocket *rsocket = direct_create(fd, route, &direct_connection_ops);

@@ -125,7 +125,7 @@ void direct_note_socket(int fd, int domain, int type, int protocol)
 {
 	if ((type & ~(SOCK_NONBLOCK | SOCK_CLOEXEC)) != SOCK_DGRAM ||
 	    (domain != AF_INET && domain != AF_INET6) || (protocol && protocol != IPPROTO_UDP) ||
-	    !process_routes_datagrams(domain, protocol) || table_was_borrowed())
+	    !process_routes_datagrams(domain, protocol) || fork_memory_was_borrowed())
 		return;
 	guard_enter();
 	struct rsocket_settings settings = preload_settings();

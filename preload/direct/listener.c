@@ -49,7 +49,7 @@ static void start(struct rsocket *listener, int fd)
 	char text[ADDRESS_TEXT_BYTES];
 
 	if (listener->state == RSOCKET_LISTENING || clock_until(direct->next_start) ||
-	    !process_rules() || !process_allows_direct() || table_is_borrowed())
+	    !process_rules() || !process_allows_direct() || fork_memory_is_borrowed())
 		return;
 	rsocket_load_options(listener, fd);
 
@@ -201,7 +201,7 @@ static ssize_t run_accept(struct endpoint *endpoint, int fd, void *call)
 bool direct_accept(int fd, struct sockaddr *from, socklen_t *length, int flags, int *result)
 {
 	if (!any_listener || !descriptor_peek(fd) || flags & ~(SOCK_NONBLOCK | SOCK_CLOEXEC) ||
-	    table_was_borrowed())
+	    fork_memory_was_borrowed())
 		return false;
 
 	ssize_t outcome =

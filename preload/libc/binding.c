@@ -106,14 +106,12 @@ static void bind_names(void)
 	linkage_redirect(changes, (size_t)(end - changes));
 }
 
-APART bool binding_prepare(void)
-{
-	/* Other threads need not wait: it takes far less time than a connection to become busy. */
-	static _Atomic bool has_begun;
+/* Other threads need not wait for the end: a connection takes far longer to become busy. */
+static _Atomic bool has_begun;
 
-	if (likely(has_begun))
-		return true;
-	if (table_is_borrowed())
+APART static bool begin_binding(void)
+{
+	if (fork_memory_is_borrowed())
 		return false;
 	for (size_t i = 0; i < ARRAY_SIZE(data_calls); i++)
 		/* Once that has begun, libc's table leads to us. */
@@ -126,6 +124,11 @@ APART bool binding_prepare(void)
 		bind_names();
 	guard_leave();
 	return true;
+}
+
+bool binding_prepare(void)
+{
+	return likely(has_begun) || begin_binding();
 }
 
 /* A sanitizer wraps dlopen() itself, and its code could not end in a jump. */

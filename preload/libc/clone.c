@@ -12,6 +12,8 @@
 
 bool clone_prepare(uint64_t flags)
 {
+	if (flags & CLONE_VM && flags & CLONE_VFORK)
+		fork_announce_borrower();
 	/* A thread, or like the child of vfork(). */
 	if (flags & CLONE_VM)
 		return false;
@@ -35,6 +37,22 @@ pid_t fork_without_handlers(void)
 	fork_finish(child == 0);
 	return child;
 }
+
+#ifdef __x86_64__
+void *prepare_vfork(void);
+__attribute__((used)) void *prepare_vfork(void)
+{
+	fork_announce_borrower();
+	return NEXT(vfork);
+}
+
+/* It ends in a jump, since the child would overwrite a frame of ours. */
+CALLED_BY_SANITIZERS WRAPPER __attribute__((naked)) pid_t vfork(void)
+{
+	__asm__("push %rax; call prepare_vfork; pop %rcx; jmp *%rax");
+}
+ALIAS(__vfork, vfork);
+#endif
 
 struct start {
 	int (*function)(void *argument);

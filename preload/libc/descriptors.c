@@ -17,26 +17,36 @@
 
 #define VACATE_TRIES 1000
 
-static void forget(int fd)
-{
-	int saved_errno = errno;
-
-	guard_enter();
-	descriptor_remove(fd);
-	guard_leave();
-	errno = saved_errno;
-}
-
-/* The child of vfork() has descriptors of its own, and must leave its parent's table alone. */
+/*
+ * The child of vfork() must leave its parent's table alone. If we fail to know such a child, a
+ * stream without a lane merely stays on TCP, and that is not worth a system call at every close.
+ */
 static bool is_ours_to_forget(int fd)
 {
-	return descriptor_peek(fd) && !table_is_borrowed();
+	struct endpoint *endpoint = descriptor_get(fd);
+	bool is_plain =
+		stream_of(endpoint) && !endpoint->managed && !stream_has_lane(stream_of(endpoint));
+
+	if (endpoint)
+		endpoint_put(endpoint);
+#ifdef __x86_64__
+	if (is_plain)
+		return !fork_memory_was_borrowed();
+#endif
+	return (is_plain || descriptor_peek(fd)) && !fork_memory_is_borrowed();
 }
 
 void forget_descriptor(int fd)
 {
+	int saved_errno = errno;
+
+	if (!descriptor_peek(fd))
+		return;
+	guard_enter();
 	if (is_ours_to_forget(fd))
-		forget(fd);
+		descriptor_remove(fd);
+	guard_leave();
+	errno = saved_errno;
 }
 
 /* Another thread may be writing, and must not reach the leg ahead of the lane's bytes. */
@@ -58,19 +68,15 @@ static int close_managed(int fd)
 APART static int close_with_care(int fd)
 {
 	if (own_fd_is(fd)) {
-		/* Inside a guard it is a library of ours that closes. To the program it is not
-		 * open. */
+		/* To the program it is not open. Inside a guard, a library of ours is calling. */
 		if (!guard.depth)
 			return (int)with_errno(-EBADF);
 		own_fd_disown(fd);
 	}
-	if (!guard.depth)
-		pthread_testcancel();
-	if (!is_ours_to_forget(fd))
-		return NEXT(close)(fd);
-	if (descriptor_seems_managed(fd))
+	guard_test_cancellation();
+	if (descriptor_seems_managed(fd) && !fork_memory_is_borrowed())
 		return close_managed(fd);
-	forget(fd);
+	forget_descriptor(fd);
 	return NEXT(close)(fd);
 }
 
@@ -130,7 +136,7 @@ static int note_copy(int fd, int copy)
 	if (copy < 0 || !descriptor_peek(fd))
 		return copy;
 	/* Our table cannot follow a vfork() child. Pinning may put another socket behind `fd`. */
-	if (table_is_borrowed()) {
+	if (fork_memory_is_borrowed()) {
 		share_with_borrower(fd);
 		sys_call(SYS_dup3, fd, copy,
 			 sys_fcntl(copy, F_GETFD, 0) & FD_CLOEXEC ? O_CLOEXEC : 0);
@@ -164,7 +170,7 @@ ALIAS(pidfd_getfd, pidfd_getfd_of_program);
 static bool vacate(int fd)
 {
 	/* The child of vfork() has copies of ours, and needs them only to wake our thread. */
-	if (table_is_borrowed()) {
+	if (fork_memory_is_borrowed()) {
 		release_lanes(REASON_DISPLACED);
 		return true;
 	}
@@ -197,7 +203,7 @@ static bool prepare_target(int fd, int target)
 	}
 	if (sys_fcntl(target, F_GETFD, 0) < 0) {
 		service_reserve_number(fd, target);
-	} else if ((descriptor_peek(fd) || descriptor_peek(target)) && !table_is_borrowed()) {
+	} else if ((descriptor_peek(fd) || descriptor_peek(target)) && !fork_memory_is_borrowed()) {
 		/* Other threads may be using the number, and only the kernel swaps it in one step.
 		 */
 		pin_for_option(target, OPTION_DUP2);

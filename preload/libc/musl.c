@@ -65,18 +65,6 @@ ALIAS(_longjmp, longjmp);
 ALIAS(siglongjmp, longjmp);
 
 /*
- * Until 1.2.4, musl leaves the stack misaligned after an asynchronous cancellation. The program has
- * not asked for that kind, so its own handlers must start from a sound frame.
- */
-__attribute__((force_align_arg_pointer)) void musl_finish_cancelling(void *cleanup)
-{
-	const struct __ptcb *ours = cleanup;
-
-	ours->__f(ours->__x);
-	pthread_exit(PTHREAD_CANCELED);
-}
-
-/*
  * A program may put a socket under a file that it has opened. stdio has no tables here: each file
  * points at the functions that make its system calls. This is how a FILE begins.
  */

@@ -159,16 +159,6 @@ void options_changed(struct endpoint *endpoint, int fd)
 	endpoint_notify(endpoint);
 }
 
-/* Its notices come from the kernel's error queue, and only for what TCP has sent. */
-void options_before_zero_copy(struct endpoint *endpoint, int fd)
-{
-	struct stream *stream = stream_of(endpoint);
-
-	if (stream && !stream_tcp_only_option(stream) &&
-	    sys_get_int_option(fd, SOL_SOCKET, SO_ZEROCOPY) > 0)
-		pin_for_call(fd, OPTION_SO_ZEROCOPY);
-}
-
 APART static int setsockopt_ours(int fd, int level, int name, const void *value, socklen_t length)
 {
 	enum treatment treatment = treatment_of(OPTION(level, name));

@@ -285,7 +285,7 @@ int exported_siginterrupt(int signal, int interrupts)
 
 WRAPPER int pthread_cancel(pthread_t thread)
 {
-	guard_expects_cancellation = true;
+	guard_may_be_cancelled = true;
 	return NEXT(pthread_cancel)(thread);
 }
 

@@ -16,7 +16,7 @@
 /* Ask only about a TCP socket, so that other programs read no rules. */
 static bool may_follow(void)
 {
-	return process_rules() && !table_was_borrowed() && binding_prepare();
+	return process_rules() && !fork_memory_was_borrowed() && binding_prepare();
 }
 
 /* With a reference, inside a guard; or NULL. */

@@ -5,7 +5,7 @@
 
 #include "base/pool.h"
 #include "core/next.h"
-#include "libc/carry.h"
+#include "libc/stamps.h"
 
 #define BUFFER_BYTES ((size_t)64 * 1024 - POOL_ALIGNMENT)
 
@@ -38,13 +38,6 @@ WRAPPER ssize_t splice(int from, off64_t *from_offset, int to, off64_t *to_offse
 	return NEXT(splice)(from, from_offset, to, to_offset, size, flags);
 }
 
-struct copy {
-	int from;
-	off_t *offset;
-	size_t limit;
-	bool is_on_tcp;
-};
-
 /* While a send waits, another thread may close the file, and open another under its number. */
 static bool is_same_file(int fd, struct stat *first)
 {
@@ -58,17 +51,19 @@ static bool is_same_file(int fd, struct stat *first)
 }
 
 /* NOT_CARRIED if the file cannot be read like this. */
-static ssize_t copy_file(struct endpoint *endpoint, int to, const struct copy *copy, char *bytes)
+static ssize_t copy_file(struct endpoint *endpoint, int to, const struct carry *carry, char *bytes)
 {
-	off_t start = copy->offset ? *copy->offset : sys_call(SYS_lseek, copy->from, 0, SEEK_CUR);
-	bool may_wait = copy->limit > BUFFER_BYTES && !endpoint->nonblocking, is_same = true;
+	off_t *offset = carry->file_offset;
+	off_t start = offset ? *offset : sys_call(SYS_lseek, carry->file, 0, SEEK_CUR);
+	size_t limit = size_min(carry->part.iov_len, IO_LIMIT);
+	bool may_wait = limit > BUFFER_BYTES && !endpoint->nonblocking, is_same = true;
 	ssize_t done = 0, size = 0, sent = 0;
 	struct stat file = {0};
 
-	while (sent == size && (size_t)done < copy->limit && !(done && guard.interrupted)) {
-		size = sys_call(SYS_pread64, copy->from, bytes,
-				size_min(copy->limit - (size_t)done, BUFFER_BYTES), start + done);
-		is_same = !may_wait || is_same_file(copy->from, &file);
+	while (sent == size && (size_t)done < limit && !(done && guard.interrupted)) {
+		size = sys_call(SYS_pread64, carry->file, bytes,
+				size_min(limit - (size_t)done, BUFFER_BYTES), start + done);
+		is_same = !may_wait || is_same_file(carry->file, &file);
 
 		struct iovec part = {bytes, (size_t)size};
 		struct io io = io_of(&part);
@@ -82,53 +77,66 @@ static ssize_t copy_file(struct endpoint *endpoint, int to, const struct copy *c
 	}
 	if (!done)
 		return size < 0 ? NOT_CARRIED : sent;
-	if (copy->offset)
-		*copy->offset = start + done;
+	if (offset)
+		*offset = start + done;
 	else if (is_same)
-		sys_call(SYS_lseek, copy->from, start + done, SEEK_SET);
+		sys_call(SYS_lseek, carry->file, start + done, SEEK_SET);
 	return done;
 }
 
 /* As in the kernel, the socket stays open for the whole call, whatever becomes of its number. */
-static ssize_t send_file(struct endpoint *endpoint, int to, void *argument)
+ssize_t carry_file(struct endpoint *endpoint, int fd, const struct carry *carry)
 {
-	struct copy *copy = argument;
-
-	copy->is_on_tcp = !endpoint->managed;
-	if (copy->is_on_tcp || !endpoint_hold_open(endpoint))
-		return NOT_CARRIED;
+	if (!endpoint_hold_open(endpoint))
+		return -EBADF;
 
 	struct buffer *buffer = pool_take(&buffer_pool);
-	ssize_t result = buffer ? copy_file(endpoint, to, copy, buffer->bytes) : NOT_CARRIED;
+	ssize_t result = buffer ? copy_file(endpoint, fd, carry, buffer->bytes) : NOT_CARRIED;
 
 	if (buffer)
 		pool_give(&buffer_pool, buffer);
 	endpoint_drop_open(endpoint);
-	return result;
+	if (result != NOT_CARRIED)
+		return result;
+	/* The kernel gives most of its errors for no bytes too, and these need cost no lane. */
+	result = sys_call(SYS_sendfile, fd, carry->file, carry->file_offset, 0);
+	if (result < 0)
+		return result;
+	return leave_to_kernel(fd) ? NOT_CARRIED : -EINVAL;
 }
 
-/* NOLINTBEGIN(misc-no-recursion): `tries` bounds it */
-
-static ssize_t sendfile_ours(int to, int from, off_t *offset, size_t size, int tries);
-
-/* On TCP, for a connection that has to see one of its own sends (stamps.h). */
-static ssize_t send_byte_then_rest(int to, const struct copy *copy, int tries)
+static bool wants_stamp(int fd)
 {
-	off_t start = copy->offset ? *copy->offset : sys_call(SYS_lseek, copy->from, 0, SEEK_CUR);
+	LOOKED_UP struct endpoint *endpoint = lookup_begin(fd);
+
+	return stream_of(endpoint) && !endpoint->managed && stream_wants_stamp(stream_of(endpoint));
+}
+
+/* sendfile() can take no stamp (stamps.h), so while one is wanted single bytes go by send(). */
+static ssize_t send_file(int to, int from, off_t *offset, size_t size)
+{
+	ssize_t done = 0, rest = 0;
 	char byte;
 
-	if (sys_call(SYS_pread64, copy->from, &byte, 1, start) != 1)
-		return NEXT(sendfile)(to, copy->from, copy->offset, copy->limit);
-	if (carry_send(to, &byte, 1, 0) != 1)
-		return -1;
-	if (copy->offset)
-		++*copy->offset;
-	else
-		sys_call(SYS_lseek, copy->from, 1, SEEK_CUR);
+	for (; (size_t)done < size && wants_stamp(to); done++) {
+		off_t at = offset ? *offset : sys_call(SYS_lseek, from, 0, SEEK_CUR);
 
-	ssize_t rest = sendfile_ours(to, copy->from, copy->offset, copy->limit - 1, tries - 1);
-
-	return rest > 0 ? rest + 1 : 1;
+		if (done == STAMP_TRIES)
+			leave_to_kernel(to);
+		if (done == STAMP_TRIES || sys_call(SYS_pread64, from, &byte, 1, at) != 1)
+			break;
+		if (send(to, &byte, 1, 0) != 1)
+			return done ? done : -1;
+		if (offset)
+			++*offset;
+		else
+			sys_call(SYS_lseek, from, 1, SEEK_CUR);
+	}
+	if ((size_t)done < size)
+		rest = carry_call(to, &(struct carry){CALL_SENDFILE,
+						      .part = {NULL, size - (size_t)done},
+						      .file = from, .file_offset = offset});
+	return done && rest < 0 ? done : done + rest;
 }
 
 static void restore_cancel_state(void *state)
@@ -136,43 +144,27 @@ static void restore_cancel_state(void *state)
 	pthread_setcancelstate(*(int *)state, NULL);
 }
 
-APART static ssize_t sendfile_ours(int to, int from, off_t *offset, size_t size, int tries)
+/* Unlike send(), this is no cancellation point. */
+APART static ssize_t sendfile_ours(int to, int from, off_t *offset, size_t size)
 {
-	struct carry carry = {.direction = SENDING, .file_offset = offset, .file = from};
-	struct copy copy = {from, offset, size_min(size, IO_LIMIT), false};
-	ssize_t result = NOT_CARRIED;
 	abandon_handler abandon;
 	int cancel_state;
 
-	if (!size || size > SSIZE_MAX)
+	if ((ssize_t)size <= 0)
 		return NEXT(sendfile)(to, from, offset, size);
-	/* Unlike send(), this is no cancellation point. */
+	if (offset && !can_access(offset, sizeof(*offset), true))
+		return with_errno(-EFAULT);
 	pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, &cancel_state);
 	on_abandon(&abandon, restore_cancel_state, &cancel_state);
-	if (!carry_begin(to, &carry)) {
-		result = carry_end(&carry, NEXT(sendfile)(to, from, offset, size));
-	} else if (!offset || can_access(offset, sizeof(*offset), true)) {
-		result = blocking_call(to, send_file, &copy);
-		if (copy.is_on_tcp && tries)
-			result = send_byte_then_rest(to, &copy, tries);
-		else if (result != NOT_CARRIED)
-			result = with_errno(result);
-	}
+	ssize_t result = send_file(to, from, offset, size);
 	on_abandon_end(&abandon, true);
-	if (result != NOT_CARRIED)
-		return result;
-	/* The kernel gives most of its errors for no bytes too, and these need cost no lane. */
-	if (NEXT(sendfile)(to, from, offset, 0) < 0)
-		return -1;
-	return leave_to_kernel(to) ? NEXT(sendfile)(to, from, offset, size) : with_errno(-EINVAL);
+	return result;
 }
-
-/* NOLINTEND(misc-no-recursion) */
 
 WRAPPER ssize_t sendfile(int to, int from, off_t *offset, size_t size)
 {
 	if (descriptor_peek(to))
-		return sendfile_ours(to, from, offset, size, STAMP_TRIES);
+		return sendfile_ours(to, from, offset, size);
 	if (descriptor_peek(from) && !leave_to_kernel(from))
 		return with_errno(-EINVAL);
 	return NEXT(sendfile)(to, from, offset, size);

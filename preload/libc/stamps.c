@@ -37,62 +37,39 @@ int connect_with_stamp(int fd, const struct sockaddr *to, socklen_t length)
 	return NEXT(connect)(fd, to, length);
 }
 
-/* As the program's own call would have: blocking if that would, and stopping at a short send. */
-static size_t send_rest(int fd, struct io *io, int flags)
+bool stream_wants_stamp(struct stream *stream)
+{
+	return syn_secret_wants_send(stream_syn_secret(stream));
+}
+
+ssize_t send_with_stamp(struct stream *stream, int fd, struct io *io, int flags)
 {
 	struct iovec parts[PARTS_AT_ONCE];
-	size_t done = 0;
+	int saved_errno = errno;
 
-	while (io->left) {
+	guard_enter();
+	ssize_t done = syn_secret_send(stream_syn_secret(stream), fd, io, flags);
+	guard_leave();
+	/* The rest goes as the program's call would: blocking if that would, until a short send. */
+	while (done > 0 && io->left) {
 		struct msghdr message = {
 			.msg_iov = parts,
 			.msg_iovlen = io_describe(io, io->left, parts, ARRAY_SIZE(parts))};
-		size_t wanted = 0;
-
-		for (size_t i = 0; i < (size_t)message.msg_iovlen; i++)
-			wanted += parts[i].iov_len;
 		ssize_t size = NEXT(sendmsg)(fd, &message, flags | MSG_NOSIGNAL);
-		if (size > 0)
-			done += (size_t)size;
-		if (size < 0 || (size_t)size < wanted)
+		struct io offered;
+
+		done += size > 0 ? size : 0;
+		if (io_init(&offered, parts, message.msg_iovlen) || size != (ssize_t)offered.left)
 			break;
-		io_skip(io, wanted);
+		io_skip(io, offered.left);
 	}
-	return done;
-}
-
-bool send_with_stamp(int fd, struct carry *carry)
-{
-	struct syn_secret *syn_secret = stream_syn_secret(carry->plain);
-	const struct msghdr *message = carry->message;
-	int saved_errno = errno;
-	struct io io;
-
-	if (likely(!syn_secret_wants_send(syn_secret)))
-		return false;
-	if (!message) {
-		carry_end(carry, 0);
-		carry->plain = NULL;
-		return true;
-	}
-	if (message->msg_controllen || io_init(&io, message->msg_iov, message->msg_iovlen))
-		return false;
-	guard_enter();
-	ssize_t size = syn_secret_send(syn_secret, fd, &io, carry->flags);
-	guard_leave();
-	if (!size)
-		return false;
-	if (size > 0)
-		size += (ssize_t)send_rest(fd, &io, carry->flags);
 	errno = saved_errno;
-	carry->result = carry_end(carry, with_errno(size));
-	return true;
+	return with_errno(done);
 }
 
-bool error_queue_is_ours(struct endpoint *endpoint, int fd)
+bool error_queue_is_ours(struct stream *stream, int fd)
 {
-	return stream_of(endpoint) &&
-	       syn_secret_clear_errors(stream_syn_secret(stream_of(endpoint)), fd);
+	return syn_secret_clear_errors(stream_syn_secret(stream), fd);
 }
 
 void stamps_note_option(int fd, int level, int name)

@@ -6,14 +6,14 @@
 /* The program's connect(), on a descriptor of ours. */
 int connect_with_stamp(int fd, const struct sockaddr *to, socklen_t length);
 
-/*
- * For a send that would go straight to the kernel. True if it has been made here instead, with
- * `result` set; or if it has no message, and its wrapper is to send in pieces.
- */
-bool send_with_stamp(int fd, struct carry *carry);
+/* Whether its next send on TCP should be made by the function below. */
+bool stream_wants_stamp(struct stream *stream);
+
+/* Returns as send() does, or 0 if this is no moment for a stamp and nothing has been sent. */
+ssize_t send_with_stamp(struct stream *stream, int fd, struct io *io, int flags);
 
 /* Whether a read of the error queue could find only stamps, which have now gone. */
-bool error_queue_is_ours(struct endpoint *endpoint, int fd);
+bool error_queue_is_ours(struct stream *stream, int fd);
 
 /* Before the program sets an option. */
 void stamps_note_option(int fd, int level, int name);

@@ -38,6 +38,7 @@ __attribute__((constructor)) static void start_up(void)
 
 	own_fd_claims_devices = true;
 	guard_sees_signals = true;
+	guard_may_be_cancelled = false;
 	log_configure();
 	process_note_settings();
 	control_start(apply_orders);

@@ -141,7 +141,7 @@ WRAPPER int pselect(int count, fd_set *input, fd_set *output, fd_set *urgent,
 /* Also before the rules are loaded: other libraries' constructors make sets too. */
 WRAPPER int epoll_create1(int flags)
 {
-	if (!process_may_follow() || table_was_borrowed())
+	if (!process_may_follow() || fork_memory_was_borrowed())
 		return (int)with_errno(sys_call(SYS_epoll_create1, flags));
 	return (int)with_errno(epoll_set_create(flags));
 }

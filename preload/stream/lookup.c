@@ -4,19 +4,6 @@
 #include "base/fork.h"
 #include "stream/internal.h"
 
-/* The child runs on its parent's thread, whose next call finds this set and clears it. */
-static _Thread_local bool borrowed;
-
-bool table_is_borrowed(void)
-{
-	return borrowed = fork_memory_is_borrowed();
-}
-
-bool table_was_borrowed(void)
-{
-	return unlikely(borrowed) && table_is_borrowed();
-}
-
 static struct endpoint *enter_and_get(int fd)
 {
 	if (likely(!descriptor_peek(fd)))
@@ -30,7 +17,7 @@ static struct endpoint *enter_and_get(int fd)
 
 bool lookup_is_for_kernel(int fd)
 {
-	if (likely(!table_was_borrowed()))
+	if (likely(!fork_memory_was_borrowed()))
 		return false;
 	share_with_borrower(fd);
 	return true;
@@ -58,7 +45,7 @@ static void pin(int fd, enum reason reason, enum tcp_only_option option)
 	LOOKED_UP struct endpoint *endpoint = enter_and_get(fd);
 	struct stream *stream = stream_of(endpoint);
 
-	if (stream && (!table_was_borrowed() || stream_may_be_behind(stream, fd))) {
+	if (stream && (!fork_memory_was_borrowed() || stream_may_be_behind(stream, fd))) {
 		stream_note_tcp_only_option(stream, option);
 		stream_pin(stream, reason);
 	}

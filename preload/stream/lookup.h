@@ -1,6 +1,7 @@
 /* What a wrapper needs in order to act on one of our descriptors. */
 #pragma once
 
+#include "base/fork.h"
 #include "base/guard.h"
 #include "stream/stream.h"
 #include "wait/descriptor.h"
@@ -18,15 +19,8 @@ void lookup_end(struct endpoint *const *endpoint);
 void pin_descriptor(int fd, enum reason reason);
 void pin_for_option(int fd, enum tcp_only_option option);
 
-/*
- * The child of vfork() shares our table but has descriptors of its own. A wrapper that is about to
- * change the table asks this first; after a yes, the child's descriptors are all plain to us.
- */
-bool table_is_borrowed(void);
-bool table_was_borrowed(void);
-
-/* For such a child: keeps the descriptor on TCP for as long as that child may hold it. */
+/* For the child of vfork(): keeps the descriptor on TCP for as long as that child may hold it. */
 void share_with_borrower(int fd);
 
-/* table_was_borrowed(), for a call on `fd`. If so, the socket has been put back on TCP for it. */
+/* Whether such a child is calling. If so, the socket has been put back on TCP for it. */
 bool lookup_is_for_kernel(int fd);

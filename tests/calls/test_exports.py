@@ -3,6 +3,7 @@
 Arguments: the preload, then the C compiler.
 """
 
+import platform
 import re
 import subprocess
 import sys
@@ -48,7 +49,7 @@ NEED_NO_WRAPPER = {
     "it runs the handlers of pthread_atfork(), or registers them": """
         __fork fork forkpty __register_atfork pthread_atfork
     """,
-    "the child's own calls are wrapped": "__vfork vfork",
+    "the child's own calls are wrapped": "" if platform.machine() == "x86_64" else "__vfork vfork",
     "it gives a spawned process no socket": """
         posix_spawn_file_actions_addclose posix_spawn_file_actions_addfchdir_np
         posix_spawn_file_actions_addopen posix_spawn_file_actions_addtcsetpgrp_np

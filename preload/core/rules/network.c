@@ -77,8 +77,9 @@ static bool shares_prefix(const struct network *network, const struct in6_addr *
 
 bool network_has(const struct network *network, const struct address *address)
 {
-	return network->families & (address_is_v4(address) ? NETWORK_V4 : NETWORK_V6) &&
-	       shares_prefix(network, &address->host);
+	return network->families == NETWORK_ANY ||
+	       (network->families & (address_is_v4(address) ? NETWORK_V4 : NETWORK_V6) &&
+		shares_prefix(network, &address->host));
 }
 
 bool network_covers(const struct network *outer, const struct network *inner)
