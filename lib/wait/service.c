@@ -2,6 +2,7 @@
 
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/timerfd.h>
 #include <unistd.h>
 
 #include "base/clock.h"
@@ -15,7 +16,7 @@
 
 /* Spares a program that opens one connection after another a new thread for each. */
 #define LINGER SECOND
-/* While unhurried jobs keep coming, the thread looks for them this often and is not woken. */
+/* Unhurried jobs wait this long, for others to join them. */
 #define ROUND (2 * MILLISECOND)
 #define EVENTS_AT_ONCE 64
 /* Between looks at a thread that is starting or ending. */
@@ -33,15 +34,14 @@ static struct {
 	unsigned holds;
 	bool running, asleep, hurried, stays;
 	pid_t threads[2]; /* ours and the private table's, once they have begun to end */
-	int epoll_fd;
+	int epoll_fd, timer_fd;
 	_Atomic int wake_fd;
 	_Atomic bool has_descriptors; /* this and wake_fd are also read without the lock */
 	struct list queue, private_queue, cleanups;
-	struct list timers; /* the earliest first */
-	uint64_t wakes_at;  /* by itself, while it is asleep */
+	struct list timers;  /* the earliest first */
+	uint64_t alarm;	     /* for which `timer_fd` is set, or FOREVER */
+	uint64_t round_ends; /* for the unhurried jobs on the queue, or FOREVER */
 	uint64_t idle_since;
-	uint64_t last_unhurried;       /* when such a job was posted */
-	bool wants_round, is_on_round; /* for its next sleep, and for this one */
 } service;
 
 bool service_is_current(void)
@@ -132,33 +132,45 @@ static uint64_t stop_time(void)
 	return service.stays ? FOREVER : service.idle_since + LINGER;
 }
 
-static int milliseconds_to_sleep(void)
+/* Another thread can set it without waking ours, which it could not do with a timeout. */
+static void set_alarm(void)
 {
-	service.wakes_at = size_min(due_at(service.timers.first), stop_time());
+	uint64_t due =
+		size_min(due_at(service.timers.first), size_min(service.round_ends, stop_time()));
+	/* Zero would stop the timer. */
+	struct itimerspec time = {.it_value = clock_to_timespec(due == FOREVER ? 0 : due | 1)};
 
-	uint64_t left = clock_until(service.wakes_at);
+	if (due != service.alarm &&
+	    !sys_call(SYS_timerfd_settime, service.timer_fd, TFD_TIMER_ABSTIME, &time, NULL))
+		service.alarm = due;
+}
 
-	service.is_on_round = service.wants_round;
-	service.wants_round = false;
-	if (service.is_on_round && left > ROUND)
-		left = ROUND;
-	return has_work() ? 0 : clock_to_milliseconds(left);
+static void set_alarm_and_unlock(void)
+{
+	if (service.asleep)
+		set_alarm();
+	lock_release(&service.lock);
 }
 
 static void gather_jobs(void)
 {
 	struct epoll_event events[EVENTS_AT_ONCE] = {0};
-	int timeout = milliseconds_to_sleep();
+	bool sleeps = service.asleep = !has_work();
 
-	service.asleep = timeout != 0;
-	lock_release(&service.lock);
-	long count = sys_call(SYS_epoll_pwait, service.epoll_fd, events, EVENTS_AT_ONCE, timeout);
+	service.round_ends = FOREVER;
+	set_alarm_and_unlock();
+	long count = sys_call(SYS_epoll_pwait, service.epoll_fd, events, EVENTS_AT_ONCE, -sleeps);
 	lock_acquire(&service.lock);
 	service.asleep = false;
 	for (long i = 0; i < count; i++)
 		if (events[i].data.ptr)
 			enqueue(events[i].data.ptr);
-	enqueue_due_timers(clock_now());
+
+	uint64_t now = clock_now();
+
+	if (service.alarm <= now)
+		service.alarm = FOREVER;
+	enqueue_due_timers(now);
 }
 
 static void close_descriptors(void)
@@ -166,6 +178,7 @@ static void close_descriptors(void)
 	service.has_descriptors = false;
 	own_fd_close(service.epoll_fd);
 	own_fd_close(service.wake_fd);
+	own_fd_close(service.timer_fd);
 }
 
 static void *serve(void *unused)
@@ -199,12 +212,17 @@ static int open_descriptors(void)
 {
 	service.epoll_fd = own_fd((int)sys_call(SYS_epoll_create1, EPOLL_CLOEXEC));
 	service.wake_fd = own_fd((int)sys_call(SYS_eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK));
-	if (service.epoll_fd < 0)
-		return service.epoll_fd;
-	if (service.wake_fd < 0)
-		return service.wake_fd;
-	/* Each write is an edge, so it is never read. */
-	return service_watch_new(service.wake_fd, EPOLLIN | EPOLLET, NULL);
+	service.timer_fd = own_fd((int)sys_call(SYS_timerfd_create, CLOCK_MONOTONIC, TFD_CLOEXEC));
+	service.alarm = FOREVER;
+	if (service.epoll_fd < 0 || service.wake_fd < 0)
+		return service.epoll_fd < 0 ? service.epoll_fd : service.wake_fd;
+	if (service.timer_fd < 0)
+		return service.timer_fd;
+
+	/* Each write or expiry is an edge, so neither is ever read. */
+	int error = service_watch_new(service.wake_fd, EPOLLIN | EPOLLET, NULL);
+
+	return error ? error : service_watch_new(service.timer_fd, EPOLLIN | EPOLLET, NULL);
 }
 
 /* The kernel counts a thread for a moment after it has returned, so ask the kernel. */
@@ -273,19 +291,16 @@ void service_release(void)
 {
 	lock_acquire(&service.lock);
 	INVARIANT(service.holds);
-	if (--service.holds) {
-		lock_release(&service.lock);
-		return;
-	}
-	service.idle_since = clock_now();
-	unlock_and_wake();
+	if (!--service.holds)
+		service.idle_since = clock_now();
+	set_alarm_and_unlock();
 }
 
 void service_set_staying(bool stays)
 {
 	lock_acquire(&service.lock);
 	service.stays = stays && service.running;
-	unlock_and_wake();
+	set_alarm_and_unlock();
 }
 
 static bool is_held(void)
@@ -334,16 +349,11 @@ void service_post(struct job *job)
 
 void service_post_unhurried(struct job *job)
 {
-	uint64_t now = clock_now();
-
 	lock_acquire(&service.lock);
 	enqueue(job);
-	service.wants_round |= now < service.last_unhurried + ROUND;
-	service.last_unhurried = now;
-	if (service.is_on_round)
-		lock_release(&service.lock);
-	else
-		unlock_and_wake();
+	if (service.round_ends == FOREVER)
+		service.round_ends = clock_after(ROUND);
+	set_alarm_and_unlock();
 }
 
 void service_post_at(struct job *job, uint64_t due)
@@ -353,12 +363,7 @@ void service_post_at(struct job *job, uint64_t due)
 	job->due = due;
 	if (due != FOREVER)
 		insert_timer(job);
-	if (due >= service.wakes_at) {
-		lock_release(&service.lock);
-		return;
-	}
-	service.wakes_at = due;
-	unlock_and_wake();
+	set_alarm_and_unlock();
 }
 
 /* The caller's hold keeps epoll_fd as it is. */

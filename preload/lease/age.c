@@ -97,11 +97,9 @@ static bool has_stale_output(struct lease *lease)
 
 void lease_check_age(struct lease *lease)
 {
-	if (!machine_is_running(&lease->machine) || lease->own_reason ||
-	    !(has_stale_input(lease) || has_stale_output(lease)))
-		return;
-	lease->own_reason = REASON_STALLED;
-	service_post(lease->terms.job);
+	if (machine_is_running(&lease->machine) && !lease->own_reason &&
+	    (has_stale_input(lease) || has_stale_output(lease)))
+		lease_give_up(lease, REASON_STALLED);
 }
 
 /* The call has filled the lane by itself, and the kernel would have taken more. */

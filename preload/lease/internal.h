@@ -8,15 +8,6 @@
 /* A program that polls looks at the leg this often, since our thread may never get its core. */
 #define EMPTY_CALLS_PER_LOOK 4096
 
-/* Anybody who holds one of the connection's locks may set it. Its job has the lease advanced. */
-struct lease_timer {
-	struct job job;
-	struct job *owner;
-
-	/* Relaxed would do for both: the connection's locks order what they announce. */
-	_Atomic bool is_set, has_run_out;
-};
-
 /* How long a queue's bytes have waited, in checks. */
 struct age {
 	uint64_t read_to; /* at the last check */
@@ -46,17 +37,15 @@ struct lease {
 	bool watches_leg;
 	uint32_t watched_events;
 
-	/* A brief lease leaves its leg to the program's own calls, until this runs out. */
-	struct lease_timer watch_timer;
-	bool puts_off_watch;
-
-	/* Runs from LEAVE or FOLLOW on. */
-	struct lease_timer answer_timer;
+	/* Deadlines, or FOREVER. The earliest is the time of the connection's job. */
+	uint64_t watch_at; /* until then, a brief lease leaves its leg to the program's own calls */
+	uint64_t answer_at;	  /* from LEAVE or FOLLOW on, until the peer has had its time */
+	_Atomic uint64_t tick_at; /* either lock may set it, and orders what it announces */
+	bool has_waited;
 
 	struct age unread_age, kept_age, backlog_age;
 
-	/* Once a second, while there is traffic or anything else to look after. */
-	struct lease_timer tick_timer;
+	/* The tick comes once a second, while there is traffic or anything else to look after. */
 	unsigned ticks, quiet_ticks; /* the second since anything was sent */
 	uint64_t sent_at_tick;
 	bool is_slow_to_end; /* a call has waited for its end across a tick */
@@ -64,9 +53,11 @@ struct lease {
 	bool probes_lane;
 };
 
+/* It is to leave for a reason of its own, when its job next runs. */
+void lease_give_up(struct lease *lease, enum reason reason);
+
 /* timers.c */
 void lease_timers_start(struct lease *lease);
-void lease_timers_stop(struct lease *lease);
 
 /* Does what the timers that have run out ask for. The machine must run afterwards. */
 void lease_timers_run(struct lease *lease);
@@ -78,7 +69,7 @@ void lease_set_tick(struct lease *lease);
 
 static inline void lease_note_traffic(struct lease *lease)
 {
-	if (unlikely(!atomic_load_explicit(&lease->tick_timer.is_set, memory_order_relaxed)))
+	if (unlikely(atomic_load_explicit(&lease->tick_at, memory_order_relaxed) == FOREVER))
 		lease_set_tick(lease);
 }
 

@@ -28,25 +28,12 @@ struct lease *lease_create(const struct lease_terms *terms, struct lane *lane)
 	lease->terms = *terms;
 	lease->flow.lane = lane;
 	machine_start(&lease->machine, lane, terms->leg, &lease->requests);
-	lease->puts_off_watch = terms->is_brief && lane->ops->is_lossless;
-	lease_watch_leg(lease);
-	if (!lease->watches_leg && !lease->puts_off_watch) {
-		pool_give(&lease_pool, lease);
-		return NULL;
-	}
-	lease_resize(lease);
 	lease_timers_start(lease);
+	lease_resize(lease);
 	return lease;
 }
 
 void lease_destroy(struct lease *lease)
-{
-	INVARIANT(lease->stopped);
-	lease_timers_stop(lease);
-	pool_give(&lease_pool, lease);
-}
-
-void lease_forget(struct lease *lease)
 {
 	pool_give(&lease_pool, lease);
 }
@@ -61,19 +48,27 @@ bool lease_has_stopped(const struct lease *lease)
 	return lease->stopped;
 }
 
+void lease_give_up(struct lease *lease, enum reason reason)
+{
+	if (!lease->own_reason)
+		lease->own_reason = reason;
+	service_post(lease->terms.job);
+}
+
 void lease_watch_leg(struct lease *lease)
 {
 	uint32_t events = machine_leg_interest(&lease->machine) | EPOLLET;
 
 	/* Any other course may have to wait for the leg. */
-	lease->puts_off_watch &= machine_is_running(&lease->machine);
-	if (events == lease->watched_events || lease->stopped || lease->puts_off_watch)
+	bool is_put_off = lease->watch_at != FOREVER && machine_is_running(&lease->machine);
+
+	if (events == lease->watched_events || lease->stopped || is_put_off)
 		return;
 	lease->watches_leg |= !(lease->watches_leg ? service_watch : service_watch_new)(
 		lease->terms.leg->fd, events, lease->terms.job);
 	lease->watched_events = events;
-	if (!lease->watches_leg && !lease->own_reason)
-		lease->own_reason = REASON_NO_MEMORY;
+	if (!lease->watches_leg)
+		lease_give_up(lease, REASON_NO_MEMORY);
 }
 
 void lease_unwatch_leg(struct lease *lease)
@@ -94,7 +89,7 @@ static void stop(struct lease *lease)
 static void take_requests(struct lease *lease)
 {
 	lease->requests = *lease->terms.requests;
-	lease->requests.has_waited = lease->answer_timer.has_run_out;
+	lease->requests.has_waited = lease->has_waited;
 	if (!lease->requests.leave)
 		lease->requests.leave = lease->own_reason;
 }

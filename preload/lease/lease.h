@@ -26,7 +26,7 @@ struct lease_terms {
 	struct record *record;
 	struct lane_calls *calls;
 
-	/* Posted when the lease has to be advanced, and at each step of its end. */
+	/* Posted or timed for when the lease has to be advanced, and at each step of its end. */
 	struct job *job;
 	uint64_t stalled_at;   /* when an earlier lease ended for stale bytes, or 0 */
 	bool has_fixed_buffer; /* the rule sizes the lane, and SO_SNDBUF does not */
@@ -38,11 +38,8 @@ struct lease;
 /* NULL without memory. Nothing is told to the peer before the first lease_advance(). */
 MUST_CHECK struct lease *lease_create(const struct lease_terms *terms, struct lane *lane);
 
-/* Service thread only, once it has stopped. The lane stays. */
+/* Once it has stopped, or in a forked child. The lane stays, and so does the job's time. */
 void lease_destroy(struct lease *lease);
-
-/* For a forked child, which has neither the lane nor the timers. */
-void lease_forget(struct lease *lease);
 
 /* Acts on the requests, the lane and the leg, and on the timers that have run out. */
 void lease_advance(struct lease *lease);

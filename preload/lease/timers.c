@@ -20,47 +20,36 @@
 #define LANE_PROBE_INTERVAL (250 * MILLISECOND)
 /* A peer that is running has found a broken lane, and sent its header, long before this. */
 #define HEADER_TICKS 10
-static void run_out(struct job *job)
-{
-	struct lease_timer *timer = container_of(job, struct lease_timer, job);
 
-	timer->has_run_out = true;
-	service_post(timer->owner);
+static void set_timer(const struct lease *lease)
+{
+	service_post_at(lease->terms.job,
+			size_min(lease->tick_at, size_min(lease->watch_at, lease->answer_at)));
 }
 
-static bool has_run_out(struct lease_timer *timer)
+/* On whole periods, so that the service thread wakes once for all leases. */
+static uint64_t after_whole(unsigned count, uint64_t period)
 {
-	if (!timer->has_run_out)
-		return false;
-	timer->has_run_out = timer->is_set = false;
-	return true;
+	return (clock_now() / period + count) * period;
 }
 
 void lease_set_tick(struct lease *lease)
 {
-	/* On whole ticks, so that the service thread wakes once for all leases. */
-	if (!atomic_exchange(&lease->tick_timer.is_set, true))
-		service_post_at(&lease->tick_timer.job, (clock_now() / TICK + 1) * TICK);
+	if (atomic_compare_exchange_strong(&lease->tick_at, &(uint64_t){FOREVER},
+					   after_whole(1, TICK)))
+		set_timer(lease);
 }
 
 void lease_timers_start(struct lease *lease)
 {
-	lease->tick_timer = lease->watch_timer = lease->answer_timer =
-		(struct lease_timer){.job.run = run_out, .owner = lease->terms.job};
+	bool is_brief = lease->terms.is_brief && lease->flow.lane->ops->is_lossless;
+
+	lease->watch_at = is_brief ? after_whole(2, WATCH_DELAY) : FOREVER;
+	lease->tick_at = lease->answer_at = FOREVER;
 	lease->sent_at_tick = machine_kept(&lease->machine).to;
 	lease->quiet_ticks = PROBING_TICKS;
 	lease->next_tuning = lease->terms.record->lane_received + FIRST_TUNING;
 	lease_set_tick(lease);
-	if (lease->puts_off_watch)
-		service_post_at(&lease->watch_timer.job,
-				(clock_now() / WATCH_DELAY + 2) * WATCH_DELAY);
-}
-
-void lease_timers_stop(struct lease *lease)
-{
-	service_cancel(&lease->watch_timer.job);
-	service_cancel(&lease->answer_timer.job);
-	service_cancel(&lease->tick_timer.job);
 }
 
 void lease_tune_receive_buffer(struct lease *lease)
@@ -117,14 +106,25 @@ static bool tick_while_ending(struct lease *lease)
 
 void lease_timers_run(struct lease *lease)
 {
-	if (has_run_out(&lease->watch_timer))
-		lease->puts_off_watch = false;
-	if (!has_run_out(&lease->tick_timer))
+	uint64_t now = clock_now();
+
+	if (now < lease->watch_at && now < lease->answer_at && now < lease->tick_at)
 		return;
-	lease->ticks++;
-	if (machine_is_running(&lease->machine) ? tick_while_running(lease)
-						: tick_while_ending(lease))
-		lease_set_tick(lease);
+	if (now >= lease->watch_at)
+		lease->watch_at = FOREVER;
+	if (now >= lease->answer_at) {
+		lease->answer_at = FOREVER;
+		lease->has_waited = true;
+	}
+	if (now >= lease->tick_at) {
+		lease->ticks++;
+
+		bool goes_on = machine_is_running(&lease->machine) ? tick_while_running(lease)
+								   : tick_while_ending(lease);
+
+		lease->tick_at = goes_on ? after_whole(1, TICK) : FOREVER;
+	}
+	set_timer(lease);
 }
 
 static enum keepalive choose_keepalive(const struct lease *lease)
@@ -158,8 +158,10 @@ void lease_review_leg(struct lease *lease)
 	leg_set_keepalive(lease->terms.leg, choose_keepalive(lease));
 	if (machine_is_running(machine))
 		return;
-	if (machine_is_leaving(machine) && !atomic_exchange(&lease->answer_timer.is_set, true))
-		service_post_at(&lease->answer_timer.job, clock_after(ANSWER_WAIT));
+	if (machine_is_leaving(machine) && !lease->has_waited && lease->answer_at == FOREVER) {
+		lease->answer_at = clock_after(ANSWER_WAIT);
+		set_timer(lease);
+	}
 	if (!lease->stopped && (lease->requests.forsakes || lease->requests.closed ||
 				machine_may_wait_in_vain(machine)))
 		lease_set_tick(lease);

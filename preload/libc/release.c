@@ -15,37 +15,6 @@
 #define STOP_LIMIT (4 * SECOND)
 #define STOP_ROUND (10 * MILLISECOND)
 
-static bool is_inherited(struct stream *stream, int fd)
-{
-	return (stream_is_in_spawn_action(stream) || sys_fcntl(fd, F_GETFD, 0) == 0) &&
-	       stream_may_be_behind(stream, fd);
-}
-
-static bool has_lane(struct stream *stream, int fd)
-{
-	(void)fd;
-	return stream_has_lane(stream);
-}
-
-static bool has_verbs_lane(struct stream *stream, int fd)
-{
-	(void)fd;
-	return stream_has_verbs_lane(stream);
-}
-
-static bool is_dropping_lane(struct stream *stream, int fd)
-{
-	(void)fd;
-	return stream_is_dropping_lane(stream);
-}
-
-static bool is_any(struct stream *stream, int fd)
-{
-	(void)stream;
-	(void)fd;
-	return true;
-}
-
 static void drop_spares(void)
 {
 	/* They stay the parent's, and the child may have replaced what wakes our thread. */
@@ -67,38 +36,38 @@ static bool stop_service(uint64_t limit)
 
 void release_for_spawn(void)
 {
-	streams_release(is_inherited, stream_expect_holders, stream_await_hand_over, REASON_EXEC);
+	streams_release(STREAMS_INHERITED, WHILE_OTHERS_HOLD, AWAIT_HAND_OVER, REASON_EXEC);
 }
 
 void release_for_exec(void)
 {
-	streams_release(is_inherited, stream_expect_holders, NULL, REASON_EXEC);
-	streams_release(has_lane, stream_suspend, stream_await_hand_over, REASON_EXEC);
+	streams_release(STREAMS_INHERITED, WHILE_OTHERS_HOLD, AWAIT_NOTHING, REASON_EXEC);
+	streams_release(STREAMS_WITH_LANES, UNTIL_RESUMED, AWAIT_HAND_OVER, REASON_EXEC);
 }
 
 void release_undo_exec(void)
 {
-	streams_release(is_any, stream_resume, NULL, REASON_EXEC);
+	streams_release(STREAMS_ALL, NO_LONGER, AWAIT_NOTHING, REASON_EXEC);
 }
 
 void release_lanes(enum reason reason)
 {
-	streams_release(has_lane, stream_drop_lane, stream_await_leaving, reason);
+	streams_release(STREAMS_WITH_LANES, UNTIL_IT_PAIRS, AWAIT_LEAVING, reason);
 	drop_spares();
 }
 
 void release_streams(enum reason reason)
 {
-	streams_release(is_any, stream_request_pin, stream_await_no_lease, reason);
+	streams_release(STREAMS_ALL, FOR_GOOD, AWAIT_NO_LEASE, reason);
 }
 
 void release_verbs_lanes(void)
 {
 	if (fork_memory_is_borrowed())
 		return;
-	streams_release(has_verbs_lane, stream_drop_lane, NULL, REASON_CREDENTIALS);
+	streams_release(STREAMS_ON_VERBS, UNTIL_IT_PAIRS, AWAIT_NOTHING, REASON_CREDENTIALS);
 	/* A job that is ending may have let go of its lane, and not yet of the device. */
-	streams_release(is_dropping_lane, NULL, stream_await_no_lease, REASON_NONE);
+	streams_release(STREAMS_DROPPING_LANES, AS_ASKED_BEFORE, AWAIT_NO_LEASE, REASON_NONE);
 	drop_spares();
 	direct_pause_verbs_listeners();
 	/* If nothing else needs the thread, it takes the devices with it. */
@@ -116,7 +85,7 @@ void release_everything(enum reason reason)
 
 	/* Another thread may begin a pairing or leave a spare behind us, which holds ours. */
 	do {
-		streams_release(has_lane, stream_drop_lane, stream_await_no_lease, reason);
+		streams_release(STREAMS_WITH_LANES, UNTIL_IT_PAIRS, AWAIT_NO_LEASE, reason);
 		direct_pause_listeners();
 	} while (!stop_service(STOP_ROUND) && clock_until(deadline));
 }

@@ -26,7 +26,7 @@ static struct endpoint *follow(int fd)
 
 	/* stdio would use it behind our back. */
 	if (endpoint && fd <= STDERR_FILENO)
-		stream_request_pin(stream_of(endpoint), REASON_STDIO);
+		stream_pin(stream_of(endpoint), REASON_STDIO);
 	exit_mind_last_thread();
 	return endpoint;
 }
@@ -172,7 +172,7 @@ static void follow_accepted(struct stream *listener, int listener_fd, int fd,
 	/* A connection inherits its listener's options. */
 	if (listener && stream_tcp_only_option(listener)) {
 		stream_note_tcp_only_option(stream_of(endpoint), stream_tcp_only_option(listener));
-		stream_request_pin(stream_of(endpoint), REASON_SOCKET_OPTION);
+		stream_pin(stream_of(endpoint), REASON_SOCKET_OPTION);
 	}
 	give_route(endpoint, fd, &local, &peer);
 	endpoint_put(endpoint);

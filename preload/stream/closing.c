@@ -150,7 +150,7 @@ static void keep_leg_open(struct stream *stream)
 	if (own < 0 && stream_machine(stream)) {
 		begin_closing(stream);
 		stream_unlock(stream);
-		fallback_await_stop(stream);
+		stream_await_stop(stream);
 		stream_lock(stream);
 		if (stream_machine(stream))
 			lease_reset(stream->lease, REASON_NO_DESCRIPTORS);

@@ -6,10 +6,6 @@
  * more, that would cost more than letting it run: the process is then busy, and a stream with
  * traffic is steady. It stays on the list, and its calls pay one test.
  */
-#include <sys/epoll.h>
-#include <sys/timerfd.h>
-
-#include "base/own_fd.h"
 #include "stream/internal.h"
 
 /* A process is busy from so many starts of the timer in a period, while one has so many calls. */
@@ -19,20 +15,22 @@
 static struct aging {
 	struct lock lock; /* guards the rest and the links; only the service's is taken under it */
 	struct list streams;
-	struct job job; /* its function is set while `timer` is open */
-	int timer;
 	bool is_running, is_checking;
 	_Atomic bool is_busy; /* a hint outside the lock */
 	unsigned starts;
 	uint64_t counted_since;
 } aging;
 
+static void check_all(struct job *job);
+
+static struct job timer = {.run = check_all};
+
 static void set_timer(bool runs)
 {
 	uint64_t period = FRESH_PERIOD + aging.streams.count * FRESH_PERIOD_FOR_A_LANE;
-	struct itimerspec timer = {.it_value = clock_to_timespec(runs ? period : 0)};
 
-	aging.is_running = !sys_call(SYS_timerfd_settime, aging.timer, 0, &timer, NULL) && runs;
+	aging.is_running = runs;
+	service_post_at(&timer, runs ? clock_after(period) : FOREVER);
 }
 
 static void start_timer(void)
@@ -133,48 +131,6 @@ static void check_all(struct job *job)
 	if (aging.streams.first)
 		set_timer(true);
 	lock_release(&aging.lock);
-}
-
-static void close_timer(struct job *job)
-{
-	(void)job;
-	lock_acquire(&aging.lock);
-	service_cancel(&aging.job);
-	own_fd_close(aging.timer);
-	aging.job.run = NULL;
-	aging.is_running = false;
-	lock_release(&aging.lock);
-}
-
-static int open_timer(void)
-{
-	static struct job cleanup = {.run = close_timer};
-	int timer = own_fd((int)sys_call(SYS_timerfd_create, CLOCK_MONOTONIC, TFD_CLOEXEC));
-
-	if (timer < 0)
-		return timer;
-
-	/* Each expiry is an edge, so the timer is never read. */
-	int error = service_watch_new(timer, EPOLLIN | EPOLLET, &aging.job);
-
-	if (error) {
-		own_fd_close(timer);
-		return error;
-	}
-	aging.timer = timer;
-	aging.job.run = check_all;
-	service_on_stop(&cleanup);
-	return 0;
-}
-
-int freshness_prepare(void)
-{
-	lock_acquire(&aging.lock);
-
-	int error = aging.job.run ? 0 : open_timer();
-
-	lock_release(&aging.lock);
-	return error;
 }
 
 void freshness_forget_in_child(void)

@@ -35,13 +35,14 @@ static _Atomic unsigned forks;
 static struct count_block *new_block;
 static size_t uncounted;
 static unsigned fork_number;
+static struct suspects this_fork;
 
-void holders_add(struct stream *stream, const struct suspects *suspects, enum reason reason)
+void holders_add(struct stream *stream, struct suspects suspects, enum reason reason)
 {
 	struct holders *holders = &stream->holders;
 
 	if (!holders->reason) {
-		holders->suspects = *suspects;
+		holders->suspects = suspects;
 		holders->reason = reason;
 	}
 	holders->has_uncounted |= reason != REASON_SHARED;
@@ -111,31 +112,6 @@ void holders_look(struct stream *stream)
 
 /* Forking. */
 
-static void add_fork(struct stream *stream, const struct suspects *spawns, pid_t forker)
-{
-	struct suspects suspects = *spawns;
-
-	suspects.forker = forker;
-	if (stream->stage != STAGE_PINNED)
-		holders_add(stream, &suspects, REASON_SHARED);
-}
-
-static void ask_for_fork(struct stream *stream, enum reason reason)
-{
-	const struct suspects spawns = suspects_of_spawns();
-
-	(void)reason;
-	stream_lock(stream);
-	add_fork(stream, &spawns, fork_memory_owner());
-	stream_unlock(stream);
-}
-
-static bool has_lane(struct stream *stream, int fd)
-{
-	(void)fd;
-	return stream_has_lane(stream);
-}
-
 bool fork_is_under_way(void)
 {
 	return forks;
@@ -151,7 +127,7 @@ static void hand_over_for_fork(void)
 {
 	forks++;
 	spawn_begin();
-	streams_release(has_lane, ask_for_fork, stream_await_hand_over, REASON_SHARED);
+	streams_release(STREAMS_WITH_LANES, WHILE_FORK_HOLDS, AWAIT_HAND_OVER, REASON_SHARED);
 }
 
 static struct count_block *make_block(size_t capacity)
@@ -191,7 +167,6 @@ static bool is_new_to_fork(struct stream *stream)
 static void count_child(struct endpoint *endpoint, int fd)
 {
 	struct stream *stream = stream_of(endpoint);
-	const struct suspects spawns = suspects_of_spawns();
 
 	(void)fd;
 	if (!stream)
@@ -200,7 +175,7 @@ static void count_child(struct endpoint *endpoint, int fd)
 	if (is_new_to_fork(stream)) {
 		struct holders *holders = &stream->holders;
 
-		add_fork(stream, &spawns, fork_memory_owner());
+		holders_add(stream, this_fork, REASON_SHARED);
 		if (!holders->block && new_block && new_block->used < new_block->capacity) {
 			holders->block = new_block;
 			holders->block->references++;
@@ -215,16 +190,12 @@ static void count_child(struct endpoint *endpoint, int fd)
 	stream_unlock(stream);
 }
 
-/* For the streams that another thread makes between the count and the fork itself. */
-static struct suspects this_fork;
-
 static void count_children(void)
 {
 	int saved_errno = errno;
 
 	fork_number++;
-	this_fork = suspects_of_spawns();
-	this_fork.forker = fork_memory_owner();
+	this_fork = suspects_of_fork();
 	uncounted = 0;
 	descriptor_visit(tally);
 	new_block = make_block(uncounted);
@@ -233,6 +204,7 @@ static void count_children(void)
 	errno = saved_errno;
 }
 
+/* Another thread has made it between the count and the fork itself. */
 static void note_latecomer(struct endpoint *endpoint, int fd)
 {
 	struct stream *stream = stream_of(endpoint);
@@ -242,7 +214,7 @@ static void note_latecomer(struct endpoint *endpoint, int fd)
 		return;
 	stream_lock(stream);
 	if (is_new_to_fork(stream)) {
-		add_fork(stream, &this_fork, this_fork.forker);
+		holders_add(stream, this_fork, REASON_SHARED);
 		stream->holders.has_uncounted = true;
 	}
 	stream_unlock(stream);

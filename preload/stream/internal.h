@@ -28,7 +28,7 @@ enum stage {
 struct fallback {
 	enum reason for_good;
 	bool outlasts_connection; /* that reason is the socket's, and holds if it connects again */
-	uint64_t suspensions;	  /* a bit for each reason that stream_resume() is to lift */
+	uint64_t suspensions;	  /* a bit for each reason that fallback_resume() is to lift */
 	_Atomic uint64_t leaving_since; /* the lease; 0 while it runs. It stands alone */
 	enum reason setback; /* what ended the last pairing or lease; it forbids nothing */
 };
@@ -203,16 +203,21 @@ void fallback_drop_lane(struct stream *stream, enum reason reason);
 void fallback_leave(struct stream *stream, enum reason reason, bool hands_over);
 /* Puts in the status table why it is on TCP, unless it has a lease. */
 void fallback_show(struct stream *stream);
-void fallback_announce_progress(struct stream *stream);
+/* For these, the program goes on reading through us, and so can read what the lane still has. */
+bool fallback_still_reads_through_us(enum reason reason);
+
+/* hand_over.c */
+
+void stream_announce_progress(struct stream *stream);
 /* Lets go of the locks to wait out a round trip of leaving, during which nothing can be sent. */
-void fallback_await_sends(struct stream *stream);
+void stream_await_sends(struct stream *stream);
 
 /* These need no lock, and wait: until the lease has stopped; or gone, with its unread bytes. */
-void fallback_await_stop(struct stream *stream);
-void fallback_forsake(struct stream *stream);
+void stream_await_stop(struct stream *stream);
+void stream_forsake(struct stream *stream);
 
 /* holders.c */
-void holders_add(struct stream *stream, const struct suspects *suspects, enum reason reason);
+void holders_add(struct stream *stream, struct suspects suspects, enum reason reason);
 bool fork_is_under_way(void);
 
 /* Service thread only. Forgets the others if they have gone, letting go of the locks to look. */
@@ -233,8 +238,7 @@ void passing_end_lease(struct stream *stream);
 /* stand_in.c. Replaces the leg of an orphaned lease, which then ends. Takes the locks. */
 void stand_in_install(struct stream *stream);
 
-/* freshness.c. On a thread of the program's, with a hold on ours, before any lease. */
-MUST_CHECK int freshness_prepare(void);
+/* freshness.c */
 
 /* With either lock: watches the stream or not, as its lane's bytes need. */
 void freshness_review(struct stream *stream);

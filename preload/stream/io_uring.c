@@ -9,7 +9,6 @@
 #include "base/private_table.h"
 #include "base/text.h"
 #include "stream/internal.h"
-#include "wait/descriptor.h"
 
 /* A process with many mappings is looked at less often, so that it takes this share of the time. */
 #define LOOK_SHARE 20
@@ -102,18 +101,6 @@ static bool shows_a_sign(void)
 	return !clock_until(next_look) && in_private_table(is_mapped, NULL);
 }
 
-static void keep_on_tcp(struct endpoint *endpoint, int fd)
-{
-	struct stream *stream = stream_of(endpoint);
-
-	(void)fd;
-	if (!stream || !stream_has_lane(stream))
-		return;
-	stream_lock(stream);
-	fallback_for_good(stream, REASON_IO_URING);
-	stream_unlock(stream);
-}
-
 bool io_uring_was_found(void)
 {
 	return was_found;
@@ -123,8 +110,8 @@ void io_uring_avoid(struct stream *stream)
 {
 	if (!was_found && io_uring_matters() && shows_a_sign()) {
 		was_found = true;
-		descriptor_visit(keep_on_tcp);
+		streams_release(STREAMS_WITH_LANES, FOR_GOOD, AWAIT_NOTHING, REASON_IO_URING);
 	}
 	if (was_found)
-		keep_on_tcp(&stream->endpoint, -1);
+		stream_release(stream, FOR_GOOD, AWAIT_NOTHING, REASON_IO_URING);
 }

@@ -185,7 +185,7 @@ static void end(struct lane_job *self, enum reason reason)
 	fallback_show(stream);
 	bool may_run_again = stream->leg.has_stray_watch;
 	stream_unlock(stream);
-	fallback_announce_progress(stream);
+	stream_announce_progress(stream);
 	if (may_run_again)
 		self->job.run = ignore_stray_event;
 	else
@@ -227,7 +227,7 @@ void lane_job_advance(struct stream *stream)
 		return;
 	if (!stream->fallback.leaving_since)
 		stream->fallback.leaving_since = clock_now();
-	fallback_announce_progress(stream);
+	stream_announce_progress(stream);
 }
 
 static bool would_bypass_encryption(const struct stream *stream)
@@ -241,12 +241,8 @@ static enum reason find_obstacle(struct stream *stream)
 	if (stream->requests.closed || !leg_is_established(stream->leg.fd))
 		return REASON_SHUT_DOWN;
 	/* A fork or a spawn that another thread has begun may not have seen this socket. */
-	if (fork_is_under_way() ||
-	    (spawn_is_under_way() && !sys_fcntl(stream->leg.fd, F_GETFD, 0))) {
-		const struct suspects suspects = suspects_of_spawns();
-
-		holders_add(stream, &suspects, REASON_EXEC);
-	}
+	if (fork_is_under_way() || (spawn_is_under_way() && !sys_fcntl(stream->leg.fd, F_GETFD, 0)))
+		holders_add(stream, suspects_of_spawns(), REASON_EXEC);
 	if (!fallback_reason(stream) && endpoint_is_in_unseen_set(&stream->endpoint))
 		return REASON_FOREIGN_EPOLL;
 	return stream->lane_job->ending ? stream->lane_job->ending : fallback_reason(stream);
@@ -332,7 +328,7 @@ static void retire_lease(struct lane_job *self)
 	self->idle_since = clock_now();
 	service_post_at(&self->job, self->idle_since + IDLE_LIMIT);
 	schedule_note_lease_end(stream, reason);
-	fallback_announce_progress(stream);
+	stream_announce_progress(stream);
 }
 
 /* Whether this end could take a lease now. If not, a later call on TCP will ask again. */
@@ -411,7 +407,6 @@ static enum reason run_idle(struct lane_job *self)
 	if (would_bypass_encryption(stream))
 		return REASON_ENCRYPTED;
 	lane->ops->renew(lane);
-	service_post_at(&self->job, FOREVER);
 	return begin_lease(self);
 }
 
@@ -542,18 +537,6 @@ static void run(struct job *job)
 		stream_unlock(stream);
 }
 
-static enum reason hold_thread(const struct pairing *pairing)
-{
-	enum reason reason = pairing_hold(pairing);
-	int error = reason ? 0 : freshness_prepare();
-
-	if (error)
-		service_release();
-	else if (!reason)
-		closing_prepare();
-	return error ? pairing_reason_for(error) : reason;
-}
-
 /* With a hold on our thread. */
 static void open_job(struct lane_job *self, struct stream *stream, enum stage stage)
 {
@@ -601,7 +584,7 @@ static void begin(struct stream *stream)
 	    !address_of_local_end(&pairing.local, stream->leg.fd))
 		return;
 	struct lane_job *self = pool_take(&lane_job_pool);
-	enum reason reason = self ? hold_thread(&pairing) : REASON_NO_MEMORY;
+	enum reason reason = self ? pairing_hold(&pairing) : REASON_NO_MEMORY;
 	if (reason) {
 		if (self)
 			pool_give(&lane_job_pool, self);
@@ -609,6 +592,7 @@ static void begin(struct stream *stream)
 		stream->fallback.setback = reason;
 		schedule_another_attempt(stream);
 	} else {
+		closing_prepare();
 		reuse_end_search(stream);
 		self->pairing = pairing;
 		self->pairing.owner = self;
@@ -638,7 +622,7 @@ void lane_job_forget(struct stream *stream)
 	if (!stream->lane_job)
 		return;
 	if (stream->lease)
-		lease_forget(stream->lease);
+		lease_destroy(stream->lease);
 	pool_give(&lane_job_pool, stream->lane_job);
 	stream->lease = NULL;
 	stream->lane_job = NULL;

@@ -1,6 +1,5 @@
 #include "stream/lookup.h"
 
-#include "base/clock.h"
 #include "base/fork.h"
 #include "stream/internal.h"
 
@@ -73,9 +72,7 @@ void share_with_borrower(int fd)
 	LOOKED_UP struct endpoint *endpoint = enter_and_get(fd);
 	struct stream *stream = stream_of(endpoint);
 
-	if (stream && stream_may_be_behind(stream, fd)) {
-		stream_expect_holders(stream, REASON_EXEC);
-		stream_await_hand_over(stream, clock_now());
-	}
+	if (stream && stream_may_be_behind(stream, fd))
+		stream_release(stream, WHILE_OTHERS_HOLD, AWAIT_HAND_OVER, REASON_EXEC);
 	errno = saved_errno;
 }

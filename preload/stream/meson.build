@@ -2,6 +2,7 @@ preload_sources += files(
   'closing.c',
   'fallback.c',
   'freshness.c',
+  'hand_over.c',
   'holders.c',
   'io_uring.c',
   'lane_job.c',

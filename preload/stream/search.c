@@ -77,12 +77,12 @@ struct suspects suspects_from_now(void)
 	return suspects;
 }
 
-void suspects_merge(struct suspects *suspects, const struct suspects *more)
+void suspects_merge(struct suspects *suspects, struct suspects more)
 {
 	/* A later forker was itself made by the earlier fork. */
-	if (more->forker && (!suspects->forker || more->since < suspects->since))
-		suspects->forker = more->forker;
-	suspects->since = size_min(suspects->since, more->since);
+	if (more.forker && (!suspects->forker || more.since < suspects->since))
+		suspects->forker = more.forker;
+	suspects->since = size_min(suspects->since, more.since);
 	suspects->latest = clock_now();
 }
 
@@ -117,6 +117,11 @@ void spawn_end(void)
 struct suspects suspects_of_spawns(void)
 {
 	return (struct suspects){.since = spawning_since, .latest = clock_now()};
+}
+
+struct suspects suspects_of_fork(void)
+{
+	return (struct suspects){spawning_since, fork_memory_owner(), clock_now()};
 }
 
 static bool is_ancestor_of_ours(pid_t id)

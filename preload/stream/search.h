@@ -15,13 +15,14 @@ struct suspects {
 };
 
 struct suspects suspects_from_now(void);
-void suspects_merge(struct suspects *suspects, const struct suspects *more);
+void suspects_merge(struct suspects *suspects, struct suspects more);
 
 /* These bracket a call that starts a process, during which it may not be there to find. */
 void spawn_begin(void);
 void spawn_end(void);
 bool spawn_is_under_way(void);
 struct suspects suspects_of_spawns(void);
+struct suspects suspects_of_fork(void);
 
 /* Service thread only. True also where it cannot be known, or not cheaply just now. */
 MUST_CHECK bool suspects_may_hold(const struct suspects *suspects, uint64_t inode);

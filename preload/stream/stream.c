@@ -57,11 +57,6 @@ void stream_note_spawn_action(struct stream *stream)
 	stream->is_in_spawn_action = true;
 }
 
-bool stream_is_in_spawn_action(struct stream *stream)
-{
-	return stream->is_in_spawn_action;
-}
-
 bool stream_may_be_behind(struct stream *stream, int fd)
 {
 	/* The inode is written before the stage. */
@@ -73,25 +68,6 @@ bool stream_has_lane(struct stream *stream)
 	enum stage stage = stream->stage;
 
 	return stage == STAGE_PAIRING || stage == STAGE_IDLE || stage == STAGE_LANE;
-}
-
-bool stream_has_verbs_lane(struct stream *stream)
-{
-	stream_lock(stream);
-	const struct lane *lane = lane_job_lane(stream);
-	bool has = lane && lane->ops->fabric;
-	stream_unlock(stream);
-	return has;
-}
-
-bool stream_is_dropping_lane(struct stream *stream)
-{
-	stream_lock(stream);
-
-	bool is_dropping = lane_job_is_ending(stream);
-
-	stream_unlock(stream);
-	return is_dropping;
 }
 
 void stream_set_route(struct stream *stream, const struct route *route, bool connected_here,
@@ -117,8 +93,8 @@ void stream_set_route(struct stream *stream, const struct route *route, bool con
 
 void stream_prepare_dissolving(struct stream *stream)
 {
-	stream_drop_lane(stream, REASON_SHUT_DOWN);
-	fallback_forsake(stream);
+	stream_release(stream, UNTIL_IT_PAIRS, AWAIT_NOTHING, REASON_SHUT_DOWN);
+	stream_forsake(stream);
 }
 
 /* What was known of the socket stays, and what was known of its connection goes. */
@@ -137,14 +113,14 @@ void stream_start_over(struct stream *stream, int fd)
 		next->fallback.outlasts_connection = stream->fallback.outlasts_connection;
 		next->fallback.suspensions = stream->fallback.suspensions;
 		if (stream->holders.reason)
-			holders_add(next, &stream->holders.suspects, REASON_EXEC);
+			holders_add(next, stream->holders.suspects, REASON_EXEC);
 	}
 	/* Only an orphaned lease can be left, and the kernel has dropped unread bytes too. */
 	if (stream_is_orphaned(stream))
 		lease_take_last_bytes(stream->lease, &(struct last_bytes){0});
 	fallback_for_good(stream, REASON_SHUT_DOWN);
 	stream_unlock(stream);
-	fallback_forsake(stream);
+	stream_forsake(stream);
 	if (!endpoint)
 		return;
 	descriptor_replace(&stream->endpoint, endpoint);

@@ -63,37 +63,42 @@ void stream_end_plain_call(struct stream *stream, enum direction direction, size
 /* Before that end, during a capture. */
 struct tap *stream_tap(struct stream *stream);
 
-/* Ways of going back to TCP. Each only asks, and one of the waits below follows. */
+/* For how long a stream is to stay on TCP. */
+enum release_term {
+	FOR_GOOD,
+	WHILE_OTHERS_HOLD, /* a process that is being started now, or any of its own */
+	WHILE_FORK_HOLDS,  /* the same for the fork() that is under way */
+	UNTIL_RESUMED,	   /* by NO_LONGER, for the same reason */
+	NO_LONGER,
+	UNTIL_IT_PAIRS, /* the lane itself is given up */
+	AS_ASKED_BEFORE,
+};
 
-/* For good. */
-void stream_request_pin(struct stream *stream, enum reason reason);
+enum release_wait {
+	AWAIT_NOTHING,
+	AWAIT_LEAVING, /* until the lease has gone, if that takes no stopped writer's bytes from us
+			*/
+	AWAIT_HAND_OVER, /* until the socket is fit for a holder that cannot see the lane */
+	AWAIT_NO_LEASE,	 /* until the lease has gone in any case */
+};
 
-/* Until no process that is being started now, nor any of its own, holds the socket. */
-void stream_expect_holders(struct stream *stream, enum reason reason);
+void stream_release(struct stream *stream, enum release_term term, enum release_wait wait,
+		    enum reason reason);
 
-/* Until stream_resume(). */
-void stream_suspend(struct stream *stream, enum reason reason);
-void stream_resume(struct stream *stream, enum reason reason);
-
-/* Gives the lane itself up. It may pair again later. */
-void stream_drop_lane(struct stream *stream, enum reason reason);
-
-/*
- * Until the lease has gone, if that takes no stopped writer's bytes from us; until the socket is
- * fit for a holder that cannot see the lane; and until the lease has gone in any case. Their
- * deadlines count from `began`.
- */
-void stream_await_leaving(struct stream *stream, uint64_t began);
-void stream_await_hand_over(struct stream *stream, uint64_t began);
-void stream_await_no_lease(struct stream *stream, uint64_t began);
-
-/* Asks all the chosen streams, then waits for them; either may be NULL. Enters its own guard. */
-void streams_release(bool (*chooses)(struct stream *stream, int fd),
-		     void (*ask)(struct stream *stream, enum reason reason),
-		     void (*await_one)(struct stream *stream, uint64_t began), enum reason reason);
-
-/* Asks and waits. */
+/* For good, with the wait that the reason calls for. */
 void stream_pin(struct stream *stream, enum reason reason);
+
+enum stream_choice {
+	STREAMS_ALL,
+	STREAMS_WITH_LANES, /* or pairing */
+	STREAMS_ON_VERBS,
+	STREAMS_DROPPING_LANES,
+	STREAMS_INHERITED, /* by a new program */
+};
+
+/* Enters its own guard. */
+void streams_release(enum stream_choice choice, enum release_term term, enum release_wait wait,
+		     enum reason reason);
 
 /* The first option that it was pinned for, which a listener passes on. Note it before pinning. */
 void stream_note_tcp_only_option(struct stream *stream, enum tcp_only_option option);
@@ -101,15 +106,12 @@ enum tcp_only_option stream_tcp_only_option(struct stream *stream);
 
 /* A spawn may give it to the child whatever FD_CLOEXEC says, once a file action has named it. */
 void stream_note_spawn_action(struct stream *stream);
-bool stream_is_in_spawn_action(struct stream *stream);
 
 /* False if `fd` is known to name another file, as it may in the child of vfork(). */
 bool stream_may_be_behind(struct stream *stream, int fd);
 
-/* Whether it has a lane or is pairing, and whether it has one that a change of user would break. */
+/* Or is pairing. */
 bool stream_has_lane(struct stream *stream);
-bool stream_has_verbs_lane(struct stream *stream);
-bool stream_is_dropping_lane(struct stream *stream);
 
 MUST_CHECK int stream_shutdown(struct stream *stream, int fd, int how);
 

@@ -75,7 +75,7 @@ ssize_t stream_send(struct endpoint *endpoint, struct io *io, int flags)
 	else
 		lane_job_advance(stream);
 	if (size == -EAGAIN && stream->lease && lease_holds_sends_back(stream->lease)) {
-		fallback_await_sends(stream);
+		stream_await_sends(stream);
 		size = send_unsettled(stream, io, flags);
 	}
 	note_transfer(stream, SENDING, size);

@@ -174,7 +174,7 @@ inline call_recv(is_raw)
 	 M.pollerr != leg_is_reset)
 #define has_looked (!has_lease || (!lane_has_changed && !leg_has_changed))
 
-/* Hand-overs: fallback.c, holders.c and stand_in.c. */
+/* Hand-overs: hand_over.c, holders.c and stand_in.c. */
 
 inline holders_add(by_exec)
 {
@@ -230,7 +230,7 @@ inline end_process()
 	(!has_lease || machine_is_orphaned || has_outwaited_peer ||                                \
 	 ((allowed & MAY_STOP) && machine_is_released))
 
-/* stream_await_hand_over() returns. */
+/* await_hand_over() returns. */
 inline hand_over()
 {
 	if
