@@ -9,6 +9,23 @@
 
 #define V4_WORD 3
 
+struct address address_from_host(const void *host, bool v4)
+{
+	struct address address = {.host.s6_addr32[V4_WORD - 1] = htonl(0xffff)};
+	size_t first = v4 ? V4_WORD * sizeof(uint32_t) : 0;
+
+	memcpy(address.host.s6_addr + first, host, sizeof(address.host) - first);
+	return address;
+}
+
+size_t address_to_host(const struct address *address, void *host)
+{
+	size_t first = address_is_v4(address) ? V4_WORD * sizeof(uint32_t) : 0;
+
+	memcpy(host, address->host.s6_addr + first, sizeof(address->host) - first);
+	return sizeof(address->host) - first;
+}
+
 bool address_from_socket(struct address *address, const struct sockaddr *from, socklen_t length)
 {
 	union socket_address copy;
@@ -81,6 +98,12 @@ uint8_t socket_traffic_class(int fd)
 bool address_is_v4(const struct address *address)
 {
 	return IN6_IS_ADDR_V4MAPPED(&address->host);
+}
+
+bool address_is_wildcard(const struct address *address)
+{
+	return address_is_v4(address) ? !address->host.s6_addr32[V4_WORD]
+				      : IN6_IS_ADDR_UNSPECIFIED(&address->host);
 }
 
 bool address_is_loopback(const struct address *address)

@@ -26,6 +26,10 @@ bool address_from_socket(struct address *address, const struct sockaddr *from, s
 /* In the address's own family. Returns the length. */
 socklen_t address_to_socket(const struct address *address, union socket_address *to);
 
+/* A host as packets carry it: 4 bytes for IPv4, and else 16. The second returns that size. */
+struct address address_from_host(const void *host, bool v4);
+size_t address_to_host(const struct address *address, void *host);
+
 bool address_of_local_end(struct address *address, int fd);
 bool address_of_peer(struct address *address, int fd);
 
@@ -33,6 +37,7 @@ bool address_of_peer(struct address *address, int fd);
 uint8_t socket_traffic_class(int fd);
 
 bool address_is_v4(const struct address *address);
+bool address_is_wildcard(const struct address *address);
 bool address_is_loopback(const struct address *address);
 bool address_same_host(const struct address *a, const struct address *b);
 

@@ -12,16 +12,6 @@
 
 const char *acm_run_directory = "/run";
 
-/* 0 unless the daemon listens on TCP. */
-static uint16_t read_port(void)
-{
-	char path[PATH_MAX];
-
-	snprintf(path, sizeof(path), "%s/ibacm.port", acm_run_directory);
-	unsigned long port = text_file_number(path, 0);
-	return port <= UINT16_MAX ? (uint16_t)port : 0;
-}
-
 static int start_connecting(const void *address, socklen_t size)
 {
 	int fd = sys_socket(((const struct sockaddr *)address)->sa_family,
@@ -38,14 +28,14 @@ static int start_connecting(const void *address, socklen_t size)
 
 static int connect_to_daemon(void)
 {
-	struct sockaddr_in loopback = {
-		.sin_family = AF_INET,
-		.sin_port = htobe16(read_port()),
-		.sin_addr = {htobe32(INADDR_LOOPBACK)},
-	};
+	struct sockaddr_in loopback = {AF_INET, .sin_addr = {htobe32(INADDR_LOOPBACK)}};
 	struct sockaddr_un local = {.sun_family = AF_UNIX};
+	char path[PATH_MAX];
 
-	if (loopback.sin_port)
+	snprintf(path, sizeof(path), "%s/ibacm.port", acm_run_directory);
+	long port = text_file_number(path, 0);
+	loopback.sin_port = htobe16((uint16_t)port);
+	if (port > 0 && port <= UINT16_MAX)
 		return start_connecting(&loopback, sizeof(loopback));
 	snprintf(local.sun_path, sizeof(local.sun_path), "%s/ibacm.sock", acm_run_directory);
 	return start_connecting(&local, sizeof(local));

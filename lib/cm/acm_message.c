@@ -1,8 +1,10 @@
 /* The messages of ibacm. Nothing here does I/O. */
 #include <infiniband/ib.h>
-#include <netinet/in.h>
+#include <string.h>
 
+#include "base/address.h"
 #include "cm/acm.h"
+#include "cm/internal.h"
 
 static struct acm_ep_addr_data *add_record(struct acm_msg *request, uint16_t type, uint32_t flags)
 {
@@ -21,22 +23,15 @@ static int family_of(const struct sockaddr *address)
 }
 
 /* False for another family, or the wildcard. */
-static bool add_ip(struct acm_msg *request, const struct sockaddr *address, uint32_t flags)
+static bool add_ip(struct acm_msg *request, const struct sockaddr *given, uint32_t flags)
 {
-	const struct sockaddr_in *v4 = (const struct sockaddr_in *)address;
-	const struct sockaddr_in6 *v6 = (const struct sockaddr_in6 *)address;
+	struct address address;
 
-	if (family_of(address) == AF_INET && v4->sin_addr.s_addr) {
-		memcpy(add_record(request, ACM_EP_INFO_ADDRESS_IP, flags)->info.addr, &v4->sin_addr,
-		       sizeof(v4->sin_addr));
-		return true;
-	}
-	if (family_of(address) == AF_INET6 && !IN6_IS_ADDR_UNSPECIFIED(&v6->sin6_addr)) {
-		memcpy(add_record(request, ACM_EP_INFO_ADDRESS_IP6, flags)->info.addr,
-		       &v6->sin6_addr, sizeof(v6->sin6_addr));
-		return true;
-	}
-	return false;
+	if (!address_from_socket(&address, given, cm_address_size(given)) ||
+	    address_is_wildcard(&address))
+		return false;
+	uint16_t type = address_is_v4(&address) ? ACM_EP_INFO_ADDRESS_IP : ACM_EP_INFO_ADDRESS_IP6;
+	return address_to_host(&address, add_record(request, type, flags)->info.addr);
 }
 
 /* Native addresses travel as the ends of a path to complete. */
@@ -76,19 +71,6 @@ size_t acm_encode(const struct acm_question *question, struct acm_msg *request)
 		       : 0;
 }
 
-static void decode_source(const struct acm_ep_addr_data *record, struct sockaddr_storage *source)
-{
-	struct sockaddr_in v4 = {.sin_family = AF_INET};
-	struct sockaddr_in6 v6 = {.sin6_family = AF_INET6};
-
-	memcpy(&v4.sin_addr, record->info.addr, sizeof(v4.sin_addr));
-	memcpy(&v6.sin6_addr, record->info.addr, sizeof(v6.sin6_addr));
-	if (record->type == ACM_EP_INFO_ADDRESS_IP)
-		memcpy(source, &v4, sizeof(v4));
-	else if (record->type == ACM_EP_INFO_ADDRESS_IP6)
-		memcpy(source, &v6, sizeof(v6));
-}
-
 bool acm_decode(const void *reply, size_t size, struct acm_answer *answer)
 {
 	struct acm_hdr header;
@@ -105,13 +87,16 @@ bool acm_decode(const void *reply, size_t size, struct acm_answer *answer)
 		struct acm_ep_addr_data record;
 
 		memcpy(&record, (const char *)reply + at, sizeof(record));
+		bool v4 = record.type == ACM_EP_INFO_ADDRESS_IP;
+		struct address host = address_from_host(record.info.addr, v4);
 		if (record.type == ACM_EP_INFO_PATH)
 			answer->paths[answer->path_count++] = (struct ibv_path_data){
 				.flags = record.flags,
 				.path = record.info.path,
 			};
-		else if (record.flags & ACM_EP_FLAG_SOURCE)
-			decode_source(&record, &answer->source);
+		else if (record.flags & ACM_EP_FLAG_SOURCE &&
+			 (v4 || record.type == ACM_EP_INFO_ADDRESS_IP6))
+			address_to_socket(&host, (union socket_address *)&answer->source);
 	}
 	return answer->path_count > 0;
 }

@@ -18,33 +18,29 @@ struct ip_cm_header {
 	struct in6_addr source, destination; /* IPv4 is in the last four bytes, after zeros */
 };
 
-static void *duplicate(const void *bytes, size_t size)
+static void *duplicate(const void *bytes, size_t size, bool *failed)
 {
-	void *copy = malloc(size);
+	void *copy = size ? malloc(size) : NULL;
 
+	*failed |= size && !copy;
 	return copy ? memcpy(copy, bytes, size) : NULL;
 }
 
-static bool set_address(struct sockaddr **to, socklen_t *to_size, const void *from, socklen_t size)
+struct rdma_addrinfo *cm_addrinfo_copy(const struct rdma_addrinfo *draft)
 {
-	struct sockaddr *copy = size ? duplicate(from, size) : NULL;
+	bool failed = false;
+	struct rdma_addrinfo *info = duplicate(draft, sizeof(*draft), &failed);
 
-	if (size && !copy)
-		return false;
-	free(*to);
-	*to = copy;
-	*to_size = size;
-	return true;
-}
-
-bool cm_addrinfo_set_source(struct rdma_addrinfo *info, const void *address, socklen_t size)
-{
-	return set_address(&info->ai_src_addr, &info->ai_src_len, address, size);
-}
-
-bool cm_addrinfo_set_destination(struct rdma_addrinfo *info, const void *address, socklen_t size)
-{
-	return set_address(&info->ai_dst_addr, &info->ai_dst_len, address, size);
+	if (!info)
+		return NULL;
+	info->ai_src_addr = duplicate(draft->ai_src_addr, draft->ai_src_len, &failed);
+	info->ai_dst_addr = duplicate(draft->ai_dst_addr, draft->ai_dst_len, &failed);
+	info->ai_route = duplicate(draft->ai_route, draft->ai_route_len, &failed);
+	info->ai_connect = duplicate(draft->ai_connect, draft->ai_connect_len, &failed);
+	if (!failed)
+		return info;
+	rdma_freeaddrinfo(info);
+	return NULL;
 }
 
 void rdma_freeaddrinfo(struct rdma_addrinfo *res)
@@ -93,8 +89,9 @@ static int choose_service_type(struct rdma_addrinfo *info)
 	return 0;
 }
 
-/* A GID is written like an IPv6 address. Returns 0 or an EAI_* code. */
-static int resolve_name(const char *node, const char *service, struct rdma_addrinfo *info)
+/* Leaves the address in `room`. A GID is written like an IPv6 address. 0 or an EAI_* code. */
+static int resolve_name(const char *node, const char *service, struct rdma_addrinfo *info,
+			struct sockaddr_storage *room)
 {
 	bool passive = info->ai_flags & RAI_PASSIVE;
 	bool native = info->ai_family == AF_IB && info->ai_flags & RAI_FAMILY;
@@ -106,27 +103,26 @@ static int resolve_name(const char *node, const char *service, struct rdma_addri
 		.ai_socktype = info->ai_qp_type == IBV_QPT_UD ? SOCK_DGRAM : SOCK_STREAM,
 	};
 	struct addrinfo *found;
-	struct sockaddr_ib converted;
 	int code = getaddrinfo(node, service, &hints, &found);
 
 	if (code)
 		return code;
-	const struct sockaddr *address = found->ai_addr;
+	struct sockaddr *address = memcpy(room, found->ai_addr, found->ai_addrlen);
 	if (native) {
-		const struct sockaddr_in6 *v6 = (const struct sockaddr_in6 *)address;
-
-		converted =
+		const struct sockaddr_in6 *v6 = (const struct sockaddr_in6 *)found->ai_addr;
+		struct sockaddr_ib converted =
 			native_address(&v6->sin6_addr, info->ai_port_space, be16toh(v6->sin6_port));
+
 		converted.sib_flowinfo = v6->sin6_flowinfo;
 		converted.sib_scope_id = v6->sin6_scope_id;
-		address = (const struct sockaddr *)&converted;
+		memcpy(room, &converted, sizeof(converted));
 	}
-	info->ai_family = address->sa_family;
-	info->ai_flags &= RAI_PASSIVE;
-	bool copied = (passive ? cm_addrinfo_set_source : cm_addrinfo_set_destination)(
-		info, address, cm_address_size(address));
 	freeaddrinfo(found);
-	return copied ? 0 : EAI_MEMORY;
+	info->ai_family = room->ss_family;
+	info->ai_flags &= RAI_PASSIVE;
+	*(passive ? &info->ai_src_addr : &info->ai_dst_addr) = address;
+	*(passive ? &info->ai_src_len : &info->ai_dst_len) = cm_address_size(address);
+	return 0;
 }
 
 static struct in6_addr header_form(const struct address *address)
@@ -139,15 +135,15 @@ static struct in6_addr header_form(const struct address *address)
 }
 
 /* The same ends and route as `ip`, in native addresses. NULL if it cannot be made. */
-static struct rdma_addrinfo *native_twin(const struct rdma_addrinfo *ip,
-					 const struct ibv_path_record *path)
+static struct rdma_addrinfo *native_twin(const struct rdma_addrinfo *ip)
 {
+	const struct ibv_path_data *route = ip->ai_route;
 	struct address from, to;
 
-	if (!ip->ai_src_addr || !ip->ai_dst_addr ||
-	    !address_from_socket(&from, ip->ai_src_addr, ip->ai_src_len) ||
+	if (!route || !address_from_socket(&from, ip->ai_src_addr, ip->ai_src_len) ||
 	    !address_from_socket(&to, ip->ai_dst_addr, ip->ai_dst_len))
 		return NULL;
+	const struct ibv_path_record *path = &route->path;
 	struct ip_cm_header header = {
 		.ip_version = address_is_v4(&to) ? 0x40 : 0x60,
 		.source_port = htobe16(from.port),
@@ -156,29 +152,18 @@ static struct rdma_addrinfo *native_twin(const struct rdma_addrinfo *ip,
 	};
 	struct sockaddr_ib source = native_address(&path->sgid, ip->ai_port_space, from.port);
 	struct sockaddr_ib destination = native_address(&path->dgid, ip->ai_port_space, to.port);
-	struct rdma_addrinfo *twin = malloc(sizeof(*twin));
+	struct rdma_addrinfo twin = *ip;
 
-	if (!twin)
-		return NULL;
 	source.sib_pkey = destination.sib_pkey = path->pkey;
 	source.sib_flowinfo = destination.sib_flowinfo =
 		htobe32(be32toh(path->flowlabel_hoplimit) >> 8);
-	*twin = (struct rdma_addrinfo){
-		.ai_flags = ip->ai_flags,
-		.ai_family = AF_IB,
-		.ai_qp_type = ip->ai_qp_type,
-		.ai_port_space = ip->ai_port_space,
-		.ai_route_len = ip->ai_route_len,
-		.ai_route = duplicate(ip->ai_route, ip->ai_route_len),
-		.ai_connect_len = sizeof(header),
-		.ai_connect = duplicate(&header, sizeof(header)),
-	};
-	if (twin->ai_route && twin->ai_connect &&
-	    cm_addrinfo_set_source(twin, &source, sizeof(source)) &&
-	    cm_addrinfo_set_destination(twin, &destination, sizeof(destination)))
-		return twin;
-	rdma_freeaddrinfo(twin);
-	return NULL;
+	twin.ai_family = AF_IB;
+	twin.ai_src_addr = (struct sockaddr *)&source;
+	twin.ai_dst_addr = (struct sockaddr *)&destination;
+	twin.ai_src_len = twin.ai_dst_len = sizeof(source);
+	twin.ai_connect = &header;
+	twin.ai_connect_len = sizeof(header);
+	return cm_addrinfo_copy(&twin);
 }
 
 /* A hint's route is one bare record, or an array with flags. */
@@ -193,9 +178,9 @@ static const struct ibv_path_record *hinted_path(const struct rdma_addrinfo *hin
 	return NULL;
 }
 
-/* Returns the new head of the list. */
-static struct rdma_addrinfo *add_route(struct rdma_addrinfo *info,
-				       const struct rdma_addrinfo *hints)
+/* The entry then points into `answer`. */
+static void add_route(struct rdma_addrinfo *info, const struct rdma_addrinfo *hints,
+		      struct acm_answer *answer)
 {
 	struct acm_question question = {
 		.source = info->ai_src_addr,
@@ -203,24 +188,15 @@ static struct rdma_addrinfo *add_route(struct rdma_addrinfo *info,
 		.path = hinted_path(hints),
 		.from_cache_only = hints->ai_flags & (RAI_NUMERICHOST | RAI_NOROUTE),
 	};
-	struct acm_answer answer;
-	const struct sockaddr *source = (const struct sockaddr *)&answer.source;
 
-	if (!acm_resolve(&question, ACM_TIMEOUT_MS, &answer))
-		return info;
-	size_t size = answer.path_count * sizeof(answer.paths[0]);
-	info->ai_route = duplicate(answer.paths, size);
-	if (!info->ai_route)
-		return info;
-	info->ai_route_len = size;
-	if (!info->ai_src_addr)
-		cm_addrinfo_set_source(info, source, cm_address_size(source));
-
-	struct rdma_addrinfo *twin = native_twin(info, &answer.paths[0].path);
-	if (!twin)
-		return info;
-	twin->ai_next = info;
-	return twin;
+	if (!acm_resolve(&question, ACM_TIMEOUT_MS, answer))
+		return;
+	info->ai_route = answer->paths;
+	info->ai_route_len = answer->path_count * sizeof(answer->paths[0]);
+	if (!info->ai_src_addr) {
+		info->ai_src_addr = (struct sockaddr *)&answer->source;
+		info->ai_src_len = cm_address_size(info->ai_src_addr);
+	}
 }
 
 static bool is_whole_or_absent(const struct sockaddr *address, socklen_t size)
@@ -228,25 +204,6 @@ static bool is_whole_or_absent(const struct sockaddr *address, socklen_t size)
 	return !size ||
 	       (address && size >= sizeof(sa_family_t) && size >= cm_address_size(address) &&
 		size <= sizeof(struct sockaddr_storage));
-}
-
-/* Returns 0 or an EAI_* code. */
-static int fill_in(const char *node, const char *service, const struct rdma_addrinfo *hints,
-		   struct rdma_addrinfo *info)
-{
-	int code = choose_service_type(info);
-
-	if (code)
-		return code;
-	if (!cm_addrinfo_set_source(info, hints->ai_src_addr, hints->ai_src_len) ||
-	    !cm_addrinfo_set_destination(info, hints->ai_dst_addr, hints->ai_dst_len))
-		return EAI_MEMORY;
-	if (node || service)
-		return resolve_name(node, service, info);
-	const struct sockaddr *either = info->ai_dst_addr ? info->ai_dst_addr : info->ai_src_addr;
-	if (!info->ai_family && either)
-		info->ai_family = either->sa_family;
-	return 0;
 }
 
 int rdma_getaddrinfo(const char *node, const char *service, const struct rdma_addrinfo *hints,
@@ -267,20 +224,35 @@ int rdma_getaddrinfo(const char *node, const char *service, const struct rdma_ad
 	if (hints->ai_flags & RAI_SA)
 		return with_errno(cm_lookup_service(node, service, hints, res));
 
-	struct rdma_addrinfo *info = malloc(sizeof(*info));
-	if (!info)
-		return with_errno(-ENOMEM);
-	*info = (struct rdma_addrinfo){
+	struct sockaddr_storage named;
+	struct acm_answer answer;
+	struct rdma_addrinfo draft = {
 		.ai_flags = hints->ai_flags,
 		.ai_family = hints->ai_family,
 		.ai_qp_type = hints->ai_qp_type,
 		.ai_port_space = hints->ai_port_space,
+		.ai_src_len = hints->ai_src_len,
+		.ai_dst_len = hints->ai_dst_len,
+		.ai_src_addr = hints->ai_src_len ? hints->ai_src_addr : NULL,
+		.ai_dst_addr = hints->ai_dst_len ? hints->ai_dst_addr : NULL,
 	};
-	int code = fill_in(node, service, hints, info);
-	if (code) {
-		rdma_freeaddrinfo(info);
+	int code = choose_service_type(&draft);
+	if (!code && (node || service))
+		code = resolve_name(node, service, &draft, &named);
+	if (code)
 		return code;
-	}
-	*res = info->ai_flags & RAI_PASSIVE ? info : add_route(info, hints);
+	const struct sockaddr *either = draft.ai_dst_addr ? draft.ai_dst_addr : draft.ai_src_addr;
+	if (!draft.ai_family && either)
+		draft.ai_family = either->sa_family;
+	if (!(draft.ai_flags & RAI_PASSIVE))
+		add_route(&draft, hints, &answer);
+
+	struct rdma_addrinfo *info = cm_addrinfo_copy(&draft);
+	if (!info)
+		return with_errno(-ENOMEM);
+	struct rdma_addrinfo *twin = native_twin(info);
+	if (twin)
+		twin->ai_next = info;
+	*res = twin ? twin : info;
 	return 0;
 }

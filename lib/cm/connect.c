@@ -20,25 +20,6 @@ int rdma_listen(struct rdma_cm_id *id, int backlog)
 	return with_errno(error ? error : cm_learn_addresses(self));
 }
 
-static bool is_within(uint8_t depth, uint8_t limit)
-{
-	return depth == RDMA_MAX_RESP_RES || depth <= limit;
-}
-
-static int check_parameters(const struct cm_id *id, const struct rdma_conn_param *param)
-{
-	if (!id || !id->device)
-		return -EINVAL;
-	if (id->public.ps != RDMA_PS_TCP)
-		return 0;
-	if (!param)
-		return id->public.qp ? 0 : -EINVAL;
-	if (!is_within(param->responder_resources, id->device->responder_resources) ||
-	    !is_within(param->initiator_depth, id->device->initiator_depth))
-		return -EINVAL;
-	return 0;
-}
-
 static uint8_t choose_depth(uint8_t wanted, uint8_t device_limit, uint8_t peer_limit)
 {
 	if (wanted != RDMA_MAX_RESP_RES)
@@ -56,8 +37,13 @@ static int encode_parameters(const struct cm_id *id, const struct rdma_conn_para
 		.retry_count = RETRY_FOREVER,
 		.rnr_retry_count = RETRY_FOREVER,
 	};
-	const struct ibv_qp *qp = id->public.qp;
 
+	if (!id || !id->device)
+		return -EINVAL;
+	const struct ibv_qp *qp = id->public.qp;
+	bool is_checked = id->public.ps == RDMA_PS_TCP;
+	if (!param && !qp && is_checked)
+		return -EINVAL;
 	if (!param)
 		param = &defaults;
 	size_t prefix = accepting ? 0 : id->connect_prefix_size;
@@ -80,17 +66,17 @@ static int encode_parameters(const struct cm_id *id, const struct rdma_conn_para
 	to->retry_count = param->retry_count;
 	to->rnr_retry_count = param->rnr_retry_count;
 	to->valid = 1;
-	return 0;
+	bool is_too_deep = to->responder_resources > id->device->responder_resources ||
+			   to->initiator_depth > id->device->initiator_depth;
+	return is_checked && is_too_deep ? -EINVAL : 0;
 }
 
 int rdma_connect(struct rdma_cm_id *id, struct rdma_conn_param *conn_param)
 {
 	struct cm_id *self = cm_id_of(id);
 	struct ucma_abi_connect command = {0};
-	int error = check_parameters(self, conn_param);
+	int error = encode_parameters(self, conn_param, false, &command.conn_param);
 
-	if (!error)
-		error = encode_parameters(self, conn_param, false, &command.conn_param);
 	if (error)
 		return with_errno(error);
 	command.id = self->handle;
@@ -131,9 +117,7 @@ static int accept_request(struct cm_id *id, const struct rdma_conn_param *param)
 
 int rdma_accept(struct rdma_cm_id *id, struct rdma_conn_param *conn_param)
 {
-	int error = check_parameters(cm_id_of(id), conn_param);
-
-	return with_errno(error ? error : accept_request(cm_id_of(id), conn_param));
+	return with_errno(id ? accept_request(cm_id_of(id), conn_param) : -EINVAL);
 }
 
 static int reject(struct cm_id *id, const void *private_data, uint8_t size, uint8_t reason)
@@ -171,13 +155,12 @@ static int confirm(struct cm_id *id)
 int cm_finish_connect(struct cm_id *id)
 {
 	uint32_t vendor = id->remote_ece.vendor_id;
+	int error = -EINVAL;
 
-	if (vendor && vendor != id->local_ece.vendor_id) {
+	if (vendor && vendor != id->local_ece.vendor_id)
 		reject(id, NULL, 0, REJECT_VENDOR_OPTION);
-		cm_qp_stop(id, IBV_QPS_ERR);
-		return -EINVAL;
-	}
-	int error = cm_qp_connect(id, RDMA_MAX_RESP_RES, RDMA_MAX_INIT_DEPTH);
+	else
+		error = cm_qp_connect(id, RDMA_MAX_RESP_RES, RDMA_MAX_INIT_DEPTH);
 	if (!error)
 		error = confirm(id);
 	if (error)

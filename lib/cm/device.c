@@ -18,10 +18,11 @@
 /* libibverbs prints a warning when an ordinary user may lock no more than this. */
 #define MEMLOCK_WARNED_OF 32768
 
-/* Guards `devices`, their marked members, and our use of libibverbs' own device list. */
+/* Guards the next two, and the devices' marked members. */
 static struct lock devices_lock;
 static struct list devices;
-static _Atomic bool saw_iwarp; /* publishes nothing but itself */
+static struct ibv_device **present; /* at the last scan, or NULL */
+static _Atomic bool saw_iwarp;	    /* publishes nothing but itself */
 
 /* libibverbs has cancellation points, which would leave the lock held. */
 static int lock_devices(void)
@@ -144,46 +145,39 @@ static bool may_start_verbs(void)
 	return fd >= 0 && !sys_close(fd);
 }
 
-static int list_devices(void *list)
+static int list_devices(void *count)
+{
+	if (present)
+		ibv_free_device_list(present);
+	present = may_start_verbs() ? ibv_get_device_list(count) : NULL;
+	return present != NULL;
+}
+
+/* Renews `present`, and gives its length. Devices of ours that have gone are noted or closed. */
+static int scan(void)
 {
 	int count = 0;
 
-	*(struct ibv_device ***)list = may_start_verbs() ? ibv_get_device_list(&count) : NULL;
-	return count;
-}
-
-/* The devices that exist now, or NULL. Those of ours that have gone are noted or closed. */
-static struct ibv_device **scan(int *count)
-{
-	struct ibv_device **present;
-
-	*count = in_private_table(list_devices, &present);
-	if (!present)
-		return NULL;
-	for (int at = 0; at < *count; at++)
+	if (!in_private_table(list_devices, &count))
+		return 0;
+	for (int at = 0; at < count; at++)
 		if (present[at]->transport_type == IBV_TRANSPORT_IWARP)
 			saw_iwarp = true;
 	list_each(device, &devices, struct cm_device, link) {
 		int at = 0;
 
-		while (at < *count && present[at] != device->verbs->device)
+		while (at < count && present[at] != device->verbs->device)
 			at++;
-		device->removed |= at == *count;
+		device->removed |= at == count;
 		if (device->removed && !device->holds)
 			close_device(device);
 	}
-	return present;
+	return count;
 }
 
 bool cm_saw_iwarp(void)
 {
 	return saw_iwarp;
-}
-
-static void end_scan(struct ibv_device **present)
-{
-	if (present)
-		ibv_free_device_list(present);
 }
 
 int cm_check_devices(void)
@@ -194,7 +188,7 @@ int cm_check_devices(void)
 	list_each(device, &devices, struct cm_device, link)
 		count += !device->removed;
 	if (!count)
-		end_scan(scan(&count));
+		count = scan();
 	unlock_devices(cancel_state);
 	if (count)
 		return 0;
@@ -220,7 +214,6 @@ static bool is_named(const struct cm_device *device, __be64 guid, uint32_t index
 static int find_named(__be64 guid, uint32_t index, bool for_program, struct cm_device **found)
 {
 	int error = -ENODEV;
-	int count;
 
 	list_each(device, &devices, struct cm_device, link) {
 		if (may_serve(device, for_program) && is_named(device, guid, index)) {
@@ -228,12 +221,10 @@ static int find_named(__be64 guid, uint32_t index, bool for_program, struct cm_d
 			return 0;
 		}
 	}
-	struct ibv_device **present = scan(&count);
-	for (int at = 0; at < count && error; at++)
+	for (int at = 0, count = scan(); at < count && error; at++)
 		if (ibv_get_device_guid(present[at]) == guid &&
 		    may_be_same_index((uint32_t)ibv_get_device_index(present[at]), index))
 			error = find_or_open(present[at], for_program, found);
-	end_scan(present);
 	return error;
 }
 
@@ -300,8 +291,7 @@ void cm_close_idle_devices(void)
 struct ibv_context **rdma_get_devices(int *num_devices)
 {
 	int cancel_state = lock_devices();
-	int count, usable = 0;
-	struct ibv_device **present = scan(&count);
+	int count = scan(), usable = 0;
 	struct ibv_context **list = calloc((size_t)count + 1, sizeof(*list));
 	int error = list ? -ENODEV : -ENOMEM;
 
@@ -315,7 +305,6 @@ struct ibv_context **rdma_get_devices(int *num_devices)
 			list[usable++] = device->verbs;
 		}
 	}
-	end_scan(present);
 	unlock_devices(cancel_state);
 	if (num_devices)
 		*num_devices = usable;

@@ -18,15 +18,10 @@ static void copy_datagram_parameters(struct cm_event *event, const struct ucma_a
 	ibv_copy_ah_attr_from_kern(&to->ah_attr, &from->ah_attr);
 }
 
-static void copy_parameters(struct cm_event *event, const struct ucma_abi_event_resp *reply)
+static void copy_parameters(struct cm_event *event, const struct ucma_abi_conn_param *from)
 {
-	const struct ucma_abi_conn_param *from = &reply->param.conn;
 	struct rdma_conn_param *to = &event->public.param.conn;
 
-	if (cm_is_datagram(event->counted)) {
-		copy_datagram_parameters(event, &reply->param.ud);
-		return;
-	}
 	to->private_data = keep_private_data(event, from->private_data, from->private_data_len);
 	to->private_data_len = from->private_data_len;
 	to->responder_resources = from->responder_resources;
@@ -58,7 +53,7 @@ static bool adopt_request(struct rdma_event_channel *channel, struct cm_event *e
 	struct cm_id *id = heap_take(sizeof(*id));
 
 	if (!id) {
-		cm_release_handle(channel, UCMA_CMD_DESTROY_ID, reply->id, &(uint32_t){0});
+		cm_release_handle(channel, UCMA_CMD_DESTROY_ID, reply->id);
 		return false;
 	}
 	id->public.channel = channel;
@@ -74,7 +69,7 @@ static bool adopt_request(struct rdma_event_channel *channel, struct cm_event *e
 	}
 	if ((listener->synchronous && rdma_migrate_id(&id->public, NULL)) || learn_device(id) ||
 	    cm_learn_paths(id)) {
-		cm_id_destroy(id);
+		rdma_destroy_id(&id->public);
 		return false;
 	}
 	event->public.listen_id = &listener->public;
@@ -116,20 +111,6 @@ static void handle_written(struct rdma_cm_event *event, const struct ucma_abi_ev
 		event->event = (enum rdma_cm_event_type)arg;
 }
 
-static bool handle_carrier(struct cm_event *event)
-{
-	struct cm_own_event own;
-
-	event->counted = cm_own_event_receive(event->counted, &own);
-	if (!event->counted)
-		return false;
-	event->public.id = &event->counted->public;
-	event->public.event = own.type;
-	event->public.status = own.status;
-	event->public.param.arg = own.arg;
-	return true;
-}
-
 /* These return false if the caller is not to see the event. */
 static bool handle_for_id(struct rdma_event_channel *channel, struct cm_event *event,
 			  const struct ucma_abi_event_resp *reply)
@@ -137,6 +118,10 @@ static bool handle_for_id(struct rdma_event_channel *channel, struct cm_event *e
 	struct rdma_cm_event *public = &event->public;
 	struct cm_id *id = event->counted;
 
+	if (cm_is_datagram(id))
+		copy_datagram_parameters(event, &reply->param.ud);
+	else
+		copy_parameters(event, &reply->param.conn);
 	switch (public->event) {
 	case RDMA_CM_EVENT_ADDR_RESOLVED:
 		fail_as(public, RDMA_CM_EVENT_ADDR_ERROR, learn_device(id));
@@ -152,12 +137,6 @@ static bool handle_for_id(struct rdma_event_channel *channel, struct cm_event *e
 	case RDMA_CM_EVENT_INTERNAL:
 		handle_written(public, reply);
 		return true;
-	default:
-		break;
-	}
-
-	copy_parameters(event, reply);
-	switch (public->event) {
 	case RDMA_CM_EVENT_CONNECT_REQUEST:
 		return adopt_request(channel, event, reply);
 	case RDMA_CM_EVENT_CONNECT_RESPONSE:
@@ -182,7 +161,7 @@ static bool handle_for_id(struct rdma_event_channel *channel, struct cm_event *e
 static bool handle(struct rdma_event_channel *channel, struct cm_event *event,
 		   const struct ucma_abi_event_resp *reply)
 {
-	void *subject = (void *)(uintptr_t)reply->uid;
+	void *subject = (void *)(uintptr_t)(reply->uid & ~CM_CARRIER_TAG);
 
 	*event = (struct cm_event){.public = {.event = reply->event, .status = (int)reply->status}};
 	if (!subject)
@@ -194,10 +173,9 @@ static bool handle(struct rdma_event_channel *channel, struct cm_event *event,
 	}
 	event->counted = subject;
 	event->public.id = &event->counted->public;
-	if (event->counted->abandoned)
-		return false;
-	return event->counted->is_carrier ? handle_carrier(event)
-					  : handle_for_id(channel, event, reply);
+	if (reply->uid & CM_CARRIER_TAG)
+		return cm_own_event_receive(subject, reply->id, &event->public);
+	return !event->counted->abandoned && handle_for_id(channel, event, reply);
 }
 
 static void acknowledge(struct cm_event *event)
@@ -264,7 +242,7 @@ void cm_drop_event(struct cm_id *id)
 	id->public.event = NULL;
 }
 
-int cm_event_error(const struct rdma_cm_event *event)
+static int error_of_event(const struct rdma_cm_event *event)
 {
 	if (event->event == RDMA_CM_EVENT_REJECTED)
 		return -ECONNREFUSED;
@@ -277,7 +255,7 @@ int cm_complete(struct cm_id *waiter, int error)
 		return error;
 	cm_drop_event(waiter);
 	error = next_event(waiter->public.channel, &waiter->public.event);
-	return waiter->public.event ? cm_event_error(waiter->public.event) : error;
+	return waiter->public.event ? error_of_event(waiter->public.event) : error;
 }
 
 const char *rdma_event_str(enum rdma_cm_event_type event)

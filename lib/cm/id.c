@@ -84,12 +84,18 @@ static void free_id(struct cm_id *id)
 		heap_give(id);
 }
 
+int cm_create_handle(const struct rdma_event_channel *channel, uint64_t subject,
+		     enum rdma_port_space space, enum ibv_qp_type qp_type, uint32_t *handle)
+{
+	struct ucma_abi_create_id command = {.uid = subject, .ps = space, .qp_type = qp_type};
+
+	return cm_ask(channel, UCMA_CMD_CREATE_ID, &command, handle);
+}
+
 int cm_id_create(struct rdma_event_channel *channel, enum rdma_port_space space,
 		 enum ibv_qp_type qp_type, struct cm_id **created)
 {
 	struct cm_id *id = heap_take(sizeof(*id));
-	struct ucma_abi_create_id command = {.uid = (uintptr_t)id, .ps = space, .qp_type = qp_type};
-	struct ucma_abi_create_id_resp reply = {0};
 
 	if (!id)
 		return -ENOMEM;
@@ -97,14 +103,13 @@ int cm_id_create(struct rdma_event_channel *channel, enum rdma_port_space space,
 	id->synchronous = !channel;
 	int error = channel ? 0 : open_channel(&id->public.channel);
 	if (!error)
-		error = cm_ask(id->public.channel, UCMA_CMD_CREATE_ID, &command, &reply);
-	if (error) {
+		error = cm_create_handle(id->public.channel, (uintptr_t)id, space, qp_type,
+					 &id->handle);
+	if (error)
 		free_id(id);
-		return error;
-	}
-	id->handle = reply.id;
-	*created = id;
-	return 0;
+	else
+		*created = id;
+	return error;
 }
 
 int rdma_create_id(struct rdma_event_channel *channel, struct rdma_cm_id **id, void *context,
@@ -122,82 +127,67 @@ int rdma_create_id(struct rdma_event_channel *channel, struct rdma_cm_id **id, v
 	return with_errno(error);
 }
 
-int cm_release_handle(const struct rdma_event_channel *channel, uint32_t number, uint32_t handle,
-		      uint32_t *events)
+long cm_release_handle(const struct rdma_event_channel *channel, uint32_t number, uint32_t handle)
 {
 	struct ucma_abi_destroy_id command = {.id = handle};
 	struct ucma_abi_destroy_id_resp reply = {0};
-	int error = cm_ask(channel, number, &command, &reply);
+	long error = cm_ask(channel, number, &command, &reply);
 
-	*events = reply.events_reported;
-	return error;
+	return error ? error : reply.events_reported;
 }
 
 /*
  * The kernel refuses after fork() or a change of credentials. Nobody retries a destruction, so the
  * id's resources go anyway, and only its shell stays for events that may still name it.
  */
-int cm_id_destroy(struct cm_id *id)
-{
-	uint32_t events;
-	int error = cm_release_handle(id->public.channel, UCMA_CMD_DESTROY_ID, id->handle, &events);
-
-	id->abandoned = error && !id->synchronous;
-	cm_drop_event(id);
-	if (!error)
-		cm_await_acknowledgements(&id->acknowledged, events);
-	free_id(id);
-	return error;
-}
-
 int rdma_destroy_id(struct rdma_cm_id *id)
 {
+	struct cm_id *self = cm_id_of(id);
+
 	if (!id)
 		return with_errno(-EINVAL);
-	cm_own_events_cancel(cm_id_of(id));
-	return with_errno(cm_id_destroy(cm_id_of(id)));
+	cm_own_events_cancel(self);
+	long events = cm_release_handle(id->channel, UCMA_CMD_DESTROY_ID, self->handle);
+	self->abandoned = events < 0 && !self->synchronous;
+	cm_drop_event(self);
+	if (events >= 0)
+		cm_await_acknowledgements(&self->acknowledged, (uint32_t)events);
+	free_id(self);
+	return events < 0 ? with_errno(events) : 0;
 }
 
-int cm_id_move(struct cm_id *id, struct rdma_event_channel *channel, uint32_t *events)
+long cm_move_handle(const struct rdma_event_channel *from, const struct rdma_event_channel *to,
+		    uint32_t handle)
 {
-	struct rdma_event_channel *old = id->public.channel;
-	struct ucma_abi_migrate_id command = {.id = id->handle, .fd = (uint32_t)old->fd};
+	struct ucma_abi_migrate_id command = {.id = handle, .fd = (uint32_t)from->fd};
 	struct ucma_abi_migrate_resp reply = {0};
-	int error = cm_ask(channel, UCMA_CMD_MIGRATE_ID, &command, &reply);
+	long error = cm_ask(to, UCMA_CMD_MIGRATE_ID, &command, &reply);
 
-	if (!error)
-		id->public.channel = channel;
-	*events = reply.events_reported;
-	return error;
-}
-
-static int migrate(struct cm_id *id, struct rdma_event_channel *channel)
-{
-	struct rdma_event_channel *owned = id->synchronous ? id->public.channel : NULL;
-	bool synchronous = !channel;
-	uint32_t events = 0;
-
-	if (id->synchronous && (synchronous || channel == owned))
-		return -EINVAL;
-	int error = synchronous ? open_channel(&channel) : 0;
-	if (error)
-		return error;
-	error = cm_id_move(id, channel, &events);
-	if (error) {
-		rdma_destroy_event_channel(synchronous ? channel : NULL);
-		return error;
-	}
-	id->synchronous = synchronous;
-	cm_own_events_move(id);
-	cm_drop_event(id);
-	cm_await_acknowledgements(&id->acknowledged, events);
-	rdma_destroy_event_channel(owned);
-	return 0;
+	return error ? error : reply.events_reported;
 }
 
 int rdma_migrate_id(struct rdma_cm_id *id, struct rdma_event_channel *channel)
 {
-	return with_errno(id ? migrate(cm_id_of(id), channel) : -EINVAL);
+	struct cm_id *self = cm_id_of(id);
+	struct rdma_event_channel *owned = id && self->synchronous ? id->channel : NULL;
+	bool synchronous = !channel;
+
+	if (!id || (owned && (synchronous || channel == owned)))
+		return with_errno(-EINVAL);
+	if (synchronous && !(channel = rdma_create_event_channel()))
+		return -1;
+	long events = cm_move_handle(id->channel, channel, self->handle);
+	if (events < 0) {
+		rdma_destroy_event_channel(synchronous ? channel : NULL);
+		return with_errno(events);
+	}
+	id->channel = channel;
+	self->synchronous = synchronous;
+	cm_own_events_move(self);
+	cm_drop_event(self);
+	cm_await_acknowledgements(&self->acknowledged, (uint32_t)events);
+	rdma_destroy_event_channel(owned);
+	return 0;
 }
 
 int rdma_set_option(struct rdma_cm_id *id, int level, int optname, void *optval, size_t optlen)

@@ -23,12 +23,8 @@
 /* Guards the members marked with it. Nothing waits for an event under it. */
 extern struct lock cm_ids_lock;
 
-/* An event of our own making. */
-struct cm_own_event {
-	enum rdma_cm_event_type type;
-	int status;
-	uint64_t arg;
-};
+/* Added to the id's address in the events of its carriers; see own_event.c. */
+#define CM_CARRIER_TAG UINT64_C(1)
 
 struct cm_id {
 	struct rdma_cm_id public;
@@ -58,17 +54,11 @@ struct cm_id {
 
 	/* cm_ids_lock */
 	uint32_t acknowledged;
-	struct list carriers;
+	struct list carriers; /* see own_event.c */
 
 	/* Set from rdma_resolve_addrinfo() until it fails, or somebody has taken the result. */
 	atomic_bool resolving;
 	struct rdma_addrinfo *_Atomic resolved;
-
-	/* For a carrier; see own_event.c. */
-	bool is_carrier;
-	struct cm_own_event own;
-	struct cm_id *owner; /* cm_ids_lock */
-	struct link link;    /* cm_ids_lock */
 };
 
 struct cm_group;
@@ -95,14 +85,18 @@ static inline bool cm_is_datagram(const struct cm_id *id)
 
 int cm_id_create(struct rdma_event_channel *channel, enum rdma_port_space space,
 		 enum ibv_qp_type qp_type, struct cm_id **created);
-int cm_id_destroy(struct cm_id *id);
 
-/* Has the kernel drop an id or leave a group, and gives the number of its events. */
-int cm_release_handle(const struct rdma_event_channel *channel, uint32_t number, uint32_t handle,
-		      uint32_t *events);
+/* The kernel's part in making an id. Its events will name `subject`. */
+int cm_create_handle(const struct rdma_event_channel *channel, uint64_t subject,
+		     enum rdma_port_space space, enum ibv_qp_type qp_type, uint32_t *handle);
 
-/* The kernel's part of a migration. */
-int cm_id_move(struct cm_id *id, struct rdma_event_channel *channel, uint32_t *events);
+/*
+ * The first has the kernel drop an id or leave a group. Both give the number of events that the
+ * kernel has handed out for it, or an error.
+ */
+long cm_release_handle(const struct rdma_event_channel *channel, uint32_t number, uint32_t handle);
+long cm_move_handle(const struct rdma_event_channel *from, const struct rdma_event_channel *to,
+		    uint32_t handle);
 
 /* Adds one to a counter under cm_ids_lock, and waits for it to reach `events`. */
 void cm_acknowledge(uint32_t *counter);
@@ -125,12 +119,7 @@ static inline struct cm_id *cm_waiter(struct cm_id *id)
 /* Passes on the command's `error`, or waits for the event and gives its error. */
 int cm_complete(struct cm_id *waiter, int error);
 
-int cm_event_error(const struct rdma_cm_event *event);
-
 /* route.c */
-
-/* 0 for NULL or a family that the kernel does not take. */
-socklen_t cm_address_size(const struct sockaddr *address);
 
 /* These copy the kernel's view into the id. The first also ties it to its device. */
 int cm_learn_addresses(struct cm_id *id);
@@ -157,18 +146,17 @@ void cm_groups_free(struct cm_id *id);
 
 /* own_event.c */
 
-int cm_own_event_post(struct cm_id *id, struct cm_own_event own);
+int cm_own_event_post(struct cm_id *id, enum rdma_cm_event_type type, int status, uint64_t arg);
 
-/* Handles a carrier's event. Returns whose event it carried, or NULL if there is nothing to report.
- */
-struct cm_id *cm_own_event_receive(struct cm_id *carrier, struct cm_own_event *own);
+/* Replaces a carrier's event with the one that it carries. False if there is nothing to report. */
+bool cm_own_event_receive(struct cm_id *id, uint32_t carrier_handle, struct rdma_cm_event *event);
 void cm_own_events_move(struct cm_id *id);
 void cm_own_events_cancel(struct cm_id *id);
 
-/* addrinfo.c. These replace an address with a copy, or with nothing. False without memory. */
+/* addrinfo.c */
 
-bool cm_addrinfo_set_source(struct rdma_addrinfo *info, const void *address, socklen_t size);
-bool cm_addrinfo_set_destination(struct rdma_addrinfo *info, const void *address, socklen_t size);
+/* One entry with all that it points to, for rdma_freeaddrinfo(). NULL without memory. */
+struct rdma_addrinfo *cm_addrinfo_copy(const struct rdma_addrinfo *draft);
 
 /* lookup.c */
 

@@ -14,6 +14,9 @@
  */
 void cm_close_idle_devices(void);
 
+/* 0 for NULL or a family that the kernel does not take. */
+socklen_t cm_address_size(const struct sockaddr *address);
+
 /* Whether this process, or its parent, has come across an iWARP device. It looks for none. */
 bool cm_saw_iwarp(void);
 

@@ -51,8 +51,7 @@ static int look_up_name(struct cm_id *id, const char *node, const char *service,
 	if (code)
 		return error_of_lookup(code);
 	id->resolved = result;
-	return cm_own_event_post(id,
-				 (struct cm_own_event){.type = RDMA_CM_EVENT_ADDRINFO_RESOLVED});
+	return cm_own_event_post(id, RDMA_CM_EVENT_ADDRINFO_RESOLVED, 0, 0);
 }
 
 static int describe_service(const char *service, struct ucma_abi_ib_service *to)
@@ -96,30 +95,25 @@ static int look_up_service(struct cm_id *id, const char *service)
 
 static struct rdma_addrinfo *entry_for(struct cm_id *id, const struct ucma_user_service_rec *record)
 {
-	const struct sockaddr *source = rdma_get_local_addr(&id->public);
+	struct sockaddr *source = rdma_get_local_addr(&id->public);
 	struct sockaddr_ib destination = {
 		.sib_family = AF_IB,
 		.sib_pkey = record->pkey,
 		.sib_sid = record->id,
 		.sib_sid_mask = UINT64_MAX,
 	};
-	struct rdma_addrinfo *entry = malloc(sizeof(*entry));
 
-	if (!entry)
-		return NULL;
 	memcpy(&destination.sib_addr, record->gid, sizeof(record->gid));
-	*entry = (struct rdma_addrinfo){
+	return cm_addrinfo_copy(&(struct rdma_addrinfo){
 		.ai_flags = RAI_SA,
 		.ai_family = AF_IB,
 		.ai_qp_type = id->public.qp_type,
 		.ai_port_space = RDMA_PS_IB,
-	};
-	if (cm_addrinfo_set_destination(entry, &destination, sizeof(destination)) &&
-	    (source->sa_family != AF_IB ||
-	     cm_addrinfo_set_source(entry, source, cm_address_size(source))))
-		return entry;
-	rdma_freeaddrinfo(entry);
-	return NULL;
+		.ai_src_len = source->sa_family == AF_IB ? sizeof(destination) : 0,
+		.ai_dst_len = sizeof(destination),
+		.ai_src_addr = source,
+		.ai_dst_addr = (struct sockaddr *)&destination,
+	});
 }
 
 static int collect_services(struct cm_id *id, struct rdma_addrinfo **list)

@@ -1,6 +1,4 @@
 /* Multicast groups. Their events name the group, and count for both it and its id. */
-#include <infiniband/ib.h>
-
 #include "cm/id.h"
 
 struct cm_group {
@@ -164,21 +162,19 @@ static struct cm_group *take_group(struct cm_id *id, const struct sockaddr *addr
 
 int rdma_leave_multicast(struct rdma_cm_id *id, struct sockaddr *addr)
 {
-	uint32_t events;
-
 	if (!id || !cm_address_size(addr))
 		return with_errno(-EINVAL);
 	struct cm_group *group = take_group(cm_id_of(id), addr);
 	if (!group)
 		return with_errno(-EADDRNOTAVAIL);
-	int error = cm_release_handle(id->channel, UCMA_CMD_LEAVE_MCAST, group->handle, &events);
-	if (error) {
+	long events = cm_release_handle(id->channel, UCMA_CMD_LEAVE_MCAST, group->handle);
+	if (events < 0) {
 		set_listed(group, true);
-		return with_errno(error);
+		return with_errno(events);
 	}
 	if (id->event && ((struct cm_event *)id->event)->group_acknowledged == &group->acknowledged)
 		cm_drop_event(cm_id_of(id));
-	cm_await_acknowledgements(&group->acknowledged, events);
+	cm_await_acknowledgements(&group->acknowledged, (uint32_t)events);
 	heap_give(group);
 	return 0;
 }

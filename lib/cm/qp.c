@@ -84,26 +84,19 @@ static int adopt_ece(struct cm_id *id, struct ibv_qp *qp)
 	return unless_unsupported(verb_error(ibv_set_ece(qp, &ece)));
 }
 
-static int connect_qp(struct cm_id *id, struct ibv_qp *qp, uint8_t responder_resources,
-		      uint8_t initiator_depth)
-{
-	/* The accepting end has had the peer's options since it made the QP. */
-	int error = id->unaccepted ? 0 : adopt_ece(id, qp);
-
-	/* INIT once more, since the access rights are known only now. */
-	if (!error)
-		error = advance(id, qp, IBV_QPS_INIT, RDMA_MAX_RESP_RES);
-	if (!error)
-		error = advance(id, qp, IBV_QPS_RTR, responder_resources);
-	return error ? error : advance(id, qp, IBV_QPS_RTS, initiator_depth);
-}
-
 int cm_qp_connect(struct cm_id *id, uint8_t responder_resources, uint8_t initiator_depth)
 {
+	/* INIT once more, since the access rights are known only now. */
+	const uint8_t depths[] = {[IBV_QPS_INIT] = RDMA_MAX_RESP_RES,
+				  [IBV_QPS_RTR] = responder_resources,
+				  [IBV_QPS_RTS] = initiator_depth};
+
 	lock_acquire(&id->qp_lock);
-	int error = id->public.qp
-			    ? connect_qp(id, id->public.qp, responder_resources, initiator_depth)
-			    : 0;
+	struct ibv_qp *qp = id->public.qp;
+	/* The accepting end has had the peer's options since it made the QP. */
+	int error = qp && !id->unaccepted ? adopt_ece(id, qp) : 0;
+	for (int state = IBV_QPS_INIT; qp && !error && state <= IBV_QPS_RTS; state++)
+		error = advance(id, qp, state, depths[state]);
 	lock_release(&id->qp_lock);
 	return error;
 }

@@ -1,6 +1,7 @@
 /* Binding, and resolving addresses and routes. */
 #include <infiniband/ib.h>
 
+#include "base/address.h"
 #include "base/own_fd.h"
 #include "cm/acm.h"
 #include "cm/id.h"
@@ -24,16 +25,12 @@ socklen_t cm_address_size(const struct sockaddr *address)
 
 static __be16 port_of(const struct sockaddr_storage *address)
 {
-	switch (address->ss_family) {
-	case AF_INET:
-		return ((const struct sockaddr_in *)address)->sin_port;
-	case AF_INET6:
-		return ((const struct sockaddr_in6 *)address)->sin6_port;
-	case AF_IB:
+	struct address ip = {0};
+
+	if (address->ss_family == AF_IB)
 		return htobe16((uint16_t)be64toh(((const struct sockaddr_ib *)address)->sib_sid));
-	default:
-		return 0;
-	}
+	address_from_socket(&ip, (const struct sockaddr *)address, sizeof(*address));
+	return htobe16(ip.port);
 }
 
 __be16 rdma_get_src_port(struct rdma_cm_id *id)
@@ -100,27 +97,13 @@ static struct ibv_sa_path_rec path_from_wire(const struct ibv_path_data *data)
 	};
 }
 
-static int learn_gids(struct cm_id *id)
-{
-	struct ucma_abi_query command = {.id = id->handle, .option = UCMA_QUERY_GID};
-	struct ucma_abi_query_addr_resp reply = {0};
-	struct rdma_ib_addr *gids = &id->public.route.addr.addr.ibaddr;
-	const size_t gid_at = offsetof(struct sockaddr_ib, sib_addr);
-	int error = cm_ask(id->public.channel, UCMA_CMD_QUERY, &command, &reply);
-
-	if (error)
-		return error;
-	memcpy(&gids->sgid, (char *)&reply.src_addr + gid_at, sizeof(gids->sgid));
-	memcpy(&gids->dgid, (char *)&reply.dst_addr + gid_at, sizeof(gids->dgid));
-	return 0;
-}
-
 int cm_learn_addresses(struct cm_id *id)
 {
 	struct ucma_abi_query command = {.id = id->handle, .option = UCMA_QUERY_ADDR};
 	/* An older kernel leaves the index as it is. */
 	struct ucma_abi_query_addr_resp reply = {.ibdev_index = CM_NO_INDEX};
 	struct rdma_addr *addresses = &id->public.route.addr;
+	const size_t gid_at = offsetof(struct sockaddr_ib, sib_addr);
 
 	int error = cm_ask(id->public.channel, UCMA_CMD_QUERY, &command, &reply);
 	if (error)
@@ -129,7 +112,17 @@ int cm_learn_addresses(struct cm_id *id)
 	addresses->dst_storage = reply.dst_addr;
 	addresses->addr.ibaddr.pkey = reply.pkey;
 	error = tie_to_device(id, reply.node_guid, reply.ibdev_index, reply.port_num);
-	return error || !id->device ? error : learn_gids(id);
+	if (error || !id->device)
+		return error;
+	command.option = UCMA_QUERY_GID;
+	error = cm_ask(id->public.channel, UCMA_CMD_QUERY, &command, &reply);
+	if (error)
+		return error;
+	memcpy(&addresses->addr.ibaddr.sgid, (char *)&reply.src_addr + gid_at,
+	       sizeof(union ibv_gid));
+	memcpy(&addresses->addr.ibaddr.dgid, (char *)&reply.dst_addr + gid_at,
+	       sizeof(union ibv_gid));
+	return 0;
 }
 
 int cm_learn_paths(struct cm_id *id)

@@ -89,12 +89,6 @@ union name name_from_cm(const void *from, int family)
 	return name_of_address(&address, family);
 }
 
-bool address_is_wildcard(const struct address *address)
-{
-	return address_is_v4(address) ? !address->host.s6_addr32[V4_WORD]
-				      : IN6_IS_ADDR_UNSPECIFIED(&address->host);
-}
-
 struct address address_as_destination(struct address address)
 {
 	if (!address_is_wildcard(&address))

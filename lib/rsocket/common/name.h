@@ -29,8 +29,6 @@ struct address name_to_address(const union name *name);
 union name name_for_cm(const union name *name);
 union name name_from_cm(const void *from, int family);
 
-bool address_is_wildcard(const struct address *address);
-
 /* A connection to the wildcard goes to this host. */
 struct address address_as_destination(struct address address);
 
