@@ -12,9 +12,9 @@ static struct rsocket_options options_of(struct rsocket *rsocket)
 	return options;
 }
 
-int rsocket_bind_id(struct rsocket *rsocket, const union name *name, bool reuses_address)
+int rsocket_bind_id(struct rsocket *rsocket, const struct name *name, bool reuses_address)
 {
-	union name address = name_for_cm(name);
+	union socket_name address = name_to_socket(name, AF_UNSPEC);
 	int one_family = address.any.sa_family == AF_INET || options_of(rsocket).v6_only;
 	int reuses = reuses_address;
 	int error = verbs_id_open(&rsocket->id, RDMA_PS_TCP, rsocket_on_listener_event);
@@ -35,10 +35,10 @@ int rsocket_bind_id(struct rsocket *rsocket, const union name *name, bool reuses
 	return error;
 }
 
-static int bind_ip(struct rsocket *rsocket, union name *name, struct rsocket_options options)
+static int bind_ip(struct rsocket *rsocket, struct name *name, struct rsocket_options options)
 {
 	enum rsocket_via via = rsocket->settings.via;
-	struct local_port port = {.address = name_to_address(name)};
+	struct local_port port = {.address = name->ip};
 	bool v4 = address_is_v4(&port.address);
 
 	if (v4 && options.v6_only)
@@ -50,7 +50,7 @@ static int bind_ip(struct rsocket *rsocket, union name *name, struct rsocket_opt
 	rsocket->unix_fd = fd;
 	rsocket->port = port;
 
-	union name bound = name_of_address(&port.address, rsocket->family);
+	struct name bound = {.ip = port.address};
 	/* The connection manager takes a loopback address for the wildcard, open to everyone. */
 	if (via != RSOCKET_VIA_SHM && !address_is_loopback(&port.address))
 		error = rsocket_bind_id(rsocket, &bound, options.reuses_address);
@@ -64,7 +64,7 @@ static int bind_ip(struct rsocket *rsocket, union name *name, struct rsocket_opt
 	return 0;
 }
 
-int rsocket_claim_port(struct rsocket *rsocket, union name name)
+int rsocket_claim_port(struct rsocket *rsocket, struct name name)
 {
 	struct rsocket_options options = options_of(rsocket);
 	int error;
@@ -72,9 +72,9 @@ int rsocket_claim_port(struct rsocket *rsocket, union name name)
 	if (rsocket->family == AF_IB) {
 		error = rsocket_bind_id(rsocket, &name, options.reuses_address);
 		if (!error)
-			name = name_from_cm(rdma_get_local_addr(rsocket->id.cm), AF_IB);
+			name = name_from_socket(rdma_get_local_addr(rsocket->id.cm));
 	} else {
-		int attempts = name_to_address(&name).port ? 1 : EPHEMERAL_ATTEMPTS;
+		int attempts = name.ip.port ? 1 : EPHEMERAL_ATTEMPTS;
 
 		do
 			error = bind_ip(rsocket, &name, options);
@@ -100,10 +100,7 @@ static int run_bind(void *argument)
 	return error;
 }
 
-int rsocket_bind(struct rsocket *rsocket, const struct sockaddr *address, socklen_t length)
+int rsocket_bind(struct rsocket *rsocket, struct name name)
 {
-	struct name_call call = {.rsocket = rsocket};
-	int error = name_take(&call.name, rsocket->family, address, length);
-
-	return error ? error : service_call(run_bind, &call);
+	return service_call(run_bind, &(struct name_call){rsocket, name});
 }

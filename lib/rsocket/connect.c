@@ -7,7 +7,7 @@
 
 #define FULL_BACKLOG_RETRY (20 * MILLISECOND)
 
-void rsocket_set_local_name(struct rsocket *rsocket, union name name)
+void rsocket_set_local_name(struct rsocket *rsocket, struct name name)
 {
 	rsocket_lock(rsocket);
 	rsocket->local = name;
@@ -64,11 +64,10 @@ static size_t ring_bytes(struct rsocket *rsocket)
 
 static int dial_locally(struct rsocket *rsocket)
 {
-	struct address destination = name_to_address(&rsocket->peer);
-	int error = local_connect(&rsocket->unix_fd, &rsocket->port, &destination);
-	struct address source = local_source(&rsocket->port.address, &destination);
+	int error = local_connect(&rsocket->unix_fd, &rsocket->port, &rsocket->peer.ip);
+	struct name source = {.ip = local_source(&rsocket->port.address, &rsocket->peer.ip)};
 
-	rsocket_set_local_name(rsocket, name_of_address(&source, rsocket->family));
+	rsocket_set_local_name(rsocket, source);
 	if (error == -EAGAIN) {
 		service_post_at(&rsocket->job, clock_after(FULL_BACKLOG_RETRY));
 		return 0;
@@ -118,26 +117,25 @@ void rsocket_connected_by_verbs(struct verbs_setup *setup, struct lane *lane, in
 					      : error);
 		return;
 	}
-	rsocket_set_local_name(rsocket, name_from_cm(&setup->local, rsocket->family));
+	rsocket_set_local_name(rsocket, name_from_socket(&setup->local));
 	succeed(rsocket, lane);
 }
 
 /* Binding first names our end at once, as TCP does, and fails fast where no device serves it. */
 static int bind_source(struct rsocket *rsocket)
 {
-	struct address source = name_to_address(&rsocket->setup.source);
-	struct address destination = name_to_address(&rsocket->peer);
-	uint16_t port = source.port;
-	int error = address_is_wildcard(&source) ? address_of_source(&destination, &source) : 0;
+	struct name source = rsocket->setup.source;
+	int error = address_is_wildcard(&source.ip)
+			    ? address_of_source(&rsocket->peer.ip, &source.ip)
+			    : 0;
 
-	source.port = port;
-	union name name = name_of_address(&source, rsocket->family);
-	return error ? error : rsocket_bind_id(rsocket, &name, false);
+	source.ip.port = rsocket->setup.source.ip.port;
+	return error ? error : rsocket_bind_id(rsocket, &source, false);
 }
 
 static int dial_by_verbs(struct rsocket *rsocket)
 {
-	union name destination = name_for_cm(&rsocket->peer);
+	union socket_name destination = name_to_socket(&rsocket->peer, AF_UNSPEC);
 	int error = 0;
 
 	if (rsocket->family != AF_IB) {
@@ -151,31 +149,27 @@ static int dial_by_verbs(struct rsocket *rsocket)
 	if (!error)
 		error = verbs_connect(&rsocket->setup.verbs, &rsocket->id, NULL, &destination.any);
 	if (!error)
-		rsocket_set_local_name(rsocket,
-				       name_from_cm(&rsocket->setup.verbs.local, rsocket->family));
+		rsocket_set_local_name(rsocket, name_from_socket(&rsocket->setup.verbs.local));
 	return error;
 }
 
 static int dial(struct rsocket *rsocket)
 {
 	enum rsocket_via via = rsocket->settings.via;
+	const struct address *destination = &rsocket->peer.ip;
 
 	rsocket->setup.deadline = clock_after(rsocket->settings.timeout);
 	if (rsocket->family == AF_IB || via == RSOCKET_VIA_VERBS)
 		return dial_by_verbs(rsocket);
-
-	struct address destination = name_to_address(&rsocket->peer);
-	rsocket->setup.peer_is_local = address_is_local(&destination);
+	rsocket->setup.peer_is_local = address_is_local(destination);
 	if (!rsocket->setup.peer_is_local)
 		return via == RSOCKET_VIA_SHM ? -ENETUNREACH : dial_by_verbs(rsocket);
-	if (!rsocket_is_bound(rsocket)) {
-		struct address wanted = name_to_address(&rsocket->setup.source);
-
-		rsocket->port = (struct local_port){.address = local_source(&wanted, &destination)};
-	}
+	if (!rsocket_is_bound(rsocket))
+		rsocket->port = (struct local_port){
+			.address = local_source(&rsocket->setup.source.ip, destination)};
 	int error = dial_locally(rsocket);
 	/* Devices do not carry loopback addresses, and some take a minute to say so. */
-	if (error != -ECONNREFUSED || via == RSOCKET_VIA_SHM || address_is_loopback(&destination))
+	if (error != -ECONNREFUSED || via == RSOCKET_VIA_SHM || address_is_loopback(destination))
 		return error;
 	int verbs_error = dial_by_verbs(rsocket);
 	return !verbs_error || is_shortage(verbs_error) ? verbs_error : error;
@@ -192,17 +186,16 @@ void rsocket_dial(struct rsocket *rsocket)
 }
 
 /* Hold both locks. */
-static int set_destination(struct rsocket *rsocket, union name name)
+static int set_destination(struct rsocket *rsocket, struct name name)
 {
-	if (rsocket->family != AF_IB) {
-		struct address to = address_as_destination(name_to_address(&name));
-		struct address from = name_to_address(&rsocket->local);
+	const struct address *from = &rsocket->local.ip;
+	bool v4 = address_is_v4(&name.ip);
 
-		if ((address_is_v4(&to) && rsocket->options.v6_only) ||
-		    (!address_is_wildcard(&from) && address_is_v4(&from) != address_is_v4(&to)))
-			return -ENETUNREACH;
-		name = name_of_address(&to, rsocket->family);
-	}
+	if ((v4 && rsocket->options.v6_only) ||
+	    (!address_is_wildcard(from) && address_is_v4(from) != v4))
+		return -ENETUNREACH;
+	if (rsocket->family != AF_IB)
+		name.ip = address_as_destination(name.ip);
 	rsocket->state = RSOCKET_CONNECTING;
 	rsocket->peer = name;
 	rsocket->setup.source = rsocket->local;
@@ -226,12 +219,9 @@ static int run_connect(void *argument)
 	return error;
 }
 
-int rsocket_begin_connect(struct rsocket *rsocket, const struct sockaddr *address, socklen_t length)
+int rsocket_begin_connect(struct rsocket *rsocket, struct name peer)
 {
-	struct name_call call = {.rsocket = rsocket};
-	int error = name_take(&call.name, rsocket->family, address, length);
-
-	return error ? error : service_call(run_connect, &call);
+	return service_call(run_connect, &(struct name_call){rsocket, peer});
 }
 
 int rsocket_await_connect(struct rsocket *rsocket, int fd, bool first)
@@ -272,7 +262,10 @@ int rsocket_connect(struct rsocket *rsocket, int fd, const struct sockaddr *addr
 		return -EBADF;
 	}
 
-	int error = rsocket_begin_connect(rsocket, address, length);
+	struct name peer;
+	int error = name_take(&peer, rsocket->family, address, length);
+	if (!error)
+		error = rsocket_begin_connect(rsocket, peer);
 	if (error != -ECONNREFUSED || !rsocket->endpoint.nonblocking)
 		return error ? error : rsocket_await_connect(rsocket, fd, true);
 	/* As in TCP, a refusal is the peer's answer, and comes after the call. */

@@ -74,12 +74,12 @@ void rsocket_admit_clients(struct rsocket *listener);
 void rsocket_dismiss_clients(struct rsocket *listener);
 void rsocket_on_listener_event(struct verbs_id *id, const struct rdma_cm_event *event);
 
-void rsocket_set_local_name(struct rsocket *rsocket, union name name);
-int rsocket_bind_id(struct rsocket *rsocket, const union name *name, bool reuses_address);
-int rsocket_claim_port(struct rsocket *rsocket, union name name);
+void rsocket_set_local_name(struct rsocket *rsocket, struct name name);
+int rsocket_bind_id(struct rsocket *rsocket, const struct name *name, bool reuses_address);
+int rsocket_claim_port(struct rsocket *rsocket, struct name name);
 
 /* What bind() and connect() pass to the service thread. */
 struct name_call {
 	struct rsocket *rsocket;
-	union name name;
+	struct name name;
 };

@@ -65,13 +65,10 @@ static void queue(struct rsocket *client, struct lane *lane)
 	rsocket_publish(listener);
 }
 
-static bool admits(const struct rsocket *listener, const union name *local, const union name *peer)
+static bool admits(const struct rsocket *listener, const struct name *local,
+		   const struct name *peer)
 {
-	if (!listener->listener.admits)
-		return true;
-
-	struct address ours = name_to_address(local), theirs = name_to_address(peer);
-	return listener->listener.admits(&ours, &theirs);
+	return !listener->listener.admits || listener->listener.admits(&local->ip, &peer->ip);
 }
 
 void rsocket_continue_arrival(struct rsocket *client)
@@ -80,15 +77,9 @@ void rsocket_continue_arrival(struct rsocket *client)
 	int error = 0;
 
 	/* The client names itself first, and then offers a lane. */
-	if (!client->peer.any.sa_family) {
-		struct address local = {0}, peer = {0};
-
-		error = local_meet(client->unix_fd, &client->setup.listener->port, &local, &peer);
-		if (!error) {
-			client->local = name_of_address(&local, client->family);
-			client->peer = name_of_address(&peer, client->family);
-		}
-	}
+	if (!client->local.ip.port)
+		error = local_meet(client->unix_fd, &client->setup.listener->port,
+				   &client->local.ip, &client->peer.ip);
 	if (!error && !admits(client->setup.listener, &client->local, &client->peer))
 		error = -EACCES;
 	if (!error)
@@ -151,8 +142,8 @@ void rsocket_on_listener_event(struct verbs_id *id, const struct rdma_cm_event *
 	    is_full(listener))
 		return;
 
-	union name local = name_from_cm(rdma_get_local_addr(event->id), listener->family);
-	union name peer = name_from_cm(rdma_get_peer_addr(event->id), listener->family);
+	struct name local = name_from_socket(rdma_get_local_addr(event->id));
+	struct name peer = name_from_socket(rdma_get_peer_addr(event->id));
 	struct rsocket *client = admits(listener, &local, &peer) ? begin_arrival(listener) : NULL;
 	if (!client)
 		return;
@@ -183,7 +174,7 @@ void rsocket_dismiss_clients(struct rsocket *listener)
 		dismiss(client);
 }
 
-static int open_doors(struct rsocket *listener)
+static int start_listening(struct rsocket *listener)
 {
 	bool local = listener->unix_fd >= 0 && listener->settings.via != RSOCKET_VIA_VERBS;
 
@@ -212,7 +203,7 @@ static int run_listen(void *argument)
 	if (!error && listener->state == RSOCKET_IDLE && !rsocket_is_bound(listener))
 		error = rsocket_claim_port(listener, listener->local);
 	if (!error && listener->state == RSOCKET_IDLE)
-		error = open_doors(listener);
+		error = start_listening(listener);
 	if (error)
 		return error;
 	rsocket_lock(listener);
@@ -256,6 +247,6 @@ int rsocket_take_connection(struct rsocket *listener, int fd, struct accept_call
 	usual_options_write(&options, client_fd);
 	rsocket_load_options(client, client_fd);
 	if (call->from)
-		name_give(&client->peer, call->from, call->length);
+		name_give(&client->peer, client->family, call->from, call->length);
 	return 0;
 }

@@ -185,15 +185,11 @@ int local_connect(int *fd, struct local_port *from, const struct address *destin
 {
 	struct local_port listeners[] = {
 		{.address = *destination},
-		{.address = *destination},
-		{.address.port = destination->port, .dual_stack = true},
+		{.address = address_from_host(&in6addr_any, address_is_v4(destination))},
+		{.dual_stack = true},
 	};
-	struct in6_addr *wildcard = &listeners[1].address.host;
 
-	if (address_is_v4(destination))
-		wildcard->s6_addr32[3] = INADDR_ANY;
-	else
-		*wildcard = in6addr_any;
+	listeners[1].address.port = listeners[2].address.port = destination->port;
 	for (size_t i = 0; i < ARRAY_SIZE(listeners); i++) {
 		struct meeting_place place = place_of(&listeners[i]);
 		int bound = *fd >= 0 ? *fd : take_port(from, false);

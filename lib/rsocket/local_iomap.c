@@ -6,7 +6,7 @@
  */
 #include <sys/epoll.h>
 
-#include "base/pool.h"
+#include "base/heap.h"
 #include "rsocket/internal.h"
 
 #define PEER_MAPPINGS_LIMIT 32768
@@ -26,7 +26,6 @@ struct message {
 };
 
 struct mapping {
-	uint64_t kept_by_pool;
 	struct link link;
 	char *buffer; /* NULL for the peer's */
 	uint64_t offset;
@@ -34,12 +33,10 @@ struct mapping {
 	bool remote; /* the other end may write it */
 };
 
-static struct pool mapping_pool = {.size = sizeof(struct mapping)};
-
 static struct mapping *add(struct list *list, void *buffer, uint64_t offset, size_t size,
 			   bool remote)
 {
-	struct mapping *mapping = pool_take(&mapping_pool);
+	struct mapping *mapping = heap_take(sizeof(*mapping));
 
 	if (mapping) {
 		*mapping = (struct mapping){
@@ -52,7 +49,7 @@ static struct mapping *add(struct list *list, void *buffer, uint64_t offset, siz
 static void drop(struct mapping *mapping)
 {
 	list_remove(&mapping->link);
-	pool_give(&mapping_pool, mapping);
+	heap_give(mapping);
 }
 
 static struct mapping *find(const struct list *list, uint64_t offset)

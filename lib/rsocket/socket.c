@@ -172,8 +172,8 @@ static void end(struct rsocket *rsocket)
 {
 	rsocket_lock(rsocket);
 	struct lane *lane = rsocket->flow.lane;
-	if (is_delivering(rsocket) && clock_until(rsocket->setup.deadline)) {
-		service_post_at(&rsocket->job, rsocket->setup.deadline);
+	if (is_delivering(rsocket) && clock_until(rsocket->ending.deadline)) {
+		service_post_at(&rsocket->job, rsocket->ending.deadline);
 		rsocket_unlock(rsocket);
 		return;
 	}
@@ -186,11 +186,6 @@ static void end(struct rsocket *rsocket)
 	rsocket_dismiss_clients(rsocket);
 	rsocket_release_transports(rsocket);
 	leave_service(rsocket);
-}
-
-static void run_end(struct job *job)
-{
-	end(container_of(job, struct rsocket, job));
 }
 
 static void run(struct job *job)
@@ -213,8 +208,6 @@ static void run(struct job *job)
 			attend_to_local_peer(rsocket);
 		break;
 	case RSOCKET_CLOSED:
-		rsocket->setup.deadline = clock_after(CLOSE_LIMIT);
-		job->run = run_end;
 		end(rsocket);
 		break;
 	default:
@@ -244,6 +237,7 @@ void rsocket_close(struct endpoint *endpoint)
 	if (rsocket->state == RSOCKET_CONNECTED)
 		rsocket_tell_closed(rsocket);
 	rsocket->state = RSOCKET_CLOSED;
+	rsocket->ending.deadline = clock_after(CLOSE_LIMIT);
 	single_fd_let_go(rsocket, false);
 	rsocket->fd = -1;
 	if (rsocket->holds_service)
@@ -280,7 +274,8 @@ struct rsocket *rsocket_create(int fd, int family, const struct rsocket_settings
 
 	if (!rsocket)
 		return NULL;
-	rsocket->family = rsocket->local.any.sa_family = family;
+	rsocket->family = family;
+	rsocket->local = name_from_socket(&(union socket_name){{.sib_family = family}});
 	rsocket->settings = *settings;
 	rsocket->fd = fd;
 	rsocket->unix_fd = -1;

@@ -33,6 +33,7 @@ struct rsocket_options {
 /* How far a connection has ended. A change takes both locks, unless the member is atomic. */
 struct rsocket_ending {
 	bool reads_ended, writes_ended, exiting;
+	uint64_t deadline;		/* for delivery, once it is closed */
 	_Atomic bool wrote_to_nobody;	/* after the peer had closed */
 	_Atomic bool reset_is_reported; /* so now it reads as the end of the file */
 };
@@ -59,7 +60,7 @@ struct rsocket_setup {
 	uint64_t deadline;
 	struct verbs_setup verbs;
 	struct lane *offered_lane;
-	union name source; /* `local` as it was before the connect */
+	struct name source; /* `local` as it was before the connect */
 	bool peer_is_local;
 	_Atomic int error;	   /* of a connect, until it is reported */
 	_Atomic bool owes_success; /* a connect has not reported its end yet */
@@ -83,7 +84,7 @@ struct rsocket {
 	_Atomic enum rsocket_state state;
 	uint64_t changes; /* for edge-triggered waiters */
 	_Atomic int fd;	  /* one of the program's descriptors, or -1 */
-	union name local, peer;
+	struct name local, peer;
 	struct rsocket_settings settings;
 	struct rsocket_options options;
 	struct iovec route; /* RDMA_ROUTE, in pages */
@@ -140,7 +141,7 @@ void rsocket_discard(struct rsocket *rsocket);
 /* A new placeholder. `flags` are SOCK_NONBLOCK and SOCK_CLOEXEC. */
 int rsocket_open_placeholder(int family, int flags);
 
-int rsocket_bind(struct rsocket *rsocket, const struct sockaddr *address, socklen_t length);
+int rsocket_bind(struct rsocket *rsocket, struct name name);
 int rsocket_listen(struct rsocket *rsocket, int backlog);
 
 /* The arguments of accept4(), and its result: a connection that the caller installs. */
@@ -155,8 +156,7 @@ struct accept_call {
 int rsocket_take_connection(struct rsocket *listener, int fd, struct accept_call *call);
 
 /* 0 if it has begun, or has ended well. `setup.ended` runs only after that result. */
-int rsocket_begin_connect(struct rsocket *rsocket, const struct sockaddr *address,
-			  socklen_t length);
+int rsocket_begin_connect(struct rsocket *rsocket, struct name peer);
 
 /* Waits as connect() does; `first` says that this call began the attempt. May give -ERESTART. */
 int rsocket_await_connect(struct rsocket *rsocket, int fd, bool first);

@@ -270,7 +270,7 @@ int rsocket_name(struct rsocket *rsocket, bool of_peer, struct sockaddr *to, soc
 {
 	lock_acquire(&rsocket->recv_lock);
 	bool has_peer = rsocket->flow.lane && !is_reset(rsocket, flow_news(&rsocket->flow));
-	union name name = of_peer ? rsocket->peer : rsocket->local;
+	struct name name = of_peer ? rsocket->peer : rsocket->local;
 	lock_release(&rsocket->recv_lock);
-	return of_peer && !has_peer ? -ENOTCONN : name_give(&name, to, length);
+	return of_peer && !has_peer ? -ENOTCONN : name_give(&name, rsocket->family, to, length);
 }

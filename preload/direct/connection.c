@@ -87,15 +87,16 @@ const struct endpoint_ops direct_connection_ops = {
 };
 
 /* Starts the kernel's connect without waiting for it. Hold the locks, which keep `fd` open. */
-static int connect_by_tcp(int fd, const union name *to)
+static int connect_by_tcp(const struct rsocket *rsocket, int fd)
 {
+	union socket_name to = name_to_socket(&rsocket->peer, rsocket->family);
 	int flags = sys_fcntl(fd, F_GETFL, 0);
 
 	if (flags < 0)
 		return flags;
 	if (!(flags & O_NONBLOCK))
 		sys_fcntl(fd, F_SETFL, flags | O_NONBLOCK);
-	long error = sys_call(SYS_connect, fd, to, name_length(to->any.sa_family));
+	long error = sys_call(SYS_connect, fd, &to, sizeof(to));
 	if (!(flags & O_NONBLOCK))
 		sys_fcntl(fd, F_SETFL, flags);
 	return error == -EINPROGRESS ? 0 : (int)error;
@@ -104,18 +105,18 @@ static int connect_by_tcp(int fd, const union name *to)
 void direct_fall_back(struct rsocket *rsocket, int fd, int error)
 {
 	struct direct *direct = rsocket->context;
-	struct address peer = name_to_address(&rsocket->peer);
+	const struct address *peer = &rsocket->peer.ip;
 	struct endpoint *stream = stream_prepare(fd);
 	char text[ADDRESS_TEXT_BYTES];
 
-	log_info("direct to %s falls back to tcp: %s", address_format(&peer, text),
+	log_info("direct to %s falls back to tcp: %s", address_format(peer, text),
 		 strerrordesc_np(-error));
 	direct->tcp_fd = fd;
 	direct->fell_back = true;
 	endpoint_set_managed(&rsocket->endpoint, false);
 	if (stream) {
 		stream_set_route(stream_of(stream), direct->route, !direct->was_accepted, NULL,
-				 &peer);
+				 peer);
 		descriptor_replace(&rsocket->endpoint, stream);
 		endpoint_put(stream);
 	}
@@ -130,7 +131,7 @@ static int end_setup(struct rsocket *rsocket, const struct lane *lane, int error
 	}
 	rsocket_lock(rsocket);
 	int fd = rsocket->fd;
-	int tcp_error = connect_by_tcp(fd, &rsocket->peer);
+	int tcp_error = connect_by_tcp(rsocket, fd);
 	rsocket_unlock(rsocket);
 	if (!tcp_error)
 		direct_fall_back(rsocket, fd, error);
@@ -141,13 +142,13 @@ static int end_setup(struct rsocket *rsocket, const struct lane *lane, int error
 static bool begin(struct endpoint *endpoint, int fd, struct connect_call *call)
 {
 	const struct rules *rules = process_rules();
-	struct address peer;
+	struct name peer;
 
-	if (!rules || !process_allows_direct() ||
-	    !address_from_socket(&peer, call->to, call->length))
+	if (!rules || !rules_use(rules, RULE_DIRECT) || !process_allows_direct() ||
+	    name_take(&peer, sys_get_int_option(fd, SOL_SOCKET, SO_DOMAIN), call->to, call->length))
 		return false;
 
-	const struct route *route = rules_match(rules, ROLE_CONNECT, &peer, &peer);
+	const struct route *route = rules_match(rules, ROLE_CONNECT, &peer.ip, &peer.ip);
 	if (!route || route->action != RULE_DIRECT || route->handshake == HANDSHAKE_FORK ||
 	    !stream_is_new(stream_of(endpoint)) || fork_memory_is_borrowed())
 		return false;
@@ -156,13 +157,13 @@ static bool begin(struct endpoint *endpoint, int fd, struct connect_call *call)
 	if (!rsocket)
 		return false;
 	rsocket->setup.ended = end_setup;
-	rsocket->peer = name_of_address(&peer, rsocket->family);
+	rsocket->peer = peer;
 	call->nonblocking = rsocket->endpoint.nonblocking;
 	descriptor_replace(endpoint, &rsocket->endpoint);
 
 	int error = direct_bind_alike(rsocket, fd);
 	if (!error)
-		error = rsocket_begin_connect(rsocket, call->to, call->length);
+		error = rsocket_begin_connect(rsocket, peer);
 	if (error)
 		direct_fall_back(rsocket, fd, error);
 	else

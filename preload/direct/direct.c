@@ -4,7 +4,7 @@
 #include <rdma/rsocket.h>
 #include <sys/ioctl.h>
 
-#include "base/pool.h"
+#include "base/heap.h"
 #include "core/control.h"
 #include "core/process.h"
 #include "direct/internal.h"
@@ -13,8 +13,6 @@
 #include "stream/lookup.h"
 
 #define USUAL_TIMEOUT (2 * SECOND)
-
-static struct pool direct_pool = {.size = sizeof(struct direct)};
 
 /* Set before the first direct endpoint enters the table. Spares other programs a lookup. */
 static _Atomic bool is_in_use;
@@ -47,7 +45,7 @@ static struct rsocket_settings settings_for(const struct route *route)
 bool direct_adopt(struct rsocket *rsocket, const struct route *route,
 		  const struct endpoint_ops *ops)
 {
-	struct direct *direct = pool_take(&direct_pool);
+	struct direct *direct = heap_take(sizeof(*direct));
 
 	if (!direct)
 		return false;
@@ -80,24 +78,20 @@ int direct_bind_alike(struct rsocket *rsocket, int fd)
 
 	if (!address_of_local_end(&local, fd) || (!local.port && address_is_wildcard(&local)))
 		return 0;
-
-	union name name = name_of_address(&local, rsocket->family);
-	return rsocket_bind(rsocket, &name.any, name_length(rsocket->family));
+	return rsocket_bind(rsocket, (struct name){.ip = local});
 }
 
 void direct_open_record(struct rsocket *rsocket, const struct lane *lane)
 {
 	struct direct *direct = rsocket->context;
-	struct address local = name_to_address(&rsocket->local);
-	struct address peer = name_to_address(&rsocket->peer);
 
-	direct->record = status_open(rsocket->fd, &local, &peer);
+	direct->record = status_open(rsocket->fd, &rsocket->local.ip, &rsocket->peer.ip);
 	if (lane->ops->fabric)
 		direct->record->fabric = lane->ops->fabric(lane);
 	direct->record->path = direct->record->lane_path = path_of_lane(lane);
 	direct->tap = (struct tap){.id = clock_now(),
-				   .local = local,
-				   .peer = peer,
+				   .local = rsocket->local.ip,
+				   .peer = rsocket->peer.ip,
 				   .connected_here = !direct->was_accepted,
 				   .record = direct->record};
 }
@@ -117,7 +111,7 @@ void direct_free(struct endpoint *endpoint)
 
 	if (direct->record)
 		status_close(direct->record);
-	pool_give(&direct_pool, direct);
+	heap_give(direct);
 	rsocket_ops.free(endpoint);
 }
 

@@ -102,9 +102,8 @@ static void take_request(struct verbs_id *id, const struct rdma_cm_event *event)
 	if (event->event != RDMA_CM_EVENT_CONNECT_REQUEST || rsocket->setup.verbs.id.cm)
 		return;
 
-	union name name = name_from_cm(rdma_get_peer_addr(event->id), rsocket->family);
-	struct address from = name_to_address(&name), client = name_to_address(&rsocket->peer);
-	if (!address_same_host(&from, &client))
+	struct name from = name_from_socket(rdma_get_peer_addr(event->id));
+	if (!address_same_host(&from.ip, &rsocket->peer.ip))
 		return;
 	rsocket->setup.deadline = clock_after(rsocket->settings.timeout);
 	rsocket_prepare_setup(rsocket, rsocket_connected_by_verbs);
@@ -199,7 +198,6 @@ bool direct_take_over(struct endpoint *stream, int fd, const struct route *route
 		      const struct address *peer)
 {
 	bool forks = route && route->handshake == HANDSHAKE_FORK;
-	struct address local = {0};
 
 	if (!route || route->action != RULE_DIRECT || !(forks || (accepted && cm_saw_iwarp())) ||
 	    address_is_loopback(peer) || !stream_is_new(stream_of(stream)))
@@ -209,11 +207,10 @@ bool direct_take_over(struct endpoint *stream, int fd, const struct route *route
 	if (!rsocket)
 		return false;
 	struct direct *direct = rsocket->context;
-	address_of_local_end(&local, fd);
-	rsocket->local = name_of_address(&local, rsocket->family);
-	local.port = 0;
-	rsocket->setup.source = name_of_address(&local, rsocket->family);
-	rsocket->peer = name_of_address(peer, rsocket->family);
+	address_of_local_end(&rsocket->local.ip, fd);
+	rsocket->setup.source = rsocket->local;
+	rsocket->setup.source.ip.port = 0;
+	rsocket->peer.ip = *peer;
 	rsocket->settings.via = RSOCKET_VIA_VERBS;
 	rsocket->setup.ended = end_setup;
 	direct->began_on_tcp = true;

@@ -8,7 +8,6 @@
 
 /* An rsocket's `context`. */
 struct direct {
-	uint64_t kept_by_pool;
 	const struct route *route;
 
 	struct record *record; /* set before the connection can be used */

@@ -82,44 +82,50 @@ int rclose(int fd)
 	return (int)with_errno(result);
 }
 
-/* For a call that never sleeps: enters a guard and takes a reference, or sets errno. */
-static struct endpoint *enter(int fd)
+/* A call that never sleeps. At most one of `stream` and `datagram` is set. */
+struct call {
+	struct endpoint *endpoint, *datagram;
+	struct rsocket *stream;
+	int fd; /* -1 if it is not ours, for which the kernel gives EBADF */
+};
+
+/* Enters a guard, and takes a reference. */
+static struct call enter(int fd)
 {
 	guard_enter();
 	struct endpoint *endpoint = descriptor_get(fd);
-	if (!endpoint) {
-		guard_leave();
-		errno = EBADF;
-	}
-	return endpoint;
+
+	if (!endpoint)
+		return (struct call){.fd = -1};
+	return (struct call){endpoint, is_datagram(endpoint) ? endpoint : NULL,
+			     is_stream(endpoint) ? rsocket_of(endpoint) : NULL, fd};
 }
 
-static int leave(struct endpoint *endpoint, long result)
+static int leave(struct call call, long result)
 {
-	endpoint_put(endpoint);
+	if (call.endpoint)
+		endpoint_put(call.endpoint);
 	guard_leave();
 	return (int)with_errno(result);
 }
 
 int rbind(int fd, const struct sockaddr *address, socklen_t length)
 {
-	struct endpoint *endpoint = enter(fd);
+	struct call call = enter(fd);
+	struct name name;
 
-	if (!endpoint)
-		return -1;
-	return leave(endpoint, is_stream(endpoint)
-				       ? rsocket_bind(rsocket_of(endpoint), address, length)
-				       : sys_call(SYS_bind, fd, address, length));
+	if (!call.stream)
+		return leave(call, sys_call(SYS_bind, call.fd, address, length));
+	int error = name_take(&name, call.stream->family, address, length);
+	return leave(call, error ? error : rsocket_bind(call.stream, name));
 }
 
 int rlisten(int fd, int backlog)
 {
-	struct endpoint *endpoint = enter(fd);
+	struct call call = enter(fd);
 
-	if (!endpoint)
-		return -1;
-	return leave(endpoint, is_stream(endpoint) ? rsocket_listen(rsocket_of(endpoint), backlog)
-						   : refusal_of_non_stream(endpoint));
+	return leave(call, call.stream ? rsocket_listen(call.stream, backlog)
+				       : sys_call(SYS_listen, call.fd, backlog));
 }
 
 static ssize_t run_accept(struct endpoint *endpoint, int fd, void *argument)
@@ -161,111 +167,87 @@ int rconnect(int fd, const struct sockaddr *address, socklen_t length)
 
 int rshutdown(int fd, int how)
 {
-	struct endpoint *endpoint = enter(fd);
+	struct call call = enter(fd);
 
-	if (!endpoint)
-		return -1;
-	if (is_stream(endpoint))
-		return leave(endpoint, rsocket_shutdown(rsocket_of(endpoint), how));
-	return leave(endpoint, is_datagram(endpoint) ? datagram_shutdown(endpoint, fd, how)
-						     : sys_call(SYS_shutdown, fd, how));
-}
-
-static int get_name(int fd, bool of_peer, struct sockaddr *to, socklen_t *length)
-{
-	struct endpoint *endpoint = enter(fd);
-
-	if (!endpoint)
-		return -1;
-	if (is_stream(endpoint))
-		return leave(endpoint, rsocket_name(rsocket_of(endpoint), of_peer, to, length));
-	return leave(endpoint,
-		     sys_call(of_peer ? SYS_getpeername : SYS_getsockname, fd, to, length));
+	if (call.stream)
+		return leave(call, rsocket_shutdown(call.stream, how));
+	return leave(call, call.datagram ? datagram_shutdown(call.datagram, fd, how)
+					 : sys_call(SYS_shutdown, call.fd, how));
 }
 
 int rgetsockname(int fd, struct sockaddr *address, socklen_t *length)
 {
-	return get_name(fd, false, address, length);
+	struct call call = enter(fd);
+
+	return leave(call, call.stream ? rsocket_name(call.stream, false, address, length)
+				       : sys_call(SYS_getsockname, call.fd, address, length));
 }
 
 int rgetpeername(int fd, struct sockaddr *address, socklen_t *length)
 {
-	return get_name(fd, true, address, length);
+	struct call call = enter(fd);
+
+	return leave(call, call.stream ? rsocket_name(call.stream, true, address, length)
+				       : sys_call(SYS_getpeername, call.fd, address, length));
 }
 
 int rsetsockopt(int fd, int level, int name, const void *value, socklen_t length)
 {
-	struct endpoint *endpoint = enter(fd);
-	long result;
+	struct call call = enter(fd);
 
-	if (!endpoint)
-		return -1;
-	if (is_stream(endpoint))
-		result = rsocket_set_option(rsocket_of(endpoint), fd, level, name, value, length);
-	else if (is_datagram(endpoint))
-		result = datagram_set_option(endpoint, fd, level, name, value, length);
-	else
-		result = sys_setsockopt(fd, level, name, value, length);
-	return leave(endpoint, result);
+	if (call.stream)
+		return leave(call, rsocket_set_option(call.stream, fd, level, name, value, length));
+	if (call.datagram)
+		return leave(call,
+			     datagram_set_option(call.datagram, fd, level, name, value, length));
+	return leave(call, sys_setsockopt(call.fd, level, name, value, length));
 }
 
 int rgetsockopt(int fd, int level, int name, void *value, socklen_t *length)
 {
-	struct endpoint *endpoint = enter(fd);
-	long result;
+	struct call call = enter(fd);
 
-	if (!endpoint)
-		return -1;
-	if (is_stream(endpoint))
-		result = rsocket_get_option(rsocket_of(endpoint), fd, level, name, value, length);
-	else if (is_datagram(endpoint))
-		result = datagram_get_option(endpoint, fd, level, name, value, length);
-	else
-		result = sys_call(SYS_getsockopt, fd, level, name, value, length);
-	return leave(endpoint, result);
+	if (call.stream)
+		return leave(call, rsocket_get_option(call.stream, fd, level, name, value, length));
+	if (call.datagram)
+		return leave(call,
+			     datagram_get_option(call.datagram, fd, level, name, value, length));
+	return leave(call, sys_call(SYS_getsockopt, call.fd, level, name, value, length));
 }
 
-static int duplicate(struct endpoint *endpoint, int fd, int command, int lowest)
+static int duplicate(struct call call, int command, int lowest)
 {
-	int error = is_stream(endpoint) ? single_fd_end(rsocket_of(endpoint)) : 0;
-	int copy = error ? error : sys_fcntl(fd, command, lowest);
+	int error = call.stream ? single_fd_end(call.stream) : 0;
+	int copy = error ? error : sys_fcntl(call.fd, command, lowest);
 
 	if (copy < 0)
 		return copy;
-	error = descriptor_install(copy, endpoint);
+	error = descriptor_install(copy, call.endpoint);
 	if (error)
 		sys_close(copy);
 	return error ? error : copy;
 }
 
-static int control(struct endpoint *endpoint, int fd, int command, int value)
-{
-	if (command == F_DUPFD || command == F_DUPFD_CLOEXEC)
-		return duplicate(endpoint, fd, command, value);
-	if (command != F_GETFL && command != F_SETFL && command != F_GETFD && command != F_SETFD)
-		return -EINVAL;
-
-	int result = is_stream(endpoint)
-			     ? single_fd_control(rsocket_of(endpoint), fd, command, value)
-			     : sys_fcntl(fd, command, value);
-	if (result >= 0 && command == F_SETFL)
-		endpoint->nonblocking = value & O_NONBLOCK;
-	return result;
-}
-
 int rfcntl(int fd, int command, ...)
 {
-	int value = 0;
+	bool duplicates = command == F_DUPFD || command == F_DUPFD_CLOEXEC;
+	bool sets = command == F_SETFL || command == F_SETFD;
 	va_list rest;
 
 	va_start(rest, command);
-	if (command == F_SETFL || command == F_SETFD || command == F_DUPFD ||
-	    command == F_DUPFD_CLOEXEC)
-		value = va_arg(rest, int);
+	int value = duplicates || sets ? va_arg(rest, int) : 0;
 	va_end(rest);
 
-	struct endpoint *endpoint = enter(fd);
-	return endpoint ? leave(endpoint, control(endpoint, fd, command, value)) : -1;
+	struct call call = enter(fd);
+	if (duplicates)
+		return leave(call, duplicate(call, command, value));
+	if (call.endpoint && !sets && command != F_GETFL && command != F_GETFD)
+		return leave(call, -EINVAL);
+	int result = call.stream ? single_fd_control(call.stream, fd, command, value)
+				 : sys_fcntl(call.fd, command, value);
+	if (call.endpoint && result >= 0 && command == F_SETFL)
+		call.endpoint->nonblocking = value & O_NONBLOCK;
+	return leave(call, result);
 }
 
 int rpoll(struct pollfd *fds, nfds_t count, int timeout)

@@ -6,87 +6,56 @@
 
 #include "base/io.h"
 #include "base/private_table.h"
+#include "cm/internal.h"
+#include "rsocket/common/settings.h"
 
 #define V4_WORD 3
 
-socklen_t name_length(int family)
+struct name name_from_socket(const void *from)
 {
-	if (family == AF_IB)
-		return sizeof(struct sockaddr_ib);
-	return family == AF_INET ? sizeof(struct sockaddr_in) : sizeof(struct sockaddr_in6);
-}
+	struct name name = {0};
 
-int name_take(union name *name, int family, const struct sockaddr *from, socklen_t length)
-{
-	size_t shortest = family == AF_INET6 ? offsetof(struct sockaddr_in6, sin6_scope_id)
-					     : name_length(family);
-
-	if (length > sizeof(struct sockaddr_storage))
-		return -EINVAL;
-	if (!from && length)
-		return -EFAULT;
-	if (length < shortest)
-		return -EINVAL;
-	memset(name, 0, sizeof(*name));
-	memcpy(name, from, size_min(length, name_length(family)));
-	return name->any.sa_family == family ? 0 : -EAFNOSUPPORT;
-}
-
-int name_give(const union name *name, struct sockaddr *to, socklen_t *length)
-{
-	socklen_t full = name_length(name->any.sa_family);
-
-	if (!length || (!to && *length))
-		return -EFAULT;
-	if ((int)*length < 0)
-		return -EINVAL;
-	if (to)
-		memcpy(to, name, size_min(*length, full));
-	*length = full;
-	return 0;
-}
-
-union name name_of_address(const struct address *address, int family)
-{
-	union name name;
-
-	memset(&name, 0, sizeof(name));
-	if (family == AF_INET6 && address_is_v4(address))
-		name.ip.v6 = (struct sockaddr_in6){.sin6_family = AF_INET6,
-						   .sin6_port = htons(address->port),
-						   .sin6_addr = address->host};
-	else
-		address_to_socket(address, &name.ip);
+	if (!address_from_socket(&name.ip, from, cm_address_size(from)))
+		memcpy(&name.ib, from, cm_address_size(from));
 	return name;
 }
 
-struct address name_to_address(const union name *name)
+union socket_name name_to_socket(const struct name *name, int family)
 {
-	struct address address = {0};
+	union socket_name to = {name->ib};
 
-	address_from_socket(&address, &name->any, sizeof(name->ip));
-	return address;
+	if (family == AF_INET6 && address_is_v4(&name->ip))
+		to.ip.v6 = (struct sockaddr_in6){AF_INET6, htons(name->ip.port),
+						 .sin6_addr = name->ip.host};
+	else if (!name->ib.sib_family)
+		address_to_socket(&name->ip, &to.ip);
+	return to;
 }
 
-union name name_for_cm(const union name *name)
+int name_take(struct name *name, int family, const struct sockaddr *from, socklen_t length)
 {
-	if (name->any.sa_family == AF_IB)
-		return *name;
+	union socket_name copy = {{.sib_family = family}};
+	size_t full = cm_address_size(&copy.any);
 
-	struct address address = name_to_address(name);
-	return name_of_address(&address, AF_UNSPEC);
+	if (length > sizeof(struct sockaddr_storage))
+		return -EINVAL;
+	if (!io_can_access(from, size_min(length, full), false))
+		return -EFAULT;
+	if (length < (family == AF_INET6 ? offsetof(struct sockaddr_in6, sin6_scope_id) : full))
+		return -EINVAL;
+	memcpy(&copy, from, size_min(length, full));
+	*name = name_from_socket(&copy);
+	return copy.any.sa_family == family ? 0 : -EAFNOSUPPORT;
 }
 
-union name name_from_cm(const void *from, int family)
+int name_give(const struct name *name, int family, struct sockaddr *to, socklen_t *length)
 {
-	union name name = {.ib = {0}};
+	union socket_name whole = name_to_socket(name, family);
+	int error = option_give_bytes(&whole, cm_address_size(&whole.any), to, length);
 
-	memcpy(&name, from, name_length(((const struct sockaddr *)from)->sa_family));
-	if (name.any.sa_family == AF_IB)
-		return name;
-
-	struct address address = name_to_address(&name);
-	return name_of_address(&address, family);
+	if (!error)
+		*length = cm_address_size(&whole.any);
+	return error;
 }
 
 struct address address_as_destination(struct address address)
@@ -157,9 +126,9 @@ static void add_attribute(struct route_message *message, int type, const void *v
 static void add_end(struct route_message *message, int type, int port_type,
 		    const struct address *end)
 {
-	size_t first = address_is_v4(end) ? V4_WORD * sizeof(uint32_t) : 0;
+	struct in6_addr host;
 
-	add_attribute(message, type, end->host.s6_addr + first, sizeof(end->host) - first);
+	add_attribute(message, type, &host, address_to_host(end, &host));
 	add_attribute(message, port_type, &(uint16_t){htons(end->port)}, sizeof(uint16_t));
 }
 

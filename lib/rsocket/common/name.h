@@ -5,29 +5,30 @@
 
 #include "base/address.h"
 
-union name {
-	struct sockaddr any;
-	union socket_address ip;
+/* An IP address or, for AF_IB alone, a native one. The other member is zero. */
+struct name {
+	struct address ip;
 	struct sockaddr_ib ib;
 };
 
-socklen_t name_length(int family);
+/* cm_address_size() gives its length. */
+union socket_name {
+	struct sockaddr_ib ib;
+	union socket_address ip;
+	struct sockaddr any;
+};
+
+/* `from` is a whole address of its family. */
+struct name name_from_socket(const void *from);
+
+/* An IPv4 address takes its mapped form only if `family` is AF_INET6. */
+union socket_name name_to_socket(const struct name *name, int family);
 
 /* Copies the program's address, which must be of `family`: 0, or the kernel's error. */
-int name_take(union name *name, int family, const struct sockaddr *from, socklen_t length);
+int name_take(struct name *name, int family, const struct sockaddr *from, socklen_t length);
 
 /* As getsockname() does it: cuts the name to `*length`, and leaves its full length there. */
-int name_give(const union name *name, struct sockaddr *to, socklen_t *length);
-
-/* In an AF_INET6 name, an IPv4 address takes its mapped form. */
-union name name_of_address(const struct address *address, int family);
-
-/* The name must not be AF_IB. */
-struct address name_to_address(const union name *name);
-
-/* The connection manager knows no mapped addresses. These convert to its form and back. */
-union name name_for_cm(const union name *name);
-union name name_from_cm(const void *from, int family);
+int name_give(const struct name *name, int family, struct sockaddr *to, socklen_t *length);
 
 /* A connection to the wildcard goes to this host. */
 struct address address_as_destination(struct address address);

@@ -16,11 +16,6 @@
 
 static struct pool datagram_pool = {.size = sizeof(struct datagram)};
 
-static struct datagram *datagram_of(struct endpoint *endpoint)
-{
-	return container_of(endpoint, struct datagram, endpoint);
-}
-
 /* False if the UDP socket has nothing more. */
 static bool take_from_udp(struct datagram *datagram)
 {
@@ -154,101 +149,74 @@ static ssize_t send_to(struct datagram *datagram, struct io *io, int flags,
 	return result;
 }
 
-static ssize_t recv_from(struct datagram *datagram, struct io *io, int flags,
-			 struct address *sender, bool *cut)
-{
-	ssize_t result = -EAGAIN;
-
-	lock_acquire(&datagram->lock);
-	if (stage(datagram)) {
-		size_t size = size_min(datagram->size, io->left);
-		bool is_copied = io_give_scattered(io, datagram->packet + datagram->start, size);
-
-		*sender = datagram->sender;
-		*cut = size < datagram->size;
-		datagram->staged = flags & MSG_PEEK;
-		/* As in UDP, a datagram that meets a fault is lost. */
-		result =
-			!is_copied ? -EFAULT : (ssize_t)(flags & MSG_TRUNC ? datagram->size : size);
-	} else if (datagram->error) {
-		result = -take_error(datagram);
-	} else if (datagram->reads_ended) {
-		result = 0;
-	}
-	lock_release(&datagram->lock);
-	return result;
-}
-
-static ssize_t send_plainly(struct endpoint *endpoint, struct io *io, int flags)
+/* For sendfile() and the like. */
+static ssize_t send_to_remote(struct endpoint *endpoint, struct io *io, int flags)
 {
 	return send_to(datagram_of(endpoint), io, flags, NULL);
-}
-
-static ssize_t recv_plainly(struct endpoint *endpoint, struct io *io, int flags)
-{
-	struct address sender;
-	bool cut;
-
-	return recv_from(datagram_of(endpoint), io, flags, &sender, &cut);
-}
-
-static int take_destination(const struct datagram *datagram, const struct msghdr *message,
-			    struct address *to)
-{
-	const struct sockaddr *given = message->msg_name;
-	union name name;
-	/* An IPv6 socket takes IPv4 addresses too. */
-	bool v4 = message->msg_namelen >= sizeof(name.ip.v4) && given->sa_family == AF_INET;
-	int error = name_take(&name, v4 ? AF_INET : datagram->family, given, message->msg_namelen);
-
-	if (!error)
-		*to = name_to_address(&name);
-	return error;
 }
 
 ssize_t datagram_send(struct endpoint *endpoint, int fd, const struct msghdr *message, int flags)
 {
 	struct datagram *datagram = datagram_of(endpoint);
+	const struct sockaddr *given = message->msg_namelen ? message->msg_name : NULL;
 	uint64_t deadline = FOREVER;
-	struct address to;
+	struct name to;
 	struct io io;
 	ssize_t result = io_init(&io, message->msg_iov, message->msg_iovlen);
 
-	if (!result && message->msg_name)
-		result = take_destination(datagram, message, &to);
-	if (result)
-		return result;
-	do
-		result = send_to(datagram, &io, flags, message->msg_name ? &to : NULL);
-	while (result == -EAGAIN &&
-	       !(result = wait_to_retry(endpoint, fd, POLLOUT, flags, &deadline)));
+	if (!result && given) {
+		result = name_take(&to, AF_INET, given, message->msg_namelen);
+		/* An IPv6 socket takes either family. */
+		if (result == -EAFNOSUPPORT)
+			result = name_take(&to, datagram->family, given, message->msg_namelen);
+	}
+	while (!result &&
+	       (result = send_to(datagram, &io, flags, given ? &to.ip : NULL)) == -EAGAIN)
+		result = wait_to_retry(endpoint, fd, POLLOUT, flags, &deadline);
 	return result;
+}
+
+static ssize_t recv_locked(struct datagram *datagram, struct io *io, struct msghdr *message,
+			   int flags)
+{
+	if (!stage(datagram)) {
+		if (datagram->error || !datagram->reads_ended)
+			return datagram->error ? -take_error(datagram) : -EAGAIN;
+		message->msg_namelen = message->msg_controllen = message->msg_flags = 0;
+		return 0;
+	}
+	size_t size = size_min(datagram->size, io->left);
+	struct name sender = {.ip = datagram->sender};
+	int error = 0;
+
+	/* As in UDP, a datagram that meets a fault is lost. */
+	datagram->staged = flags & MSG_PEEK;
+	if (!io_give_scattered(io, datagram->packet + datagram->start, size))
+		return -EFAULT;
+	if (message->msg_name)
+		error = name_give(&sender, datagram->family, message->msg_name,
+				  &message->msg_namelen);
+	message->msg_controllen = 0;
+	message->msg_flags = size < datagram->size ? MSG_TRUNC : 0;
+	return error ? error : (ssize_t)(flags & MSG_TRUNC ? datagram->size : size);
 }
 
 ssize_t datagram_recv(struct endpoint *endpoint, int fd, struct msghdr *message, int flags)
 {
 	struct datagram *datagram = datagram_of(endpoint);
 	uint64_t deadline = FOREVER;
-	struct address sender = {0};
-	bool cut = false;
 	struct io io;
 	ssize_t result = io_init(&io, message->msg_iov, message->msg_iovlen);
 
 	if (result || flags & MSG_ERRQUEUE)
 		return result ? result : -EAGAIN;
-	do
-		result = recv_from(datagram, &io, flags, &sender, &cut);
-	while (result == -EAGAIN &&
-	       !(result = wait_to_retry(endpoint, fd, POLLIN, flags, &deadline)));
-	if (result < 0)
-		return result;
-
-	union name name = name_of_address(&sender, datagram->family);
-	int error =
-		message->msg_name ? name_give(&name, message->msg_name, &message->msg_namelen) : 0;
-	message->msg_controllen = 0;
-	message->msg_flags = cut ? MSG_TRUNC : 0;
-	return error ? error : result;
+	do {
+		lock_acquire(&datagram->lock);
+		result = recv_locked(datagram, &io, message, flags);
+		lock_release(&datagram->lock);
+	} while (result == -EAGAIN &&
+		 !(result = wait_to_retry(endpoint, fd, POLLIN, flags, &deadline)));
+	return result;
 }
 
 int datagram_next_size(struct endpoint *endpoint)
@@ -362,8 +330,7 @@ static void free_datagram(struct endpoint *endpoint)
 static const struct endpoint_ops datagram_ops = {
 	.kind = ENDPOINT_DATAGRAM,
 	.poll = poll_datagram,
-	.send = send_plainly,
-	.recv = recv_plainly,
+	.send = send_to_remote,
 	.forget_fd = forget_fd,
 	.close = close_datagram,
 	.free = free_datagram,

@@ -4,16 +4,12 @@
 
 #define UDP_TAG 0x55555555
 #define QUEUE_PAIR_MASK 0xffffff
-#define V4_WORD 3
 
 struct udp_layout {
 	uint32_t tag;
 	uint8_t version, operation, length, reserved;
 	uint32_t queue_pair;
-	union {
-		uint32_t v4;
-		struct in6_addr v6;
-	};
+	struct in6_addr host; /* for IPv4, only its first four bytes are there */
 };
 
 struct ud_layout {
@@ -30,21 +26,17 @@ static uint8_t ip_version(bool v4)
 
 size_t udp_header_length(bool v4)
 {
-	return v4 ? offsetof(struct udp_layout, v4) + sizeof(uint32_t) : sizeof(struct udp_layout);
+	return v4 ? offsetof(struct udp_layout, host) + sizeof(uint32_t)
+		  : sizeof(struct udp_layout);
 }
 
 size_t udp_header_encode(uint8_t *packet, bool v4, struct udp_header header,
 			 const struct address *source)
 {
-	struct udp_layout layout = {.tag = UDP_TAG,
-				    .version = ip_version(v4),
-				    .operation = header.operation,
-				    .length = udp_header_length(v4),
-				    .queue_pair = htonl(header.queue_pair),
-				    .v6 = source->host};
+	struct udp_layout layout = {UDP_TAG, ip_version(v4), header.operation,
+				    udp_header_length(v4), .queue_pair = htonl(header.queue_pair)};
 
-	if (v4)
-		layout.v4 = source->host.s6_addr32[V4_WORD];
+	address_to_host(source, &layout.host);
 	memcpy(packet, &layout, layout.length);
 	return layout.length;
 }
@@ -72,9 +64,10 @@ static size_t ud_header_length(bool v4)
 size_t ud_header_encode(uint8_t *packet, const struct address *source)
 {
 	bool v4 = address_is_v4(source);
-	struct ud_layout layout = {ip_version(v4), ud_header_length(v4), htons(source->port),
-				   v4 ? source->host.s6_addr32[V4_WORD] : 0, source->host};
+	struct ud_layout layout = {ip_version(v4), ud_header_length(v4),
+				   .port = htons(source->port)};
 
+	address_to_host(source, v4 ? (void *)&layout.v4_or_flow : &layout.v6);
 	memcpy(packet, &layout, layout.length);
 	return layout.length;
 }
@@ -90,10 +83,7 @@ size_t ud_header_decode(const uint8_t *packet, size_t size, struct address *sour
 	memcpy(&layout, packet, length);
 	if (layout.version != ip_version(v4) || layout.length != length)
 		return 0;
-	*source = (struct address){.host = layout.v6, .port = ntohs(layout.port)};
-	if (v4) {
-		source->host.s6_addr32[V4_WORD - 1] = htonl(0xffff);
-		source->host.s6_addr32[V4_WORD] = layout.v4_or_flow;
-	}
+	*source = address_from_host(v4 ? (void *)&layout.v4_or_flow : &layout.v6, v4);
+	source->port = ntohs(layout.port);
 	return length;
 }

@@ -7,7 +7,6 @@
 
 /* Header and payload together. */
 #define PACKET_BYTES 2048
-#define HEADER_BYTES_MAX 28
 
 enum udp_operation {
 	UDP_DATA = 0,

@@ -1,6 +1,6 @@
 #include "rsocket/datagram/peers.h"
 
-#include "base/pool.h"
+#include "base/heap.h"
 #include "cm/internal.h"
 #include "rsocket/common/name.h"
 
@@ -12,8 +12,6 @@
  */
 #define FRESH_FOR SECOND
 #define FORGOTTEN_AFTER (30 * SECOND)
-
-static struct pool peer_pool = {.size = sizeof(struct peer)};
 
 static void wake_service(struct datagram *datagram)
 {
@@ -38,7 +36,7 @@ struct peer *peers_find(struct datagram *datagram, const struct address *address
 		    address_same_host(&peer->address, address))
 			return peer;
 
-	struct peer *peer = datagram->peer_count < PEER_LIMIT ? pool_take(&peer_pool) : NULL;
+	struct peer *peer = datagram->peer_count < PEER_LIMIT ? heap_take(sizeof(*peer)) : NULL;
 	if (!peer)
 		return NULL;
 	*peer = (struct peer){.datagram = datagram, .address = *address, .heard_at = clock_now()};
@@ -53,7 +51,7 @@ ssize_t peer_send_by_udp(struct datagram *datagram, const struct peer *peer,
 {
 	const struct queue *queue = peer ? peer->queue : NULL;
 	struct udp_header header = {operation, queue ? queue->id.cm->qp->qp_num : 0};
-	union name name = name_of_address(to, datagram->family);
+	union socket_name name = name_to_socket(&(struct name){.ip = *to}, datagram->family);
 	uint8_t packet[PACKET_BYTES];
 	size_t size = io.left;
 	size_t start = udp_header_encode(packet, address_is_v4(to), header,
@@ -62,7 +60,7 @@ ssize_t peer_send_by_udp(struct datagram *datagram, const struct peer *peer,
 	if (!io_take_scattered(&io, packet + start, size))
 		return -EFAULT;
 	long result = sys_call(SYS_sendto, datagram->fd, packet, start + size,
-			       MSG_DONTWAIT | MSG_NOSIGNAL, &name, name_length(datagram->family));
+			       MSG_DONTWAIT | MSG_NOSIGNAL, &name, cm_address_size(&name.any));
 	return result < 0 ? result : (ssize_t)size;
 }
 
@@ -101,7 +99,7 @@ static void forget(struct peer *peer)
 	verbs_id_close(&peer->resolver);
 	list_remove(&peer->link);
 	peer->datagram->peer_count--;
-	pool_give(&peer_pool, peer);
+	heap_give(peer);
 }
 
 static void close_queue(struct datagram *datagram, struct queue *queue)
@@ -112,28 +110,18 @@ static void close_queue(struct datagram *datagram, struct queue *queue)
 				forget(peer);
 	list_remove(&queue->link);
 	queue_close(queue);
-	pages_give(queue, sizeof(*queue));
 }
 
 static void on_queue_event(struct verbs_id *id, const struct rdma_cm_event *event)
 {
 	struct queue *queue = container_of(id, struct queue, id);
-	struct datagram *datagram = queue->owner;
+	struct datagram *datagram = datagram_of(queue->owner);
 
 	if (event->event != RDMA_CM_EVENT_DEVICE_REMOVAL)
 		return;
 	lock_acquire(&datagram->lock);
 	close_queue(datagram, queue);
 	lock_release(&datagram->lock);
-}
-
-static void on_arrival(struct job *job)
-{
-	struct queue *queue = container_of(job, struct queue, job);
-	struct datagram *datagram = queue->owner;
-
-	queue_acknowledge_events(queue);
-	endpoint_notify(&datagram->endpoint);
 }
 
 static struct queue *queue_towards(struct datagram *datagram, const struct address *destination)
@@ -150,17 +138,10 @@ static struct queue *queue_towards(struct datagram *datagram, const struct addre
 		if (address_same_host(&queue->address, &source))
 			return queue;
 
-	struct queue *queue = pages_take(sizeof(*queue));
-	if (!queue)
-		return NULL;
-	*queue = (struct queue){.owner = datagram, .address = source, .job.run = on_arrival};
-	if (queue_open(queue, &datagram->sizes, on_queue_event)) {
-		pages_give(queue, sizeof(*queue));
-		return NULL;
-	}
-	list_append(&datagram->queues, &queue->link);
-	/* A sleeper has armed only the queues that it saw. */
-	queue_arm(queue);
+	struct queue *queue =
+		queue_open(&datagram->endpoint, &source, &datagram->sizes, on_queue_event);
+	if (queue)
+		list_append(&datagram->queues, &queue->link);
 	return queue;
 }
 

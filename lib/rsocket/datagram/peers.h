@@ -6,12 +6,10 @@
 
 #include "rsocket/common/settings.h"
 #include "rsocket/datagram/queue.h"
-#include "wait/endpoint.h"
 
 #define PEER_BUCKETS 64
 
 struct peer {
-	uint64_t kept_by_pool;
 	struct link link;
 	struct datagram *datagram;
 	struct address address;
@@ -50,6 +48,11 @@ struct datagram {
 	struct list peers[PEER_BUCKETS];
 	size_t peer_count;
 };
+
+static inline struct datagram *datagram_of(struct endpoint *endpoint)
+{
+	return container_of(endpoint, struct datagram, endpoint);
+}
 
 /* Hold the lock for these. */
 

@@ -4,9 +4,9 @@
 #include <sys/epoll.h>
 #include <sys/mman.h>
 
+#include "base/heap.h"
 #include "base/own_fd.h"
 #include "base/pool.h"
-#include "cm/internal.h"
 #include "rsocket/common/name.h"
 
 #define SLOT_BYTES (sizeof(struct ibv_grh) + PACKET_BYTES)
@@ -30,12 +30,12 @@ static uint32_t count_slots(uint32_t entries, uint32_t bytes, int device_limit)
 	return size_min(entries ? size_min(entries, count) : count, device_limit);
 }
 
-static int post_receive(struct queue *queue, uint8_t *into)
+static bool post_receive(struct queue *queue, uint8_t *into)
 {
-	return rdma_post_recv(queue->id.cm, into, into, SLOT_BYTES, queue->memory) ? -errno : 0;
+	return !rdma_post_recv(queue->id.cm, into, into, SLOT_BYTES, queue->memory);
 }
 
-static int measure(struct queue *queue, const struct verbs_settings *sizes)
+static bool create_queues(struct queue *queue, const struct verbs_settings *sizes)
 {
 	struct rdma_cm_id *id = queue->id.cm;
 	struct ibv_device_attr device;
@@ -43,32 +43,17 @@ static int measure(struct queue *queue, const struct verbs_settings *sizes)
 
 	if (!id->verbs || ibv_query_device(id->verbs, &device) ||
 	    ibv_query_port(id->verbs, id->port_num, &port))
-		return -ENODEV;
+		return false;
 	queue->mtu = 128U << port.active_mtu;
 	queue->recv_slots = count_slots(sizes->recv_queue, sizes->recv_buffer, device.max_qp_wr);
 	queue->send_slots = count_slots(sizes->send_queue, sizes->send_buffer, device.max_qp_wr);
-	queue->inline_bytes = sizes->inline_bytes;
-	return 0;
-}
-
-static int create_queues(struct queue *queue)
-{
-	struct rdma_cm_id *id = queue->id.cm;
-
-	queue->channel = fresh_errno(ibv_create_comp_channel(id->verbs));
-	if (!queue->channel)
-		return cm_last_error();
-	queue->channel->fd = own_fd(queue->channel->fd);
-	sys_fcntl(queue->channel->fd, F_SETFL, O_NONBLOCK);
 	queue->sends = ibv_create_cq(id->verbs, (int)queue->send_slots, NULL, NULL, 0);
-	queue->receives = ibv_create_cq(id->verbs, (int)queue->recv_slots, NULL, queue->channel, 0);
-	if (!queue->sends || !queue->receives)
-		return -ENOMEM;
+	if (!queue->sends)
+		return false;
 
 	struct ibv_qp_init_attr wanted = {
 		.send_cq = queue->sends,
-		.recv_cq = queue->receives,
-		.cap = {queue->send_slots, queue->recv_slots, 1, 1, queue->inline_bytes},
+		.cap = {queue->send_slots, queue->recv_slots, 1, 1, sizes->inline_bytes},
 		.qp_type = IBV_QPT_UD,
 		.sq_sig_all = true,
 	};
@@ -76,65 +61,75 @@ static int create_queues(struct queue *queue)
 	if (rdma_create_qp(id, NULL, &wanted)) {
 		wanted.cap.max_inline_data = 0;
 		if (rdma_create_qp(id, NULL, &wanted))
-			return -errno;
+			return false;
 	}
 	queue->inline_bytes = wanted.cap.max_inline_data;
-	return 0;
+	int fd = id->recv_cq_channel->fd = own_fd(id->recv_cq_channel->fd);
+	return !sys_fcntl(fd, F_SETFL, O_NONBLOCK) && !service_watch(fd, EPOLLIN, &queue->job);
 }
 
-static int create_slots(struct queue *queue)
+static bool create_slots(struct queue *queue)
 {
-	int error = 0;
-
 	queue->slots = pages_take(memory_bytes(queue));
 	if (!queue->slots)
-		return -ENOMEM;
+		return false;
 	madvise(queue->slots, memory_bytes(queue), MADV_DONTFORK);
 	queue->memory = rdma_reg_msgs(queue->id.cm, queue->slots, memory_bytes(queue));
-	if (!queue->memory)
-		return -ENOMEM;
-	for (size_t i = 0; i < queue->recv_slots && !error; i++)
-		error = post_receive(queue, slot(queue, i));
-	return error;
+	bool is_ready = queue->memory;
+	for (size_t i = 0; i < queue->recv_slots && is_ready; i++)
+		is_ready = post_receive(queue, slot(queue, i));
+	return is_ready;
 }
 
-int queue_open(struct queue *queue, const struct verbs_settings *sizes, verbs_event_fn *handle)
+static void take_events(struct job *job)
 {
-	union socket_address name;
-	int error = verbs_id_open(&queue->id, RDMA_PS_UDP, handle);
+	struct queue *queue = container_of(job, struct queue, job);
+	struct ibv_cq *cq;
+	void *context;
 
-	address_to_socket(&queue->address, &name);
-	if (!error && rdma_bind_addr(queue->id.cm, &name.any))
-		error = -errno;
-	if (!error)
-		error = measure(queue, sizes);
-	if (!error)
-		error = create_queues(queue);
-	if (!error)
-		error = create_slots(queue);
-	if (!error)
-		error = service_watch(queue->channel->fd, EPOLLIN, &queue->job);
-	if (error)
+	while (ibv_get_cq_event(queue->id.cm->recv_cq_channel, &cq, &context) == 0)
+		ibv_ack_cq_events(cq, 1);
+	endpoint_notify(queue->owner);
+}
+
+struct queue *queue_open(struct endpoint *owner, const struct address *address,
+			 const struct verbs_settings *sizes, verbs_event_fn *handle)
+{
+	struct queue *queue = heap_take(sizeof(*queue));
+	union socket_address name;
+
+	if (!queue)
+		return NULL;
+	*queue = (struct queue){.owner = owner, .address = *address, .job.run = take_events};
+	address_to_socket(address, &name);
+	if (verbs_id_open(&queue->id, RDMA_PS_UDP, handle) ||
+	    rdma_bind_addr(queue->id.cm, &name.any) || !create_queues(queue, sizes) ||
+	    !create_slots(queue)) {
 		queue_close(queue);
-	return error;
+		return NULL;
+	}
+	/* A thread that is asleep has armed only the queues that it saw. */
+	queue_arm(queue);
+	return queue;
 }
 
 void queue_close(struct queue *queue)
 {
-	rdma_destroy_qp(queue->id.cm);
+	struct rdma_cm_id *id = queue->id.cm;
+
+	if (id && id->qp) {
+		service_unwatch(id->recv_cq_channel->fd);
+		own_fd_disown(id->recv_cq_channel->fd);
+		rdma_destroy_qp(id);
+	}
 	if (queue->memory)
 		ibv_dereg_mr(queue->memory);
 	pages_give(queue->slots, memory_bytes(queue));
 	if (queue->sends)
 		ibv_destroy_cq(queue->sends);
-	if (queue->receives)
-		ibv_destroy_cq(queue->receives);
-	if (queue->channel) {
-		service_unwatch(queue->channel->fd);
-		cm_destroy_comp_channel(queue->channel);
-	}
 	service_cancel(&queue->job);
 	verbs_id_close(&queue->id);
+	heap_give(queue);
 }
 
 /*
@@ -145,17 +140,14 @@ static int find_gid(const struct queue *queue, const struct rdma_cm_id *id,
 		    const union ibv_gid *gid)
 {
 	struct ibv_port_attr port;
-	struct address peer = {0};
+	struct name peer = name_from_socket(&id->route.addr.dst_storage);
+	uint32_t interface = address_interface(&queue->address, &peer.ip);
 	int found = -1, best = -1;
-
-	address_from_socket(&peer, &id->route.addr.dst_addr, sizeof(id->route.addr.dst_storage));
-	uint32_t interface = address_interface(&queue->address, &peer);
 
 	if (ibv_query_port(id->verbs, id->port_num, &port))
 		return -1;
 	for (int i = 0; i < port.gid_tbl_len; i++) {
-		/* Before rdma-core 32 only the GID is told. Version 2's entry follows version 1's.
-		 */
+		/* rdma-core before 32 tells no type, but version 2's entry follows 1's. */
 		struct ibv_gid_entry entry = {.gid_type = i % 2 ? IBV_GID_TYPE_ROCE_V2
 								: IBV_GID_TYPE_ROCE_V1};
 
@@ -197,18 +189,9 @@ struct ibv_ah *queue_create_handle(struct queue *queue, const struct rdma_cm_id 
 	return ibv_create_ah(queue->id.cm->qp->pd, &route);
 }
 
-void queue_acknowledge_events(struct queue *queue)
-{
-	struct ibv_cq *cq;
-	void *context;
-
-	while (ibv_get_cq_event(queue->channel, &cq, &context) == 0)
-		ibv_ack_cq_events(cq, 1);
-}
-
 void queue_arm(struct queue *queue)
 {
-	ibv_req_notify_cq(queue->receives, false);
+	ibv_req_notify_cq(queue->id.cm->recv_cq, false);
 }
 
 static bool has_free_slot(struct queue *queue)
@@ -247,7 +230,7 @@ ssize_t queue_recv(struct queue *queue, uint8_t *payload, struct address *source
 {
 	struct ibv_wc completion;
 
-	while (ibv_poll_cq(queue->receives, 1, &completion) > 0) {
+	while (ibv_poll_cq(queue->id.cm->recv_cq, 1, &completion) > 0) {
 		uint8_t *filled = (uint8_t *)(uintptr_t)completion.wr_id;
 		const uint8_t *packet = filled + sizeof(struct ibv_grh);
 		size_t size = completion.byte_len - sizeof(struct ibv_grh);
