@@ -28,7 +28,8 @@ uintptr_t go_sites[GO_SITE_COUNT];
 _Static_assert(offsetof(struct go_thread, go.site) == THREAD_SITE &&
 		       offsetof(struct go_thread, go.stack) == THREAD_GO_STACK &&
 		       offsetof(struct go_thread, c_stack) == THREAD_C_STACK &&
-		       offsetof(struct go_thread, is_busy) == THREAD_IS_BUSY,
+		       offsetof(struct go_thread, is_busy) == THREAD_IS_BUSY &&
+		       offsetof(struct go_thread, serving) == THREAD_SERVING,
 	       "entry.S must agree");
 
 typedef void signal_fn(int signal, siginfo_t *info, void *context);
@@ -90,8 +91,6 @@ static void *run_thread(void *registers)
 {
 	jmp_buf end;
 
-	if (!registers)
-		return NULL;
 	go_thread =
 		(struct go_thread){.go = *(struct go_registers *)registers,
 				   .c_stack = (char *)((uintptr_t)end & -FRAME_ROOM) - FRAME_ROOM,
@@ -272,15 +271,9 @@ void go_serve(void)
 
 /* NOLINTEND(performance-no-int-to-ptr) */
 
-bool go_prepare_calls(const struct go_plan *plan, const char *program)
+bool go_prepare_calls(const char *program)
 {
-	pthread_t thread;
-
 	program_path = program;
 	(void)snprintf(link_by_id, sizeof(link_by_id), "/proc/%d/exe", getpid());
-	/* With its first thread libc takes signal 33, which Go without cgo must take from it. */
-	if (!plan->uses_libc &&
-	    (pthread_create(&thread, NULL, run_thread, NULL) || pthread_join(thread, NULL)))
-		return false;
 	return pthread_key_create(&stack_key, free_stack) == 0;
 }

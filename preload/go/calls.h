@@ -6,6 +6,7 @@
 #define THREAD_GO_STACK 80
 #define THREAD_C_STACK 88
 #define THREAD_IS_BUSY 96
+#define THREAD_SERVING 104
 
 #define C_STACK_BYTES (256 * 1024)
 
@@ -58,5 +59,5 @@ void go_serve(void);
 extern uintptr_t go_sites[GO_SITE_COUNT];
 
 /* `program` is NULL unless the loader runs it. */
-bool go_prepare_calls(const struct go_plan *plan, const char *program);
+bool go_prepare_calls(const char *program);
 #endif

@@ -95,8 +95,7 @@ const char *rspreload_go_divert(const struct go_plan *plan, uintptr_t base, cons
 			write_trampoline(page + (size_t)site * TRAMPOLINE_BYTES, site, code[site],
 					 found->size);
 	}
-	/* The code stays executable throughout, since a sandbox might not let it become so again.
-	 */
+	/* The code stays executable, since a sandbox might not let it become so again. */
 	if (!obstacle && (mprotect(page, PAGE, PROT_READ | PROT_EXEC) ||
 			  mprotect((void *)text, size, PROT_READ | PROT_WRITE | PROT_EXEC)))
 		obstacle = REFUSED;
@@ -105,7 +104,7 @@ const char *rspreload_go_divert(const struct go_plan *plan, uintptr_t base, cons
 			munmap(page, PAGE);
 		return obstacle;
 	}
-	bool is_ready = go_prepare_calls(plan, program);
+	bool is_ready = go_prepare_calls(program);
 	for (enum go_site site = 0; is_ready && site < GO_SITE_COUNT; site++)
 		if (code[site])
 			patch(site, code[site], page + (size_t)site * TRAMPOLINE_BYTES);

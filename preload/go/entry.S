@@ -79,7 +79,7 @@ make_stack:
 	addq $2, %fs:THREAD_SITE(%rcx)
 	jmp go_resume
 
-/* A child that shares our memory is in the middle of a call when it runs its program, or dies. */
+/* A child that shares our memory never returns from its last call, so the parent ends that. */
 function go_enter_vfork
 	mov %rdi, %rcx
 	cmp $__NR_clone3, %eax
@@ -91,6 +91,7 @@ function go_enter_vfork
 	syscall
 	mov %rbx, %r11
 	find_thread go_on
+	movq $0, %fs:THREAD_SERVING(%rcx)
 	jmp end_busy
 
 /* It stands in a call of a Go function, which has arguments in rax and rcx, and none in these. */

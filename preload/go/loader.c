@@ -10,7 +10,9 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #include "base/sys.h"
@@ -108,10 +110,17 @@ static void *do_nothing(void *unused)
 	return unused;
 }
 
+/* With its first thread libc takes signal 33, which Go must then take from it. */
+static bool start_first_thread(void)
+{
+	pthread_t thread;
+
+	return !pthread_create(&thread, NULL, do_nothing, NULL) && !pthread_join(thread, NULL);
+}
+
 /* A seccomp filter that was made for Go may kill for the calls with which libc starts a thread. */
 static bool may_start_threads(void)
 {
-	pthread_t thread;
 	int status;
 
 	if (!sys_call(SYS_prctl, PR_GET_SECCOMP))
@@ -119,10 +128,20 @@ static bool may_start_threads(void)
 	pid_t child = fork();
 	if (!child) {
 		sys_call(SYS_prctl, PR_SET_DUMPABLE, false);
-		_exit(pthread_create(&thread, NULL, do_nothing, NULL) ||
-		      pthread_join(thread, NULL));
+		_exit(!start_first_thread());
 	}
 	return child > 0 && waitpid(child, &status, 0) == child && !status;
+}
+
+/* Only the kernel can give a file's privileges to the process, or refuse to run it. */
+static bool is_plain_program(const char *path)
+{
+	struct stat file;
+
+	return !access(path, X_OK) && !stat(path, &file) &&
+	       (!(file.st_mode & S_ISUID) || file.st_uid == getuid()) &&
+	       (!(file.st_mode & S_ISGID) || file.st_gid == getgid()) &&
+	       (!getuid() || getxattr(path, "security.capability", NULL, 0) <= 0);
 }
 
 static bool load(const char *path, uintptr_t *entry)
@@ -132,7 +151,8 @@ static bool load(const char *path, uintptr_t *entry)
 
 	if ((uintptr_t)(&goroutine + 1) != go_thread_pointer() ||
 	    !dlopen(MAIN_LIBRARY, RTLD_NOW | RTLD_NOLOAD) || go_plan_read(&plan, path) ||
-	    plan.uses_libc || !may_start_threads())
+	    plan.uses_libc || !is_plain_program(path) || !may_start_threads() ||
+	    !start_first_thread())
 		return false;
 	int fd = sys_open(path, O_RDONLY, 0);
 	bool is_mapped = fd >= 0 && map_program(fd, &plan.elf, &base);

@@ -17,7 +17,7 @@ void go_start_if_asked(void)
 	const char *value = secure_getenv(GO_VARIABLE);
 	char path[PATH_MAX + sizeof(WAY_TO_LIBRARY)];
 
-	/* There, a change of rights must end our thread, which a direct connection would hold. */
+	/* Under the loader, a change of rights must end our thread, which `direct` would keep. */
 	if (secure_getenv(GO_PROGRAM_VARIABLE)) {
 		process_forgo_direct();
 		return;

@@ -37,6 +37,9 @@ class EitherKind:
     def test_profiling(self):
         self.beside_lanes("profile")
 
+    def test_profiling_across_a_spawn(self):
+        LOCAL.run([*RUN_GO, self.program, "profile-spawns"], self.site.env())
+
     def test_threads_end(self):
         self.beside_lanes("threads")
 
@@ -118,6 +121,24 @@ class Static(EitherKind, GoScenario):
 
     def test_a_filter_of_its_own(self):
         self.beside_lanes("filter")
+
+    def test_a_file_that_may_not_be_run_is_refused(self):
+        program = self.site.write(self.id(), self.program.read_bytes(), 0o644)
+        with LOCAL.start([*RUN_GO, program, "describe"], self.site.env()) as run:
+            self.assertEqual(run.wait(), 126)
+            self.assertIn("Permission denied", run.errors)
+
+    def test_a_file_keeps_its_privileges(self):
+        program = self.site.write(self.id(), self.program.read_bytes(), 0o755)
+        groups = set(os.getgroups()) - {os.getgid()}
+        try:
+            os.chown(program, -1, min(groups, default=65534))
+        except OSError:
+            # No other group can be had, and then the bit changes nothing.
+            self.assertEqual(program.stat().st_gid, os.getgid())
+        program.chmod(0o2755)
+        alone = LOCAL.run([program, "group"])
+        self.assertEqual(LOCAL.run([*RUN_GO, program, "group"], self.site.env()), alone)
 
     def test_a_direct_rule_does_not_apply(self):
         rules = {"RSPRELOAD_RULES": "direct any *:*"}

@@ -101,6 +101,23 @@ func profile(arguments []string) {
 	expect(bytes.Contains(names, []byte("main.readZeroes")), "system calls have no caller")
 }
 
+// Go blocks signals while it starts a child, so a sample from that time comes as they are let in.
+func profileSpawns([]string) {
+	for start := time.Now(); ; {
+		var packed bytes.Buffer
+		check(pprof.StartCPUProfile(&packed))
+		for i := 0; i < 200; i++ {
+			check(exec.Command("/bin/true").Run())
+		}
+		pprof.StopCPUProfile()
+		names := must(io.ReadAll(must(gzip.NewReader(&packed))))
+		if bytes.Contains(names, []byte("runtime.rtsigprocmask")) {
+			return
+		}
+		expect(time.Since(start) < 90*time.Second, "samples are charged to the child's last call")
+	}
+}
+
 // All its time is spent in the kernel.
 //
 //go:noinline
