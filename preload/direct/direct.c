@@ -143,7 +143,7 @@ bool direct_is_rsocket(int fd)
 	return is_rsocket(endpoint);
 }
 
-static bool prepare_shutdown(int fd, int how)
+bool direct_shutdown(int fd, int how, int *result)
 {
 	LOOKED_UP struct endpoint *endpoint = is_in_use ? lookup_begin(fd) : NULL;
 
@@ -153,12 +153,7 @@ static bool prepare_shutdown(int fd, int how)
 	}
 	if (endpoint && endpoint->ops == &direct_connection_ops && direct_is_in_handshake(endpoint))
 		direct_finish_handshake(endpoint);
-	return direct_is_rsocket(fd);
-}
-
-bool direct_shutdown(int fd, int how, int *result)
-{
-	if (!prepare_shutdown(fd, how))
+	if (!is_rsocket(endpoint))
 		return false;
 	*result = rshutdown(fd, how);
 	return true;

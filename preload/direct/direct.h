@@ -36,6 +36,7 @@ void direct_pause_verbs_listeners(void);
 /* Whether the r* calls answer for the socket's names and options. */
 bool direct_is_rsocket(int fd);
 
+/* The result may be a plain TCP connection. */
 bool direct_accept(int fd, struct sockaddr *from, socklen_t *length, int flags, int *result);
 bool direct_connect(int fd, const struct sockaddr *to, socklen_t length, int *result);
 bool direct_shutdown(int fd, int how, int *result);

@@ -24,6 +24,7 @@ struct direct {
 	int backlog;
 	_Atomic bool was_used;
 	_Atomic uint64_t accepts;
+	_Atomic pid_t tcp_taker;     /* this process, while one of its threads takes a TCP client */
 	_Atomic uint64_t next_start; /* the earliest time to try listening again */
 };
 

@@ -6,6 +6,7 @@
  * it. The others serve TCP clients only.
  */
 #include <netinet/tcp.h>
+#include <unistd.h>
 
 #include "base/fork.h"
 #include "base/log.h"
@@ -17,6 +18,7 @@
 #include "stream/lookup.h"
 
 #define START_INTERVAL SECOND
+#define TURN_PAUSE (100 * MICROSECOND)
 
 /* No error number and no descriptor: the wrapper is to take a TCP client, outside the guard. */
 #define FOR_KERNEL INT_MIN
@@ -173,6 +175,44 @@ static int take_rsocket_client(struct rsocket *listener, int fd, struct accept_c
 	return rsocket_install(client);
 }
 
+struct turn {
+	struct undo undo;
+	struct direct *direct;
+	int fd;
+};
+
+static void end_turn(struct undo *undo)
+{
+	struct turn *turn = container_of(undo, struct turn, undo);
+
+	sys_call(SYS_fcntl, turn->fd, F_SETLK, &(struct flock){.l_type = F_UNLCK});
+	turn->direct->tcp_taker = 0;
+}
+
+/*
+ * Whoever lost a race for a TCP client would sleep in the kernel's accept(), deaf to rsocket
+ * clients. So threads take turns by `tcp_taker`, and processes by a lock on the socket.
+ */
+static int take_tcp_client(struct direct *direct, int fd, const struct accept_call *call)
+{
+	struct turn turn = {.direct = direct, .fd = fd};
+	pid_t process = getpid();
+	long result = -EAGAIN;
+
+	if (atomic_exchange(&direct->tcp_taker, process) != process) {
+		undo_push(&turn.undo, end_turn);
+		if (sys_call(SYS_fcntl, fd, F_SETLK, &(struct flock){.l_type = F_WRLCK}) !=
+			    -EAGAIN &&
+		    tcp_clients(direct, fd))
+			result = guard_cancellable_call(SYS_accept4, fd, (long)call->from,
+							(long)call->length, call->flags, 0);
+		undo_pop();
+	}
+	if (result == -EAGAIN)
+		clock_sleep(TURN_PAUSE);
+	return result == -EINTR ? -ERESTART : (int)result;
+}
+
 /* The two kinds of client take turns. */
 static int take_client(struct rsocket *listener, int fd, struct accept_call *call)
 {
@@ -181,7 +221,9 @@ static int take_client(struct rsocket *listener, int fd, struct accept_call *cal
 	bool tcp_is_first = direct->accepts++ % 2 && tcp_is_ready;
 	int result = tcp_is_first ? -EAGAIN : take_rsocket_client(listener, fd, call);
 
-	return result == -EAGAIN && tcp_is_ready ? FOR_KERNEL : result;
+	if (result != -EAGAIN || !tcp_is_ready)
+		return result;
+	return listener->endpoint.nonblocking ? FOR_KERNEL : take_tcp_client(direct, fd, call);
 }
 
 static ssize_t run_accept(struct endpoint *endpoint, int fd, void *call)

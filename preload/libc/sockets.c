@@ -109,6 +109,7 @@ APART static int connect_ours(int fd, const struct sockaddr *to, socklen_t lengt
 	struct address peer;
 	int result;
 
+	faults_catch();
 	if (direct_connect(fd, to, length, &result))
 		return result;
 	if (length >= sizeof(to->sa_family) && io_can_access(to, sizeof(to->sa_family), false) &&
@@ -227,7 +228,7 @@ static int accept_with(accept_fn *call, int listener, struct sockaddr *from, soc
 	int fd;
 
 	if (direct_accept(listener, from, length, flags, &fd))
-		return fd;
+		return direct_is_rsocket(fd) ? fd : note_accepted(listener, fd, NULL, 0);
 	if (!descriptor_peek(listener))
 		return note_accepted(listener, call(listener, from, length, flags), NULL, 0);
 	fd = call(listener, name, &size, flags);

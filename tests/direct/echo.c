@@ -4,9 +4,9 @@
  *	echo serve STYLE ADDRESS PORT CLIENTS	returns what each client sends
  *	echo call STYLE ADDRESS PORT BYTES	checks that its bytes come back
  *
- * STYLE is blocking, poll, epoll (edge-triggered), prefork, forking, setuid, datagram, counting or
- * faulting. For each connection it prints whether the kernel's socket was connected, "tcp", or not,
- * "rsocket".
+ * STYLE is blocking, poll, epoll (edge-triggered), prefork, forking, setuid, datagram, counting,
+ * faulting or misaddressing. For each connection it prints whether the kernel's socket was
+ * connected, "tcp", or not, "rsocket".
  */
 #include <arpa/inet.h>
 #include <err.h>
@@ -236,6 +236,11 @@ static void call(int fd, long total)
 	char sent[BLOCK_BYTES], got[BLOCK_BYTES];
 	unsigned seed = 1;
 
+	if (is("misaddressing")) {
+		void *barred = mmap(NULL, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+
+		exit(connect(fd, barred, service->ai_addrlen) != -1 || errno != EFAULT);
+	}
 	connect_to_service(fd);
 	describe(fd);
 	if (is("counting"))

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import socket
+import sys
 import tempfile
 import unittest
 from pathlib import Path
@@ -125,6 +126,17 @@ class SharedMemory(Direct):
         for env in (direct(), PLAIN):
             self.call(env)
         self.assertEqual(paths(server.finish()), ["rsocket", "tcp"])
+
+    def test_workers_that_race_for_tcp_clients_still_hear_rsocket_clients(self):
+        env = preload_env("direct listen *:*; direct connect 127.0.0.1:*")
+        for kind in ("processes", "threads"):
+            with self.subTest(kind):
+                command = [sys.executable, Path(__file__).with_name("workers.py"), kind]
+                self.assertGreater(int(LOCAL.run(command, env)), 900)
+
+    def test_a_bad_address_is_efault(self):
+        for env in (PLAIN, preload_env(), direct()):
+            self.call(env, "misaddressing")
 
     def test_upstreams_variables(self):
         env = direct(RS_SQ_SIZE="40", RS_RQ_SIZE="50", RS_INLINE="12", RDMAV_FORK_SAFE="1")

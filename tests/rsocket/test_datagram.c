@@ -89,6 +89,24 @@ START_TEST(a_datagram_can_be_peeked_at_and_cut)
 	ck_assert_str_eq(got, "next");
 }
 
+START_TEST(an_empty_name_is_none)
+{
+	int server = bound_socket(SOCK_DGRAM, here(AF_INET));
+	int client = rsocket(AF_INET, SOCK_DGRAM, 0);
+	struct place service = name_of(server), from;
+	char byte = 'x';
+	struct msghdr message = {
+		.msg_name = &from.any, .msg_iov = &(struct iovec){&byte, 1}, .msg_iovlen = 1};
+
+	assert_ok(rconnect(client, &service.any, service.length));
+	ck_assert_int_eq(rsendmsg(client, &message, 0), 1);
+	expect_text(server, "x");
+	assert_ok(rshutdown(client, SHUT_RD));
+	message.msg_namelen = sizeof(from.v6);
+	ck_assert_int_eq(rrecvmsg(client, &message, 0), 0);
+	ck_assert_uint_eq(message.msg_namelen, 0);
+}
+
 START_TEST(a_closed_port_refuses)
 {
 	int server = bound_socket(SOCK_DGRAM, here(AF_INET));
@@ -149,6 +167,7 @@ void add_datagram_tests(Suite *suite)
 
 	tcase_add_loop_test(tests, datagrams_come_back_whole, 0, 3);
 	tcase_add_test(tests, a_datagram_can_be_peeked_at_and_cut);
+	tcase_add_test(tests, an_empty_name_is_none);
 	tcase_add_test(tests, a_closed_port_refuses);
 	tcase_add_test(tests, a_set_sees_datagrams);
 #ifndef ON_KERNEL
