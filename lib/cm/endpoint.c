@@ -58,22 +58,29 @@ static int prepare_connector(struct cm_id *id, const struct rdma_addrinfo *info,
 	return error_of(rdma_create_qp(&id->public, pd, attr));
 }
 
+/* Gives the caller the id, or destroys it after an error. */
+static int finish(struct rdma_cm_id *id, int error, struct rdma_cm_id **result)
+{
+	if (error)
+		rdma_destroy_ep(id);
+	else
+		*result = id;
+	return with_errno(error);
+}
+
 int rdma_create_ep(struct rdma_cm_id **id, struct rdma_addrinfo *res, struct ibv_pd *pd,
 		   struct ibv_qp_init_attr *qp_init_attr)
 {
-	struct cm_id *created = NULL;
-	int error = id && res ? cm_id_create(NULL, res->ai_port_space, res->ai_qp_type, &created)
-			      : -EINVAL;
+	struct rdma_cm_id *created;
 
-	if (!created)
-		return with_errno(error);
-	error = res->ai_flags & RAI_PASSIVE ? prepare_listener(created, res, pd, qp_init_attr)
-					    : prepare_connector(created, res, pd, qp_init_attr);
-	if (error)
-		rdma_destroy_ep(&created->public);
-	else
-		*id = &created->public;
-	return with_errno(error);
+	if (!id || !res)
+		return with_errno(-EINVAL);
+	if (cm_id_create(NULL, &created, NULL, res->ai_port_space, res->ai_qp_type))
+		return -1;
+	int error = res->ai_flags & RAI_PASSIVE
+			    ? prepare_listener(cm_id_of(created), res, pd, qp_init_attr)
+			    : prepare_connector(cm_id_of(created), res, pd, qp_init_attr);
+	return finish(created, error, id);
 }
 
 void rdma_destroy_ep(struct rdma_cm_id *id)
@@ -106,9 +113,5 @@ int rdma_get_request(struct rdma_cm_id *listen, struct rdma_cm_id **id)
 
 		error = error_of(rdma_create_qp(request, listen->pd, &attr));
 	}
-	if (error)
-		rdma_destroy_ep(request);
-	else
-		*id = request;
-	return with_errno(error);
+	return finish(request, error, id);
 }

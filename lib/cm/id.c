@@ -36,29 +36,18 @@ void cm_await_acknowledgements(const uint32_t *counter, uint32_t events)
 	lock_release(&cm_ids_lock);
 }
 
-static int open_channel(struct rdma_event_channel **opened)
-{
-	int fd = cm_node_open();
-
-	if (fd >= 0 && own_fd_claims_devices)
-		fd = own_fd(fd);
-	if (fd < 0)
-		return fd;
-	int error = cm_check_devices();
-	*opened = error ? NULL : heap_take(sizeof(**opened));
-	if (!*opened) {
-		own_fd_close(fd);
-		return error ? error : -ENOMEM;
-	}
-	(*opened)->fd = fd;
-	return 0;
-}
-
 struct rdma_event_channel *rdma_create_event_channel(void)
 {
-	struct rdma_event_channel *channel = NULL;
+	int fd = own_fd_claims_devices ? own_fd(cm_node_open()) : cm_node_open();
+	int error = fd < 0 ? fd : cm_check_devices();
+	struct rdma_event_channel *channel = error ? NULL : heap_take(sizeof(*channel));
 
-	with_errno(open_channel(&channel));
+	if (!channel) {
+		own_fd_close(fd);
+		errno = error ? -error : ENOMEM;
+		return NULL;
+	}
+	channel->fd = fd;
 	return channel;
 }
 
@@ -92,39 +81,33 @@ int cm_create_handle(const struct rdma_event_channel *channel, uint64_t subject,
 	return cm_ask(channel, UCMA_CMD_CREATE_ID, &command, handle);
 }
 
-int cm_id_create(struct rdma_event_channel *channel, enum rdma_port_space space,
-		 enum ibv_qp_type qp_type, struct cm_id **created)
+int cm_id_create(struct rdma_event_channel *channel, struct rdma_cm_id **created, void *context,
+		 enum rdma_port_space space, enum ibv_qp_type qp_type)
 {
-	struct cm_id *id = heap_take(sizeof(*id));
+	struct cm_id *id = created ? heap_take(sizeof(*id)) : NULL;
 
 	if (!id)
-		return -ENOMEM;
-	id->public = (struct rdma_cm_id){.channel = channel, .ps = space, .qp_type = qp_type};
+		return with_errno(created ? -ENOMEM : -EINVAL);
 	id->synchronous = !channel;
-	int error = channel ? 0 : open_channel(&id->public.channel);
-	if (!error)
-		error = cm_create_handle(id->public.channel, (uintptr_t)id, space, qp_type,
-					 &id->handle);
+	if (!channel)
+		channel = rdma_create_event_channel();
+	id->public = (struct rdma_cm_id){
+		.channel = channel, .context = context, .ps = space, .qp_type = qp_type};
+	int error = channel ? cm_create_handle(channel, (uintptr_t)id, space, qp_type, &id->handle)
+			    : -errno;
 	if (error)
 		free_id(id);
 	else
-		*created = id;
-	return error;
+		*created = &id->public;
+	return with_errno(error);
 }
 
 int rdma_create_id(struct rdma_event_channel *channel, struct rdma_cm_id **id, void *context,
 		   enum rdma_port_space ps)
 {
 	bool datagram = ps == RDMA_PS_UDP || ps == RDMA_PS_IPOIB;
-	struct cm_id *created = NULL;
-	int error = id ? cm_id_create(channel, ps, datagram ? IBV_QPT_UD : IBV_QPT_RC, &created)
-		       : -EINVAL;
 
-	if (created) {
-		created->public.context = context;
-		*id = &created->public;
-	}
-	return with_errno(error);
+	return cm_id_create(channel, id, context, ps, datagram ? IBV_QPT_UD : IBV_QPT_RC);
 }
 
 long cm_release_handle(const struct rdma_event_channel *channel, uint32_t number, uint32_t handle)

@@ -83,8 +83,9 @@ static inline bool cm_is_datagram(const struct cm_id *id)
 
 /* id.c */
 
-int cm_id_create(struct rdma_event_channel *channel, enum rdma_port_space space,
-		 enum ibv_qp_type qp_type, struct cm_id **created);
+/* As rdma_create_id(), with a type of QP. */
+int cm_id_create(struct rdma_event_channel *channel, struct rdma_cm_id **created, void *context,
+		 enum rdma_port_space space, enum ibv_qp_type qp_type);
 
 /* The kernel's part in making an id. Its events will name `subject`. */
 int cm_create_handle(const struct rdma_event_channel *channel, uint64_t subject,

@@ -191,20 +191,19 @@ static bool ask_through(struct ibv_context *verbs, uint8_t port, const char *ser
 	};
 	struct ibv_port_attr state;
 	union ibv_gid gid;
-	struct cm_id *id = NULL;
+	struct rdma_cm_id *id;
 
 	if (ibv_query_port(verbs, port, &state) || state.state != IBV_PORT_ACTIVE ||
 	    state.link_layer == IBV_LINK_LAYER_ETHERNET || ibv_query_gid(verbs, port, 0, &gid) ||
 	    ibv_query_pkey(verbs, port, 0, &local.sib_pkey))
 		return false;
 	memcpy(&local.sib_addr, &gid, sizeof(gid));
-	cm_id_create(NULL, RDMA_PS_IB, hints->ai_qp_type ? hints->ai_qp_type : IBV_QPT_RC, &id);
-	if (!id)
+	if (cm_id_create(NULL, &id, NULL, RDMA_PS_IB, hints->ai_qp_type ?: IBV_QPT_RC))
 		return false;
-	bool answered = !rdma_bind_addr(&id->public, (struct sockaddr *)&local) &&
-			!rdma_resolve_addrinfo(&id->public, NULL, service, hints) &&
-			!rdma_query_addrinfo(&id->public, found);
-	rdma_destroy_id(&id->public);
+	bool answered = !rdma_bind_addr(id, (struct sockaddr *)&local) &&
+			!rdma_resolve_addrinfo(id, NULL, service, hints) &&
+			!rdma_query_addrinfo(id, found);
+	rdma_destroy_id(id);
 	return answered;
 }
 

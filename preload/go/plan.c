@@ -50,10 +50,6 @@ static const struct known {
 	{GO_ALL_THREADS_DONE, "syscall.runtime_doAllThreadsSyscall", NULL, GO_JUMP_BYTES},
 };
 
-/* Every program has these. The linker leaves the others out where nothing calls them. */
-static const enum go_site essential[] = {GO_SYSCALL, GO_EXIT,	    GO_SIGACTION,
-					 GO_SET_TLS, GO_NEW_THREAD, GO_END_THREAD};
-
 struct span {
 	const uint8_t *bytes;
 	size_t size;
@@ -225,6 +221,8 @@ static bool find_sites(const struct reading *reading, struct go_plan *plan)
 		struct span body = part(part(code, function.start, function.end - function.start),
 					0, LONGEST_FUNCTION);
 
+		if (!expected && site < GO_VFORK)
+			return false;
 		if (!expected)
 			continue;
 		const uint8_t *at = expected->bytes ? search(body, expected->bytes, expected->size)
@@ -237,9 +235,6 @@ static bool find_sites(const struct reading *reading, struct go_plan *plan)
 		plan->sites[site].size = expected->size;
 		memcpy(plan->sites[site].bytes, at, expected->size);
 	}
-	for (size_t i = 0; i < ARRAY_SIZE(essential); i++)
-		if (!plan->sites[essential[i]].address)
-			return false;
 	return true;
 }
 

@@ -16,12 +16,12 @@
 enum go_site {
 	/* Each of these is a `syscall` instruction, with at least five movable bytes before it. */
 	GO_SYSCALL,
-	GO_VFORK,
 	GO_EXIT,
 	GO_SIGACTION,
 	GO_SET_TLS,
 	GO_NEW_THREAD,
 	GO_END_THREAD,
+	GO_VFORK,	 /* from here on, the linker leaves out those that nothing calls */
 	GO_EPOLL_CREATE, /* from Go 1.20 on, these go through GO_SYSCALL */
 	GO_EPOLL_CREATE1,
 	GO_EPOLL_CTL,

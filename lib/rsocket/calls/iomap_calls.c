@@ -22,8 +22,6 @@ static int64_t map(struct rsocket *rsocket, const struct iomap_call *call)
 	    call->size > UINT32_MAX || call->offset < -1 ||
 	    call->offset > INT64_MAX - (int64_t)call->size)
 		return -EINVAL;
-	if (rsocket->state != RSOCKET_CONNECTED)
-		return rsocket_refusal(rsocket, -ENOTCONN);
 	return rsocket_is_on_verbs(rsocket)
 		       ? verbs_lane_map(rsocket->flow.lane, call->buffer, call->size, remote,
 					call->offset)
@@ -32,8 +30,6 @@ static int64_t map(struct rsocket *rsocket, const struct iomap_call *call)
 
 static int64_t unmap(struct rsocket *rsocket, const struct iomap_call *call)
 {
-	if (rsocket->state != RSOCKET_CONNECTED)
-		return rsocket_refusal(rsocket, -ENOTCONN);
 	return rsocket_is_on_verbs(rsocket)
 		       ? verbs_lane_unmap(rsocket->flow.lane, call->buffer, call->size)
 		       : local_iomap_unmap(rsocket, call->buffer, call->size);
@@ -50,7 +46,8 @@ static ssize_t run_change(struct endpoint *endpoint, int fd, void *argument)
 		return refusal_of_non_stream(endpoint);
 	do {
 		lock_acquire(&rsocket->send_lock);
-		result = call->change(rsocket, call);
+		result = rsocket->state == RSOCKET_CONNECTED ? call->change(rsocket, call)
+							     : rsocket_refusal(rsocket, -ENOTCONN);
 		lock_release(&rsocket->send_lock);
 	} while (result == -EAGAIN && !(result = blocking_wait(endpoint, fd, POLLOUT, FOREVER)));
 	return result;

@@ -15,8 +15,10 @@ struct name name_from_socket(const void *from)
 {
 	struct name name = {0};
 
-	if (!address_from_socket(&name.ip, from, cm_address_size(from)))
-		memcpy(&name.ib, from, cm_address_size(from));
+	if (((const struct sockaddr *)from)->sa_family == AF_IB)
+		memcpy(&name.ib, from, sizeof(name.ib));
+	else
+		address_from_socket(&name.ip, from, cm_address_size(from));
 	return name;
 }
 
