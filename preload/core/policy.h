@@ -41,7 +41,7 @@
 /* Unread bytes are checked this often. They are stale if none is read between two checks, */
 #define FRESH_PERIOD (20 * MILLISECOND)
 
-/* or if one of them is still there after this many. */
+/* or if one is still there after this many, which alone counts while other lanes are being read. */
 #define FRESH_CHECKS 8
 
 /*

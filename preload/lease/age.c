@@ -42,8 +42,11 @@ bool lease_has_waiting_bytes(struct lease *lease)
 	return status.arrived != status.consumed || has_waiting_output(lease);
 }
 
-/* The queue has been read to `from`, and ends at `to`. */
-static bool is_stale(struct age *age, uint64_t from, uint64_t to, unsigned patience)
+/*
+ * The queue has been read to `from`, and ends at `to`. It is stale after `patience` checks with no
+ * read, or once a byte has waited for `limit`.
+ */
+static bool is_stale(struct age *age, uint64_t from, uint64_t to, unsigned patience, unsigned limit)
 {
 	if (from >= age->mark || from == to) {
 		*age = (struct age){.read_to = from, .mark = to};
@@ -51,17 +54,17 @@ static bool is_stale(struct age *age, uint64_t from, uint64_t to, unsigned patie
 	}
 	age->idle_checks = from == age->read_to ? age->idle_checks + 1 : 0;
 	age->read_to = from;
-	return age->idle_checks >= patience || ++age->checks >= patience * FRESH_CHECKS;
+	return age->idle_checks >= patience || ++age->checks >= limit;
 }
 
 /* Bytes on the leg may be slow for the network's sake, so there any progress will do. */
 static bool is_stuck(struct age *age, uint64_t from, uint64_t to, unsigned patience)
 {
 	age->checks = 0;
-	return is_stale(age, from, to, patience);
+	return is_stale(age, from, to, patience, FRESH_CHECKS);
 }
 
-static bool has_stale_input(struct lease *lease)
+static bool has_stale_input(struct lease *lease, bool reads_others)
 {
 	struct lane_status status;
 	uint64_t on_leg = lease->terms.leg->received;
@@ -70,9 +73,13 @@ static bool has_stale_input(struct lease *lease)
 
 	uint64_t from = on_leg + status.consumed, to = on_leg + status.arrived;
 
+	/* A program that works through many connections may not have come to this one yet. */
+	unsigned patience = reads_others ? FRESH_CHECKS : 1;
+
 	if (machine_receives(&lease->machine) == OVER_LANE)
-		return is_stale(&lease->unread_age, from, to, 1);
-	return is_stuck(&lease->unread_age, from, leg_unread(lease->terms.leg->fd) ? to : from, 1);
+		return is_stale(&lease->unread_age, from, to, patience, FRESH_CHECKS);
+	return is_stuck(&lease->unread_age, from, leg_unread(lease->terms.leg->fd) ? to : from,
+			patience);
 }
 
 static bool has_stale_output(struct lease *lease)
@@ -82,7 +89,7 @@ static bool has_stale_output(struct lease *lease)
 	unsigned patience = sees_reader(lease) ? 1 : FRESH_CHECKS;
 
 	if (!has_waiting_output(lease))
-		return is_stale(&lease->kept_age, kept.to, kept.to, patience);
+		return is_stuck(&lease->kept_age, kept.to, kept.to, patience);
 
 	size_t backlog =
 		machine_heard(&lease->machine, LANE_NOTE_REACHED) ? 0 : leg_unacknowledged(leg->fd);
@@ -92,13 +99,13 @@ static bool has_stale_output(struct lease *lease)
 		service_post(lease->terms.job);
 	if (backlog)
 		return is_stuck(&lease->backlog_age, leg->sent - backlog, leg->sent, patience);
-	return is_stale(&lease->kept_age, kept.from, kept.to, patience);
+	return is_stale(&lease->kept_age, kept.from, kept.to, patience, patience * FRESH_CHECKS);
 }
 
-void lease_check_age(struct lease *lease)
+void lease_check_age(struct lease *lease, bool reads_others)
 {
 	if (machine_is_running(&lease->machine) && !lease->own_reason &&
-	    (has_stale_input(lease) || has_stale_output(lease)))
+	    (has_stale_input(lease, reads_others) || has_stale_output(lease)))
 		lease_give_up(lease, REASON_STALLED);
 }
 

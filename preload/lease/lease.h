@@ -83,7 +83,7 @@ size_t lease_unread(struct lease *lease);
 bool lease_has_waiting_bytes(struct lease *lease);
 
 /* Call it each FRESH_PERIOD while that is so. If bytes are stale, the lease leaves. */
-void lease_check_age(struct lease *lease);
+void lease_check_age(struct lease *lease, bool reads_others);
 
 /* Things that the program can see, and that edge-triggered waiters must be told of. */
 void lease_note_lack_of_room(struct lease *lease);

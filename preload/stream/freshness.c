@@ -17,6 +17,7 @@ static struct aging {
 	struct list streams;
 	bool is_running, is_checking;
 	_Atomic bool is_busy; /* a hint outside the lock */
+	bool has_read;	      /* service thread only: from some lane, in the last period */
 	unsigned starts;
 	uint64_t counted_since;
 } aging;
@@ -86,34 +87,43 @@ void freshness_review(struct stream *stream)
 		freshness_watch(stream);
 }
 
-/* Returns how many calls it has had since the last check. */
-static uint64_t check(struct stream *stream, uint64_t now)
+static bool lock_unless_in_call(struct stream *stream)
+{
+	if (!lock_try(&stream->rx_lock))
+		return false;
+	if (lock_try(&stream->tx_lock))
+		return true;
+	lock_release(&stream->rx_lock);
+	return false;
+}
+
+/* With both locks. Adds the calls that it has had since the last check. */
+static void check(struct stream *stream, uint64_t now, struct lane_calls *total)
 {
 	struct freshness *freshness = &stream->freshness;
-
-	stream_lock(stream);
-
 	uint64_t sends = stream->lane_calls.sends - freshness->calls.sends;
 	uint64_t receives = stream->lane_calls.receives - freshness->calls.receives;
 
+	total->sends += sends;
+	total->receives += receives;
 	freshness->calls = stream->lane_calls;
 	if (sends && freshness->is_steady)
 		freshness->moved_at[SENDING] = now;
 	if (receives && freshness->is_steady)
 		freshness->moved_at[RECEIVING] = now;
 	if (stream->lease)
-		lease_check_age(stream->lease);
+		lease_check_age(stream->lease, aging.has_read);
 	freshness_unwatch(stream);
 	if (has_waiting_bytes(stream) || (aging.is_busy && sends + receives))
 		freshness_watch(stream);
-	stream_unlock(stream);
-	return sends + receives;
 }
 
 /* Only our thread frees a stream that has a lane, so one that was listed stays valid. */
 static void check_all(struct job *job)
 {
-	uint64_t now = clock_now(), calls = 0;
+	uint64_t now = clock_now();
+	struct lane_calls calls = {0};
+	bool met_call = false;
 	struct stream *stream;
 
 	(void)job;
@@ -122,12 +132,22 @@ static void check_all(struct job *job)
 	while ((stream = list_first(&aging.streams, struct stream, freshness.link)) &&
 	       stream->freshness.checked_at != now) {
 		stream->freshness.checked_at = now;
+		list_remove(&stream->freshness.link);
+		list_append(&aging.streams, &stream->freshness.link);
 		lock_release(&aging.lock);
-		calls += check(stream, now);
+		/* Waiting for a call would make the next one wait for us. */
+		if (lock_unless_in_call(stream)) {
+			check(stream, now, &calls);
+			stream_unlock(stream);
+		} else {
+			met_call = true;
+		}
 		lock_acquire(&aging.lock);
 	}
 	aging.is_checking = aging.is_running = false;
-	aging.is_busy = calls >= CALLS_WHEN_BUSY;
+	aging.is_busy =
+		calls.sends + calls.receives >= CALLS_WHEN_BUSY || (met_call && aging.is_busy);
+	aging.has_read = aging.is_busy && calls.receives;
 	if (aging.streams.first)
 		set_timer(true);
 	lock_release(&aging.lock);
