@@ -140,14 +140,15 @@ def rate_while_pairing() -> list[Fact]:
         on_tcp = statistics.median(plain.take_turns(MOST_CONNECTIONS, 10)[0])
     with crowd(preload_env()) as ours:
         rates, lanes = ours.take_turns(MOST_CONNECTIONS, 90)
-    seconds, rates = len(rates), rates[lanes.count(0) :] or rates
+    until_busy, rates = lanes.count(0), rates[lanes.count(0) :] or rates
     title = f"{MOST_CONNECTIONS:,} connections in turn"
     return [
         Fact(
             f"{title}: slowest second, against TCP's median", min(rates) / on_tcp, "x", at_least=0.8
         ),
         Fact(f"{title}: mean while they pair, against it", statistics.mean(rates) / on_tcp, "x"),
-        Fact(f"{title}: until {lanes[-1]:,} have lanes", seconds, "s", at_most=5),
+        Fact(f"{title}: until they are busy", until_busy, "s"),
+        Fact(f"{title}: from then until {lanes[-1]:,} have lanes", len(rates), "s", at_most=5),
     ]
 
 

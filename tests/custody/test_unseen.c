@@ -148,6 +148,29 @@ START_TEST(the_lane_returns_when_its_reader_does)
 }
 END_TEST
 
+/* A writer on shared memory sees the bytes lie, and does not know what else its reader does. */
+START_TEST(a_reader_that_is_busy_elsewhere_gets_longer_and_no_more)
+{
+	int on_tcp = 0;
+
+	open_connection();
+	pair_open(&pair);
+	for (int64_t end_at = now_ms() + 3L * MOMENT_MS; now_ms() < end_at;)
+		pair_is_on_lane(&pair);
+
+	int64_t sent_at = now_ms();
+
+	peer_do(&peer, end_send, 10 * KIB);
+	while (on_tcp < (int)(10 * KIB)) {
+		expect_true(now_ms() - sent_at < PATIENCE_MS);
+		pair_is_on_lane(&pair);
+		expect(sys_call(SYS_ioctl, end.fd, FIONREAD, &on_tcp), 0);
+	}
+	expect_lane(!verbs_expected() || now_ms() - sent_at > 5L * MOMENT_MS);
+	end_receive(&end, 10 * KIB);
+}
+END_TEST
+
 /* As one among thousands that take turns: each return would cost far more than it gains. */
 START_TEST(a_lane_that_keeps_stalling_waits_for_more_traffic)
 {
@@ -272,6 +295,7 @@ Suite *test_suite(void)
 	add_table(suite, "read", an_unseen_read_goes_on_where_a_seen_one_stopped, 2, 2);
 	add_table(suite, "gone", an_unseen_wait_sees_the_peer_go, ENDING_COUNT, ENDING_COUNT);
 	add_table(suite, "return", the_lane_returns_when_its_reader_does, 1, 1);
+	add_table(suite, "busy", a_reader_that_is_busy_elsewhere_gets_longer_and_no_more, 1, 1);
 	add_table(suite, "stalls", a_lane_that_keeps_stalling_waits_for_more_traffic, 1, 1);
 	add_table(suite, "idle", a_busy_connection_does_not_look_idle, 1, 1);
 	add_table(suite, "state", the_state_shows_a_half_close, 1, 1);
