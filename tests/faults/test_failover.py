@@ -1,6 +1,5 @@
 """Connections between two hosts outlive their verbs lanes, and get new ones."""
 
-import functools
 import os
 import random
 import re
@@ -9,45 +8,20 @@ import unittest
 
 from apps.deployment import Deployment
 from faults import fabric
-from faults.workload import FULL_SPEED, Streams, finish
+from faults.workload import FULL_SPEED, PATIENCE, Streams, finish
 from support import LOCAL, PEER, free_port, rdma_packets, wait_until
 
 CONNECTIONS = 3
 RANDOM_FAILURES = int(os.environ.get("TEST_LANE_FAILURES", "3"))
 GENTLE = 300
-ATTEMPTS = 3
-
-
-def again_if_lane_was_leaving(test):
-    """A lane that breaks while it changes path may end in a reset, which is a forced difference.
-
-    A reader that lacks a core makes its lane leave at any moment, so a fault can hit just then.
-    """
-
-    @functools.wraps(test)
-    def run(self):
-        for _ in range(ATTEMPTS - 1):
-            try:
-                return test(self)
-            except AssertionError as error:
-                logs = "".join(end.log for end in self.ends)
-                was_reset = re.search(r"resetting the connection .*: its lane failed", logs)
-                is_corrupt = any(end.ask()["corrupt"] for end in self.ends)
-                if not was_reset or "on tcp: stalled" not in logs or is_corrupt:
-                    raise
-                print("again, after:", error, flush=True)
-            self.doCleanups()
-            self.setUp()
-        return test(self)
-
-    return run
+# Longer than bytes may lie unread on a lane.
+SETTLING_SECONDS = 0.3
 
 
 class FailOver(unittest.TestCase):
     def setUp(self):
         self.deployment = Deployment("verbs")
         self.addCleanup(self.deployment.remove)
-        self.ends = ()
 
     def start(self, rules=None):
         env = self.deployment.env(rules or self.deployment.rules + " after=0")
@@ -84,9 +58,19 @@ class FailOver(unittest.TestCase):
         for end in self.ends:
             end.await_only_lanes()
 
-    def counts(self):
-        """Taken before a fault, since a lane may be back before anyone has looked."""
-        return [end.ask()["open"] for end in self.ends]
+    def settle(self):
+        """Until no lane has left for a while: one that breaks as it leaves may end in a reset.
+
+        Returns the ends' counts, since after a fault a lane may be back before anyone has looked.
+        """
+
+        def counts_if_settled():
+            reasons = [end.reasons() for end in self.ends]
+            time.sleep(SETTLING_SECONDS)
+            counts = [end.ask()["open"] for end in self.ends]
+            return reasons == [end.reasons() for end in self.ends] and counts
+
+        return wait_until(counts_if_settled, "lanes to settle", PATIENCE)
 
     def go_on_over_tcp(self, counts=(None, None)):
         self.tell_both("deaf", 0)
@@ -102,25 +86,20 @@ class FailOver(unittest.TestCase):
             self.open_lanes()
             self.assertGreater(rdma_packets(), before)
             self.tell_both("pace", pace)
-            time.sleep(0.3)
-            counts = self.counts()
+            counts = self.settle()
             with fault(end):
                 self.go_on_over_tcp(counts)
             self.assertIn("lane-failed", end.reasons())
 
-    @again_if_lane_was_leaving
     def test_device_deleted(self):
         self.survive(fabric.device_deleted)
 
-    @again_if_lane_was_leaving
     def test_packets_dropped(self):
         self.survive(fabric.packets_dropped)
 
-    @again_if_lane_was_leaving
     def test_queue_pair_errors(self):
         self.survive(fabric.queue_pair_errors)
 
-    @again_if_lane_was_leaving
     def test_lanes_return_at_default_settings(self):
         self.start(self.deployment.rules.replace(" timeout=20s", ""))
         # An emulated host may be too slow for the first pairings, which load the libraries.
@@ -134,6 +113,7 @@ class FailOver(unittest.TestCase):
             (fabric.device_deleted, self.client),
         ):
             self.await_only_lanes()
+            self.settle()
             with fault(end):
                 for each in self.ends:
                     each.await_tcp()
@@ -150,7 +130,6 @@ class FailOver(unittest.TestCase):
         self.open_lanes()
         finish(*self.ends)
 
-    @again_if_lane_was_leaving
     def test_failures_at_random_points(self):
         seed = int(os.environ.get("TEST_SEED", random.getrandbits(32)))
         dice = random.Random(seed)
@@ -167,12 +146,12 @@ class FailOver(unittest.TestCase):
             if moment == "unread":
                 dice.choice(self.ends).ask("deaf", 1)
             time.sleep(dice.uniform(0, 0.3))
+            counts = self.settle()
             if moment == "opening":
                 self.client.ask("open", 1)
                 time.sleep(dice.uniform(0, 0.1))
             elif moment == "ending":
                 dice.choice(self.ends).ask("finish")
-            counts = self.counts()
             with fault(end):
                 self.tell_both("deaf", 0)
                 if moment in ("running", "unread"):
