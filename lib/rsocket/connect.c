@@ -147,7 +147,7 @@ static int dial_by_verbs(struct rsocket *rsocket)
 		error = -EPROTOTYPE;
 	rsocket_prepare_setup(rsocket, rsocket_connected_by_verbs);
 	if (!error)
-		error = verbs_connect(&rsocket->setup.verbs, &rsocket->id, NULL, &destination.any);
+		error = verbs_connect(&rsocket->setup.verbs, &rsocket->id, &destination.any);
 	if (!error)
 		rsocket_set_local_name(rsocket, name_from_socket(&rsocket->setup.verbs.local));
 	return error;

@@ -5,6 +5,7 @@
 #include "peer/verbs.h"
 
 #include "base/clock.h"
+#include "base/heap.h"
 #include "peer/verbs_paths.h"
 #include "rsocket/common/name.h"
 
@@ -100,56 +101,54 @@ struct class_preference verbs_pairing_class(const struct pairing *pairing)
 	return (struct class_preference){value ? CLASS_OF_SOCKET : CLASS_OF_NOBODY, value};
 }
 
+void verbs_try_end(struct verbs_try *try)
+{
+	verbs_cancel(&try->setup);
+	if (try->lane)
+		try->lane->ops->destroy(try->lane);
+	try->lane = NULL;
+}
+
+void verbs_try_succeed(struct verbs_try *try)
+{
+	struct pairing *pairing = try->setup.owner;
+	struct lane *lane = try->lane;
+
+	try->lane = NULL;
+	lane->ops->hand_over(lane, pairing->notify, pairing->owner);
+	pairing_succeed(pairing, lane);
+}
+
 enum reason verbs_pairing_reason(int error, enum verbs_shortage shortage)
 {
+	enum reason usual = pairing_reason_for(error);
+
 	if (error == -ENODEV || error == -EADDRNOTAVAIL || error == -ENOENT)
 		return REASON_NO_DEVICE;
 	if (shortage == VERBS_SHORT_OF_LOCKED_MEMORY)
 		return REASON_NO_LOCKED_MEMORY;
-	switch (-error) {
-	case EMFILE:
-	case ENFILE:
-	case EACCES:
-	case EPERM:
-		return pairing_reason_for(error);
-	default:
-		break;
-	}
-	if (shortage == VERBS_SHORT_OF_QUEUES)
+	if (shortage && usual != REASON_NO_DESCRIPTORS && error != -EACCES && error != -EPERM)
 		return REASON_NO_QUEUE_PAIR;
-	switch (-error) {
-	case EADDRINUSE:
+	if (error == -EADDRINUSE)
 		return REASON_PORT_TAKEN;
-	case EPROTO:
+	if (error == -EPROTO)
 		return REASON_BAD_PEER;
-	case ENOTSUP:
-		return REASON_PEER_VERSION;
-	case ECONNABORTED:
-	case ECONNREFUSED:
-	case ECONNRESET:
-	case EHOSTUNREACH:
-	case ENETUNREACH:
-	case ETIMEDOUT:
-		return REASON_PEER_SILENT;
-	default:
-		return pairing_reason_for(error);
-	}
-}
-
-static const struct pairing_method *end_of(const struct pairing *pairing)
-{
-	return pairing->offers ? &verbs_offer : &verbs_claim;
+	return error == -ENOTSUP ? REASON_PEER_VERSION : usual;
 }
 
 static void step(struct pairing *pairing)
 {
-	end_of(pairing)->step(pairing);
+	(pairing->offers ? verbs_offer : verbs_claim).step(pairing);
 }
 
 static void release(struct pairing *pairing, enum reason outcome)
 {
-	if (pairing->state)
-		end_of(pairing)->release(pairing, outcome);
+	if (!pairing->state)
+		return;
+	(pairing->offers ? verbs_offer : verbs_claim).release(pairing, outcome);
+	/* A lane may have posted it up to the moment that it was destroyed. */
+	service_cancel(&pairing->job);
+	heap_give(pairing->state);
 	pairing->state = NULL;
 }
 

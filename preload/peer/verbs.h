@@ -6,6 +6,16 @@
 
 extern const struct pairing_method verbs_offer, verbs_claim;
 
+/* One claim and its answer, at either end. The set-up's owner is the pairing. */
+struct verbs_try {
+	struct verbs_setup setup;
+	struct transcript transcript;
+	struct lane *lane; /* connected, and not yet proved */
+};
+
+void verbs_try_end(struct verbs_try *try);
+void verbs_try_succeed(struct verbs_try *try);
+
 /*
  * Opens an id on one of this host's addresses, or the wildcard, if the connection's two ends may
  * be paired. Otherwise the id stays closed.

@@ -31,13 +31,11 @@ struct claim {
 	bool was_rejected, met_an_offer;
 
 	/* The present try. */
-	struct verbs_path path;
-	size_t path_count;
+	struct verbs_paths paths;
+	const struct verbs_path *path;
 	unsigned turn;
 	struct verbs_id id; /* until the request takes it */
-	struct verbs_setup setup;
-	struct transcript transcript;
-	struct lane *lane;	   /* on trial */
+	struct verbs_try try;
 	uint64_t due;		   /* when it is given up, or before a try when that starts */
 	uint64_t unanswered_since; /* 0 if no request is out */
 };
@@ -58,10 +56,7 @@ static void wait_until_due(struct claim *claim)
 static void end_try(struct claim *claim)
 {
 	verbs_id_close(&claim->id);
-	verbs_cancel(&claim->setup);
-	if (claim->lane)
-		claim->lane->ops->destroy(claim->lane);
-	claim->lane = NULL;
+	verbs_try_end(&claim->try);
 	claim->due = 0;
 }
 
@@ -78,7 +73,7 @@ static void leave_path(struct claim *claim, enum reason reason)
 
 	/* Many connections may find the same path dead. */
 	host_of(claim)->turn = claim->turn + 1;
-	if (++claim->paths_left >= claim->path_count && !timed_out)
+	if (++claim->paths_left >= claim->paths.count && !timed_out)
 		pairing_fail(claim->pairing, reason);
 	else
 		try_again_now(claim);
@@ -97,34 +92,25 @@ static void fail_try(struct claim *claim, enum reason reason)
 	}
 }
 
-static void succeed(struct claim *claim)
-{
-	struct lane *lane = claim->lane;
-	uint8_t greeting[PROOF_BYTES];
-
-	claim->lane = NULL;
-	proof_write_greeting(&claim->transcript, greeting);
-	verbs_lane_greet(lane, greeting);
-	verbs_lane_hand_over(lane, claim->pairing->notify, claim->pairing->owner);
-	pairing_succeed(claim->pairing, lane);
-}
-
 static void judge_trial(struct claim *claim)
 {
-	struct lane *lane = claim->lane;
+	struct lane *lane = claim->try.lane;
+	uint8_t greeting[PROOF_BYTES];
 
 	lane->ops->refresh(lane);
 	enum verbs_trial trial = verbs_lane_trial(lane);
 	if (trial == VERBS_TRIAL_PASSED) {
-		verbs_host_carried(host_of(claim), verbs_lane_fabric(lane).mtu);
-		succeed(claim);
+		verbs_host_carried(host_of(claim), lane->ops->fabric(lane).mtu);
+		proof_write_greeting(&claim->try.transcript, greeting);
+		verbs_lane_greet(lane, greeting);
+		verbs_try_succeed(&claim->try);
 		return;
 	}
 	if (trial == VERBS_TRIAL_SMALL_PASSED && claim->due == FOREVER)
-		claim->due =
-			clock_after(size_min(claim->setup.patience / TRIAL_SHARE, LONGEST_TRIAL));
+		claim->due = clock_after(
+			size_min(claim->try.setup.patience / TRIAL_SHARE, LONGEST_TRIAL));
 	if (!clock_until(claim->due)) {
-		verbs_host_dropped(host_of(claim), verbs_lane_fabric(lane).mtu);
+		verbs_host_dropped(host_of(claim), lane->ops->fabric(lane).mtu);
 		claim->pairing->setback = REASON_LARGE_PACKETS;
 		try_again_now(claim);
 	} else if (lane->ops->news(lane) & LANE_BROKEN) {
@@ -137,15 +123,15 @@ static void judge_trial(struct claim *claim)
 
 static void take_reply(struct claim *claim, struct lane *lane)
 {
-	claim->lane = lane;
+	claim->try.lane = lane;
 	claim->met_an_offer = true;
-	claim->transcript.ends = claim->setup.ends;
-	enum reason reason = proof_check_reply(&claim->transcript, claim->setup.extra);
+	claim->try.transcript.ends = claim->try.setup.ends;
+	enum reason reason = proof_check_reply(&claim->try.transcript, claim->try.setup.extra);
 	if (reason) {
 		pairing_fail(claim->pairing, reason);
 		return;
 	}
-	verbs_host_paired(host_of(claim), &claim->transcript.others);
+	verbs_host_paired(host_of(claim), &claim->try.transcript.others);
 	claim->due = FOREVER;
 	verbs_lane_begin_trial(lane);
 	judge_trial(claim);
@@ -155,12 +141,11 @@ static void take_reply(struct claim *claim, struct lane *lane)
 static void take_rejection(struct claim *claim)
 {
 	struct pairing *pairing = claim->pairing;
-	enum reason reason = proof_read_refusal(claim->setup.extra);
+	enum reason reason = proof_read_refusal(claim->try.setup.extra);
 	struct class_preference preference;
 	bool asks_for_class =
-		proof_check_preference(&claim->transcript, claim->setup.extra, &preference);
+		proof_check_preference(&claim->try.transcript, claim->try.setup.extra, &preference);
 
-	claim->unanswered_since = 0;
 	claim->was_rejected = true;
 	claim->met_an_offer |= reason || asks_for_class;
 	if (asks_for_class) {
@@ -182,85 +167,74 @@ static void take_rejection(struct claim *claim)
 	pairing_retry(pairing);
 }
 
-static void take_error(struct claim *claim, int error)
-{
-	if (error == -ECONNREFUSED)
-		take_rejection(claim);
-	else
-		fail_try(claim, verbs_pairing_reason(error, claim->setup.shortage));
-}
-
 static void connected(struct verbs_setup *setup, struct lane *lane, int error)
 {
-	struct claim *claim = container_of(setup, struct claim, setup);
+	struct claim *claim = container_of(setup, struct claim, try.setup);
 
-	if (lane) {
+	if (lane || error == -ECONNREFUSED)
 		claim->unanswered_since = 0;
+	if (lane)
 		take_reply(claim, lane);
-	} else {
-		take_error(claim, error);
-	}
+	else if (error == -ECONNREFUSED)
+		take_rejection(claim);
+	else
+		fail_try(claim, verbs_pairing_reason(error, setup->shortage));
 }
 
 static void compose_claim(struct verbs_setup *setup)
 {
-	struct claim *claim = container_of(setup, struct claim, setup);
+	struct claim *claim = container_of(setup, struct claim, try.setup);
 
-	claim->transcript.ends = setup->ends;
-	proof_write_claim(&claim->transcript, setup->extra);
+	claim->try.transcript.ends = setup->ends;
+	proof_write_claim(&claim->try.transcript, setup->extra);
 	if (!claim->unanswered_since)
 		claim->unanswered_since = clock_now();
 }
 
-static int send_request(struct claim *claim)
+static void send_request(struct claim *claim)
 {
+	struct verbs_setup *setup = &claim->try.setup;
 	union socket_address offer;
 
-	address_to_socket(&claim->path.to, &offer);
-	return verbs_connect(&claim->setup, &claim->id, NULL, &offer.any);
-}
+	*setup = verbs_pairing_setup(claim->pairing);
+	setup->settings.traffic_class = claim->preference.value;
+	setup->settings.mtu = verbs_host_mtu(host_of(claim));
+	setup->compose = compose_claim;
+	setup->done = connected;
+	claim->due = claim->paths.count == 1
+			     ? FOREVER
+			     : clock_after(setup->patience / PATH_SHARE *
+					   (1 + claim->paths_left / claim->paths.count));
+	address_to_socket(&claim->path->to, &offer);
 
-static void prepare_setup(struct claim *claim, const struct verbs_host *host)
-{
-	claim->setup = verbs_pairing_setup(claim->pairing);
-	claim->setup.settings.traffic_class = claim->preference.value;
-	claim->setup.settings.mtu = verbs_host_mtu(host);
-	claim->setup.compose = compose_claim;
-	claim->setup.done = connected;
+	int error = verbs_connect(setup, &claim->id, &offer.any);
+	if (error)
+		connected(setup, NULL, error);
+	else
+		wait_until_due(claim);
 }
 
 static void begin_try(struct claim *claim)
 {
 	struct pairing *pairing = claim->pairing;
 	const struct verbs_host *host = host_of(claim);
-	struct verbs_path paths[PATH_LIMIT];
 	enum reason reason = verbs_host_refusal(host);
 
 	if (!reason)
-		reason = verbs_pairing_begin(pairing, &claim->transcript);
+		reason = verbs_pairing_begin(pairing, &claim->try.transcript);
 	if (reason) {
 		pairing_fail(pairing, reason);
 		return;
 	}
-	claim->path_count = verbs_paths(pairing, host, paths);
+	verbs_list_paths(pairing, host, &claim->paths);
 	claim->turn = host->turn;
-	claim->path = paths[claim->turn % claim->path_count];
+	claim->path = &claim->paths.all[claim->turn % claim->paths.count];
 	claim->due = 0;
-	prepare_setup(claim, host);
-	reason = verbs_pairing_bind(pairing, &claim->id, &claim->path.from, NULL);
-	if (reason) {
+	reason = verbs_pairing_bind(pairing, &claim->id, &claim->path->from, NULL);
+	if (reason)
 		fail_try(claim, reason);
-		return;
-	}
-	claim->due = claim->path_count == 1
-			     ? FOREVER
-			     : clock_after(claim->setup.patience / PATH_SHARE *
-					   (1 + claim->paths_left / claim->path_count));
-	int error = send_request(claim);
-	if (error)
-		take_error(claim, error);
 	else
-		wait_until_due(claim);
+		send_request(claim);
 }
 
 static struct claim *begin(struct pairing *pairing)
@@ -284,11 +258,11 @@ static void step(struct pairing *pairing)
 
 	if (!claim)
 		pairing_fail(pairing, REASON_NO_MEMORY);
-	else if (claim->lane)
+	else if (claim->try.lane)
 		judge_trial(claim);
 	else if (clock_until(claim->due))
 		wait_until_due(claim);
-	else if (claim->setup.id.cm)
+	else if (claim->try.setup.id.cm)
 		leave_path(claim, REASON_PEER_SILENT);
 	else
 		begin_try(claim);
@@ -306,9 +280,6 @@ static void release(struct pairing *pairing, enum reason outcome)
 			verbs_host_was_silent(host_of(claim));
 	}
 	end_try(claim);
-	/* The lane may have posted it up to the moment that it was destroyed. */
-	service_cancel(&pairing->job);
-	heap_give(claim);
 }
 
 const struct pairing_method verbs_claim = {.step = step, .release = release};

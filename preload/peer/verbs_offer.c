@@ -11,34 +11,19 @@
 #define REMEMBERED_NONCES 32
 #define BACKLOG 64
 
-struct candidate {
-	struct pairing *pairing;
-	struct verbs_setup setup;
-	struct transcript transcript;
-	struct lane *lane; /* connected, and not yet proved */
-};
-
 struct offer {
 	struct pairing *pairing;
 	struct verbs_id listener;
-	struct candidate candidates[CANDIDATE_COUNT];
+	struct verbs_try candidates[CANDIDATE_COUNT];
 	uint8_t nonces[REMEMBERED_NONCES][CLAIM_NONCE_BYTES];
 	size_t admitted;
 	struct addresses others;
 	bool has_asked_for_class;
 };
 
-static void dismiss(struct candidate *candidate)
-{
-	verbs_cancel(&candidate->setup);
-	if (candidate->lane)
-		candidate->lane->ops->destroy(candidate->lane);
-	candidate->lane = NULL;
-}
-
 static void compose_reply(struct verbs_setup *setup)
 {
-	struct candidate *candidate = container_of(setup, struct candidate, setup);
+	struct verbs_try *candidate = container_of(setup, struct verbs_try, setup);
 
 	candidate->transcript.ends = setup->ends;
 	proof_write_reply(&candidate->transcript, setup->extra);
@@ -46,11 +31,11 @@ static void compose_reply(struct verbs_setup *setup)
 
 static void connected(struct verbs_setup *setup, struct lane *lane, int error)
 {
-	struct candidate *candidate = container_of(setup, struct candidate, setup);
+	struct pairing *pairing = setup->owner;
 
 	(void)error;
-	candidate->lane = lane;
-	service_post(&candidate->pairing->job);
+	container_of(setup, struct verbs_try, setup)->lane = lane;
+	service_post(&pairing->job);
 }
 
 static bool is_replayed(const struct offer *offer, const struct transcript *transcript)
@@ -61,26 +46,30 @@ static bool is_replayed(const struct offer *offer, const struct transcript *tran
 	return false;
 }
 
-/* The oldest candidate makes way. */
-static int admit(struct offer *offer, const struct rdma_cm_event *request,
-		 const struct transcript *transcript, enum verbs_shortage *shortage)
+/* The oldest candidate makes way. Returns a reason only if the whole offer must end. */
+static enum reason admit(struct offer *offer, const struct rdma_cm_event *request,
+			 const struct transcript *transcript)
 {
-	struct candidate *candidate = &offer->candidates[offer->admitted % CANDIDATE_COUNT];
+	struct verbs_try *candidate = &offer->candidates[offer->admitted % CANDIDATE_COUNT];
 
 	memcpy(offer->nonces[offer->admitted++ % REMEMBERED_NONCES], transcript->claim_nonce,
 	       CLAIM_NONCE_BYTES);
-	dismiss(candidate);
-	*candidate = (struct candidate){
-		.pairing = offer->pairing,
-		.setup = verbs_pairing_setup(offer->pairing),
-		.transcript = *transcript,
-	};
+	verbs_try_end(candidate);
+	candidate->transcript = *transcript;
+	candidate->transcript.others = offer->others;
+	candidate->setup = verbs_pairing_setup(offer->pairing);
 	candidate->setup.compose = compose_reply;
 	candidate->setup.done = connected;
 
 	int error = verbs_accept(&candidate->setup, request);
-	*shortage = candidate->setup.shortage;
-	return error;
+	enum reason reason = verbs_pairing_reason(error, candidate->setup.shortage);
+
+	/* Other errors may be of the claim's making, and must not cost the true peer its turn. */
+	if (candidate->setup.shortage || error == -ENOMEM)
+		return reason;
+	if (error)
+		offer->pairing->setback = reason;
+	return REASON_NONE;
 }
 
 static void refuse(struct offer *offer, const struct rdma_cm_event *request, enum reason reason)
@@ -114,7 +103,6 @@ static enum reason consider(struct offer *offer, const struct rdma_cm_event *req
 {
 	uint8_t claim[VERBS_REQUEST_EXTRA_BYTES];
 	struct transcript transcript;
-	enum verbs_shortage shortage;
 	enum reason reason = verbs_pairing_begin(offer->pairing, &transcript);
 
 	if (reason)
@@ -128,19 +116,8 @@ static enum reason consider(struct offer *offer, const struct rdma_cm_event *req
 		refuse(offer, request, reason);
 		return REASON_NONE;
 	}
-
-	if (asks_for_class(offer, request, &transcript))
-		return REASON_NONE;
-	transcript.others = offer->others;
-	error = admit(offer, request, &transcript, &shortage);
-	if (!error)
-		return REASON_NONE;
-	/* Other errors may be of the claim's making, and must not cost the true peer its turn. */
-	reason = verbs_pairing_reason(error, shortage);
-	if (shortage || error == -ENOMEM)
-		return reason;
-	offer->pairing->setback = reason;
-	return REASON_NONE;
+	return asks_for_class(offer, request, &transcript) ? REASON_NONE
+							   : admit(offer, request, &transcript);
 }
 
 static void handle_event(struct verbs_id *id, const struct rdma_cm_event *event)
@@ -220,29 +197,23 @@ static void listen_for_claims(struct pairing *pairing, struct offer *offer)
 		pairing_retry(pairing);
 }
 
-/* Returns the candidate's lane once it is proved. */
-static struct lane *judge(struct candidate *candidate)
+/* Ends a candidate that can no longer prove itself. */
+static bool is_proved(struct pairing *pairing, struct verbs_try *candidate)
 {
 	struct lane *lane = candidate->lane;
 	uint8_t greeting[PROOF_BYTES];
 
-	if (!lane)
-		return NULL;
 	lane->ops->refresh(lane);
 	bool broken = lane->ops->news(lane) & LANE_BROKEN;
-	if (!verbs_lane_greeting(lane, greeting)) {
-		if (broken)
-			dismiss(candidate);
-		return NULL;
-	}
-	if (proof_check_greeting(&candidate->transcript, greeting)) {
-		candidate->pairing->setback = REASON_WRONG_KEY;
-		dismiss(candidate);
-		return NULL;
-	}
-	candidate->lane = NULL;
-	verbs_host_paired(verbs_host(&candidate->pairing->peer), NULL);
-	return lane;
+	bool greeted = verbs_lane_greeting(lane, greeting);
+
+	if (greeted && !proof_check_greeting(&candidate->transcript, greeting))
+		return true;
+	if (greeted)
+		pairing->setback = REASON_WRONG_KEY;
+	if (greeted || broken)
+		verbs_try_end(candidate);
+	return false;
 }
 
 static void step(struct pairing *pairing)
@@ -260,11 +231,9 @@ static void step(struct pairing *pairing)
 		return;
 	}
 	for (size_t i = 0; i < CANDIDATE_COUNT; i++) {
-		struct lane *lane = judge(&offer->candidates[i]);
-
-		if (lane) {
-			verbs_lane_hand_over(lane, pairing->notify, pairing->owner);
-			pairing_succeed(pairing, lane);
+		if (offer->candidates[i].lane && is_proved(pairing, &offer->candidates[i])) {
+			verbs_host_paired(verbs_host(&pairing->peer), NULL);
+			verbs_try_succeed(&offer->candidates[i]);
 			return;
 		}
 	}
@@ -276,11 +245,8 @@ static void release(struct pairing *pairing, enum reason outcome)
 
 	(void)outcome;
 	for (size_t i = 0; i < CANDIDATE_COUNT; i++)
-		dismiss(&offer->candidates[i]);
+		verbs_try_end(&offer->candidates[i]);
 	verbs_id_close(&offer->listener);
-	/* A candidate may have posted it up to the moment that it was dismissed. */
-	service_cancel(&pairing->job);
-	heap_give(offer);
 }
 
 const struct pairing_method verbs_offer = {.step = step, .release = release};

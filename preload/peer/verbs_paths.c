@@ -54,29 +54,41 @@ static uint32_t bound_interface(int leg)
 		       : 0;
 }
 
-enum reason verbs_check_subnet(const struct pairing *pairing)
+/* Its name may end in a label. A tunnel has no broadcasts. */
+static bool is_plain_link(const struct ifaddrs *entry, const char *name)
 {
-	enum reason reason = REASON_OFF_SUBNET;
+	return strcspn(entry->ifa_name, ":") == strlen(name) &&
+	       !strncmp(entry->ifa_name, name, strlen(name)) && entry->ifa_flags & IFF_BROADCAST;
+}
+
+/* Looks for `member` in the subnets of the interface `name`, or else of our address `own`. */
+static enum reason find_subnet(const struct address *member, const char *name,
+			       const struct address *own, enum reason otherwise)
+{
 	struct subnet subnet;
 	struct ifaddrs *all;
-
-	if (pairing->route->names_peers || address_same_host(&pairing->local, &pairing->peer))
-		return REASON_NONE;
 	int error = list_interfaces(&all);
+
 	if (error)
 		return pairing_reason_for(error);
 	for (const struct ifaddrs *entry = all; entry; entry = entry->ifa_next)
-		if (read_subnet(&subnet, entry) &&
-		    address_same_host(&subnet.address, &pairing->local) &&
-		    covers(&subnet, &pairing->peer))
-			reason = REASON_NONE;
+		if (read_subnet(&subnet, entry) && covers(&subnet, member) &&
+		    (name ? is_plain_link(entry, name) : address_same_host(&subnet.address, own)))
+			otherwise = REASON_NONE;
 	freeifaddrs(all);
-	return reason;
+	return otherwise;
+}
+
+enum reason verbs_check_subnet(const struct pairing *pairing)
+{
+	if (pairing->route->names_peers || address_same_host(&pairing->local, &pairing->peer))
+		return REASON_NONE;
+	return find_subnet(&pairing->peer, NULL, &pairing->local, REASON_OFF_SUBNET);
 }
 
 /*
  * A lane leaves by the port that has the local address. So must the connection, or by another port
- * on that subnet. A tunnel has no broadcasts.
+ * on that subnet.
  */
 static enum reason check_interface(uint32_t index, const char *name, const struct address *local)
 {
@@ -85,22 +97,10 @@ static enum reason check_interface(uint32_t index, const char *name, const struc
 	const uint32_t *words = local->host.s6_addr32;
 	uint64_t pair = (uint64_t)index << 32 | (words[0] ^ words[1] ^ words[2] ^ words[3]);
 	_Atomic uint64_t *known = &passed[index % ARRAY_SIZE(passed)];
-	enum reason reason = REASON_ENCRYPTED;
-	struct subnet subnet;
-	struct ifaddrs *all;
 
 	if (atomic_load_explicit(known, memory_order_relaxed) == pair)
 		return REASON_NONE;
-	int error = list_interfaces(&all);
-	if (error)
-		return pairing_reason_for(error);
-	for (const struct ifaddrs *entry = all; entry; entry = entry->ifa_next)
-		if (strcspn(entry->ifa_name, ":") == strlen(name) &&
-		    !strncmp(entry->ifa_name, name, strlen(name)) &&
-		    entry->ifa_flags & IFF_BROADCAST && read_subnet(&subnet, entry) &&
-		    covers(&subnet, local))
-			reason = REASON_NONE;
-	freeifaddrs(all);
+	enum reason reason = find_subnet(local, name, NULL, REASON_ENCRYPTED);
 	if (!reason)
 		atomic_store_explicit(known, pair, memory_order_relaxed);
 	return reason;
@@ -189,24 +189,19 @@ void verbs_other_addresses(const struct pairing *pairing, struct addresses *othe
 			addresses_add(others, &survey->found.hosts[i]);
 }
 
-struct path_list {
-	struct verbs_path *paths;
-	size_t count;
-};
-
-static void add_path(struct path_list *list, struct address from, const struct address *to)
+static void add_path(struct verbs_paths *list, struct address from, const struct address *to)
 {
 	from.port = 0;
 	for (size_t i = 0; i < list->count; i++)
-		if (address_same_host(&list->paths[i].from, &from) &&
-		    address_same_host(&list->paths[i].to, to))
+		if (address_same_host(&list->all[i].from, &from) &&
+		    address_same_host(&list->all[i].to, to))
 			return;
 	if (list->count < PATH_LIMIT)
-		list->paths[list->count++] = (struct verbs_path){from, *to};
+		list->all[list->count++] = (struct verbs_path){from, *to};
 }
 
 /* From each address on its subnet, or else by the routing table if the rule allows that. */
-static void add_paths_to(struct path_list *list, const struct pairing *pairing,
+static void add_paths_to(struct verbs_paths *list, const struct pairing *pairing,
 			 const struct ifaddrs *all, const struct address *to)
 {
 	bool is_near = false;
@@ -223,23 +218,22 @@ static void add_paths_to(struct path_list *list, const struct pairing *pairing,
 		add_path(list, subnet.address, to);
 }
 
-size_t verbs_paths(const struct pairing *pairing, const struct verbs_host *host,
-		   struct verbs_path paths[PATH_LIMIT])
+void verbs_list_paths(const struct pairing *pairing, const struct verbs_host *host,
+		      struct verbs_paths *list)
 {
-	struct path_list list = {paths, 0};
 	struct ifaddrs *all;
 
-	add_path(&list, pairing->local, &pairing->peer);
+	list->count = 0;
+	add_path(list, pairing->local, &pairing->peer);
 	/* A socket that is bound to an interface, or is in a VRF, must not stray to another. */
 	if (!host->has_paired || bound_interface(pairing->leg) || list_interfaces(&all))
-		return list.count;
+		return;
 	for (size_t i = 0; i < ADDRESS_COUNT; i++) {
 		struct address to = {.host = host->others.hosts[i], .port = pairing->peer.port};
 
 		if (!IN6_IS_ADDR_UNSPECIFIED(&to.host))
-			add_paths_to(&list, pairing, all, &to);
+			add_paths_to(list, pairing, all, &to);
 	}
-	add_paths_to(&list, pairing, all, &pairing->peer);
+	add_paths_to(list, pairing, all, &pairing->peer);
 	freeifaddrs(all);
-	return list.count;
 }

@@ -59,8 +59,8 @@ static void add_queue_pair(crypto_auth_hmacsha256_state *state, const struct ver
 	add(state, end->hello, sizeof(end->hello));
 }
 
-static void sign_with(const struct transcript *transcript, enum label label, const void *more,
-		      size_t size, uint8_t mac[PROOF_BYTES])
+static void sign(const struct transcript *transcript, enum label label, const void *more,
+		 size_t size, uint8_t mac[PROOF_BYTES])
 {
 	static const char context[] = "rspreload verbs pairing";
 	const struct verbs_ends *ends = &transcript->ends;
@@ -84,17 +84,12 @@ static void sign_with(const struct transcript *transcript, enum label label, con
 	crypto_auth_hmacsha256_final(&state, mac);
 }
 
-static void sign(const struct transcript *transcript, enum label label, uint8_t mac[PROOF_BYTES])
-{
-	sign_with(transcript, label, "", 0, mac);
-}
-
 static enum reason check(const struct transcript *transcript, enum label label, const uint8_t *mac,
 			 size_t size)
 {
 	uint8_t expected[PROOF_BYTES];
 
-	sign(transcript, label, expected);
+	sign(transcript, label, "", 0, expected);
 	return sodium_memcmp(expected, mac, size) ? REASON_WRONG_KEY : REASON_NONE;
 }
 
@@ -104,7 +99,7 @@ void proof_write_claim(const struct transcript *transcript,
 	struct claim_layout layout = {.version = VERSION};
 	uint8_t mac[PROOF_BYTES];
 
-	sign(transcript, LABEL_TICKET, mac);
+	sign(transcript, LABEL_TICKET, "", 0, mac);
 	memcpy(layout.nonce, transcript->claim_nonce, sizeof(layout.nonce));
 	memcpy(layout.ticket, mac, sizeof(layout.ticket));
 	memcpy(claim, &layout, sizeof(layout));
@@ -127,7 +122,7 @@ void proof_write_reply(const struct transcript *transcript, uint8_t reply[VERBS_
 	struct reply_layout layout = {.version = VERSION, .others = transcript->others};
 
 	memcpy(layout.nonce, transcript->offer_nonce, sizeof(layout.nonce));
-	sign(transcript, LABEL_OFFER, layout.proof);
+	sign(transcript, LABEL_OFFER, "", 0, layout.proof);
 	memcpy(reply, &layout, sizeof(layout));
 }
 
@@ -146,7 +141,7 @@ enum reason proof_check_reply(struct transcript *transcript,
 
 void proof_write_greeting(const struct transcript *transcript, uint8_t greeting[PROOF_BYTES])
 {
-	sign(transcript, LABEL_CLAIM, greeting);
+	sign(transcript, LABEL_CLAIM, "", 0, greeting);
 }
 
 enum reason proof_check_greeting(const struct transcript *transcript,
@@ -175,8 +170,7 @@ void proof_write_preference(const struct transcript *transcript, struct class_pr
 		REFUSAL_MARK, REFUSED_CLASS, preference.source, preference.value, {0}};
 	uint8_t mac[PROOF_BYTES];
 
-	sign_with(transcript, LABEL_PREFERENCE, &layout, offsetof(struct preference_layout, mac),
-		  mac);
+	sign(transcript, LABEL_PREFERENCE, &layout, offsetof(struct preference_layout, mac), mac);
 	memcpy(layout.mac, mac, sizeof(layout.mac));
 	memcpy(refusal, &layout, sizeof(layout));
 }

@@ -73,10 +73,7 @@ void device_leave(struct device_share *share)
 	(void)share;
 }
 
-size_t device_count_shares(void)
-{
-	return 0;
-}
+size_t device_share_count;
 
 void device_destroy_queue_pair(const struct device_share *share, struct rdma_cm_id *cm)
 {
@@ -127,7 +124,7 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *request, struct ibv_
 		else
 			assert(!packet->size ||
 			       covers(&side->lane.memory, part->addr, packet->size) ||
-			       covers(&side->lane.grown_send, part->addr, packet->size));
+			       covers(&side->lane.out.ring.grown, part->addr, packet->size));
 	}
 	return 0;
 }
@@ -170,7 +167,7 @@ static bool carry_packet(struct side *from)
 	uint64_t address = request.wr.rdma.remote_addr;
 
 	if (covers(&to->lane.memory, address, packet->size) ||
-	    covers(&to->lane.grown_recv, address, packet->size))
+	    covers(&to->lane.in.ring.grown, address, packet->size))
 		memmove((void *)(uintptr_t)address, packet->size ? packet->bytes : "",
 			packet->size);
 	else
@@ -313,11 +310,13 @@ static void open_side(struct side *side, bool recoverable, uint32_t choices)
 {
 	static struct ibv_context context = {
 		.ops = {.post_send = post_send, .post_recv = post_recv}};
+	static struct ibv_pd domain;
 	struct verbs_lane *lane = &side->lane;
 	uint32_t ring = choices & 1 ? GROWN_BYTES : 2 * LEAST_RING_BYTES;
 
 	*side = (struct side){.qp.context = &context};
 	lane->qp = &side->qp;
+	lane->domain = &domain;
 	lane->first_ring = choices & 1 ? 8 * LEAST_RING_BYTES : LEAST_RING_BYTES;
 	lane->chores.run = verbs_do_chores;
 	lane->settings = (struct verbs_settings){.send_queue = QUEUE_ENTRIES,
@@ -352,8 +351,8 @@ static void close_side(struct side *side)
 
 	service_cancel(&lane->chores);
 	verbs_region_unmap(&lane->memory);
-	verbs_region_unmap(&lane->grown_send);
-	verbs_region_unmap(&lane->grown_recv);
+	verbs_region_unmap(&lane->out.ring.grown);
+	verbs_region_unmap(&lane->in.ring.grown);
 }
 
 static void play(void)

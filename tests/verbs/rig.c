@@ -168,7 +168,7 @@ static int start_connecting(void *argument)
 	struct verbs_setup *setup = argument;
 	struct sockaddr_storage destination = setup->peer;
 
-	return verbs_connect(setup, NULL, NULL, (struct sockaddr *)&destination);
+	return verbs_connect(setup, NULL, (struct sockaddr *)&destination);
 }
 
 int rig_connect(struct end *end, const struct address *to, const struct verbs_settings *settings)

@@ -240,7 +240,7 @@ static int stranger_connect(void *unused)
 
 	(void)unused;
 	address_to_socket(&offer.pairing.local, &name);
-	return verbs_connect(stranger_setup(), NULL, NULL, &name.any);
+	return verbs_connect(stranger_setup(), NULL, &name.any);
 }
 
 static int stranger_claims(void)

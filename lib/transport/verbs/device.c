@@ -48,6 +48,7 @@ struct device {
 };
 
 static struct list devices;
+size_t device_share_count;
 
 static struct device_share *share_of(const struct ibv_wc *completion)
 {
@@ -268,7 +269,7 @@ static int find_device(struct ibv_context *context, struct device **found)
 	return error;
 }
 
-/* Each is twice the last, so that few queues serve many lanes. NULL with errno on failure. */
+/* Each is twice the last, so that few queues serve many lanes. */
 static struct device_queue *add_queue(struct device *device, uint32_t needed)
 {
 	struct device_queue *older = newest_queue(device);
@@ -288,7 +289,6 @@ static struct device_queue *add_queue(struct device *device, uint32_t needed)
 	}
 	if (!queue->cq) {
 		heap_give(queue);
-		errno = ENOBUFS;
 		return NULL;
 	}
 	/* A thread may be asleep on the channel already. */
@@ -311,10 +311,9 @@ int device_reserve(struct device_share *share, struct ibv_context *context, uint
 	if (!queue)
 		queue = add_queue(device, entries);
 	if (!queue) {
-		error = cm_last_error();
 		if (!device->shares.count)
 			close_device(device);
-		return error;
+		return -ENOBUFS;
 	}
 	queue->reserved += entries;
 	queue->users++;
@@ -325,6 +324,7 @@ int device_reserve(struct device_share *share, struct ibv_context *context, uint
 	lock_release(&queue->lock);
 	share->entries = entries;
 	list_append(&device->shares, &share->link);
+	device_share_count++;
 	return 0;
 }
 
@@ -351,6 +351,7 @@ void device_unreserve(struct device_share *share)
 	expect_event(share->queue);
 	share->queue->reserved -= share->entries;
 	list_remove(&share->link);
+	device_share_count--;
 	if (!device->shares.count)
 		close_device(device);
 }
@@ -361,18 +362,10 @@ void device_leave(struct device_share *share)
 		put_queue(share->queue);
 }
 
-size_t device_count_shares(void)
-{
-	size_t count = 0;
-
-	list_each(device, &devices, struct device, link)
-		count += device->shares.count;
-	return count;
-}
-
 static void forget_in_child(void)
 {
 	devices = (struct list){0};
+	device_share_count = 0;
 	verbs_channels_forget();
 	verbs_asides_forget();
 }

@@ -34,7 +34,7 @@ void device_unreserve(struct device_share *share);
 /* Ends the right to call device_poll(), which outlasts the reservation. */
 void device_leave(struct device_share *share);
 /* The reservations on all devices. */
-size_t device_count_shares(void);
+extern size_t device_share_count;
 
 /* These two are for any thread that holds no lock that `complete` takes. */
 void device_destroy_queue_pair(const struct device_share *share, struct rdma_cm_id *cm);

@@ -59,21 +59,14 @@ static uint32_t lowest_free_index(const struct verbs_lane *lane)
 
 static int add_mapping(struct verbs_lane *lane, struct mapping *mapping)
 {
-	struct area *area = &mapping->region.area;
 	int access = IBV_ACCESS_LOCAL_WRITE | (mapping->unpublished ? IBV_ACCESS_REMOTE_WRITE : 0);
+	int error = verbs_region_register(lane, &mapping->region, access);
 
-	if (!lane->domain)
-		return -EPIPE;
-	mapping->region.registration =
-		fresh_errno(ibv_reg_mr(lane->domain, area->bytes, area->size, access));
 	/* Only a read-only source is pinned for reading, since a write may move such pages. */
-	if (!mapping->region.registration && cm_last_error() == -EFAULT && !mapping->unpublished)
-		mapping->region.registration = ibv_reg_mr(lane->domain, area->bytes, area->size, 0);
-	if (!mapping->region.registration)
-		return cm_last_error();
-	area->local_key = mapping->region.registration->lkey;
-	area->remote_key = mapping->region.registration->rkey;
-
+	if (error == -EFAULT && !mapping->unpublished)
+		error = verbs_region_register(lane, &mapping->region, 0);
+	if (error)
+		return error;
 	lock_acquire(&lane->lock);
 	list_append(&lane->iomap.mappings, &mapping->link);
 	lane->iomap.unpublished += mapping->unpublished;
@@ -194,12 +187,9 @@ static bool can_go_in_place(const struct verbs_lane *lane, struct work *work)
 
 static int open_bounce_ring(struct verbs_lane *lane)
 {
-	struct region region = {0};
 	int cancel_state = lock_resources(lane);
-	int error = lane->domain ? verbs_region_open(lane, &region, lane->settings.send_buffer, 0)
-				 : -EPIPE;
+	int error = verbs_region_open(lane, &lane->iomap.bounce, lane->settings.send_buffer, 0);
 
-	lane->iomap.bounce = region;
 	unlock_resources(lane, cancel_state);
 	return error;
 }

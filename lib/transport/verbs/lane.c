@@ -13,62 +13,35 @@
 #define REPOST_BATCH 32
 #define PAGE_BYTES 4096
 
-static void post_signal(struct verbs_lane *lane, enum wire_signal signal, uint8_t argument)
+static void post_pending(struct verbs_lane *lane)
 {
-	verbs_post_control(lane, wire_encode_signal(signal, argument), NULL, 0, 0, false);
-}
+	struct outbound *out = &lane->out;
 
-static void post_pending(struct verbs_lane *lane, enum pending what)
-{
-	switch (what) {
-	case PENDING_GREET:
-		verbs_post_control(lane, wire_encode_signal(WIRE_SIGNAL_GREETING, 0),
-				   lane->out.greeting, WIRE_GREETING_BYTES,
-				   verbs_peer_table_offset(lane) +
-					   offsetof(struct wire_mailbox, greeting),
-				   false);
-		break;
-	case PENDING_ASK_TO_GROW:
-		post_signal(lane, WIRE_SIGNAL_GROW,
-			    (uint8_t)__builtin_ctz(lane->out.ring.capacity));
-		break;
-	case PENDING_SAY_CRAMPED:
-		post_signal(lane, WIRE_SIGNAL_CRAMPED, 0);
-		break;
-	case PENDING_PROBE:
-		verbs_post_probe(lane);
-		break;
-	case PENDING_REPORT:
+	if (lane->pending & PENDING_REPORT && verbs_can_post(lane)) {
 		verbs_post_consumed(lane, true);
-		lane->out.last_note_request = lane->queue.requests;
-		break;
-	case PENDING_CONFIRM:
+		out->last_note_request = lane->queue.requests;
+		lane->pending &= ~(uint32_t)PENDING_REPORT;
+	}
+	if (lane->pending && verbs_can_post(lane)) {
 		verbs_post_probe(lane);
-		lane->out.last_note_request = lane->out.confirming_request = lane->queue.requests;
-		break;
+		if (lane->pending & PENDING_CONFIRM)
+			out->last_note_request = out->confirming_request = lane->queue.requests;
+		lane->pending = 0;
 	}
-}
-
-static void post_what_is_due(struct verbs_lane *lane)
-{
-	while (unlikely(lane->pending) && verbs_can_post(lane)) {
-		enum pending what = lane->pending & -lane->pending;
-
-		lane->pending &= ~(uint32_t)what;
-		post_pending(lane, what);
-	}
-	verbs_post_grants(lane);
-	verbs_post_notes(lane);
 }
 
 void verbs_settle(struct verbs_lane *lane)
 {
 	if (unlikely(!lane->started))
 		return;
-	if (likely(!lane->failing))
-		post_what_is_due(lane);
-	else if (lane->ended && !(verbs_news(lane) & LANE_BROKEN))
+	if (likely(!lane->failing)) {
+		if (unlikely(lane->pending))
+			post_pending(lane);
+		verbs_post_grants(lane);
+		verbs_post_signals(lane);
+	} else if (lane->ended && !(verbs_news(lane) & LANE_BROKEN)) {
 		verbs_add_news(lane, LANE_BROKEN);
+	}
 	if (lane->out.lacked && verbs_is_writable(lane)) {
 		lane->out.lacked = false;
 		verbs_raise(lane, LANE_EVENT_IO);
@@ -227,6 +200,21 @@ static void probe(struct job *job)
 		service_post_at(job, clock_after(interval));
 }
 
+static struct fabric get_fabric(const struct lane *base)
+{
+	return verbs_lane_of((struct lane *)base)->fabric;
+}
+
+static void hand_over(struct lane *base, lane_notify_fn *notify, void *owner)
+{
+	struct verbs_lane *lane = verbs_lane_of(base);
+
+	lock_acquire(&lane->lock);
+	base->notify = notify;
+	base->owner = owner;
+	lock_release(&lane->lock);
+}
+
 static const struct lane_ops operations = {
 	.transport = LANE_VERBS,
 	.name = "verbs",
@@ -245,8 +233,8 @@ static const struct lane_ops operations = {
 	.limit = limit,
 	.trim = trim,
 	.keep_alive = keep_alive,
-	.fabric = verbs_lane_fabric,
-	.hand_over = verbs_lane_hand_over,
+	.fabric = get_fabric,
+	.hand_over = hand_over,
 	.abandon = verbs_lane_abandon,
 	.destroy = verbs_lane_destroy,
 };
@@ -255,8 +243,13 @@ void verbs_lane_greet(struct lane *base, const uint8_t greeting[WIRE_GREETING_BY
 {
 	struct verbs_lane *lane = verbs_lane_of(base);
 
-	memcpy(lane->out.greeting, greeting, WIRE_GREETING_BYTES);
-	verbs_post_soon(lane, PENDING_GREET);
+	lock_acquire(&lane->lock);
+	memcpy(lane->out.mailbox.greeting, greeting, WIRE_GREETING_BYTES);
+	verbs_queue_signal(lane, (struct signal){wire_encode_signal(WIRE_SIGNAL_GREETING, 0),
+						 offsetof(struct wire_mailbox, greeting),
+						 WIRE_GREETING_BYTES});
+	verbs_settle(lane);
+	lock_release(&lane->lock);
 }
 
 bool verbs_lane_greeting(struct lane *base, uint8_t greeting[WIRE_GREETING_BYTES])
@@ -268,16 +261,6 @@ bool verbs_lane_greeting(struct lane *base, uint8_t greeting[WIRE_GREETING_BYTES
 	memcpy(greeting, lane->in.greeting, WIRE_GREETING_BYTES);
 	lock_release(&lane->lock);
 	return greeted;
-}
-
-void verbs_lane_hand_over(struct lane *base, lane_notify_fn *notify, void *owner)
-{
-	struct verbs_lane *lane = verbs_lane_of(base);
-
-	lock_acquire(&lane->lock);
-	base->notify = notify;
-	base->owner = owner;
-	lock_release(&lane->lock);
 }
 
 /* Offsets into the lane's memory, which starts with the slots. */

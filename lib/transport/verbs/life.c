@@ -47,7 +47,7 @@ static bool may_be_roomy(void)
 	struct rlimit limit = {0};
 
 	sys_call(SYS_prlimit64, 0, RLIMIT_MEMLOCK, NULL, &limit);
-	return device_count_shares() <
+	return device_share_count <
 	       size_min(limit.rlim_cur / ROOMY_SHARE / ROOMY_LANE_BYTES, MOST_ROOMY_LANES);
 }
 
@@ -105,12 +105,12 @@ static int map_region(const struct verbs_lane *lane, struct region *region, size
 	return (int)sys_call(SYS_madvise, region->area.bytes, size, MADV_DONTFORK);
 }
 
-static int register_region(struct verbs_lane *lane, struct region *region, int access)
+int verbs_region_register(struct verbs_lane *lane, struct region *region, int access)
 {
-	/* Pinned for reading only, an untouched page could be replaced at our first write. */
-	region->registration =
-		fresh_errno(ibv_reg_mr(lane->domain, region->area.bytes, region->area.size,
-				       access | IBV_ACCESS_LOCAL_WRITE));
+	if (!lane->domain)
+		return -EPIPE;
+	region->registration = fresh_errno(
+		ibv_reg_mr(lane->domain, region->area.bytes, region->area.size, access));
 	if (!region->registration)
 		return cm_last_error();
 	region->area.local_key = region->registration->lkey;
@@ -135,12 +135,13 @@ void verbs_region_unmap(struct region *region)
 	region->area = (struct area){0};
 }
 
+/* Pinned for reading only, an untouched page could be replaced at our first write. */
 int verbs_region_open(struct verbs_lane *lane, struct region *region, size_t size, int access)
 {
 	int error = map_region(lane, region, size);
 
 	if (!error)
-		error = register_region(lane, region, access);
+		error = verbs_region_register(lane, region, access | IBV_ACCESS_LOCAL_WRITE);
 	if (error)
 		verbs_region_unmap(region);
 	return error;
@@ -152,7 +153,15 @@ void verbs_fail(struct verbs_lane *lane, const char *why)
 		return;
 	lane->failing = true;
 	lane->failure = why;
+	lane->allowance.sends = 0;
 	service_post(&lane->chores);
+}
+
+void verbs_fail_unlocked(struct verbs_lane *lane, const char *why)
+{
+	lock_acquire(&lane->lock);
+	verbs_fail(lane, why);
+	lock_release(&lane->lock);
 }
 
 /*
@@ -164,9 +173,7 @@ static void stop(struct verbs_lane *lane, const char *why, uint64_t patience)
 	lock_acquire(&lane->resources_lock);
 	uint64_t deadline = clock_after(patience);
 
-	lock_acquire(&lane->lock);
-	verbs_fail(lane, why);
-	lock_release(&lane->lock);
+	verbs_fail_unlocked(lane, why);
 	if (!lane->qp ||
 	    ibv_modify_qp(lane->qp, &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE))
 		deadline = 0;
@@ -207,8 +214,10 @@ static void release_resources(struct verbs_lane *lane, bool path_is_in_doubt)
 	if (lane->aside.call)
 		return;
 	lock_acquire(&lane->resources_lock);
+	lock_acquire(&lane->doorbell_lock);
 	bool had_queue_pair = lane->qp;
 	lane->qp = NULL;
+	lock_release(&lane->doorbell_lock);
 	if (had_queue_pair && path_is_in_doubt) {
 		lock_release(&lane->resources_lock);
 		verbs_call_aside(lane, destroy_queue_pair);
@@ -219,8 +228,8 @@ static void release_resources(struct verbs_lane *lane, bool path_is_in_doubt)
 	device_unreserve(&lane->share);
 	verbs_iomap_deregister(lane);
 	verbs_region_deregister(&lane->memory);
-	verbs_region_deregister(&lane->grown_send);
-	verbs_region_deregister(&lane->grown_recv);
+	verbs_region_deregister(&lane->out.ring.grown);
+	verbs_region_deregister(&lane->in.ring.grown);
 	if (lane->domain)
 		ibv_dealloc_pd(lane->domain);
 	lane->domain = NULL;
@@ -263,51 +272,36 @@ void verbs_lane_event(struct verbs_id *id, const struct rdma_cm_event *event)
 
 static void lose_device(struct device_share *share)
 {
-	struct verbs_lane *lane = container_of(share, struct verbs_lane, share);
-
-	lock_acquire(&lane->lock);
-	verbs_fail(lane, "its device failed");
-	lock_release(&lane->lock);
+	verbs_fail_unlocked(container_of(share, struct verbs_lane, share), "its device failed");
 }
 
 /* The sender grows first and then asks, so its ring always covers what the receiver grants. */
-static void grow_send_ring(struct verbs_lane *lane)
+static void grow(struct verbs_lane *lane, struct ring *ring, size_t size)
 {
-	struct outbound *out = &lane->out;
+	bool sends = ring == &lane->out.ring;
 
-	lane->send_growth_tried = true;
-	if (lane->settings.send_buffer <= out->ring.capacity)
+	if (!size || ring->has_tried_to_grow)
 		return;
-	int error = verbs_region_open(lane, &lane->grown_send, lane->settings.send_buffer, 0);
+	ring->has_tried_to_grow = true;
+	if (size <= ring->capacity)
+		return;
+	int error =
+		verbs_region_open(lane, &ring->grown, size, sends ? 0 : IBV_ACCESS_REMOTE_WRITE);
+	uint32_t answer = 0;
 
 	lock_acquire(&lane->lock);
 	if (error) {
 		verbs_add_news(lane, LANE_CRAMPED);
+		answer = sends ? 0 : wire_encode_signal(WIRE_SIGNAL_CRAMPED, 0);
+	} else if (sends) {
+		ring_grow(ring, lane->out.released + ring->capacity);
+		answer = wire_encode_signal(WIRE_SIGNAL_GROW, (uint8_t)__builtin_ctzl(size));
 	} else {
-		ring_grow(&out->ring, lane->grown_send.area, out->released + out->ring.capacity);
-		lane->pending |= PENDING_ASK_TO_GROW;
-	}
-	verbs_settle(lane);
-	lock_release(&lane->lock);
-}
-
-static void grow_recv_ring(struct verbs_lane *lane, uint32_t asked)
-{
-	size_t size = size_min(asked, lane->settings.recv_buffer);
-
-	lane->recv_growth_tried = true;
-	if (size <= lane->in.ring.capacity)
-		return;
-	int error = verbs_region_open(lane, &lane->grown_recv, size, IBV_ACCESS_REMOTE_WRITE);
-
-	lock_acquire(&lane->lock);
-	if (error) {
-		verbs_add_news(lane, LANE_CRAMPED);
-		lane->pending |= PENDING_SAY_CRAMPED;
-	} else {
-		ring_grow(&lane->in.ring, lane->grown_recv.area, lane->in.granted);
+		ring_grow(ring, lane->in.granted);
 		atomic_store(&lane->in.attend_at, 0);
 	}
+	if (answer)
+		verbs_queue_signal(lane, (struct signal){.message = answer});
 	verbs_settle(lane);
 	lock_release(&lane->lock);
 }
@@ -318,24 +312,19 @@ void verbs_do_chores(struct job *job)
 
 	lock_acquire(&lane->lock);
 	bool failing = lane->failing;
-	bool grows_send = lane->send_growth_asked && !lane->send_growth_tried;
-	uint32_t recv_size = lane->recv_growth_tried ? 0 : lane->recv_growth_asked;
+	size_t send_size = lane->out.ring.wanted;
+	size_t recv_size = size_min(lane->in.ring.wanted, lane->settings.recv_buffer);
 	lock_release(&lane->lock);
 
-	if (!lane->started) {
-		/* A message proves the connection, even if the peer's confirmation was lost. */
-		if (!failing)
-			rdma_notify(lane->cm, IBV_EVENT_COMM_EST);
-		return;
-	}
-	if (failing) {
+	if (lane->started && failing) {
 		break_and_release(lane, NULL, FLUSH_TIME);
-		return;
+	} else if (lane->started) {
+		grow(lane, &lane->out.ring, send_size);
+		grow(lane, &lane->in.ring, recv_size);
+	} else if (!failing) {
+		/* A message proves the connection, even if the peer's confirmation was lost. */
+		rdma_notify(lane->cm, IBV_EVENT_COMM_EST);
 	}
-	if (grows_send)
-		grow_send_ring(lane);
-	if (recv_size)
-		grow_recv_ring(lane, recv_size);
 }
 
 void verbs_lane_destroy(struct lane *base)
@@ -364,8 +353,8 @@ void verbs_lane_destroy(struct lane *base)
 	verbs_iomap_free(lane);
 	verbs_region_unmap(&lane->iomap.bounce);
 	verbs_region_unmap(&lane->memory);
-	verbs_region_unmap(&lane->grown_send);
-	verbs_region_unmap(&lane->grown_recv);
+	verbs_region_unmap(&lane->out.ring.grown);
+	verbs_region_unmap(&lane->in.ring.grown);
 	heap_give(lane);
 	service_release();
 }
@@ -408,8 +397,8 @@ static int create_queue_pair(struct verbs_lane *lane)
 static enum verbs_shortage why_no_queue(struct verbs_lane *lane)
 {
 	struct region trial = {0};
-	bool is_unlockable =
-		!map_region(lane, &trial, QUEUES_BYTES) && register_region(lane, &trial, 0);
+	bool is_unlockable = !map_region(lane, &trial, QUEUES_BYTES) &&
+			     verbs_region_register(lane, &trial, IBV_ACCESS_LOCAL_WRITE);
 
 	verbs_region_deregister(&trial);
 	verbs_region_unmap(&trial);
@@ -449,9 +438,9 @@ static int create_resources(struct verbs_lane *lane, enum verbs_shortage *shorta
 	error = map_region(lane, &lane->memory, verbs_memory_size(lane));
 	if (error)
 		return error;
-	error = register_region(
+	error = verbs_region_register(
 		lane, &lane->memory,
-		IBV_ACCESS_REMOTE_WRITE |
+		IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE |
 			(lane->settings.recoverable || lane->iwarp ? IBV_ACCESS_REMOTE_READ : 0));
 	if (error) {
 		*shortage = VERBS_SHORT_OF_LOCKED_MEMORY;

@@ -61,11 +61,6 @@ enum verbs_trial verbs_lane_trial(struct lane *base)
 	return done >= lane->trial.small ? VERBS_TRIAL_SMALL_PASSED : VERBS_TRIAL_UNANSWERED;
 }
 
-struct fabric verbs_lane_fabric(const struct lane *base)
-{
-	return verbs_lane_of((struct lane *)base)->fabric;
-}
-
 /* On iWARP a write completes once TCP has it, so only a read shows that the peer is there. */
 void verbs_post_probe(struct verbs_lane *lane)
 {
@@ -103,6 +98,7 @@ static void look(struct job *job)
 		verbs_fail(lane, "its path answers nothing");
 	if (lane->failing || (is_answered && lane->queue.requests == watch->probed)) {
 		watch->rests = true;
+		lane->allowance.sends = 0;
 	} else {
 		if (is_answered) {
 			lane->pending |= PENDING_PROBE;

@@ -1,14 +1,21 @@
 /* Few requests are signalled: just enough that the send queue and the rings keep draining. */
 #include <endian.h>
 
+#include "base/guard.h"
 #include "transport/verbs/state.h"
 
-static ALWAYS_INLINE struct request *append(struct verbs_lane *lane, enum ibv_wr_opcode opcode,
-					    const struct work *work)
+#define REFUSAL "the device refused a send"
+
+static unsigned inline_flag(const struct verbs_lane *lane, uint32_t size)
 {
-	struct request *request = &lane->queue.chain[lane->queue.chained++];
+	return size - 1 < lane->settings.inline_bytes ? IBV_SEND_INLINE : 0;
+}
+
+/* It is linked to the request that follows it in memory. */
+static void fill(struct verbs_lane *lane, struct request *request, enum ibv_wr_opcode opcode,
+		 const struct work *work)
+{
 	struct ibv_send_wr *to = &request->public;
-	bool is_inline = work->size && work->size <= lane->settings.inline_bytes && !work->reads;
 
 	request->part = (struct ibv_sge){(uintptr_t)work->bytes, work->size, work->local_key};
 	to->wr_id = (uintptr_t)&lane->share | DEVICE_SEND_TAG;
@@ -16,10 +23,18 @@ static ALWAYS_INLINE struct request *append(struct verbs_lane *lane, enum ibv_wr
 	to->sg_list = &request->part;
 	to->num_sge = work->size != 0;
 	to->opcode = opcode;
-	to->send_flags = is_inline ? IBV_SEND_INLINE : 0;
+	to->send_flags = work->reads ? 0 : inline_flag(lane, work->size);
 	to->imm_data = htobe32(work->message);
 	to->wr.rdma.remote_addr = work->address;
 	to->wr.rdma.rkey = work->remote_key;
+}
+
+static struct request *append(struct verbs_lane *lane, enum ibv_wr_opcode opcode,
+			      const struct work *work)
+{
+	struct request *request = &lane->queue.chain[lane->queue.chained++];
+
+	fill(lane, request, opcode, work);
 	lane->queue.requests++;
 	return request;
 }
@@ -36,32 +51,43 @@ static void stage(struct verbs_lane *lane, struct work *work)
 	work->local_key = queue->staging.local_key;
 }
 
-static ALWAYS_INLINE void ring_doorbell(struct verbs_lane *lane, struct request *last)
+/* With `doorbell_lock`, which it releases. Under the preload, write() here cannot be cancelled. */
+static ALWAYS_INLINE int ring_doorbell(struct verbs_lane *lane, struct request *first)
 {
 	struct ibv_send_wr *refused;
+	int error;
 
-	last->public.next = NULL;
-	lane->queue.chained = 0;
-	if (unlikely(lane->failing))
-		return;
-	int cancel_state = device_call_begin();
-	int error = ibv_post_send(lane->qp, &lane->queue.chain[0].public, &refused);
-	device_call_end(cancel_state);
-	if (unlikely(error))
-		verbs_fail(lane, "the device refused a send");
-	if (unlikely(lane->watch.rests))
-		verbs_watch_begin(lane);
+	if (guard_sees_signals) {
+		error = ibv_post_send(lane->qp, &first->public, &refused);
+	} else {
+		int cancel_state = device_call_begin();
+
+		error = ibv_post_send(lane->qp, &first->public, &refused);
+		device_call_end(cancel_state);
+	}
+	lock_release(&lane->doorbell_lock);
+	return error;
 }
 
 void verbs_flush(struct verbs_lane *lane)
 {
-	if (lane->queue.chained)
-		ring_doorbell(lane, &lane->queue.chain[lane->queue.chained - 1]);
+	struct send_queue *queue = &lane->queue;
+
+	if (!queue->chained)
+		return;
+	queue->chain[queue->chained - 1].public.next = NULL;
+	queue->chained = 0;
+	if (unlikely(lane->failing))
+		return;
+	lock_acquire(&lane->doorbell_lock);
+	if (unlikely(ring_doorbell(lane, queue->chain)))
+		verbs_fail(lane, REFUSAL);
+	if (unlikely(lane->watch.rests))
+		verbs_watch_begin(lane);
 }
 
 /* iWARP has no immediates: the message follows in a send of its own. */
-__attribute__((noinline)) static struct request *append_on_iwarp(struct verbs_lane *lane,
-								 struct work work)
+static struct request *append_on_iwarp(struct verbs_lane *lane, struct work work)
 {
 	if (work.size)
 		append(lane, IBV_WR_RDMA_WRITE, &work);
@@ -82,6 +108,7 @@ void verbs_post(struct verbs_lane *lane, const struct work *work)
 			? append_on_iwarp(lane, *work)
 			: append(lane, work->message ? IBV_WR_RDMA_WRITE_WITH_IMM : silent, work);
 
+	lane->allowance.sends = 0;
 	if (unlikely(work->signalled || queue->requests - queue->signalled.requests >=
 						lane->settings.send_queue / 2)) {
 		last->public.send_flags |= IBV_SEND_SIGNALED;
@@ -90,7 +117,45 @@ void verbs_post(struct verbs_lane *lane, const struct work *work)
 		queue->marks[queue->marks_made++ % MARK_COUNT] = queue->signalled;
 	}
 	if (!work->awaits_next || queue->chained > CHAIN_LENGTH - 2)
-		ring_doorbell(lane, last);
+		verbs_flush(lane);
+}
+
+uint32_t verbs_prepare_small(struct verbs_lane *lane, const struct work *work)
+{
+	const struct send_queue *queue = &lane->queue;
+	struct request *requests = lane->allowance.requests;
+	struct work message = {.bytes = &requests[1].message, .size = sizeof(uint32_t)};
+	uint32_t entries = lane->settings.send_queue;
+
+	if (!verbs_can_post_many(lane, MOST_PIECES) || lane->watch.rests ||
+	    (lane->iwarp && !inline_flag(lane, message.size)))
+		return 0;
+	fill(lane, requests, lane->iwarp ? IBV_WR_RDMA_WRITE : IBV_WR_RDMA_WRITE_WITH_IMM, work);
+	if (lane->iwarp)
+		fill(lane, &requests[1], IBV_WR_SEND, &message);
+	requests[lane->iwarp].public.next = NULL;
+
+	uint64_t last = size_min(queue->signalled.requests + entries / 2 - 1,
+				 queue->done.requests + entries - 2ULL * MOST_PIECES);
+	return (uint32_t)(last - queue->requests) >> lane->iwarp;
+}
+
+void verbs_post_small(struct verbs_lane *lane, uint32_t size, uint32_t message)
+{
+	struct request *requests = lane->allowance.requests;
+
+	requests->part.length = size;
+	requests->public.send_flags = inline_flag(lane, size);
+	requests->public.imm_data = htobe32(message);
+	requests[1].message = message;
+	lane->queue.requests += 1 + lane->iwarp;
+	lock_acquire(&lane->doorbell_lock);
+	lock_release(&lane->lock);
+	if (unlikely(ring_doorbell(lane, requests)))
+		verbs_fail_unlocked(lane, REFUSAL);
+	/* Only the sender touches these. */
+	requests->public.wr.rdma.remote_addr += requests->part.length;
+	requests->part.addr += requests->part.length;
 }
 
 void verbs_post_control(struct verbs_lane *lane, uint32_t message, const void *payload,

@@ -72,7 +72,7 @@ static inline bool take_data(struct verbs_lane *lane, uint32_t size)
 	struct inbound *in = &lane->in;
 	uint64_t arrived = arrived_bytes(in) + size;
 
-	if (unlikely(arrived > in->granted))
+	if (unlikely(!size || arrived > in->granted))
 		return false;
 	if (lane->settings.recoverable && unlikely(verbs_news(lane) & LANE_HEARD(LANE_NOTE_END)))
 		return false;
@@ -121,52 +121,68 @@ static bool take_greeting(struct verbs_lane *lane)
 	return true;
 }
 
-static bool take_growth_request(struct verbs_lane *lane, uint32_t size)
+static bool take_signal(struct verbs_lane *lane, uint32_t signal, uint8_t argument)
 {
-	if (lane->recv_growth_asked)
-		return false;
-	lane->recv_growth_asked = size;
-	service_post(&lane->chores);
-	return true;
-}
-
-/* False if it breaks the protocol. */
-static inline bool obey(struct verbs_lane *lane, struct wire_message message)
-{
-	switch (message.kind) {
-	case WIRE_DATA_AND_CREDIT:
-		lane->out.limit += (message.limit - lane->out.limit) & WIRE_SHORT_LIMIT_MASK;
-		return take_data(lane, message.value);
-	case WIRE_DATA:
-		return take_data(lane, message.value);
-	case WIRE_CREDIT:
-		lane->out.limit = message.limit;
-		/* On a plain lane, only the slot itself tells whether one came. */
-		return lane->settings.recoverable || verbs_take_slot(lane);
-	case WIRE_GRANT:
-		return verbs_take_consumed(lane, message.value) && verbs_take_slot(lane);
-	case WIRE_MAPPING:
-		lane->in.messages++;
+	switch (signal) {
+	case WIRE_SIGNAL_NOTE:
+		return argument > LANE_NOTE_CLOSED && argument < LANE_NOTE_COUNT &&
+		       take_note(lane, argument);
+	case WIRE_SIGNAL_GROW:
+		if (argument >= WIRE_VALUE_BITS || lane->in.ring.wanted)
+			return false;
+		lane->in.ring.wanted = UINT32_C(1) << argument;
+		service_post(&lane->chores);
 		return true;
-	case WIRE_NOTE:
-		return take_note(lane, message.value);
-	case WIRE_GROW:
-		return take_growth_request(lane, message.value);
-	case WIRE_CRAMPED:
+	case WIRE_SIGNAL_CRAMPED:
 		verbs_add_news(lane, LANE_CRAMPED);
 		return true;
-	case WIRE_GREETING:
-		return take_greeting(lane);
-	case WIRE_IGNORED:
-		return true;
+	default:
+		return signal == WIRE_SIGNAL_GREETING && take_greeting(lane);
+	}
+}
+
+/* False if the message breaks the protocol. */
+static inline bool obey(struct verbs_lane *lane, uint32_t type, uint32_t value)
+{
+	bool recoverable = lane->settings.recoverable;
+	struct outbound *out = &lane->out;
+
+	switch (type) {
+	case WIRE_TYPE_DATA:
+		return take_data(lane, value);
+	case WIRE_TYPE_DATA_AND_CREDIT:
+		out->limit +=
+			((value >> WIRE_SHORT_COUNT_BITS) - out->limit) & WIRE_SHORT_LIMIT_MASK;
+		return recoverable && take_data(lane, value & WIRE_SHORT_COUNT_MASK);
+	case WIRE_TYPE_SIGNAL:
+		return !recoverable ||
+		       take_signal(lane, value >> WIRE_ARGUMENT_BITS, (uint8_t)value);
+	case WIRE_TYPE_CREDIT:
+		out->limit = (uint16_t)value;
+		/* On a plain lane, only the slot itself tells whether one came. */
+		return recoverable || verbs_take_slot(lane);
+	case WIRE_TYPE_GRANT:
+		return recoverable && verbs_take_consumed(lane, value) && verbs_take_slot(lane);
+	case WIRE_TYPE_MAPPING:
+		lane->in.messages++;
+		return !recoverable;
+	case WIRE_TYPE_CONTROL:
+		if (value == WIRE_CONTROL_SHUTDOWN)
+			return take_note(lane, LANE_NOTE_END);
+		return value != WIRE_CONTROL_DISCONNECT || take_note(lane, LANE_NOTE_CLOSED);
 	default:
 		return false;
 	}
 }
 
-static inline void take_message(struct verbs_lane *lane, uint32_t message)
+static inline void take_message(struct verbs_lane *lane, uint32_t index)
 {
-	if (likely(obey(lane, wire_decode(message, lane->settings.recoverable))))
+	uint32_t message = lane->messages[index];
+
+	/* On iWARP a message is in its sender's byte order. */
+	if (lane->iwarp && verbs_peer_swaps(lane))
+		message = bswap_32(message);
+	if (likely(obey(lane, message >> WIRE_VALUE_BITS, message & WIRE_VALUE_MASK)))
 		return;
 	lane->ended = true;
 	verbs_fail(lane, "the peer broke the protocol");
@@ -177,43 +193,29 @@ static uint32_t next_index(const struct verbs_lane *lane, uint32_t index)
 	return index + 1 == lane->settings.recv_queue ? 0 : index + 1;
 }
 
-/* On iWARP a message is in its sender's byte order. */
-static void take_stored_message(struct verbs_lane *lane)
-{
-	uint32_t message = lane->messages[lane->in.next_completed];
-
-	lane->in.next_completed = next_index(lane, lane->in.next_completed);
-	take_message(lane, lane->iwarp && verbs_peer_swaps(lane) ? bswap_32(message) : message);
-}
-
 void verbs_take_early_messages(struct verbs_lane *lane)
 {
 	bool had_ended = lane->ended;
 
 	lane->ended = false;
 	for (uint32_t i = 0; i < lane->in.unposted && !lane->ended; i++)
-		take_stored_message(lane);
+		take_message(lane, i);
 	lane->ended |= had_ended;
 }
 
 void verbs_take_receive_completion(struct verbs_lane *lane, const struct ibv_wc *completion)
 {
-	uint32_t index = lane->in.unposted++;
+	uint32_t index = lane->in.next_completed;
 	bool immediate = completion->opcode == IBV_WC_RECV_RDMA_WITH_IMM;
-	uint32_t message = immediate ? be32toh(completion->imm_data) : 0;
 
-	if (likely(lane->started && !lane->iwarp)) {
-		take_message(lane, message);
-		return;
-	}
-	if (lane->started) {
-		take_stored_message(lane);
-		return;
-	}
-	/* The peer's first message can overtake the connection manager's last. */
+	lane->in.next_completed = next_index(lane, index);
+	lane->in.unposted++;
 	if (!lane->iwarp)
-		lane->messages[index] = message;
-	if (lane->passive && !index)
+		lane->messages[index] = immediate ? be32toh(completion->imm_data) : 0;
+	/* The peer's first message can overtake the connection manager's last. */
+	if (likely(lane->started))
+		take_message(lane, index);
+	else if (lane->passive && !index)
 		service_post(&lane->chores);
 }
 
@@ -261,7 +263,7 @@ static uint64_t free_end(struct inbound *in, uint64_t consumed)
 {
 	uint64_t from = atomic_load_explicit(&in->ring.grown_from, memory_order_relaxed);
 
-	return (in->ring.grown.bytes && from > consumed ? from : consumed) + in->ring.capacity;
+	return (from != UINT64_MAX && from > consumed ? from : consumed) + in->ring.capacity;
 }
 
 /* A slot may be written again once the buffer that it held has wholly arrived. */

@@ -15,11 +15,20 @@ struct area {
 	uint32_t local_key, remote_key;
 };
 
+/* Pages that are registered with a lane's protection domain. */
+struct region {
+	struct area area;
+	struct ibv_mr *registration;
+};
+
 struct ring {
-	struct area first, grown;
+	struct area first;
+	struct region grown;
 	/* Its release and acquire publish `grown` to a reader that holds no lock. */
 	_Atomic uint64_t grown_from;
 	uint32_t capacity; /* of the newest area */
+	uint32_t wanted;   /* the size to grow to, once that has been asked for */
+	bool has_tried_to_grow;
 };
 
 static inline void ring_init(struct ring *ring, struct area area)
@@ -27,11 +36,10 @@ static inline void ring_init(struct ring *ring, struct area area)
 	*ring = (struct ring){.first = area, .grown_from = UINT64_MAX, .capacity = area.size};
 }
 
-/* `from` must be past every position that is in use, or promised. */
-static inline void ring_grow(struct ring *ring, struct area area, uint64_t from)
+/* Starts to use `grown`. `from` must be past every position that is in use, or promised. */
+static inline void ring_grow(struct ring *ring, uint64_t from)
 {
-	ring->grown = area;
-	ring->capacity = area.size;
+	ring->capacity = ring->grown.area.size;
 	atomic_store_explicit(&ring->grown_from, from, memory_order_release);
 }
 
@@ -39,7 +47,7 @@ static inline void ring_grow(struct ring *ring, struct area area, uint64_t from)
 static inline struct area ring_run(const struct ring *ring, uint64_t position)
 {
 	uint64_t from = atomic_load_explicit(&ring->grown_from, memory_order_acquire);
-	struct area run = position < from ? ring->first : ring->grown;
+	struct area run = position < from ? ring->first : ring->grown.area;
 	uint32_t offset = (uint32_t)(position < from ? position : position - from) & (run.size - 1);
 
 	run.bytes += offset;

@@ -15,8 +15,6 @@
  */
 #define LARGE_SEND_BYTES (16 * 1024U)
 #define FIRST_PIECE_BYTES (2 * 1024U)
-/* The short piece, the ends of two rings and their growth split a send into at most this many. */
-#define MOST_PIECES 4
 /* A longer copy is made without the lock, since the reader of completions may need it. */
 #define LOCKED_COPY_BYTES 4096
 #define USEFUL_ROOM 4096
@@ -68,92 +66,93 @@ bool verbs_is_writable(const struct verbs_lane *lane)
 void verbs_await_room(struct verbs_lane *lane)
 {
 	lane->out.lacked = true;
-	if (!lane->settings.recoverable || lane->send_growth_asked ||
+	if (!lane->settings.recoverable || lane->out.ring.wanted ||
 	    buffer_room(&lane->out) >= useful_room(lane))
 		return;
-	lane->send_growth_asked = true;
+	lane->out.ring.wanted = lane->settings.send_buffer;
 	service_post(&lane->chores);
 }
 
-static void post_note(struct verbs_lane *lane)
+void verbs_queue_signal(struct verbs_lane *lane, struct signal signal)
 {
-	struct outbound *out = &lane->out;
-	enum lane_note note = out->note_order[out->notes_posted++ % NOTE_QUEUE_LENGTH];
-	uint64_t value = htole64(out->note_values[note]);
-	uint64_t offset = verbs_peer_table_offset(lane) + note * sizeof(value);
-	bool has_value = lane_note_has_value(note);
-
-	verbs_post_control(lane, wire_encode_note(note), &value, has_value ? sizeof(value) : 0,
-			   has_value ? offset : 0, true);
-	out->last_note_request = lane->queue.requests;
+	lane->out.signals[lane->out.signals_queued++ % SIGNAL_QUEUE_LENGTH] = signal;
 }
 
 /* What is left waits for the send queue or a credit, so no later byte can overtake it. */
-void verbs_post_notes(struct verbs_lane *lane)
-{
-	if (unlikely(lane->iomap.unpublished))
-		verbs_post_mappings(lane);
-	while (lane->out.notes_posted != lane->out.notes_told && !lane->iomap.unpublished &&
-	       verbs_can_post(lane))
-		post_note(lane);
-}
-
-static inline const struct target *next_target(const struct outbound *out)
-{
-	return &out->targets[out->targets_filled % SLOT_COUNT];
-}
-
-/* What one message can carry: up to the end of our ring, or of the peer's buffer. */
-static inline struct area next_piece(const struct outbound *out)
-{
-	struct area piece = ring_run(&out->ring, out->sent);
-
-	piece.size = (uint32_t)size_min(piece.size, next_target(out)->end - out->sent);
-	return piece;
-}
-
-static ALWAYS_INLINE void post_piece(struct verbs_lane *lane, struct area piece, bool awaits_next)
+void verbs_post_signals(struct verbs_lane *lane)
 {
 	struct outbound *out = &lane->out;
-	const struct target *target = next_target(out);
-	struct work work = {
-		.bytes = piece.bytes,
-		.size = piece.size,
-		.local_key = piece.local_key,
+
+	if (unlikely(lane->iomap.unpublished))
+		verbs_post_mappings(lane);
+	while (out->signals_posted != out->signals_queued && !lane->iomap.unpublished &&
+	       verbs_can_post(lane)) {
+		struct signal signal = out->signals[out->signals_posted++ % SIGNAL_QUEUE_LENGTH];
+
+		verbs_post_control(
+			lane, signal.message, (char *)&out->mailbox + signal.offset, signal.size,
+			signal.size ? verbs_peer_table_offset(lane) + signal.offset : 0, true);
+		out->last_note_request = lane->queue.requests;
+	}
+}
+
+/* The most that one message can carry: up to the end of our ring, or of the peer's buffer. */
+static struct work next_piece(const struct outbound *out)
+{
+	const struct target *target = &out->targets[out->targets_filled % SLOT_COUNT];
+	struct area run = ring_run(&out->ring, out->sent);
+
+	return (struct work){
+		.bytes = run.bytes,
+		.size = (uint32_t)size_min(run.size, target->end - out->sent),
+		.local_key = run.local_key,
 		.address = target->origin + out->sent,
 		.remote_key = target->key,
-		.message = wire_encode(WIRE_TYPE_DATA, piece.size),
-		.awaits_next = awaits_next,
 	};
+}
 
-	out->sent += piece.size;
-	out->messages++;
-	out->targets_filled += out->sent == target->end;
-	if (lane->settings.recoverable) {
-		work.message = wire_encode_data_and_credit(piece.size, lane->in.limit);
-		lane->in.announced = lane->in.limit;
-	} else {
-		work.signalled = out->sent - lane->queue.signalled.stream >= out->ring.capacity / 2;
-	}
-	verbs_post(lane, &work);
+/* Counts a piece as sent, and returns its message. */
+static inline uint32_t count_piece(struct verbs_lane *lane, uint32_t size)
+{
+	lane->out.sent += size;
+	lane->out.messages++;
+	if (!lane->settings.recoverable)
+		return size;
+	lane->in.announced = lane->in.limit;
+	return wire_encode_data_and_credit(size, lane->in.limit);
+}
+
+/* Only a completion frees a plain lane's ring, so it asks for one after this many more bytes. */
+static uint64_t bytes_before_completion(const struct verbs_lane *lane)
+{
+	if (lane->settings.recoverable)
+		return UINT64_MAX;
+	return lane->queue.signalled.stream + lane->out.ring.capacity / 2 - lane->out.sent;
 }
 
 /* A piece that a buffer's end cuts short shares the next one's doorbell, unless it is the first. */
 static void send_piece(struct verbs_lane *lane, struct io *io, bool starts)
 {
+	struct outbound *out = &lane->out;
 	bool starts_short = starts && io->left > LARGE_SEND_BYTES;
-	size_t most = size_min(size_min(io->left, buffer_room(&lane->out)),
+	size_t most = size_min(size_min(io->left, buffer_room(out)),
 			       starts_short ? FIRST_PIECE_BYTES : PIECE_BYTES);
-	struct area piece = next_piece(&lane->out);
+	struct work piece = next_piece(out);
 
+	piece.awaits_next = piece.size < most && !starts_short;
 	piece.size = (uint32_t)size_min(piece.size, most);
 	lane->queue.reserved = 1;
 	lock_release(&lane->lock);
-	bool has_copied = io_take(io, piece.bytes, piece.size);
+	bool has_copied = io_take(io, (void *)piece.bytes, piece.size);
 	lock_acquire(&lane->lock);
 	lane->queue.reserved = 0;
-	if (likely(has_copied))
-		post_piece(lane, piece, piece.size < most && !starts_short);
+	if (likely(has_copied)) {
+		piece.signalled = piece.size >= bytes_before_completion(lane);
+		piece.message = count_piece(lane, piece.size);
+		out->targets_filled +=
+			out->sent == out->targets[out->targets_filled % SLOT_COUNT].end;
+		verbs_post(lane, &piece);
+	}
 	verbs_settle(lane);
 }
 
@@ -173,13 +172,13 @@ static bool send_pieces(struct verbs_lane *lane, struct io *io, size_t wanted)
 	return true;
 }
 
-/* With the lock, which it releases. Completions may bring room, so it takes them in and tries
- * again. */
-__attribute__((noinline)) static ssize_t send_slowly(struct verbs_lane *lane, struct io *io,
-						     size_t wanted)
+/* With the lock, which it releases. Completions may bring room, so it polls and tries again. */
+__attribute__((noinline)) static ssize_t send_slowly(struct verbs_lane *lane, struct io *io)
 {
+	size_t wanted = io->left;
 	uint64_t deadline = 0;
 
+	lane->allowance.sends = 0;
 	for (bool has_polled = false;; has_polled = true) {
 		bool is_last_try = send_pieces(lane, io, wanted)
 					   ? has_polled
@@ -207,24 +206,45 @@ __attribute__((noinline)) static ssize_t send_slowly(struct verbs_lane *lane, st
 	return verbs_news(lane) & LANE_BROKEN ? -EPIPE : -EAGAIN;
 }
 
+/* A send that reaches the end of a buffer or needs a completion is left to send_piece(). */
+static inline bool is_allowed(const struct allowance *allowance, size_t size)
+{
+	return allowance->sends && size < allowance->bytes;
+}
+
+__attribute__((noinline)) static bool renew_allowance(struct verbs_lane *lane, size_t size)
+{
+	struct allowance *allowance = &lane->allowance;
+	struct outbound *out = &lane->out;
+	struct work piece = next_piece(out);
+
+	allowance->sends = 0;
+	if (!peer_has_room(lane, size, MOST_PIECES))
+		return false;
+	out->refused = 0;
+	allowance->sends = (uint32_t)size_min(verbs_prepare_small(lane, &piece),
+					      credits_left(out) - MOST_PIECES + 1);
+	allowance->bytes = (uint32_t)size_min(size_min(piece.size, buffer_room(out)),
+					      bytes_before_completion(lane));
+	return is_allowed(allowance, size);
+}
+
 __attribute__((flatten)) ssize_t verbs_send(struct lane *base, struct io *io)
 {
 	struct verbs_lane *lane = verbs_lane_of(base);
-	size_t wanted = io->left;
+	struct allowance *allowance = &lane->allowance;
+	size_t size = io->left;
 
 	sources_attend();
 	lock_acquire(&lane->lock);
-	struct area piece = next_piece(&lane->out);
-
-	if (unlikely(!wanted || wanted > size_min(piece.size, LOCKED_COPY_BYTES) ||
-		     !peer_has_room(lane, wanted, MOST_PIECES) ||
-		     !verbs_can_post_many(lane, MOST_PIECES) || !io_take(io, piece.bytes, wanted)))
-		return send_slowly(lane, io, wanted);
-	piece.size = (uint32_t)wanted;
-	post_piece(lane, piece, false);
-	lane->out.refused = 0;
-	lock_release(&lane->lock);
-	return (ssize_t)wanted;
+	if (unlikely(size - 1 >= LOCKED_COPY_BYTES ||
+		     !(likely(is_allowed(allowance, size)) || renew_allowance(lane, size)) ||
+		     !io_take(io, (void *)(uintptr_t)allowance->requests->part.addr, size)))
+		return send_slowly(lane, io);
+	allowance->sends--;
+	allowance->bytes -= (uint32_t)size;
+	verbs_post_small(lane, (uint32_t)size, count_piece(lane, (uint32_t)size));
+	return (ssize_t)size;
 }
 
 void verbs_tell(struct lane *base, enum lane_note note, uint64_t value)
@@ -235,8 +255,10 @@ void verbs_tell(struct lane *base, enum lane_note note, uint64_t value)
 	lock_acquire(&lane->lock);
 	if (!(out->told & LANE_HEARD(note))) {
 		out->told |= LANE_HEARD(note);
-		out->note_values[note] = value;
-		out->note_order[out->notes_told++ % NOTE_QUEUE_LENGTH] = (uint8_t)note;
+		out->mailbox.notes[note] = htole64(value);
+		verbs_queue_signal(lane,
+				   (struct signal){wire_encode_note(note), note * sizeof(value),
+						   lane_note_has_value(note) ? sizeof(value) : 0});
 		out->awaits_delivery = true;
 		verbs_settle(lane);
 	}
@@ -275,7 +297,7 @@ void verbs_take_send_completion(struct verbs_lane *lane)
 	queue->done = queue->marks[queue->marks_done++ % MARK_COUNT];
 	if (!lane->settings.recoverable)
 		out->released = queue->done.stream;
-	if (out->awaits_delivery && out->notes_posted == out->notes_told &&
+	if (out->awaits_delivery && out->signals_posted == out->signals_queued &&
 	    !(lane->pending & (PENDING_REPORT | PENDING_CONFIRM)) &&
 	    queue->done.requests >= out->last_note_request)
 		take_completed_notes(lane);

@@ -155,10 +155,17 @@ static void time_out(struct job *job)
 	verbs_give_up(container_of(job, struct verbs_setup, timer), -ETIMEDOUT);
 }
 
-static void start_timer(struct verbs_setup *setup)
+/* Ends the first step of a set-up. */
+static int go_on(struct verbs_setup *setup, int error)
 {
+	if (error) {
+		verbs_cancel(setup);
+		return error;
+	}
+	read_names(setup);
 	setup->timer.run = time_out;
 	service_post_at(&setup->timer, clock_after(setup->timeout));
+	return 0;
 }
 
 /* A peer that has come and gone leaves a lane too, which holds what it sent. */
@@ -189,7 +196,7 @@ static int finish(struct verbs_setup *setup, const struct rdma_cm_event *event)
 	verbs_id_move(&lane->id, &setup->id, verbs_lane_event);
 	verbs_start(lane, &hello);
 	verbs_lane_event(&lane->id, event);
-	verbs_lane_hand_over(&lane->base, setup->notify, setup->owner);
+	lane->base.ops->hand_over(&lane->base, setup->notify, setup->owner);
 	setup->done(setup, &lane->base, 0);
 	return 0;
 }
@@ -200,13 +207,14 @@ static int send_request(struct verbs_lane *lane)
 }
 
 /* Makes the lane, and sends the request or the reply. */
-static int send_hello(struct verbs_setup *setup, const struct rdma_cm_event *request)
+static int send_hello(struct verbs_setup *setup, const struct wire_hello *request)
 {
 	struct rdma_cm_id *cm = setup->id.cm;
 	struct verbs_end *ours = request ? &setup->ends.passive : &setup->ends.active;
 	size_t size = request ? 0 : request_offset(cm);
 	struct wire_hello hello;
 
+	shape_path(setup, request);
 	if (setup->settings.recoverable)
 		rdma_set_option(cm, RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT,
 				&(uint8_t){RECOVERABLE_ACK_TIMEOUT}, sizeof(uint8_t));
@@ -231,13 +239,11 @@ static int send_hello(struct verbs_setup *setup, const struct rdma_cm_event *req
 
 	/* iWARP's own set-up ends with an RDMA read by the active end, and path.c reads too. */
 	bool iwarp = setup->lane->iwarp, recoverable = setup->settings.recoverable;
-	bool reads =
-		!request || (!check_hello(setup, &setup->ends.active, &hello) && hello.readable);
 	setup->lane->hello = (struct rdma_conn_param){
 		.private_data = data,
 		.private_data_len = (uint8_t)size,
 		.responder_resources = recoverable || iwarp,
-		.initiator_depth = recoverable || (iwarp && reads),
+		.initiator_depth = recoverable || (iwarp && (!request || request->readable)),
 		.flow_control = 1,
 		.retry_count = RETRIES,
 		.rnr_retry_count = RNR_RETRY_FOR_EVER,
@@ -285,7 +291,6 @@ static int advance(struct verbs_setup *setup, const struct rdma_cm_event *event)
 		return resolve_route(setup);
 	case RDMA_CM_EVENT_ROUTE_RESOLVED:
 		name_ends(setup->id.cm, &setup->ends.active, &setup->ends.passive);
-		shape_path(setup, NULL);
 		return send_hello(setup, NULL);
 	case RDMA_CM_EVENT_ESTABLISHED:
 		return finish(setup, event);
@@ -316,28 +321,19 @@ static void handle_event(struct verbs_id *id, const struct rdma_cm_event *event)
 		verbs_give_up(setup, error);
 }
 
-int verbs_connect(struct verbs_setup *setup, struct verbs_id *bound, const struct sockaddr *source,
+int verbs_connect(struct verbs_setup *setup, struct verbs_id *bound,
 		  const struct sockaddr *destination)
 {
 	int error = 0;
 
-	if (bound && bound->cm) {
+	if (bound && bound->cm)
 		verbs_id_move(&setup->id, bound, handle_event);
-		source = NULL;
-	} else {
+	else
 		error = verbs_id_open(&setup->id, RDMA_PS_TCP, handle_event);
-	}
-	if (!error &&
-	    rdma_resolve_addr(setup->id.cm, (struct sockaddr *)source,
-			      (struct sockaddr *)destination, resolve_milliseconds(setup)))
+	if (!error && rdma_resolve_addr(setup->id.cm, NULL, (struct sockaddr *)destination,
+					resolve_milliseconds(setup)))
 		error = cm_last_error();
-	if (error) {
-		verbs_cancel(setup);
-		return error;
-	}
-	read_names(setup);
-	start_timer(setup);
-	return 0;
+	return go_on(setup, error);
 }
 
 int verbs_read_request(const struct rdma_cm_event *request, struct verbs_ends *ends,
@@ -362,12 +358,5 @@ int verbs_accept(struct verbs_setup *setup, const struct rdma_cm_event *request)
 	if (error)
 		return error;
 	verbs_id_adopt(&setup->id, request, handle_event);
-	read_names(setup);
-	shape_path(setup, &hello);
-	error = send_hello(setup, request);
-	if (error)
-		verbs_cancel(setup);
-	else
-		start_timer(setup);
-	return error;
+	return go_on(setup, send_hello(setup, &hello));
 }

@@ -13,7 +13,7 @@
  *
  * Whoever changes the state calls verbs_settle(), which posts what has become possible and wakes
  * the owner. Whatever allocates is left to the service thread, so that a signal handler can send
- * and receive. Lock order: `resources_lock`, the completion queue's, `lock`.
+ * and receive. Lock order: `resources_lock`, the completion queue's, `lock`, `doorbell_lock`.
  */
 #pragma once
 
@@ -25,17 +25,13 @@
 #define SLOT_COUNT 8
 #define MARK_COUNT 16
 #define CHAIN_LENGTH 4
-/* A power of two, with room for the notes of two epochs. */
-#define NOTE_QUEUE_LENGTH 32
+/* A large send's short piece, the ends of two rings and their growth split it into this many. */
+#define MOST_PIECES 4
+/* A power of two, with room for the notes of two epochs and for each other signal. */
+#define SIGNAL_QUEUE_LENGTH 32
 #define PAYLOAD_BYTES WIRE_GREETING_BYTES
 /* A recoverable lane's rings start at this size where locked memory is short. */
 #define LEAST_RING_BYTES (8 * 1024U)
-
-/* Pages of ours that are registered with the lane's protection domain. */
-struct region {
-	struct area area;
-	struct ibv_mr *registration;
-};
 
 /* How far things had got at some request. Its completion frees everything up to there. */
 struct mark {
@@ -46,6 +42,21 @@ struct request {
 	struct ibv_send_wr public;
 	struct ibv_sge part;
 	uint32_t message; /* on iWARP */
+};
+
+/*
+ * What small sends may use with no further check, and their requests, filled in but for the size.
+ * Whatever else takes from the send queue sets `sends` to 0.
+ */
+struct allowance {
+	uint32_t sends, bytes;
+	struct request requests[2]; /* the write, and on iWARP its message */
+};
+
+/* A message that waits for the send queue, and the part of the mailbox that goes with it. */
+struct signal {
+	uint32_t message;
+	uint8_t offset, size;
 };
 
 struct send_queue {
@@ -80,13 +91,13 @@ struct outbound {
 	struct target targets[SLOT_COUNT];
 	uint32_t targets_taken, targets_filled, next_slot;
 
-	uint32_t told; /* LANE_HEARD() bits */
-	uint8_t note_order[NOTE_QUEUE_LENGTH], notes_told, notes_posted;
-	uint64_t note_values[LANE_NOTE_COUNT];
+	uint32_t told;		     /* LANE_HEARD() bits */
+	struct wire_mailbox mailbox; /* what is written to the peer's */
+	struct signal signals[SIGNAL_QUEUE_LENGTH];
+	uint8_t signals_queued, signals_posted;
 	uint64_t last_note_request;
 	uint64_t confirming_request; /* on iWARP, the latest read that was to show delivery */
 	bool awaits_delivery;
-	uint8_t greeting[WIRE_GREETING_BYTES];
 };
 
 /* Stream positions: reported <= consumed <= arrived <= granted. */
@@ -139,14 +150,11 @@ struct watch {
 	unsigned misses; /* looks in a row that saw no progress */
 };
 
-/* Things to say to the peer as soon as the send queue has room. */
+/* Requests to post as soon as the send queue has room. */
 enum pending {
-	PENDING_GREET = 1,
-	PENDING_ASK_TO_GROW = 2,
-	PENDING_SAY_CRAMPED = 4,
-	PENDING_PROBE = 8,
-	PENDING_REPORT = 16,
-	PENDING_CONFIRM = 32,
+	PENDING_PROBE = 1,
+	PENDING_REPORT = 2,
+	PENDING_CONFIRM = 4, /* a probe whose answer shows that the notes have arrived */
 };
 
 /* While `call` is set, the lane keeps its id and queue pair. */
@@ -174,7 +182,13 @@ struct verbs_lane {
 	uint32_t first_ring; /* bytes each way, on a recoverable lane */
 	bool passive, iwarp;
 	struct wire_hello peer;
+	/*
+	 * Keeps posts in order, and `qp` alive. A small send rings with this alone, since a
+	 * software device's doorbell is a system call, and whoever takes completions needs `lock`.
+	 */
+	struct lock doorbell_lock;
 	struct ibv_qp *qp;
+	struct allowance allowance;
 	struct send_queue queue;
 	struct outbound out;
 	struct inbound in;
@@ -187,17 +201,13 @@ struct verbs_lane {
 	struct region memory;
 	volatile struct wire_buffer *slots;
 	volatile void *table; /* mappings or a mailbox */
-	/* One for each receive: iWARP's land here, and those that come before the start wait. */
+	/* One for each receive. Those that come before the start wait here. */
 	volatile uint32_t *messages;
 	char *probed_byte; /* where a probe reads to */
 
-	bool send_growth_asked;
-	uint32_t recv_growth_asked;	 /* bytes */
 	_Atomic uint64_t probe_interval; /* a stale one mistimes a single probe */
 
-	/* Keeps `qp`, `domain` and registrations from being released while another thread uses
-	 * them.
-	 */
+	/* Keeps `qp`, `domain` and registrations alive while another thread uses them. */
 	struct lock resources_lock;
 	struct ibv_pd *domain;
 
@@ -210,8 +220,6 @@ struct verbs_lane {
 	struct aside aside;
 	bool is_destroyed;  /* and waits for a call aside */
 	struct verbs_id id; /* holds `cm` once the set-up is over */
-	struct region grown_send, grown_recv;
-	bool send_growth_tried, recv_growth_tried;
 	struct job chores, probe;
 };
 
@@ -254,8 +262,10 @@ void verbs_lane_event(struct verbs_id *id, const struct rdma_cm_event *event);
 void verbs_lane_abandon(struct lane *base);
 /* Any thread, with the lock. Posts no more, and has the service thread break and release it. */
 void verbs_fail(struct verbs_lane *lane, const char *why);
+void verbs_fail_unlocked(struct verbs_lane *lane, const char *why);
 /* With `resources_lock`, or on the service thread. */
 int verbs_region_open(struct verbs_lane *lane, struct region *region, size_t size, int access);
+int verbs_region_register(struct verbs_lane *lane, struct region *region, int access);
 void verbs_region_deregister(struct region *region);
 void verbs_region_unmap(struct region *region);
 
@@ -311,6 +321,10 @@ static inline bool verbs_can_post(const struct verbs_lane *lane)
 
 void verbs_post(struct verbs_lane *lane, const struct work *work);
 void verbs_flush(struct verbs_lane *lane);
+/* Fills in the allowance's requests from `work`, and returns how many such need no completion. */
+uint32_t verbs_prepare_small(struct verbs_lane *lane, const struct work *work);
+/* Posts them, for the next `size` bytes of the ring. It releases the lock. */
+void verbs_post_small(struct verbs_lane *lane, uint32_t size, uint32_t message);
 /* Writes up to PAYLOAD_BYTES from anywhere, at an offset from the peer's first slot. */
 void verbs_post_control(struct verbs_lane *lane, uint32_t message, const void *payload,
 			uint32_t size, uint64_t offset, bool signalled);
@@ -333,7 +347,8 @@ struct iovec verbs_kept(struct lane *base, uint64_t from);
 bool verbs_is_writable(const struct verbs_lane *lane);
 /* Has the owner woken when there is room, and the rings grown if they are too small. */
 void verbs_await_room(struct verbs_lane *lane);
-void verbs_post_notes(struct verbs_lane *lane);
+void verbs_queue_signal(struct verbs_lane *lane, struct signal signal);
+void verbs_post_signals(struct verbs_lane *lane);
 void verbs_take_send_completion(struct verbs_lane *lane);
 bool verbs_take_target(struct verbs_lane *lane, struct wire_buffer buffer);
 bool verbs_take_slot(struct verbs_lane *lane);

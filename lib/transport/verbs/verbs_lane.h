@@ -73,9 +73,9 @@ struct verbs_setup {
 /*
  * These three are for the service thread. `done` runs later, on that thread, and only after a
  * result of 0. `bound` is an id to connect from, or NULL; it is left closed, whatever the result.
- * `source` may be NULL, and is ignored with `bound`. Addresses are AF_INET, AF_INET6 or AF_IB.
+ * Addresses are AF_INET, AF_INET6 or AF_IB.
  */
-int verbs_connect(struct verbs_setup *setup, struct verbs_id *bound, const struct sockaddr *source,
+int verbs_connect(struct verbs_setup *setup, struct verbs_id *bound,
 		  const struct sockaddr *destination);
 int verbs_accept(struct verbs_setup *setup, const struct rdma_cm_event *request);
 /* `done` does not run. Does nothing to a set-up that is over, or never began. */
@@ -103,11 +103,6 @@ enum verbs_trial {
 
 void verbs_lane_begin_trial(struct lane *lane);
 enum verbs_trial verbs_lane_trial(struct lane *lane);
-
-struct fabric verbs_lane_fabric(const struct lane *lane);
-
-/* Sends later notifications to another owner. */
-void verbs_lane_hand_over(struct lane *lane, lane_notify_fn *notify, void *owner);
 
 /* The iomap calls need the owner's send lock. */
 

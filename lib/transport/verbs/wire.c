@@ -13,7 +13,6 @@
 #define EXTENSION_READABLE 0x04
 #define MAPPINGS_SCALED 0x80
 #define MAPPINGS_SCALE 256
-#define SIGNAL_SHIFT 8
 
 /* Big-endian throughout. */
 struct hello_layout {
@@ -95,65 +94,4 @@ int wire_decode_hello(struct wire_hello *hello, const void *bytes, size_t size)
 		.first = swap_big_endian(layout.first),
 	};
 	return hello->credits && hello->slots.length && hello->first.length ? 0 : -EPROTO;
-}
-
-uint32_t wire_encode_signal(enum wire_signal signal, uint8_t argument)
-{
-	return wire_encode(WIRE_TYPE_SIGNAL, (uint32_t)signal << SIGNAL_SHIFT | argument);
-}
-
-uint32_t wire_encode_note(enum lane_note note)
-{
-	if (note == LANE_NOTE_END)
-		return wire_encode(WIRE_TYPE_CONTROL, WIRE_CONTROL_SHUTDOWN);
-	if (note == LANE_NOTE_CLOSED)
-		return wire_encode(WIRE_TYPE_CONTROL, WIRE_CONTROL_DISCONNECT);
-	return wire_encode_signal(WIRE_SIGNAL_NOTE, (uint8_t)note);
-}
-
-static struct wire_message plain(enum wire_kind kind, uint32_t value)
-{
-	return (struct wire_message){.kind = kind, .value = value};
-}
-
-static struct wire_message decode_signal(uint32_t signal, uint8_t argument)
-{
-	if (signal == WIRE_SIGNAL_NOTE && argument > LANE_NOTE_CLOSED && argument < LANE_NOTE_COUNT)
-		return plain(WIRE_NOTE, argument);
-	if (signal == WIRE_SIGNAL_GROW && argument < WIRE_VALUE_BITS)
-		return plain(WIRE_GROW, UINT32_C(1) << argument);
-	if (signal == WIRE_SIGNAL_CRAMPED)
-		return plain(WIRE_CRAMPED, 0);
-	return plain(signal == WIRE_SIGNAL_GREETING ? WIRE_GREETING : WIRE_INVALID, 0);
-}
-
-static struct wire_message decode_control(uint32_t value)
-{
-	if (value == WIRE_CONTROL_SHUTDOWN)
-		return plain(WIRE_NOTE, LANE_NOTE_END);
-	if (value == WIRE_CONTROL_DISCONNECT)
-		return plain(WIRE_NOTE, LANE_NOTE_CLOSED);
-	return plain(WIRE_IGNORED, 0);
-}
-
-struct wire_message wire_decode_rare(uint32_t message, bool recoverable)
-{
-	uint32_t value = message & WIRE_VALUE_MASK;
-
-	switch (message >> WIRE_VALUE_BITS) {
-	case WIRE_TYPE_SIGNAL:
-		if (!recoverable)
-			return plain(WIRE_IGNORED, 0);
-		return decode_signal(value >> SIGNAL_SHIFT, (uint8_t)value);
-	case WIRE_TYPE_GRANT:
-		return plain(recoverable ? WIRE_GRANT : WIRE_INVALID, value);
-	case WIRE_TYPE_CREDIT:
-		return (struct wire_message){WIRE_CREDIT, .limit = (uint16_t)value};
-	case WIRE_TYPE_MAPPING:
-		return plain(recoverable ? WIRE_INVALID : WIRE_MAPPING, 0);
-	case WIRE_TYPE_CONTROL:
-		return decode_control(value);
-	default:
-		return plain(WIRE_INVALID, 0);
-	}
 }

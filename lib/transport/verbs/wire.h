@@ -1,6 +1,6 @@
 /*
- * What the ends of a verbs lane say to each other (docs/protocols.md): version 1 of the rsockets
- * wire, and the extension for recoverable lanes. Pure functions, which take any input.
+ * What the ends of a verbs lane say to each other (docs/protocols/verbs.md): version 1 of the
+ * rsockets wire, and the extension for recoverable lanes. Pure functions, which take any input.
  */
 #pragma once
 
@@ -73,9 +73,11 @@ enum wire_type {
 
 /* WIRE_TYPE_DATA_AND_CREDIT has the low bits of the send limit above the byte count. */
 #define WIRE_SHORT_COUNT_BITS 17
+#define WIRE_SHORT_COUNT_MASK ((UINT32_C(1) << WIRE_SHORT_COUNT_BITS) - 1)
 #define WIRE_SHORT_LIMIT_MASK 0xfffU
 
-/* WIRE_TYPE_SIGNAL has one of these above an 8-bit argument. */
+/* WIRE_TYPE_SIGNAL has one of these above an argument. */
+#define WIRE_ARGUMENT_BITS 8
 enum wire_signal {
 	WIRE_SIGNAL_NOTE,
 	WIRE_SIGNAL_GROW, /* to 2 to the power of the argument, in bytes */
@@ -99,39 +101,16 @@ static inline uint32_t wire_encode_data_and_credit(uint32_t count, uint16_t limi
 			   (uint32_t)limit << WIRE_SHORT_COUNT_BITS | count);
 }
 
-uint32_t wire_encode_signal(enum wire_signal signal, uint8_t argument);
-uint32_t wire_encode_note(enum lane_note note);
-
-struct wire_message {
-	enum wire_kind {
-		WIRE_INVALID,
-		WIRE_IGNORED,
-		WIRE_DATA,	      /* `value` bytes, never none */
-		WIRE_DATA_AND_CREDIT, /* and the low bits of `limit` */
-		WIRE_CREDIT,	      /* `limit`, and perhaps a slot */
-		WIRE_GRANT,	      /* the low bits of the consumed position, and a slot */
-		WIRE_MAPPING,
-		WIRE_NOTE, /* `value` is an enum lane_note */
-		WIRE_GROW, /* to `value` bytes */
-		WIRE_CRAMPED,
-		WIRE_GREETING,
-	} kind;
-	uint32_t value;
-	uint16_t limit;
-};
-
-struct wire_message wire_decode_rare(uint32_t message, bool recoverable);
-
-static inline struct wire_message wire_decode(uint32_t message, bool recoverable)
+static inline uint32_t wire_encode_signal(enum wire_signal signal, uint8_t argument)
 {
-	uint32_t value = message & WIRE_VALUE_MASK;
-	uint32_t count = value & ((UINT32_C(1) << WIRE_SHORT_COUNT_BITS) - 1);
-	uint32_t type = message >> WIRE_VALUE_BITS;
+	return wire_encode(WIRE_TYPE_SIGNAL, (uint32_t)signal << WIRE_ARGUMENT_BITS | argument);
+}
 
-	if (type == WIRE_TYPE_DATA && value)
-		return (struct wire_message){WIRE_DATA, value, 0};
-	if (type == WIRE_TYPE_DATA_AND_CREDIT && recoverable && count)
-		return (struct wire_message){WIRE_DATA_AND_CREDIT, count,
-					     (uint16_t)(value >> WIRE_SHORT_COUNT_BITS)};
-	return wire_decode_rare(message, recoverable);
+static inline uint32_t wire_encode_note(enum lane_note note)
+{
+	if (note == LANE_NOTE_END)
+		return wire_encode(WIRE_TYPE_CONTROL, WIRE_CONTROL_SHUTDOWN);
+	if (note == LANE_NOTE_CLOSED)
+		return wire_encode(WIRE_TYPE_CONTROL, WIRE_CONTROL_DISCONNECT);
+	return wire_encode_signal(WIRE_SIGNAL_NOTE, (uint8_t)note);
 }
