@@ -73,6 +73,15 @@ static inline uint64_t clock_until(uint64_t deadline)
 	return deadline > now ? deadline - now : 0;
 }
 
+/*
+ * For work that may take one part in `share` of the time: when it may be done again, if it has just
+ * ended and began at `began` by clock_of_thread().
+ */
+static inline uint64_t clock_next_turn(uint64_t began, unsigned share)
+{
+	return clock_after((clock_of_thread() - began) * share);
+}
+
 /* No cancellation point. A signal may cut it short. */
 static inline void clock_sleep(uint64_t duration)
 {

@@ -4,7 +4,6 @@
 
 #include "wait/wait.h"
 
-#define ALWAYS_REPORTED (POLLERR | POLLHUP)
 /* The kernel cannot wake us for "more than is there now", so a peek for more looks this often. */
 #define PEEK_INTERVAL MILLISECOND
 #define SURVEY_INTERVAL (5 * SECOND)
@@ -12,16 +11,24 @@
 /* A call's wait on one endpoint. It spans several waits, and holds the file open throughout. */
 struct block {
 	struct wait wait;
-	struct wait_listener listener;
+	struct listener listener;
 	struct undo undo;
-	struct endpoint *endpoint; /* NULL until the first wait */
+	struct endpoint *endpoint;
 	int fd;
 	uint32_t events;
 	uint64_t deadline;
-	bool wants_more; /* input is there, and only a new arrival will do */
-	uint64_t seen_edge;
-	bool saw_end;
+	bool has_waited;
 	bool is_accept; /* it may sleep for long, while the program changes its handlers */
+
+	/* For a peek that has seen some input, so that only a new arrival will do. */
+	bool wants_more, saw_end;
+	uint64_t seen_edge;
+
+	/* For a recv that any byte may wake. Its looks are tries, which spares a poll. */
+	struct io *io;
+	int flags;
+	ssize_t result;
+
 	struct pollfd fds[1 + WAITER_SPARE_FDS];
 };
 
@@ -31,15 +38,19 @@ static int look(struct wait *wait, bool arm)
 	struct endpoint *endpoint = block->endpoint;
 	struct readiness ready = {0};
 
-	if (arm)
-		wait_listen(wait, &block->listener, endpoint);
-	endpoint->ops->poll(endpoint, block->events, arm, &ready);
 	wait->fd_count = 0;
+	if (block->io && !arm) {
+		block->result = endpoint->ops->recv(endpoint, block->io, block->flags);
+		return block->result != -EAGAIN;
+	}
+	if (arm)
+		endpoint_listen(endpoint, &block->listener, &wait->waiter);
+	endpoint->ops->poll(endpoint, block->events, arm, &ready);
 	if (unlikely(block->wants_more)) {
 		bool arrived = ready.input_edge != block->seen_edge;
 
 		block->seen_edge = ready.input_edge;
-		block->saw_end = ready.events & (POLLRDHUP | ALWAYS_REPORTED);
+		block->saw_end = ready.events & (POLLRDHUP | POLL_ALWAYS);
 		return arrived || block->saw_end;
 	}
 	if (arm && ready.kernel_events) {
@@ -48,40 +59,36 @@ static int look(struct wait *wait, bool arm)
 		block->fds[0] = (struct pollfd){.fd = fd, .events = (short)ready.kernel_events};
 		wait->fd_count = 1;
 	}
-	return (ready.events & (block->events | ALWAYS_REPORTED)) != 0;
+	return (ready.events & (block->events | POLL_ALWAYS)) != 0;
 }
 
 static void release(struct undo *undo)
 {
 	struct block *block = container_of(undo, struct block, undo);
 
-	wait_unlisten(&block->listener, block->endpoint);
+	endpoint_unlisten(block->endpoint, &block->listener);
 	endpoint_drop_open(block->endpoint);
 }
 
-static bool begin(struct block *block, struct endpoint *endpoint, int fd, uint32_t events,
-		  uint64_t deadline)
+/* False if the file is closed. Otherwise undo_pop() ends it. */
+static bool begin(struct block *block, struct endpoint *endpoint, int fd, uint32_t events)
 {
+	uint64_t timeout = events & POLLIN ? endpoint->recv_timeout : endpoint->send_timeout;
+
 	if (!endpoint_hold_open(endpoint))
 		return false;
-	block->wait = (struct wait){
-		.look = look, .fds = block->fds, .spin = endpoint->spin, .is_for_one = true};
-	block->listener.wait = NULL;
-	block->endpoint = endpoint;
-	block->fd = fd;
-	block->events = events;
-	block->deadline = deadline;
-	block->wants_more = block->saw_end = block->is_accept = false;
-	block->seen_edge = 0;
+	*block = (struct block){
+		.wait = {.look = look,
+			 .fds = block->fds,
+			 .spin = endpoint->spin,
+			 .is_for_one = true},
+		.endpoint = endpoint,
+		.fd = fd,
+		.events = events,
+		.deadline = clock_after(timeout ? timeout : FOREVER),
+	};
 	undo_push(&block->undo, release);
 	return true;
-}
-
-static ssize_t end(const struct block *block, size_t moved, ssize_t result)
-{
-	if (block->endpoint)
-		undo_pop();
-	return moved ? (ssize_t)moved : result;
 }
 
 /*
@@ -127,13 +134,16 @@ static bool needs_kernels_restart(const struct block *block)
 	return handlers.differ || block->is_accept;
 }
 
+/* 0 if the call should try again. */
 static int wait_once(struct block *block)
 {
 	uint64_t left = clock_until(block->deadline);
 
 	block->wait.timeout = block->wants_more ? size_min(left, PEEK_INTERVAL) : left;
 	block->wait.waiter.needs_kernels_restart = needs_kernels_restart(block);
-	int result = wait_run(&block->wait);
+	/* A call whose waits all end at their first look would never notice a signal. */
+	int result = block->has_waited && guard.interrupted ? -EINTR : wait_run(&block->wait);
+	block->has_waited = true;
 	if (result == 0)
 		return block->wait.timeout == left ? -EAGAIN : 0;
 	if (result != -EINTR)
@@ -144,86 +154,58 @@ static int wait_once(struct block *block)
 	return guard_sees_signals || survey_handlers() ? -ERESTART : -EINTR;
 }
 
-static int wait_for(struct block *block, struct endpoint *endpoint, int fd, uint32_t events,
-		    bool wants_more)
-{
-	if (!block->endpoint) {
-		uint64_t timeout =
-			events & POLLIN ? endpoint->recv_timeout : endpoint->send_timeout;
-
-		if (!begin(block, endpoint, fd, events, timeout ? clock_after(timeout) : FOREVER))
-			return -EBADF;
-	} else if (unlikely(guard.interrupted)) {
-		/* A wait that is over at its first look would never notice. */
-		return block->deadline == FOREVER ? -ERESTART : -EINTR;
-	}
-	block->wants_more = wants_more;
-	return wait_once(block);
-}
-
 static bool may_wait(const struct endpoint *endpoint, int flags)
 {
 	return !(flags & MSG_DONTWAIT) &&
 	       !atomic_load_explicit(&endpoint->nonblocking, memory_order_relaxed);
 }
 
+/*
+ * Goes on with a send (POLLOUT) or a recv (POLLIN) whose first try gave `result`, until `target`
+ * bytes have moved. Returns the last result, and adds the bytes to `moved`.
+ */
+static ssize_t move_rest(struct endpoint *endpoint, int fd, uint32_t events, struct io *io,
+			 int flags, ssize_t result, size_t target, size_t *moved)
+{
+	struct block block;
+	bool has_begun = false;
+
+	for (;;) {
+		*moved += result > 0 ? (size_t)result : 0;
+		flags |= *moved ? IO_KEEP_ERROR : 0;
+		if (result > 0 ? *moved >= target : result != -EAGAIN || !may_wait(endpoint, flags))
+			break;
+		if (result == -EAGAIN) {
+			if (!has_begun && !(has_begun = begin(&block, endpoint, fd, events)))
+				return -EBADF;
+			block.io = events == POLLIN && !endpoint->low_water ? io : NULL;
+			block.flags = flags;
+			block.result = -EAGAIN;
+			if ((result = wait_once(&block)))
+				break;
+			if ((result = block.result) != -EAGAIN)
+				continue;
+		}
+		result = (events == POLLIN ? endpoint->ops->recv : endpoint->ops->send)(endpoint,
+											io, flags);
+	}
+	if (has_begun)
+		undo_pop();
+	return result;
+}
+
 ssize_t blocking_send_rest(struct endpoint *endpoint, int fd, struct io *io, int flags,
 			   ssize_t result)
 {
-	struct block block;
-	size_t moved = 0;
+	size_t size = io->left + (result > 0 ? (size_t)result : 0), moved = 0;
 
-	block.endpoint = NULL;
-	for (;;) {
-		if (result >= 0) {
-			moved += (size_t)result;
-			if (!io->left || !result)
-				break;
-		} else if (result != -EAGAIN || !may_wait(endpoint, flags) ||
-			   (result = wait_for(&block, endpoint, fd, POLLOUT, false))) {
-			break;
-		}
-		result = endpoint->ops->send(endpoint, io, flags | (moved ? IO_KEEP_ERROR : 0));
-	}
+	result = move_rest(endpoint, fd, POLLOUT, io, flags, result, size, &moved);
 	/* An epoll item that was armed while there was room has to be armed again. */
 	if (result == -EAGAIN)
 		endpoint_notify(endpoint);
 	if (result == -EPIPE && !moved && !(flags & MSG_NOSIGNAL))
 		sys_call(SYS_tgkill, getpid(), gettid(), SIGPIPE);
-	return end(&block, moved, result);
-}
-
-/* A peek starts again from the first byte each time, until it sees `target` or the end. */
-static ssize_t peek(struct endpoint *endpoint, int fd, struct io *io, int flags, size_t target)
-{
-	const struct io start = *io;
-	struct block block;
-	size_t seen = 0;
-	ssize_t result;
-
-	block.endpoint = NULL;
-	do {
-		*io = start;
-		result = endpoint->ops->recv(endpoint, io, flags);
-		seen = result > 0 ? (size_t)result : 0;
-		if (seen ? seen >= target || (block.endpoint && block.saw_end) : result != -EAGAIN)
-			break;
-	} while (may_wait(endpoint, flags) &&
-		 !(result = wait_for(&block, endpoint, fd, POLLIN, seen)));
-	return end(&block, seen, result);
-}
-
-/* As in TCP, it waits once, and then returns 0 whatever ended the wait. */
-static ssize_t recv_nothing(struct endpoint *endpoint, int fd, struct io *io, int flags)
-{
-	struct block block;
-	ssize_t result = endpoint->ops->recv(endpoint, io, flags);
-
-	if (result != -EAGAIN || !may_wait(endpoint, flags))
-		return result;
-	block.endpoint = NULL;
-	wait_for(&block, endpoint, fd, POLLIN, false);
-	return end(&block, 0, 0);
+	return moved ? (ssize_t)moved : result;
 }
 
 /* How many of `size` bytes a recv has to wait for. */
@@ -236,47 +218,56 @@ static size_t target_of(const struct endpoint *endpoint, size_t size, int flags)
 	return flags & MSG_WAITALL ? size : size_min(low_water, size);
 }
 
-ssize_t blocking_look(struct endpoint *endpoint, int fd, struct io *io, int flags)
-{
-	size_t target = target_of(endpoint, io->left, flags);
-
-	flags &= ~MSG_WAITALL;
-	if (!io->left && endpoint->ops->kind != ENDPOINT_DATAGRAM)
-		return recv_nothing(endpoint, fd, io, flags);
-	return peek(endpoint, fd, io, flags, target);
-}
-
 ssize_t blocking_recv_rest(struct endpoint *endpoint, int fd, struct io *io, int flags,
 			   ssize_t result)
 {
 	size_t target = target_of(endpoint, io->left + (result > 0 ? (size_t)result : 0), flags);
-	struct block block;
 	size_t moved = 0;
 
-	flags &= ~MSG_WAITALL;
-	block.endpoint = NULL;
-	for (;;) {
-		if (result >= 0) {
-			moved += (size_t)result;
-			if (moved >= target || !result)
-				break;
-		} else if (result != -EAGAIN || !may_wait(endpoint, flags) ||
-			   (result = wait_for(&block, endpoint, fd, POLLIN, false))) {
+	result = move_rest(endpoint, fd, POLLIN, io, flags & ~MSG_WAITALL, result, target, &moved);
+	return moved ? (ssize_t)moved : result;
+}
+
+/* A peek starts again from the first byte each time, until it sees its target or the end. */
+ssize_t blocking_look(struct endpoint *endpoint, int fd, struct io *io, int flags)
+{
+	const struct io start = *io;
+	size_t target = target_of(endpoint, io->left, flags), seen;
+	bool lacks_room = !io->left && endpoint->ops->kind != ENDPOINT_DATAGRAM, has_begun = false;
+	struct block block;
+	ssize_t result;
+
+	do {
+		*io = start;
+		result = endpoint->ops->recv(endpoint, io, flags & ~MSG_WAITALL);
+		seen = result > 0 ? (size_t)result : 0;
+		if ((seen ? seen >= target || (has_begun && block.saw_end) : result != -EAGAIN) ||
+		    !may_wait(endpoint, flags))
 			break;
-		}
-		result = endpoint->ops->recv(endpoint, io, flags | (moved ? IO_KEEP_ERROR : 0));
-	}
-	return end(&block, moved, result);
+		if (!has_begun && !(has_begun = begin(&block, endpoint, fd, POLLIN)))
+			return seen ? (ssize_t)seen : -EBADF;
+		block.wants_more = seen;
+		result = wait_once(&block);
+		/* As in TCP, such a recv waits once, and returns 0 whatever ended the wait. */
+		if (lacks_room)
+			result = 0;
+	} while (!result && !lacks_room);
+	if (has_begun)
+		undo_pop();
+	return seen ? (ssize_t)seen : result;
 }
 
 int blocking_wait(struct endpoint *endpoint, int fd, uint32_t events, uint64_t deadline)
 {
 	struct block block;
 
-	if (!begin(&block, endpoint, fd, events, deadline))
+	if (!begin(&block, endpoint, fd, events))
 		return -EBADF;
+	block.deadline = deadline;
 	block.is_accept = events & POLLIN && endpoint->ops->kind != ENDPOINT_DATAGRAM;
-	return (int)end(&block, 0, wait_once(&block));
+	int result = wait_once(&block);
+	undo_pop();
+	return result;
 }
 
 void blocking_drop_reference(struct undo *undo)

@@ -3,7 +3,8 @@
 #include <sys/time.h>
 
 #include "base/clock.h"
-#include "wait/epoll.h"
+#include "wait/epoll_set.h"
+#include "wait/waiter.h"
 
 void endpoint_init(struct endpoint *endpoint, const struct endpoint_ops *ops, bool managed)
 {
@@ -54,12 +55,17 @@ void endpoint_notify(struct endpoint *endpoint)
 {
 	lock_acquire(&endpoint->listeners_lock);
 	list_each(listener, &endpoint->listeners, struct listener, link)
-		listener->notify(listener);
+		waiter_wake(listener->waiter);
+	list_each(item, &endpoint->epoll_items, struct epoll_item, in_endpoint)
+		epoll_item_wake(item);
 	lock_release(&endpoint->listeners_lock);
 }
 
-void endpoint_listen(struct endpoint *endpoint, struct listener *listener)
+void endpoint_listen(struct endpoint *endpoint, struct listener *listener, struct waiter *waiter)
 {
+	if (listener->waiter)
+		return;
+	listener->waiter = waiter;
 	lock_acquire(&endpoint->listeners_lock);
 	list_append(&endpoint->listeners, &listener->link);
 	lock_release(&endpoint->listeners_lock);
@@ -67,9 +73,12 @@ void endpoint_listen(struct endpoint *endpoint, struct listener *listener)
 
 void endpoint_unlisten(struct endpoint *endpoint, struct listener *listener)
 {
+	if (!listener->waiter)
+		return;
 	lock_acquire(&endpoint->listeners_lock);
 	list_remove(&listener->link);
 	lock_release(&endpoint->listeners_lock);
+	listener->waiter = NULL;
 }
 
 void endpoint_set_managed(struct endpoint *endpoint, bool managed)

@@ -27,6 +27,7 @@
 #define LOW_WATER_LIMIT (8 * 1024U)
 
 struct endpoint;
+struct waiter;
 
 /* Zeroed by the caller of poll. */
 struct readiness {
@@ -81,21 +82,22 @@ struct endpoint_ops {
 	void (*free)(struct endpoint *endpoint);
 };
 
+/* What poll() and epoll report whether or not it was asked for. */
+#define POLL_ALWAYS (POLLERR | POLLHUP)
+
 /* A flag beside MSG_*: the call has moved bytes already, and will return their count. */
 #define IO_KEEP_ERROR 0x10000000
 
+/* A thread's place among those that endpoint_notify() wakes. */
 struct listener {
 	struct link link;
-	/* Runs on any thread, under the endpoint's listeners_lock. */
-	void (*notify)(struct listener *listener);
+	struct waiter *waiter; /* NULL unless it listens */
 };
 
 /* The first member of an object from a pool (base/pool.h), since lookups race with frees. */
 struct endpoint {
 	_Atomic uint32_t references;
-	/*
-	 * An epoll set's threads in the kernel alone. They hold no reference, so the pool keeps it.
-	 */
+	/* Threads in libc's epoll_wait(). They hold no reference, so the pool keeps the count. */
 	_Atomic uint32_t plain_waits;
 	const struct endpoint_ops *ops;
 	_Atomic uint32_t opens;		    /* descriptors, and calls that are blocked on it */
@@ -189,7 +191,8 @@ void endpoint_drop_open(struct endpoint *endpoint);
 /* Wakes whoever waits for it. Safe under the endpoint's and the transports' locks. */
 void endpoint_notify(struct endpoint *endpoint);
 
-void endpoint_listen(struct endpoint *endpoint, struct listener *listener);
+/* Each does nothing if it has been done. */
+void endpoint_listen(struct endpoint *endpoint, struct listener *listener, struct waiter *waiter);
 void endpoint_unlisten(struct endpoint *endpoint, struct listener *listener);
 
 /* Changes `managed`, and the endpoint's place in epoll sets. Hold none of its locks. */

@@ -12,7 +12,6 @@
  * - The kernel gives its events an order, and no times. One of them is the first ring of a cold
  *   lane. Apart from that, they are taken to have come half-way since we last asked.
  */
-#include "wait/descriptor.h"
 #include "wait/epoll_set.h"
 #include "wait/own_errors.h"
 #include "wait/wait.h"
@@ -27,7 +26,6 @@
 
 #define INPUT_EVENTS (EPOLLIN | EPOLLRDNORM | EPOLLRDHUP)
 #define OUTPUT_EVENTS (EPOLLOUT | EPOLLWRNORM)
-#define ALWAYS_REPORTED (EPOLLERR | EPOLLHUP)
 #define MODE_FLAGS (EPOLLET | EPOLLONESHOT | EPOLLEXCLUSIVE | EPOLLWAKEUP)
 
 static struct epoll_item *first_of(const struct list *list)
@@ -55,7 +53,7 @@ static bool has_edge(const struct epoll_item *item, const struct readiness *read
 	if (item->unseen || (wanted & OUTPUT_EVENTS && ready->output_edge != item->output_edge))
 		return true;
 	return ready->input_edge != item->input_edge &&
-	       (wanted & INPUT_EVENTS || ready->events & ALWAYS_REPORTED);
+	       (wanted & INPUT_EVENTS || ready->events & POLL_ALWAYS);
 }
 
 /* Whether the item has something to report. An armed item that has nothing goes cold. */
@@ -68,7 +66,7 @@ static ALWAYS_INLINE bool examine(struct epoll_item *item, bool arm)
 	if (arm)
 		item->armed = true;
 	item->endpoint->ops->poll(item->endpoint, wanted, arm, &ready);
-	uint32_t events = ready.events & (wanted | ALWAYS_REPORTED);
+	uint32_t events = ready.events & (wanted | POLL_ALWAYS);
 	if (events && (!(item->event.events & EPOLLET) || has_edge(item, &ready))) {
 		item->found = (__typeof__(item->found)){item->set->looks, ready.input_edge,
 							ready.output_edge, events};
@@ -169,16 +167,13 @@ static void take_hint(struct epoll_set *set, int fd)
 	struct epoll_item *item = epoll_item_find(set, endpoint, fd);
 	if (item && item->managed) {
 		item->armed = true;
-		epoll_item_wake(&item->listener);
+		epoll_item_wake(item);
 	}
 	endpoint_put(endpoint);
 }
 
 void epoll_set_take_events(struct epoll_set *set, struct epoll_batch *batch, int count)
 {
-	struct pollfd sources[SOURCE_LIMIT];
-	size_t source_count = 0;
-
 	INVARIANT(!batch->count && count <= batch->capacity);
 	for (int i = 0; i < count; i++) {
 		struct epoll_event *event = &batch->events[i];
@@ -191,28 +186,13 @@ void epoll_set_take_events(struct epoll_set *set, struct epoll_batch *batch, int
 			set->is_waking_one = false;
 		} else if (cookie < COOKIE_SOURCE) {
 			take_hint(set, (int)(cookie - COOKIE_TAG));
-		} else if (source_count < SOURCE_LIMIT) {
-			if (!source_count)
+		} else {
+			if (batch->before_sources < 0)
 				batch->before_sources = batch->count;
-			sources[source_count++] = (struct pollfd){
-				.fd = (int)(cookie - COOKIE_SOURCE), .revents = POLLIN};
+			sources_drain((int)(cookie - COOKIE_SOURCE));
 		}
 	}
-	sources_drain(sources, source_count);
-}
-
-/* A set that is not the host has to ask about the sources too. */
-static bool may_have_events(struct epoll_set *set)
-{
-	struct pollfd fds[1 + SOURCE_LIMIT];
-
-	if (sources_are_in(&set->host) || !set->managed_count)
-		return true;
-	fds[0] = (struct pollfd){.fd = set->fd, .events = POLLIN};
-	size_t count = sources_describe(fds + 1);
-	sys_call(SYS_ppoll, fds, 1 + count, &(struct timespec){0});
-	sources_drain(fds + 1, count);
-	return fds[0].revents;
+	sources_await_drain();
 }
 
 /* The kernel and the items take turns at a short array, so that neither starves the other. */
@@ -224,7 +204,8 @@ __attribute__((noinline)) static void ask_kernel(struct epoll_set *set, struct e
 
 	if (room <= 0)
 		return;
-	if (may_have_events(set))
+	/* A set that is not the host has to ask about the sources too. */
+	if (sources_are_in(&set->host) || !set->managed_count || sources_check_with(set->fd))
 		count = sys_call(SYS_epoll_pwait, set->fd, batch->events, room, 0);
 	batch->was_cut_short = count == room;
 	epoll_set_note_reported(set, set->edits, room, (int)count);
@@ -232,10 +213,11 @@ __attribute__((noinline)) static void ask_kernel(struct epoll_set *set, struct e
 	wait_note_kernel(wait, batch->count);
 }
 
-static void mark_reported(struct epoll_item *item, uint64_t now)
+static void report_item(struct epoll_item *item, struct epoll_batch *batch)
 {
 	struct epoll_set *set = item->set;
 
+	batch->events[batch->count++] = (struct epoll_event){item->found.events, item->event.data};
 	item->unseen = item->was_cold = false;
 	item->input_edge = item->found.input_edge;
 	item->output_edge = item->found.output_edge;
@@ -243,9 +225,8 @@ static void mark_reported(struct epoll_item *item, uint64_t now)
 	item->reported_in = set->returns;
 	item->disabled = item->event.events & EPOLLONESHOT;
 	/* If it stays ready it goes behind what is here now, as in the kernel. */
-	item->ready_since = now;
-	list_remove(&item->active);
-	epoll_item_heat(item);
+	item->ready_since = set->looked_at;
+	item->idle_passes = 0;
 }
 
 /* Reports the queued items that have been ready since before `time`, and returns how many. */
@@ -257,14 +238,10 @@ static ALWAYS_INLINE int report_until(struct epoll_set *set, struct epoll_batch 
 
 	while (batch->count < batch->capacity && (item = first_of(&set->queue)) &&
 	       (item->ready_since < time || time == FOREVER)) {
-		if (item->found.look != set->looks && !examine(item, false)) {
-			list_remove(&item->active);
-			epoll_item_heat(item);
-			continue;
-		}
-		batch->events[batch->count++] =
-			(struct epoll_event){item->found.events, item->event.data};
-		mark_reported(item, set->looked_at);
+		if (item->found.look == set->looks || examine(item, false))
+			report_item(item, batch);
+		list_remove(&item->active);
+		epoll_item_heat(item);
 	}
 	return batch->count - before;
 }
@@ -366,10 +343,28 @@ static void gather_once(struct epoll_set *set, struct epoll_batch *batch, struct
 		set->kernel_asked_at = wait->now;
 }
 
+/* With one connection and no call to the kernel, there is nothing to put in order. */
+static bool gather_only_item(struct epoll_set *set, struct epoll_batch *batch,
+			     const struct wait *wait)
+{
+	struct epoll_item *item = first_of(&set->hot);
+
+	if (!item || set->items.count != set->listening_count + 1 || batch->count ||
+	    wait->asking > ASK_AT_WILL || item->event.events & EPOLLONESHOT)
+		return false;
+	if (examine(item, false)) {
+		report_item(item, batch);
+		set->returns++;
+	}
+	return true;
+}
+
 void epoll_set_gather(struct epoll_set *set, struct epoll_batch *batch, struct wait *wait, bool arm)
 {
 	if (wait->now > set->looked_at)
 		set->looked_at = wait->now;
+	if (gather_only_item(set, batch, wait))
+		return;
 	/* Cookies, or items that are no longer ready, may have filled a short array. */
 	for (int cookies_left = SOURCE_LIMIT + 2;;) {
 		bool had_queue = set->queue.first;

@@ -11,9 +11,9 @@ static void register_kick(struct epoll_set *set)
 
 	INVARIANT(lock_is_held(&set->woken_lock));
 	if (!set->is_kicked && !set->is_waking_one)
-		sys_call(SYS_epoll_ctl, set->fd, EPOLL_CTL_DEL, fd, NULL);
-	else if (sys_call(SYS_epoll_ctl, set->fd, EPOLL_CTL_MOD, fd, &event) == -ENOENT)
-		sys_call(SYS_epoll_ctl, set->fd, EPOLL_CTL_ADD, fd, &event);
+		epoll_set_tell_kernel(set, EPOLL_CTL_DEL, fd, NULL);
+	else if (epoll_set_tell_kernel(set, EPOLL_CTL_MOD, fd, &event) == -ENOENT)
+		epoll_set_tell_kernel(set, EPOLL_CTL_ADD, fd, &event);
 }
 
 static void set_kick(struct epoll_set *set, bool on)
@@ -57,9 +57,8 @@ void epoll_set_wake_one(struct epoll_set *set)
 	}
 }
 
-void epoll_item_wake(struct listener *listener)
+void epoll_item_wake(struct epoll_item *item)
 {
-	struct epoll_item *item = container_of(listener, struct epoll_item, listener);
 	struct epoll_set *set = item->set;
 
 	if (!item->armed || !atomic_exchange(&item->armed, false))
@@ -69,8 +68,7 @@ void epoll_item_wake(struct listener *listener)
 		list_append(&set->woken, &item->woken);
 	set->any_woken = true;
 	lock_release(&set->woken_lock);
-	/* Not every notification is an event, and the locks that would tell cannot be taken here.
-	 */
+	/* Not every notification is an event, and the locks that tell cannot be taken here. */
 	if (set->is_polled)
 		epoll_publish_soon();
 	if (!set->is_looked_at)

@@ -7,10 +7,11 @@
 #include "wait/epoll_set.h"
 #include "wait/own_errors.h"
 
-static inline bool epoll_set_is_plain(const struct epoll_set *set)
-{
-	return likely(!set->managed_count && !set->inherited);
-}
+/* Before a wait on a set that is not `is_in_use`. Enters its own guard. */
+void epoll_set_note_first_wait(int epoll_fd);
+
+/* For on_abandon(): the thread may have taken a wake-up with it. */
+void epoll_set_abandon_plain_wait(void *set);
 
 static inline void epoll_set_end_plain_wait(struct epoll_set *set)
 {
@@ -18,13 +19,11 @@ static inline void epoll_set_end_plain_wait(struct epoll_set *set)
 }
 
 /*
- * For a wait that may sleep; false unless the set is plain. Sequentially consistent: a thread that
- * adds a managed member is seen here, or sees this wait and kicks it.
+ * For a wait that may sleep; false if the set has a managed member. Sequentially consistent: a
+ * thread that adds one is seen here, or sees this wait and kicks it.
  */
 MUST_CHECK static inline bool epoll_set_begin_plain_wait(struct epoll_set *set)
 {
-	if (!epoll_set_is_plain(set))
-		return false;
 	set->endpoint.plain_waits++;
 	if (likely(!set->managed_count))
 		return true;
@@ -44,7 +43,5 @@ static inline bool epoll_set_is_answered(const struct epoll_set *set,
 	return true;
 }
 
-/*
- * Otherwise: acts on our own events, and returns how many others there are. Enters its own guard.
- */
+/* Otherwise: acts on our own events, and returns how many others there are. Enters a guard. */
 int epoll_set_take_cookies(int epoll_fd, struct epoll_event *events, int count);

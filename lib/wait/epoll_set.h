@@ -22,9 +22,8 @@
  */
 #pragma once
 
-#include <sys/epoll.h>
-
 #include "wait/descriptor.h"
+#include "wait/epoll.h"
 #include "wait/source.h"
 
 /* Neither a descriptor nor an address, which is what programs keep in epoll_data. */
@@ -45,19 +44,21 @@ struct epoll_set {
 	struct lock lock;
 	int fd; /* one of the program's descriptors for it; -1 when all are closed */
 	struct list items, hot, queue;
+	struct list unused; /* an item's memory stays with its set, and so under this lock */
+	/* Deleted since the last wait, and kept disabled: many programs add it again at once. */
+	struct epoll_item *deleted;
 	unsigned listening_count;	/* of the items that are listeners in the kernel */
 	_Atomic unsigned managed_count; /* against plain waits */
-	_Atomic bool inherited;		/* the members have not been told of a wait since a fork */
-	bool was_forked;		/* ever */
-	_Atomic bool is_seen;		/* the program has waited on it, or polled it, through us */
+	bool is_seen;			/* the program has waited on it, or polled it, through us */
+	_Atomic bool is_in_use;		/* the same, since the last fork */
+	bool was_forked;
 	/* Counts `idle_edit`s, and how many of them the program has had the kernel's events for. */
 	_Atomic uint64_t edits, reported_edits;
 	_Atomic unsigned sleepers, kernel_sleepers; /* all, and those in epoll_pwait() */
 	_Atomic bool is_looked_at; /* the lock's holder will deal with what is woken meanwhile */
-	bool counted_as_sleeper;
 	struct source_host host;
 	const void *_Atomic checked_array; /* the last that was found writable; relaxed */
-	uint64_t looks, returns;	   /* the second, those that scanned and reported an item */
+	uint64_t looks, returns;	   /* the second: looks that scanned and reported an item */
 	uint64_t takeovers;		   /* registrations withdrawn from the kernel */
 	uint64_t looked_at, kernel_asked_at;
 	unsigned owed; /* places that the kernel's last events took from queued items */
@@ -74,20 +75,18 @@ struct epoll_set {
 struct epoll_item {
 	uint64_t kept_by_pool;
 	struct epoll_set *set;
-	struct endpoint *endpoint; /* the item holds a reference */
+	struct endpoint *endpoint; /* with a reference; NULL while the item is unused */
 	int fd;
 	struct epoll_event event;
 	struct link in_set, in_endpoint, woken;
 	struct link active; /* on `hot` or `queue` */
-	struct listener listener;
 	_Atomic bool armed; /* a notification has to wake it */
 
 	bool managed;
 	bool is_listening;
-	bool awaits_change; /* a one-shot registration that the kernel keeps until it is next
-			       changed */
+	bool awaits_change; /* a one-shot that the kernel keeps until it is next changed */
 	bool has_fired;	    /* such a one, which the kernel is known to report no more */
-	bool disabled;	    /* one-shot, and reported */
+	bool disabled;	    /* a one-shot that has been reported, or the deleted item */
 	bool unseen;	    /* just added or changed, so even an old state is an edge */
 	bool was_cold;	    /* since it was last reported */
 	bool is_sparse;	    /* its last two events were too far apart to stay hot between them */
@@ -128,7 +127,13 @@ static inline void epoll_set_note_reported(struct epoll_set *set, uint64_t edits
 		atomic_store_explicit(&set->reported_edits, edits, memory_order_relaxed);
 }
 
-/* epoll_members.c */
+static inline int epoll_set_tell_kernel(const struct epoll_set *set, int operation, int fd,
+					const struct epoll_event *event)
+{
+	return (int)sys_call(SYS_epoll_ctl, set->fd, operation, fd, event);
+}
+
+/* epoll_set.c: without the lock. */
 
 /* With a reference, or NULL. */
 MUST_CHECK struct epoll_set *epoll_set_get(int fd);
@@ -144,21 +149,35 @@ static inline struct epoll_set *epoll_set_peek(int fd)
 		       : NULL;
 }
 
-/* After a fork, lets direct listeners among the members start again. Call it without the lock. */
-void epoll_set_use_members(struct epoll_set *set);
+/* Unless `is_in_use`: the program waits on it through us, so its sockets may leave the kernel. */
+void epoll_set_begin_use(struct epoll_set *set);
 
-/* Lets the next member catch up with its leg. Likewise without the lock. */
+/* Lets the next member catch up with its leg. */
 void epoll_set_advance_member(struct epoll_set *set);
-
-/* The program waits on it through us, so its sockets may leave the kernel's set. */
-void epoll_set_note_seen(struct epoll_set *set);
 
 /* Has our thread publish every polled set that has woken items. Safe under any lock. */
 void epoll_publish_soon(void);
 
-/* These need the set's lock. */
-struct epoll_item *epoll_item_find(struct epoll_set *set, struct endpoint *endpoint, int fd);
+/* epoll_members.c: with the lock, but for epoll_each_item(). */
+
+extern struct pool epoll_item_pool;
+
+/* Runs `act` on each of the endpoint's items, under the lock of its set. */
+void epoll_each_item(struct endpoint *endpoint, void (*act)(struct epoll_item *item, void *context),
+		     void *context);
+
+struct epoll_item *epoll_item_find(const struct epoll_set *set, struct endpoint *endpoint, int fd);
+void epoll_item_drop(struct epoll_item *item);
 void epoll_item_set_hint(struct epoll_item *item, uint32_t events);
+void epoll_item_stop_awaiting_change(struct epoll_item *item);
+void epoll_set_note_seen(struct epoll_set *set);
+
+/* Whoever polls the set's descriptor sleeps out of our sight, and needs the sources watched too. */
+static inline void epoll_set_review_sleepers(struct epoll_set *set)
+{
+	sources_set_asleep(&set->host,
+			   set->kernel_sleepers || (set->is_polled && set->managed_count));
+}
 
 static inline void epoll_item_heat(struct epoll_item *item)
 {
@@ -171,7 +190,7 @@ static inline void epoll_item_heat(struct epoll_item *item)
 
 void epoll_set_kick(struct epoll_set *set);
 void epoll_set_wake_one(struct epoll_set *set);
-void epoll_item_wake(struct listener *listener);
+void epoll_item_wake(struct epoll_item *item);
 
 /* Leaves the kick on only if somebody needs it. */
 void epoll_set_review_kick(struct epoll_set *set);

@@ -9,8 +9,6 @@
 #include <pthread.h>
 
 #include "base/guard.h"
-#include "wait/descriptor.h"
-#include "wait/epoll.h"
 #include "wait/epoll_plain.h"
 #include "wait/service.h"
 #include "wait/wait.h"
@@ -33,12 +31,12 @@ enum sleep {
 
 struct epoll_call {
 	struct wait wait;
-	struct wait_listener listener;
+	struct listener listener;
 	struct undo undo;
 	struct epoll_set *set;
 	struct epoll_batch batch;
 	enum sleep sleep;
-	bool distrusts_cookies, may_be_shared;
+	bool has_looked, distrusts_cookies, may_be_shared;
 	int from_sleep;		   /* events that the sleep has left in the batch's array */
 	uint64_t edits, takeovers; /* the set's, when the sleep began */
 	struct pollfd fds[1 + WAITER_SPARE_FDS];
@@ -67,10 +65,11 @@ __attribute__((noinline)) static void begin_sleep(struct epoll_call *call)
 	call->takeovers = set->takeovers;
 	call->fds[0] = (struct pollfd){.fd = set->fd, .events = POLLIN};
 	if (call->sleep == IN_PPOLL) {
-		wait_listen(&call->wait, &call->listener, &set->endpoint);
+		call->listener.waiter = NULL;
+		endpoint_listen(&set->endpoint, &call->listener, &call->wait.waiter);
 	} else if (!set->kernel_sleepers++) {
 		set->is_waking_one = false;
-		sources_set_asleep(&set->host, true);
+		epoll_set_review_sleepers(set);
 	}
 	set->sleepers++;
 }
@@ -81,11 +80,11 @@ static void end_sleep(struct epoll_call *call)
 
 	INVARIANT(call->sleep != AWAKE && set->sleepers);
 	if (call->sleep == IN_PPOLL) {
-		wait_unlisten(&call->listener, &set->endpoint);
+		endpoint_unlisten(&set->endpoint, &call->listener);
 	} else {
 		set->is_waking_one = false;
-		if (!--set->kernel_sleepers)
-			sources_set_asleep(&set->host, false);
+		set->kernel_sleepers--;
+		epoll_set_review_sleepers(set);
 	}
 	set->sleepers--;
 	call->sleep = AWAKE;
@@ -124,8 +123,7 @@ __attribute__((noinline)) static void wake_up(struct epoll_call *call)
 		return;
 	epoll_set_note_reported(set, call->edits, call->batch.capacity, call->from_sleep);
 	epoll_set_take_events(set, &call->batch, call->from_sleep);
-	/*
-	 * A socket that the kernel has just reported may be an item by now. It must not show twice.
+	/* A socket that the kernel has just reported may be ours by now, and must not show twice.
 	 */
 	if (call->batch.count && call->takeovers != set->takeovers)
 		call->batch.capacity = call->batch.count;
@@ -145,12 +143,27 @@ static bool should_arm_on_leaving(const struct epoll_set *set, const struct wait
 	return !wait->timeout && (has_kernel_connections || wait->now > set->looked_at + LEISURE);
 }
 
+static void begin_looking(struct epoll_call *call)
+{
+	struct epoll_set *set = call->set;
+
+	call->has_looked = true;
+	if (unlikely(set->deleted))
+		epoll_item_drop(set->deleted);
+	if (set->managed_count && !set->is_polled && set->fd >= 0)
+		sources_bid(&set->host, set->fd, COOKIE_SOURCE);
+	/* Beside sleepers every item is armed, so a spin would save nobody a wake-up. */
+	call->wait.spin = set->managed_count && !set->sleepers ? set->endpoint.spin : 0;
+}
+
 static int look(struct wait *wait, bool arm)
 {
 	struct epoll_call *call = container_of(wait, struct epoll_call, wait);
 	struct epoll_set *set = call->set;
 
 	lock_acquire(&set->lock);
+	if (!call->has_looked)
+		begin_looking(call);
 	call->batch.before_sources = -1;
 	bool arms_if_empty = should_arm_on_leaving(set, wait);
 	bool has_company = set->sleepers > (call->sleep != AWAKE);
@@ -194,16 +207,6 @@ static void release(struct undo *undo)
 	endpoint_put(&set->endpoint);
 }
 
-static void bid_for_sources(struct epoll_set *set)
-{
-	if (likely(sources_note_use(&set->host)))
-		return;
-	lock_acquire(&set->lock);
-	if (set->managed_count && !set->is_polled && set->fd >= 0)
-		sources_bid(&set->host, set->fd, COOKIE_SOURCE);
-	lock_release(&set->lock);
-}
-
 /* A program passes the same array again and again. */
 static bool can_report_to(struct epoll_set *set, struct epoll_event *events)
 {
@@ -229,20 +232,14 @@ static ALWAYS_INLINE int wait_on_set(struct epoll_set *set, struct epoll_event *
 	call.wait.mask = mask;
 	call.wait.is_for_one = false;
 	call.wait.waiter = (struct waiter){0};
-	call.listener.wait = NULL;
 	call.set = set;
 	call.batch = (struct epoll_batch){.events = events, .capacity = capacity};
 	call.sleep = AWAKE;
-	call.distrusts_cookies = false;
+	call.has_looked = call.distrusts_cookies = false;
 	call.from_sleep = 0;
 	undo_push(&call.undo, release);
-	if (unlikely(set->inherited || !set->is_seen)) {
-		epoll_set_use_members(set);
-		epoll_set_note_seen(set);
-	}
-	bid_for_sources(set);
-	/* Beside sleepers every item is armed, so a spin would save nobody a wake-up. */
-	call.wait.spin = set->managed_count && !set->sleepers ? set->endpoint.spin : 0;
+	if (unlikely(!set->is_in_use))
+		epoll_set_begin_use(set);
 
 	int result = -EINVAL;
 	if (capacity > 0 && (size_t)capacity <= INT_MAX / sizeof(*events))
@@ -272,11 +269,23 @@ int epoll_set_wait(int epoll_fd, struct epoll_event *events, int capacity, uint6
 	return result;
 }
 
-bool epoll_set_has_lanes(int epoll_fd)
+void epoll_set_note_first_wait(int epoll_fd)
 {
-	const struct epoll_set *set = epoll_set_peek(epoll_fd);
+	guard_enter();
+	struct epoll_set *set = epoll_set_get(epoll_fd);
+	if (set) {
+		epoll_set_begin_use(set);
+		endpoint_put(&set->endpoint);
+	}
+	guard_leave();
+}
 
-	return set && set->managed_count;
+void epoll_set_abandon_plain_wait(void *set)
+{
+	epoll_set_end_plain_wait(set);
+	guard_enter();
+	sources_serve_soon();
+	guard_leave();
 }
 
 static int drop_cookies(struct epoll_event *events, int count)

@@ -5,16 +5,18 @@
  */
 #pragma once
 
-#include <poll.h>
-#include <stdatomic.h>
-#include <stdbool.h>
 #include <sys/epoll.h>
+
+#include "wait/endpoint.h"
 
 /* Set before the first such entry. Sequentially consistent, though the kernel orders it too. */
 extern _Atomic bool own_errors_are_possible;
 
-/* Corrects the results of a poll() that returned `count`. Returns the new count. */
-int own_errors_drop_from_poll(struct pollfd *fds, nfds_t size, int count);
+/* After POLLERR on the endpoint's `fd`: whether such entries, now removed, were its only cause. */
+static inline bool own_errors_clear(struct endpoint *endpoint, int fd)
+{
+	return endpoint->ops->clear_own_errors && endpoint->ops->clear_own_errors(endpoint, fd);
+}
 
 /* A connection that has failed hangs up too, and so costs no search. */
 static inline bool own_errors_may_be_in(const struct epoll_event *event)

@@ -5,19 +5,18 @@
 
 #include "base/clock.h"
 #include "base/guard.h"
-#include "base/pool.h"
+#include "base/heap.h"
 #include "wait/descriptor.h"
 #include "wait/own_errors.h"
 #include "wait/wait.h"
 
 #define ENTRIES_ON_STACK 64
-#define ALWAYS_REPORTED (POLLERR | POLLHUP)
 
 /* Our side of one of the program's pollfds. */
 struct entry {
 	struct endpoint *endpoint; /* NULL for a descriptor that is not ours */
 	bool managed;
-	struct wait_listener listener;
+	struct listener listener;
 };
 
 struct poll_call {
@@ -26,7 +25,6 @@ struct poll_call {
 	struct pollfd *fds;
 	struct entry *entries;
 	size_t count, plain_count;
-	size_t mapped_bytes; /* of `entries`, when they are not on the stack */
 };
 
 static uint32_t look_at_endpoint(struct poll_call *call, size_t index, bool arm)
@@ -41,12 +39,12 @@ static uint32_t look_at_endpoint(struct poll_call *call, size_t index, bool arm)
 	if (!current || (current != entry->endpoint && entry->endpoint->managed))
 		return POLLNVAL;
 	if (arm)
-		wait_listen(&call->wait, &entry->listener, entry->endpoint);
+		endpoint_listen(entry->endpoint, &entry->listener, &call->wait.waiter);
 	entry->endpoint->ops->poll(entry->endpoint, wanted, arm, &ready);
 	if (arm && ready.kernel_events)
 		call->wait.fds[call->wait.fd_count++] =
 			(struct pollfd){.fd = asked->fd, .events = (short)ready.kernel_events};
-	return ready.events & (wanted | ALWAYS_REPORTED);
+	return ready.events & (wanted | POLL_ALWAYS);
 }
 
 static int look(struct wait *wait, bool arm)
@@ -76,13 +74,13 @@ static void release(struct undo *undo)
 		if (!entry->endpoint)
 			continue;
 		if (entry->managed)
-			wait_unlisten(&entry->listener, entry->endpoint);
+			endpoint_unlisten(entry->endpoint, &entry->listener);
 		else
 			endpoint_end_plain_wait(entry->endpoint);
 		endpoint_put(entry->endpoint);
 	}
-	if (call->mapped_bytes)
-		pages_give(call->entries, call->mapped_bytes);
+	if (call->count > ENTRIES_ON_STACK)
+		heap_give(call->entries);
 }
 
 /* Returns whether any descriptor is managed. */
@@ -101,7 +99,7 @@ static bool sort_descriptors(struct poll_call *call)
 			endpoint_note_awaited(endpoint);
 		entry->endpoint = endpoint;
 		entry->managed = endpoint && !endpoint_begin_plain_wait(endpoint);
-		entry->listener.wait = NULL;
+		entry->listener.waiter = NULL;
 		if (entry->managed) {
 			managed++;
 			if (endpoint->spin > call->wait.spin)
@@ -116,38 +114,64 @@ static bool sort_descriptors(struct poll_call *call)
 	return managed;
 }
 
-static int map_entries(struct poll_call *call)
+static int allocate_entries(struct poll_call *call)
 {
 	struct rlimit limit = {0};
 
 	getrlimit(RLIMIT_NOFILE, &limit);
 	if (call->count > limit.rlim_cur || call->count > DESCRIPTOR_LIMIT)
 		return -EINVAL;
-	call->mapped_bytes = call->count * sizeof(struct entry) +
-			     (call->count + WAITER_SPARE_FDS) * sizeof(struct pollfd);
-	call->entries = pages_take(call->mapped_bytes);
+	call->entries = heap_take(call->count * sizeof(struct entry) +
+				  (call->count + WAITER_SPARE_FDS) * sizeof(struct pollfd));
 	if (!call->entries)
 		return -ENOMEM;
 	call->wait.fds = (struct pollfd *)(call->entries + call->count);
 	return 0;
 }
 
-static int wait_for_any(struct poll_call *call, struct plain_call *plain)
+/* Corrects the results of a wait that found `ready` descriptors, and returns the new number. */
+static int drop_own_errors(const struct poll_call *call, int ready)
+{
+	for (size_t i = 0; i < call->count; i++) {
+		struct endpoint *endpoint = call->entries[i].endpoint;
+		struct pollfd *asked = &call->fds[i];
+
+		if (endpoint && asked->revents & POLLERR && own_errors_clear(endpoint, asked->fd)) {
+			asked->revents &= ~POLLERR;
+			ready -= !asked->revents;
+		}
+	}
+	return ready;
+}
+
+static int wait_once(struct poll_call *call, bool has_managed)
 {
 	const struct wait *wait = &call->wait;
 
-	/* The kernel alone would report errors that are ours. */
-	if (!sort_descriptors(call))
-		return plain && !own_errors_are_possible
-			       ? guard_step_out(plain)
-			       : guarded_ppoll(call->fds, call->count, wait->timeout, wait->mask);
-	int result = wait_run(&call->wait);
+	if (!has_managed)
+		return guarded_ppoll(call->fds, call->count, wait->timeout, wait->mask);
+	int ready = wait_run(&call->wait);
 	/* Even without waiting, the mask lets a pending signal in. */
-	return !result && !wait->timeout && wait->mask ? guarded_ppoll(NULL, 0, 0, wait->mask)
-						       : result;
+	return !ready && !wait->timeout && wait->mask ? guarded_ppoll(NULL, 0, 0, wait->mask)
+						      : ready;
 }
 
-static int poll_once(struct pollfd *fds, nfds_t count, struct poll_terms terms)
+static int wait_for_any(struct poll_call *call, struct plain_call *plain)
+{
+	bool has_managed = sort_descriptors(call);
+
+	if (likely(!own_errors_are_possible))
+		return plain && !has_managed ? guard_step_out(plain) : wait_once(call, has_managed);
+
+	uint64_t deadline = clock_after(call->wait.timeout);
+	int ready;
+	while ((ready = wait_once(call, has_managed)) > 0 &&
+	       !(ready = drop_own_errors(call, ready)))
+		call->wait.timeout = clock_until(deadline);
+	return ready;
+}
+
+int poll_on_terms(struct pollfd *fds, nfds_t count, struct poll_terms terms)
 {
 	struct entry entries[ENTRIES_ON_STACK];
 	struct pollfd kernel_fds[ENTRIES_ON_STACK + WAITER_SPARE_FDS];
@@ -165,7 +189,7 @@ static int poll_once(struct pollfd *fds, nfds_t count, struct poll_terms terms)
 		return -EFAULT;
 	guard_test_cancellation();
 	guard_enter();
-	int result = count > ENTRIES_ON_STACK ? map_entries(&call) : 0;
+	int result = count > ENTRIES_ON_STACK ? allocate_entries(&call) : 0;
 	if (!result) {
 		undo_push(&call.undo, release);
 		result = wait_for_any(&call, terms.plain);
@@ -173,17 +197,4 @@ static int poll_once(struct pollfd *fds, nfds_t count, struct poll_terms terms)
 	}
 	guard_leave();
 	return result;
-}
-
-int poll_on_terms(struct pollfd *fds, nfds_t count, struct poll_terms terms)
-{
-	if (likely(!own_errors_are_possible))
-		return poll_once(fds, count, terms);
-
-	uint64_t deadline = terms.timeout ? clock_after(terms.timeout) : 0;
-	int ready;
-	while ((ready = poll_once(fds, count, terms)) > 0 &&
-	       !(ready = own_errors_drop_from_poll(fds, count, ready)))
-		terms.timeout = clock_until(deadline);
-	return ready;
 }

@@ -17,20 +17,13 @@ struct poll_terms {
 
 MUST_CHECK int poll_on_terms(struct pollfd *fds, nfds_t count, struct poll_terms terms);
 
-MUST_CHECK static inline int poll_wait(struct pollfd *fds, nfds_t count, uint64_t timeout,
-				       const sigset_t *mask)
-{
-	return poll_on_terms(fds, count, (struct poll_terms){timeout, mask, NULL});
-}
-
 /* The sets may be longer than FD_SETSIZE. */
 struct select_sets {
 	int count;
 	fd_set *sets[3]; /* input, output and urgent; each may be NULL */
 };
 
-/* The part of select()'s `count` that the kernel would read, if our own descriptors were not open.
- */
+/* How much of select()'s `count` the kernel would read, if our descriptors were not open. */
 int select_usable_count(int count);
 
 bool select_names_ours(const struct select_sets *sets);
@@ -39,11 +32,3 @@ MUST_CHECK int select_on_terms(const struct select_sets *sets, struct poll_terms
 /* As select() does it: checks `timeout`, and leaves in it the time that was not used. */
 MUST_CHECK int select_by_timeval(const struct select_sets *sets, struct timeval *timeout,
 				 struct plain_call *plain);
-
-MUST_CHECK static inline int select_wait_timeval(int count, fd_set *input, fd_set *output,
-						 fd_set *urgent, struct timeval *timeout)
-{
-	const struct select_sets sets = {select_usable_count(count), {input, output, urgent}};
-
-	return select_by_timeval(&sets, timeout, NULL);
-}

@@ -3,54 +3,57 @@
 #include <sys/epoll.h>
 
 #include "base/fork.h"
+#include "base/heap.h"
 #include "base/own_fd.h"
-#include "base/pool.h"
+#include "wait/endpoint.h"
 #include "wait/service.h"
 #include "wait/waiter.h"
 
 #define BUCKETS 256
 #define EVENTS_AT_ONCE 64
-#define ALWAYS_REPORTED (EPOLLERR | EPOLLHUP)
+
+/* One thread's interest in one descriptor. */
+struct interest {
+	struct link link;
+	struct proxy_poll *proxy_poll;
+	int fd;
+	unsigned events;
+};
 
 static struct proxy {
-	/* Guards the rest, and every interest. A waiter's lock and the service's are taken under
-	 * it. */
+	/* Guards the rest, and every interest. Taken before a waiter's lock and the service's. */
 	struct lock lock;
 	bool is_open;
 	int fd;
-	struct list buckets[BUCKETS]; /* of interests, by descriptor */
+	unsigned users;
+	struct list buckets[BUCKETS]; /* of the interests that still wait, by descriptor */
 } proxy;
-
-static void wake_sleepers(struct job *job);
-static void close_set(struct job *job);
-
-static struct job wake_job = {.run = wake_sleepers};
-static struct job close_job = {.run = close_set};
 
 static struct list *bucket_of(int fd)
 {
 	return &proxy.buckets[(unsigned)fd % BUCKETS];
 }
 
-/* Registers what all of the descriptor's interests still wait for. It fires once, for them all. */
-static int update(int fd)
+/*
+ * Registers what the descriptor's interests wait for. It fires once, for them all, so one that
+ * outlasts them does no harm.
+ */
+static long update(int fd)
 {
-	struct epoll_event event = {.data.fd = fd};
+	struct epoll_event event = {.events = EPOLLONESHOT, .data.fd = fd};
 
 	list_each(interest, bucket_of(fd), struct interest, link)
 		event.events |= interest->fd == fd ? interest->events : 0;
-	if (!event.events)
-		return (int)sys_call(SYS_epoll_ctl, proxy.fd, EPOLL_CTL_DEL, fd, NULL);
-	event.events |= EPOLLONESHOT;
-	long error = sys_call(SYS_epoll_ctl, proxy.fd, EPOLL_CTL_ADD, fd, &event);
-	if (error == -EEXIST)
-		error = sys_call(SYS_epoll_ctl, proxy.fd, EPOLL_CTL_MOD, fd, &event);
-	return (int)error;
+	if (event.events == EPOLLONESHOT)
+		return 0;
+	long error = sys_call(SYS_epoll_ctl, proxy.fd, EPOLL_CTL_MOD, fd, &event);
+	return error == -ENOENT ? sys_call(SYS_epoll_ctl, proxy.fd, EPOLL_CTL_ADD, fd, &event)
+				: error;
 }
 
 static void wake(struct interest *interest)
 {
-	interest->events = 0;
+	list_remove(&interest->link);
 	interest->proxy_poll->was_woken = true;
 	waiter_wake(interest->proxy_poll->waiter);
 }
@@ -73,40 +76,36 @@ static void wake_sleepers(struct job *job)
 	lock_release(&proxy.lock);
 }
 
+static struct job wake_job = {.run = wake_sleepers};
+
 static void close_set(struct job *job)
 {
-	(void)job;
 	lock_acquire(&proxy.lock);
-	bool is_empty = true;
-	for (size_t i = 0; i < BUCKETS; i++)
-		is_empty &= !proxy.buckets[i].count;
-	/* A thread may have posted one since the last hold was released. */
-	if (is_empty) {
+	/* A thread may have begun since the last hold was released. */
+	if (proxy.users) {
+		service_on_stop(job);
+	} else {
 		service_unwatch(proxy.fd);
 		service_cancel(&wake_job);
 		own_fd_close(proxy.fd);
 		proxy.is_open = false;
-	} else {
-		service_on_stop(&close_job);
 	}
 	lock_release(&proxy.lock);
 }
 
-static int open_set(void)
+static bool open_set(void)
 {
+	static struct job cleanup = {.run = close_set};
+
 	if (proxy.is_open)
-		return 0;
-	int fd = own_fd((int)sys_call(SYS_epoll_create1, EPOLL_CLOEXEC));
-	if (fd < 0)
-		return fd;
-	proxy.fd = fd;
-	int error = service_watch(fd, EPOLLIN, &wake_job);
-	if (error)
-		own_fd_close(fd);
+		return true;
+	proxy.fd = own_fd((int)sys_call(SYS_epoll_create1, EPOLL_CLOEXEC));
+	proxy.is_open = proxy.fd >= 0 && !service_watch(proxy.fd, EPOLLIN, &wake_job);
+	if (proxy.is_open)
+		service_on_stop(&cleanup);
 	else
-		service_on_stop(&close_job);
-	proxy.is_open = !error;
-	return error;
+		own_fd_close(proxy.fd);
+	return proxy.is_open;
 }
 
 void proxy_poll_prepare(void)
@@ -116,69 +115,61 @@ void proxy_poll_prepare(void)
 	lock_release(&proxy.lock);
 }
 
-static int take_interest(struct interest *interest)
+static bool take_interest(struct interest *interest)
 {
 	list_append(bucket_of(interest->fd), &interest->link);
-	int error = update(interest->fd);
+	long error = update(interest->fd);
 
 	/* poll() reports a closed one. One that epoll refuses is a file, which never changes. */
 	if (error == -EBADF)
 		wake(interest);
-	return error == -EBADF || error == -EPERM ? 0 : error;
+	return !error || error == -EBADF || error == -EPERM;
 }
 
-int proxy_poll_begin(struct proxy_poll *proxy_poll, struct waiter *waiter, const struct pollfd *fds,
-		     size_t count)
+bool proxy_poll_begin(struct proxy_poll *proxy_poll, struct waiter *waiter,
+		      const struct pollfd *fds, size_t count)
 {
-	int error = service_hold();
+	struct interest *interests = heap_take(count * sizeof(*interests));
 
-	if (error)
-		return error;
-	*proxy_poll = (struct proxy_poll){.waiter = waiter, .count = count};
-	proxy_poll->interests = count > PROXY_POLL_INLINE_INTERESTS
-					? pages_take(count * sizeof(struct interest))
-					: proxy_poll->inline_interests;
+	if (!interests || service_hold()) {
+		heap_give(interests);
+		return false;
+	}
+	*proxy_poll = (struct proxy_poll){.waiter = waiter, .count = count, .interests = interests};
 	lock_acquire(&proxy.lock);
-	error = proxy_poll->interests ? open_set() : -ENOMEM;
-	for (size_t i = 0; !error && i < count; i++) {
-		proxy_poll->interests[i] = (struct interest){
-			.proxy_poll = proxy_poll,
-			.fd = fds[i].fd,
-			.events = (unsigned short)fds[i].events | ALWAYS_REPORTED};
-		if (fds[i].fd >= 0)
-			error = take_interest(&proxy_poll->interests[i]);
+	proxy.users++;
+	bool works = open_set();
+	for (size_t i = 0; works && i < count; i++) {
+		interests[i] =
+			(struct interest){.proxy_poll = proxy_poll,
+					  .fd = fds[i].fd,
+					  .events = (unsigned short)fds[i].events | POLL_ALWAYS};
+		works = fds[i].fd < 0 || take_interest(&interests[i]);
 	}
 	lock_release(&proxy.lock);
-	if (error)
+	if (!works)
 		proxy_poll_end(proxy_poll);
-	return error;
+	return works;
 }
 
 bool proxy_poll_end(struct proxy_poll *proxy_poll)
 {
-	if (!proxy_poll->waiter)
+	if (!proxy_poll->interests)
 		return false;
 	lock_acquire(&proxy.lock);
-	for (size_t i = 0; proxy_poll->interests && i < proxy_poll->count; i++) {
-		struct interest *interest = &proxy_poll->interests[i];
-
-		if (!interest->link.list)
-			continue;
-		list_remove(&interest->link);
-		if (interest->events)
-			update(interest->fd);
-	}
+	proxy.users--;
+	for (size_t i = 0; i < proxy_poll->count; i++)
+		list_remove(&proxy_poll->interests[i].link);
 	lock_release(&proxy.lock);
-	if (proxy_poll->count > PROXY_POLL_INLINE_INTERESTS)
-		pages_give(proxy_poll->interests, proxy_poll->count * sizeof(struct interest));
-	proxy_poll->waiter = NULL;
+	heap_give(proxy_poll->interests);
+	proxy_poll->interests = NULL;
 	service_release();
 	return proxy_poll->was_woken;
 }
 
 static void forget_in_child(void)
 {
-	if (proxy.is_open || lock_is_held(&proxy.lock))
+	if (proxy.is_open || proxy.users || lock_is_held(&proxy.lock))
 		proxy = (struct proxy){0};
 }
 

@@ -6,8 +6,8 @@
 
 #include "base/clock.h"
 #include "base/guard.h"
+#include "base/heap.h"
 #include "base/own_fd.h"
-#include "base/pool.h"
 #include "wait/descriptor.h"
 #include "wait/poll.h"
 
@@ -20,8 +20,7 @@ static const short answers[SET_COUNT] = {POLLIN | POLLHUP | POLLERR, POLLOUT | P
 
 struct selection {
 	struct undo undo;
-	unsigned long *sets[SET_COUNT];
-	int limit;
+	const struct select_sets *given;
 	struct pollfd *fds;
 	size_t count;
 };
@@ -63,70 +62,60 @@ int select_usable_count(int count)
 	return highest < 0 || size > count ? count : (int)size;
 }
 
-static struct selection selection_of(const struct select_sets *given)
+static unsigned long *words_of(const struct select_sets *given, int set)
 {
-	struct selection selection = {.limit = given->count};
-
-	for (int set = 0; set < SET_COUNT; set++)
-		selection.sets[set] = (unsigned long *)given->sets[set];
-	return selection;
+	return (unsigned long *)given->sets[set];
 }
 
-/* The lowest descriptor from `fd` on that is in any set, or -1. */
-static int next_selected(const struct selection *selection, int fd)
+/* The lowest descriptor from `fd` on, and below `limit`, that is in any set; or -1. */
+static ALWAYS_INLINE int next_selected(const struct select_sets *given, int fd, int limit)
 {
-	while (fd < selection->limit) {
+	for (; fd < limit; fd += WORD_BITS - fd % WORD_BITS) {
 		unsigned long word = 0;
 
 		for (int set = 0; set < SET_COUNT; set++)
-			if (selection->sets[set])
-				word |= selection->sets[set][fd / WORD_BITS];
+			if (given->sets[set])
+				word |= words_of(given, set)[fd / WORD_BITS];
 		word >>= fd % WORD_BITS;
 		if (word) {
 			fd += __builtin_ctzl(word);
-			return fd < selection->limit ? fd : -1;
+			return fd < limit ? fd : -1;
 		}
-		fd += WORD_BITS - fd % WORD_BITS;
 	}
 	return -1;
 }
 
-static bool can_access_sets(const struct selection *selection, bool writes)
+static ALWAYS_INLINE bool can_access_sets(const struct select_sets *given, int limit, bool writes)
 {
 	for (int set = 0; set < SET_COUNT; set++)
-		if (selection->sets[set] &&
-		    !io_can_access(selection->sets[set], (size_t)(selection->limit + 7) / 8,
-				   writes))
+		if (given->sets[set] &&
+		    !io_can_access(given->sets[set], (size_t)(limit + 7) / 8, writes))
 			return false;
 	return true;
 }
 
-bool select_names_ours(const struct select_sets *sets)
+bool select_names_ours(const struct select_sets *given)
 {
-	struct selection selection = selection_of(sets);
-
 	/* Nothing of ours lies beyond, and the sets may be shorter than their count. */
-	if (selection.limit > descriptor_highest)
-		selection.limit = descriptor_highest + 1;
-	if (selection.limit <= 0 || !can_access_sets(&selection, false))
+	int highest = descriptor_highest,
+	    limit = given->count > highest ? highest + 1 : given->count;
+
+	if (limit <= 0 || !can_access_sets(given, limit, false))
 		return false;
-	for (int fd = next_selected(&selection, 0); fd >= 0; fd = next_selected(&selection, fd + 1))
+	for (int fd = -1; (fd = next_selected(given, fd + 1, limit)) >= 0;)
 		if (descriptor_peek(fd))
-			return can_access_sets(&selection, true);
+			return can_access_sets(given, limit, true);
 	return false;
 }
 
-static void describe(const struct selection *selection)
+static void describe(const struct select_sets *given, struct pollfd *entry)
 {
-	struct pollfd *entry = selection->fds;
-
-	for (int fd = next_selected(selection, 0); fd >= 0; fd = next_selected(selection, fd + 1)) {
+	for (int fd = -1; (fd = next_selected(given, fd + 1, given->count)) >= 0; entry++) {
 		*entry = (struct pollfd){.fd = fd};
 		for (int set = 0; set < SET_COUNT; set++)
-			if (selection->sets[set] &&
-			    selection->sets[set][fd / WORD_BITS] >> fd % WORD_BITS & 1)
+			if (given->sets[set] &&
+			    words_of(given, set)[fd / WORD_BITS] >> fd % WORD_BITS & 1)
 				entry->events = (short)(entry->events | asks[set]);
-		entry++;
 	}
 }
 
@@ -156,17 +145,19 @@ static int count_answers(const struct selection *selection)
 
 static void write_answers(const struct selection *selection)
 {
-	size_t words = (size_t)(selection->limit + WORD_BITS - 1) / WORD_BITS;
+	size_t length = (size_t)(selection->given->count + WORD_BITS - 1) / WORD_BITS;
 
 	for (int set = 0; set < SET_COUNT; set++) {
-		if (!selection->sets[set])
+		unsigned long *words = words_of(selection->given, set);
+
+		if (!words)
 			continue;
-		memset(selection->sets[set], 0, words * sizeof(unsigned long));
+		memset(words, 0, length * sizeof(*words));
 		for (size_t i = 0; i < selection->count; i++) {
 			int fd = selection->fds[i].fd;
 
 			if (fd >= 0 && satisfies(&selection->fds[i], set))
-				selection->sets[set][fd / WORD_BITS] |= 1UL << fd % WORD_BITS;
+				words[fd / WORD_BITS] |= 1UL << fd % WORD_BITS;
 		}
 	}
 }
@@ -181,7 +172,7 @@ static int wait_for_answers(const struct selection *selection, struct poll_terms
 	uint64_t deadline = clock_after(terms.timeout);
 	int ready;
 
-	describe(selection);
+	describe(selection->given, selection->fds);
 	while ((ready = poll_on_terms(selection->fds, selection->count, terms)) > 0 &&
 	       !was_plain(terms.plain) && !(ready = count_answers(selection))) {
 		terms.timeout = clock_until(deadline);
@@ -197,23 +188,23 @@ static void release(struct undo *undo)
 	struct selection *selection = container_of(undo, struct selection, undo);
 
 	if (selection->count > FDS_ON_STACK)
-		pages_give(selection->fds, selection->count * sizeof(struct pollfd));
+		heap_give(selection->fds);
 }
 
 int select_on_terms(const struct select_sets *sets, struct poll_terms terms)
 {
 	struct pollfd fds[FDS_ON_STACK];
-	struct selection selection = selection_of(sets);
+	struct selection selection = {.given = sets};
 
 	if (sets->count < 0)
 		return -EINVAL;
-	for (int fd = next_selected(&selection, 0); fd >= 0; fd = next_selected(&selection, fd + 1))
+	for (int fd = -1; (fd = next_selected(sets, fd + 1, sets->count)) >= 0;)
 		selection.count++;
 
 	guard_test_cancellation();
 	guard_enter();
 	selection.fds =
-		selection.count > FDS_ON_STACK ? pages_take(selection.count * sizeof(*fds)) : fds;
+		selection.count > FDS_ON_STACK ? heap_take(selection.count * sizeof(*fds)) : fds;
 	undo_push(&selection.undo, release);
 	int ready = selection.fds ? wait_for_answers(&selection, terms) : -ENOMEM;
 	undo_pop();

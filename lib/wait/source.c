@@ -5,21 +5,19 @@
 #include "base/fork.h"
 #include "base/io.h"
 #include "base/lock.h"
-#include "wait/proxy_poll.h"
 #include "wait/service.h"
 #include "wait/waiter.h"
 
 /* Each rest costs two wake-ups of the service thread, so they get longer while they recur. */
 #define FIRST_REST (5 * MILLISECOND)
 #define LONGEST_REST (SOURCE_NEGLECT / 2)
-/*
- * A watcher that sleeps this often lets the service thread rest, and spares passing the watch.
- */
+/* A watcher that sleeps this often lets the service thread rest, which spares passing the watch. */
 #define BUSY_WATCHER (2 * MILLISECOND)
 /* A change of host takes several system calls, so a vacancy is not filled at once. */
 #define HOST_PAUSE (10 * MILLISECOND)
 /* A set replaces the host by waiting this often, while the host waits a quarter as often. */
 #define BIDS 32
+#define EVERY_SOURCE (-1)
 
 static void serve_sources(struct job *job);
 static void end_rest(struct job *job);
@@ -31,7 +29,6 @@ static struct sources {
 	/* Copies for readers without the lock. A stale one costs a needless look and no more. */
 	_Atomic int fds[SOURCE_LIMIT];
 	_Atomic size_t count, pollable;
-	_Atomic bool is_prepared;
 
 	/*
 	 * Guards who watches. Taken under any lock but the service's and a waiter's. The atomic
@@ -42,7 +39,7 @@ static struct sources {
 	struct waiter *_Atomic watcher;
 	struct source_host *_Atomic host;
 	uint64_t host_tag;
-	_Atomic uint64_t host_left_at;
+	_Atomic uint64_t host_changed_at;
 	_Atomic bool service_watches;
 	_Atomic int sleepers; /* an epoll set counts as one */
 	bool resting;
@@ -73,15 +70,6 @@ static void arm_locked(void)
 	for (size_t i = 0; i < sources.count; i++)
 		if (sources.all[i]->arm)
 			sources.all[i]->arm(sources.all[i]);
-}
-
-static void arm(void)
-{
-	if (!sources.pollable)
-		return;
-	lock_sources();
-	arm_locked();
-	unlock_sources();
 }
 
 static void unwatch(void)
@@ -135,16 +123,22 @@ static void settle_and_unlock(bool must_arm)
 	}
 	INVARIANT(sources.sleepers >= 0 && !(sources.watcher && sources.service_watches));
 	lock_release(&sources.watch_lock);
-	if (must_arm)
-		arm();
+	if (!must_arm || !sources.pollable)
+		return;
+	lock_sources();
+	arm_locked();
+	unlock_sources();
 }
 
-static void drain_all(void)
+/* `is_sleeper` if the caller is itself counted as one. */
+static void drain(int fd, bool is_sleeper)
 {
 	lock_sources();
 	for (size_t i = 0; i < sources.count; i++)
-		sources.all[i]->drain(sources.all[i]);
-	if (sources.service_watches || sources.sleepers)
+		if (fd == EVERY_SOURCE || fd == sources.all[i]->fd)
+			sources.all[i]->drain(sources.all[i]);
+	/* Draining uses up an arming on which another thread may be sleeping. */
+	if (sources.service_watches || sources.sleepers > is_sleeper)
 		arm_locked();
 	unlock_sources();
 }
@@ -154,7 +148,7 @@ static void end_rest(struct job *job)
 	(void)job;
 	/* A thread that never has to sleep looks at its own lanes, and at no doorbell. */
 	if (!sources.watcher)
-		drain_all();
+		drain(EVERY_SOURCE, false);
 	lock_acquire(&sources.watch_lock);
 	sources.resting = false;
 	sources.rested_at = clock_now();
@@ -173,11 +167,9 @@ static void serve_sources(struct job *job)
 		rest();
 	}
 	lock_release(&sources.watch_lock);
-	/*
-	 * The host's next wait will drain them, and learn where they stand among its other events.
-	 */
+	/* The host's next wait will drain them, and learn their place among its other events. */
 	if (!rests || !sources.host)
-		drain_all();
+		drain(EVERY_SOURCE, false);
 }
 
 void sources_serve_soon(void)
@@ -228,30 +220,36 @@ size_t sources_describe(struct pollfd *fds)
 	return count;
 }
 
-/* `is_sleeper` if the caller is itself counted as one. */
-static void drain(const struct pollfd *fds, size_t count, bool is_sleeper)
+void sources_drain(int fd)
 {
-	bool any = false;
-
-	for (size_t i = 0; i < count; i++)
-		any |= fds[i].revents != 0;
-	if (!any && !lock_is_held(&sources.lock))
-		return;
-
-	lock_sources();
-	for (size_t i = 0; i < count; i++)
-		for (size_t j = 0; fds[i].revents && j < sources.count; j++)
-			if (fds[i].fd == sources.all[j]->fd)
-				sources.all[j]->drain(sources.all[j]);
-	/* Draining uses up an arming on which another thread may be sleeping. */
-	if (any && (sources.service_watches || sources.sleepers > is_sleeper))
-		arm_locked();
-	unlock_sources();
+	drain(fd, false);
 }
 
-void sources_drain(const struct pollfd *fds, size_t count)
+void sources_await_drain(void)
 {
-	drain(fds, count, false);
+	if (!lock_is_held(&sources.lock))
+		return;
+	lock_acquire(&sources.lock);
+	lock_release(&sources.lock);
+}
+
+static void drain_reported(const struct pollfd *fds, size_t count, bool is_sleeper)
+{
+	for (size_t i = 0; i < count; i++)
+		if (fds[i].revents)
+			drain(fds[i].fd, is_sleeper);
+	if (count)
+		sources_await_drain();
+}
+
+bool sources_check_with(int fd)
+{
+	struct pollfd fds[1 + SOURCE_LIMIT] = {{.fd = fd, .events = POLLIN}};
+	size_t count = sources_describe(fds + 1);
+
+	sys_call(SYS_ppoll, fds, 1 + count, &(struct timespec){0});
+	drain_reported(fds + 1, count, false);
+	return fds[0].revents;
 }
 
 /* Among several sleepers the service thread keeps the watch, which spares passing it round. */
@@ -276,8 +274,7 @@ bool sources_begin_sleep(struct waiter *waiter)
 
 void sources_end_sleep(struct waiter *waiter, const struct pollfd *fds, size_t count)
 {
-	if (count)
-		drain(fds, count, true);
+	drain_reported(fds, count, true);
 	sources_attend();
 	lock_acquire(&sources.watch_lock);
 	sources.sleepers--;
@@ -286,17 +283,11 @@ void sources_end_sleep(struct waiter *waiter, const struct pollfd *fds, size_t c
 	settle_and_unlock(false);
 }
 
-void sources_count_unseen_sleeper(int change)
-{
-	lock_acquire(&sources.watch_lock);
-	sources.sleepers += change;
-	settle_and_unlock(false);
-}
-
 void sources_set_asleep(struct source_host *set, bool asleep)
 {
+	if (set->asleep == asleep)
+		return;
 	lock_acquire(&sources.watch_lock);
-	INVARIANT(set->asleep != asleep);
 	set->asleep = asleep;
 	sources.sleepers += asleep ? 1 : -1;
 	settle_and_unlock(asleep);
@@ -323,13 +314,15 @@ static void detach(void)
 	control_host(EPOLL_CTL_DEL);
 }
 
-static void attach(void)
+static void attach(struct source_host *host)
 {
+	if (host != sources.host)
+		sources.host_changed_at = clock_now();
+	sources.host = host;
 	if (!control_host(EPOLL_CTL_ADD))
 		return;
 	control_host(EPOLL_CTL_DEL);
 	sources.host = NULL;
-	sources.host_left_at = clock_now();
 }
 
 bool sources_are_in(const struct source_host *set)
@@ -339,38 +332,28 @@ bool sources_are_in(const struct source_host *set)
 
 static bool outbids(struct source_host *set, unsigned hosts_uses)
 {
-	if (!set->bids++)
+	if (!sources.host)
+		return !clock_until(sources.host_changed_at + HOST_PAUSE);
+	if (!set->bids)
 		set->hosts_uses_seen = hosts_uses;
-	if (set->bids < BIDS)
-		return false;
-	set->bids = 0;
-	return hosts_uses - set->hosts_uses_seen < BIDS / 4;
-}
-
-bool sources_note_use(const struct source_host *set)
-{
-	if (!sources_are_in(set))
-		return false;
-	atomic_store_explicit(&sources.hosts_uses,
-			      atomic_load_explicit(&sources.hosts_uses, memory_order_relaxed) + 1,
-			      memory_order_relaxed);
-	return true;
+	set->bids = (set->bids + 1) % BIDS;
+	return !set->bids && hosts_uses - set->hosts_uses_seen < BIDS / 4;
 }
 
 void sources_bid(struct source_host *set, int fd, uint64_t tag)
 {
 	unsigned uses = atomic_load_explicit(&sources.hosts_uses, memory_order_relaxed);
 
-	if (sources.host ? sources_are_in(set) || !outbids(set, uses)
-			 : clock_now() < sources.host_left_at + HOST_PAUSE)
-		return;
-	lock_acquire(&sources.watch_lock);
-	detach();
-	set->fd = fd;
-	sources.host = set;
-	sources.host_tag = tag;
-	attach();
-	settle_and_unlock(false);
+	if (likely(sources_are_in(set))) {
+		atomic_store_explicit(&sources.hosts_uses, uses + 1, memory_order_relaxed);
+	} else if (outbids(set, uses)) {
+		lock_acquire(&sources.watch_lock);
+		detach();
+		set->fd = fd;
+		sources.host_tag = tag;
+		attach(set);
+		settle_and_unlock(false);
+	}
 }
 
 void sources_leave(struct source_host *set)
@@ -380,30 +363,31 @@ void sources_leave(struct source_host *set)
 	lock_acquire(&sources.watch_lock);
 	if (sources_are_in(set)) {
 		detach();
-		sources.host = NULL;
-		sources.host_left_at = clock_now();
+		attach(NULL);
 	}
 	settle_and_unlock(false);
 }
 
-static void begin_change(void)
+static void change_sources(struct source *added, const struct source *removed)
 {
+	size_t count = 0, pollable = 0;
+
+	INVARIANT(service_is_current());
 	lock_sources();
 	lock_acquire(&sources.watch_lock);
 	detach();
-}
+	for (size_t i = 0; i <= sources.count; i++) {
+		struct source *source = i < sources.count ? sources.all[i] : added;
 
-static void end_change(size_t count)
-{
-	size_t pollable = 0;
-
-	for (size_t i = 0; i < count; i++) {
-		sources.fds[i] = sources.all[i]->fd;
-		pollable += sources.all[i]->poll || sources.all[i]->arm;
+		if (!source || source == removed)
+			continue;
+		sources.all[count] = source;
+		sources.fds[count++] = source->fd;
+		pollable += source->poll || source->arm;
 	}
 	sources.count = count;
 	sources.pollable = pollable;
-	attach();
+	attach(sources.host);
 	if (sources.watcher)
 		waiter_wake(sources.watcher);
 	else if (count)
@@ -418,48 +402,18 @@ static void end_change(size_t count)
 	unlock_sources();
 }
 
-static void close_wake_fds(struct job *job)
-{
-	(void)job;
-	sources.is_prepared = false;
-	waiter_keep_spares(false);
-}
-
-void sources_prepare(void)
-{
-	static struct job cleanup = {.run = close_wake_fds};
-
-	proxy_poll_prepare();
-	if (atomic_exchange(&sources.is_prepared, true))
-		return;
-	waiter_keep_spares(true);
-	service_on_stop(&cleanup);
-}
-
 int source_add(struct source *source)
 {
-	size_t count = sources.count;
-
-	INVARIANT(service_is_current());
-	if (count == SOURCE_LIMIT)
+	if (sources.count == SOURCE_LIMIT)
 		return -ENOSPC;
-	sources_prepare();
-	begin_change();
-	sources.all[count] = source;
-	end_change(count + 1);
+	waiters_prepare();
+	change_sources(source, NULL);
 	return 0;
 }
 
 void source_remove(struct source *source)
 {
-	size_t count = 0;
-
-	INVARIANT(service_is_current());
-	begin_change();
-	for (size_t i = 0; i < sources.count; i++)
-		if (sources.all[i] != source)
-			sources.all[count++] = sources.all[i];
-	end_change(count);
+	change_sources(NULL, source);
 }
 
 static void forget_in_child(void)

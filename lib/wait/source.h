@@ -36,9 +36,6 @@ struct source {
 	void (*arm)(struct source *source);
 };
 
-/* Makes the descriptors that sleepers will need. Any thread, with a hold on the service thread. */
-void sources_prepare(void);
-
 /* Service thread only. No function of the source runs after source_remove(). */
 MUST_CHECK int source_add(struct source *source);
 void source_remove(struct source *source);
@@ -58,17 +55,20 @@ void sources_poll(bool insist);
 /* Fills `fds`, which has room for SOURCE_LIMIT, and returns how many. */
 size_t sources_describe(struct pollfd *fds);
 
-/* Drains the sources that poll() reported, and waits for a drain that another thread has begun. */
-void sources_drain(const struct pollfd *fds, size_t count);
+/* Drains the source whose descriptor was reported. */
+void sources_drain(int fd);
+
+/* Waits for a drain that another thread has begun, so that its lanes have been notified. */
+void sources_await_drain(void);
+
+/* Asks the kernel about the sources, and drains them. Returns whether `fd` is readable too. */
+bool sources_check_with(int fd);
 
 /* True if this waiter is the watcher. The sources are then armed. */
 MUST_CHECK bool sources_begin_sleep(struct waiter *waiter);
 
-/* Drains, as above, and passes the watch on. */
+/* Drains the sources that ppoll() has reported, and passes the watch on. */
 void sources_end_sleep(struct waiter *waiter, const struct pollfd *fds, size_t count);
-
-/* Counts a sleeper that cannot watch, such as a poll() on an epoll descriptor. */
-void sources_count_unseen_sleeper(int change);
 
 bool sources_have_sleepers(void);
 
@@ -81,17 +81,14 @@ struct source_host {
 
 bool sources_are_in(const struct source_host *set);
 
-/* Call it for each wait on the set, with no need to serialise. If it says "not the host", bid. */
-bool sources_note_use(const struct source_host *set);
-
 /*
- * The set becomes the host if there is none, or if the host is much less busy. A source then shows
- * in `fd`, edge-triggered, with the data `tag` plus its descriptor.
+ * For each wait on a set that may be the host. It becomes that if there is none, or if the host is
+ * much less busy. A source then shows in `fd`, edge-triggered, with the data `tag` plus its number.
  */
 void sources_bid(struct source_host *set, int fd, uint64_t tag);
 void sources_leave(struct source_host *set);
 
-/* Says whether any thread sleeps in the kernel on the set, host or not. */
+/* Says whether any thread may be asleep in the kernel on the set, host or not. */
 void sources_set_asleep(struct source_host *set, bool asleep);
 
 /* For a thread that may have taken a source's edge from the host, and will not drain it. */

@@ -76,17 +76,9 @@ void spin_record(uint64_t limit, uint64_t spent, bool has_found)
 		rest->length /= 2;
 }
 
-static uint64_t thread_cpu_time(void)
-{
-	struct timespec time = {0};
-
-	sys_call(SYS_clock_gettime, CLOCK_THREAD_CPUTIME_ID, &time);
-	return clock_from_timespec(time);
-}
-
 uint64_t spin_begin_sleep(void)
 {
-	return history.sleeps++ % SLEEPS_PER_SAMPLE ? 0 : thread_cpu_time();
+	return history.sleeps++ % SLEEPS_PER_SAMPLE ? 0 : clock_of_thread();
 }
 
 void spin_end_sleep(uint64_t begun)
@@ -96,7 +88,7 @@ void spin_end_sleep(uint64_t begun)
 	uint64_t cost = atomic_load_explicit(&sleep_cost, memory_order_relaxed);
 
 	/* A fixed step toward the sample, so that no outlier moves it far. */
-	cost = thread_cpu_time() - begun > cost ? cost + cost / 8 : cost - cost / 8;
+	cost = clock_of_thread() - begun > cost ? cost + cost / 8 : cost - cost / 8;
 	if (cost > SHORTEST_BUDGET / 2 && cost < LONGEST_BUDGET)
 		atomic_store_explicit(&sleep_cost, cost, memory_order_relaxed);
 }

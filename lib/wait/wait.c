@@ -36,27 +36,6 @@ static _Thread_local struct {
 	uint64_t last_wait, kernel_asked, last_ended;
 } history;
 
-static void wake_wait(struct listener *listener)
-{
-	waiter_wake(&container_of(listener, struct wait_listener, listener)->wait->waiter);
-}
-
-void wait_listen(struct wait *wait, struct wait_listener *listener, struct endpoint *endpoint)
-{
-	if (listener->wait)
-		return;
-	listener->wait = wait;
-	listener->listener.notify = wake_wait;
-	endpoint_listen(endpoint, &listener->listener);
-}
-
-void wait_unlisten(struct wait_listener *listener, struct endpoint *endpoint)
-{
-	if (listener->wait)
-		endpoint_unlisten(endpoint, &listener->listener);
-	listener->wait = NULL;
-}
-
 void wait_note_kernel(const struct wait *wait, bool had_events)
 {
 	if (had_events)
@@ -77,7 +56,8 @@ static int look(struct wait *wait, enum asking asking, bool insist)
 	if (asking >= ASK_IF_READY && wait->fd_count)
 		wait_note_kernel(wait, sys_call(SYS_ppoll, wait->fds, wait->fd_count,
 						&(struct timespec){0}));
-	sources_poll(insist);
+	/* A wait on one endpoint is woken by whoever is at the sources, so it need not queue. */
+	sources_poll(insist && !(wait->is_for_one && wait->timeout));
 	return wait->look(wait, false);
 }
 

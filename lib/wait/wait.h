@@ -45,15 +45,6 @@ struct wait {
 	struct waiter waiter;
 };
 
-/* Wakes a wait when an endpoint changes. */
-struct wait_listener {
-	struct listener listener;
-	struct wait *wait; /* NULL until it listens */
-};
-
-void wait_listen(struct wait *wait, struct wait_listener *listener, struct endpoint *endpoint);
-void wait_unlisten(struct wait_listener *listener, struct endpoint *endpoint);
-
 void wait_note_kernel(const struct wait *wait, bool had_events);
 
 /* The first result of look that is not 0; else 0 at the timeout, or -EINTR. */

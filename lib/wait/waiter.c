@@ -8,6 +8,7 @@
 #include "base/io.h"
 #include "base/own_fd.h"
 #include "wait/proxy_poll.h"
+#include "wait/service.h"
 
 #define WAKE_FD_LIMIT 8
 /* Even a try takes a number for a moment, which may be the one that the program needs. */
@@ -24,9 +25,9 @@ enum {
 
 static struct {
 	struct lock lock; /* guards the rest; nothing is locked under it */
-	bool kept;
+	bool are_kept; /* between sleeps: only while the service thread runs, which closes them */
 	uint64_t scarce_until;
-	size_t lent, spare_count;
+	size_t spare_count;
 	int spares[WAKE_FD_LIMIT];
 	struct list sleeps; /* that have one */
 } wake_fds;
@@ -51,55 +52,58 @@ struct sleep {
 	struct proxy_poll proxy_poll;
 };
 
-static void give_wake_fd(int fd)
+/* With the lock. Negative if there is none to be had. */
+static int take_wake_fd(void)
 {
-	lock_acquire(&wake_fds.lock);
-	wake_fds.lent--;
+	if (wake_fds.spare_count)
+		return wake_fds.spares[--wake_fds.spare_count];
+	if ((wake_fds.sleeps.count >= WAKE_FD_LIMIT && !has_signalfd) ||
+	    clock_until(wake_fds.scarce_until))
+		return -1;
+	int fd = own_fd_if_spare((int)sys_call(SYS_eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK));
 	if (fd < 0)
 		wake_fds.scarce_until = clock_after(SCARCITY_PAUSE);
-	else if (wake_fds.kept && wake_fds.lent + wake_fds.spare_count < WAKE_FD_LIMIT)
+	return fd;
+}
+
+/* With the lock. */
+static void give_wake_fd(int fd)
+{
+	if (fd >= 0 && wake_fds.are_kept &&
+	    wake_fds.sleeps.count + wake_fds.spare_count < WAKE_FD_LIMIT)
 		wake_fds.spares[wake_fds.spare_count++] = fd;
 	else
 		own_fd_close(fd);
+}
+
+static void close_wake_fds(struct job *job)
+{
+	(void)job;
+	lock_acquire(&wake_fds.lock);
+	wake_fds.are_kept = false;
+	while (wake_fds.spare_count)
+		own_fd_close(take_wake_fd());
 	lock_release(&wake_fds.lock);
 }
 
-/* Negative if there is none to be had. */
-static int take_wake_fd(void)
+void waiters_prepare(void)
 {
+	static struct job cleanup = {.run = close_wake_fds};
+
+	proxy_poll_prepare();
 	lock_acquire(&wake_fds.lock);
-	bool may_take = wake_fds.spare_count || ((wake_fds.lent < WAKE_FD_LIMIT || has_signalfd) &&
-						 !clock_until(wake_fds.scarce_until));
-	int fd = wake_fds.spare_count ? wake_fds.spares[--wake_fds.spare_count] : -1;
-	wake_fds.lent += may_take;
+	if (!wake_fds.are_kept) {
+		wake_fds.are_kept = true;
+		/* So that a program with one thread never sees the number of descriptors change. */
+		give_wake_fd(take_wake_fd());
+	}
 	lock_release(&wake_fds.lock);
-	if (fd >= 0 || !may_take)
-		return fd;
-	fd = own_fd_if_spare((int)sys_call(SYS_eventfd2, 0, EFD_CLOEXEC | EFD_NONBLOCK));
-	if (fd < 0)
-		give_wake_fd(fd);
-	return fd;
+	service_on_stop(&cleanup);
 }
 
 void waiter_note_signalfd(void)
 {
 	has_signalfd = true;
-}
-
-void waiter_keep_spares(bool keep)
-{
-	lock_acquire(&wake_fds.lock);
-	wake_fds.kept = keep;
-	while (!keep && wake_fds.spare_count)
-		own_fd_close(wake_fds.spares[--wake_fds.spare_count]);
-	lock_release(&wake_fds.lock);
-
-	/*
-	 * The first is made now, so that a program with one thread never sees their number change.
-	 */
-	int fd = keep ? take_wake_fd() : -1;
-	if (fd >= 0)
-		give_wake_fd(fd);
 }
 
 void waiter_invite_word(struct waiter *waiter)
@@ -166,18 +170,12 @@ void waiters_resume(void)
 		sys_call(SYS_futex, postponed.futexes[--postponed.count], FUTEX_WAKE_PRIVATE, 1);
 }
 
-/* Changes the thread's signal mask, and returns what the program had blocked before. */
-static uint64_t change_mask(int how, const void *mask)
-{
-	uint64_t before = 0;
-
-	sys_call(SYS_rt_sigprocmask, how, mask, &before, KERNEL_SIGSET_BYTES);
-	return before & ~guard.blocked;
-}
-
+/* For a call that takes a mask: returns the signals that the program had blocked before. */
 static uint64_t begin_masked_call(const sigset_t *mask)
 {
-	return mask ? change_mask(SIG_BLOCK, NULL) : 0;
+	uint64_t blocked = mask ? change_signal_mask(SIG_BLOCK, 0) : 0;
+
+	return blocked & ~guard.blocked;
 }
 
 static int end_masked_call(const sigset_t *mask, uint64_t programs_mask, long result)
@@ -230,16 +228,15 @@ static int sleep_on_futex(struct waiter *waiter, uint64_t timeout)
 /* A futex takes no mask. The guard postpones what the mask lets in, so there is no gap to mind. */
 static int sleep_on_futex_masked(struct waiter *waiter, uint64_t timeout, const sigset_t *mask)
 {
-	const uint64_t everything = UINT64_MAX;
-
 	if (!mask)
 		return sleep_on_futex(waiter, timeout);
-	uint64_t programs_mask = change_mask(SIG_SETMASK, &everything);
-	change_mask(SIG_SETMASK, mask);
+	uint64_t programs_mask = change_signal_mask(SIG_SETMASK, UINT64_MAX);
+	programs_mask &= ~guard.blocked;
+	sys_call(SYS_rt_sigprocmask, SIG_SETMASK, mask, NULL, KERNEL_SIGSET_BYTES);
 	int result = sleep_on_futex(waiter, timeout);
-	change_mask(SIG_SETMASK, &everything);
+	change_signal_mask(SIG_SETMASK, UINT64_MAX);
 	result = end_masked_call(mask, programs_mask, result);
-	change_mask(SIG_SETMASK, &(uint64_t){programs_mask | guard.blocked});
+	change_signal_mask(SIG_SETMASK, programs_mask | guard.blocked);
 	return result;
 }
 
@@ -295,7 +292,7 @@ static int sleep_somehow(struct sleep *sleep, struct pollfd *fds, size_t count, 
 	}
 	if (!count)
 		return sleep_on_futex_masked(waiter, clock_until(deadline), mask);
-	if (has_signalfd || proxy_poll_begin(&sleep->proxy_poll, waiter, fds, count))
+	if (has_signalfd || !proxy_poll_begin(&sleep->proxy_poll, waiter, fds, count))
 		return doze(waiter, fds, count, deadline, mask);
 
 	int result = sleep_on_futex_masked(waiter, clock_until(deadline), mask);
@@ -321,13 +318,12 @@ static void end_sleep(struct undo *undo)
 		return;
 	lock_acquire(&wake_fds.lock);
 	list_remove(&sleep->link);
-	wake_fds.lent -= sleep->must_vacate;
-	lock_release(&wake_fds.lock);
 	/* Left open, its number cannot be taken again before the program replaces it. */
 	if (sleep->must_vacate)
 		own_fd_disown(waiter->wake_fd);
 	else
 		give_wake_fd(waiter->wake_fd);
+	lock_release(&wake_fds.lock);
 }
 
 void waiter_vacate(int fd)
@@ -357,10 +353,11 @@ int waiter_sleep(struct waiter *waiter, struct pollfd *fds, size_t count, uint64
 	if (sleep.needs_sources && sources_begin_sleep(waiter))
 		sleep.source_count = sources_describe(sleep.sources);
 	count += sleep.source_count;
-	waiter->wake_fd = count && !waiter->needs_kernels_restart ? take_wake_fd() : -1;
-	if (waiter->wake_fd >= 0) {
+	waiter->wake_fd = -1;
+	if (count && !waiter->needs_kernels_restart) {
 		lock_acquire(&wake_fds.lock);
-		list_append(&wake_fds.sleeps, &sleep.link);
+		if ((waiter->wake_fd = take_wake_fd()) >= 0)
+			list_append(&wake_fds.sleeps, &sleep.link);
 		lock_release(&wake_fds.lock);
 	}
 	undo_push(&sleep.undo, end_sleep);

@@ -5,8 +5,7 @@
  *   wakes the very thread, and nothing that the process shares is touched.
  * - On the waiter's own futex, if there is no descriptor to watch.
  * - In ppoll(), with a *wake descriptor* among the others. The process has only a few of these.
- * - With a proxy_poll (proxy_poll.h), when they are all taken: on the futex, while the service
- * thread watches the descriptors.
+ * - When they are all taken: on the futex, while the service thread polls (proxy_poll.h).
  */
 #pragma once
 
@@ -22,10 +21,10 @@
 /* Entries that waiter_sleep() needs after the caller's. */
 #define WAITER_SPARE_FDS (SOURCE_LIMIT + 1)
 
+/* The lane keeps this structure and the futex while it has users. */
 struct wake_word {
 	_Atomic uint32_t *futex;
-	_Atomic unsigned
-		users; /* the lane keeps this structure and the futex while there are any */
+	_Atomic unsigned users;
 };
 
 /* Zeroed at first. */
@@ -86,5 +85,5 @@ void waiter_note_signalfd(void);
 /* If a sleeper has that descriptor, waits until it has given the number up. */
 void waiter_vacate(int fd);
 
-/* Whether to keep wake descriptors between sleeps. */
-void waiter_keep_spares(bool keep);
+/* Makes the descriptors that sleepers will need. Any thread, with a hold on the service thread. */
+void waiters_prepare(void);

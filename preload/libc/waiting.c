@@ -171,79 +171,58 @@ WRAPPER int epoll_ctl(int epoll_fd, int operation, int fd, struct epoll_event *e
 	return (int)with_errno(sys_call(SYS_epoll_ctl, epoll_fd, operation, fd, event));
 }
 
-struct set_wait {
-	int epoll_fd, capacity, timeout;
-	struct epoll_event *events;
-	const sigset_t *mask;
-};
-
-static ALWAYS_INLINE int wait_with_care(const struct set_wait *wait, uint64_t duration)
+APART static int wait_with_care(int epoll_fd, struct epoll_event *events, int capacity,
+				uint64_t duration, const sigset_t *mask)
 {
 	faults_catch();
-	return (int)with_errno(
-		epoll_set_wait(wait->epoll_fd, wait->events, wait->capacity, duration, wait->mask));
+	return (int)with_errno(epoll_set_wait(epoll_fd, events, capacity, duration, mask));
 }
 
-static void abandon_plain_wait(void *set)
+APART static int wait_in_libc(int epoll_fd, struct epoll_event *events, int capacity, int timeout,
+			      const sigset_t *mask, struct epoll_set *set)
 {
-	epoll_set_end_plain_wait(set);
-	guard_enter();
-	sources_serve_soon();
-	guard_leave();
-}
-
-APART static void note_first_wait(int epoll_fd)
-{
-	guard_enter();
-	struct epoll_set *set = epoll_set_get(epoll_fd);
-	if (set) {
-		epoll_set_note_seen(set);
-		endpoint_put(&set->endpoint);
-	}
-	guard_leave();
-}
-
-APART static int wait_in_libc(struct epoll_set *set, const struct set_wait *wait)
-{
-	uint64_t duration = clock_from_milliseconds(wait->timeout), edits = set->edits;
+	uint64_t deadline = timeout ? clock_after(clock_from_milliseconds(timeout)) : 0;
+	uint64_t edits = set->edits;
 	abandon_handler abandon;
 
-	if (unlikely(!set->is_seen))
-		note_first_wait(wait->epoll_fd);
-	if (duration ? !epoll_set_begin_plain_wait(set) : !epoll_set_is_plain(set))
-		return wait_with_care(wait, duration);
-
-	uint64_t deadline = wait->timeout > 0 ? clock_after(duration) : duration;
-	if (duration)
-		on_abandon(&abandon, abandon_plain_wait, set);
-	int found = wait->mask ? NEXT(epoll_pwait)(wait->epoll_fd, wait->events, wait->capacity,
-						   wait->timeout, wait->mask)
-			       : NEXT(epoll_wait)(wait->epoll_fd, wait->events, wait->capacity,
-						  wait->timeout);
-	if (duration) {
+	if (unlikely(!set->is_in_use))
+		epoll_set_note_first_wait(epoll_fd);
+	if (timeout ? !epoll_set_begin_plain_wait(set) : set->managed_count)
+		return wait_with_care(epoll_fd, events, capacity, clock_from_milliseconds(timeout),
+				      mask);
+	if (timeout)
+		on_abandon(&abandon, epoll_set_abandon_plain_wait, set);
+	int found = mask ? NEXT(epoll_pwait)(epoll_fd, events, capacity, timeout, mask)
+			 : NEXT(epoll_wait)(epoll_fd, events, capacity, timeout);
+	if (timeout) {
 		on_abandon_end(&abandon, false);
 		epoll_set_end_plain_wait(set);
 	}
-	epoll_set_note_reported(set, edits, wait->capacity, found);
-	/* The kernel's answer may have cookies in it, or lack a socket that has just got its lane.
-	 */
-	if (likely(epoll_set_is_answered(set, wait->events, found)))
+	epoll_set_note_reported(set, edits, capacity, found);
+	/* The answer may have cookies in it, or lack a socket that has just got its lane. */
+	if (likely(epoll_set_is_answered(set, events, found)))
 		return found;
-	found = epoll_set_take_cookies(wait->epoll_fd, wait->events, found);
-	return found ? found : wait_with_care(wait, clock_until(deadline));
+	found = epoll_set_take_cookies(epoll_fd, events, found);
+	if (found)
+		return found;
+	/* The rest is in whole milliseconds too, since a finer time needs epoll_pwait2(). */
+	timeout = clock_to_milliseconds(clock_until(deadline));
+	return wait_with_care(epoll_fd, events, capacity, clock_from_milliseconds(timeout), mask);
 }
 
-static ALWAYS_INLINE int wait_on_set(struct epoll_set *set, const struct set_wait *wait)
+static ALWAYS_INLINE int wait_on_set(int epoll_fd, struct epoll_event *events, int capacity,
+				     int timeout, const sigset_t *mask, struct epoll_set *set)
 {
-	return set->managed_count ? wait_with_care(wait, clock_from_milliseconds(wait->timeout))
-				  : wait_in_libc(set, wait);
+	if (!set->managed_count)
+		return wait_in_libc(epoll_fd, events, capacity, timeout, mask, set);
+	return wait_with_care(epoll_fd, events, capacity, clock_from_milliseconds(timeout), mask);
 }
 
 WRAPPER int epoll_wait(int epoll_fd, struct epoll_event *events, int capacity, int timeout)
 {
 	struct epoll_set *set = epoll_set_peek(epoll_fd);
 
-	return set ? wait_on_set(set, &(struct set_wait){epoll_fd, capacity, timeout, events, NULL})
+	return set ? wait_on_set(epoll_fd, events, capacity, timeout, NULL, set)
 		   : NEXT(epoll_wait)(epoll_fd, events, capacity, timeout);
 }
 
@@ -252,7 +231,7 @@ WRAPPER int epoll_pwait(int epoll_fd, struct epoll_event *events, int capacity, 
 {
 	struct epoll_set *set = epoll_set_peek(epoll_fd);
 
-	return set ? wait_on_set(set, &(struct set_wait){epoll_fd, capacity, timeout, events, mask})
+	return set ? wait_on_set(epoll_fd, events, capacity, timeout, mask, set)
 		   : NEXT(epoll_pwait)(epoll_fd, events, capacity, timeout, mask);
 }
 

@@ -18,7 +18,7 @@
 #include "transport/shm/doorbell.h"
 #include "transport/shm/meeting.h"
 #include "transport/shm/socket_owner.h"
-#include "wait/source.h"
+#include "wait/waiter.h"
 
 /* That of RHEL 8. A switch relies on TCP's byte counts, which older ones lack or may keep
  * otherwise. */
@@ -420,7 +420,7 @@ enum reason pairing_hold(const struct pairing *pairing)
 	int error = is_running || budget_allows_threads() ? service_hold_with_table() : -EAGAIN;
 	if (error)
 		return error == -EAGAIN ? REASON_NO_THREAD : pairing_reason_for(error);
-	sources_prepare();
+	waiters_prepare();
 	if (pairing->route->via != VIA_VERBS)
 		doorbell_prepare(pairing_has_directory(pairing));
 	return REASON_NONE;

@@ -88,8 +88,8 @@ static int is_mapped(void *unused)
 	(void)unused;
 	text_file_lines("/proc/self/maps", note_mapping, &signs);
 
-	uint64_t took = clock_of_thread() - began;
-	next_look = clock_after(took * (took < LONG_LOOK ? LOOK_SHARE : LONG_LOOK_SHARE));
+	bool was_long = clock_of_thread() - began >= LONG_LOOK;
+	next_look = clock_next_turn(began, was_long ? LONG_LOOK_SHARE : LOOK_SHARE);
 	return signs.has_library ||
 	       signs.ring_mappings > MAPPINGS_OF_A_RING * (rings_made - gone_before);
 }

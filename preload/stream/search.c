@@ -254,6 +254,6 @@ bool suspects_may_hold(const struct suspects *suspects, uint64_t inode)
 	search = (struct search){.of = *suspects, .made_in = fork_memory_owner(), .began = began};
 	/* The list is in order of number and read as we go, so a child made meanwhile is met. */
 	search.is_incomplete = !proc_shows_all() || folder_list("/proc", search_process, NULL);
-	search.next_allowed = clock_after((clock_of_thread() - before) * SEARCH_SHARE);
+	search.next_allowed = clock_next_turn(before, SEARCH_SHARE);
 	return search_has_found(inode);
 }

@@ -223,6 +223,40 @@ START_TEST(epoll_ctl_refuses_what_the_kernel_does)
 }
 END_TEST
 
+/* Event loops such as Redis's change a socket's events by deleting it and adding it again. */
+START_TEST(a_deleted_socket_is_gone_until_it_is_added_again)
+{
+	struct epoll_event event = {.events = EPOLLIN};
+
+	watch(SERVER, EPOLLIN | EPOLLEXCLUSIVE);
+	put(CLIENT, "a");
+	expect(next_events(SERVER, PATIENCE_MS), EPOLLIN);
+	control(EPOLL_CTL_DEL, SERVER, 0);
+	expect_error(epoll_ctl(set, EPOLL_CTL_DEL, SERVER, NULL), ENOENT);
+	expect_error(epoll_ctl(set, EPOLL_CTL_MOD, SERVER, &event), ENOENT);
+	for (int i = 0; i < 2; i++) {
+		control(EPOLL_CTL_ADD, SERVER, EPOLLOUT | EPOLLET);
+		expect_error(epoll_ctl(set, EPOLL_CTL_ADD, SERVER, &event), EEXIST);
+		expect(next_events(SERVER, 0), EPOLLOUT);
+		control(EPOLL_CTL_DEL, SERVER, 0);
+	}
+	control(EPOLL_CTL_ADD, CLIENT, EPOLLOUT);
+	control(EPOLL_CTL_DEL, CLIENT, 0);
+	expect(next_events(SERVER, 0), 0);
+	get(SERVER, "a");
+
+	/* A registration that has been deleted does not tie the socket to its number. */
+	int copy = dup(SERVER);
+	uint64_t before = leg_bytes(SERVER);
+	control(EPOLL_CTL_ADD, copy, EPOLLIN);
+	control(EPOLL_CTL_DEL, copy, 0);
+	expect(close(copy), 0);
+	put(CLIENT, "b");
+	get(SERVER, "b");
+	expect_lane_carried_all(SERVER, before);
+}
+END_TEST
+
 START_TEST(each_arrival_is_one_edge)
 {
 	uint64_t before = leg_bytes(SERVER);
@@ -530,11 +564,12 @@ END_TEST
 Suite *test_suite(void)
 {
 	Suite *suite = suite_create("waiting");
-	TCase *on_lane = ADD_CASE(suite, "on_a_lane", STAYING_ON_A_LANE, every_wait_sees_input,
-				  select_takes_high_descriptors_and_updates_its_timeout,
-				  poll_answers_for_each_entry,
-				  epoll_ctl_refuses_what_the_kernel_does, one_shot_fires_once,
-				  a_copy_of_a_set_is_the_same_set, a_busy_lane_starves_nothing);
+	TCase *on_lane =
+		ADD_CASE(suite, "on_a_lane", STAYING_ON_A_LANE, every_wait_sees_input,
+			 select_takes_high_descriptors_and_updates_its_timeout,
+			 poll_answers_for_each_entry, epoll_ctl_refuses_what_the_kernel_does,
+			 one_shot_fires_once, a_deleted_socket_is_gone_until_it_is_added_again,
+			 a_copy_of_a_set_is_the_same_set, a_busy_lane_starves_nothing);
 	TCase *switching = ADD_CASE(suite, "switching", WITH_NOTHING,
 				    closing_removes_a_one_shot_from_before_the_lane,
 				    a_one_shot_that_stays_fired_keeps_no_byte_on_tcp);

@@ -252,16 +252,18 @@ int rfcntl(int fd, int command, ...)
 
 int rpoll(struct pollfd *fds, nfds_t count, int timeout)
 {
-	if (!fds && count)
-		return (int)with_errno(-EFAULT);
-	return (int)with_errno(poll_wait(fds, count, clock_from_milliseconds(timeout), NULL));
+	const struct poll_terms terms = {.timeout = clock_from_milliseconds(timeout)};
+
+	return (int)with_errno(poll_on_terms(fds, count, terms));
 }
 
 int rselect(int count, fd_set *readable, fd_set *writable, fd_set *exceptional,
 	    struct timeval *timeout)
 {
-	return (int)with_errno(
-		select_wait_timeval(count, readable, writable, exceptional, timeout));
+	const struct select_sets sets = {select_usable_count(count),
+					 {readable, writable, exceptional}};
+
+	return (int)with_errno(select_by_timeval(&sets, timeout, NULL));
 }
 
 int repoll_create(int flags)

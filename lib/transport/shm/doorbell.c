@@ -50,9 +50,12 @@ static struct doorbell {
 	struct lock lock;
 	struct bell **bells;
 	uint32_t capacity, first_free;
-	uint32_t recent[RECENT_COUNT]; /* the numbers of the bells that have been rung lately */
-	uint64_t recent_total;
-	uint64_t next_search, search_share;
+	struct list by_recency; /* every bell; the last has been rung last */
+	uint64_t next_search;
+	unsigned search_share;
+	struct ring_message rings[RINGS_AT_ONCE];
+	struct iovec parts[RINGS_AT_ONCE];
+	struct mmsghdr messages[RINGS_AT_ONCE];
 
 	/* Guards the rest. Only the service's lock is taken under it. */
 	struct lock retry_lock;
@@ -134,72 +137,46 @@ static void retry_rings(struct job *job)
 	lock_release(&doorbell.retry_lock);
 }
 
-static struct bell *bell_numbered(uint32_t number)
-{
-	return number < doorbell.capacity ? doorbell.bells[number] : NULL;
-}
-
 static void answer(struct bell *bell)
 {
-	if (doorbell.recent_total >= bell->recent_until) {
-		doorbell.recent[doorbell.recent_total++ % RECENT_COUNT] = bell->own.number;
-		bell->recent_until = doorbell.recent_total + RECENT_COUNT;
-	}
+	list_remove(&bell->recency);
+	list_append(&doorbell.by_recency, &bell->recency);
 	bell->rung(bell);
 }
 
-static bool answer_if_missed(struct bell *bell)
+/* Looks at the bells that have been rung last, and returns whether any had missed a ring. */
+static bool answer_missed(size_t count)
 {
-	bool was_missed = bell && bell->own_missed && *bell->own_missed &&
-			  atomic_exchange(bell->own_missed, false);
+	struct link *link = doorbell.by_recency.last;
+	bool any = false;
 
-	if (was_missed)
-		answer(bell);
-	return was_missed;
+	for (; link && count; count--) {
+		struct bell *bell = container_of(link, struct bell, recency);
+
+		link = link->previous;
+		if (*bell->own_missed && atomic_exchange(bell->own_missed, false)) {
+			answer(bell);
+			any = true;
+		}
+	}
+	return any;
 }
 
 /*
  * After a full queue: quicker than waiting for the peers to ring again. A few busy lanes can fill
- * the queue, and must not pay for thousands of quiet ones, so the recent bells come first.
+ * the queue, and must not pay for thousands of quiet ones, so those are searched less often.
  */
 static void search_for_missed_rings(void)
 {
-	bool is_fruitful = false;
-
-	for (size_t i = 0; i < size_min(doorbell.recent_total, RECENT_COUNT); i++)
-		answer_if_missed(bell_numbered(doorbell.recent[i]));
-
-	uint64_t start = clock_now();
-	if (start < doorbell.next_search)
+	answer_missed(RECENT_COUNT);
+	if (doorbell.by_recency.count <= RECENT_COUNT || clock_until(doorbell.next_search))
 		return;
-	for (uint32_t number = 0; number < doorbell.capacity; number++)
-		is_fruitful |= answer_if_missed(doorbell.bells[number]);
+	uint64_t began = clock_of_thread();
 	doorbell.search_share =
-		is_fruitful || !doorbell.search_share
+		answer_missed(SIZE_MAX) || !doorbell.search_share
 			? FRUITFUL_SEARCH_SHARE
-			: size_min(2 * doorbell.search_share, FRUITLESS_SEARCH_SHARE);
-	doorbell.next_search = start + (clock_now() - start) * doorbell.search_share;
-}
-
-static long answer_rings(int fd, size_t limit)
-{
-	struct ring_message rings[RINGS_AT_ONCE];
-	struct mmsghdr messages[RINGS_AT_ONCE];
-	struct iovec parts[RINGS_AT_ONCE];
-
-	for (size_t i = 0; i < limit; i++) {
-		parts[i] = (struct iovec){&rings[i], sizeof(rings[i])};
-		messages[i] = (struct mmsghdr){.msg_hdr = {.msg_iov = &parts[i], .msg_iovlen = 1}};
-	}
-	long count = sys_call(SYS_recvmmsg, fd, messages, limit, MSG_DONTWAIT);
-	for (long i = 0; i < count; i++) {
-		bool is_whole = messages[i].msg_len == sizeof(rings[i]);
-		struct bell *bell = is_whole ? bell_numbered(rings[i].number) : NULL;
-
-		if (bell)
-			answer(bell);
-	}
-	return count;
+			: (unsigned)size_min(2UL * doorbell.search_share, FRUITLESS_SEARCH_SHARE);
+	doorbell.next_search = clock_next_turn(began, doorbell.search_share);
 }
 
 static void drain(struct source *source)
@@ -209,7 +186,15 @@ static void drain(struct source *source)
 	lock_acquire(&doorbell.lock);
 	/* Bounded, so that a peer that never stops ringing cannot keep us here. */
 	do {
-		count = answer_rings(source->fd, RINGS_AT_ONCE);
+		count = sys_call(SYS_recvmmsg, source->fd, doorbell.messages, RINGS_AT_ONCE,
+				 MSG_DONTWAIT);
+		for (long i = 0; i < count; i++) {
+			uint32_t number = doorbell.rings[i].number;
+
+			if (doorbell.messages[i].msg_len == sizeof(struct ring_message) &&
+			    number < doorbell.capacity && doorbell.bells[number])
+				answer(doorbell.bells[number]);
+		}
 		total += count;
 	} while (count == RINGS_AT_ONCE && total <= doorbell.queue_length);
 	/* The kernel queues one more than its limit. */
@@ -255,6 +240,11 @@ static int open_doorbell(void)
 
 	doorbell.queue_length =
 		text_file_number("/proc/sys/net/unix/max_dgram_qlen", DEFAULT_QUEUE_LENGTH);
+	for (size_t i = 0; i < RINGS_AT_ONCE; i++) {
+		doorbell.parts[i] = (struct iovec){&doorbell.rings[i], sizeof(doorbell.rings[i])};
+		doorbell.messages[i].msg_hdr =
+			(struct msghdr){.msg_iov = &doorbell.parts[i], .msg_iovlen = 1};
+	}
 	doorbell.source = (struct source){.fd = fd, .drain = drain};
 	if (!error)
 		error = source_add(&doorbell.source);
@@ -352,6 +342,7 @@ static int add_bell(void *argument)
 		bell->own = doorbell.address;
 		bell->own.number = doorbell.first_free;
 		doorbell.bells[bell->own.number] = bell;
+		list_append(&doorbell.by_recency, &bell->recency);
 	}
 	lock_release(&doorbell.lock);
 	return error;
@@ -366,6 +357,7 @@ void bell_close(struct bell *bell)
 {
 	lock_acquire(&doorbell.lock);
 	doorbell.bells[bell->own.number] = NULL;
+	list_remove(&bell->recency);
 	if (bell->own.number < doorbell.first_free)
 		doorbell.first_free = bell->own.number;
 	lock_release(&doorbell.lock);

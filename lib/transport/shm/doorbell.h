@@ -20,13 +20,11 @@ struct bell_address {
 struct bell {
 	/* Runs on any thread, under the doorbell's lock. */
 	void (*rung)(struct bell *bell);
-	/* Words in shared memory (optional), set for a ring that did not fit into the socket's
-	 * queue. */
+	/* Words in shared memory, set for a ring that did not fit into the socket's queue. */
 	_Atomic uint32_t *own_missed, *peer_missed;
 	struct bell_address own, peer;
 	struct bell_line *line; /* to a peer in another network namespace; closed with the bell */
-	struct link retry;
-	uint64_t recent_until; /* the doorbell's count of recent bells at which it drops out */
+	struct link retry, recency;
 };
 
 /*
