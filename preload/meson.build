@@ -32,7 +32,7 @@ if get_option('musl')
   # musl cannot load initial-exec variables late. But it gives every thread its copy at once, so a
   # signal handler may use the ordinary kind.
   musl_header = meson.project_source_root() / 'lib/base/musl.h'
-  librspreload = shared_library('rspreload-musl', 'libc/musl.c',
+  librspreload = shared_library('rspreload-musl', 'libc/musl.c', 'core/late_libraries.c',
     lib_sources, preload_sources, rules_sources, status_sources, wrapper_sources,
     include_directories: preload_includes,
     c_args: [wrapper_args, '-mtls-dialect=gnu2', '-include', musl_header],
@@ -63,10 +63,19 @@ else
       pic: true)
   endif
 
+  # Its functions have other types than their callers use, which the optimiser must not see.
+  late_libraries = static_library('late', 'core/late_libraries.c',
+    include_directories: preload_includes,
+    c_args: '-fno-lto',
+    dependencies: ibverbs.partial_dependency(compile_args: true),
+    gnu_symbol_visibility: 'hidden',
+    pic: true)
+
   librspreload = shared_library(has_loader ? 'rspreload-main' : 'rspreload', wrapper_sources,
     include_directories: preload_includes,
     c_args: [whole_program_args, tls_args, wrapper_args],
     link_with: [preload_code, loader_lookup],
+    link_whole: late_libraries,
     dependencies: [lib_internal_dep, sodium, cc.find_library('dl', required: false)],
     link_args: [whole_program_args, main_link_args],
     gnu_symbol_visibility: 'hidden',

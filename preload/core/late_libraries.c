@@ -2,124 +2,54 @@
  * libibverbs and libnl are loaded when a connection first needs them. Linking them would add about
  * a millisecond to every program's start, and put their names among the program's own.
  *
- * These stand in for their functions, and the compiler checks each against the library's header.
- * The two from which all others' arguments come do the loading. If that fails they return NULL,
- * which reads as "no device".
+ * These stand in for their functions. Each takes at most six words, and gives at most one, so all
+ * can be passed on alike. Every use of a library begins with one of LOADERS, which does the
+ * loading. If that fails it returns NULL, which reads as "no device".
  */
 #include <dlfcn.h>
 #include <errno.h>
 #include <infiniband/verbs.h>
-#include <netlink/attr.h>
-#include <netlink/msg.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdio.h>
 
 #include "base/log.h"
-#include "cm/verb.h"
 #include "core/linkage.h"
 
-/* The header hides these functions behind macros of the same names. */
-#undef ibv_get_device_list
-#undef ibv_query_port
-#undef ibv_reg_mr
-
 /* clang-format off */
-#define LOADERS(X) \
-	X(struct ibv_device **, ibv_get_device_list, (int *a), (a)) \
-	X(struct nl_msg *, nlmsg_alloc_simple, (int a, int b), (a, b))
+#define LOADERS(X) X(ibv_get_device_list) X(nlmsg_alloc_simple)
 
 #define FOLLOWERS(X) \
-	X(void, ibv_ack_async_event, (struct ibv_async_event *a), (a)) \
-	X(void, ibv_ack_cq_events, (struct ibv_cq *a, unsigned b), (a, b)) \
-	X(struct ibv_pd *, ibv_alloc_pd, (struct ibv_context *a), (a)) \
-	X(int, ibv_attach_mcast, \
-	  (struct ibv_qp *a, const union ibv_gid *b, uint16_t c), \
-	  (a, b, c)) \
-	X(int, ibv_close_device, (struct ibv_context *a), (a)) \
-	X(void, ibv_copy_ah_attr_from_kern, \
-	  (struct ibv_ah_attr *a, const struct ib_uverbs_ah_attr *b), (a, b)) \
-	X(void, ibv_copy_qp_attr_from_kern, \
-	  (struct ibv_qp_attr *a, const struct ib_uverbs_qp_attr *b), (a, b)) \
-	X(struct ibv_ah *, ibv_create_ah, (struct ibv_pd *a, struct ibv_ah_attr *b), (a, b)) \
-	X(struct ibv_comp_channel *, ibv_create_comp_channel, (struct ibv_context *a), (a)) \
-	X(struct ibv_cq *, ibv_create_cq, \
-	  (struct ibv_context *a, int b, void *c, struct ibv_comp_channel *d, int e), \
-	  (a, b, c, d, e)) \
-	X(struct ibv_qp *, ibv_create_qp, (struct ibv_pd *a, struct ibv_qp_init_attr *b), (a, b)) \
-	X(struct ibv_srq *, ibv_create_srq, \
-	  (struct ibv_pd *a, struct ibv_srq_init_attr *b), \
-	  (a, b)) \
-	X(int, ibv_dealloc_pd, (struct ibv_pd *a), (a)) \
-	X(int, ibv_dereg_mr, (struct ibv_mr *a), (a)) \
-	X(int, ibv_destroy_ah, (struct ibv_ah *a), (a)) \
-	X(int, ibv_destroy_comp_channel, (struct ibv_comp_channel *a), (a)) \
-	X(int, ibv_destroy_cq, (struct ibv_cq *a), (a)) \
-	X(int, ibv_destroy_qp, (struct ibv_qp *a), (a)) \
-	X(int, ibv_destroy_srq, (struct ibv_srq *a), (a)) \
-	X(int, ibv_detach_mcast, \
-	  (struct ibv_qp *a, const union ibv_gid *b, uint16_t c), \
-	  (a, b, c)) \
-	X(int, ibv_fork_init, (void), ()) \
-	X(void, ibv_free_device_list, (struct ibv_device **a), (a)) \
-	X(int, ibv_get_async_event, (struct ibv_context *a, struct ibv_async_event *b), (a, b)) \
-	X(int, ibv_get_cq_event, \
-	  (struct ibv_comp_channel *a, struct ibv_cq **b, void **c), \
-	  (a, b, c)) \
-	X(__be64, ibv_get_device_guid, (struct ibv_device *a), (a)) \
-	X(const char *, ibv_get_device_name, (struct ibv_device *a), (a)) \
-	X(int, ibv_modify_qp, (struct ibv_qp *a, struct ibv_qp_attr *b, int c), (a, b, c)) \
-	X(struct ibv_context *, ibv_open_device, (struct ibv_device *a), (a)) \
-	X(int, ibv_query_device, (struct ibv_context *a, struct ibv_device_attr *b), (a, b)) \
-	X(int, ibv_query_gid, \
-	  (struct ibv_context *a, uint8_t b, int c, union ibv_gid *d), \
-	  (a, b, c, d)) \
-	X(int, ibv_query_pkey, \
-	  (struct ibv_context *a, uint8_t b, int c, __be16 *d), \
-	  (a, b, c, d)) \
-	X(int, ibv_query_port, \
-	  (struct ibv_context *a, uint8_t b, struct _compat_ibv_port_attr *c), \
-	  (a, b, c)) \
-	X(int, ibv_query_srq, (struct ibv_srq *a, struct ibv_srq_attr *b), (a, b)) \
-	X(struct ibv_mr *, ibv_reg_mr, \
-	  (struct ibv_pd *a, void *b, size_t c, int d), \
-	  (a, b, c, d)) \
-	X(const char *, ibv_port_state_str, (enum ibv_port_state a), (a)) \
-	X(const char *, ibv_wc_status_str, (enum ibv_wc_status a), (a)) \
-	X(uint64_t, nla_get_u64, (const struct nlattr *a), (a)) \
-	X(int, nla_put_string, (struct nl_msg *a, int b, const char *c), (a, b, c)) \
-	X(size_t, nla_strlcpy, (char *a, const struct nlattr *b, size_t c), (a, b, c)) \
-	X(void, nlmsg_free, (struct nl_msg *a), (a)) \
-	X(struct nlmsghdr *, nlmsg_hdr, (struct nl_msg *a), (a)) \
-	X(int, nlmsg_ok, (const struct nlmsghdr *a, int b), (a, b)) \
-	X(int, nlmsg_parse, \
-	  (struct nlmsghdr *a, int b, struct nlattr **c, int d, const struct nla_policy *e), \
-	  (a, b, c, d, e))
+	X(ibv_ack_async_event) X(ibv_ack_cq_events) X(ibv_alloc_pd) X(ibv_attach_mcast) \
+	X(ibv_close_device) X(ibv_copy_ah_attr_from_kern) X(ibv_copy_qp_attr_from_kern) \
+	X(ibv_create_ah) X(ibv_create_comp_channel) X(ibv_create_cq) X(ibv_create_qp) \
+	X(ibv_create_srq) X(ibv_dealloc_pd) X(ibv_dereg_mr) X(ibv_destroy_ah) \
+	X(ibv_destroy_comp_channel) X(ibv_destroy_cq) X(ibv_destroy_qp) X(ibv_destroy_srq) \
+	X(ibv_detach_mcast) X(ibv_fork_init) X(ibv_free_device_list) X(ibv_get_async_event) \
+	X(ibv_get_cq_event) X(ibv_get_device_guid) X(ibv_get_device_name) X(ibv_modify_qp) \
+	X(ibv_open_device) X(ibv_query_device) X(ibv_query_gid) X(ibv_query_pkey) \
+	X(ibv_query_port) X(ibv_query_srq) X(ibv_reg_mr) X(ibv_port_state_str) \
+	X(ibv_wc_status_str) X(nla_get_u64) X(nla_put_string) X(nla_strlcpy) X(nlmsg_free) \
+	X(nlmsg_hdr) X(nlmsg_ok) X(nlmsg_parse)
 
-/* These came with rdma-core 28 to 35. The last column stands in for one that is missing. */
+/* These came with rdma-core 28 to 35. The second column stands in for one that is missing. */
 #define OPTIONALS(X) \
-	X(int, _ibv_query_gid_ex, \
-	  (struct ibv_context *a, uint32_t b, uint32_t c, struct ibv_gid_entry *d, uint32_t e, size_t f), \
-	  (a, b, c, d, e, f), EOPNOTSUPP) \
-	X(int, ibv_get_device_index, (struct ibv_device *a), (a), -1) \
-	X(enum ibv_fork_status, ibv_is_fork_initialized, (void), (), IBV_FORK_DISABLED) \
-	X(int, ibv_query_ece, (struct ibv_qp *a, struct ibv_ece *b), (a, b), EOPNOTSUPP) \
-	X(int, ibv_set_ece, (struct ibv_qp *a, struct ibv_ece *b), (a, b), EOPNOTSUPP) \
-	X(struct ibv_mr *, ibv_reg_mr_iova2, \
-	  (struct ibv_pd *a, void *b, size_t c, uint64_t d, unsigned e), \
-	  (a, b, c, d, e), ibv_reg_mr(a, b, c, (int)e))
+	X(_ibv_query_gid_ex, EOPNOTSUPP) \
+	X(ibv_get_device_index, -1) \
+	X(ibv_is_fork_initialized, IBV_FORK_DISABLED) \
+	X(ibv_query_ece, EOPNOTSUPP) \
+	X(ibv_set_ece, EOPNOTSUPP) \
+	X(ibv_reg_mr_iova2, real_ibv_reg_mr(a, b, c, e, 0, 0))
 /* clang-format on */
 
-/* NOLINTBEGIN(bugprone-macro-parentheses,readability-inconsistent-declaration-parameter-name) */
+typedef long any_function(long a, long b, long c, long d, long e, long f);
 
 /* Two threads that load at once store the same values. */
-static struct {
-#define MEMBER(type, name, ...) __typeof__(name) *_Atomic name;
-	LOADERS(MEMBER)
-	FOLLOWERS(MEMBER)
-	OPTIONALS(MEMBER)
-} real;
+#define POINTER(name, ...) static any_function *_Atomic real_##name;
+LOADERS(POINTER)
+FOLLOWERS(POINTER)
+OPTIONALS(POINTER)
 static _Atomic bool loaded, verbs_is_programs;
 
 static FILE *log_stream;
@@ -153,15 +83,6 @@ static void quiet_verbs(void)
 	errno = saved_errno;
 }
 
-/* It stops at the first that is missing, so that dlerror() names that one. */
-static void *find(void *library, const char *name, bool *found)
-{
-	void *function = *found ? dlsym(library, name) : NULL;
-
-	*found = function;
-	return function;
-}
-
 static bool load(void)
 {
 	static _Atomic bool has_tried;
@@ -174,12 +95,12 @@ static bool load(void)
 	void *netlink = verbs ? open_library("libnl-3.so.200", RTLD_NOW | RTLD_LOCAL) : NULL;
 	bool found = netlink;
 
-#define FIND(type, name, parameters, arguments)                                                    \
-	real.name = (__typeof__(name) *)find(*#name == 'n' ? netlink : verbs, #name, &found);
+	/* It stops at the first that is missing, so that dlerror() names that one. */
+#define FIND(name) found = found && (real_##name = dlsym(*#name == 'n' ? netlink : verbs, #name));
 	LOADERS(FIND)
 	FOLLOWERS(FIND)
 	if (found) {
-#define TRY(type, name, ...) real.name = (__typeof__(name) *)dlsym(verbs, #name);
+#define TRY(name, otherwise) real_##name = dlsym(verbs, #name);
 		OPTIONALS(TRY)
 		dlerror();
 		quiet_verbs();
@@ -192,28 +113,23 @@ static bool load(void)
 	return false;
 }
 
-#define LOADER(type, name, parameters, arguments)                                                  \
-	type name parameters                                                                       \
+static long after_loading(long result)
+{
+	quiet_verbs();
+	return result;
+}
+
+#define STAND_IN(name, result)                                                                     \
+	any_function late_##name __asm__(#name);                                                   \
+	long late_##name(long a, long b, long c, long d, long e, long f)                           \
 	{                                                                                          \
-		type result = loaded || load() ? atomic_load(&real.name) arguments : NULL;         \
-		quiet_verbs();                                                                     \
 		return result;                                                                     \
 	}
-
-#define FOLLOWER(type, name, parameters, arguments)                                                \
-	type name parameters                                                                       \
-	{                                                                                          \
-		return atomic_load(&real.name) arguments;                                          \
-	}
-
-#define OPTIONAL(type, name, parameters, arguments, otherwise)                                     \
-	type name parameters                                                                       \
-	{                                                                                          \
-		return real.name ? atomic_load(&real.name) arguments : otherwise;                  \
-	}
+#define PASS_ON(name) atomic_load (&real_##name)(a, b, c, d, e, f)
+#define LOADER(name) STAND_IN(name, loaded || load() ? after_loading(PASS_ON(name)) : 0)
+#define FOLLOWER(name) STAND_IN(name, PASS_ON(name))
+#define OPTIONAL(name, otherwise) STAND_IN(name, real_##name ? PASS_ON(name) : (otherwise))
 
 LOADERS(LOADER)
-OPTIONALS(OPTIONAL)
 FOLLOWERS(FOLLOWER)
-
-/* NOLINTEND(bugprone-macro-parentheses,readability-inconsistent-declaration-parameter-name) */
+OPTIONALS(OPTIONAL)

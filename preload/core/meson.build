@@ -3,4 +3,4 @@ subdir('status')
 subdir('sandbox')
 
 preload_sources += files('capture.c', 'control.c', 'directory.c', 'process.c')
-wrapper_sources += files('late_libraries.c', 'linkage.c', 'next.c')
+wrapper_sources += files('linkage.c', 'next.c')
