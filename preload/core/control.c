@@ -5,7 +5,6 @@
 #include "base/clock.h"
 #include "base/fork.h"
 #include "base/guard.h"
-#include "base/log.h"
 #include "base/private_table.h"
 #include "core/capture.h"
 #include "core/process.h"
@@ -18,32 +17,19 @@ _Atomic uint32_t control_notices_read;
 
 static void (*apply_to_connections)(bool have_changed);
 
-static int reload(void *order)
-{
-	process_reload(((const struct standing_order *)order)->stamp);
-	return 0;
-}
-
 /* Threads may run this at once. Each ends only when what it did agrees with the order. */
 static void obey(void)
 {
-	struct standing_order order;
 	uint32_t notices;
 
 	do {
 		notices = *status_notices;
-		order = process_read_order();
-		bool reloads = order.stamp && !process_has_reloaded(order.stamp);
-		bool switches = process_set_off(order.off);
+		bool has_changed = process_obey_order();
 
-		if (reloads && service_call(reload, &order)) {
-			log_error("no thread can start to read new rules; keeping the old");
-			process_skip_reload(order.stamp);
-		}
 		if (notices != control_notices_read)
 			capture_heed();
-		if (reloads || switches || notices != control_notices_read)
-			apply_to_connections(reloads || switches);
+		if (has_changed || notices != control_notices_read)
+			apply_to_connections(has_changed);
 		control_notices_read = notices;
 	} while (notices != *status_notices);
 	status_note_read(notices);
@@ -61,7 +47,7 @@ void control_heed(void)
 	errno = saved_errno;
 }
 
-/* Our thread's alone. It holds the process's number for true, so a forked child starts without. */
+/* Our thread's alone. "True" is the process's number, so that a forked child finds it false. */
 static pid_t watches_wake_pipe;
 
 /* The command opens the pipe under /proc and closes it again, which is an edge each time. */

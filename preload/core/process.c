@@ -12,6 +12,8 @@
 #include "core/rules/reader.h"
 #include "core/sandbox/sandbox.h"
 #include "core/status/stamped_rules.h"
+#include "core/status/table.h"
+#include "wait/service.h"
 
 /* Connections point into the rules that they met, so no version is ever freed. */
 struct version {
@@ -59,7 +61,7 @@ void process_note_settings(void)
 	at_start.program = strdup(program_invocation_short_name);
 }
 
-struct standing_order process_read_order(void)
+static struct standing_order read_order(void)
 {
 	struct rlimit limit = {0};
 
@@ -98,11 +100,18 @@ static struct version *make_version(struct rules *rules)
 	return version;
 }
 
+/* Tells the command which rules are in force, now that the order with this stamp is obeyed. */
+static void show_rules(uint32_t stamp)
+{
+	last_stamp = stamp;
+	status_show_rules(&(struct stamped_rules){in_force->shown, stamp});
+}
+
 /* Threads that get here together each read, and one wins: a lock would need care at fork(). */
 static void read_first_rules(struct reading *reading)
 {
 	struct rules_reader *reader = &reading->reader;
-	uint32_t stamp = process_read_order().stamp;
+	uint32_t stamp = read_order().stamp;
 
 	reader->program = at_start.program;
 	reader->settings_dir = SETTINGS_DIR;
@@ -110,11 +119,8 @@ static void read_first_rules(struct reading *reading)
 	if (!files_note(&reader->files, DIRECTORY_ENTRY, at_start.directory))
 		return;
 	struct rules *rules = rules_read_first(reader, at_start.text, at_start.path);
-	if (rules && reader->errors) {
-		while (rules->count)
-			rule_release(&rules->list[--rules->count]);
-		rules->actions = rules->datagram_families = 0;
-	}
+	if (rules && reader->errors)
+		rules_clear(rules);
 	struct version *version = make_version(rules);
 	if (!version ||
 	    !atomic_compare_exchange_strong(&in_force, &(const struct version *){NULL}, version)) {
@@ -124,8 +130,7 @@ static void read_first_rules(struct reading *reading)
 		return;
 	}
 	unreported_error = reading->first_error;
-	last_stamp = stamp;
-	status_show_rules(&(struct stamped_rules){version->shown, stamp});
+	show_rules(stamp);
 }
 
 void process_read_settings(void)
@@ -140,17 +145,6 @@ void process_read_settings(void)
 	heap_give(reading);
 	guard_leave();
 	errno = saved_errno;
-}
-
-bool process_has_reloaded(uint32_t stamp)
-{
-	return stamp == last_stamp;
-}
-
-void process_skip_reload(uint32_t stamp)
-{
-	last_stamp = stamp;
-	status_show_rules(&(struct stamped_rules){in_force->shown, stamp});
 }
 
 /* Takes over `rules`. Rules that go back and forth take no more memory each time. */
@@ -179,13 +173,14 @@ static int read_again(void *argument)
 }
 
 /* The command sends the files if it can. Otherwise they are read here. */
-void process_reload(uint32_t stamp)
+static int reload(void *order)
 {
+	uint32_t stamp = ((const struct standing_order *)order)->stamp;
 	struct reading *reading = stamp == last_stamp ? NULL : heap_take(sizeof(*reading));
 	struct stamped_rules sent;
 
 	if (!reading)
-		return;
+		return 0;
 	bool was_sent = status_take_new_rules(&sent);
 	reading->reader.report = keep_first_error;
 	reading->reader.files.instead = was_sent ? &sent.bundle : NULL;
@@ -200,10 +195,24 @@ void process_reload(uint32_t stamp)
 	else
 		put_in_force(reading->rules);
 	/* The command writes the order after the files, so its next notice is for those. */
-	process_skip_reload(was_sent ? sent.stamp : stamp);
+	show_rules(was_sent ? sent.stamp : stamp);
 	bundle_free(&sent.bundle);
 	heap_give(reading->first_error);
 	heap_give(reading);
+	return 0;
+}
+
+bool process_obey_order(void)
+{
+	struct standing_order order = read_order();
+	bool reloads = order.stamp && order.stamp != last_stamp;
+	bool switches = atomic_exchange(&is_off, order.off) != order.off;
+
+	if (reloads && service_call(reload, &order)) {
+		log_error("no thread can start to read new rules; keeping the old");
+		show_rules(order.stamp);
+	}
+	return reloads || switches;
 }
 
 const struct rules *process_rules_in_force(void)
@@ -275,7 +284,7 @@ bool process_routes_datagrams(int domain, int protocol)
 	    may_have_upstreams_rules())
 		process_read_settings();
 	return rules_want_datagram(process_rules_in_force(), domain, protocol) && process_rules() &&
-	       !process_read_order().off && process_allows_direct();
+	       !read_order().off && process_allows_direct();
 }
 
 static bool forgoes_direct;
@@ -294,11 +303,6 @@ bool process_allows_direct(void)
 bool process_is_off(void)
 {
 	return is_off;
-}
-
-bool process_set_off(bool off)
-{
-	return atomic_exchange(&is_off, off) != off;
 }
 
 void process_mark_released(void)

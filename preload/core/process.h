@@ -28,14 +28,9 @@ const struct rules *process_rules(void);
 /* The same whether or not sockets are followed, and NULL until they have been read. */
 const struct rules *process_rules_in_force(void);
 
-struct standing_order process_read_order(void);
-
-/* Whether the rules were last read for the reload that has this stamp. */
-bool process_has_reloaded(uint32_t stamp);
-
-/* Reads the rules anew, on our thread; or else keeps the old, and counts that reload as done. */
-void process_reload(uint32_t stamp);
-void process_skip_reload(uint32_t stamp);
+/* Takes up `rspreload off`, `on` and `reload`. True if connections have to be fitted to a change.
+ */
+bool process_obey_order(void);
 
 /* Whether this socket() is to give a datagram rsocket. */
 bool process_routes_datagrams(int domain, int protocol);
@@ -43,12 +38,11 @@ bool process_routes_datagrams(int domain, int protocol);
 /* Whether a new connection may follow a `direct` rule. */
 bool process_allows_direct(void);
 
-/* None may. Call it before there are threads. */
+/* From now on, none may. Call it before there are threads. */
 void process_forgo_direct(void);
 
-/* Whether `rspreload off` keeps every connection on TCP. Setting returns whether that changed. */
+/* Whether `rspreload off` keeps every connection on TCP. */
 bool process_is_off(void);
-bool process_set_off(bool off);
 
 /* After this, nothing new is followed. */
 void process_mark_released(void);

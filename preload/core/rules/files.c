@@ -31,44 +31,41 @@ static int read_from_disk(struct files *files, struct text *text, const char *pa
 	return text_read(text, files->path);
 }
 
-static int read_from_bundle(const struct bundle *bundle, struct text *text, const char *path)
+static int read_from_bundle(const struct bundle *bundle, struct bundle_entry *file,
+			    const char *path)
 {
-	struct bundle_entry entry;
-
-	if (!bundle_find(bundle, path, &entry))
-		return -ENOENT;
-	if (entry.head.error)
-		return entry.head.error;
-	*text = (struct text){heap_take(entry.head.size + 1), entry.head.size, entry.head.mode};
-	if (!text->bytes)
-		return -ENOMEM;
-	memcpy(text->bytes, entry.bytes, text->size + 1);
-	return 0;
+	return bundle_find(bundle, path, file) ? file->head.error : -ENOENT;
 }
 
-int files_read(struct files *files, struct text *text, const char *path, bool is_secret)
+int files_read(struct files *files, struct bundle_entry *file, const char *path, bool is_secret)
 {
-	*text = (struct text){0};
-	int error = files->instead ? read_from_bundle(files->instead, text, path)
-				   : read_from_disk(files, text, path);
+	struct text text = {0};
 
+	if (bundle_find(&files->seen, path, file))
+		return file->head.error;
+	int error = files->instead ? read_from_bundle(files->instead, file, path)
+				   : read_from_disk(files, &text, path);
+	if (!files->instead)
+		*file = (struct bundle_entry){
+			{.size = (uint32_t)text.size, .mode = (uint16_t)text.mode},
+			path,
+			text.bytes};
 	/* A server may have read its key as root, and then changed its user. */
 	if (is_secret && (error == -EACCES || error == -ENOKEY)) {
-		int lending = read_from_bundle(files->earlier, text, path);
+		int lending = read_from_bundle(files->earlier, file, path);
 
 		if (!lending || lending == -ENOKEY)
 			error = lending;
 	}
-	struct bundle_head head = {.size = error ? 0 : (uint32_t)text->size,
-				   .error = error,
-				   .mode = (uint16_t)text->mode,
-				   .is_secret = is_secret};
-	if (bundle_text(&files->seen, path) ||
-	    bundle_add(&files->seen, (struct bundle_entry){head, path, text->bytes}))
-		return error;
-	heap_give(text->bytes);
-	*text = (struct text){0};
-	return -ENOMEM;
+	if (error)
+		*file = (struct bundle_entry){{.error = error}, path, NULL};
+	file->head.is_secret = is_secret;
+
+	bool is_added = bundle_add(&files->seen, *file);
+	if (text.bytes)
+		explicit_bzero(text.bytes, text.size);
+	heap_give(text.bytes);
+	return is_added ? read_from_bundle(&files->seen, file, path) : -ENOMEM;
 }
 
 bool files_have(struct files *files, const char *path)

@@ -21,8 +21,12 @@ struct files {
 	struct lines lines;
 };
 
-/* As text_read(). A secret that is hidden, or lent and hidden, gives -ENOKEY. */
-MUST_CHECK int files_read(struct files *files, struct text *text, const char *path, bool is_secret);
+/*
+ * Gives the file's entry in `seen`, which lasts until the next is added; or an error of
+ * text_read()'s. A secret that is hidden, or lent and hidden, gives -ENOKEY.
+ */
+MUST_CHECK int files_read(struct files *files, struct bundle_entry *file, const char *path,
+			  bool is_secret);
 
 /* A dangling link counts: its owner meant there to be a file. */
 bool files_have(struct files *files, const char *path);

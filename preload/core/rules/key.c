@@ -5,8 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/rules/text.h"
-
 #define MAKE_ONE "make one with `rspreload keygen FILE`, and copy it to the other hosts"
 
 void key_format(const uint8_t key[KEY_BYTES], char text[KEY_TEXT_BYTES])
@@ -43,27 +41,25 @@ static const char *parse(uint8_t key[KEY_BYTES], struct lines *lines)
 
 struct key_flaw key_read(struct files *files, uint8_t key[KEY_BYTES], const char *path)
 {
-	struct text text;
+	struct bundle_entry file;
 	struct key_flaw flaw = {.hint = MAKE_ONE};
-	int error = files_read(files, &text, path, true);
+	int error = files_read(files, &file, path, true);
 
 	if (error) {
 		flaw.cause = text_error(error);
 		flaw.error = error;
 		if (error == -EACCES)
 			flaw.hint = "give it the service's group and mode 640";
-		return flaw;
-	}
-	if (text.mode & (S_IROTH | S_IWOTH)) {
-		flaw.cause =
-			text.mode & S_IROTH ? "everyone can read it" : "everyone can change it";
+	} else if (file.head.mode & (S_IROTH | S_IWOTH)) {
+		flaw.cause = file.head.mode & S_IROTH ? "everyone can read it"
+						      : "everyone can change it";
 		flaw.hint = "run `chmod o-rw` on it, or replace it if others may have seen it";
 	} else {
-		lines_start(&files->lines, text.bytes, text.size);
+		lines_start(&files->lines, file.bytes, file.head.size);
 		flaw.cause = parse(key, &files->lines);
 		explicit_bzero(&files->lines, sizeof(files->lines));
+		if (flaw.cause)
+			explicit_bzero(key, KEY_BYTES);
 	}
-	explicit_bzero(text.bytes, text.size);
-	heap_give(text.bytes);
 	return flaw;
 }

@@ -8,13 +8,6 @@
 #include "core/rules/key.h"
 #include "core/rules/reader.h"
 
-/* Rules that follow each other mostly share a key, so the last one read is remembered. */
-struct last_key {
-	const char *path;
-	struct key_flaw flaw;
-	uint8_t bytes[KEY_BYTES];
-};
-
 /* The key may be meant for other users, and shared memory in one namespace needs none. */
 static void warn_of_unreadable_key(struct rules_reader *reader, const char *path, const char *hint)
 {
@@ -28,77 +21,80 @@ static void warn_of_unreadable_key(struct rules_reader *reader, const char *path
 						      cause, hint});
 }
 
-static void give_key(struct rules_reader *reader, struct rule *rule, const char *usual_path,
-		     struct last_key *last)
+/* `last_path` spares the rules that share a key the same warning. */
+static void give_key(struct rules_reader *reader, struct rule *rule, const char **last_path)
 {
 	struct route *route = &rule->route;
-	const char *path = rule->key_path ? rule->key_path : usual_path;
+	const char *path = rule->key_path ? rule->key_path : reader->path;
 
 	if (route->action != RULE_AUTO || route->key_kind == KEY_NONE ||
 	    (route->via == VIA_SHM && !route->names_key))
 		return;
-	bool known = last->path && strcmp(last->path, path) == 0;
-	if (!known)
-		last->flaw = key_read(&reader->files, last->bytes, path);
-	last->path = path;
-	reader->line = rule->line;
+	struct key_flaw flaw = key_read(&reader->files, route->key, path);
+	int error = flaw.error;
 
-	int error = last->flaw.error;
-	if (!last->flaw.cause || (error == -ENOKEY && reader->only_shows)) {
+	reader->line = rule->line;
+	if (!flaw.cause || (error == -ENOKEY && reader->only_shows)) {
 		route->key_kind = KEY_SECRET;
-		memcpy(route->key, last->bytes, KEY_BYTES);
 		if (!rule->key_path)
 			rule->key_path = text_format("%s", path);
 	} else if (error == -EACCES || route->via == VIA_SHM) {
-		if (!known)
-			warn_of_unreadable_key(reader, path, last->flaw.hint);
+		if (strcmp(path, *last_path) != 0)
+			warn_of_unreadable_key(reader, path, flaw.hint);
 	} else if (rule->key_path || (error != -ENOENT && error != -ENOTDIR)) {
-		reader_fail(reader, last->flaw.hint, "cannot use the key %s: %s", path,
-			    last->flaw.cause);
+		reader_fail(reader, flaw.hint, "cannot use the key %s: %s", path, flaw.cause);
 	} else if (route->via == VIA_VERBS) {
 		reader_fail(reader,
 			    "run `rspreload keygen`, name a key with key=FILE, or trust the whole "
 			    "fabric with key=none",
 			    "via=verbs needs a key, and %s does not exist", path);
 	}
+	*last_path = path;
 }
 
-static void report_no_memory(struct rules_reader *reader, const char *source)
+/* Returns NULL. */
+static struct rules *report_no_memory(struct rules_reader *reader, const char *source)
 {
 	bundle_free(&reader->files.seen);
 	reader->errors++;
 	reader->report(reader, &(struct rule_problem){true, source, 0, "out of memory",
 						      "free some memory"});
+	return NULL;
 }
 
 static bool begin(struct rules_reader *reader, const char *source)
 {
 	reader->line = 0;
-	reader->rules = heap_take(sizeof(*reader->rules));
-	if (reader->rules && (reader->rules->source = text_format("%s", source)))
-		return true;
-	heap_give(reader->rules);
-	report_no_memory(reader, source);
-	return false;
+	reader->rules = heap_take(sizeof(*reader->rules) + strlen(source) + 1);
+	if (!reader->rules)
+		return report_no_memory(reader, source);
+	stpcpy(reader->rules->source, source);
+	return true;
+}
+
+static bool takes_all(const struct rule *rule)
+{
+	return rule->role == ROLE_ANY && rule->network.families == NETWORK_ANY &&
+	       !rule->peer_count && !rule->ports->first && rule->ports->last == UINT16_MAX;
 }
 
 static struct rules *finish(struct rules_reader *reader)
 {
 	struct rules *rules = reader->rules;
-	struct last_key last = {0};
-	char *usual_key = reader->settings_dir ? text_format("%s/key", reader->settings_dir) : NULL;
+	const char *last_key = "";
 
+	if (reader->settings_dir)
+		(void)snprintf(reader->path, PATH_MAX, "%s/key", reader->settings_dir);
 	for (size_t i = 0; i < rules->count; i++) {
 		struct rule *rule = &rules->list[i];
 
-		if (usual_key)
-			give_key(reader, rule, usual_key, &last);
+		if (reader->settings_dir)
+			give_key(reader, rule, &last_key);
 		rule->route_naming_peers = rule->route;
 		rule->route_naming_peers.names_peers = true;
 		rules->actions |= 1U << rule->route.action;
 	}
-	explicit_bzero(&last, sizeof(last));
-	heap_give(usual_key);
+	rules->first_takes_all = rules->count && takes_all(rules->list);
 	rules->bundle = reader->files.seen;
 	reader->files.seen = (struct bundle){0};
 	return rules;
@@ -143,19 +139,21 @@ struct rules *rules_read_bytes(struct rules_reader *reader, const char *source, 
 
 struct rules *rules_read_file(struct rules_reader *reader, const char *path)
 {
-	struct text text;
-	int error = files_read(&reader->files, &text, path, false);
+	struct bundle_entry file;
+	int error = files_read(&reader->files, &file, path, false);
+	/* The entry moves when a rule has another file read. */
+	char *copy = error ? NULL : heap_take(file.head.size);
 
-	if (!error) {
-		struct rules *rules = rules_read_bytes(reader, path, text.bytes, text.size);
-
-		heap_give(text.bytes);
+	if (copy) {
+		memcpy(copy, file.bytes, file.head.size);
+		struct rules *rules = rules_read_bytes(reader, path, copy, file.head.size);
+		heap_give(copy);
 		return rules;
 	}
 	if (!begin(reader, path))
 		return NULL;
 	reader_fail(reader, "name a text file of at most 1 MiB that the program's user can read",
-		    "cannot read the rules: %s", text_error(error));
+		    "cannot read the rules: %s", text_error(error ? error : -ENOMEM));
 	return finish(reader);
 }
 
@@ -167,24 +165,16 @@ struct rules *rules_read_first(struct rules_reader *reader, const char *text, co
 	if (!files_note(files, PROGRAM_ENTRY, reader->program) ||
 	    !files_note(files, SETTINGS_ENTRY, reader->settings_dir) ||
 	    !files_note(files, "=" RULES_VARIABLE, text) ||
-	    !files_note(files, "=" CONFIG_VARIABLE, named)) {
-		report_no_memory(reader, "(settings)");
-		return NULL;
-	}
+	    !files_note(files, "=" CONFIG_VARIABLE, named))
+		return report_no_memory(reader, "(settings)");
 	if (text && text[0])
 		return rules_read_string(reader, RULES_VARIABLE, text);
 	if (named && named[0])
 		return rules_read_file(reader, named);
 	for (size_t i = 0; reader->settings_dir && i < ARRAY_SIZE(names); i++) {
-		char *path = text_format("%s/%s", reader->settings_dir, names[i]);
-		bool is_there = path && files_have(files, path);
-		struct rules *rules = is_there ? rules_read_file(reader, path) : NULL;
-
-		if (!path)
-			report_no_memory(reader, "(settings)");
-		heap_give(path);
-		if (is_there || reader->errors)
-			return rules;
+		(void)snprintf(reader->path, PATH_MAX, "%s/%s", reader->settings_dir, names[i]);
+		if (files_have(files, reader->path))
+			return rules_read_file(reader, reader->path);
 	}
 	return rules_read_string(reader, BUILT_IN_SOURCE, DEFAULT_RULE);
 }
@@ -202,22 +192,26 @@ struct rules *rules_read_again(struct rules_reader *reader)
 
 	reader->program = bundle_text(from, PROGRAM_ENTRY);
 	reader->settings_dir = bundle_text(from, SETTINGS_ENTRY);
-	if (!files_note(files, DIRECTORY_ENTRY, bundle_text(from, DIRECTORY_ENTRY))) {
-		report_no_memory(reader, "(settings)");
-		return NULL;
-	}
+	if (!files_note(files, DIRECTORY_ENTRY, bundle_text(from, DIRECTORY_ENTRY)))
+		return report_no_memory(reader, "(settings)");
 	return rules_read_first(reader, bundle_text(from, "=" RULES_VARIABLE),
 				bundle_text(from, "=" CONFIG_VARIABLE));
+}
+
+void rules_clear(struct rules *rules)
+{
+	while (rules->count)
+		rule_release(&rules->list[--rules->count]);
+	rules->actions = rules->datagram_families = 0;
+	rules->first_takes_all = false;
 }
 
 void rules_free(struct rules *rules)
 {
 	if (!rules)
 		return;
-	for (size_t i = 0; i < rules->count; i++)
-		rule_release(&rules->list[i]);
+	rules_clear(rules);
 	heap_give(rules->list);
-	heap_give(rules->source);
 	bundle_free(&rules->bundle);
 	heap_give(rules);
 }

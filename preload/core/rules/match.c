@@ -43,6 +43,8 @@ const struct rule *rules_find(const struct rules *rules, enum rule_role role,
 const struct route *rules_match(const struct rules *rules, enum rule_role role,
 				const struct address *service, const struct address *peer)
 {
+	if (rules && rules->first_takes_all)
+		return &rules->list->route;
 	const struct rule *rule = rules_find(rules, role, service, peer);
 
 	if (!rule)

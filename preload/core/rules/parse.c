@@ -8,7 +8,6 @@
 
 #include "base/clock.h"
 #include "base/sys.h"
-#include "core/rules/programs.h"
 #include "core/rules/reader.h"
 
 #define KIB (UINT64_C(1) << 10)

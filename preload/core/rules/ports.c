@@ -1,9 +1,8 @@
-#include "core/rules/ports.h"
-
+/* Ports as a rule writes them: numbers, ranges and service names. */
 #include <netdb.h>
 #include <string.h>
 
-#include "core/rules/text.h"
+#include "core/rules/reader.h"
 
 static const char *read_port(const char *text, uint16_t *port)
 {
@@ -24,15 +23,12 @@ static bool names_service(const struct lines *line, const char *name, uint16_t *
 	return false;
 }
 
-/* The file is read once, and only the lines that hold the name somewhere are split. */
+/* Only the lines that hold the name somewhere are split. */
 static bool find_service(struct files *files, const char *name, uint16_t *port)
 {
-	struct text text;
+	struct bundle_entry file;
+	const char *all = files_read(files, &file, _PATH_SERVICES, false) ? NULL : file.bytes;
 
-	if (!bundle_text(&files->seen, _PATH_SERVICES) &&
-	    !files_read(files, &text, _PATH_SERVICES, false))
-		heap_give(text.bytes);
-	const char *all = bundle_text(&files->seen, _PATH_SERVICES);
 	for (const char *at = all; at && (at = strcasestr(at, name)); at = strchr(at, '\n')) {
 		while (at > all && at[-1] != '\n')
 			at--;

@@ -1,8 +1,8 @@
-#include "core/rules/programs.h"
-
+/* The value of program=: globs with commas between them. */
 #include <string.h>
 
 #include "base/sys.h"
+#include "core/rules/reader.h"
 
 /* The `]` that closes the class at `open`, or NULL. A `]` that comes first is a member. */
 static char *end_of_class(const char *open)

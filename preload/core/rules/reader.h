@@ -1,10 +1,9 @@
 /* How rules are read and held: for this folder, the command and the fuzzer. */
 #pragma once
 
+#include "core/rules/files.h"
 #include "core/rules/network.h"
-#include "core/rules/ports.h"
 #include "core/rules/rules.h"
-#include "core/rules/text.h"
 
 #define RULES_MAX 10000
 #define RULES_VARIABLE "RSPRELOAD_RULES"
@@ -15,6 +14,10 @@
 #define UPSTREAM_FILE "preload_config"
 #define BUILT_IN_SOURCE "(built-in)"
 #define DEFAULT_RULE "auto any *:*"
+
+struct port_range {
+	uint16_t first, last;
+};
 
 struct rule {
 	unsigned line;
@@ -32,12 +35,13 @@ struct rule {
 };
 
 struct rules {
-	char *source;	      /* a path or a variable's name */
 	struct bundle bundle; /* what they were read from */
 	struct rule *list;
 	size_t count, capacity;
 	unsigned actions;	    /* a bit for each enum rule_action in use */
 	unsigned datagram_families; /* enum network_families */
+	bool first_takes_all;
+	char source[]; /* a path or a variable's name */
 };
 
 struct rule_problem {
@@ -59,6 +63,7 @@ struct rules_reader {
 	struct rules *rules;
 	unsigned line;
 	struct lines lines;
+	char path[PATH_MAX];
 };
 
 /* Each reports every problem, and returns the rules that were sound. Only memory can give NULL. */
@@ -78,13 +83,27 @@ struct rules *rules_read_again(struct rules_reader *reader);
 struct rules *rules_read_bytes(struct rules_reader *reader, const char *source, const char *bytes,
 			       size_t size);
 
+/* Afterwards they match nothing. */
+void rules_clear(struct rules *rules);
 void rules_free(struct rules *rules);
 
 /* As rules_match(), but gives the rule. */
 const struct rule *rules_find(const struct rules *rules, enum rule_role role,
 			      const struct address *service, const struct address *peer);
 
+/*
+ * One member of a list of ports. NULL, or what is wrong. Names come from /etc/services by way of
+ * `files`, since getservbyname() would load NSS modules into the program.
+ */
+const char *port_range_parse(struct port_range *range, const char *text, struct files *files);
+
 /* The rest is for the two grammars. */
+
+/* Cuts the first glob off `*list`, as strsep() does, without the blanks around it. */
+char *program_glob_next(char **list);
+
+/* What shows that `glob` was meant as something else, or NULL. */
+const char *program_glob_flaw(const char *glob);
 
 /* Reports an error at the current line, and returns false. */
 bool reader_fail(struct rules_reader *reader, const char *hint, const char *format, ...)
