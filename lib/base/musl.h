@@ -9,28 +9,14 @@
 #endif
 
 /* We define these with glibc's prototypes, which pass the same registers. */
-#define accept musl_accept
-#define accept4 musl_accept4
-#define connect musl_connect
-#define getpeername musl_getpeername
-#define getsockname musl_getsockname
 #define lio_listio musl_lio_listio
-#define recvfrom musl_recvfrom
 #define recvmmsg musl_recvmmsg
 #define sendmmsg musl_sendmmsg
-#define sendto musl_sendto
 #include <aio.h>
 #include <sys/socket.h>
-#undef accept
-#undef accept4
-#undef connect
-#undef getpeername
-#undef getsockname
 #undef lio_listio
-#undef recvfrom
 #undef recvmmsg
 #undef sendmmsg
-#undef sendto
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -44,25 +30,9 @@
 #include <linux/stat.h>
 #endif
 
-typedef union __attribute__((transparent_union)) {
-	struct sockaddr *__sockaddr__;
-} __SOCKADDR_ARG;
-typedef union __attribute__((transparent_union)) {
-	const struct sockaddr *__sockaddr__;
-} __CONST_SOCKADDR_ARG;
-
-int accept(int fd, __SOCKADDR_ARG peer, socklen_t *length);
-int accept4(int fd, __SOCKADDR_ARG peer, socklen_t *length, int flags);
-int connect(int fd, __CONST_SOCKADDR_ARG peer, socklen_t length);
-int getpeername(int fd, __SOCKADDR_ARG name, socklen_t *length);
-int getsockname(int fd, __SOCKADDR_ARG name, socklen_t *length);
 int lio_listio(int mode, struct aiocb *const requests[], int count, struct sigevent *notice);
-ssize_t recvfrom(int fd, void *buffer, size_t size, int flags, __SOCKADDR_ARG from,
-		 socklen_t *from_length);
 int recvmmsg(int fd, struct mmsghdr *messages, unsigned count, int flags, struct timespec *timeout);
 int sendmmsg(int fd, struct mmsghdr *messages, unsigned count, int flags);
-ssize_t sendto(int fd, const void *buffer, size_t size, int flags, __CONST_SOCKADDR_ARG to,
-	       socklen_t to_length);
 
 /* Names that we wrap and musl lacks, or has only in later releases. */
 ssize_t preadv2(int fd, const struct iovec *vector, int count, off_t offset, int flags);

@@ -64,16 +64,11 @@ static int duplicate_near(int fd, rlim_t limit)
 	return sys_fcntl(fd, F_DUPFD_CLOEXEC, top > 2L * HEADROOM ? top - HEADROOM : top / 2);
 }
 
-static int duplicate_high(int fd)
-{
-	return duplicate_near(fd, descriptor_limit());
-}
-
 int own_fd(int fd)
 {
 	if (fd < 0 || thread_role == THREAD_PRIVATE)
 		return fd;
-	int moved = duplicate_high(fd);
+	int moved = duplicate_near(fd, descriptor_limit());
 	if (moved < 0)
 		return mark(fd);
 	sys_close(fd);
@@ -101,7 +96,7 @@ int own_fd_if_spare(int fd)
 
 int own_fd_duplicate(int fd)
 {
-	int copy = duplicate_high(fd);
+	int copy = duplicate_near(fd, descriptor_limit());
 
 	return mark(copy >= 0 ? copy : sys_fcntl(fd, F_DUPFD_CLOEXEC, 3));
 }

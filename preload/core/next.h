@@ -8,6 +8,7 @@
 #include <poll.h>
 #include <pthread.h>
 #include <sched.h>
+#include <setjmp.h>
 #include <signal.h>
 #include <spawn.h>
 #include <stdarg.h>
@@ -23,6 +24,7 @@
 #include <sys/socket.h>
 #include <sys/uio.h>
 #include <threads.h>
+#include <ucontext.h>
 #include <unistd.h>
 #include <wordexp.h>
 
@@ -43,6 +45,16 @@
 
 /* A sanitizer calls it while starting, when it can neither check code nor serve dlsym(). */
 #define CALLED_BY_SANITIZERS __attribute__((no_sanitize("address", "thread", "undefined")))
+
+/* For a wrapper that must end in a jump, which a sanitizer's code cannot. */
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#elif defined(__clang__)
+#define MAKES_TAIL_CALLS
+#define TAIL_CALL __attribute__((musttail))
+#else
+#define MAKES_TAIL_CALLS __attribute__((optimize("O2", "optimize-sibling-calls")))
+#define TAIL_CALL
+#endif
 
 /* Another of libc's names for a function in this file. */
 #define ALIAS(name, target)                                                                        \
@@ -65,13 +77,13 @@
 	X(pthread_cancel) X(pthread_sigmask) X(sigprocmask) X(signalfd) X(chroot) X(dlopen) X(vfork) \
 	GLIBC_FUNCTIONS(X)
 #ifdef __GLIBC__
-#define GLIBC_FUNCTIONS(X) X(backtrace_symbols_fd) X(dlmopen)
+#define GLIBC_FUNCTIONS(X) X(backtrace_symbols_fd) X(dlmopen) X(siglongjmp) X(setcontext) X(swapcontext)
 #else
 #define GLIBC_FUNCTIONS(X)
 #endif
 #define UNDECLARED_FUNCTIONS(X) \
 	X(sigset) X(siginterrupt) X(_Fork) X(__vdprintf_chk) X(epoll_pwait2) X(pidfd_spawn) \
-	X(pidfd_spawnp) X(__clone)
+	X(pidfd_spawnp) X(__clone) X(__longjmp_chk)
 /* clang-format on */
 
 struct next_functions {
@@ -86,13 +98,13 @@ struct next_functions {
 	int (*next_epoll_pwait2)(int fd, struct epoll_event *events, int capacity,
 				 const struct timespec *timeout, const sigset_t *mask);
 	__typeof__(clone) *next___clone;
+	__typeof__(siglongjmp) *next___longjmp_chk;
 	__typeof__(posix_spawn) *next_pidfd_spawn, *next_pidfd_spawnp;
 };
 
 extern struct next_functions next_functions __attribute__((visibility("hidden")));
 
-/* NULL if there is none. For a name that we export use NEXT(), since libc's table may lead to us.
- */
+/* NULL if there is none. For a name that we export use NEXT(): libc's table may lead to us. */
 void *next_definition(const char *name);
 
 /* Looks them all up, before libc's table is changed. */

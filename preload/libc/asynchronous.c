@@ -1,8 +1,5 @@
-/* I/O that libc, its threads or the kernel do out of our sight. */
-#include "libc/asynchronous.h"
-
-#include "core/next.h"
-#include "stream/lookup.h"
+/* I/O that libc or its threads do out of our sight. */
+#include "libc/internal.h"
 
 WRAPPER int aio_read(struct aiocb *request)
 {
@@ -34,9 +31,3 @@ WRAPPER void backtrace_symbols_fd(void *const *addresses, int count, int fd)
 	NEXT(backtrace_symbols_fd)(addresses, count, fd);
 }
 #endif
-
-void pin_submitted_descriptors(long count, struct iocb *const requests[])
-{
-	for (long i = 0; requests && i < count && requests[i]; i++)
-		pin_descriptor((int)requests[i]->aio_fildes, REASON_HIDDEN_IO);
-}

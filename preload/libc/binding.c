@@ -3,16 +3,10 @@
  * preload. So libc's symbol table, the slots that are already bound and stdio's jump tables are
  * pointed at us.
  */
-#include "libc/binding.h"
-
 #include <string.h>
 
 #include "core/linkage.h"
-#include "core/next.h"
-#include "core/process.h"
-#include "libc/descriptors.h"
-#include "libc/release.h"
-#include "stream/lookup.h"
+#include "libc/internal.h"
 
 #define CHANGE_LIMIT 256
 #define JUMP_TABLE_SLOTS 21
@@ -131,16 +125,7 @@ bool binding_prepare(void)
 	return likely(has_begun) || begin_binding();
 }
 
-/* A sanitizer wraps dlopen() itself, and its code could not end in a jump. */
-#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
-#ifdef __clang__
-#define MAKES_TAIL_CALLS
-#define TAIL_CALL __attribute__((musttail))
-#else
-#define MAKES_TAIL_CALLS __attribute__((optimize("O2", "optimize-sibling-calls")))
-#define TAIL_CALL
-#endif
-
+#ifdef MAKES_TAIL_CALLS
 /*
  * A pointer that is taken from a handle cannot be changed later, so this cannot wait for a socket.
  * libc finds the caller's search path by the return address, which must stay the program's.

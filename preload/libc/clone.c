@@ -1,10 +1,5 @@
 /* Forks that run no handlers, and so need ours to be called. */
-#include "libc/clone.h"
-
-#include "base/fork.h"
-#include "core/next.h"
-#include "libc/fortify.h"
-#include "libc/release.h"
+#include "libc/internal.h"
 #include "wait/service.h"
 
 /* Two of our tables cannot follow one of the kernel's, nor a child outwait a frozen parent. */

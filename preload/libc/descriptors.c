@@ -3,15 +3,9 @@
 #include <linux/close_range.h>
 
 #include "base/own_fd.h"
-#include "core/next.h"
-#include "core/process.h"
 #include "core/status/table.h"
 #include "libc/carry.h"
-#include "libc/descriptors.h"
-#include "libc/fortify.h"
-#include "libc/options.h"
-#include "libc/release.h"
-#include "stream/lookup.h"
+#include "libc/internal.h"
 #include "wait/service.h"
 #include "wait/waiter.h"
 
@@ -111,12 +105,7 @@ int close_range_of_program(unsigned first, unsigned last, int flags)
 		error = own ? close_between(first, (unsigned)own - 1, flags) : 0;
 	return (int)with_errno(error ? error : close_between(first, last, flags));
 }
-
-int exported_close_range(unsigned first, unsigned last, int flags) EXPORTED_AS(close_range);
-int exported_close_range(unsigned first, unsigned last, int flags)
-{
-	return close_range_of_program(first, last, flags);
-}
+ALIAS(close_range, close_range_of_program);
 
 void exported_closefrom(int first) EXPORTED_AS(closefrom);
 void exported_closefrom(int first)
@@ -136,8 +125,7 @@ static int note_copy(int fd, int copy)
 	if (copy < 0 || !descriptor_peek(fd))
 		return copy;
 	/* Our table cannot follow a vfork() child. Pinning may put another socket behind `fd`. */
-	if (fork_memory_is_borrowed()) {
-		share_with_borrower(fd);
+	if (fork_memory_is_borrowed() && lookup_is_for_kernel(fd)) {
 		sys_call(SYS_dup3, fd, copy,
 			 sys_fcntl(copy, F_GETFD, 0) & FD_CLOEXEC ? O_CLOEXEC : 0);
 		return copy;
@@ -153,7 +141,7 @@ static int note_copy(int fd, int copy)
 
 WRAPPER int dup(int fd)
 {
-	return descriptor_peek(fd) ? note_copy(fd, NEXT(dup)(fd)) : NEXT(dup)(fd);
+	return note_copy(fd, NEXT(dup)(fd));
 }
 
 /* The copy stays unknown to us, and the process that it came from leaves the lane. */
@@ -204,8 +192,7 @@ static bool prepare_target(int fd, int target)
 	if (sys_fcntl(target, F_GETFD, 0) < 0) {
 		service_reserve_number(fd, target);
 	} else if ((descriptor_peek(fd) || descriptor_peek(target)) && !fork_memory_is_borrowed()) {
-		/* Other threads may be using the number, and only the kernel swaps it in one step.
-		 */
+		/* Other threads may be using the number. Only the kernel can swap it at once. */
 		pin_for_option(target, OPTION_DUP2);
 		if (target > STDERR_FILENO)
 			pin_for_call(fd, OPTION_DUP2);
@@ -228,9 +215,7 @@ WRAPPER int dup3(int fd, int target, int flags)
 	/* As the kernel does. Before 1.2.5, musl would make the copy. */
 	if (flags & ~O_CLOEXEC)
 		return (int)with_errno(-EINVAL);
-	if (!prepare_target(fd, target))
-		return -1;
-	return note_copy(fd, NEXT(dup3)(fd, target, flags));
+	return prepare_target(fd, target) ? note_copy(fd, NEXT(dup3)(fd, target, flags)) : -1;
 }
 
 static bool is_carried(int command)
@@ -274,17 +259,12 @@ ALIAS(fcntl, any_fcntl);
 ALIAS(fcntl64, any_fcntl);
 ALIAS(__fcntl, any_fcntl);
 
-static bool is_stream(int fd)
-{
-	LOOKED_UP struct endpoint *endpoint = lookup_begin(fd);
-
-	return stream_of(endpoint);
-}
-
 /* stdio reads, writes and closes through entry points that no preload sees. */
 WRAPPER FILE *fdopen(int fd, const char *mode)
 {
-	if (is_stream(fd)) {
+	LOOKED_UP struct endpoint *endpoint = lookup_begin(fd);
+
+	if (stream_of(endpoint)) {
 		pin_descriptor(fd, REASON_STDIO);
 		forget_descriptor(fd);
 	}

@@ -1,18 +1,10 @@
 /* Starting other programs, which get plain TCP sockets. */
-#include "libc/exec.h"
-
 #include <alloca.h>
 #include <string.h>
 
 #include "base/clock.h"
-#include "base/fork.h"
-#include "core/next.h"
-#include "core/process.h"
 #include "core/status/table.h"
-#include "libc/fortify.h"
-#include "libc/release.h"
-#include "libc/signals.h"
-#include "stream/lookup.h"
+#include "libc/internal.h"
 #include "stream/search.h"
 
 #define DRAIN_LIMIT (3 * SECOND)
@@ -38,6 +30,7 @@ static int after_failed_exec(int result)
 {
 	int error = errno;
 
+	faults_after_new_program();
 	if (!process_is_released() && !fork_memory_is_borrowed())
 		release_undo_exec();
 	errno = error;
@@ -118,6 +111,7 @@ static void end_spawn(void *unused)
 {
 	(void)unused;
 	spawn_end();
+	faults_after_new_program();
 }
 
 /* system() can be cancelled, or left by a handler's jump. */
@@ -136,36 +130,22 @@ static void begin_spawn(abandon_handler *abandon)
 	on_abandon_end(&abandon, true);                                                            \
 	return result
 
-WRAPPER int posix_spawn(pid_t *child, const char *path, const posix_spawn_file_actions_t *actions,
-			const posix_spawnattr_t *attributes, char *const argv[], char *const envp[])
-{
-	RETURN_SPAWN(NEXT(posix_spawn)(child, path, actions, attributes, argv, envp));
-}
-
-WRAPPER int posix_spawnp(pid_t *child, const char *file, const posix_spawn_file_actions_t *actions,
-			 const posix_spawnattr_t *attributes, char *const argv[],
-			 char *const envp[])
-{
-	RETURN_SPAWN(NEXT(posix_spawnp)(child, file, actions, attributes, argv, envp));
-}
-
-/* glibc has these from 2.39 on. */
-#define DEFINE_PIDFD_SPAWN(name)                                                                   \
-	int exported_##name(int *pidfd, const char *path,                                          \
-			    const posix_spawn_file_actions_t *actions,                             \
-			    const posix_spawnattr_t *attributes, char *const argv[],               \
-			    char *const envp[]) EXPORTED_AS(name);                                 \
-	int exported_##name(                                                                       \
-		int *pidfd, const char *path, const posix_spawn_file_actions_t *actions,           \
+/* glibc has the last two from 2.39 on. */
+#define DEFINE_SPAWN(name)                                                                         \
+	static int any_##name(                                                                     \
+		int *child, const char *path, const posix_spawn_file_actions_t *actions,           \
 		const posix_spawnattr_t *attributes, char *const argv[], char *const envp[])       \
 	{                                                                                          \
 		if (!NEXT(name))                                                                   \
 			return ENOSYS;                                                             \
-		RETURN_SPAWN(NEXT(name)(pidfd, path, actions, attributes, argv, envp));            \
-	}
+		RETURN_SPAWN(NEXT(name)(child, path, actions, attributes, argv, envp));            \
+	}                                                                                          \
+	ALIAS(name, any_##name)
 
-DEFINE_PIDFD_SPAWN(pidfd_spawn)
-DEFINE_PIDFD_SPAWN(pidfd_spawnp)
+DEFINE_SPAWN(posix_spawn);
+DEFINE_SPAWN(posix_spawnp);
+DEFINE_SPAWN(pidfd_spawn);
+DEFINE_SPAWN(pidfd_spawnp);
 
 WRAPPER int posix_spawn_file_actions_adddup2(posix_spawn_file_actions_t *actions, int fd,
 					     int target)

@@ -1,20 +1,12 @@
-/* The ways in which a process ends. Each first settles what its lanes owe their peers. */
-#include "libc/exit.h"
-
+/* The ways in which a process ends. Each first gets the lanes' last bytes to their peers. */
 #include <string.h>
 
 #include "base/clock.h"
-#include "base/fork.h"
-#include "base/guard.h"
 #include "base/private_table.h"
 #include "base/text.h"
-#include "core/next.h"
-#include "core/process.h"
 #include "core/status/table.h"
-#include "libc/release.h"
+#include "libc/internal.h"
 #include "rsocket/socket.h"
-#include "stream/stream.h"
-#include "wait/descriptor.h"
 #include "wait/service.h"
 
 /* Closing takes a round trip on the fabric at most. This is for one that has failed. */
@@ -89,7 +81,7 @@ static void *exit_in_own_thread(void *unused)
 	exit(EXIT_SUCCESS);
 }
 
-/* Each holds the process's number for true, so that a forked child starts without. */
+/* "True" is the process's number, so that a forked child finds them false. */
 static _Atomic pid_t main_thread_has_ended, is_looking;
 
 static bool may_have_lanes(void)

@@ -4,62 +4,49 @@
  * process back to TCP first, as does a use of the library that would let requests pass unread.
  * Rings that are made in other ways are stream/io_uring.c's concern.
  */
-#include <dlfcn.h>
 #include <linux/io_uring.h>
 
 #include "core/linkage.h"
-#include "core/next.h"
-#include "core/process.h"
-#include "libc/release.h"
+#include "libc/internal.h"
 #include "stream/io_uring.h"
-#include "wait/descriptor.h"
 
 /* Flags of io_uring_setup() that leave requests and mappings as we know them: not SQE128. */
 #define KNOWN_SETUP_FLAGS 0x13bffU
 #define NEWEST_KNOWN_VERSION 12
 
-/*
- * The start of liburing's `struct io_uring`, which its inline functions have made part of its ABI.
- */
+/* The start of liburing's `struct io_uring`, which its inline functions make part of its ABI. */
 struct ring {
 	unsigned *kernel_head, *kernel_tail, *mask, *entries, *flags, *dropped, *array;
 	struct io_uring_sqe *requests;
 	unsigned head, tail; /* of the requests that the kernel has not been shown */
 };
 
-/* These take a ring and up to five more words, which we pass on unread. */
-#define SUBMITTING_CALLS(X)                                                                        \
-	X(submit)                                                                                  \
-	X(submit_and_wait)                                                                         \
-	X(submit_and_wait_timeout)                                                                 \
-	X(submit_and_get_events)                                                                   \
-	X(submit_and_wait_min_timeout)                                                             \
-	X(submit_and_wait_reg)                                                                     \
-	X(wait_cqes)                                                                               \
-	X(wait_cqe_timeout)                                                                        \
-	X(wait_cqes_min_timeout)
-#define OPAQUE_CALLS(X) X(setup) X(enter) X(enter2) X(register) X(queue_init_mem)
-
-typedef int any_call(void *first, long a, long b, long c, long d, long e);
+/* Each takes up to six words, `a` to `f`, which we pass on after this step. */
+#define WATCHED_CALLS(X)                                                                           \
+	X(submit, read_requests(a))                                                                \
+	X(submit_and_wait, read_requests(a))                                                       \
+	X(submit_and_wait_timeout, read_requests(a))                                               \
+	X(submit_and_get_events, read_requests(a))                                                 \
+	X(submit_and_wait_min_timeout, read_requests(a))                                           \
+	X(submit_and_wait_reg, read_requests(a))                                                   \
+	X(wait_cqes, read_requests(a))                                                             \
+	X(wait_cqe_timeout, read_requests(a))                                                      \
+	X(wait_cqes_min_timeout, read_requests(a))                                                 \
+	X(register_files, read_descriptors(b, c))                                                  \
+	X(register_files_tags, read_descriptors(b, d))                                             \
+	X(register_files_update, read_descriptors(c, d))                                           \
+	X(register_files_update_tag, read_descriptors(c, e))                                       \
+	X(setup, make_way())                                                                       \
+	X(enter, make_way())                                                                       \
+	X(enter2, make_way())                                                                      \
+	X(register, make_way())                                                                    \
+	X(queue_init_mem, make_way())
 
 /* liburing's own functions. Only the constructor writes them. */
-static struct {
-#define MEMBER(name) any_call *name##_call;
-	SUBMITTING_CALLS(MEMBER)
-	OPAQUE_CALLS(MEMBER)
-#undef MEMBER
-	int (*queue_init_call)(unsigned entries, struct ring *ring, unsigned flags);
-	int (*queue_init_params_call)(unsigned entries, struct ring *ring,
-				      struct io_uring_params *parameters);
-	void (*queue_exit_call)(struct ring *ring);
-	int (*register_files_call)(struct ring *ring, const int *fds, unsigned count);
-	int (*register_files_tags_call)(struct ring *ring, const int *fds, const void *tags,
-					unsigned count);
-	int (*register_files_update_call)(struct ring *ring, unsigned at, const int *fds,
-					  unsigned count);
-	int (*register_files_update_tag_call)(struct ring *ring, unsigned at, const int *fds,
-					      const void *tags, unsigned count);
-} real;
+static int (*real_queue_init_params)(unsigned entries, struct ring *ring,
+				     struct io_uring_params *parameters);
+static void (*real_queue_exit)(struct ring *ring);
+static void *real_queue_init;
 
 /* Set once no stream has a lane or can get one. Sequentially consistent. */
 static _Atomic bool has_made_way;
@@ -115,23 +102,21 @@ static void read_requests(const struct ring *ring)
 			make_way();
 }
 
-static void read_descriptors(const int *fds, unsigned count)
+static void read_descriptors(const int *fds, const void *count)
 {
-	for (unsigned i = 0; fds && i < count; i++)
+	for (unsigned i = 0; fds && i < (unsigned)(uintptr_t)count; i++)
 		if (descriptor_peek(fds[i]))
 			make_way();
 }
 
-#define PASS_ON_AFTER(name, step)                                                                  \
-	static int watched_##name(void *first, long a, long b, long c, long d, long e)             \
+#define DEFINE_WATCHED(name, step)                                                                 \
+	static int (*real_##name)(void *a, void *b, void *c, void *d, void *e, void *f);           \
+	static int watched_##name(void *a, void *b, void *c, void *d, void *e, void *f)            \
 	{                                                                                          \
 		step;                                                                              \
-		return real.name##_call(first, a, b, c, d, e);                                     \
+		return real_##name(a, b, c, d, e, f);                                              \
 	}
-#define SUBMITTING(name) PASS_ON_AFTER(name, read_requests(first))
-#define OPAQUE(name) PASS_ON_AFTER(name, make_way())
-SUBMITTING_CALLS(SUBMITTING)
-OPAQUE_CALLS(OPAQUE)
+WATCHED_CALLS(DEFINE_WATCHED)
 
 static int watched_queue_init_params(unsigned entries, struct ring *ring,
 				     struct io_uring_params *parameters)
@@ -139,7 +124,7 @@ static int watched_queue_init_params(unsigned entries, struct ring *ring,
 	if (parameters->flags & ~KNOWN_SETUP_FLAGS)
 		make_way();
 	io_uring_count_made();
-	int result = real.queue_init_params_call(entries, ring, parameters);
+	int result = real_queue_init_params(entries, ring, parameters);
 	if (result < 0)
 		io_uring_count_gone();
 	return result;
@@ -153,60 +138,24 @@ static int watched_queue_init(unsigned entries, struct ring *ring, unsigned flag
 
 static void watched_queue_exit(struct ring *ring)
 {
-	real.queue_exit_call(ring);
+	real_queue_exit(ring);
 	io_uring_count_gone();
 }
 
-static int watched_register_files(struct ring *ring, const int *fds, unsigned count)
-{
-	read_descriptors(fds, count);
-	return real.register_files_call(ring, fds, count);
-}
-
-static int watched_register_files_tags(struct ring *ring, const int *fds, const void *tags,
-				       unsigned count)
-{
-	read_descriptors(fds, count);
-	return real.register_files_tags_call(ring, fds, tags, count);
-}
-
-static int watched_register_files_update(struct ring *ring, unsigned at, const int *fds,
-					 unsigned count)
-{
-	read_descriptors(fds, count);
-	return real.register_files_update_call(ring, at, fds, count);
-}
-
-static int watched_register_files_update_tag(struct ring *ring, unsigned at, const int *fds,
-					     const void *tags, unsigned count)
-{
-	read_descriptors(fds, count);
-	return real.register_files_update_tag_call(ring, at, fds, tags, count);
-}
-
-#define WATCH(name) {"io_uring_" #name, (void **)&real.name##_call, (void *)watched_##name},
+#define WATCH(name, ...) {"io_uring_" #name, (void **)&real_##name, (void *)watched_##name},
 
 static const struct {
 	const char *symbol;
 	void **real, *watched;
-} watches[] = {
-	/* clang-format off */
-	SUBMITTING_CALLS(WATCH) OPAQUE_CALLS(WATCH)
-	WATCH(queue_init_params) WATCH(queue_init) WATCH(queue_exit) WATCH(register_files)
-	WATCH(register_files_tags) WATCH(register_files_update) WATCH(register_files_update_tag)
-	/* clang-format on */
-};
+} watches[] = {WATCHED_CALLS(WATCH) WATCH(queue_init_params) WATCH(queue_init) WATCH(queue_exit)};
 
-/*
- * A copy inside another object calls itself directly, and a newer one may have new ways to submit.
- */
+/* A copy inside another object calls itself directly. A newer one may have new ways to submit. */
 static bool can_be_watched(const void *linked)
 {
 	int (*minor_version)(void) = (int (*)(void))next_definition("io_uring_minor_version");
-	Dl_info library;
 
-	return linked == next_definition("io_uring_queue_exit") && dladdr(linked, &library) &&
-	       strstr(library.dli_fname, "/liburing.so.2") &&
+	return linked == next_definition("io_uring_queue_exit") &&
+	       strstr(linkage_path_of(linked), "/liburing.so.2") &&
 	       (!minor_version || minor_version() <= NEWEST_KNOWN_VERSION);
 }
 

@@ -1,14 +1,6 @@
 /* What glibc does for the preload and musl does not. Only the build for musl has this file. */
-#include <setjmp.h>
-#include <stdbool.h>
-
-#include "base/guard.h"
 #include "core/linkage.h"
-#include "core/next.h"
-#include "libc/descriptors.h"
-#include "libc/fortify.h"
-#include "libc/release.h"
-#include "stream/lookup.h"
+#include "libc/internal.h"
 #include "wait/service.h"
 
 /* Where x86-64's setjmp() keeps the stack pointer. */
@@ -57,6 +49,8 @@ WRAPPER void longjmp(jmp_buf place, int value)
 	     (cleanup = innermost_cleanup()) && is_ours(cleanup) &&
 	     is_younger((uintptr_t)cleanup, place->__jb[JUMP_STACK_POINTER]);)
 		_pthread_cleanup_pop(cleanup, 1);
+	/* Plain setjmp() leaves anything there, which at worst costs a system call. */
+	faults_expect_mask((const sigset_t *)place->__ss);
 	libc.longjmp(place, value);
 	__builtin_unreachable();
 }
@@ -214,8 +208,7 @@ static ssize_t kernels_pwritev2(int fd, const struct iovec *vector, int count, o
 	return with_errno(sys_call(SYS_pwritev2, fd, vector, count, at, 0, flags));
 }
 
-/* musl has no fortified calls. Programs that were built for glibc make them, and so does libsodium.
- */
+/* musl has no fortified calls, but libsodium and programs that were built for glibc make them. */
 
 void report_overflow(void)
 {

@@ -4,14 +4,14 @@
 #include "core/next.h"
 #include "direct/direct.h"
 
-WRAPPER int getsockname(int fd, __SOCKADDR_ARG name, socklen_t *length)
+WRAPPER int getsockname(int fd, struct sockaddr *name, socklen_t *length)
 {
-	return direct_is_rsocket(fd) ? rgetsockname(fd, name.__sockaddr__, length)
+	return direct_is_rsocket(fd) ? rgetsockname(fd, name, length)
 				     : NEXT(getsockname)(fd, name, length);
 }
 
-WRAPPER int getpeername(int fd, __SOCKADDR_ARG name, socklen_t *length)
+WRAPPER int getpeername(int fd, struct sockaddr *name, socklen_t *length)
 {
-	return direct_is_rsocket(fd) ? rgetpeername(fd, name.__sockaddr__, length)
+	return direct_is_rsocket(fd) ? rgetpeername(fd, name, length)
 				     : NEXT(getpeername)(fd, name, length);
 }

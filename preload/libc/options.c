@@ -7,13 +7,11 @@
 #include <netinet/tcp.h>
 #include <rdma/rsocket.h>
 
-#include "core/next.h"
 #include "direct/direct.h"
 #include "lease/leg.h"
 #include "libc/carry.h"
-#include "libc/options.h"
+#include "libc/internal.h"
 #include "libc/stamps.h"
-#include "stream/lookup.h"
 #include "transport/shm/shm_lane.h"
 
 /* Newer than some of the headers that we build with. */
@@ -139,7 +137,7 @@ static enum tcp_only_option why_it_needs_tcp(uint64_t option, const void *value,
 	return option >> 32 == SOL_TLS ? OPTION_TCP_ULP : OPTION_UNKNOWN;
 }
 
-/* A lease keeps a mark of its own in this one, which means nothing to a connection. */
+/* A lease keeps a mark in TCP_SYNCNT (stream/passing.c), which the program must not see. */
 static void clear_mark(int fd, uint64_t option)
 {
 	if (option == OF_TCP(SYNCNT) && descriptor_seems_managed(fd))
@@ -150,7 +148,7 @@ void options_changed(struct endpoint *endpoint, int fd)
 {
 	struct stream *stream = stream_of(endpoint);
 
-	if (stream ? !stream_has_lane(stream) && !endpoint->managed : !endpoint->managed)
+	if (!endpoint->managed && !(stream && stream_has_lane(stream)))
 		return;
 	if (stream)
 		stream_load_settings(stream, fd);
@@ -252,14 +250,6 @@ static bool count_unread(int fd, unaligned_int *count)
 	return stream;
 }
 
-static void correct_count(struct stream *stream, int fd, unsigned request, unaligned_int *count)
-{
-	if (request == FIONREAD)
-		count_unread(fd, count);
-	else if (request == SIOCOUTQ || request == SIOCOUTQNSD)
-		*count += (int)stream_unsent(stream);
-}
-
 static enum tcp_only_option why_request_needs_tcp(unsigned request, const unaligned_int *argument)
 {
 	/* clang-format off */
@@ -293,10 +283,11 @@ APART static int ioctl_ours(int fd, unsigned long request, void *argument)
 		return result;
 	if ((unsigned)request == FIONBIO)
 		options_changed(endpoint, fd);
-	else if (stream_of(endpoint) && endpoint->managed)
-		correct_count(stream_of(endpoint), fd, (unsigned)request, argument);
-	else
+	else if (!stream_of(endpoint))
 		direct_correct_count(endpoint, (unsigned)request, argument);
+	else if (endpoint->managed &&
+		 ((unsigned)request == SIOCOUTQ || (unsigned)request == SIOCOUTQNSD))
+		*(unaligned_int *)argument += (int)stream_unsent(stream_of(endpoint));
 	return result;
 }
 

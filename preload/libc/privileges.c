@@ -1,24 +1,14 @@
 /* Calls that change what the process may do, and that our thread or lanes would not survive. */
-#include "libc/privileges.h"
-
 #include <linux/capability.h>
 #include <linux/seccomp.h>
 #include <sys/fsuid.h>
 #include <sys/mman.h>
 
-#include "base/fork.h"
-#include "base/guard.h"
 #include "base/private_table.h"
-#include "core/next.h"
-#include "core/process.h"
-#include "core/sandbox/mark.h"
 #include "core/sandbox/sandbox.h"
 #include "direct/direct.h"
-#include "libc/exit.h"
-#include "libc/release.h"
-#include "stream/stream.h"
+#include "libc/internal.h"
 #include "transport/budget.h"
-#include "wait/descriptor.h"
 #include "wait/service.h"
 
 #ifndef SYS_landlock_restrict_self
@@ -50,20 +40,74 @@ static void step_aside(void)
 	}
 }
 
-static bool prctl_changes_rights(int option, unsigned long argument)
+static void before_limit(pid_t pid, unsigned resource, const struct rlimit *limit)
 {
-	return option == PR_SET_KEEPCAPS || option == PR_SET_SECUREBITS ||
-	       option == PR_CAPBSET_DROP ||
-	       (option == PR_CAP_AMBIENT && argument != PR_CAP_AMBIENT_IS_SET);
+	if ((resource != RLIMIT_NPROC && resource != RLIMIT_AS && resource != RLIMIT_NOFILE) ||
+	    (pid && pid != fork_memory_owner()) || !io_can_access(limit, sizeof(*limit), false) ||
+	    fork_memory_is_borrowed())
+		return;
+	/* haproxy forbids itself to fork in this way, after which no thread can start either. */
+	if (resource == RLIMIT_NPROC && limit->rlim_cur <= 1)
+		exit_keep_our_thread();
+	else if (resource == RLIMIT_NPROC && limit->rlim_cur < BUDGET_FREE_TASKS)
+		step_aside();
+	if (resource == RLIMIT_AS && budget_exceeds(limit->rlim_cur))
+		release_lanes(REASON_NO_MEMORY);
+	/* poll() then refuses even one descriptor, and a lease could not watch its leg. */
+	if (resource == RLIMIT_NOFILE && !limit->rlim_cur)
+		release_lanes(REASON_NO_DESCRIPTORS);
+	if (resource == RLIMIT_NOFILE)
+		streams_prepare_for_descriptor_limit(limit->rlim_cur);
 }
 
-void before_rights_change(long number, const long *arguments)
+/* `number` is the call that installs it. `filter` is NULL for seccomp's strict mode. */
+static void before_filter(long number, const struct sock_fprog *filter)
 {
+	capture_leave_inherited();
+	release_and_forget(REASON_SECCOMP);
+	if (sandbox_allows(NEED_BASICS) && !fork_memory_is_borrowed())
+		sandbox_forbid_all();
+	sandbox_mark_if_needed(number, filter);
+}
+
+/* Our threads need not end for this one, and under haproxy's limits they could not start again. */
+static int forgo_new_privileges(void *is_second)
+{
+	if (!is_second)
+		in_private_table(forgo_new_privileges, &(bool){true});
+	return (int)sys_call(SYS_prctl, PR_SET_NO_NEW_PRIVS, true);
+}
+
+/* NOLINTBEGIN(performance-no-int-to-ptr): system calls take addresses as numbers */
+
+static void before_prctl(int option, long first, long second)
+{
+	/* Without a filter, PR_SET_SECCOMP only probes for support. */
+	if (option == PR_SET_SECCOMP && first == SECCOMP_MODE_STRICT) {
+		before_filter(SYS_prctl, NULL);
+	} else if (option == PR_SET_SECCOMP && first == SECCOMP_MODE_FILTER && second) {
+		before_filter(SYS_prctl, (void *)second);
+	} else if (option == PR_SET_KEEPCAPS || option == PR_SET_SECUREBITS ||
+		   option == PR_CAPBSET_DROP ||
+		   (option == PR_CAP_AMBIENT && first != PR_CAP_AMBIENT_IS_SET)) {
+		step_aside();
+	} else if (option == PR_SET_NO_NEW_PRIVS && service_writable_fd() >= 0 && !guard.depth &&
+		   !fork_memory_is_borrowed()) {
+		guard_enter();
+		service_call(forgo_new_privileges, NULL);
+		guard_leave();
+	}
+}
+
+void privileges_prepare(long number, const long *a)
+{
+	int saved_errno = errno;
+
 	switch (number) {
 	case SYS_setfsuid:
 	case SYS_setfsgid:
-		/* That is how a program asks for the present value. */
-		if ((uid_t)arguments[0] != (uid_t)-1)
+		/* -1 only asks for the present value. */
+		if ((uid_t)a[0] != (uid_t)-1)
 			step_aside();
 		break;
 	case SYS_setuid:
@@ -79,32 +123,60 @@ void before_rights_change(long number, const long *arguments)
 		break;
 	case SYS_mlockall:
 		/* It would fill and pin every ring. Those of later lanes are unlocked. */
-		if (arguments[0] & MCL_CURRENT && !guard.depth && !fork_memory_is_borrowed())
+		if (a[0] & MCL_CURRENT && !fork_memory_is_borrowed())
 			release_lanes(REASON_NO_MEMORY);
+		break;
+	case SYS_chroot:
+		process_read_settings();
+		break;
+	case SYS_seccomp:
+		/* Without a filter, the call only probes for support. */
+		if (a[0] == SECCOMP_SET_MODE_FILTER ? a[2] : !a[0] && !a[1])
+			before_filter(number, a[0] ? (void *)a[2] : NULL);
+		break;
+	case SYS_setrlimit:
+		before_limit(0, (unsigned)a[0], (void *)a[1]);
+		break;
+	case SYS_prlimit64:
+		before_limit((pid_t)a[0], (unsigned)a[1], (void *)a[2]);
 		break;
 	default:
 		break;
 	}
+	errno = saved_errno;
 }
+
+/* NOLINTEND(performance-no-int-to-ptr) */
+
+/* libc adds nothing to these, so they go by way of our syscall(). */
 
 WRAPPER int setfsuid(uid_t user)
 {
-	before_rights_change(SYS_setfsuid, &(long){user});
-	return (int)sys_call(SYS_setfsuid, user);
+	return (int)syscall(SYS_setfsuid, (long)user);
 }
 
 WRAPPER int setfsgid(gid_t group)
 {
-	before_rights_change(SYS_setfsgid, &(long){group});
-	return (int)sys_call(SYS_setfsgid, group);
+	return (int)syscall(SYS_setfsgid, (long)group);
 }
 
 int capset(cap_user_header_t header, cap_user_data_t data);
 
 WRAPPER int capset(cap_user_header_t header, cap_user_data_t data)
 {
-	step_aside();
-	return (int)with_errno(sys_call(SYS_capset, header, data));
+	return (int)syscall(SYS_capset, header, data);
+}
+
+WRAPPER int mlockall(int flags)
+{
+	return (int)syscall(SYS_mlockall, (long)flags);
+}
+
+/* The rules may be out of sight afterwards. */
+WRAPPER int chroot(const char *path)
+{
+	process_read_settings();
+	return NEXT(chroot)(path);
 }
 
 /* libc repeats these in every thread, ours included. */
@@ -130,12 +202,6 @@ FOR_ALL_THREADS(setgroups, (size_t count, const gid_t *groups), (count, groups))
 FOR_ALL_THREADS(initgroups, (const char *user, gid_t group), (user, group))
 /* NOLINTEND(bugprone-macro-parentheses) */
 
-WRAPPER int mlockall(int flags)
-{
-	before_rights_change(SYS_mlockall, &(long){flags});
-	return (int)with_errno(sys_call(SYS_mlockall, flags));
-}
-
 /* These refuse a process with two threads, or would part it from its peers' doorbells. */
 WRAPPER int unshare(int flags)
 {
@@ -157,32 +223,11 @@ WRAPPER int setns(int fd, int type)
 	return NEXT(setns)(fd, type);
 }
 
-void before_limit(pid_t pid, unsigned resource, const struct rlimit *limit)
-{
-	int saved_errno = errno;
-
-	if (!limit || (pid && pid != fork_memory_owner()))
-		return;
-	/* haproxy forbids itself to fork in this way, after which no thread can start either. */
-	if (resource == RLIMIT_NPROC && limit->rlim_cur <= 1)
-		exit_keep_our_thread();
-	else if (resource == RLIMIT_NPROC && limit->rlim_cur < BUDGET_FREE_TASKS)
-		step_aside();
-	if (resource == RLIMIT_AS && budget_exceeds(limit->rlim_cur) && !fork_memory_is_borrowed())
-		release_lanes(REASON_NO_MEMORY);
-	/* poll() then refuses even one descriptor, and a lease could not watch its leg. */
-	if (resource == RLIMIT_NOFILE && !limit->rlim_cur && !fork_memory_is_borrowed())
-		release_lanes(REASON_NO_DESCRIPTORS);
-	if (resource == RLIMIT_NOFILE && !fork_memory_is_borrowed())
-		streams_prepare_for_descriptor_limit(limit->rlim_cur);
-	errno = saved_errno;
-}
-
 CALLED_BY_SANITIZERS WRAPPER int setrlimit(__rlimit_resource_t resource, const struct rlimit *limit)
 {
 	if (!guard_sees_signals)
 		return (int)with_errno(sys_call(SYS_prlimit64, 0, resource, limit, NULL));
-	before_limit(0, resource, limit);
+	privileges_prepare(SYS_setrlimit, (long[]){resource, (long)limit});
 	return NEXT(setrlimit)(resource, limit);
 }
 ALIAS(setrlimit64, setrlimit);
@@ -192,40 +237,10 @@ CALLED_BY_SANITIZERS WRAPPER int prlimit(pid_t pid, __rlimit_resource_t resource
 {
 	if (!guard_sees_signals)
 		return (int)with_errno(sys_call(SYS_prlimit64, pid, resource, limit, previous));
-	before_limit(pid, resource, limit);
+	privileges_prepare(SYS_prlimit64, (long[]){pid, resource, (long)limit});
 	return NEXT(prlimit)(pid, resource, limit, previous);
 }
 ALIAS(prlimit64, prlimit);
-
-void before_filter(long number, const struct sock_fprog *filter)
-{
-	capture_leave_inherited();
-	release_and_forget(REASON_SECCOMP);
-	if (sandbox_allows(NEED_BASICS) && !fork_memory_is_borrowed())
-		sandbox_forbid_all();
-	mark_if_needed(number, filter);
-}
-
-static int forgo_new_privileges(void *unused)
-{
-	(void)unused;
-	return (int)sys_call(SYS_prctl, PR_SET_NO_NEW_PRIVS, true);
-}
-
-static int forgo_in_both_threads(void *unused)
-{
-	return forgo_new_privileges(unused) | in_private_table(forgo_new_privileges, unused);
-}
-
-/* Our threads need not end for this one, and under haproxy's limits they could not start again. */
-static void pass_on_no_new_privileges(void)
-{
-	if (service_writable_fd() < 0 || guard.depth || fork_memory_is_borrowed())
-		return;
-	guard_enter();
-	service_call(forgo_in_both_threads, NULL);
-	guard_leave();
-}
 
 WRAPPER int prctl(int option, ...)
 {
@@ -236,14 +251,6 @@ WRAPPER int prctl(int option, ...)
 	for (size_t i = 0; i < ARRAY_SIZE(a); i++)
 		a[i] = va_arg(arguments, unsigned long);
 	va_end(arguments);
-	/* Without a filter, the call only probes for support. */
-	if (option == PR_SET_SECCOMP && a[0] == SECCOMP_MODE_STRICT)
-		before_filter(SYS_prctl, NULL);
-	else if (option == PR_SET_SECCOMP && a[0] == SECCOMP_MODE_FILTER && a[1])
-		before_filter(SYS_prctl, (void *)a[1]); /* NOLINT(performance-no-int-to-ptr) */
-	else if (option == PR_SET_NO_NEW_PRIVS)
-		pass_on_no_new_privileges();
-	else if (prctl_changes_rights(option, a[0]))
-		step_aside();
+	before_prctl(option, (long)a[0], (long)a[1]);
 	return NEXT(prctl)(option, a[0], a[1], a[2], a[3]);
 }

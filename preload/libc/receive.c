@@ -35,17 +35,17 @@ WRAPPER ssize_t recv(int fd, void *buffer, size_t size, int flags)
 	return NEXT(recv)(fd, buffer, size, flags);
 }
 
-WRAPPER ssize_t recvfrom(int fd, void *buffer, size_t size, int flags, __SOCKADDR_ARG from,
+WRAPPER ssize_t recvfrom(int fd, void *buffer, size_t size, int flags, struct sockaddr *from,
 			 socklen_t *from_length)
 {
 	if (!descriptor_peek(fd))
 		return NEXT(recvfrom)(fd, buffer, size, flags, from, from_length);
-	if (!from.__sockaddr__)
+	if (!from)
 		return carry_recv(fd, buffer, size, flags, CALL_RECVFROM);
 	if (!can_access(from_length, sizeof(*from_length), true))
 		return with_errno(-EFAULT);
 	return carry_addressed(fd, (struct carry){CALL_RECVFROM, flags, .part = {buffer, size}},
-			       from.__sockaddr__, from_length);
+			       from, from_length);
 }
 
 WRAPPER ssize_t recvmsg(int fd, struct msghdr *message, int flags)

@@ -41,19 +41,18 @@ WRAPPER ssize_t send(int fd, const void *buffer, size_t size, int flags)
 }
 ALIAS(__send, send);
 
-WRAPPER ssize_t sendto(int fd, const void *buffer, size_t size, int flags, __CONST_SOCKADDR_ARG to,
-		       socklen_t to_length)
+WRAPPER ssize_t sendto(int fd, const void *buffer, size_t size, int flags,
+		       const struct sockaddr *to, socklen_t to_length)
 {
 	/* TCP ignores an address, but the kernel refuses a bad one. */
-	if (!descriptor_peek(fd) ||
-	    (to.__sockaddr__ && (to_length > sizeof(struct sockaddr_storage) ||
-				 !can_access(to.__sockaddr__, to_length, false))))
+	if (!descriptor_peek(fd) || (to && (to_length > sizeof(struct sockaddr_storage) ||
+					    !can_access(to, to_length, false))))
 		return NEXT(sendto)(fd, buffer, size, flags, to, to_length);
-	if (!to.__sockaddr__)
+	if (!to)
 		return carry_send(fd, buffer, size, flags, CALL_SENDTO);
 	return carry_addressed(fd,
 			       (struct carry){CALL_SENDTO, flags, .part = {(void *)buffer, size}},
-			       to.__sockaddr__, &(socklen_t){to_length});
+			       to, &(socklen_t){to_length});
 }
 
 /* Keeps on TCP the sockets that a message passes to another process. */

@@ -12,7 +12,6 @@
 #include "libc/fortify.h"
 #include "wait/waiter.h"
 
-#define FAULTS (SIGNAL_BIT(SIGSEGV) | SIGNAL_BIT(SIGBUS))
 #define FLAGS_FOR_DEFAULT (SA_ONSTACK | SA_RESTART)
 
 /* Every handler can be called with three arguments, so a stale pairing of the two does no harm. */
@@ -96,7 +95,8 @@ static void dispatch(int signal, siginfo_t *info, void *context)
 	}
 	if (is_fault(signal) && flags & SA_RESETHAND)
 		programs[signal].handler = NULL;
-	/* The stack has run out with our locks held. In this role, every call is the kernel's. */
+	/* The stack has run out with our locks held. In this role the handler's calls pass us by.
+	 */
 	if (guard.depth) {
 		__typeof__(thread_role) role = thread_role;
 
@@ -111,6 +111,7 @@ static void dispatch(int signal, siginfo_t *info, void *context)
 	handler(signal, info, context);
 	outer.cancels_at_once = guard.cancels_at_once;
 	guard = outer;
+	faults_expect_mask(&((ucontext_t *)context)->uc_sigmask);
 }
 
 /* A filter's trap has to be answered at once, wherever it comes. */
@@ -204,34 +205,72 @@ void faults_unblock(void)
 		change_signal_mask(SIG_UNBLOCK, FAULTS);
 }
 
+static bool is_ignored_fault(int signal)
+{
+	return is_fault(signal) && (uintptr_t)programs[signal].handler == (uintptr_t)SIG_IGN;
+}
+
 void faults_before_new_program(void)
 {
 	struct sigaction installed;
 
-	for (int signal = 1; wraps_faults && signal < NSIG; signal++)
-		if (is_fault(signal) && (uintptr_t)programs[signal].handler == (uintptr_t)SIG_IGN &&
-		    !NEXT(sigaction)(signal, NULL, &installed) &&
+	for (int signal = SIGBUS; signal <= SIGSEGV; signal++)
+		if (is_ignored_fault(signal) && !NEXT(sigaction)(signal, NULL, &installed) &&
 		    installed.sa_sigaction == dispatch)
 			NEXT(sigaction)(signal, &(struct sigaction){.sa_handler = SIG_IGN}, NULL);
 }
 
-static void before_mask_call(const sigset_t *set)
+void faults_after_new_program(void)
 {
-	if (set && set->__val[0] & FAULTS)
-		guard.takes_faults = false;
+	for (int signal = SIGBUS; signal <= SIGSEGV; signal++)
+		if (is_ignored_fault(signal))
+			wrap_installed(signal);
 }
 
 WRAPPER int sigprocmask(int how, const sigset_t *set, sigset_t *previous)
 {
-	before_mask_call(set);
+	faults_expect_mask(set);
 	return NEXT(sigprocmask)(how, set, previous);
 }
 
 WRAPPER int pthread_sigmask(int how, const sigset_t *set, sigset_t *previous)
 {
-	before_mask_call(set);
+	faults_expect_mask(set);
 	return NEXT(pthread_sigmask)(how, set, previous);
 }
+
+#ifdef __GLIBC__
+/* musl's is in musl.c. A sanitizer must not count a frame that never returns. */
+CALLED_BY_SANITIZERS WRAPPER void longjmp(jmp_buf place, int value)
+{
+	faults_expect_mask(place->__mask_was_saved ? &place->__saved_mask : NULL);
+	NEXT(siglongjmp)(place, value);
+	__builtin_unreachable();
+}
+ALIAS(_longjmp, longjmp);
+ALIAS(siglongjmp, longjmp);
+
+CALLED_BY_SANITIZERS static void checked_longjmp(jmp_buf place, int value)
+{
+	faults_expect_mask(place->__mask_was_saved ? &place->__saved_mask : NULL);
+	NEXT(__longjmp_chk)(place, value);
+}
+ALIAS(__longjmp_chk, checked_longjmp);
+
+#ifdef MAKES_TAIL_CALLS
+MAKES_TAIL_CALLS WRAPPER int setcontext(const ucontext_t *next)
+{
+	faults_expect_mask(&next->uc_sigmask);
+	TAIL_CALL return NEXT(setcontext)(next);
+}
+
+MAKES_TAIL_CALLS WRAPPER int swapcontext(ucontext_t *present, const ucontext_t *next)
+{
+	faults_expect_mask(&next->uc_sigmask);
+	TAIL_CALL return NEXT(swapcontext)(present, next);
+}
+#endif
+#endif
 
 WRAPPER int signalfd(int fd, const sigset_t *signals, int flags)
 {
@@ -269,6 +308,7 @@ ALIAS(__sysv_signal, sysv_signal);
 sighandler_t exported_sigset(int signal, sighandler_t handler) EXPORTED_AS(sigset);
 sighandler_t exported_sigset(int signal, sighandler_t handler)
 {
+	guard.takes_faults &= !is_fault(signal);
 	return adopt(signal, NEXT(sigset)(signal, handler));
 }
 

@@ -4,11 +4,21 @@
 #include "base/guard.h"
 #include "base/io.h"
 
+#define FAULTS (SIGNAL_BIT(SIGSEGV) | SIGNAL_BIT(SIGBUS))
+
 void faults_install_handler(void);
 void faults_unblock(void);
 
 /* An exec keeps a signal ignored only if no handler of ours stands in for that. */
 void faults_before_new_program(void);
+void faults_after_new_program(void);
+
+/* The thread's signal mask is about to be set to `mask`, or to gain its signals. It may be NULL. */
+static ALWAYS_INLINE void faults_expect_mask(const sigset_t *mask)
+{
+	if (mask && mask->__val[0] & FAULTS)
+		guard.takes_faults = false;
+}
 
 static inline void faults_catch(void)
 {
@@ -16,8 +26,7 @@ static inline void faults_catch(void)
 		faults_install_handler();
 }
 
-/* Before a lane's bytes are copied. The kernel kills a thread that faults with the signal blocked.
- */
+/* Before a lane's bytes are copied: a fault with its signal blocked would kill the process. */
 static inline void faults_catch_in_thread(void)
 {
 	if (unlikely(!guard.takes_faults))

@@ -5,8 +5,7 @@
 #include "core/next.h"
 #include "core/process.h"
 #include "direct/direct.h"
-#include "libc/binding.h"
-#include "libc/exit.h"
+#include "libc/internal.h"
 #include "libc/stamps.h"
 #include "peer/syn_secret.h"
 #include "stream/lookup.h"
@@ -54,7 +53,7 @@ WRAPPER int socket(int domain, int type, int protocol)
 	return fd;
 }
 
-WRAPPER int bind(int fd, __CONST_SOCKADDR_ARG to, socklen_t length)
+WRAPPER int bind(int fd, const struct sockaddr *to, socklen_t length)
 {
 	int saved_errno = errno, result = NEXT(bind)(fd, to, length);
 
@@ -126,10 +125,9 @@ APART static int connect_ours(int fd, const struct sockaddr *to, socklen_t lengt
 	return result;
 }
 
-WRAPPER int connect(int fd, __CONST_SOCKADDR_ARG to, socklen_t length)
+WRAPPER int connect(int fd, const struct sockaddr *to, socklen_t length)
 {
-	return descriptor_peek(fd) ? connect_ours(fd, to.__sockaddr__, length)
-				   : NEXT(connect)(fd, to, length);
+	return descriptor_peek(fd) ? connect_ours(fd, to, length) : NEXT(connect)(fd, to, length);
 }
 ALIAS(__connect, connect);
 
@@ -252,14 +250,14 @@ static int call_accept4(int fd, struct sockaddr *from, socklen_t *length, int fl
 	return NEXT(accept4)(fd, from, length, flags);
 }
 
-WRAPPER int accept(int fd, __SOCKADDR_ARG from, socklen_t *length)
+WRAPPER int accept(int fd, struct sockaddr *from, socklen_t *length)
 {
-	return accept_with(call_accept, fd, from.__sockaddr__, length, 0);
+	return accept_with(call_accept, fd, from, length, 0);
 }
 
-WRAPPER int accept4(int fd, __SOCKADDR_ARG from, socklen_t *length, int flags)
+WRAPPER int accept4(int fd, struct sockaddr *from, socklen_t *length, int flags)
 {
-	return accept_with(call_accept4, fd, from.__sockaddr__, length, flags);
+	return accept_with(call_accept4, fd, from, length, flags);
 }
 
 APART static int shutdown_ours(int fd, int how)

@@ -1,15 +1,10 @@
-/* The preload's constructors. */
-#include "base/guard.h"
+/* The preload's constructor. */
 #include "base/log.h"
 #include "base/own_fd.h"
 #include "core/control.h"
-#include "core/next.h"
-#include "core/process.h"
 #include "go/request.h"
-#include "libc/exit.h"
+#include "libc/internal.h"
 #include "peer/spare.h"
-#include "stream/stream.h"
-#include "wait/descriptor.h"
 
 static void heed_orders(struct endpoint *endpoint, int fd)
 {
@@ -23,13 +18,6 @@ static void apply_orders(bool have_changed)
 	descriptor_visit(heed_orders);
 	if (have_changed)
 		spares_drop();
-}
-
-/* The rules may be out of sight afterwards. */
-WRAPPER int chroot(const char *path)
-{
-	process_read_settings();
-	return NEXT(chroot)(path);
 }
 
 __attribute__((constructor)) static void start_up(void)

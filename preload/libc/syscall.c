@@ -1,21 +1,10 @@
-/* syscall() is a second door to every call, and the only one to some. */
+/* syscall(): another way to make each call that we wrap, and the only way to make some. */
 #include <dlfcn.h>
-#include <linux/seccomp.h>
+#include <linux/aio_abi.h>
 
-#include "base/fork.h"
-#include "base/guard.h"
-#include "core/next.h"
-#include "core/process.h"
-#include "libc/asynchronous.h"
-#include "libc/clone.h"
-#include "libc/descriptors.h"
-#include "libc/exec.h"
-#include "libc/exit.h"
-#include "libc/privileges.h"
-#include "libc/release.h"
+#include "libc/internal.h"
 #include "libc/waiting.h"
 #include "stream/io_uring.h"
-#include "wait/descriptor.h"
 #include "wait/waiter.h"
 
 #define ARGUMENT_COUNT 6
@@ -47,11 +36,11 @@ static void *hide_type(void *function)
 	return function;
 }
 
+/* clang-format off */
 /* Calls whose first argument is one of our descriptors. */
 static long take_call_on_ours(long number, const long a[ARGUMENT_COUNT])
 {
 	switch (number) {
-		/* clang-format off */
 	GIVES_SIZE(read) GIVES_SIZE(readv) GIVES_SIZE(recvfrom) GIVES_SIZE(recvmsg) GIVES_INT(recvmmsg)
 	GIVES_SIZE(write) GIVES_SIZE(writev) GIVES_SIZE(sendto)
 	GIVES_INT(connect) GIVES_INT(listen) GIVES_INT(shutdown) GIVES_INT(dup) GIVES_INT(epoll_pwait)
@@ -60,8 +49,8 @@ static long take_call_on_ours(long number, const long a[ARGUMENT_COUNT])
 #ifdef SYS_epoll_wait
 	GIVES_INT(epoll_wait)
 #endif
-			/* clang-format on */
-			case SYS_preadv2 : return preadv2(INT(0), POINTER(1), INT(2), a[3], INT(5));
+	case SYS_preadv2:
+		return preadv2(INT(0), POINTER(1), INT(2), a[3], INT(5));
 	case SYS_pwritev2:
 		return pwritev2(INT(0), POINTER(1), INT(2), a[3], INT(5));
 	case SYS_epoll_pwait2:
@@ -70,6 +59,7 @@ static long take_call_on_ours(long number, const long a[ARGUMENT_COUNT])
 		return NOT_TAKEN;
 	}
 }
+/* clang-format on */
 
 /* Unlike libc's forms, the kernel's leave in the timeout what was not used. */
 static long wait_and_update_timeout(long number, const long a[ARGUMENT_COUNT])
@@ -87,11 +77,11 @@ static long wait_and_update_timeout(long number, const long a[ARGUMENT_COUNT])
 	return result;
 }
 
+/* clang-format off */
 /* Calls that may concern us whatever their first argument is. */
 static long take_call(long number, const long a[ARGUMENT_COUNT])
 {
 	switch (number) {
-		/* clang-format off */
 	GIVES_INT(socket) GIVES_INT(accept) GIVES_INT(accept4) GIVES_INT(close) GIVES_INT(dup3)
 	GIVES_SIZE(sendmsg) GIVES_INT(sendmmsg) GIVES_SIZE(sendfile) GIVES_SIZE(splice)
 	GIVES_INT(epoll_create1) GIVES_INT(epoll_ctl)
@@ -99,9 +89,9 @@ static long take_call(long number, const long a[ARGUMENT_COUNT])
 #ifdef SYS_dup2
 	GIVES_INT(dup2) GIVES_INT(poll) GIVES_INT(select) GIVES_INT(epoll_create)
 #endif
-			/* clang-format on */
-			case SYS_ppoll : case SYS_pselect6
-		    : return wait_and_update_timeout(number, a);
+	case SYS_ppoll:
+	case SYS_pselect6:
+		return wait_and_update_timeout(number, a);
 	case SYS_close_range:
 		return close_range_of_program((unsigned)a[0], (unsigned)a[1], INT(2));
 	case SYS_pidfd_getfd:
@@ -116,6 +106,7 @@ static long take_call(long number, const long a[ARGUMENT_COUNT])
 		return descriptor_peek(INT(0)) ? take_call_on_ours(number, a) : NOT_TAKEN;
 	}
 }
+/* clang-format on */
 
 /* CLONE_VM for a call that makes no copy of the process. */
 static uint64_t clone_flags(long number, const long a[ARGUMENT_COUNT])
@@ -125,7 +116,8 @@ static uint64_t clone_flags(long number, const long a[ARGUMENT_COUNT])
 		return 0;
 #endif
 	/* The flags are the first member of clone3()'s structure. */
-	if (number == SYS_clone3 && a[0] && SIZE(1) >= sizeof(uint64_t))
+	if (number == SYS_clone3 && SIZE(1) >= sizeof(uint64_t) &&
+	    io_can_access(POINTER(0), sizeof(uint64_t), false))
 		return *(const uint64_t *)POINTER(0);
 	return number == SYS_clone ? (unsigned long)a[0] : CLONE_VM;
 }
@@ -140,6 +132,15 @@ static bool is_libuv(const void *caller)
 		dlerror();
 	return known && dladdr(caller, &theirs) && dladdr(known, &libuvs) &&
 	       theirs.dli_fbase == libuvs.dli_fbase;
+}
+
+static void pin_submitted(long count, struct iocb *const requests[])
+{
+	for (long i = 0; i < count && descriptor_table_is_used() &&
+			 can_access(&requests[i], sizeof(void *), false) &&
+			 can_access(requests[i], sizeof(struct iocb), false);
+	     i++)
+		pin_descriptor((int)requests[i]->aio_fildes, REASON_HIDDEN_IO);
 }
 
 /* Calls that the kernel gets as they are, once we are out of their way. */
@@ -159,21 +160,13 @@ static void make_way(long number, const long a[ARGUMENT_COUNT])
 		waiter_note_signalfd();
 		break;
 	case SYS_io_submit:
-		pin_submitted_descriptors(a[1], POINTER(2));
+		pin_submitted(a[1], POINTER(2));
 		break;
-	case SYS_seccomp:
-		/* Without a filter, the call only probes for support. */
-		if (a[0] == SECCOMP_SET_MODE_FILTER ? a[2] : !a[0] && !a[1])
-			before_filter(number, a[0] ? POINTER(2) : NULL);
-		break;
-	case SYS_setrlimit:
-		before_limit(0, (unsigned)a[0], POINTER(1));
-		break;
-	case SYS_prlimit64:
-		before_limit(INT(0), (unsigned)a[1], POINTER(2));
+	case SYS_rt_sigprocmask:
+		guard.takes_faults &= !a[1];
 		break;
 	default:
-		before_rights_change(number, a);
+		privileges_prepare(number, a);
 		break;
 	}
 }

@@ -14,6 +14,17 @@ static struct endpoint *enter_and_get(int fd)
 	return endpoint;
 }
 
+__attribute__((noinline)) static void share_with_borrower(int fd)
+{
+	int saved_errno = errno;
+	LOOKED_UP struct endpoint *endpoint = enter_and_get(fd);
+	struct stream *stream = stream_of(endpoint);
+
+	if (stream && stream_may_be_behind(stream, fd))
+		stream_release(stream, WHILE_OTHERS_HOLD, AWAIT_HAND_OVER, REASON_EXEC);
+	errno = saved_errno;
+}
+
 bool lookup_is_for_kernel(int fd)
 {
 	if (likely(!fork_memory_was_borrowed()))
@@ -64,15 +75,4 @@ void pin_descriptor(int fd, enum reason reason)
 void pin_for_option(int fd, enum tcp_only_option option)
 {
 	pin(fd, REASON_SOCKET_OPTION, option);
-}
-
-void share_with_borrower(int fd)
-{
-	int saved_errno = errno;
-	LOOKED_UP struct endpoint *endpoint = enter_and_get(fd);
-	struct stream *stream = stream_of(endpoint);
-
-	if (stream && stream_may_be_behind(stream, fd))
-		stream_release(stream, WHILE_OTHERS_HOLD, AWAIT_HAND_OVER, REASON_EXEC);
-	errno = saved_errno;
 }

@@ -19,8 +19,5 @@ void lookup_end(struct endpoint *const *endpoint);
 void pin_descriptor(int fd, enum reason reason);
 void pin_for_option(int fd, enum tcp_only_option option);
 
-/* For the child of vfork(): keeps the descriptor on TCP for as long as that child may hold it. */
-void share_with_borrower(int fd);
-
-/* Whether such a child is calling. If so, the socket has been put back on TCP for it. */
+/* True in the child of vfork(). The socket then stays on TCP while that child may hold it. */
 bool lookup_is_for_kernel(int fd);

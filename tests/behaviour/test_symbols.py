@@ -16,7 +16,8 @@ NEWER = {"_Fork", "close_range", "closefrom", "epoll_pwait2", "execveat"}
 NEWER |= {"dlmopen", "dlopen", "pidfd_getfd", "pidfd_spawn", "pidfd_spawnp"}
 # The guard switches asynchronous cancellation off through the wrapper, which lets it pass.
 # The mask is changed around the start of a thread, and a clone() that shares memory passes too.
-MEANT = {"pthread_setcanceltype", "pthread_sigmask", "__clone", "dlopen"}
+# The wrapper of a jump only looks at the mask that it restores.
+MEANT = {"pthread_setcanceltype", "pthread_sigmask", "__clone", "dlopen", "siglongjmp"}
 
 
 def symbols(*arguments):

@@ -4,6 +4,7 @@
 #include <sys/resource.h>
 #include <sys/uio.h>
 #include <sys/wait.h>
+#include <ucontext.h>
 
 #include "behaviour/common.h"
 
@@ -98,6 +99,9 @@ START_TEST(bad_arguments_are_refused)
 	expect_error(sendto(CLIENT, "a", 1, 0, bad, 16), EFAULT);
 	expect_error(ioctl(SERVER, FIONREAD, bad), EFAULT);
 	expect_error(setsockopt(SERVER, SOL_SOCKET, SO_RCVLOWAT, bad, sizeof(int)), EFAULT);
+	expect_error(syscall(SYS_prlimit64, 0, RLIMIT_NOFILE, bad, NULL), EFAULT);
+	expect(syscall(SYS_io_submit, 0, 1, bad), -1);
+	expect(syscall(SYS_clone3, bad, 64), -1);
 	expect_error(poll(bad, 1, 0), EFAULT);
 	expect_error(select(SERVER + 1, bad, NULL, NULL, NULL), EFAULT);
 	expect_error(epoll_ctl(set, EPOLL_CTL_ADD, SERVER, bad), EFAULT);
@@ -237,12 +241,87 @@ START_TEST(a_mask_outlasts_a_jump_and_reaches_a_new_thread)
 }
 END_TEST
 
+static void mask_faults(int how)
+{
+	sigset_t faults;
+
+	sigemptyset(&faults);
+	sigaddset(&faults, SIGSEGV);
+	sigaddset(&faults, SIGBUS);
+	expect(sigprocmask(how, &faults, NULL), 0);
+}
+
+static void block_faults_on_return(int signal, siginfo_t *info, void *context)
+{
+	(void)signal, (void)info;
+	sigaddset(&((ucontext_t *)context)->uc_sigmask, SIGSEGV);
+}
+
+/* Each way blocks the signals without sigprocmask(), after a call that found them unblocked. */
+START_TEST(a_jump_may_block_the_signals)
+{
+	mask_faults(SIG_BLOCK);
+	if (!sigsetjmp(escape, true)) {
+		mask_faults(SIG_UNBLOCK);
+		expect_both_faults();
+		siglongjmp(escape, 1);
+	}
+	expect_faults_blocked();
+	expect_both_faults();
+}
+END_TEST
+
+START_TEST(a_handlers_return_may_block_the_signals)
+{
+	struct sigaction action = {.sa_sigaction = block_faults_on_return, .sa_flags = SA_SIGINFO};
+
+	expect(sigaction(SIGUSR1, &action, NULL), 0);
+	expect_both_faults();
+	expect(raise(SIGUSR1), 0);
+	expect_faults_blocked();
+	expect_both_faults();
+}
+END_TEST
+
+START_TEST(the_system_call_may_block_the_signals)
+{
+	uint64_t only = UINT64_C(1) << (SIGSEGV - 1);
+
+	expect_both_faults();
+	expect(syscall(SYS_rt_sigprocmask, SIG_BLOCK, &only, NULL, sizeof(only)), 0);
+	expect_both_faults();
+}
+END_TEST
+
+#ifdef __GLIBC__
+START_TEST(a_context_may_block_the_signals)
+{
+	static ucontext_t blocked, left;
+	static volatile int arrivals;
+
+	mask_faults(SIG_BLOCK);
+	expect(getcontext(&blocked), 0);
+	expect_faults_blocked();
+	expect_both_faults();
+	mask_faults(SIG_UNBLOCK);
+	expect_both_faults();
+	if (++arrivals == 1)
+		setcontext(&blocked);
+	if (arrivals == 2)
+		swapcontext(&left, &blocked);
+	expect(arrivals, 3);
+}
+END_TEST
+#endif
+
 START_TEST(an_ignored_fault_stays_ignored_in_a_new_program)
 {
 	signal(SIGBUS, SIG_IGN);
 	expect_both_faults();
 	unsetenv("LD_PRELOAD");
 	expect(system("kill -BUS $$"), 0); /* NOLINT(cert-env33-c) */
+	pair_open(&pair);
+	expect_both_faults();
 }
 END_TEST
 
@@ -327,6 +406,13 @@ Suite *test_suite(void)
 		 a_thread_may_block_the_signals, a_blocked_signal_that_is_sent_stays_pending);
 	ADD_CASE(suite, "masks", WITH_A_LANE, a_mask_outlasts_a_jump_and_reaches_a_new_thread,
 		 an_ignored_fault_stays_ignored_in_a_new_program, a_sent_abort_waits_for_our_locks);
+	ADD_CASE(suite, "blocking", WITH_A_LANE, a_jump_may_block_the_signals,
+		 a_handlers_return_may_block_the_signals, the_system_call_may_block_the_signals);
+#ifdef __GLIBC__
+	/* A sanitized build cannot wrap these calls. */
+	if (!getenv("TEST_SANITIZED"))
+		ADD_CASE(suite, "contexts", WITH_A_LANE, a_context_may_block_the_signals);
+#endif
 	/* A sanitizer's own code meets the end first. */
 	if (!getenv("TEST_SANITIZED"))
 		ADD_CASE(suite, "stack", WITH_NOTHING,

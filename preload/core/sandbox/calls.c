@@ -1,10 +1,9 @@
 /*
- * A call that is missing here can kill a program, and the test `behaviour-filters` looks for such.
+ * Every system call that the preload, or a library on its behalf, makes unasked. One that is
+ * missing here can kill a program, and the test `behaviour-filters` looks for such.
  * What the loader has called under the same filter is left out: openat(), read(), pread(), close(),
  * fstatat(), brk(), mprotect(), munmap(), set_robust_list() and rseq().
  */
-#include "core/sandbox/calls.h"
-
 #include <linux/futex.h>
 #include <linux/netlink.h>
 #include <linux/sockios.h>
@@ -15,9 +14,9 @@
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/wait.h>
 
-#include "base/sys.h"
-#include "core/sandbox/sandbox.h"
+#include "core/sandbox/trial.h"
 
 #define NO_FD (-1)
 #define NO_PID 0x7fffffff
@@ -35,7 +34,16 @@
 #define CALL(name, needed_by, outcome, ...) {#name, SYS_##name, needed_by, outcome, {__VA_ARGS__}}
 /* clang-format on */
 
+/* A limit of 1, unlike 0, also keeps the kernel from starting a core handler. */
+static const struct rlimit no_core = {1, 1};
+
 const struct trial_call trial_calls[] = {
+	/* The child must leave no core file, and the parent needs a way to reap it. */
+	CALL(prlimit64, NEED_CORE_LIMIT, SUCCEEDS, 0, RLIMIT_CORE, (long)&no_core),
+	CALL(prctl, NEED_NO_CORE, SUCCEEDS, PR_SET_DUMPABLE),
+	CALL(wait4, NEED_WAIT4, ECHILD, -1, 0, __WALL),
+	CALL(waitid, NEED_WAITID, ECHILD, P_ALL, 0, 0, __WALL | WEXITED),
+
 	/* Threads, time and signals. */
 	CALL(clone3, NEED_BASICS, MAY_FAIL, 0),
 	CALL(clone, NEED_BASICS, MAY_FAIL, THREAD_FLAGS),
@@ -129,6 +137,5 @@ const struct trial_call trial_calls[] = {
 #ifdef SYS_poll
 	CALL(poll, NEED_VERBS, SUCCEEDS, 0),
 #endif
+	{0},
 };
-
-const size_t trial_call_count = ARRAY_SIZE(trial_calls);

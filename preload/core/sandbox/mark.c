@@ -1,19 +1,19 @@
 /*
- * The mark is one more filter, so it passes through fork() and exec() exactly as the program's
- * does. It gives an odd error to one call that does nothing: mprotect() of no bytes.
+ * Tells the programs that will inherit a seccomp filter that even a trial is unsafe under it. The
+ * mark is one more filter, so it passes through fork() and exec() exactly as the program's does.
+ * It gives an odd error to one call that does nothing: mprotect() of no bytes.
  */
-#include "core/sandbox/mark.h"
-
 #include <linux/audit.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <signal.h>
-#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 
-#include "base/sys.h"
-#include "core/sandbox/calls.h"
-#include "core/sandbox/filter.h"
+#include "core/sandbox/trial.h"
 #include "loader/mark.h"
 
 #define SOME_POINTER 0x10000
@@ -42,26 +42,62 @@ static const struct seccomp_data untried[] = {
 	CALL(rt_tgsigqueueinfo, 0),
 };
 
-static bool allows(const struct sock_fprog *filter, const struct seccomp_data *call)
+/* Runs the filter on a call. `otherwise` if it takes a kind of step that filters hardly use. */
+static bool allows(const struct sock_fprog *filter, const struct seccomp_data *call, bool otherwise)
 {
-	uint32_t action = filter_decide(filter, call) & SECCOMP_RET_ACTION_FULL;
+	uint32_t word = 0;
 
-	return action == SECCOMP_RET_ALLOW || action == SECCOMP_RET_LOG ||
-	       action == SECCOMP_RET_TRACE || action == SECCOMP_RET_USER_NOTIF;
+	for (size_t at = 0; at < filter->len; at++) {
+		struct sock_filter step = filter->filter[at];
+
+		switch (step.code) {
+		case BPF_LD | BPF_W | BPF_ABS:
+			if (step.k <= sizeof(*call) - sizeof(word))
+				memcpy(&word, (const char *)call + step.k, sizeof(word));
+			break;
+		case BPF_ALU | BPF_AND:
+			word &= step.k;
+			break;
+		case BPF_JMP | BPF_JA:
+			at += step.k;
+			break;
+		case BPF_JMP | BPF_JEQ:
+			at += word == step.k ? step.jt : step.jf;
+			break;
+		case BPF_JMP | BPF_JGT:
+			at += word > step.k ? step.jt : step.jf;
+			break;
+		case BPF_JMP | BPF_JGE:
+			at += word >= step.k ? step.jt : step.jf;
+			break;
+		case BPF_JMP | BPF_JSET:
+			at += word & step.k ? step.jt : step.jf;
+			break;
+		case BPF_RET:
+			word = step.k & SECCOMP_RET_ACTION_FULL;
+			return word == SECCOMP_RET_ALLOW || word == SECCOMP_RET_LOG ||
+			       word == SECCOMP_RET_TRACE || word == SECCOMP_RET_USER_NOTIF;
+		default:
+			return otherwise;
+		}
+	}
+	/* The kernel will refuse this filter. */
+	return true;
 }
 
+/* In doubt it does, since the mark costs only speed. */
 static bool needs_mark(const struct sock_fprog *filter)
 {
-	if (!allows(filter, &(struct seccomp_data)CALL(execve, 0)) &&
-	    !allows(filter, &(struct seccomp_data)CALL(execveat, 0)))
+	if (!allows(filter, &(struct seccomp_data)CALL(execve, 0), true) &&
+	    !allows(filter, &(struct seccomp_data)CALL(execveat, 0), true))
 		return false;
 	for (size_t i = 0; i < ARRAY_SIZE(untried); i++)
-		if (!allows(filter, &untried[i]))
+		if (!allows(filter, &untried[i], false))
 			return true;
 	return false;
 }
 
-void mark_if_needed(long number, const struct sock_fprog *filter)
+void sandbox_mark_if_needed(long number, const struct sock_fprog *filter)
 {
 	struct sock_filter steps[] = {
 		BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),

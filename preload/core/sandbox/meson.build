@@ -1,1 +1,1 @@
-status_sources += files('calls.c', 'filter.c', 'mark.c', 'sandbox.c', 'trial.c')
+status_sources += files('calls.c', 'mark.c', 'sandbox.c', 'trial.c')

@@ -4,7 +4,7 @@
  * followed, a short-lived child tries each call of ours: the trial. Without a filter there is none.
  *
  * The trial needs a few calls itself. A filter that forbids those can only be known by seeing it
- * installed, and it then gets a mark (mark.h), which later programs inherit with it.
+ * installed, and it then gets a mark (mark.c), which later programs inherit with it.
  */
 #pragma once
 
@@ -18,9 +18,8 @@ enum sandbox_need {
 	NEED_STATUS = 2,
 	NEED_SHM = 4,
 	NEED_VERBS = 8,
-	NEED_HELPER = 16,    /* clone() of a process, and waiting for it */
-	NEED_DIRECTORY = 32, /* meeting in the shared directory */
-	NEED_ALL = 63,
+	NEED_DIRECTORY = 16, /* meeting in the shared directory */
+	NEED_ALL = 31,
 };
 
 /* Runs the trial, if it is due. False if that cannot be done just now. Keeps errno. */
@@ -34,3 +33,7 @@ const char *sandbox_forbidden_call(void);
 
 /* The program installs a filter of its own, so the trial's verdict no longer holds. */
 void sandbox_forbid_all(void);
+
+/* Marks that filter first, if need be. `number` is the call that installs it. */
+struct sock_fprog;
+void sandbox_mark_if_needed(long number, const struct sock_fprog *filter);
