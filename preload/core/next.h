@@ -56,7 +56,7 @@
 #define TAIL_CALL
 #endif
 
-/* Another of libc's names for a function in this file. */
+/* Exports a function of this file: under another of libc's names, or one that C reserves. */
 #define ALIAS(name, target)                                                                        \
 	extern __typeof__(target) alias_##name __asm__(#name)                                      \
 		__attribute__((alias(#target), visibility("default")))

@@ -35,7 +35,7 @@ static enum direction direction_of(const struct carry *carry)
 	return carry->call < CALL_WRITE ? RECEIVING : SENDING;
 }
 
-static inline ssize_t call_libc(int fd, const struct carry *carry)
+static ALWAYS_INLINE ssize_t call_libc(int fd, const struct carry *carry)
 {
 	struct msghdr *message = carry->message;
 	void *buffer = carry->part.iov_base;
@@ -134,7 +134,8 @@ static ALWAYS_INLINE ssize_t make_leg_call(struct leg_call *call, int fd, const 
 	ssize_t result = 0;
 	struct io io;
 
-	if (direction == SENDING && unlikely(stream_wants_stamp(call->stream)) &&
+	if (direction == SENDING &&
+	    unlikely(syn_secret_wants_send(stream_syn_secret(call->stream))) &&
 	    carry->call != CALL_SENDFILE && !(carry->message && carry->message->msg_controllen) &&
 	    !io_of_call(&io, carry))
 		result = send_with_stamp(call->stream, fd, &io, carry->flags);
@@ -169,9 +170,12 @@ static ssize_t heed_rare_flags(struct stream *stream, int fd, const struct carry
 	enum direction direction = direction_of(carry);
 	int flags = carry->flags;
 
+	/* The error queue may hold only our stamps, which the program must not see. */
+	if (direction == RECEIVING && flags & MSG_ERRQUEUE &&
+	    syn_secret_clear_errors(stream_syn_secret(stream), fd))
+		return -EAGAIN;
 	if (direction == RECEIVING && flags & BESIDE_THE_STREAM)
-		return flags & MSG_ERRQUEUE && error_queue_is_ours(stream, fd) ? -EAGAIN
-									       : NOT_CARRIED;
+		return NOT_CARRIED;
 	/* Its notices come from the kernel's error queue, and only for what TCP has sent. */
 	if (direction == SENDING && flags & MSG_ZEROCOPY && !stream_tcp_only_option(stream) &&
 	    sys_get_int_option(fd, SOL_SOCKET, SO_ZEROCOPY) > 0)

@@ -22,8 +22,7 @@ bool clone_prepare(uint64_t flags)
 	return true;
 }
 
-pid_t fork_without_handlers(void) EXPORTED_AS(_Fork);
-pid_t fork_without_handlers(void)
+static pid_t fork_without_handlers(void)
 {
 	if (!NEXT(_Fork))
 		return (pid_t)with_errno(-ENOSYS);
@@ -32,6 +31,7 @@ pid_t fork_without_handlers(void)
 	fork_finish(child == 0);
 	return child;
 }
+ALIAS(_Fork, fork_without_handlers);
 
 #ifdef __x86_64__
 void *prepare_vfork(void);

@@ -107,8 +107,7 @@ int close_range_of_program(unsigned first, unsigned last, int flags)
 }
 ALIAS(close_range, close_range_of_program);
 
-void exported_closefrom(int first) EXPORTED_AS(closefrom);
-void exported_closefrom(int first)
+static void any_closefrom(int first)
 {
 	int saved_errno = errno;
 
@@ -118,6 +117,7 @@ void exported_closefrom(int first)
 			close(fd);
 	errno = saved_errno;
 }
+ALIAS(closefrom, any_closefrom);
 
 /* Makes `copy`, if it is a descriptor, name what `fd` does. Returns it. */
 static int note_copy(int fd, int copy)

@@ -13,6 +13,3 @@ static inline void check_fits(size_t wanted, size_t available)
 	if (unlikely(wanted > available))
 		report_overflow();
 }
-
-/* Declares a wrapper whose name is reserved in C. */
-#define EXPORTED_AS(name) __asm__(#name) __attribute__((visibility("default")))

@@ -3,7 +3,6 @@
 
 #include "core/next.h"
 #include "core/process.h"
-#include "libc/fortify.h"
 #include "libc/release.h"
 #include "libc/signals.h"
 #include "stream/lookup.h"

@@ -1,5 +1,6 @@
 /* What glibc does for the preload and musl does not. Only the build for musl has this file. */
 #include "core/linkage.h"
+#include "libc/fortify.h"
 #include "libc/internal.h"
 #include "wait/service.h"
 

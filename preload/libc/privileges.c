@@ -42,9 +42,9 @@ static void step_aside(void)
 
 static void before_limit(pid_t pid, unsigned resource, const struct rlimit *limit)
 {
-	if ((resource != RLIMIT_NPROC && resource != RLIMIT_AS && resource != RLIMIT_NOFILE) ||
-	    (pid && pid != fork_memory_owner()) || !io_can_access(limit, sizeof(*limit), false) ||
-	    fork_memory_is_borrowed())
+	if (!limit || !descriptor_table_is_used() || (pid && pid != fork_memory_owner()) ||
+	    (resource != RLIMIT_NPROC && resource != RLIMIT_AS && resource != RLIMIT_NOFILE) ||
+	    fork_memory_is_borrowed() || !can_access(limit, sizeof(*limit), false))
 		return;
 	/* haproxy forbids itself to fork in this way, after which no thread can start either. */
 	if (resource == RLIMIT_NPROC && limit->rlim_cur <= 1)

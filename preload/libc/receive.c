@@ -89,26 +89,24 @@ WRAPPER int recvmmsg(int fd, struct mmsghdr *messages, unsigned count, int flags
 	return NEXT(recvmmsg)(fd, messages, count, flags, timeout);
 }
 
-ssize_t checked_read(int fd, void *buffer, size_t size, size_t room) EXPORTED_AS(__read_chk);
-ssize_t checked_read(int fd, void *buffer, size_t size, size_t room)
+static ssize_t checked_read(int fd, void *buffer, size_t size, size_t room)
 {
 	check_fits(size, room);
 	return read(fd, buffer, size);
 }
+ALIAS(__read_chk, checked_read);
 
-ssize_t checked_recv(int fd, void *buffer, size_t size, size_t room, int flags)
-	EXPORTED_AS(__recv_chk);
-ssize_t checked_recv(int fd, void *buffer, size_t size, size_t room, int flags)
+static ssize_t checked_recv(int fd, void *buffer, size_t size, size_t room, int flags)
 {
 	check_fits(size, room);
 	return recv(fd, buffer, size, flags);
 }
+ALIAS(__recv_chk, checked_recv);
 
-ssize_t checked_recvfrom(int fd, void *buffer, size_t size, size_t room, int flags,
-			 struct sockaddr *from, socklen_t *from_length) EXPORTED_AS(__recvfrom_chk);
-ssize_t checked_recvfrom(int fd, void *buffer, size_t size, size_t room, int flags,
-			 struct sockaddr *from, socklen_t *from_length)
+static ssize_t checked_recvfrom(int fd, void *buffer, size_t size, size_t room, int flags,
+				struct sockaddr *from, socklen_t *from_length)
 {
 	check_fits(size, room);
 	return recvfrom(fd, buffer, size, flags, from, from_length);
 }
+ALIAS(__recvfrom_chk, checked_recvfrom);

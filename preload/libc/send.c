@@ -3,7 +3,6 @@
 
 #include "core/next.h"
 #include "libc/carry.h"
-#include "libc/fortify.h"
 #include "libc/release.h"
 #include "wait/epoll_set.h"
 
@@ -140,9 +139,7 @@ WRAPPER int sendmmsg(int fd, struct mmsghdr *messages, unsigned count, int flags
 int libc_checked_vasprintf(char **text, int level, const char *format,
 			   va_list arguments) __asm__("__vasprintf_chk");
 
-int checked_vdprintf(int fd, int level, const char *format, va_list arguments)
-	EXPORTED_AS(__vdprintf_chk);
-int checked_vdprintf(int fd, int level, const char *format, va_list arguments)
+static int checked_vdprintf(int fd, int level, const char *format, va_list arguments)
 {
 	ssize_t size = 0;
 	char *text;
@@ -158,6 +155,7 @@ int checked_vdprintf(int fd, int level, const char *format, va_list arguments)
 	free(text);
 	return size < 0 ? -1 : length;
 }
+ALIAS(__vdprintf_chk, checked_vdprintf);
 
 WRAPPER int vdprintf(int fd, const char *format, va_list arguments)
 {
@@ -174,8 +172,7 @@ WRAPPER int dprintf(int fd, const char *format, ...)
 	return length;
 }
 
-int checked_dprintf(int fd, int level, const char *format, ...) EXPORTED_AS(__dprintf_chk);
-int checked_dprintf(int fd, int level, const char *format, ...)
+static int checked_dprintf(int fd, int level, const char *format, ...)
 {
 	va_list arguments;
 
@@ -184,3 +181,4 @@ int checked_dprintf(int fd, int level, const char *format, ...)
 	va_end(arguments);
 	return length;
 }
+ALIAS(__dprintf_chk, checked_dprintf);

@@ -305,15 +305,14 @@ WRAPPER sighandler_t sysv_signal(int signal, sighandler_t handler)
 }
 ALIAS(__sysv_signal, sysv_signal);
 
-sighandler_t exported_sigset(int signal, sighandler_t handler) EXPORTED_AS(sigset);
-sighandler_t exported_sigset(int signal, sighandler_t handler)
+static sighandler_t any_sigset(int signal, sighandler_t handler)
 {
 	guard.takes_faults &= !is_fault(signal);
 	return adopt(signal, NEXT(sigset)(signal, handler));
 }
+ALIAS(sigset, any_sigset);
 
-int exported_siginterrupt(int signal, int interrupts) EXPORTED_AS(siginterrupt);
-int exported_siginterrupt(int signal, int interrupts)
+static int any_siginterrupt(int signal, int interrupts)
 {
 	int result = NEXT(siginterrupt)(signal, interrupts);
 
@@ -322,6 +321,7 @@ int exported_siginterrupt(int signal, int interrupts)
 			(programs[signal].flags & ~SA_RESTART) | (interrupts ? 0 : SA_RESTART);
 	return result;
 }
+ALIAS(siginterrupt, any_siginterrupt);
 
 WRAPPER int pthread_cancel(pthread_t thread)
 {

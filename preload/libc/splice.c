@@ -5,7 +5,8 @@
 
 #include "base/pool.h"
 #include "core/next.h"
-#include "libc/stamps.h"
+#include "libc/carry.h"
+#include "peer/syn_secret.h"
 
 #define BUFFER_BYTES ((size_t)64 * 1024 - POOL_ALIGNMENT)
 
@@ -109,7 +110,8 @@ static bool wants_stamp(int fd)
 {
 	LOOKED_UP struct endpoint *endpoint = lookup_begin(fd);
 
-	return stream_of(endpoint) && !endpoint->managed && stream_wants_stamp(stream_of(endpoint));
+	return stream_of(endpoint) && !endpoint->managed &&
+	       syn_secret_wants_send(stream_syn_secret(stream_of(endpoint)));
 }
 
 /* sendfile() can take no stamp (stamps.h), so while one is wanted single bytes go by send(). */

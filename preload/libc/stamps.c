@@ -5,8 +5,6 @@
 #include "core/directory.h"
 #include "core/next.h"
 #include "core/process.h"
-#include "peer/syn_secret.h"
-#include "stream/lookup.h"
 
 #define PARTS_AT_ONCE 64
 
@@ -37,11 +35,6 @@ int connect_with_stamp(int fd, const struct sockaddr *to, socklen_t length)
 	return NEXT(connect)(fd, to, length);
 }
 
-bool stream_wants_stamp(struct stream *stream)
-{
-	return syn_secret_wants_send(stream_syn_secret(stream));
-}
-
 ssize_t send_with_stamp(struct stream *stream, int fd, struct io *io, int flags)
 {
 	struct iovec parts[PARTS_AT_ONCE];
@@ -65,11 +58,6 @@ ssize_t send_with_stamp(struct stream *stream, int fd, struct io *io, int flags)
 	}
 	errno = saved_errno;
 	return with_errno(done);
-}
-
-bool error_queue_is_ours(struct stream *stream, int fd)
-{
-	return syn_secret_clear_errors(stream_syn_secret(stream), fd);
 }
 
 void stamps_note_option(int fd, int level, int name)

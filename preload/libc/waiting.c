@@ -75,22 +75,20 @@ WRAPPER int ppoll(struct pollfd *fds, nfds_t count, const struct timespec *timeo
 		fds, count, (struct poll_terms){duration_of(timeout), mask, &wait.call}));
 }
 
-int checked_poll(struct pollfd *fds, nfds_t count, int timeout, size_t room)
-	EXPORTED_AS(__poll_chk);
-int checked_poll(struct pollfd *fds, nfds_t count, int timeout, size_t room)
+static int checked_poll(struct pollfd *fds, nfds_t count, int timeout, size_t room)
 {
 	check_fits(count, room / sizeof(*fds));
 	return poll(fds, count, timeout);
 }
+ALIAS(__poll_chk, checked_poll);
 
-int checked_ppoll(struct pollfd *fds, nfds_t count, const struct timespec *timeout,
-		  const sigset_t *mask, size_t room) EXPORTED_AS(__ppoll_chk);
-int checked_ppoll(struct pollfd *fds, nfds_t count, const struct timespec *timeout,
-		  const sigset_t *mask, size_t room)
+static int checked_ppoll(struct pollfd *fds, nfds_t count, const struct timespec *timeout,
+			 const sigset_t *mask, size_t room)
 {
 	check_fits(count, room / sizeof(*fds));
 	return ppoll(fds, count, timeout, mask);
 }
+ALIAS(__ppoll_chk, checked_ppoll);
 
 /* Whether the sets name one of ours. Either way, it cuts a count that only we make too large. */
 static bool selects_ours(struct select_sets *sets)
