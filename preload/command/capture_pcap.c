@@ -3,10 +3,6 @@
 #include <netinet/ip.h>
 #include <netinet/ip6.h>
 #include <netinet/tcp.h>
-#include <search.h>
-#include <string.h>
-
-#include "command/command.h"
 
 #define MAGIC_FOR_NANOSECONDS 0xa1b23c4d
 #define LINK_TYPE_RAW_IP 101
@@ -23,25 +19,19 @@ struct flow {
 	bool is_repeat, has_repeat;
 };
 
-static int compare_addresses(const struct address *a, const struct address *b)
-{
-	return a->port != b->port ? a->port - b->port : memcmp(&a->host, &b->host, sizeof(a->host));
-}
-
 static int compare_flows(const void *first, const void *second)
 {
 	const struct flow *a = first, *b = second;
-	int order = compare_addresses(&a->local, &b->local);
 
-	return order ? order : compare_addresses(&a->peer, &b->peer);
+	return compare_addresses(&a->local, &b->local) ?: compare_addresses(&a->peer, &b->peer);
 }
 
-static struct flow *find_flow(const struct pcap *pcap, struct address local, struct address peer)
-{
-	struct flow **found =
-		tfind(&(struct flow){.local = local, .peer = peer}, &pcap->flows, compare_flows);
+struct pcap pcap;
+static struct index flows = {compare_flows, sizeof(struct flow), NULL};
 
-	return found ? *found : NULL;
+static struct flow *find_flow(struct address local, struct address peer)
+{
+	return index_find(&flows, &(struct flow){.local = local, .peer = peer});
 }
 
 /* The Internet checksum's sum. Only the last part may have an odd size. */
@@ -70,7 +60,7 @@ struct packet {
 	uint16_t size;
 };
 
-static void write_packet(struct pcap *pcap, const struct flow *flow, struct packet packet)
+static void write_packet(const struct flow *flow, struct packet packet)
 {
 	unsigned back = !packet.direction;
 	const struct address *from = packet.direction == CAPTURE_SENT ? &flow->local : &flow->peer;
@@ -109,58 +99,47 @@ static void write_packet(struct pcap *pcap, const struct flow *flow, struct pack
 	sum = add_words(add_words(sum, &to->host, sizeof(to->host)), &tcp, sizeof(tcp));
 	tcp.th_sum = checksum(add_words(sum, packet.bytes, packet.size));
 	v4.check = checksum(add_words(0, &v4, sizeof(v4)));
-	fwrite(head, sizeof(head), 1, pcap->file);
-	fwrite(is_v4 ? (void *)&v4 : &v6, ip_size, 1, pcap->file);
-	fwrite(&tcp, sizeof(tcp), 1, pcap->file);
+	fwrite(head, sizeof(head), 1, pcap.file);
+	fwrite(is_v4 ? (void *)&v4 : &v6, ip_size, 1, pcap.file);
+	fwrite(&tcp, sizeof(tcp), 1, pcap.file);
 	if (packet.size)
-		fwrite(packet.bytes, packet.size, 1, pcap->file);
-	pcap->packets++;
-	pcap->bytes += packet.size;
+		fwrite(packet.bytes, packet.size, 1, pcap.file);
+	pcap.packets++;
+	pcap.bytes += packet.size;
 }
 
-static void write_handshake(struct pcap *pcap, const struct flow *flow,
-			    const struct capture_label *label)
+/* A connection takes the place of an earlier one with the same addresses. */
+static struct flow *begin_flow(const struct capture_label *label, bool has_earlier)
 {
+	struct flow *other_end = find_flow(label->peer, label->local);
 	unsigned client = label->connected_here ? CAPTURE_SENT : CAPTURE_RECEIVED;
-	const struct packet steps[] = {{label->time, client, UINT64_MAX, .flags = TH_SYN},
-				       {label->time, !client, UINT64_MAX, .flags = TH_SYN | TH_ACK},
-				       {label->time, client, 0, .flags = TH_ACK}};
+	uint64_t time = label->time;
+	const struct flow fresh = {
+		label->local, label->peer, label->id, .start = {(uint32_t)time, (uint32_t)time},
+		.is_repeat = other_end && !other_end->is_repeat && !other_end->has_repeat};
+	struct flow *flow = index_add(&flows, &fresh);
 
-	for (size_t i = 0; i < ARRAY_SIZE(steps); i++)
-		write_packet(pcap, flow, steps[i]);
-}
-
-/* Takes the place of `earlier`, if there is such a connection with the same addresses. */
-static struct flow *begin_flow(struct pcap *pcap, const struct capture_label *label,
-			       struct flow *earlier)
-{
-	struct flow *other_end = find_flow(pcap, label->peer, label->local);
-	struct flow *flow = earlier ? earlier : allocated(malloc(sizeof(*flow)));
-	bool is_repeat = other_end && !other_end->is_repeat && !other_end->has_repeat;
-	uint32_t start = (uint32_t)label->time;
-
-	*flow = (struct flow){label->local, label->peer, label->id, .start = {start, start},
-			      .is_repeat = is_repeat};
-	allocated(tsearch(flow, &pcap->flows, compare_flows));
-	if (is_repeat) {
+	*flow = fresh;
+	if (fresh.is_repeat) {
 		other_end->has_repeat = true;
 		return flow;
 	}
-	pcap->connections++;
-	if (earlier || (!label->first[CAPTURE_SENT] && !label->first[CAPTURE_RECEIVED])) {
-		write_handshake(pcap, flow, label);
+	pcap.connections++;
+	if (has_earlier || (!label->first[CAPTURE_SENT] && !label->first[CAPTURE_RECEIVED])) {
+		write_packet(flow, (struct packet){time, client, UINT64_MAX, .flags = TH_SYN});
+		write_packet(flow,
+			     (struct packet){time, !client, UINT64_MAX, .flags = TH_SYN | TH_ACK});
+		write_packet(flow, (struct packet){time, client, 0, .flags = TH_ACK});
 		return flow;
 	}
 	memcpy(flow->next, label->first, sizeof(flow->next));
 	/* A gap shows only after a packet. */
-	for (unsigned direction = 0; direction < ARRAY_SIZE(flow->next); direction++)
-		write_packet(pcap, flow,
-			     (struct packet){label->time, direction, flow->next[direction],
-					     .flags = TH_ACK});
+	for (unsigned way = 0; way < ARRAY_SIZE(flow->next); way++)
+		write_packet(flow, (struct packet){time, way, flow->next[way], .flags = TH_ACK});
 	return flow;
 }
 
-static void advance(struct pcap *pcap, struct flow *flow, struct packet packet)
+static void advance(struct flow *flow, struct packet packet)
 {
 	uint64_t *next = &flow->next[packet.direction];
 	bool *has_ended = &flow->has_ended[packet.direction];
@@ -168,24 +147,24 @@ static void advance(struct pcap *pcap, struct flow *flow, struct packet packet)
 
 	if (flow->is_repeat || (!packet.size && (*has_ended || (packet.offset <= *next && !ends))))
 		return;
-	pcap->gaps += packet.offset > *next;
-	write_packet(pcap, flow, packet);
+	pcap.gaps += packet.offset > *next;
+	write_packet(flow, packet);
 	*has_ended |= ends;
 	if (packet.offset >= *next)
 		*next = packet.offset + packet.size;
 }
 
-void pcap_add(struct pcap *pcap, const struct capture_label *label, const char *bytes)
+void pcap_add(const struct capture_label *label, const char *bytes)
 {
 	unsigned direction = label->direction;
 
 	if (direction > CAPTURE_RECEIVED || label->size > CAPTURE_PAYLOAD_BYTES)
 		return;
-	struct flow *flow = find_flow(pcap, label->local, label->peer);
+	struct flow *flow = find_flow(label->local, label->peer);
 	uint64_t offset = label->offsets[direction];
 
 	if (!flow || flow->id != label->id)
-		flow = begin_flow(pcap, label, flow);
+		flow = begin_flow(label, flow);
 	if (label->size) {
 		/* Each holder of a socket counts only its own bytes since the fork. */
 		if (offset < flow->next[direction] && flow->last_pid[direction] &&
@@ -195,28 +174,23 @@ void pcap_add(struct pcap *pcap, const struct capture_label *label, const char *
 		}
 		flow->last_pid[direction] = label->pid;
 	}
-	advance(pcap, flow,
-		(struct packet){label->time, direction, offset,
-				TH_ACK | (label->size	? TH_PUSH
-					  : label->ends ? TH_FIN
-							: 0),
-				bytes, label->size});
+	uint8_t flags = TH_ACK | (label->size ? TH_PUSH : label->ends ? TH_FIN : 0);
+	advance(flow, (struct packet){label->time, direction, offset, flags, bytes, label->size});
 }
 
-void pcap_catch_up(struct pcap *pcap, const struct table_slot *slot)
+void pcap_catch_up(const struct table_slot *slot)
 {
-	struct flow *flow = find_flow(pcap, slot->local, slot->peer);
+	struct flow *flow = find_flow(slot->local, slot->peer);
 	const struct record *counts = &slot->record;
 	const uint64_t offsets[] = {counts->tcp_sent + counts->lane_sent,
 				    counts->tcp_received + counts->lane_received};
 
 	for (unsigned direction = 0; flow && direction < ARRAY_SIZE(offsets); direction++)
-		advance(pcap, flow,
-			(struct packet){clock_of_day(), direction, offsets[direction],
-					.flags = TH_ACK});
+		advance(flow, (struct packet){clock_of_day(), direction, offsets[direction],
+					      .flags = TH_ACK});
 }
 
-void pcap_begin(struct pcap *pcap, FILE *file)
+void pcap_begin(FILE *file)
 {
 	const struct {
 		uint32_t magic;
@@ -224,11 +198,6 @@ void pcap_begin(struct pcap *pcap, FILE *file)
 		uint32_t unused[2], longest_packet, link_type;
 	} head = {MAGIC_FOR_NANOSECONDS, {2, 4}, {0}, UINT16_MAX, LINK_TYPE_RAW_IP};
 
-	*pcap = (struct pcap){.file = file};
+	pcap.file = file;
 	fwrite(&head, sizeof(head), 1, file);
-}
-
-void pcap_release(struct pcap *pcap)
-{
-	tdestroy(pcap->flows, free);
 }

@@ -1,23 +1,18 @@
 /* Turns what processes have recorded into the packets that TCP would have shown, in a pcap file. */
 #pragma once
 
-#include <stdio.h>
-
+#include "command/command.h"
 #include "core/capture_format.h"
 
-struct pcap {
+extern struct pcap {
 	FILE *file;
-	void *flows; /* for tsearch() */
 	uint64_t connections, packets, bytes, gaps;
-};
+} pcap;
 
-void pcap_begin(struct pcap *pcap, FILE *file);
+void pcap_begin(FILE *file);
 
 /* Any contents are safe. */
-void pcap_add(struct pcap *pcap, const struct capture_label *label, const char *bytes);
+void pcap_add(const struct capture_label *label, const char *bytes);
 
 /* Shows a gap if an open connection has got further than its last cells. */
-void pcap_catch_up(struct pcap *pcap, const struct table_slot *slot);
-
-/* The file stays open. */
-void pcap_release(struct pcap *pcap);
+void pcap_catch_up(const struct table_slot *slot);

@@ -1,33 +1,7 @@
 /* rspreload check: every error in the rules, and the rules that do nothing. */
+#include "command/check.h"
+
 #include <fnmatch.h>
-#include <string.h>
-#include <sys/param.h>
-
-#include "command/command.h"
-#include "command/mistakes.h"
-#include "command/table_view.h"
-
-struct rules *read_rules(struct rules_reader *reader, const char *path)
-{
-	return allocated(path ? rules_read_file(reader, path) : rules_read_usual(reader));
-}
-
-char *closed_to_others(const struct rules *rules)
-{
-	char folder[] = SETTINGS_DIR, *slash;
-	struct bundle_entry entry;
-	struct stat file;
-
-	if (rules && bundle_find(&rules->bundle, rules->source, &entry) && !entry.head.error &&
-	    !(entry.head.mode & S_IROTH))
-		return formatted("other users cannot read %s", rules->source);
-	if (rules && strcmp(rules->source, BUILT_IN_SOURCE) != 0 && !strstr(rules->source, folder))
-		return NULL;
-	for (; (slash = strrchr(folder, '/')); *slash = '\0')
-		if (!stat(folder, &file) && !(file.st_mode & S_IXOTH))
-			return formatted("other users cannot enter %s", folder);
-	return NULL;
-}
 
 static bool is_special(char c)
 {
@@ -102,9 +76,9 @@ static int compare_takings(const void *a, const void *b)
 static const struct rule *find_taker(const struct rule *first, const struct rule *rule,
 				     enum rule_role role, struct port_range wanted)
 {
-	FREED struct taking *takings = NULL;
+	RELEASED size_t mark = memory_mark();
+	ARRAY_OF(struct taking) takings = {0};
 	const struct rule *taker = NULL;
-	size_t count = 0;
 	unsigned port = MAX(wanted.first, 1);
 
 	for (const struct rule *earlier = first; earlier < rule; earlier++)
@@ -117,15 +91,14 @@ static const struct rule *find_taker(const struct rule *first, const struct rule
 				break;
 			if (range.first <= port && range.last >= wanted.last)
 				return earlier;
-			takings = with_room(takings, count, sizeof(*takings));
-			takings[count++] = (struct taking){range, earlier};
+			APPEND(takings, ((struct taking){range, earlier}));
 		}
-	if (count)
-		qsort(takings, count, sizeof(*takings), compare_takings);
-	for (size_t i = 0; i < count && takings[i].range.first <= port; i++) {
-		port = MAX(port, takings[i].range.last + 1U);
-		taker = MAX(taker, takings[i].rule);
-	}
+	SORT(takings, compare_takings);
+	entries_each(each, takings)
+		if (each->range.first <= port) {
+			port = MAX(port, each->range.last + 1U);
+			taker = MAX(taker, each->rule);
+		}
 	return port > wanted.last ? taker : NULL;
 }
 
@@ -160,8 +133,7 @@ static bool overlap(const struct rule *a, const struct rule *b)
 	return programs && peers;
 }
 
-/* An earlier rule that moves some of what a `tcp` rule names, and is not just an exception to it.
- */
+/* An earlier rule that moves some of what a `tcp` rule names, and is no mere exception to it. */
 static const struct rule *find_overrider(const struct rules *rules, const struct rule *rule)
 {
 	for (const struct rule *earlier = rules->list; earlier < rule; earlier++) {
@@ -175,55 +147,53 @@ static const struct rule *find_overrider(const struct rules *rules, const struct
 	return NULL;
 }
 
-/* Frees `cause`, which may be NULL. */
-static void warn_of(const struct rules *rules, unsigned line, char *cause, const char *hint)
-{
-	if (cause)
-		print_problem(NULL,
-			      &(struct rule_problem){false, rules->source, line, cause, hint});
-	free(cause);
-}
-
-static void review(const struct rules *rules, const struct rule *rule)
+static struct mistake review(const struct rules *rules, const struct rule *rule)
 {
 	const char *hint = "the first matching rule wins, so put the narrower one above";
 	const struct rule *other = find_shadow(rules->list, rule);
-	char *cause;
 
 	if (other)
-		cause = formatted("this rule can never match: line %u comes first", other->line);
-	else if (rule->route.action == RULE_TCP && (other = find_overrider(rules, rule)))
-		cause = formatted("line %u comes first, and moves some of what this rule names",
-				  other->line);
-	else
-		cause = find_mistake(rule, &hint);
-	warn_of(rules, rule->line, cause, hint);
+		return (struct mistake){
+			formatted("this rule can never match: line %u comes first", other->line),
+			hint};
+	if (rule->route.action == RULE_TCP && (other = find_overrider(rules, rule)))
+		return (struct mistake){
+			formatted("line %u comes first, and moves some of what this rule names",
+				  other->line),
+			hint};
+	return find_mistake(rule);
 }
 
-static int check(int argc, char **argv)
+static void warn_of(const struct rules *rules, unsigned line, struct mistake mistake)
+{
+	if (mistake.cause)
+		print_problem(NULL, &(struct rule_problem){false, rules->source, line,
+							   mistake.cause, mistake.hint});
+}
+
+static int check(void)
 {
 	struct rules_reader reader = {.settings_dir = SETTINGS_DIR, .report = print_problem};
+	const struct rules *rules = read_rules(&reader, operands(0, 1)[0]);
+	const char *closed = closed_to_others(rules);
 
-	take_no_options(argc, argv);
-	expect_operands(argc, argv, 0, 1);
-	struct rules *rules = read_rules(&reader, argv[optind]);
 	for (size_t i = 0; i < rules->count; i++)
-		review(rules, &rules->list[i]);
+		warn_of(rules, rules->list[i].line, review(rules, &rules->list[i]));
 	if (!rules->count && !reader.errors)
-		warn_of(rules, 0, formatted("there is no rule, so every connection stays on TCP"),
-			"add one such as `auto any *:6379`, or remove the file to get "
-			"`" DEFAULT_RULE "`");
-	FREED char *closed = closed_to_others(rules);
+		warn_of(rules, 0,
+			(struct mistake){
+				"there is no rule, so every connection stays on TCP",
+				"add one such as `auto any *:6379`, or remove the file to get "
+				"`" DEFAULT_RULE "`"});
 	if (closed)
-		warn_of(rules, 0, formatted("%s, so their programs stay on TCP", closed),
-			OPEN_TO_OTHERS);
+		warn_of(rules, 0,
+			(struct mistake){formatted("%s, so their programs stay on TCP", closed),
+					 OPEN_TO_OTHERS});
 	if (reader.errors)
-		say(stdout, "%s: %u error%s; programs would stay on TCP", rules->source,
-		    reader.errors, reader.errors == 1 ? "" : "s");
+		say(stdout, "%s: %s; programs would stay on TCP", rules->source,
+		    counted(reader.errors, "error"));
 	else
-		say(stdout, "%s: %zu rule%s, no errors", rules->source, rules->count,
-		    rules->count == 1 ? "" : "s");
-	rules_free(rules);
+		say(stdout, "%s: %s, no errors", rules->source, counted(rules->count, "rule"));
 	return reader.errors ? EXIT_FAILURE : EXIT_SUCCESS;
 }
 
@@ -232,4 +202,4 @@ const struct command check_command = {
 	"Without FILE, it checks the rules that a program started from here would get.\n"
 	"It reads the keys too, as the user who runs it. The exit status is 1 if there is an "
 	"error.\n",
-	check};
+	.run = check};

@@ -1,138 +1,148 @@
-#include "command/compare_service.h"
-
-#include <signal.h>
-#include <string.h>
+/*
+ * The processes whose lanes `compare` turns off and on, and how each was found. A second process,
+ * the restorer, is told of each one before it is touched, and puts them back if we are killed.
+ */
 #include <sys/file.h>
-#include <sys/param.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
-#include "command/command.h"
-#include "command/process.h"
+#include "base/list.h"
+#include "command/compare.h"
+#include "command/order.h"
 
 /* Not the command's own, so that killing that by name spares it. */
 #define RESTORER_NAME "rsp-restorer"
 
-static uint64_t tick(void)
-{
-	return SECOND / (uint64_t)sysconf(_SC_CLK_TCK);
-}
+enum state {
+	UNTOUCHED,
+	TURNED_OFF,
+	TURNED_ON,
+	RESTORED,
+};
 
-static bool is_off_now(pid_t pid)
-{
-	return order_from_limit(process_limit(pid, "Max file locks", false)).off;
-}
+struct member {
+	struct listed_process listed;
+	bool belongs_off; /* as it was found, or as somebody has ordered since */
+	enum state state;
+	uint64_t table_birth; /* and its count of notices, from before our first order */
+	uint32_t notices;
+	uint64_t cpu, cpu_of_children; /* at the last reading */
+	struct link link;
+};
 
-static struct member *find_member(const struct tree *tree, pid_t pid)
-{
-	for (size_t i = 0; i < tree->count; i++)
-		if (tree->members[i].listed.pid == pid)
-			return &tree->members[i];
-	return NULL;
-}
+/* Both hold the members. */
+static struct index by_pid = {compare_int, sizeof(struct member), NULL};
+static struct list members;
+static uint64_t began; /* since boot */
+static uint64_t cpu_of_ended;
+static bool has_lost_control; /* so the members' states say nothing */
+static pid_t restorer;
+static int to_restorer = -1;
 
-static void tell_restorer(const struct tree *tree, const struct member *member)
+static void set_member(const struct listed_process *listed, bool belongs_off)
 {
-	if (tree->restorer)
-		send(tree->to_restorer, member, sizeof(*member), MSG_NOSIGNAL);
+	const struct member fresh = {*listed, .belongs_off = belongs_off};
+	struct member *member = index_add(&by_pid, &fresh);
+
+	send(to_restorer, &fresh, sizeof(fresh), MSG_NOSIGNAL);
+	member->listed = fresh.listed;
+	member->belongs_off = belongs_off;
+	if (!member->link.list)
+		list_append(&members, &member->link);
+	comparison.processes = MAX(comparison.processes, members.count);
 }
 
 /*
- * A process whose parent ended before we saw it has inherited our order all the same. It still
- * shares its session, or after only a fork its stack's address, with us and not with its new
- * parent.
+ * A process whose parent ended before we saw it has inherited our order all the same. It shares its
+ * session, or after only a fork its stack's address, with a member and not with its new parent.
  */
-static const struct member *kin_of_orphan(const struct tree *tree,
-					  const struct listed_process *process)
+static const struct member *kin_of_orphan(const struct listed_process *process)
 {
-	struct listed_process parent = {0};
-
-	if (process->start < tree->began)
+	if (!began || process->start < began)
 		return NULL;
-	process_list_one(&parent, process->parent);
+	struct listed_process parent = process_stat(process->parent);
 	bool has_own_session = process->session && process->session != parent.session;
 	bool has_own_stack =
 		process->is_only_forked && process->stack && process->stack != parent.stack;
-	for (const struct member *each = tree->members; each < tree->members + tree->count; each++)
-		if (((has_own_session && each->listed.session == process->session) ||
-		     (has_own_stack && each->listed.stack == process->stack)) &&
-		    process_has_preload(process->pid))
-			return each;
+
+	list_each(each, &members, struct member, link)
+		if ((has_own_session && each->listed.session == process->session) ||
+		    (has_own_stack && each->listed.stack == process->stack))
+			return process_has_preload(process->pid) ? each : NULL;
 	return NULL;
 }
 
-static void add_member(struct tree *tree, struct listed_process listed, bool belongs_off)
-{
-	struct member member = {.listed = listed, .belongs_off = belongs_off};
-
-	tell_restorer(tree, &member);
-	APPEND(tree->members, tree->count, member);
-}
-
 /* Brings each member's entry up to date. One that has ended counts until it is reaped. */
-static void drop_reaped(struct tree *tree)
+static void drop_reaped(void)
 {
-	for (size_t i = tree->count; i--;) {
-		struct member *member = &tree->members[i];
-		struct listed_process now = {0};
+	list_each(each, &members, struct member, link) {
+		struct listed_process now = process_stat(each->listed.pid);
 
-		process_list_one(&now, member->listed.pid);
-		if (now.pid && now.start == member->listed.start) {
-			member->listed = now;
+		if (now.pid && now.start == each->listed.start) {
+			each->listed = now;
 			continue;
 		}
-		tree->cpu_of_ended += member->cpu + member->cpu_of_children;
-		*member = tree->members[--tree->count];
+		cpu_of_ended += each->cpu + each->cpu_of_children;
+		list_remove(&each->link);
+		index_remove(&by_pid, each);
 	}
 }
 
 /* True if any was new. Once we have given orders, a new process takes after its parent. */
-static bool find_members(struct tree *tree)
+static bool find_members(void)
 {
-	struct process_list all = process_list_read();
+	RELEASED size_t mark = memory_mark();
+	process_list all = list_processes();
 
-	drop_reaped(tree);
-	size_t before = tree->count;
-	for (const struct listed_process *each = all.items; each < all.items + all.count; each++) {
-		if (find_member(tree, each->pid) || each->pid == tree->restorer)
+	drop_reaped();
+	size_t before = members.count;
+	entries_each(each, all) {
+		if (index_find(&by_pid, each) || each->pid == restorer)
 			continue;
-		const struct member *kin = find_member(tree, each->parent);
-		if (!kin && tree->began)
-			kin = kin_of_orphan(tree, each);
+		const struct member *kin =
+			index_find(&by_pid, &each->parent) ?: kin_of_orphan(each);
 		if (kin)
-			add_member(tree, *each,
-				   tree->began ? kin->belongs_off : is_off_now(each->pid));
+			set_member(each, began ? kin->belongs_off : process_order(each->pid).off);
 	}
-	free(all.items);
-	return tree->count > before;
+	return members.count > before;
 }
 
-static bool restore_those(const struct tree *tree, bool off)
+static struct table_header header_of(const struct member *member)
 {
-	struct process_list list = {0};
+	CLOSED int table = table_open(member->listed.pid, O_RDONLY);
 
-	for (size_t i = 0; i < tree->count; i++)
-		if ((tree->members[i].belongs_off || host_is_off()) == off)
-			APPEND(list.items, list.count, tree->members[i].listed);
-	bool obeyed = order_switch(&list, off);
-	free(list.items);
-	return obeyed;
+	return table_header(table);
 }
 
-static bool restore(struct tree *tree)
+static void switch_member(struct member *member, enum state state)
 {
+	struct table_header header = header_of(member);
+
+	/* The first count is kept, so that an `off` just before ours still shows. */
+	if (header.birth != member->table_birth)
+		member->notices = header.notices;
+	member->table_birth = header.birth;
+	member->state = state;
+	order_switch(&member->listed, state == RESTORED ? member->belongs_off || host_is_off()
+							: state == TURNED_OFF);
+}
+
+static bool switch_all(enum state state)
+{
+	RELEASED size_t mark = memory_mark();
 	bool obeyed = true;
 
-	for (int sweep = 0; sweep < MOST_SWEEPS && (find_members(tree) || !sweep); sweep++) {
-		obeyed = restore_those(tree, true);
-		obeyed &= restore_those(tree, false);
+	for (int sweep = 0; sweep < MOST_SWEEPS && (find_members() || !sweep); sweep++) {
+		list_each(each, &members, struct member, link)
+			if (each->state != state)
+				switch_member(each, state);
+		obeyed &= order_finish();
 	}
 	return obeyed;
 }
 
-/* A member without an id says that all is back as it was. */
-static _Noreturn void be_restorer(struct tree *tree, int from_parent)
+/* If we are not killed, we kill it. */
+static _Noreturn void be_restorer(int from_parent)
 {
 	static const int ignored[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGPIPE};
 	struct member member;
@@ -142,171 +152,124 @@ static _Noreturn void be_restorer(struct tree *tree, int from_parent)
 	setsid();
 	prctl(PR_SET_NAME, RESTORER_NAME);
 	send(from_parent, "", 1, MSG_NOSIGNAL);
-	while (recv(from_parent, &member, sizeof(member), 0) == sizeof(member)) {
-		struct member *known = find_member(tree, member.listed.pid);
-
-		if (!member.listed.pid)
-			_exit(EXIT_SUCCESS);
-		if (known)
-			*known = member;
-		else
-			APPEND(tree->members, tree->count, member);
-	}
-	_exit(restore(tree) ? EXIT_SUCCESS : EXIT_FAILURE);
+	while (recv(from_parent, &member, sizeof(member), 0) == sizeof(member))
+		set_member(&member.listed, member.belongs_off);
+	_exit(switch_all(RESTORED) ? EXIT_SUCCESS : EXIT_FAILURE);
 }
 
-static bool start_restorer(struct tree *tree)
+static void start_restorer(void)
 {
 	int ends[2];
-	pid_t child = socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) ? -1 : fork();
 
-	if (child < 0) {
-		complain("cannot start the process that would restore the service: %s",
-			 strerror(errno));
-		return false;
-	}
-	close(ends[!!child]);
-	if (!child)
-		be_restorer(tree, ends[1]);
+	if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) || (restorer = fork()) < 0)
+		fail("cannot start the process that would restore the service: %s",
+		     strerror(errno));
+	close(ends[!!restorer]);
+	if (!restorer)
+		be_restorer(ends[1]);
+	to_restorer = ends[0];
 	/* Until it answers, a signal to our process group would take it too. */
-	recv(ends[0], &(char){0}, 1, 0);
-	tree->restorer = child;
-	tree->to_restorer = ends[0];
-	return true;
+	recv(to_restorer, &(char){0}, 1, 0);
 }
 
 /*
  * A second comparison would take the first one's order for the service's own state. The locks are
  * on folders that only each process's user may open, and last until we and the restorer have gone.
  */
-static bool lock_out_others(struct listed_process process)
+static void lock_out_others(pid_t root)
 {
-	for (int kind = LOCK_EX;; kind = LOCK_SH) {
-		int fd = open(process_path(process.pid, "fd"), O_RDONLY | O_CLOEXEC);
+	for (pid_t pid = root; pid; pid = process_stat(pid).parent) {
+		int fd = open(process_path(pid, "fd"), O_RDONLY | O_CLOEXEC);
 
-		if (fd >= 0 && flock(fd, kind | LOCK_NB) && errno == EWOULDBLOCK)
-			return false;
-		if (!process_list_one(&process, process.parent))
-			return true;
+		if (flock(fd, (pid == root ? LOCK_EX : LOCK_SH) | LOCK_NB) && errno == EWOULDBLOCK)
+			fail("another `rspreload compare` is at work on process %d or its family",
+			     root);
 	}
 }
 
-bool tree_take(struct tree *tree, pid_t root)
+void service_take(pid_t root)
 {
-	struct listed_process listed;
+	struct listed_process listed = process_stat(root);
 
-	*tree = (struct tree){0};
-	if (!process_list_one(&listed, root)) {
-		process_complain(root, -ENOENT);
-		return false;
-	}
-	if (!lock_out_others(listed)) {
-		complain("another `rspreload compare` is at work on process %d or its family",
-			 root);
-		return false;
-	}
-	add_member(tree, listed, is_off_now(root));
-	find_members(tree);
-	tree->began = clock_read(CLOCK_BOOTTIME) / tick();
-	if (start_restorer(tree))
-		return true;
-	free(tree->members);
-	return false;
+	if (!listed.is_running)
+		fail("%s", process_error(root, -ENOENT));
+	lock_out_others(root);
+	set_member(&listed, process_order(root).off);
+	find_members();
+	began = clock_read(CLOCK_BOOTTIME) / CLOCK_TICK * CLOCK_TICK;
+	start_restorer();
 }
 
 /* Whether somebody else has ordered `off` or `on` since we last did. That order is to stand. */
-static bool heed_other_orders(struct tree *tree)
+static bool heed_other_order(struct member *member)
 {
-	bool came = host_is_off();
+	struct table_header header = header_of(member);
+	bool is_off = process_order(member->listed.pid).off;
+	bool had_off = header.birth && header.birth == member->table_birth &&
+		       (int32_t)(header.notices - member->notices) >= NOTICES_OF_OFF;
 
-	if (tree->is_overruled)
-		return true;
-	drop_reaped(tree);
-	for (struct member *each = tree->members; each < tree->members + tree->count; each++) {
-		if (!each->is_switched)
-			continue;
-		bool had_off = order_off_came_between(each->mark, order_mark_of(each->listed.pid));
-		bool is_off = is_off_now(each->listed.pid);
-		/* The last test tells a process that has just ended from one that is on. */
-		if ((is_off == tree->is_off && !had_off) ||
-		    !process_list_one(&(struct listed_process){0}, each->listed.pid))
-			continue;
-		each->belongs_off = is_off || !tree->is_off;
-		each->is_switched = false;
-		tell_restorer(tree, each);
-		came = true;
-	}
-	if (came)
+	/* One that has just ended would seem to be on. */
+	if (!member->state || (is_off == (member->state == TURNED_OFF) && !had_off) ||
+	    !process_stat(member->listed.pid).is_running)
+		return false;
+	set_member(&member->listed, is_off || member->state == TURNED_ON);
+	return true;
+}
+
+static void heed_other_orders(void)
+{
+	RELEASED size_t mark = memory_mark();
+
+	if (has_lost_control)
+		return;
+	has_lost_control = host_is_off();
+	drop_reaped();
+	list_each(each, &members, struct member, link)
+		has_lost_control |= heed_other_order(each);
+	if (has_lost_control)
 		complain("somebody has turned the service off or on meanwhile, and that order "
 			 "stands");
-	tree->is_overruled = came;
-	return came;
 }
 
-bool tree_switch(struct tree *tree, bool off)
+bool service_switch(enum side side)
 {
-	if (heed_other_orders(tree))
-		return false;
-	bool obeyed = true;
-	for (size_t i = 0; off != tree->is_off && i < tree->count; i++)
-		tree->members[i].is_switched = false;
-	tree->is_off = off;
-	for (int sweep = 0; obeyed && sweep < MOST_SWEEPS && (find_members(tree) || !sweep);
-	     sweep++) {
-		struct process_list list = {0};
+	heed_other_orders();
+	has_lost_control =
+		has_lost_control || !switch_all(side == SIDE_OFF ? TURNED_OFF : TURNED_ON);
+	return !has_lost_control;
+}
 
-		for (struct member *each = tree->members; each < tree->members + tree->count;
-		     each++)
-			if (!each->is_switched) {
-				struct order_mark mark = order_mark_of(each->listed.pid);
+bool service_give_back(void)
+{
+	heed_other_orders();
+	bool obeyed = switch_all(RESTORED);
 
-				/* The first is kept, so that an `off` just before ours still shows.
-				 */
-				if (mark.birth != each->mark.birth)
-					each->mark = mark;
-				each->is_switched = true;
-				APPEND(list.items, list.count, each->listed);
-			}
-		obeyed = order_switch(&list, off);
-		free(list.items);
-	}
-	for (size_t i = 0; !obeyed && i < tree->count; i++)
-		tree->members[i].is_switched = false;
+	kill(restorer, SIGKILL);
+	waitpid(restorer, NULL, 0);
 	return obeyed;
 }
 
-bool tree_give_back(struct tree *tree)
+uint64_t service_cpu(void)
 {
-	heed_other_orders(tree);
-	bool obeyed = restore(tree);
-
-	tell_restorer(tree, &(struct member){0});
-	close(tree->to_restorer);
-	waitpid(tree->restorer, NULL, 0);
-	free(tree->members);
-	return obeyed;
-}
-
-uint64_t tree_cpu(struct tree *tree)
-{
+	static uint64_t total;
 	uint64_t reaped = 0;
 
-	find_members(tree);
-	for (struct member *each = tree->members; each < tree->members + tree->count; each++) {
-		uint64_t children = each->listed.children_ticks * tick();
+	find_members();
+	list_each(each, &members, struct member, link) {
+		uint64_t children = each->listed.cpu_of_children;
 		clockid_t clock;
 
 		if (!clock_getcpuclockid(each->listed.pid, &clock)) {
 			uint64_t own = MAX(clock_read(clock), each->cpu);
 
-			tree->cpu += own - each->cpu;
+			total += own - each->cpu;
 			each->cpu = own;
 		}
 		reaped += children - MIN(children, each->cpu_of_children);
 		each->cpu_of_children = children;
 	}
 	/* A parent is credited with a child's whole life, of which we have counted a part. */
-	tree->cpu += reaped - MIN(reaped, tree->cpu_of_ended);
-	tree->cpu_of_ended = 0;
-	return tree->cpu;
+	total += reaped - MIN(reaped, cpu_of_ended);
+	cpu_of_ended = 0;
+	return total;
 }

@@ -1,13 +1,6 @@
 /* rspreload doctor: what stands between the rules and a lane, and how to mend it. */
 #include "command/doctor.h"
 
-#include <errno.h>
-#include <limits.h>
-#include <string.h>
-#include <unistd.h>
-
-#include "command/command.h"
-#include "command/process_rules.h"
 #include "command/program.h"
 
 #define LOADER_LIST "/etc/ld.so.preload"
@@ -19,25 +12,28 @@ static unsigned problems;
 void finding(enum verdict verdict, const char *remedy, const char *format, ...)
 {
 	static const char *const labels[] = {"ok", "note", "PROBLEM"};
-	FREED char *text = FORMATTED_ARGUMENTS(format);
 
 	problems += verdict == VERDICT_PROBLEM;
-	say(stdout, "%-8s%s", labels[verdict], text);
+	say(stdout, "%-8s%s", labels[verdict], FORMATTED_ARGUMENTS(format));
 	if (remedy && verdict != VERDICT_OK)
 		say(stdout, "%-8sto mend: %s", "", remedy);
 }
 
-static void examine_loader_list(const char *preload)
+static void examine_loader_list(void)
 {
-	FREED char *right = preload_for_any_class(preload), *line = NULL;
-	char *rest = NULL;
-	FREED char *remedy = formatted("write %s there", right);
-	FILE *list = fopen(LOADER_LIST, "re");
+	const char *right = beside_preload(PRELOAD_FOR_ANY_CLASS);
+	struct text list = {0};
 	bool is_named = false;
 
-	for (size_t size; list && getline(&line, &size, list) > 0;) {
-		line[strcspn(line, "#")] = '\0';
-		for (char *name = line; (name = strtok_r(name, " \t\n:", &rest)); name = NULL) {
+	for (char *rest = text_read(&list, LOADER_LIST)
+				  ? NULL
+				  : formatted("%.*s", (int)list.size, list.bytes);
+	     rest;) {
+		char *line = strsep(&rest, "\n");
+
+		for (line[strcspn(line, "#")] = '\0'; line;) {
+			const char *name = strsep(&line, " \t:");
+
 			if (!strstr(name, "librspreload"))
 				continue;
 			is_named = true;
@@ -46,25 +42,24 @@ static void examine_loader_list(const char *preload)
 					    : !strstr(name, "$LIB")
 						    ? "makes 32-bit programs complain"
 						    : NULL;
-			finding(fault ? VERDICT_PROBLEM : VERDICT_OK, remedy,
+			finding(fault ? VERDICT_PROBLEM : VERDICT_OK,
+				formatted("write %s there", right),
 				"preload: in " LOADER_LIST ", %s %s", name,
-				fault ? fault : "serves every program");
+				fault ?: "serves every program");
 		}
 	}
 	if (!is_named)
 		finding(VERDICT_OK, NULL, "preload: not in " LOADER_LIST ", whose line would be %s",
 			right);
-	if (list)
-		fclose(list);
 }
 
 static void examine_preload(void)
 {
-	FREED char *preload = find_preload();
+	const char *preload = find_preload();
 
 	if (preload) {
 		finding(VERDICT_OK, NULL, "preload: %s", preload);
-		examine_loader_list(preload);
+		examine_loader_list();
 	} else {
 		finding(VERDICT_PROBLEM, "install rspreload again",
 			"preload: not found beside this command");
@@ -91,8 +86,7 @@ static void examine_key(const struct rules *rules, const struct rule *rule)
 	else
 		finding(VERDICT_NOTE, "run `rspreload keygen`, and copy the key to the other hosts",
 			"key: the rule at %s:%u has none that this user can read, so connections "
-			"to other "
-			"hosts stay on TCP",
+			"to other hosts stay on TCP",
 			rules->source, rule->line);
 }
 
@@ -115,7 +109,6 @@ static void compare_with_disk(const struct process *process, const struct rules 
 		finding(VERDICT_NOTE, "run `rspreload reload` for it, which names any error",
 			"rules: %s now %s", rules->source,
 			reader.errors ? "has an error" : "differs from what is in force");
-	rules_free(rules);
 }
 
 /* NULL stands for a program that would be started from here. */
@@ -131,10 +124,8 @@ static struct rules *rules_to_examine(const struct process *process, struct rule
 	if (process->library)
 		finding(VERDICT_NOTE, NULL, "rules: it shows none, so these are read anew");
 	rules = process_rules_on_disk(process, reader);
-	if (!rules) {
-		process_complain(process->pid, -errno);
-		exit(EXIT_FAILURE);
-	}
+	if (!rules)
+		fail("%s", process_error(process->pid, -errno));
 	return rules;
 }
 
@@ -142,8 +133,7 @@ static struct rules *rules_to_examine(const struct process *process, struct rule
 static void examine_fork_safety(const struct process *process, const struct rules *rules)
 {
 	static const char name[] = "RDMAV_FORK_SAFE";
-	FREED char *theirs = process ? process_variable(process->pid, name) : NULL;
-	const char *value = process ? theirs : getenv(name);
+	const char *value = process ? process_variable(process->pid, name) : getenv(name);
 
 	for (size_t i = 0; value && strtol(value, NULL, 10) && i < rules->count; i++)
 		if (rules->list[i].route.action == RULE_DIRECT && !rules->list[i].route.handshake)
@@ -169,7 +159,7 @@ static bool examine_rules(const struct process *process)
 			"rules: none from %s takes a connection off TCP", rules->source);
 	for (size_t i = 0; process && !reader.errors && i < rules->count; i++)
 		say(stdout, "%-8s%u: %s", "", rules->list[i].line, rules->list[i].text);
-	FREED char *closed = process ? NULL : closed_to_others(rules);
+	const char *closed = process ? NULL : closed_to_others(rules);
 	if (closed)
 		finding(setting(CONFIG_VARIABLE, "")[0] ? VERDICT_NOTE : VERDICT_PROBLEM,
 			OPEN_TO_OTHERS, "rules: %s, so their programs stay on TCP", closed);
@@ -187,50 +177,42 @@ static bool examine_rules(const struct process *process)
 	}
 	if (!reader.errors)
 		examine_fork_safety(process, rules);
-	rules_free(rules);
 	return needs_verbs;
 }
 
-static void examine_locked_memory(pid_t pid, bool has_devices)
+static void examine_locked_memory(pid_t pid)
 {
 	unsigned long long limit = process_limit(pid, "Max locked memory", false);
 
 	if (limit == UINT64_MAX)
 		finding(VERDICT_OK, NULL, "locked memory: unlimited");
-	else if (limit >= AMPLE_LOCKED_MEMORY || !has_devices)
+	else if (limit >= AMPLE_LOCKED_MEMORY || !host_has_devices())
 		finding(VERDICT_OK, NULL, "locked memory: %llu KiB; only verbs needs any",
 			limit >> 10);
 	else
-		finding(limit < MIB ? VERDICT_PROBLEM : VERDICT_NOTE,
-			"set LimitMEMLOCK=infinity in the unit, or memlock in "
-			"/etc/security/limits.conf",
+		finding(limit < MIB ? VERDICT_PROBLEM : VERDICT_NOTE, MEMLOCK_REMEDY,
 			"locked memory: %llu KiB; connections past that stay on TCP", limit >> 10);
 }
 
-static int doctor(int argc, char **argv)
+static int doctor(void)
 {
-	take_no_options(argc, argv);
-	expect_operands(argc, argv, 0, 1);
-	pid_t pid = argv[optind] ? pid_operand(argv[optind]) : 0;
+	const char *word = operands(0, 1)[0];
+	pid_t pid = word ? pid_operand(word) : getpid();
 	struct process_tree tree = {0};
-	int error = pid ? process_tree_read(&tree, pid) : 0;
+	int error = word ? process_tree_read(&tree, pid) : 0;
 
-	if (error) {
-		process_complain(pid, error);
-		return EXIT_FAILURE;
-	}
+	if (error)
+		fail("%s", process_error(pid, error));
 	examine_preload();
-	bool needs_verbs = examine_rules(tree.processes);
+	enum verdict lack = examine_rules(tree.items) ? VERDICT_PROBLEM : VERDICT_NOTE;
 	examine_socket_lookup();
-	examine_directory(pid ? pid : getpid());
-	enum verdict lack = needs_verbs ? VERDICT_PROBLEM : VERDICT_NOTE;
-	bool has_devices = examine_devices(lack);
-	if (has_devices)
-		examine_way_to_device(pid ? pid : getpid(), lack);
-	examine_locked_memory(pid ? pid : getpid(), has_devices);
-	if (pid)
-		examine_tree(&tree, has_devices);
-	process_tree_release(&tree);
+	examine_directory(pid);
+	examine_devices(lack);
+	if (host_has_devices())
+		examine_way_to_device(pid, lack);
+	examine_locked_memory(pid);
+	if (word)
+		examine_tree(&tree);
 	return problems ? EXIT_FAILURE : EXIT_SUCCESS;
 }
 
@@ -240,4 +222,4 @@ const struct command doctor_command = {
 	"ports and the locked-memory limit, as the user who runs it. With PID, it uses that\n"
 	"process's rules, limits and namespaces, and looks at it and its descendants.\n"
 	"The exit status is 1 if it finds a PROBLEM.\n",
-	doctor};
+	.run = doctor};

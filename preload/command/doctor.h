@@ -1,11 +1,8 @@
 /* The parts of `rspreload doctor`. */
 #pragma once
 
-#include <stdbool.h>
-
-#include "command/process_tree.h"
-
-#define DEVICE_DIR "/dev/infiniband"
+#include "command/devices.h"
+#include "command/rules.h"
 
 enum verdict {
 	VERDICT_OK,
@@ -17,10 +14,8 @@ enum verdict {
 void finding(enum verdict verdict, const char *remedy, const char *format, ...)
 	__attribute__((format(printf, 3, 4)));
 
-/* Returns whether the kernel has an RDMA device. `lack` is the verdict if verbs cannot work. */
-bool examine_devices(enum verdict lack);
-
-bool any_file_matches(const char *pattern);
+/* `lack` is the verdict if verbs cannot work. */
+void examine_devices(enum verdict lack);
 
 void examine_socket_lookup(void);
 
@@ -28,4 +23,4 @@ void examine_socket_lookup(void);
 void examine_directory(pid_t pid);
 void examine_way_to_device(pid_t pid, enum verdict lack);
 
-void examine_tree(const struct process_tree *tree, bool has_devices);
+void examine_tree(struct process_tree *tree);

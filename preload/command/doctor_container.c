@@ -1,33 +1,21 @@
 /* What a container needs: the shared directory, and for verbs its own way to the device. */
 #include <arpa/inet.h>
-#include <glob.h>
 #include <libgen.h>
-#include <string.h>
-#include <sys/stat.h>
 #include <sys/statvfs.h>
-#include <unistd.h>
 
 #include "base/text.h"
-#include "command/command.h"
 #include "command/doctor.h"
+#include "command/networks.h"
 #include "core/directory.h"
 
 #define MOUNT_IT "mount the host's " DIRECTORY_DEFAULT " into each container"
 #define OPEN_TO_ALL (S_IWOTH | S_IXOTH)
 /* Each is one name that an offer cannot have, of some 70,000. */
 #define MANY_STALE_NAMES 500
-#define GID_FILES "/sys/class/infiniband/*/ports/*/gids/*"
 
-static bool shares_namespace(pid_t pid, const char *name)
+static strings files_of(pid_t pid, const char *pattern)
 {
-	FREED char *theirs = process_link(pid, name), *ours = process_link(getpid(), name);
-
-	return !theirs || !ours || strcmp(theirs, ours) == 0;
-}
-
-static bool has_file(pid_t pid, const char *pattern)
-{
-	return any_file_matches(process_path(pid, "root%s", pattern));
+	return matching_files(formatted("/proc/%d/root%s", pid, pattern));
 }
 
 static int count_if_stale(int folder, const char *name, void *count)
@@ -74,7 +62,7 @@ static void examine_existing(pid_t pid, const char *name, const char *path, cons
 	else
 		finding(VERDICT_OK, NULL, "directory: %s", name);
 
-	if (!has_file(pid, "/proc/sys"))
+	if (!files_of(pid, "/proc/sys").count)
 		finding(VERDICT_PROBLEM, "mount /proc",
 			"directory: it cannot be used without /proc");
 	if (!text_file_number("/proc/sys/net/core/tstamp_allow_data", true))
@@ -84,9 +72,9 @@ static void examine_existing(pid_t pid, const char *name, const char *path, cons
 
 void examine_directory(pid_t pid)
 {
-	FREED char *named = process_variable(pid, DIRECTORY_VARIABLE);
-	const char *name = named ? named : DIRECTORY_DEFAULT;
-	FREED char *path = formatted("/proc/%d/%s/%s", pid, name[0] == '/' ? "root" : "cwd", name);
+	const char *named = process_variable(pid, DIRECTORY_VARIABLE);
+	const char *name = named ?: DIRECTORY_DEFAULT;
+	const char *path = formatted("/proc/%d/%s/%s", pid, name[0] == '/' ? "root" : "cwd", name);
 	struct stat file;
 
 	if (!name[0])
@@ -103,74 +91,65 @@ void examine_directory(pid_t pid)
 			name);
 }
 
-/* On RoCE, the device has a GID for each address of its interfaces. */
-static bool has_address(pid_t pid, const struct in6_addr *gid)
+/* The first line of a small file in sysfs. */
+static const char *first_line(const char *path)
 {
 	char text[INET6_ADDRSTRLEN];
-	bool is_v4 = IN6_IS_ADDR_V4MAPPED(gid);
-	FREED char *line = is_v4 ? formatted("-- %s\n", inet_ntop(AF_INET, &gid->s6_addr32[3], text,
-								  sizeof(text)))
-				 : formatted("%08x%08x%08x%08x", ntohl(gid->s6_addr32[0]),
-					     ntohl(gid->s6_addr32[1]), ntohl(gid->s6_addr32[2]),
-					     ntohl(gid->s6_addr32[3]));
 
-	return process_file_has(pid, is_v4 ? "net/fib_trie" : "net/if_inet6", line);
+	return formatted("%.*s", (int)strcspn(text_file_read(path, text, sizeof(text)), "\n"),
+			 text);
 }
 
 /* On iWARP, the GID is the hardware address of the device's interface, and then zeros. */
-static bool has_interface(pid_t pid, const struct in6_addr *gid)
+static bool has_interface(pid_t pid, const uint8_t *gid)
 {
-	const uint8_t *bytes = gid->s6_addr;
-	FREED char *wanted = formatted("%02x:%02x:%02x:%02x:%02x:%02x\n", bytes[0], bytes[1],
-				       bytes[2], bytes[3], bytes[4], bytes[5]);
-	glob_t files = {0};
-	bool has = false;
+	const char *wanted = formatted("%02x:%02x:%02x:%02x:%02x:%02x", gid[0], gid[1], gid[2],
+				       gid[3], gid[4], gid[5]);
+	strings files = files_of(pid, "/sys/class/net/*/address");
 
-	glob(process_path(pid, "root/sys/class/net/*/address"), GLOB_NOSORT, NULL, &files);
-	for (size_t i = 0; !has && i < files.gl_pathc; i++) {
-		char text[INET6_ADDRSTRLEN];
-
-		if (strcmp(text_file_read(files.gl_pathv[i], text, sizeof(text)), wanted) != 0)
-			continue;
-		/* That /sys may have been mounted for another network namespace. */
-		FREED char *line = formatted("%6s:", basename(dirname(files.gl_pathv[i])));
-		has = process_file_has(pid, "net/dev", line);
-	}
-	globfree(&files);
-	return has;
+	/* That /sys may have been mounted for another network namespace. */
+	entries_each(path, files)
+		if (strcmp(first_line(*path), wanted) == 0 &&
+		    process_line(pid, "net/dev",
+				 formatted("%6s:", basename(dirname(formatted("%s", *path))))))
+			return true;
+	return false;
 }
 
-/* InfiniBand's GIDs say nothing of addresses, and there an IPoIB interface is the sign. */
 static bool reaches_device(pid_t pid)
 {
-	bool reaches = process_file_has(pid, "net/dev", " ib");
-	glob_t files = {0};
+	strings files = matching_files("/sys/class/infiniband/*/ports/*/gids/*");
+	host_list hosts = process_hosts(pid);
+	struct in6_addr gid;
 
-	glob(GID_FILES, GLOB_NOSORT, NULL, &files);
-	for (size_t i = 0; !reaches && i < files.gl_pathc; i++) {
-		char text[INET6_ADDRSTRLEN];
-		struct in6_addr gid;
-
-		text[strcspn(text_file_read(files.gl_pathv[i], text, sizeof(text)), "\n")] = '\0';
-		reaches = inet_pton(AF_INET6, text, &gid) == 1 && !IN6_IS_ADDR_UNSPECIFIED(&gid) &&
-			  (gid.s6_addr32[2] || gid.s6_addr32[3] ? has_address(pid, &gid)
-								: has_interface(pid, &gid));
+	entries_each(path, files) {
+		if (inet_pton(AF_INET6, first_line(*path), &gid) != 1 ||
+		    IN6_IS_ADDR_UNSPECIFIED(&gid))
+			continue;
+		if (!gid.s6_addr32[2] && !gid.s6_addr32[3] && has_interface(pid, gid.s6_addr))
+			return true;
+		/* On RoCE, the device has a GID for each address of its interfaces. */
+		entries_each(host, hosts)
+			if (IN6_ARE_ADDR_EQUAL(host, &gid))
+				return true;
 	}
-	globfree(&files);
-	return reaches;
+	/* InfiniBand's GIDs say nothing of addresses, and there an IPoIB interface is the sign. */
+	return process_line(pid, "net/dev", " ib");
 }
 
 void examine_way_to_device(pid_t pid, enum verdict lack)
 {
+	const char *mounts = process_link(pid, "ns/mnt");
+
 	if (!reaches_device(pid))
 		finding(lack, "give a container the host's network, or an interface of the adapter",
 			"device: no address in this network namespace is a device's");
-	if (shares_namespace(pid, "ns/mnt"))
+	if (!mounts[0] || strcmp(mounts, process_link(getpid(), "ns/mnt")) == 0)
 		return;
-	if (!has_file(pid, "/sys/class/infiniband_verbs/uverbs*"))
+	if (!files_of(pid, "/sys/class/infiniband_verbs/uverbs*").count)
 		finding(lack, "mount /sys into its container", "device: it cannot see it in /sys");
-	if (!has_file(pid, "/{,usr/,usr/local/}lib{,64,/*-linux-gnu}/libibverbs.so.1") &&
-	    !process_file_has(pid, "maps", "/libibverbs.so"))
+	if (!files_of(pid, "/{,usr/,usr/local/}lib{,64,/*-linux-gnu}/libibverbs.so.1").count &&
+	    !process_line(pid, "maps", "/libibverbs.so"))
 		finding(lack, "install ibverbs-providers in its image",
 			"device: its container has no libibverbs");
 }

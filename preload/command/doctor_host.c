@@ -1,29 +1,9 @@
 /* What the kernel and the devices offer. */
-#include <errno.h>
-#include <fcntl.h>
-#include <glob.h>
-#include <infiniband/verbs.h>
-#include <linux/inet_diag.h>
-#include <linux/netlink.h>
-#include <linux/sock_diag.h>
-#include <string.h>
-#include <unistd.h>
-
-#include "command/command.h"
 #include "command/doctor.h"
+#include "command/sock_diag.h"
 
-#define KERNEL_DEVICES "/sys/class/infiniband"
 #define NODE_REMEDY                                                                                \
 	"install rdma-core, whose udev rules open " DEVICE_DIR " to all; pass it into a container"
-
-bool any_file_matches(const char *pattern)
-{
-	glob_t found = {0};
-	bool matches = glob(pattern, GLOB_NOSORT | GLOB_BRACE, NULL, &found) == 0;
-
-	globfree(&found);
-	return matches;
-}
 
 static unsigned examine_ports(struct ibv_context *context, const char *name)
 {
@@ -78,67 +58,40 @@ static void examine_usable_devices(enum verdict lack)
 
 static void examine_module(const char *name, const char *sign, enum verdict lack)
 {
-	FREED char *remedy = formatted("run `modprobe %s`", name);
-	bool loaded = any_file_matches(sign);
+	bool loaded = matching_files(sign).count;
 
-	finding(loaded ? VERDICT_OK : lack, remedy, "kernel: %s is %s", name,
-		loaded ? "loaded" : "not loaded");
+	finding(loaded ? VERDICT_OK : lack, formatted("run `modprobe %s`", name),
+		"kernel: %s is %s", name, loaded ? "loaded" : "not loaded");
 }
 
-bool examine_devices(enum verdict lack)
+void examine_devices(enum verdict lack)
 {
-	if (!any_file_matches(KERNEL_DEVICES "/*")) {
+	if (!host_has_devices()) {
 		finding(lack,
 			"load the adapter's driver, or try Soft-RoCE: `rdma link add rxe0 type rxe "
 			"netdev eth0`",
 			"device: there is no RDMA device, so only shared memory can be used");
-		return false;
+		return;
 	}
 	examine_module("ib_uverbs", "/sys/class/infiniband_verbs/uverbs*", lack);
 	examine_module("rdma_ucm", "/sys/class/misc/rdma_cm", lack);
-	int fd = open(DEVICE_DIR "/rdma_cm", O_RDWR | O_CLOEXEC);
+	CLOSED int fd = open(DEVICE_DIR "/rdma_cm", O_RDWR | O_CLOEXEC);
 	if (fd < 0)
 		finding(lack, NODE_REMEDY, "device: cannot open " DEVICE_DIR "/rdma_cm: %s",
 			strerror(errno));
-	else
-		close(fd);
 	examine_usable_devices(lack);
-	return true;
 }
 
 /* A dump of the sockets in no state ends at once, with the error if there is one. */
-static int try_socket_lookup(void)
-{
-	struct {
-		struct nlmsghdr header;
-		struct inet_diag_req_v2 body;
-	} request = {{.nlmsg_len = sizeof(request),
-		      .nlmsg_type = SOCK_DIAG_BY_FAMILY,
-		      .nlmsg_flags = NLM_F_REQUEST | NLM_F_DUMP},
-		     {.sdiag_family = AF_INET, .sdiag_protocol = IPPROTO_TCP}};
-	struct {
-		struct nlmsghdr header;
-		int error;
-	} reply = {0};
-	int fd = socket(AF_NETLINK, SOCK_DGRAM | SOCK_CLOEXEC, NETLINK_SOCK_DIAG);
-
-	if (fd < 0)
-		return errno;
-	bool answered = send(fd, &request, sizeof(request), 0) > 0 &&
-			recv(fd, &reply, sizeof(reply), MSG_DONTWAIT) > 0;
-	int error = answered ? -reply.error : errno;
-	close(fd);
-	return error;
-}
-
 void examine_socket_lookup(void)
 {
-	int error = try_socket_lookup();
+	CLOSED int fd = diag_open();
+	int error = fd < 0 ? fd : diag_dump(fd, 0, false, &(tcp_sockets){0});
 
 	if (error)
 		finding(VERDICT_PROBLEM, "run `modprobe tcp_diag`, and allow AF_NETLINK",
 			"kernel: shared memory needs tcp_diag to find a socket's owner: %s",
-			strerror(error));
+			strerror(-error));
 	else
 		finding(VERDICT_OK, NULL, "kernel: tcp_diag answers, as shared memory needs");
 }

@@ -1,25 +1,18 @@
 /* What keeps one running process off its lanes. */
-#include <inttypes.h>
-#include <string.h>
 #include <sys/resource.h>
-#include <unistd.h>
 
-#include "command/command.h"
 #include "command/doctor.h"
 
-#define DROP_IN "add the systemd drop-in, " DROP_IN_PATH
-
-static void examine_sandbox(const struct process_tree *tree, bool has_devices)
+static void examine_sandbox(const struct process_tree *tree)
 {
-	const struct process *process = tree->processes;
+	const struct process *process = tree->items;
 	pid_t pid = process->pid;
-	const char *forbidden = process->table.forbidden_call;
+	const char *forbidden = process->table.header.forbidden_call;
 	bool was_refused = tree->totals.reasons[REASON_SANDBOX];
-	bool filtered = process_file_has(pid, "status", "Seccomp:\t2");
-	bool few_users = process_file_has(pid, "uid_map", "") &&
-			 !process_file_has(pid, "uid_map", " 4294967295");
-	bool no_devices =
-		has_devices && access(process_path(pid, "root" DEVICE_DIR "/rdma_cm"), F_OK);
+	bool filtered = process_has_seccomp(pid);
+	bool few_users =
+		process_line(pid, "uid_map", "") && !process_line(pid, "uid_map", " 4294967295");
+	bool no_devices = host_has_devices() && !process_sees_devices(pid);
 
 	if (no_devices)
 		finding(VERDICT_PROBLEM,
@@ -47,28 +40,20 @@ static void examine_sandbox(const struct process_tree *tree, bool has_devices)
 		finding(VERDICT_OK, NULL, "sandbox: none found");
 }
 
-/* What is wrong with one process. `text` follows its name, and is NULL if nothing is. */
-struct fault {
-	const char *text, *remedy;
-};
-
 static struct fault loading_fault(const struct process *process)
 {
-	struct fault fault = {0};
-
 	/* Where the preload was lost is the one place to mend. One that is ending has no maps. */
 	if (!process->parent || process->library ||
-	    (process->parent->library && process_file_has(process->pid, "maps", "/")))
-		fault.text = process_obstacle(process, &fault.remedy);
-	return fault;
+	    (process->parent->library && process_line(process->pid, "maps", "/")))
+		return process_obstacle(process);
+	return (struct fault){0};
 }
 
 static bool has_mixed_ids(pid_t pid, const char *label)
 {
-	unsigned ids[3] = {0};
+	id_list ids = process_ids(pid, label);
 
-	process_ids(pid, label, ids, ARRAY_SIZE(ids));
-	return ids[0] != ids[1] || ids[0] != ids[2];
+	return ids.count > 2 && (ids.items[0] != ids.items[1] || ids.items[0] != ids.items[2]);
 }
 
 static struct fault switch_fault(const struct process *process)
@@ -78,10 +63,10 @@ static struct fault switch_fault(const struct process *process)
 
 	if (!process->library)
 		return (struct fault){0};
-	if (process->has_table && process->table.release == RELEASE_WITHOUT_ORDERS)
+	if (process_takes_no_orders(process))
 		return (struct fault){"cannot be turned off: its library takes no orders",
 				      "restart it"};
-	if (process_limit(pid, "Max file locks", true) <
+	if (process_limit(pid, LOCKS_LIMIT, true) <
 	    order_to_limit((struct standing_order){.off = true}))
 		return (struct fault){"cannot be turned off: it has a hard limit on file locks",
 				      "restart it without LimitLOCKS= or `ulimit -x`"};
@@ -95,7 +80,7 @@ static struct fault switch_fault(const struct process *process)
 
 static struct fault age_fault(const struct process *process)
 {
-	return (struct fault){process_library_is_old(process) ? "still runs an old library" : NULL,
+	return (struct fault){process->library_is_old ? "still runs an old library" : NULL,
 			      "restart it"};
 }
 
@@ -105,69 +90,69 @@ static struct fault off_fault(const struct process *process)
 			      "run `rspreload on` for it"};
 }
 
+struct fault_kind {
+	struct fault fault;
+	const struct process *first;
+	size_t others;
+};
+
 /* One finding for all the processes that have the same fault. Returns whether there was any. */
 static bool examine_each(const struct process_tree *tree, enum verdict verdict,
 			 struct fault (*examine)(const struct process *process))
 {
-	FREED struct fault *faults = allocated(calloc(tree->count, sizeof(*faults)));
-	bool has_any = false;
+	ARRAY_OF(struct fault_kind) kinds = {0};
 
-	for (size_t i = 0; i < tree->count; i++)
-		faults[i] = examine(&tree->processes[i]);
-	for (size_t i = 0; i < tree->count; i++) {
-		const struct process *process = &tree->processes[i];
-		size_t others = 0;
+	entries_each(process, *tree) {
+		struct fault_kind found = {examine(process), process, 0};
 
-		if (!faults[i].text)
-			continue;
-		for (size_t j = i + 1; j < tree->count; j++)
-			if (faults[j].text == faults[i].text) {
-				faults[j].text = NULL;
-				others++;
+		entries_each(kind, kinds)
+			if (found.fault.text && strcmp(kind->fault.text, found.fault.text) == 0) {
+				kind->others++;
+				found.fault.text = NULL;
 			}
-		FREED char *more = others ? formatted(" (and %zu more)", others) : NULL;
-		finding(verdict, faults[i].remedy, "process: %s%d (%s) %s%s",
-			i ? "its descendant " : "", process->pid, process->name, faults[i].text,
-			more ? more : "");
-		has_any = true;
+		if (found.fault.text)
+			APPEND(kinds, found);
 	}
-	return has_any;
+	entries_each(kind, kinds)
+		finding(verdict, kind->fault.remedy, "process: %s%d (%s) %s%s",
+			kind->first > tree->items ? "its descendant " : "", kind->first->pid,
+			kind->first->name, kind->fault.text,
+			kind->others ? formatted(" (and %zu more)", kind->others) : "");
+	return kinds.count;
 }
 
-static void examine_connections(const struct process_tree *tree)
+static const char *bytes_on(const struct process_tree *tree, enum path path)
+{
+	return size_text(tree->totals.bytes[path].sent + tree->totals.bytes[path].received);
+}
+
+static void examine_connections(struct process_tree *tree)
 {
 	struct table_totals totals = tree->totals;
 
-	tree_each(process, tree) {
-		if (process->library)
-			process_match_sockets(process);
-		for (size_t i = 0; i < process->table.count; i++)
-			if (process->table.slots[i].state == SLOT_UNLISTED) {
+	process_tree_match_sockets(tree);
+	entries_each(process, *tree)
+		entries_each(slot, process->table.slots)
+			if (slot->state == SLOT_UNLISTED) {
 				totals.connections[PATH_TCP]++;
-				totals.reasons[process->table.slots[i].record.reason]++;
+				totals.reasons[slot->record.reason]++;
 			}
-	}
 	finding(VERDICT_OK, NULL,
 		"process: connections so far: %" PRIu64 " verbs, %" PRIu64 " shm, %" PRIu64 " tcp",
 		totals.connections[PATH_VERBS], totals.connections[PATH_SHM],
 		totals.connections[PATH_TCP]);
-	struct traffic *bytes = totals.bytes;
-	char sizes[PATH_COUNT][SIZE_TEXT_BYTES];
-	for (unsigned path = 0; path < PATH_COUNT; path++)
-		format_size(bytes[path].sent + bytes[path].received, sizes[path]);
 	finding(VERDICT_OK, NULL, "process: bytes so far: %s verbs, %s shm, %s tcp",
-		sizes[PATH_VERBS], sizes[PATH_SHM], sizes[PATH_TCP]);
+		bytes_on(tree, PATH_VERBS), bytes_on(tree, PATH_SHM), bytes_on(tree, PATH_TCP));
 	for (unsigned reason = 0; reason < TABLE_REASONS; reason++)
 		if (totals.reasons[reason])
 			finding(VERDICT_NOTE, NULL, "process: %" PRIu64 " on tcp: %s (%s)",
 				totals.reasons[reason], reason_text(reason), reason_name(reason));
 }
 
-void examine_tree(const struct process_tree *tree, bool has_devices)
+void examine_tree(struct process_tree *tree)
 {
 	if (!examine_each(tree, VERDICT_PROBLEM, loading_fault))
-		finding(VERDICT_OK, NULL, "process: %d has loaded the preload%s",
-			tree->processes->pid,
+		finding(VERDICT_OK, NULL, "process: %d has loaded the preload%s", tree->items->pid,
 			tree->count > 1 ? ", and so have its descendants" : "");
 	if (tree->unseen)
 		finding(VERDICT_NOTE, "run this as root",
@@ -175,7 +160,7 @@ void examine_tree(const struct process_tree *tree, bool has_devices)
 	examine_each(tree, VERDICT_PROBLEM, switch_fault);
 	examine_each(tree, VERDICT_NOTE, age_fault);
 	examine_each(tree, VERDICT_NOTE, off_fault);
-	if (tree->processes->library || tree->count > 1)
+	if (tree->items->library || tree->count > 1)
 		examine_connections(tree);
-	examine_sandbox(tree, has_devices);
+	examine_sandbox(tree);
 }

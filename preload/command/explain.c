@@ -1,8 +1,5 @@
 /* rspreload explain: the rule that one connection would meet. */
-#include <string.h>
-
-#include "command/command.h"
-#include "core/status/orders.h"
+#include "command/rules.h"
 
 static struct address host_operand(const char *text)
 {
@@ -25,7 +22,6 @@ static struct address service_operand(char *text)
 	*colon++ = '\0';
 	struct address address = host_operand(text);
 	const char *flaw = port_range_parse(&range, colon, &files);
-	bundle_free(&files.seen);
 	if (flaw || range.first != range.last)
 		usage_error("bad port '%s': %s", colon, flaw ? flaw : "it is more than one");
 	address.port = range.first;
@@ -63,38 +59,24 @@ static void describe(const struct rule *rule)
 		    route->cleartext ? "verbs, in clear, because of cleartext=yes" : "TCP");
 }
 
-static int explain(int argc, char **argv)
+static int explain(void)
 {
-	static const struct option options[] = {{"rules", required_argument, NULL, 'r'},
-						{"peer", required_argument, NULL, 'p'},
-						{0}};
-	const char *path = NULL;
-	struct address named_peer;
-	const struct address *peer = NULL;
+	struct address peer = option("peer") ? host_operand(option("peer")) : (struct address){0};
+	char **words = operands(3, 3);
+	bool connects = strcasecmp(words[1], "connect") == 0;
 
-	for (int option; (option = next_option(argc, argv, options, false)) != -1;) {
-		if (option == 'r') {
-			path = optarg;
-		} else {
-			named_peer = host_operand(optarg);
-			peer = &named_peer;
-		}
-	}
-	expect_operands(argc, argv, 3, 3);
-	char **operands = argv + optind;
-	bool connects = strcasecmp(operands[1], "connect") == 0;
-	if (!connects && strcasecmp(operands[1], "listen") != 0)
-		usage_error("the role is listen or connect, not '%s'", operands[1]);
-	if (connects && peer)
+	if (!connects && strcasecmp(words[1], "listen") != 0)
+		usage_error("the role is listen or connect, not '%s'", words[1]);
+	if (connects && option("peer"))
 		usage_error("--peer is for listen; for connect, the peer is the address");
-	struct address service = service_operand(operands[2]);
-
-	struct rules_reader reader = {.program = basename(operands[0]),
+	struct address service = service_operand(words[2]);
+	struct rules_reader reader = {.program = basename(words[0]),
 				      .settings_dir = SETTINGS_DIR,
 				      .report = print_problem};
-	struct rules *rules = read_rules(&reader, path);
-	const struct rule *rule = connects ? rules_find(rules, ROLE_CONNECT, &service, &service)
-					   : rules_find(rules, ROLE_LISTEN, &service, peer);
+	struct rules *rules = read_rules(&reader, option("rules"));
+	const struct rule *rule =
+		connects ? rules_find(rules, ROLE_CONNECT, &service, &service)
+			 : rules_find(rules, ROLE_LISTEN, &service, option("peer") ? &peer : NULL);
 	if (reader.errors) {
 		puts("The rules have an error, so it stays on TCP.");
 	} else if (!rule) {
@@ -102,21 +84,22 @@ static int explain(int argc, char **argv)
 	} else {
 		say(stdout, "%s:%u: %s", rules->source, rule->line, rule->text);
 		describe(rule);
-		if (rule->peer_count && !connects && !peer)
+		if (rule->peer_count && !connects && !option("peer"))
 			puts("This holds for the peers that peer= names; ask about one with "
 			     "--peer.");
 		if (rule->route.action != RULE_TCP && host_is_off())
 			puts("But the whole host is turned off, so it stays on TCP until "
 			     "`rspreload on --host`.");
 	}
-	rules_free(rules);
 	return reader.errors ? EXIT_FAILURE : EXIT_SUCCESS;
 }
 
 const struct command explain_command = {
-	"explain", "[--rules FILE] [--peer ADDRESS] PROGRAM listen|connect ADDRESS:PORT",
+	"explain",
+	"[--rules FILE] [--peer ADDRESS] PROGRAM listen|connect ADDRESS:PORT",
 	"Say which rule a connection would meet",
 	"ADDRESS:PORT is the local address for listen, and the destination for connect.\n"
 	"  --rules FILE    use these rules instead of the usual ones\n"
 	"  --peer ADDRESS  the client's address, for listen\n",
-	explain};
+	explain,
+	.options = {"rules=", "peer="}};

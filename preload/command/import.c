@@ -1,39 +1,37 @@
 /* rspreload import: the `use` lines of libsdp.conf, libvma.conf and libxlio.conf as our rules. */
-#include <string.h>
+#include <fnmatch.h>
 
-#include "base/sys.h"
 #include "command/command.h"
 
-#define is_one_of(word, ...)                                                                       \
-	(word_index(word, (const char *const[]){__VA_ARGS__},                                      \
-		    ARRAY_SIZE(((const char *const[]){__VA_ARGS__}))) >= 0)
+static const char *path;
+static struct lines line;
+static const char *program = "*"; /* from libvma's last application-id; NULL after a bad one */
+static unsigned understood, lost;
+static unsigned settled_roles; /* those in which a rule has taken every connection */
 
-struct import {
-	struct rules_reader reader; /* tries each rule before it is printed */
-	const char *path;
-	struct lines line;
-	char *program; /* from libvma's last application-id; NULL after a bad one */
-	unsigned understood, lost;
-	unsigned settled_roles; /* those in which a rule has taken every connection */
-};
-
-static void note(struct import *import, const char *text)
+/* Whether a word of the line matches one of the globs, which have a bar between them. */
+static bool word_is(size_t index, const char *globs)
 {
-	say(stderr, "%s:%u: %s", import->path, import->line.number, text);
-	say(stdout, "# line %u: %s", import->line.number, text);
+	return fnmatch(formatted("@(%s)", globs), line.words[index], FNM_EXTMATCH | FNM_CASEFOLD) ==
+	       0;
 }
 
-static void lose(struct import *import, const char *cause)
+static void note(const char *text)
 {
-	FREED char *text = formatted("not carried over: %s", cause);
+	say(stderr, "%s:%u: %s", path, line.number, text);
+	say(stdout, "# line %u: %s", line.number, text);
+}
 
-	import->lost++;
-	note(import, text);
+static void lose(const char *cause)
+{
+	lost++;
+	note(formatted("not carried over: %s", cause));
 }
 
 static void lose_bad_rule(struct rules_reader *reader, const struct rule_problem *problem)
 {
-	lose(container_of(reader, struct import, reader), problem->cause);
+	(void)reader;
+	lose(problem->cause);
 }
 
 static bool takes_all(const struct rule *rule)
@@ -42,133 +40,118 @@ static bool takes_all(const struct rule *rule)
 	       rule->ports[0].first <= 1 && rule->ports[0].last == UINT16_MAX;
 }
 
-static void emit(struct import *import, const char *action, const char *role, const char *program,
-		 const char *service)
+/* The rule is printed only if our own reader takes it. */
+static void emit(bool stays_on_tcp, bool listens, const char *programs, const char *service)
 {
+	static struct rules_reader reader = {.report = lose_bad_rule};
 	const char *colon = strrchr(service, ':');
-	bool bare_v6 = service[0] != '[' && strchr(service, ':') != colon;
-	FREED char *address =
-		bare_v6 ? formatted("[%.*s]%s", (int)(colon - service), service, colon)
-			: formatted("%s", service);
-	FREED char *text =
-		strcmp(program, "*") == 0
-			? formatted("%s %s \"%s\"", action, role, address)
-			: formatted("%s %s \"%s\" \"program=%s\"", action, role, address, program);
-	struct rules *rules = allocated(rules_read_bytes(&import->reader, "", text, strlen(text)));
 
+	if (service[0] != '[' && strchr(service, ':') != colon)
+		service = formatted("[%.*s]%s", (int)(colon - service), service, colon);
+	const char *text = formatted("%s %s \"%s\"", stays_on_tcp ? "tcp" : "auto",
+				     listens ? "listen" : "connect", service);
+	if (strcmp(programs, "*") != 0)
+		text = formatted("%s \"program=%s\"", text, programs);
+	struct rules *rules = allocated(rules_read_bytes(&reader, "", text, strlen(text)));
 	if (rules->count) {
 		say(stdout, "%s", rules->list[0].text);
-		import->understood++;
+		understood++;
 		if (takes_all(&rules->list[0]))
-			import->settled_roles |= rules->list[0].role;
+			settled_roles |= rules->list[0].role;
 	}
 	rules_free(rules);
 }
 
 /* use sdp|tcp|both server|client PROGRAM ADDRESS:PORTS */
-static void use_sdp(struct import *import, char **words)
+static void use_sdp(void)
 {
-	bool listens = is_one_of(words[2], "server", "listen");
-
-	if (import->line.count != 5 || (!listens && !is_one_of(words[2], "client", "connect"))) {
-		lose(import, "expected use sdp|tcp|both server|client PROGRAM ADDRESS:PORTS");
+	if (line.count != 5 || !word_is(2, "server|listen|client|connect")) {
+		lose("expected use sdp|tcp|both server|client PROGRAM ADDRESS:PORTS");
 		return;
 	}
-	if (is_one_of(words[1], "sdp"))
-		note(import, "unlike sdp, auto serves plain TCP peers too");
-	emit(import, is_one_of(words[1], "tcp") ? "tcp" : "auto", listens ? "listen" : "connect",
-	     words[3], words[4]);
+	if (word_is(1, "sdp"))
+		note("unlike sdp, auto serves plain TCP peers too");
+	emit(word_is(1, "tcp"), word_is(2, "server|listen"), line.words[3], line.words[4]);
 }
 
 /* use vma|xlio|os tcp_server|tcp_client ADDRESS:PORTS[:LOCAL_ADDRESS:LOCAL_PORTS] */
-static void use_vma(struct import *import, char **words)
+static void use_vma(void)
 {
-	if (strncasecmp(words[2], "udp_", strlen("udp_")) == 0) {
-		lose(import, "the rules are for TCP, and UDP stays with the kernel");
-		import->understood++;
+	if (word_is(2, "udp_*")) {
+		lose("the rules are for TCP, and UDP stays with the kernel");
+		understood++;
 		return;
 	}
-	if (import->line.count != 4 || !is_one_of(words[2], "tcp_server", "tcp_client")) {
-		lose(import, "expected use vma|xlio|os tcp_server|tcp_client ADDRESS:PORTS");
+	if (line.count != 4 || !word_is(2, "tcp_server|tcp_client")) {
+		lose("expected use vma|xlio|os tcp_server|tcp_client ADDRESS:PORTS");
 		return;
 	}
-	char *address_end = strchr(words[3], words[3][0] == '[' ? ']' : ':');
+	char *service = line.words[3],
+	     *address_end = strchr(service, service[0] == '[' ? ']' : ':');
 	char *ports = address_end ? strchr(address_end, ':') : NULL;
-	char *local = ports && ports != words[3] ? strchr(ports + 1, ':') : NULL;
+	char *local = ports && ports != service ? strchr(ports + 1, ':') : NULL;
 	if (local && strcmp(local, ":*:*") != 0) {
-		lose(import, "a rule cannot name a second address and port");
-		import->understood++;
+		lose("a rule cannot name a second address and port");
+		understood++;
 		/* The last rule must not move what this line kept with the kernel. */
-		if (!is_one_of(words[1], "os"))
+		if (!word_is(1, "os"))
 			return;
-		note(import, "so this keeps all that the first pair names on TCP");
+		note("so this keeps all that the first pair names on TCP");
 	}
 	if (local)
 		*local = '\0';
-	if (import->program)
-		emit(import, is_one_of(words[1], "os") ? "tcp" : "auto",
-		     is_one_of(words[2], "tcp_server") ? "listen" : "connect", import->program,
-		     words[3]);
+	if (program)
+		emit(word_is(1, "os"), word_is(2, "tcp_server"), program, service);
 	else
-		lose(import, "the application-id above is bad");
+		lose("the application-id above is bad");
 }
 
-static void choose_application(struct import *import, char **words)
+static void choose_application(void)
 {
-	free(import->program);
-	import->program = import->line.count == 3 ? formatted("%s", words[1]) : NULL;
-	if (!import->program)
-		lose(import, "expected application-id PROGRAM ID");
-	else if (strcmp(words[2], "*") != 0)
-		note(import, "the id is dropped: the next rules hold for every run of the program");
+	program = line.count == 3 ? formatted("%s", line.words[1]) : NULL;
+	if (!program)
+		lose("expected application-id PROGRAM ID");
+	else if (strcmp(line.words[2], "*") != 0)
+		note("the id is dropped: the next rules hold for every run of the program");
 }
 
-static void convert(struct import *import)
+static void convert(void)
 {
-	char **words = import->line.words;
-
-	if (import->line.flaw)
-		lose(import, import->line.flaw);
-	else if (is_one_of(words[0], "log"))
-		note(import, "logging is set by RSPRELOAD_LOG and RSPRELOAD_LOG_FILE instead");
-	else if (is_one_of(words[0], "application-id"))
-		choose_application(import, words);
-	else if (!is_one_of(words[0], "use") || import->line.count < 3)
-		lose(import, "it is not a whole use, application-id or log line");
-	else if (is_one_of(words[1], "sdp", "tcp", "both"))
-		use_sdp(import, words);
-	else if (is_one_of(words[1], "vma", "xlio", "os"))
-		use_vma(import, words);
+	if (line.flaw)
+		lose(line.flaw);
+	else if (word_is(0, "log"))
+		note("logging is set by RSPRELOAD_LOG and RSPRELOAD_LOG_FILE instead");
+	else if (word_is(0, "application-id"))
+		choose_application();
+	else if (!word_is(0, "use") || line.count < 3)
+		lose("it is not a whole use, application-id or log line");
+	else if (word_is(1, "sdp|tcp|both"))
+		use_sdp();
+	else if (word_is(1, "vma|xlio|os"))
+		use_vma();
 	else
-		lose(import, "the transport is none of sdp, tcp, both, vma, xlio and os");
+		lose("the transport is none of sdp, tcp, both, vma, xlio and os");
 }
 
-static int import_file(int argc, char **argv)
+static int import(void)
 {
 	struct text text;
 
-	take_no_options(argc, argv);
-	expect_operands(argc, argv, 1, 1);
-	struct import import = {.reader.report = lose_bad_rule, .path = argv[optind]};
-	int error = text_read(&text, import.path);
-	if (error) {
-		complain("cannot read %s: %s", import.path, text_error(error));
-		return EXIT_FAILURE;
-	}
-	import.program = formatted("*");
-	for (lines_start(&import.line, text.bytes, text.size); lines_next(&import.line);)
-		convert(&import);
-	if (import.lost && !import.understood)
-		complain("%s gave no rule", import.path);
-	else if (import.settled_roles != ROLE_ANY)
+	path = operands(1, 1)[0];
+	int error = text_read(&text, path);
+	if (error)
+		fail("cannot read %s: %s", path, text_error(error));
+	for (lines_start(&line, text.bytes, text.size); lines_next(&line);)
+		convert();
+	if (lost && !understood)
+		complain("%s gave no rule", path);
+	else if (settled_roles != ROLE_ANY)
 		puts("# As in the old file, what no line names is accelerated.\n" DEFAULT_RULE);
-	free(import.program);
-	heap_give(text.bytes);
-	return import.lost ? EXIT_FAILURE : EXIT_SUCCESS;
+	return lost ? EXIT_FAILURE : EXIT_SUCCESS;
 }
 
 const struct command import_command = {
 	"import", "FILE", "Turn a libsdp.conf, libvma.conf or libxlio.conf into rules",
 	"The rules go to standard output. What could not be carried over is named on standard\n"
 	"error and in comments, and makes the exit status 1.\n",
-	import_file};
+	.run = import};

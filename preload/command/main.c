@@ -1,10 +1,11 @@
-/* Chooses the subcommand, and parses what is common to their arguments. */
-#include <limits.h>
+/* Chooses the subcommand, and parses its arguments. */
+#include <getopt.h>
 #include <locale.h>
-#include <string.h>
+#include <sys/resource.h>
 
-#include "base/sys.h"
 #include "command/command.h"
+
+#define MOST_SECONDS 86400
 
 static const struct command *const commands[] = {
 	&survey_command, &run_command,	 &status_command, &compare_command, &capture_command,
@@ -13,6 +14,11 @@ static const struct command *const commands[] = {
 };
 
 static const struct command *chosen;
+static struct option options[MOST_OPTIONS + 1];
+static strings values[MOST_OPTIONS];
+static ARRAY_OF(char *) rest;
+
+volatile sig_atomic_t interruption;
 
 static void print_overview(FILE *to)
 {
@@ -28,17 +34,14 @@ static void print_overview(FILE *to)
 
 static int flushed(int status)
 {
-	if (fflush(stdout) == 0 && !ferror(stdout))
-		return status;
-	complain("cannot write the output: %s", strerror(errno));
-	return EXIT_FAILURE;
+	if (fflush(stdout) || ferror(stdout))
+		fail("cannot write the output: %s", strerror(errno));
+	return status;
 }
 
 void usage_error(const char *format, ...)
 {
-	FREED char *cause = FORMATTED_ARGUMENTS(format);
-
-	complain("%s", cause);
+	complain("%s", FORMATTED_ARGUMENTS(format));
 	if (chosen)
 		fprintf(stderr, "Usage: rspreload %s %s\n", chosen->name, chosen->arguments);
 	else
@@ -51,53 +54,108 @@ static bool asks_for_help(const char *word)
 	return strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0;
 }
 
-int next_option(int argc, char **argv, const struct option *options, bool in_order)
+static _Noreturn void answer_unknown_option(const char *word)
 {
-	int option = getopt_long(argc, argv, in_order ? "+:" : ":", options, NULL);
-	const char *word = argv[optind - 1];
-
-	if (option == ':')
-		usage_error("%s needs a value", word);
-	if (option != '?')
-		return option;
-	if (!asks_for_help(word)) {
-		if (optopt && strncmp(word, "--", 2) != 0)
-			usage_error("unknown option -%c", optopt);
-		usage_error("unknown option %s", word);
+	if (asks_for_help(word)) {
+		printf("Usage: rspreload %s %s\n%s.\n\n%s", chosen->name, chosen->arguments,
+		       chosen->purpose, chosen->help);
+		exit(flushed(EXIT_SUCCESS));
 	}
-	printf("Usage: rspreload %s %s\n%s.\n\n%s", chosen->name, chosen->arguments,
-	       chosen->purpose, chosen->help);
-	exit(flushed(EXIT_SUCCESS));
+	if (optopt && !has_prefix(word, "--"))
+		usage_error("unknown option -%c", optopt);
+	usage_error("unknown option %s", word);
 }
 
-void take_no_options(int argc, char **argv)
+static void parse(int argc, char **argv)
 {
-	next_option(argc, argv, (const struct option[]){{0}}, false);
+	const char *manner = chosen->has_command_line ? "+:" : ":";
+
+	for (int i = 0; i < MOST_OPTIONS && chosen->options[i]; i++) {
+		const char *name = chosen->options[i];
+		int length = (int)strcspn(name, "=");
+
+		options[i] =
+			(struct option){formatted("%.*s", length, name),
+					name[length] ? required_argument : no_argument, NULL, i};
+	}
+	for (int found; (found = getopt_long(argc, argv, manner, options, NULL)) != -1;) {
+		if (found == ':')
+			usage_error("%s needs a value", argv[optind - 1]);
+		if (found == '?')
+			answer_unknown_option(argv[optind - 1]);
+		APPEND(values[found], optarg ?: "");
+	}
+	rest.items = argv + optind;
+	rest.count = (size_t)(argc - optind);
 }
 
-void expect_operands(int argc, char **argv, int least, int most)
+strings option_values(const char *name)
 {
-	if (argc - optind < least)
+	for (size_t i = 0; options[i].name; i++)
+		if (strcmp(options[i].name, name) == 0)
+			return values[i];
+	return (strings){0};
+}
+
+const char *option(const char *name)
+{
+	strings all = option_values(name);
+
+	return all.count ? all.items[all.count - 1] : NULL;
+}
+
+char **operands(int least, int most)
+{
+	if (rest.count < (size_t)least)
 		usage_error("an argument is missing");
-	if (argc - optind > most)
-		usage_error("unexpected argument '%s'", argv[optind + most]);
+	if (rest.count > (size_t)most)
+		usage_error("unexpected argument '%s'", rest.items[most]);
+	return rest.items;
 }
 
-int number_operand(const char *word, int most, const char *kind)
+static uint64_t number_operand(const char *word, uint64_t most, const char *kind)
 {
 	uint64_t number;
-	const char *rest = word_number(word, (uint64_t)most, &number);
+	const char *end = word_number(word, most, &number);
 
-	if (!rest || *rest || !number)
+	if (!end || *end || !number)
 		usage_error("'%s' is not a %s", word, kind);
-	return (int)number;
+	return number;
+}
+
+pid_t pid_operand(const char *word)
+{
+	return (pid_t)number_operand(word, INT_MAX, "process id");
+}
+
+uint16_t port_operand(const char *word)
+{
+	return (uint16_t)number_operand(word, UINT16_MAX, "port number");
+}
+
+uint64_t duration_option(uint64_t usual)
+{
+	const char *word = option("seconds"), *kind = "number of seconds from 1 to 86400";
+
+	return word ? number_operand(word, MOST_SECONDS, kind) * SECOND : usual;
 }
 
 const char *setting(const char *name, const char *usual)
 {
-	const char *value = getenv(name);
+	return getenv(name) ?: usual;
+}
 
-	return value ? value : usual;
+void note_interruption(int number)
+{
+	interruption = number;
+}
+
+void raise_descriptor_limit(void)
+{
+	struct rlimit limit;
+
+	if (!getrlimit(RLIMIT_NOFILE, &limit))
+		setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
 }
 
 int main(int argc, char **argv)
@@ -118,5 +176,6 @@ int main(int argc, char **argv)
 			chosen = commands[i];
 	if (!chosen)
 		usage_error("unknown command '%s'", argv[1]);
-	return flushed(chosen->run(argc - 1, argv + 1));
+	parse(argc - 1, argv + 1);
+	return flushed(chosen->run());
 }

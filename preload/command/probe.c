@@ -1,12 +1,7 @@
 /* rspreload probe: meets the other host, takes the steps with it, and prints both verdicts. */
 #include "command/probe.h"
 
-#include <errno.h>
 #include <netdb.h>
-#include <string.h>
-#include <unistd.h>
-
-#include "command/report.h"
 
 #define USUAL_PORT "7475"
 #define CONNECT_SECONDS 10
@@ -22,9 +17,10 @@ struct probe_message {
 	struct probe_verdict verdict;
 };
 
-static bool prints_json;
+struct probe probe = {.control = -1};
+
 /* The first fault, or the first that says more than that the peer is silent. */
-static struct {
+static struct failure {
 	const char *step, *end;
 	struct probe_verdict verdict;
 } failure;
@@ -32,51 +28,45 @@ static struct {
 struct probe_verdict probe_fault(const char *fault, const char *remedy, const char *format, ...)
 {
 	struct probe_verdict verdict = {0};
-	FREED char *text = FORMATTED_ARGUMENTS(format);
 
 	snprintf(verdict.fault, sizeof(verdict.fault), "%s", fault);
 	snprintf(verdict.remedy, sizeof(verdict.remedy), "%s", remedy);
-	snprintf(verdict.text, sizeof(verdict.text), "%s", text);
+	snprintf(verdict.text, sizeof(verdict.text), "%s", FORMATTED_ARGUMENTS(format));
 	return verdict;
 }
 
-static void print_members(const char *step, const char *end, const struct probe_verdict *verdict)
+/* Ends a JSON object. */
+static void json_verdict(const char *step, const char *end, const struct probe_verdict *verdict)
 {
-	print_member("step", step);
-	print_member("end", end);
-	print_member("fault", verdict->fault[0] ? verdict->fault : NULL);
-	print_member("text", verdict->text[0] ? verdict->text : NULL);
-	print_member("remedy", verdict->fault[0] ? verdict->remedy : NULL);
+	json_flag("ok", !verdict->fault[0]);
+	json_text("step", step);
+	json_text("end", end);
+	json_text("fault", verdict->fault[0] ? verdict->fault : NULL);
+	json_text("text", verdict->text[0] ? verdict->text : NULL);
+	json_text("remedy", verdict->fault[0] ? verdict->remedy : NULL);
+	json_close('}');
 }
 
 static void report(const char *step, const char *end, const struct probe_verdict *verdict)
 {
-	static const char *separator = "{\"steps\":[";
-	bool fails = verdict->fault[0];
-
-	if (fails && (!failure.step ||
-		      strcmp(failure.verdict.fault, reason_name(REASON_PEER_SILENT)) == 0)) {
-		failure.step = step;
-		failure.end = end;
-		failure.verdict = *verdict;
+	if (verdict->fault[0] &&
+	    (!failure.step || strcmp(failure.verdict.fault, reason_name(REASON_PEER_SILENT)) == 0))
+		failure = (struct failure){step, end, *verdict};
+	if (option("json")) {
+		json_open(NULL, '{');
+		json_verdict(step, end, verdict);
+	} else {
+		say(stdout, "%-8s%-8s%-6s%s", verdict->fault[0] ? "FAILED" : "ok", step, end,
+		    verdict->text);
+		fflush(stdout);
 	}
-	if (prints_json) {
-		printf("%s{\"ok\":%s", separator, fails ? "false" : "true");
-		print_members(step, end, verdict);
-		putchar('}');
-		separator = ",";
-		return;
-	}
-	say(stdout, "%-8s%-8s%-6s%s", fails ? "FAILED" : "ok", step, end, verdict->text);
-	fflush(stdout);
 }
 
 static int conclude(void)
 {
-	if (prints_json) {
-		printf("],\"ok\":%s", failure.step ? "false" : "true");
-		print_members(failure.step, failure.end, &failure.verdict);
-		puts("}");
+	if (option("json")) {
+		json_close(']');
+		json_verdict(failure.step, failure.end, &failure.verdict);
 	} else if (failure.step) {
 		say(stdout, "The step '%s' failed %s: %s", failure.step,
 		    strcmp(failure.end, "here") == 0 ? "here" : "at the peer",
@@ -96,7 +86,8 @@ static void limit_time(int fd, int option, int seconds)
 /* A socket that listens at the address, or is connected to it; or -1 with errno. */
 static int open_socket(const struct addrinfo *at, bool listens)
 {
-	int fd = socket(at->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+	/* The carrier inherits a listener. */
+	int fd = socket(at->ai_family, SOCK_STREAM | (listens ? 0 : SOCK_CLOEXEC), 0);
 
 	if (fd < 0)
 		return -1;
@@ -106,9 +97,8 @@ static int open_socket(const struct addrinfo *at, bool listens)
 	if (listens ? !bind(fd, at->ai_addr, at->ai_addrlen) && !listen(fd, 1)
 		    : !connect(fd, at->ai_addr, at->ai_addrlen))
 		return fd;
-	int error = errno == EINPROGRESS ? ETIMEDOUT : errno;
-	close(fd);
-	errno = error;
+	errno = errno == EINPROGRESS ? ETIMEDOUT : errno;
+	sys_close(fd);
 	return -1;
 }
 
@@ -126,48 +116,46 @@ int probe_open(const char *host, const char *port, bool listens, int *lookup_err
 	return fd;
 }
 
-static struct probe_verdict meet(struct probe *probe, const char *host, const char *port)
+static struct probe_verdict meet(const char *host, const char *port)
 {
-	char ends[2][ADDRESS_TEXT_BYTES];
 	int lookup_error;
-	int fd = probe_open(host ? host : "::", port, probe->listens, &lookup_error);
+	int fd = probe_open(host ?: "::", port, probe.listens, &lookup_error);
 
 	if (fd < 0 && !host && errno == EAFNOSUPPORT)
 		fd = probe_open("0.0.0.0", port, true, &lookup_error);
 	if (lookup_error)
 		return probe_fault("no-host", "give the address of the host's RDMA interface",
 				   "cannot look up '%s': %s", host, gai_strerror(lookup_error));
-	if (fd >= 0 && probe->listens) {
+	if (fd >= 0 && probe.listens) {
 		complain("waiting on port %s for `rspreload probe` from the other host", port);
-		probe->listener = fd;
+		probe.listener = fd;
 		fd = accept4(fd, NULL, NULL, SOCK_CLOEXEC);
 	}
-	if (fd < 0 && probe->listens)
+	if (fd < 0 && probe.listens)
 		return probe_fault("no-tcp", "choose another with --port, on both hosts",
 				   "cannot listen on port %s: %s", port, strerror(errno));
 	if (fd < 0)
 		return probe_fault("no-tcp",
 				   "run `rspreload probe --listen` there, and let its port through",
 				   "cannot connect to %s port %s: %s", host, port, strerror(errno));
-	probe->control = fd;
+	probe.control = fd;
 	limit_time(fd, SO_RCVTIMEO, ANSWER_SECONDS);
-	address_of_local_end(&probe->local, fd);
-	address_of_peer(&probe->peer, fd);
-	return probe_pass("%s to %s", address_format(&probe->local, ends[0]),
-			  address_format(&probe->peer, ends[1]));
+	address_of_local_end(&probe.local, fd);
+	address_of_peer(&probe.peer, fd);
+	return probe_pass("%s to %s", address_text(&probe.local), address_text(&probe.peer));
 }
 
 /* Reports the step's verdict at this end, and then the peer's. */
-static void compare(struct probe *probe, const char *step, struct probe_verdict ours)
+static void compare(const char *step, struct probe_verdict ours)
 {
-	struct probe_message message = {MAGIC, htons(probe->service), probe->mtu, 0, ours};
+	struct probe_message message = {MAGIC, htons(probe.service), probe.mtu, 0, ours};
 	struct probe_verdict *theirs = &message.verdict;
 
 	report(step, "here", &ours);
-	if (probe->control < 0)
+	if (probe.control < 0)
 		return;
-	if (!send_whole(probe->control, &message, sizeof(message)) ||
-	    !receive_whole(probe->control, &message, sizeof(message)) ||
+	if (!send_whole(probe.control, &message, sizeof(message)) ||
+	    !receive_whole(probe.control, &message, sizeof(message)) ||
 	    memcmp(message.magic, MAGIC, sizeof(MAGIC)) != 0) {
 		*theirs = probe_fault("no-probe", "run the same release's probe on both hosts",
 				      "it does not answer as a probe would");
@@ -176,55 +164,41 @@ static void compare(struct probe *probe, const char *step, struct probe_verdict 
 	theirs->fault[sizeof(theirs->fault) - 1] = '\0';
 	theirs->text[sizeof(theirs->text) - 1] = theirs->remedy[sizeof(theirs->remedy) - 1] = '\0';
 	report(step, "peer", theirs);
-	probe->peers_mtu = message.mtu;
-	if (!probe->service)
-		probe->service = ntohs(message.service);
+	probe.peers_mtu = message.mtu;
+	if (!probe.service)
+		probe.service = ntohs(message.service);
 }
 
-static int run_probe(int argc, char **argv)
+static int run_probe(void)
 {
-	static const struct option options[] = {
-		{"listen", no_argument, NULL, 'l'},
-		{"port", required_argument, NULL, 'p'},
-		{"service", required_argument, NULL, 's'},
-		{"program", required_argument, NULL, 'n'},
-		{"json", no_argument, NULL, 'j'},
-		{CARRIER_OPTION, no_argument, NULL, 'c'},
-		{0},
-	};
-	struct probe probe = {.control = -1};
-	const char *port = USUAL_PORT;
+	const char *port = option("port") ?: USUAL_PORT;
 
-	for (int option; (option = next_option(argc, argv, options, false)) != -1;) {
-		if (option == 'c')
-			return carrier_run(argv[optind], argv[argc - 1]);
-		probe.listens |= option == 'l';
-		prints_json |= option == 'j';
-		if (option == 'p')
-			port = optarg;
-		else if (option == 's')
-			probe.service = port_operand(optarg);
-		else if (option == 'n')
-			probe.program = optarg;
-	}
-	expect_operands(argc, argv, !probe.listens, 1);
+	if (option(CARRIER_OPTION))
+		return carrier_run(operands(1, 2)[0], operands(1, 2)[1]);
+	probe.listens = option("listen");
+	probe.service = option("service") ? port_operand(option("service")) : 0;
+	const char *host = operands(!probe.listens, 1)[0];
 	uint16_t own_port = port_operand(port);
+	struct probe_verdict meeting = meet(host, port);
 
-	compare(&probe, "tcp", meet(&probe, argv[optind], port));
-	if (!probe.service)
-		probe.service = own_port;
-	for (size_t i = 0; i < probe_step_count && !failure.step; i++)
-		compare(&probe, probe_steps[i].name, probe_steps[i].take(&probe));
-	carrier_stop(&probe);
+	if (option("json")) {
+		json_open(NULL, '{');
+		json_open("steps", '[');
+	}
+	compare("tcp", meeting);
+	probe.service = probe.service ?: own_port;
+	for (const struct probe_step *step = probe_steps; step->name && !failure.step; step++)
+		compare(step->name, step->take());
+	carrier_stop();
 	return conclude();
 }
 
 const struct command probe_command = {
-	"probe", "[OPTION]... --listen [ADDRESS] | HOST",
+	"probe",
+	"[OPTION]... --listen [ADDRESS] | HOST",
 	"Test the path between two hosts, from TCP to a lane",
 	"Run it with --listen on the server, and with the server's address on the client, each as "
-	"the\n"
-	"service's user. Both name the step that fails and how to mend it, and then exit with "
+	"the\nservice's user. Both name the step that fails and how to mend it, and then exit with "
 	"1.\n\n"
 	"  --listen        wait for one probe\n"
 	"  --service PORT  test the rule for this port, and not the probe's own; one end may say "
@@ -232,4 +206,5 @@ const struct command probe_command = {
 	"  --program NAME  leave out the rules for other programs\n"
 	"  --port PORT     meet on this TCP port (" USUAL_PORT ")\n"
 	"  --json          print one JSON object\n",
-	run_probe};
+	run_probe,
+	.options = {"listen", "port=", "service=", "program=", "json", CARRIER_OPTION}};

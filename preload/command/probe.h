@@ -5,10 +5,8 @@
  */
 #pragma once
 
-#include <infiniband/verbs.h>
-
-#include "command/command.h"
-#include "transport/fabric.h"
+#include "command/devices.h"
+#include "command/rules.h"
 
 #define VERDICT_TEXT_BYTES 400
 
@@ -18,12 +16,11 @@ struct probe_verdict {
 	char text[VERDICT_TEXT_BYTES], remedy[VERDICT_TEXT_BYTES];
 };
 
-struct probe {
+extern struct probe {
 	bool listens;
 	int listener, control; /* sockets */
 	struct address local, peer;
 	uint16_t service; /* the port whose rule is tested */
-	const char *program;
 
 	/* What earlier steps have found. */
 	const struct rule *rule;
@@ -31,16 +28,15 @@ struct probe {
 	uint8_t mtu, peers_mtu; /* of Ethernet ports, as enum ibv_mtu; else 0 */
 	pid_t carrier;
 	int carrier_line; /* a socket */
-};
+} probe;
 
 struct probe_step {
 	const char *name;
-	struct probe_verdict (*take)(struct probe *probe);
+	struct probe_verdict (*take)(void);
 };
 
-/* probe_steps.c: those after TCP's, in order. */
+/* probe_steps.c: those after TCP's, in order, and then one without a name. */
 extern const struct probe_step probe_steps[];
-extern const size_t probe_step_count;
 
 /* A socket that listens there, or is connected there; or -1. `*lookup_error` is getaddrinfo()'s. */
 int probe_open(const char *host, const char *port, bool listens, int *lookup_error);
@@ -56,12 +52,12 @@ struct probe_verdict probe_fault(const char *fault, const char *remedy, const ch
 #define LARGE_MESSAGE_COUNT 4
 
 /* False with errno. */
-bool carrier_start(struct probe *probe);
+bool carrier_start(void);
 /* Has it exchange the large messages. False unless they all came back whole in time. */
-bool carrier_send_large(const struct probe *probe, int milliseconds);
-void carrier_stop(struct probe *probe);
-/* The carrier's own main(). Without a `host` it accepts. */
-int carrier_run(const char *host, const char *port);
+bool carrier_send_large(int milliseconds);
+void carrier_stop(void);
+/* The carrier's own main(). Without a `port`, `place` is the descriptor of a listener. */
+int carrier_run(const char *place, const char *port);
 
 /* Whole transfers on a blocking socket. */
 bool send_whole(int fd, const void *bytes, size_t size);

@@ -2,21 +2,14 @@
  * The carriers exchange messages, each a length and that many bytes, which the accepting end sends
  * back. Small ones keep the connection busy until the command asks for large ones.
  */
-#include <errno.h>
 #include <netdb.h>
-#include <poll.h>
-#include <signal.h>
 #include <spawn.h>
-#include <string.h>
 #include <sys/wait.h>
-#include <unistd.h>
 
-#include "base/clock.h"
 #include "command/probe.h"
 #include "command/program.h"
 
 #define COMMAND_FD 0
-#define LISTENER_FD 3
 #define SMALL_MESSAGE_BYTES 32
 #define PAUSE_MILLISECONDS 10
 /* Time for a second try, with smaller packets. */
@@ -64,9 +57,9 @@ static bool call(const char *host, const char *port)
 	return works;
 }
 
-static bool answer(void)
+static bool answer(int listener)
 {
-	int fd = accept(LISTENER_FD, NULL, NULL);
+	int fd = accept(listener, NULL, NULL);
 
 	for (int large = 0; large < LARGE_MESSAGE_COUNT;) {
 		if (!receive_whole(fd, &received.length, sizeof(received.length)))
@@ -80,9 +73,9 @@ static bool answer(void)
 	return true;
 }
 
-int carrier_run(const char *host, const char *port)
+int carrier_run(const char *place, const char *port)
 {
-	bool works = host ? call(host, port) : answer();
+	bool works = port ? call(place, port) : answer((int)strtol(place, NULL, 10));
 	char order;
 
 	/* It stays, so that the command can read its status table. */
@@ -93,89 +86,70 @@ int carrier_run(const char *host, const char *port)
 }
 
 /* The service's rule, made to fit the carrier's own connection and to pair at once. */
-static char *carriers_rule(const struct probe *probe)
+static const char *carriers_rule(void)
 {
-	const struct route *route = probe->route;
-	FREED char *key =
-		route->key_kind == KEY_SECRET ? realpath(probe->rule->key_path, NULL) : NULL;
+	const struct route *route = probe.route;
+	const char *path = probe.rule->key_path;
 	uint64_t timeout = route->timeout == RULE_UNSET ? 0 : route->timeout;
-	char *rule = NULL;
-	size_t size;
-	FILE *text = allocated(open_memstream(&rule, &size));
 
-	fprintf(text, "auto any *:* via=verbs after=0 key=\"%s\" timeout=%lluns",
-		route->key_kind == KEY_NONE ? "none"
-		: key			    ? key
-					    : probe->rule->key_path,
-		(unsigned long long)(timeout < LEAST_TIMEOUT ? LEAST_TIMEOUT : timeout));
-	if (route->names_peers)
-		fputs(" peer=*", text);
-	if (route->cleartext)
-		fputs(" cleartext=yes", text);
-	if (route->names_class)
-		fprintf(text, " tos=%u", route->traffic_class);
-	if (route->buffer != RULE_UNSET)
-		fprintf(text, " buffer=%llu", (unsigned long long)route->buffer);
-	fclose(text);
-	return allocated(rule);
+	return formatted("auto any *:* via=verbs after=0 key=\"%s\" timeout=%" PRIu64 "ns%s%s%s%s",
+		route->key_kind == KEY_NONE ? "none" : (char *)kept(realpath(path, NULL)) ?: path,
+		MAX(timeout, LEAST_TIMEOUT), route->names_peers ? " peer=*" : "",
+		route->cleartext ? " cleartext=yes" : "",
+		route->names_class ? formatted(" tos=%u", route->traffic_class) : "",
+		route->buffer == RULE_UNSET ? "" : formatted(" buffer=%" PRIu64, route->buffer));
 }
 
-static int spawn_carrier(struct probe *probe, int line)
+static int spawn_carrier(int line)
 {
 	char host[NI_MAXHOST], port[NI_MAXSERV];
-	char *words[] = {"rspreload", "probe", ("--" CARRIER_OPTION), host, port, NULL};
+	char *words[] = {"rspreload",
+			 "probe",
+			 ("--" CARRIER_OPTION),
+			 probe.listens ? formatted("%d", probe.listener) : host,
+			 probe.listens ? NULL : port,
+			 NULL};
 	posix_spawn_file_actions_t files;
 	union socket_address peer;
-	socklen_t length = address_to_socket(&probe->peer, &peer);
+	socklen_t length = address_to_socket(&probe.peer, &peer);
 
 	getnameinfo(&peer.any, length, host, sizeof(host), port, sizeof(port),
 		    NI_NUMERICHOST | NI_NUMERICSERV);
 	posix_spawn_file_actions_init(&files);
 	posix_spawn_file_actions_adddup2(&files, line, COMMAND_FD);
-	if (probe->listens) {
-		posix_spawn_file_actions_adddup2(&files, probe->listener, LISTENER_FD);
-		words[3] = NULL;
-	}
-	int error = posix_spawn(&probe->carrier, "/proc/self/exe", &files, NULL, words, environ);
+	int error = posix_spawn(&probe.carrier, "/proc/self/exe", &files, NULL, words, environ);
 	posix_spawn_file_actions_destroy(&files);
+	close(line);
 	return error;
 }
 
-bool carrier_start(struct probe *probe)
+bool carrier_start(void)
 {
-	FREED char *preload = find_preload();
+	const char *preload = find_preload();
 	int ends[2];
 
-	if (!preload) {
-		errno = ENOENT;
+	if (!preload || socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends))
 		return false;
-	}
-	FREED char *rule = carriers_rule(probe);
 	setenv("LD_PRELOAD", preload, true);
-	setenv(RULES_VARIABLE, rule, true);
-	if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends))
-		return false;
-	int error = spawn_carrier(probe, ends[1]);
-	close(ends[1]);
-	probe->carrier_line = ends[0];
-	errno = error;
-	return !error;
+	setenv(RULES_VARIABLE, carriers_rule(), true);
+	probe.carrier_line = ends[0];
+	errno = spawn_carrier(ends[1]);
+	return !errno;
 }
 
-bool carrier_send_large(const struct probe *probe, int milliseconds)
+bool carrier_send_large(int milliseconds)
 {
 	char works = false;
 
-	return send_whole(probe->carrier_line, "", 1) &&
-	       has_input(probe->carrier_line, milliseconds) &&
-	       receive_whole(probe->carrier_line, &works, sizeof(works)) && works;
+	return send_whole(probe.carrier_line, "", 1) &&
+	       has_input(probe.carrier_line, milliseconds) &&
+	       receive_whole(probe.carrier_line, &works, sizeof(works)) && works;
 }
 
-void carrier_stop(struct probe *probe)
+void carrier_stop(void)
 {
-	if (!probe->carrier)
+	if (!probe.carrier)
 		return;
-	kill(probe->carrier, SIGKILL);
-	waitpid(probe->carrier, NULL, 0);
-	close(probe->carrier_line);
+	kill(probe.carrier, SIGKILL);
+	waitpid(probe.carrier, NULL, 0);
 }

@@ -1,16 +1,8 @@
 /* What each end of a probe checks, from the rules to a lane that carries large messages. */
-#include <errno.h>
-#include <poll.h>
-#include <rdma/rdma_cma.h>
-#include <string.h>
 #include <sys/mman.h>
-#include <sys/param.h>
 #include <sys/resource.h>
 
-#include "base/clock.h"
-#include "base/sys.h"
 #include "command/probe.h"
-#include "command/process.h"
 
 /* A lane that has grown both ways, with its queues. */
 #define LANE_BYTES ((size_t)768 * 1024)
@@ -20,8 +12,6 @@
 #define LOOK_TIME (10 * MILLISECOND)
 #define LARGE_MILLISECONDS 30000
 
-#define MEMLOCK_REMEDY                                                                             \
-	"set LimitMEMLOCK=infinity in the unit, or memlock in /etc/security/limits.conf"
 #define MTU_REMEDY "give every switch on the path the hosts' MTU, or lower the hosts' own"
 
 static struct probe_verdict rules_error;
@@ -34,28 +24,26 @@ static void keep_first_error(struct rules_reader *reader, const struct rule_prob
 					  problem->line, problem->cause);
 }
 
-static struct probe_verdict find_rule(struct probe *probe)
+static struct probe_verdict find_rule(void)
 {
-	static const struct rules *rules;
-	struct rules_reader reader = {.program = probe->program,
+	struct rules_reader reader = {.program = option("program"),
 				      .settings_dir = SETTINGS_DIR,
 				      .report = keep_first_error};
-	enum rule_role role = probe->listens ? ROLE_LISTEN : ROLE_CONNECT;
-	struct address service = probe->listens ? probe->local : probe->peer;
-	char text[ADDRESS_TEXT_BYTES];
+	enum rule_role role = probe.listens ? ROLE_LISTEN : ROLE_CONNECT;
+	struct address service = probe.listens ? probe.local : probe.peer;
 
-	rules = read_rules(&reader, NULL);
+	const struct rules *rules = read_rules(&reader, NULL);
 	if (reader.errors)
 		return rules_error;
-	service.port = probe->service;
-	const struct address *peer = probe->listens ? &probe->peer : &service;
-	const struct rule *rule = probe->rule = rules_find(rules, role, &service, peer);
-	const struct route *route = probe->route = rules_match(rules, role, &service, peer);
+	service.port = probe.service;
+	const struct address *peer = probe.listens ? &probe.peer : &service;
+	const struct rule *rule = probe.rule = rules_find(rules, role, &service, peer);
+	const struct route *route = probe.route = rules_match(rules, role, &service, peer);
 	if (!rule)
 		return probe_fault(reason_name(REASON_NO_RULE),
 				   "name your service's port with --service, or add an auto rule",
 				   "no rule from %s names %s", rules->source,
-				   address_format(&service, text));
+				   address_text(&service));
 	if (route->action == RULE_AUTO && route->via != VIA_SHM)
 		return probe_pass("%s:%u: %s", rules->source, rule->line, rule->text);
 	return probe_fault(
@@ -64,11 +52,11 @@ static struct probe_verdict find_rule(struct probe *probe)
 		rules->source, rule->line, rule->text);
 }
 
-static struct probe_verdict find_key(struct probe *probe)
+static struct probe_verdict find_key(void)
 {
-	if (probe->route->key_kind == KEY_SECRET)
-		return probe_pass("%s", probe->rule->key_path);
-	if (probe->route->key_kind == KEY_NONE)
+	if (probe.route->key_kind == KEY_SECRET)
+		return probe_pass("%s", probe.rule->key_path);
+	if (probe.route->key_kind == KEY_NONE)
 		return probe_pass("none: the rule trusts the fabric");
 	return probe_fault(reason_name(REASON_NO_KEY),
 			   "run `rspreload keygen`, copy the key to the other host, and let this "
@@ -77,13 +65,12 @@ static struct probe_verdict find_key(struct probe *probe)
 }
 
 /* The same limit and privilege hold for mlock() as for a device. Sanitizers hide libc's. */
-static struct probe_verdict lock_memory(struct probe *probe)
+static struct probe_verdict lock_memory(void)
 {
 	void *pages = mmap(NULL, LANE_BYTES, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	bool locks = sys_call(SYS_mlock, pages, LANE_BYTES) == 0;
 	struct rlimit limit = {0};
 
-	(void)probe;
 	munmap(pages, LANE_BYTES);
 	getrlimit(RLIMIT_MEMLOCK, &limit);
 	unsigned long long kib = limit.rlim_cur >> 10;
@@ -97,50 +84,34 @@ static struct probe_verdict lock_memory(struct probe *probe)
 	return probe_pass("%llu KiB, enough for %llu busy lanes", kib, kib / (LANE_BYTES >> 10));
 }
 
-static struct probe_verdict examine_port(struct probe *probe, const struct rdma_cm_id *id)
+static struct probe_verdict find_device(void)
 {
-	const char *name = ibv_get_device_name(id->verbs->device);
-	bool is_iwarp = id->verbs->device->transport_type == IBV_TRANSPORT_IWARP;
+	struct rdma_cm_id *id = bind_to_device(probe.local);
+	const char *local = address_text(&probe.local);
 	struct ibv_port_attr port = {0};
 
+	if (!id)
+		return probe_fault(reason_name(REASON_NO_DEVICE),
+				   "use the address of an RDMA interface; `rspreload doctor` shows "
+				   "the devices",
+				   "no RDMA device has the address %.*s",
+				   (int)(strrchr(local, ':') - local), local);
+	const char *name =
+		formatted("%s port %u", ibv_get_device_name(id->verbs->device), id->port_num);
+	bool is_iwarp = id->verbs->device->transport_type == IBV_TRANSPORT_IWARP;
 	ibv_query_port(id->verbs, id->port_num, &port);
-	bool is_roce = !is_iwarp && port.link_layer == IBV_LINK_LAYER_ETHERNET;
+	rdma_destroy_id(id);
 	if (port.state != IBV_PORT_ACTIVE)
 		return probe_fault(reason_name(REASON_NO_DEVICE),
 				   "check the cable, and on InfiniBand the subnet manager",
-				   "%s port %u is %s", name, id->port_num,
-				   ibv_port_state_str(port.state));
-	probe->mtu = is_roce ? port.active_mtu : 0;
-	return probe_pass("%s port %u, %s, MTU %u", name, id->port_num,
+				   "%s is %s", name, ibv_port_state_str(port.state));
+	bool is_roce = !is_iwarp && port.link_layer == IBV_LINK_LAYER_ETHERNET;
+	probe.mtu = is_roce ? port.active_mtu : 0;
+	return probe_pass("%s, %s, MTU %u", name,
 			  is_iwarp  ? "iWARP"
 			  : is_roce ? "RoCE"
 				    : "InfiniBand",
 			  fabric_mtu_bytes(port.active_mtu));
-}
-
-static struct probe_verdict find_device(struct probe *probe)
-{
-	struct address local = probe->local;
-	struct rdma_cm_id *id = NULL;
-	union socket_address name;
-	char text[ADDRESS_TEXT_BYTES];
-	struct probe_verdict verdict;
-
-	local.port = 0;
-	address_to_socket(&local, &name);
-	address_format(&local, text);
-	*strrchr(text, ':') = '\0';
-	if (rdma_create_id(NULL, &id, NULL, RDMA_PS_TCP) || rdma_bind_addr(id, &name.any) ||
-	    !id->verbs)
-		verdict = probe_fault(reason_name(REASON_NO_DEVICE),
-				      "use the address of an RDMA interface; `rspreload doctor` "
-				      "shows the devices",
-				      "no RDMA device has the address %s", text);
-	else
-		verdict = examine_port(probe, id);
-	if (id)
-		rdma_destroy_id(id);
-	return verdict;
 }
 
 static const char *remedy_for(enum reason reason)
@@ -163,54 +134,51 @@ static const char *remedy_for(enum reason reason)
 }
 
 /* The carrier's connection, or one that is not busy if it has none yet. */
-static struct record read_record(const struct probe *probe)
+static struct record read_record(void)
 {
-	struct record record = {.reason = REASON_NOT_BUSY};
-	struct process process;
+	RELEASED size_t mark = memory_mark();
+	CLOSED int table = table_open(probe.carrier, O_RDONLY);
+	struct table_view view = table_read(table);
 
-	if (!process_read(&process, probe->carrier) && process.table.count)
-		memcpy(&record, &process.table.slots[0].record, sizeof(record));
-	process_release(&process);
-	return record;
+	return view.slots.count ? view.slots.items->record
+				: (struct record){.reason = REASON_NOT_BUSY};
 }
 
 static struct probe_verdict describe(const struct record *record, enum reason reason)
 {
-	char text[FABRIC_TEXT_BYTES];
-
 	if (record->path == PATH_VERBS)
-		return probe_pass("%s", format_fabric(record->fabric, text));
+		return probe_pass("%s", fabric_text(record->fabric));
 	return probe_fault(reason_name(reason), remedy_for(reason), "%s", reason_text(reason));
 }
 
-static struct probe_verdict await_lane(struct probe *probe)
+static struct probe_verdict await_lane(void)
 {
 	uint64_t deadline = clock_after(LANE_TIME);
 	enum reason reason = REASON_PEER_SILENT;
 	struct record record;
 
-	if (!carrier_start(probe))
+	if (!carrier_start())
 		return probe_fault("no-preload", "install rspreload again",
 				   "cannot start a process under the preload: %s", strerror(errno));
 	do {
 		clock_sleep(LOOK_TIME);
-		record = read_record(probe);
+		record = read_record();
 		if (record.reason != REASON_NOT_BUSY && record.reason != REASON_PAIRING &&
 		    record.reason != REASON_NO_READER)
 			reason = record.reason;
-		if (sys_poll_now(probe->control, POLLIN))
+		if (sys_poll_now(probe.control, POLLIN))
 			deadline = MIN(deadline, clock_after(GRACE_TIME));
 	} while (record.path != PATH_VERBS && clock_until(deadline) &&
 		 (reason == REASON_PEER_SILENT || reason == REASON_NONE));
-	return describe(&record, reason ? reason : REASON_PEER_SILENT);
+	return describe(&record, reason ?: REASON_PEER_SILENT);
 }
 
-static struct probe_verdict send_large(struct probe *probe)
+static struct probe_verdict send_large(void)
 {
-	bool are_whole = carrier_send_large(probe, LARGE_MILLISECONDS);
-	struct record record = read_record(probe);
+	bool are_whole = carrier_send_large(LARGE_MILLISECONDS);
+	struct record record = read_record();
 	struct fabric fabric = record.fabric;
-	unsigned ports_mtu = MIN(probe->mtu, probe->peers_mtu);
+	unsigned ports_mtu = MIN(probe.mtu, probe.peers_mtu);
 
 	if (record.path != PATH_VERBS)
 		return describe(&record, record.reason);
@@ -228,8 +196,11 @@ static struct probe_verdict send_large(struct probe *probe)
 }
 
 const struct probe_step probe_steps[] = {
-	{"rule", find_rule},	 {"key", find_key},    {"memory", lock_memory},
-	{"device", find_device}, {"lane", await_lane}, {"large", send_large},
+	{"rule", find_rule},
+	{"key", find_key},
+	{"memory", lock_memory},
+	{"device", find_device},
+	{"lane", await_lane},
+	{"large", send_large},
+	{0},
 };
-
-const size_t probe_step_count = ARRAY_SIZE(probe_steps);

@@ -1,37 +1,19 @@
-/* What the kernel's tables say of a process's TCP sockets. */
+/* Matches the slots of status tables with the kernel's own list of TCP sockets. */
 #include <netinet/tcp.h>
-#include <string.h>
-#include <unistd.h>
 
-#include "command/command.h"
 #include "command/process.h"
 
 struct kernel_socket {
-	unsigned long inode;
+	ino_t inode;
 	struct address local, peer;
 	unsigned state;
+	const struct process *listed_for; /* the last one that was found to have a slot for it */
 };
 
-/* The TCP sockets of one network namespace, sorted by inode. */
-static struct namespace
-{
-	char *name;
-	struct kernel_socket *sockets;
-	size_t count;
-}
-*namespaces;
-static size_t namespace_count;
-
-static int compare_inodes(const void *a, const void *b)
-{
-	unsigned long first = ((const struct kernel_socket *)a)->inode;
-	unsigned long second = ((const struct kernel_socket *)b)->inode;
-
-	return (first > second) - (first < second);
-}
+typedef ARRAY_OF(struct kernel_socket) kernel_sockets;
 
 /* The kernel prints an address as 32-bit words in its own byte order, a colon, and the port. */
-static struct address table_address(const char *text)
+static struct address parse_address(const char *text)
 {
 	struct address address = {0};
 	uint32_t *words = address.host.s6_addr32;
@@ -46,193 +28,157 @@ static struct address table_address(const char *text)
 	return address;
 }
 
-static void read_table(struct namespace *space, FILE *table)
+/* Unlike sock_diag, these files show another network namespace to one who may not enter it. */
+static bool read_sockets(kernel_sockets *sockets, FILE *file)
 {
 	char local[48], peer[48], state[4], inode[24];
 
-	if (!table)
-		return;
-	while (fscanf(table, "%*s %47s %47s %3s %*s %*s %*s %*s %*s %23s%*[^\n]", local, peer,
-		      state, inode) == 4) {
-		space->sockets = with_room(space->sockets, space->count, sizeof(*space->sockets));
-		space->sockets[space->count++] =
-			(struct kernel_socket){strtoul(inode, NULL, 10), table_address(local),
-					       table_address(peer), strtoul(state, NULL, 16)};
-	}
-	fclose(table);
+	while (file && fscanf(file, "%*s %47s %47s %3s %*s %*s %*s %*s %*s %23s%*[^\n]", local,
+			      peer, state, inode) == 4)
+		APPEND(*sockets, ((struct kernel_socket){strtoul(inode, NULL, 10),
+							 parse_address(local), parse_address(peer),
+							 strtoul(state, NULL, 16), NULL}));
+	return file && !fclose(file);
 }
 
-static const struct namespace *namespace_of(const struct process *process)
+/* Sorted by inode, which is unique across network namespaces. */
+static kernel_sockets sockets_of(const struct process_tree *tree)
 {
-	static const struct namespace none;
-	char *name = process->socket_count ? process_link(process->pid, "ns/net") : NULL;
+	struct index done = {compare_uint64, sizeof(ino_t), NULL};
+	kernel_sockets sockets = {0};
 
-	if (!name)
-		return &none;
-	for (size_t i = 0; i < namespace_count; i++)
-		if (strcmp(namespaces[i].name, name) == 0) {
-			free(name);
-			return &namespaces[i];
-		}
-	struct namespace space = {.name = name};
-	read_table(&space, process_file(process->pid, "net/tcp"));
-	read_table(&space, process_file(process->pid, "net/tcp6"));
-	if (!space.count) {
-		free(name);
-		return &none;
+	entries_each(process, *tree) {
+		ino_t netns =
+			process->library || process->has_table ? process_netns(process->pid) : 0;
+
+		if (!netns || index_find(&done, &netns) ||
+		    !read_sockets(&sockets, process_file(process->pid, "net/tcp")))
+			continue;
+		read_sockets(&sockets, process_file(process->pid, "net/tcp6"));
+		index_add(&done, &netns);
 	}
-	qsort(space.sockets, space.count, sizeof(*space.sockets), compare_inodes);
-	namespaces = with_room(namespaces, namespace_count, sizeof(space));
-	namespaces[namespace_count] = space;
-	return &namespaces[namespace_count++];
-}
-
-void process_forget_sockets(void)
-{
-	while (namespace_count) {
-		free(namespaces[--namespace_count].name);
-		free(namespaces[namespace_count].sockets);
-	}
-}
-
-static const struct kernel_socket *find(const struct namespace *space, unsigned long inode)
-{
-	return space->count ? bsearch(&(struct kernel_socket){.inode = inode}, space->sockets,
-				      space->count, sizeof(*space->sockets), compare_inodes)
-			    : NULL;
+	index_clear(&done);
+	SORT(sockets, compare_uint64);
+	return sockets;
 }
 
 bool process_has_port(const struct process *process, uint16_t port)
 {
-	const struct namespace *space = namespace_of(process);
-
-	for (size_t i = 0; i < process->socket_count; i++) {
-		const struct kernel_socket *socket = find(space, process->sockets[i].inode);
-
-		if (socket && (socket->local.port == port || socket->peer.port == port))
+	entries_each(each, process->descriptors)
+		if (each->tcp && (each->tcp->local.port == port || each->tcp->peer.port == port))
 			return true;
-	}
 	return false;
 }
 
-/* A connection of the process, as the kernel has it. */
-struct held {
-	const struct kernel_socket *socket;
-	int fd;
-	bool is_listed;
-};
-
-static int compare_numbers(const void *a, const void *b)
+static bool is_connection(const struct kernel_socket *socket)
 {
-	return ((const struct held *)a)->fd - ((const struct held *)b)->fd;
+	return socket && socket->state != TCP_LISTEN && socket->state != TCP_SYN_SENT;
 }
 
-static bool fits(const struct table_slot *slot, const struct held *held)
+static bool lacks_slot(const struct process *process, const struct descriptor *descriptor)
 {
-	return held && held->socket->peer.port == slot->peer.port &&
-	       (!slot->local.port || held->socket->local.port == slot->local.port);
+	return is_connection(descriptor->tcp) && descriptor->tcp->listed_for != process;
 }
 
-/* `held` is sorted by descriptor. Without `at_its_number`, any that is not yet listed will do. */
-static bool match(struct table_slot *slot, struct held *held, size_t count, bool at_its_number)
+/* A slot has no inode, and may have no local port. What is unknown equals anything. */
+static int compare_ports(const void *first, const void *second)
 {
-	struct held *found = bsearch(&(struct held){.fd = slot->fd}, held, count, sizeof(*held),
-				     compare_numbers);
+	const struct kernel_socket *a = first, *b = second;
 
-	if (at_its_number != fits(slot, found))
-		return false;
-	for (size_t i = 0; !fits(slot, found) && i < count; i++)
-		found = held[i].is_listed ? NULL : &held[i];
-	if (!fits(slot, found))
+	return ORDER(a->peer.port, b->peer.port) ?:
+	       (a->local.port && b->local.port ? ORDER(a->local.port, b->local.port) : 0) ?:
+	       (a->inode && b->inode ? ORDER(a->inode, b->inode) : 0);
+}
+
+static bool match(const struct process *process, struct table_slot *slot,
+		  struct kernel_socket *socket)
+{
+	if (!is_connection(socket) ||
+	    compare_ports(socket,
+			  &(struct kernel_socket){.local = slot->local, .peer = slot->peer}) != 0)
 		return false;
 	if (!slot->local.port)
-		slot->local = found->socket->local;
-	return found->is_listed = true;
+		slot->local = socket->local;
+	socket->listed_for = process;
+	return true;
 }
 
-static enum reason why_unlisted(const struct process *process)
+static bool match_by_number(const struct process *process, struct table_slot *slot)
 {
-	const char *remedy;
+	const struct descriptor *found = SEARCH(&slot->fd, process->descriptors, compare_int);
 
-	return process_obstacle(process, &remedy) || process->table.forbidden_call[0] ||
-			       (!process->has_table &&
-				process_file_has(process->pid, "status", "Seccomp:\t2"))
-		       ? REASON_UNSEEN
-		       : REASON_PASSED;
+	return found && match(process, slot, found->tcp);
 }
 
-static void add_unlisted(struct process *process, const struct namespace *space,
-			 const struct held *held, size_t count)
+/* Returns whether every connection now has a slot. */
+static bool match_all(struct process *process, kernel_sockets sockets)
 {
-	/* By the socket, since several descriptors may name one. */
-	FREED bool *is_listed = allocated(calloc(space->count, sizeof(bool)));
-	enum reason reason = REASON_NONE;
+	struct index rest = {compare_ports, sizeof(struct kernel_socket), NULL};
+	ARRAY_OF(struct table_slot *) moved = {0};
 
-	for (size_t i = 0; i < count; i++)
-		is_listed[held[i].socket - space->sockets] |= held[i].is_listed;
-	for (const struct held *each = held; each < held + count; each++) {
-		/* It may have been closed just before the status table was read. */
-		if (is_listed[each->socket - space->sockets] ||
-		    process_socket_inode(process->pid, each->fd) != each->socket->inode)
-			continue;
-		is_listed[each->socket - space->sockets] = true;
-		reason = reason ? reason : why_unlisted(process);
-		table_view_add(&process->table, &(struct table_slot){.record.reason = reason,
-								     .local = each->socket->local,
-								     .peer = each->socket->peer,
-								     .fd = each->fd,
-								     .state = SLOT_UNLISTED});
-	}
-}
-
-/* Returns whether every socket now has a slot. */
-static bool match_all(struct table_view *table, struct held *held, size_t count)
-{
-	size_t listed = 0;
-
-	for (size_t i = 0; i < table->count; i++)
-		listed += match(&table->slots[i], held, count, true);
+	entries_each(slot, process->table.slots)
+		if (!match_by_number(process, slot))
+			APPEND(moved, slot);
+	entries_each(each, process->descriptors)
+		if (lacks_slot(process, each))
+			index_add(&rest, each->tcp);
 	/* The program may have moved a connection, and reused its first number. */
-	for (size_t i = 0; listed < count && i < table->count; i++)
-		listed += match(&table->slots[i], held, count, false);
-	return listed >= count;
+	entries_each(slot, moved) {
+		struct kernel_socket key = {.local = (*slot)->local, .peer = (*slot)->peer};
+		struct kernel_socket *found = index_find(&rest, &key);
+
+		if (found && match(process, *slot, SEARCH(found, sockets, compare_uint64)))
+			index_remove(&rest, found);
+	}
+	bool is_complete = !rest.root;
+	index_clear(&rest);
+	return is_complete;
 }
 
-/* A socket may have been connected since the status table was read. */
-static void match_again(const struct process *process, struct held *held, size_t count)
+static void add_unlisted(struct process *process)
 {
-	struct table_view now = {0};
-	int fd = process_open_table(process->pid, O_RDONLY);
+	CLOSED int fd = table_open(process->pid, O_RDONLY);
+	struct table_view now = table_read(fd);
+	bool is_unseen = process_obstacle(process).text ||
+			 process->table.header.forbidden_call[0] ||
+			 (!process->has_table && process_has_seccomp(process->pid));
+	struct table_slot added = {.record.reason = is_unseen ? REASON_UNSEEN : REASON_PASSED,
+				   .state = SLOT_UNLISTED};
 
-	if (fd < 0)
-		return;
-	table_view_read(&now, fd);
-	for (size_t i = 0; i < now.count; i++)
-		match(&now.slots[i], held, count, true);
-	free(now.slots);
-	close(fd);
+	/* A socket may have been connected since the status table was first read, */
+	entries_each(slot, now.slots)
+		match_by_number(process, slot);
+	entries_each(each, process->descriptors) {
+		/* or closed just before that. */
+		if (!lacks_slot(process, each) ||
+		    process_descriptor(process->pid, each->number).socket != each->socket)
+			continue;
+		each->tcp->listed_for = process;
+		added.local = each->tcp->local;
+		added.peer = each->tcp->peer;
+		added.fd = each->number;
+		APPEND(process->table.slots, added);
+	}
 }
 
-void process_match_sockets(struct process *process)
+void process_tree_match_sockets(struct process_tree *tree)
 {
-	const struct namespace *space = namespace_of(process);
-	FREED struct held *held = allocated(calloc(process->socket_count + 1, sizeof(*held)));
-	struct table_view *table = &process->table;
-	size_t count = 0, kept = 0;
+	kernel_sockets sockets = sockets_of(tree);
 
-	for (size_t i = 0; i < process->socket_count; i++) {
-		const struct kernel_socket *socket = find(space, process->sockets[i].inode);
+	entries_each(process, *tree) {
+		size_t count = 0;
 
-		if (socket && socket->state != TCP_LISTEN && socket->state != TCP_SYN_SENT)
-			held[count++] = (struct held){socket, process->sockets[i].fd, false};
+		if (!process->library && !process->has_table)
+			continue;
+		entries_each(each, process->descriptors)
+			each->tcp = each->socket ? SEARCH(&each->socket, sockets, compare_uint64)
+						 : NULL;
+		if (!match_all(process, sockets))
+			add_unlisted(process);
+		/* A child that ignores a connection does not have it, to a user's mind. */
+		entries_each(slot, process->table.slots)
+			if (slot->state != SLOT_INHERITED || table_slot_is_used(slot))
+				process->table.slots.items[count++] = *slot;
+		process->table.slots.count = count;
 	}
-	if (!match_all(table, held, count)) {
-		match_again(process, held, count);
-		add_unlisted(process, space, held, count);
-	}
-	/* A child that ignores a connection does not have it, to a user's mind. */
-	for (size_t i = 0; i < table->count; i++)
-		if (table->slots[i].state != SLOT_INHERITED || table_slot_is_used(&table->slots[i]))
-			memmove(&table->slots[kept++], &table->slots[i], sizeof(*table->slots));
-	table->count = kept;
 }

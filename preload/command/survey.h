@@ -1,9 +1,28 @@
 /* What `rspreload survey` has found. */
 #pragma once
 
-#include "command/survey_programs.h"
-#include "command/survey_watch.h"
-#include "core/rules/reader.h"
+#include "command/watch.h"
+
+struct program_obstacle {
+	const char *name;   /* fixed, for machines */
+	const char *text;   /* follows the program's name */
+	const char *remedy; /* NULL if there is none, and so no lane */
+};
+
+/* A process that holds a socket. */
+struct program {
+	pid_t pid;
+	const char *name; /* NULL until it has been examined */
+	bool has_preload, has_io_uring, is_barred;
+	ARRAY_OF(struct program_obstacle) obstacles;
+};
+
+/* survey_programs.c: finds the holders of all sockets, and returns how many it may not look into.
+ */
+size_t programs_read(void);
+
+/* The oldest or the youngest holder of a socket, examined; or NULL. */
+const struct program *socket_holder(uint32_t inode, bool youngest);
 
 /* In the order of the report. */
 enum outlook {
@@ -17,52 +36,30 @@ enum outlook {
 	OUTLOOK_SHORT,
 	OUTLOOK_NOT_BUSY,
 	OUTLOOK_IDLE,
-	OUTLOOK_COUNT,
 };
 
-/* A service's connections with the peers in one place. */
-struct share {
-	struct load load;
-	uint64_t connections, closed;
-	uint64_t sightings; /* of an open connection, over all samples */
-	uint64_t gain;	    /* what lanes would have saved during the watch, in nanoseconds */
-	struct address local, peer; /* of one connection, for the rules */
-};
-
-/* A port that is served on this host, or one of another host's that is used from here. */
-struct service {
-	const struct netns *netns;
-	enum rule_role role;
-	struct address address;
-	const struct listener *listener;
-	struct service *merged_into; /* the same program's other listener on this port */
-	bool is_seen_from_server;    /* its connections are counted under their server too */
-
-	struct share shares[PLACE_COUNT], all;
-	uint32_t busiest_inode, user;
-	uint64_t busiest_bytes;
-	bool knows_user;
+/* A service, and what lanes would do for it. */
+struct prospect {
+	struct service service;
 	const struct program *program; /* or NULL */
-	const struct program **clients;
-	size_t client_count;
-	uint64_t barred_gain; /* of connections whose clients can have no lane */
+	ARRAY_OF(struct program) clients;
+	struct prospect *merged_into; /* the same program's other listener on this port */
+	bool is_seen_from_server;     /* its connections are counted under their server too */
+	uint64_t barred_gain;	      /* of connections whose clients can have no lane */
 
 	enum outlook outlook;
-	uint64_t gain; /* what is left once places and obstacles are considered */
-	char *rule;    /* the one that matches today, as FILE:LINE: TEXT; or NULL */
-	bool needs_rule;
+	uint64_t gain;	      /* what is left once places and obstacles are considered */
+	const char *rule;     /* the one that matches today, as FILE:LINE: TEXT; or NULL */
+	const char *new_rule; /* the one to offer, or NULL */
 };
 
-struct survey {
+typedef ARRAY_OF(struct prospect) prospect_list;
+
+extern struct survey {
 	struct watch watch;
-	struct networks networks;
-	struct programs programs;
-	void *index; /* a tsearch() tree of the services, which owns them */
-	struct service **services;
-	size_t count;
-	struct open_end *ends; /* of the connections that are open and had traffic */
-	size_t end_count;
-};
+	prospect_list ranking;
+	size_t unseen_networks, unseen_processes;
+} survey;
 
-void survey_print_text(const struct survey *survey);
-void survey_print_json(const struct survey *survey);
+void survey_print_text(void);
+void survey_print_json(void);

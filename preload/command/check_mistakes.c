@@ -1,10 +1,7 @@
-#include "command/mistakes.h"
-
 #include <ctype.h>
-#include <string.h>
+#include <fnmatch.h>
 
-#include "base/sys.h"
-#include "command/command.h"
+#include "command/check.h"
 
 #define HOST_PREFIX 128
 #define LAST_BYTE 15
@@ -49,26 +46,19 @@ static bool any_network(const struct rule *rule, bool (*is)(const struct network
 	return is(&rule->network);
 }
 
-static bool ends_with(const char *text, const char *end)
-{
-	return strlen(text) > strlen(end) && strcmp(text + strlen(text) - strlen(end), end) == 0;
-}
-
 static const char *doubt_about_glob(const char *glob)
 {
-	static const char *const for_all[] = {"all", "any"};
 	const char *dot_star = strstr(glob, ".*");
 
 	if (strpbrk(glob, " \t"))
 		return "is one name with a space in it";
-	if (word_index(glob, for_all, ARRAY_SIZE(for_all)) >= 0)
+	if (fnmatch("@(all|any)", glob, FNM_EXTMATCH | FNM_CASEFOLD) == 0)
 		return "is one name; * stands for all";
 	if (dot_star && dot_star > glob && !isdigit((unsigned char)dot_star[-1]))
 		return "needs a dot in the name, since it is a glob";
-	if (ends_with(glob, ".service"))
+	if (fnmatch("?*.service", glob, 0) == 0)
 		return "names a unit, not its program";
-	if (ends_with(glob, ".py") || ends_with(glob, ".js") || ends_with(glob, ".jar") ||
-	    ends_with(glob, ".sh") || ends_with(glob, ".rb") || ends_with(glob, ".pl"))
+	if (fnmatch("?*.@(py|js|jar|sh|rb|pl)", glob, FNM_EXTMATCH) == 0)
 		return "names a script, whose program is its interpreter";
 	return strpbrk(glob, "+%:") && !strstr(glob, "++") && !strchr(glob, '[')
 		       ? "is one name, with that sign in it"
@@ -91,27 +81,26 @@ static const char *idle_option(const struct rule *rule)
 	return NULL;
 }
 
-char *find_mistake(const struct rule *rule, const char **hint)
+struct mistake find_mistake(const struct rule *rule)
 {
-	if (excludes_own_address(rule)) {
-		*hint = "a peer has the address's family, and for connect it is the destination";
-		return formatted("this rule can never match: peer= leaves out its address");
-	}
-	if (any_network(rule, is_multicast)) {
-		*hint = "name the hosts' own addresses";
-		return formatted("a multicast address can never match a TCP connection");
-	}
-	if (any_network(rule, lacks_prefix)) {
-		*hint = "give a network its prefix length, as in 10.1.0.0/16";
-		return formatted("an address that ends in 0 matches that one host alone");
-	}
+	if (excludes_own_address(rule))
+		return (struct mistake){
+			"this rule can never match: peer= leaves out its address",
+			"a peer has the address's family, and for connect it is the destination"};
+	if (any_network(rule, is_multicast))
+		return (struct mistake){"a multicast address can never match a TCP connection",
+					"name the hosts' own addresses"};
+	if (any_network(rule, lacks_prefix))
+		return (struct mistake){"an address that ends in 0 matches that one host alone",
+					"give a network its prefix length, as in 10.1.0.0/16"};
 	for (size_t i = 0; i < rule->program_count; i++) {
 		const char *doubt = doubt_about_glob(rule->programs[i]);
 
-		*hint = "give the names by which programs are started, as in program=psql,redis-*";
 		if (doubt)
-			return formatted("program '%s' %s", rule->programs[i], doubt);
+			return (struct mistake){
+				formatted("program '%s' %s", rule->programs[i], doubt),
+				"give the names by which programs are started, as in "
+				"program=psql,redis-*"};
 	}
-	*hint = "drop what has none";
-	return idle_option(rule) ? formatted("%s", idle_option(rule)) : NULL;
+	return (struct mistake){idle_option(rule), "drop what has none"};
 }
