@@ -4,9 +4,10 @@
 #include <unistd.h>
 
 #include "base/guard.h"
+#include "base/lock.h"
 #include "base/own_fd.h"
 
-static const struct fork_hooks *stages[FORK_STAGE_COUNT];
+static struct fork_hooks stages[FORK_STAGE_COUNT];
 static pid_t memory_owner;
 
 /* The child of vfork() runs on its parent's thread, whose next call finds this set and clears it.
@@ -15,9 +16,12 @@ static _Thread_local bool was_borrowed;
 
 static void prepare(int first, int end)
 {
-	for (int stage = first; stage < end; stage++)
-		if (stages[stage] && stages[stage]->prepare)
-			stages[stage]->prepare();
+	for (int stage = first; stage < end; stage++) {
+		if (stages[stage].lock)
+			lock_acquire(stages[stage].lock);
+		if (stages[stage].prepare)
+			stages[stage].prepare();
+	}
 }
 
 static void finish(int first, int end, bool is_child)
@@ -25,10 +29,12 @@ static void finish(int first, int end, bool is_child)
 	int saved_errno = errno;
 
 	for (int stage = end; stage-- > first;) {
-		const struct fork_hooks *hooks = stages[stage];
+		void (*hook)(void) = is_child ? stages[stage].child : stages[stage].parent;
 
-		if (hooks && (is_child ? hooks->child : hooks->parent))
-			(is_child ? hooks->child : hooks->parent)();
+		if (hook)
+			hook();
+		if (stages[stage].lock)
+			lock_release(stages[stage].lock);
 	}
 	errno = saved_errno;
 }
@@ -51,8 +57,7 @@ static void finish_inner_in_parent(void)
 
 static void finish_inner_in_child(void)
 {
-	if (memory_owner)
-		memory_owner = getpid();
+	memory_owner = getpid();
 	own_fd_close_all();
 	finish(FORK_STREAMS, FORK_STAGE_COUNT, true);
 }
@@ -84,7 +89,7 @@ void fork_finish(bool is_child)
 	errno = saved_errno;
 }
 
-void fork_register(enum fork_stage stage, const struct fork_hooks *hooks)
+void fork_register(enum fork_stage stage, struct fork_hooks hooks)
 {
 	if (!memory_owner) {
 		memory_owner = getpid();

@@ -41,13 +41,14 @@ enum fork_stage {
 
 /* Any member may be NULL. */
 struct fork_hooks {
+	struct lock *lock; /* is held around the other three, and the fork */
 	void (*prepare)(void);
 	void (*parent)(void);
 	void (*child)(void);
 };
 
 /* Call it from a constructor. */
-void fork_register(enum fork_stage stage, const struct fork_hooks *hooks);
+void fork_register(enum fork_stage stage, struct fork_hooks hooks);
 
 /* The steps, for a way of forking that does not run pthread_atfork() handlers. */
 void fork_prepare(void);

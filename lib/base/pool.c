@@ -105,19 +105,7 @@ void pool_give(struct pool *pool, void *object)
 	lock_release(&pools_lock);
 }
 
-static void lock_pools(void)
-{
-	lock_acquire(&pools_lock);
-}
-
-static void unlock_pools(void)
-{
-	lock_release(&pools_lock);
-}
-
 __attribute__((constructor)) static void register_fork_hooks(void)
 {
-	static const struct fork_hooks hooks = {lock_pools, unlock_pools, unlock_pools};
-
-	fork_register(FORK_POOLS, &hooks);
+	fork_register(FORK_POOLS, (struct fork_hooks){.lock = &pools_lock});
 }

@@ -356,7 +356,7 @@ static void after_fork_in_child(void)
 
 __attribute__((constructor)) static void register_fork_hooks(void)
 {
-	static const struct fork_hooks hooks = {before_fork, after_fork, after_fork_in_child};
-
-	fork_register(FORK_CM, &hooks);
+	fork_register(FORK_CM, (struct fork_hooks){.prepare = before_fork,
+						   .parent = after_fork,
+						   .child = after_fork_in_child});
 }

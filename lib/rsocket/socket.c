@@ -348,16 +348,6 @@ __attribute__((destructor)) void rsockets_finish(void)
 	guard_leave();
 }
 
-static void lock_registry(void)
-{
-	lock_acquire(&registry.lock);
-}
-
-static void unlock_registry(void)
-{
-	lock_release(&registry.lock);
-}
-
 /* Lanes, ids and lists may be in the middle of a change: the child drops them unread. */
 static void disown_in_child(void)
 {
@@ -377,12 +367,10 @@ static void disown_in_child(void)
 		rsocket->unix_fd = -1;
 		rsocket->holds_service = false;
 	}
-	unlock_registry();
 }
 
 __attribute__((constructor)) static void register_fork_hooks(void)
 {
-	static const struct fork_hooks hooks = {lock_registry, unlock_registry, disown_in_child};
-
-	fork_register(FORK_RSOCKETS, &hooks);
+	fork_register(FORK_RSOCKETS,
+		      (struct fork_hooks){.lock = &registry.lock, .child = disown_in_child});
 }

@@ -157,7 +157,5 @@ static void forget_waiters_in_child(void)
 
 __attribute__((constructor)) static void register_fork_hooks(void)
 {
-	static const struct fork_hooks hooks = {.child = forget_waiters_in_child};
-
-	fork_register(FORK_DESCRIPTORS, &hooks);
+	fork_register(FORK_DESCRIPTORS, (struct fork_hooks){.child = forget_waiters_in_child});
 }

@@ -244,7 +244,7 @@ static void restart_in_child(void)
 
 __attribute__((constructor)) static void register_fork_hooks(void)
 {
-	static const struct fork_hooks hooks = {lock_sets, unlock_sets, restart_in_child};
-
-	fork_register(FORK_EPOLL, &hooks);
+	fork_register(FORK_EPOLL, (struct fork_hooks){.prepare = lock_sets,
+						      .parent = unlock_sets,
+						      .child = restart_in_child});
 }

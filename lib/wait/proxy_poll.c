@@ -175,7 +175,5 @@ static void forget_in_child(void)
 
 __attribute__((constructor)) static void register_fork_hooks(void)
 {
-	static const struct fork_hooks hooks = {.child = forget_in_child};
-
-	fork_register(FORK_PROXY_POLL, &hooks);
+	fork_register(FORK_PROXY_POLL, (struct fork_hooks){.child = forget_in_child});
 }

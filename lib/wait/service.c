@@ -513,9 +513,9 @@ static void forget_in_child(void)
 
 __attribute__((constructor)) static void register_fork_hooks(void)
 {
-	static const struct fork_hooks jobs = {pause_for_fork, resume_after_fork, NULL};
-	static const struct fork_hooks lists = {lock_lists, unlock_lists, forget_in_child};
-
-	fork_register(FORK_SERVICE, &jobs);
-	fork_register(FORK_SERVICE_LISTS, &lists);
+	fork_register(FORK_SERVICE,
+		      (struct fork_hooks){.prepare = pause_for_fork, .parent = resume_after_fork});
+	fork_register(FORK_SERVICE_LISTS, (struct fork_hooks){.prepare = lock_lists,
+							      .parent = unlock_lists,
+							      .child = forget_in_child});
 }

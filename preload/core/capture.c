@@ -311,28 +311,16 @@ void capture_close(struct tap *tap, bool ends)
 	record(tap, label, &(struct moved){0});
 }
 
-static void before_fork(void)
-{
-	lock_acquire(&capture.lock);
-}
-
-static void after_fork(void)
-{
-	lock_release(&capture.lock);
-}
-
 static void after_fork_in_child(void)
 {
 	for (size_t i = 0; i < ORDER_LOCKS; i++)
 		if (lock_is_held(&order_locks[i]))
 			order_locks[i] = (struct lock){0};
 	capture.is_inherited = capture.buffer;
-	after_fork();
 }
 
 __attribute__((constructor)) static void register_fork_hooks(void)
 {
-	static const struct fork_hooks hooks = {before_fork, after_fork, after_fork_in_child};
-
-	fork_register(FORK_CAPTURE, &hooks);
+	fork_register(FORK_CAPTURE,
+		      (struct fork_hooks){.lock = &capture.lock, .child = after_fork_in_child});
 }

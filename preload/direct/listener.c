@@ -303,7 +303,5 @@ static void prepare_for_fork(void)
 
 __attribute__((constructor)) static void register_fork_hooks(void)
 {
-	static const struct fork_hooks hooks = {.prepare = prepare_for_fork};
-
-	fork_register(FORK_DIRECT, &hooks);
+	fork_register(FORK_DIRECT, (struct fork_hooks){.prepare = prepare_for_fork});
 }

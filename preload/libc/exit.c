@@ -45,14 +45,12 @@ static void watch_this_thread(void)
 /* Unlike a destructor, this runs after every library's destructors, which may still write. */
 void exit_watch(void)
 {
-	static const struct fork_hooks hooks = {.child = watch_this_thread};
-
 	(void)on_exit(finish_at_exit, NULL);
 	(void)at_quick_exit(finish);
 	if (pthread_key_create(&thread_key, before_thread_ends) != 0)
 		return;
 	watch_this_thread();
-	fork_register(FORK_MAIN_THREAD, &hooks);
+	fork_register(FORK_MAIN_THREAD, (struct fork_hooks){.child = watch_this_thread});
 }
 
 WRAPPER void _exit(int status)

@@ -242,9 +242,9 @@ static void finish_in_child(void)
 
 __attribute__((constructor)) static void register_fork_hooks(void)
 {
-	static const struct fork_hooks leases = {hand_over_for_fork, end_fork, NULL};
-	static const struct fork_hooks counts = {count_children, finish_in_parent, finish_in_child};
-
-	fork_register(FORK_HAND_OVER, &leases);
-	fork_register(FORK_STREAMS, &counts);
+	fork_register(FORK_HAND_OVER,
+		      (struct fork_hooks){.prepare = hand_over_for_fork, .parent = end_fork});
+	fork_register(FORK_STREAMS, (struct fork_hooks){.prepare = count_children,
+							.parent = finish_in_parent,
+							.child = finish_in_child});
 }

@@ -379,7 +379,5 @@ static void disown_in_child(void)
 
 __attribute__((constructor)) static void register_fork_hooks(void)
 {
-	static const struct fork_hooks hooks = {.child = disown_in_child};
-
-	fork_register(FORK_DATAGRAMS, &hooks);
+	fork_register(FORK_DATAGRAMS, (struct fork_hooks){.child = disown_in_child});
 }

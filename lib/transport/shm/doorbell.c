@@ -377,7 +377,5 @@ static void forget_in_child(void)
 
 __attribute__((constructor)) static void register_fork_hooks(void)
 {
-	static const struct fork_hooks hooks = {.child = forget_in_child};
-
-	fork_register(FORK_DOORBELL, &hooks);
+	fork_register(FORK_DOORBELL, (struct fork_hooks){.child = forget_in_child});
 }

@@ -372,7 +372,5 @@ static void forget_in_child(void)
 
 __attribute__((constructor)) static void register_fork_hooks(void)
 {
-	static const struct fork_hooks hooks = {.child = forget_in_child};
-
-	fork_register(FORK_VERBS, &hooks);
+	fork_register(FORK_VERBS, (struct fork_hooks){.child = forget_in_child});
 }

@@ -482,8 +482,8 @@ static void after_fork_in_child(void)
 
 __attribute__((constructor)) static void start_table(void)
 {
-	static const struct fork_hooks hooks = {before_fork, after_fork, after_fork_in_child};
-
 	announce_configure();
-	fork_register(FORK_STATUS, &hooks);
+	fork_register(FORK_STATUS, (struct fork_hooks){.prepare = before_fork,
+						       .parent = after_fork,
+						       .child = after_fork_in_child});
 }
