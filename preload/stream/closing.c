@@ -2,6 +2,8 @@
  * Closing a stream. Its lease leaves, so that the kernel ends the connection. close() returns at
  * once: a lease that takes longer gets a descriptor of our own for the leg, and ends on our thread.
  */
+#include <unistd.h>
+
 #include "base/fork.h"
 #include "base/guard.h"
 #include "base/own_fd.h"
@@ -50,9 +52,12 @@ void streams_prepare_for_descriptor_limit(size_t limit)
 		replace_reserve(own_fd_duplicate_if_spare(fd, limit));
 }
 
-static int copy_leg(int fd)
+/* A program that has closed sockets counts on their numbers. One with a blocked call cannot. */
+static int copy_leg(const struct stream *stream)
 {
-	int copy = own_fd_duplicate(fd);
+	int fd = stream->leg.fd;
+	int copy = stream->requests.closed ? own_fd_duplicate_if_spare(fd, (size_t)getdtablesize())
+					   : own_fd_duplicate(fd);
 
 	if (copy < 0 && (copy = atomic_exchange(&reserve, -1)) >= 0 &&
 	    sys_call(SYS_dup3, fd, copy, O_CLOEXEC) < 0) {
@@ -145,7 +150,7 @@ static void begin_closing(struct stream *stream)
 /* The leg's descriptor is about to close, with no other to take its place. */
 static void keep_leg_open(struct stream *stream)
 {
-	int own = copy_leg(stream->leg.fd);
+	int own = copy_leg(stream);
 
 	if (own < 0 && stream_machine(stream)) {
 		begin_closing(stream);

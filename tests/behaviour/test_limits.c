@@ -220,6 +220,29 @@ START_TEST(close_frees_a_number_at_the_limit)
 }
 END_TEST
 
+START_TEST(closing_a_pool_frees_all_its_numbers)
+{
+	struct pair pool[CLOSED_TOGETHER];
+	int last = -1;
+
+	limit_descriptors();
+	for (int i = 0; i < CLOSED_TOGETHER; i++)
+		pair_open(&pool[i]);
+	use_up_descriptors();
+	for (int i = 0; i < CLOSED_TOGETHER; i++) {
+		put(pool[i].client.fd, "last");
+		end_close(&pool[i].client, 0);
+	}
+	for (int i = 0; i < CLOSED_TOGETHER; i++)
+		last = open("/dev/null", O_RDONLY | O_CLOEXEC);
+	expect_true(last >= 0);
+	for (int i = 0; i < CLOSED_TOGETHER; i++) {
+		get(pool[i].server.fd, "last");
+		end_expect(&pool[i].server, 0);
+	}
+}
+END_TEST
+
 static struct end blocked_end;
 
 static void read_one_word(void)
@@ -300,6 +323,7 @@ Suite *test_suite(void)
 		add_table(suite, "child", a_child_inherits_no_lanes_memory, 1, 1);
 	}
 	add_table(suite, "close", close_frees_a_number_at_the_limit, CLOSING_ROWS, 7);
+	add_table(suite, "pool", closing_a_pool_frees_all_its_numbers, 1, 1);
 	add_table(suite, "blocked", close_at_the_limit_under_a_blocked_thread, 2, 2);
 	add_table(suite, "lowest", a_read_waits_under_the_lowest_limits, 4, 4);
 	return suite;
