@@ -40,7 +40,7 @@ static void unlock_devices(int cancel_state)
 	pthread_setcancelstate(cancel_state, NULL);
 }
 
-/* A domain in which the program still has objects refuses to go, and is used again. */
+/* Freeing a domain fails while the program has objects in it. It is then kept for later ids. */
 static void drop_domains(struct cm_device *device)
 {
 	if (device->inherited)
@@ -200,7 +200,7 @@ static bool may_be_same_index(uint32_t a, uint32_t b)
 	return a == b || a == CM_NO_INDEX || b == CM_NO_INDEX;
 }
 
-/* Without both indices, only trying it tells a device from its namesake that has been unplugged. */
+/* A device that is plugged in again keeps its GUID. Without indices, only a query tells which. */
 static bool is_named(const struct cm_device *device, __be64 guid, uint32_t index)
 {
 	struct ibv_device_attr unused;

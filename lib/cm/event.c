@@ -111,7 +111,7 @@ static void handle_written(struct rdma_cm_event *event, const struct ucma_abi_ev
 		event->event = (enum rdma_cm_event_type)arg;
 }
 
-/* These return false if the caller is not to see the event. */
+/* This and the next return false if the caller is not to see the event. */
 static bool handle_for_id(struct rdma_event_channel *channel, struct cm_event *event,
 			  const struct ucma_abi_event_resp *reply)
 {

@@ -33,8 +33,8 @@ struct cm_id {
 	bool synchronous; /* it owns its channel */
 
 	/* Set by whichever thread learns it; each publishes nothing but itself. */
-	atomic_bool unaccepted;	  /* a request, for which the kernel has no address of ours yet */
-	atomic_bool failed;	  /* CONNECT_ERROR was reported, and the ending is not */
+	atomic_bool unaccepted;	  /* a request: the kernel learns of this structure at accept */
+	atomic_bool failed;	  /* CONNECT_ERROR was reported, so later endings are hidden */
 	atomic_bool disconnected; /* DISCONNECTED was reported */
 	atomic_bool abandoned;	  /* destroyed, though the kernel would not let go */
 

@@ -138,7 +138,7 @@ void cm_destroy_comp_channel(struct ibv_comp_channel *channel)
 		sys_close(fd);
 }
 
-/* A queue that the program still uses refuses to go, and keeps its channel. */
+/* If the program still uses the queue, neither can be destroyed, and both become its own. */
 static void destroy_cq(struct ibv_cq **cq, struct ibv_comp_channel **channel)
 {
 	int error = *cq ? verb_error(ibv_destroy_cq(*cq)) : 0;
@@ -357,7 +357,7 @@ int rdma_create_srq(struct rdma_cm_id *id, struct ibv_pd *pd, struct ibv_srq_ini
 	return result;
 }
 
-/* A queue that a QP still uses refuses to go, and stays with the id. */
+/* A queue that a QP still uses cannot be destroyed, and stays with the id. */
 void rdma_destroy_srq(struct rdma_cm_id *id)
 {
 	if (!id || !id->srq)

@@ -32,7 +32,7 @@ void single_fd_begin(struct rsocket *rsocket)
 		single->status_flags = sys_fcntl(rsocket->fd, F_GETFL, 0);
 		single->descriptor_flags = sys_fcntl(rsocket->fd, F_GETFD, 0);
 		usual_options_read(&single->options, rsocket->fd);
-		/* Whatever the program has asked for, exec ends the connection. */
+		/* Always close-on-exec, so that the peer notices an exec. */
 		single->is_in_force = sys_call(SYS_dup3, ours, rsocket->fd, O_CLOEXEC) >= 0;
 	}
 	if (single->is_in_force) {
@@ -141,7 +141,7 @@ int single_fd_control(struct rsocket *rsocket, int fd, int command, int value)
 	return result;
 }
 
-/* fork() copies descriptors and memory at different moments, so the kernel is asked. */
+/* fork() copies descriptors and memory at different moments, so `is_in_force` may be wrong. */
 void single_fd_disown_in_child(struct rsocket *rsocket)
 {
 	struct single_fd *single = &rsocket->single_fd;

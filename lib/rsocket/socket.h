@@ -67,9 +67,9 @@ struct rsocket_setup {
 	struct rsocket *listener;  /* while it is arriving */
 	struct link queued;	   /* in the listener's `arriving`, then its `accepted` */
 
-	/* For the preload: learns first how a connect has ended, and gives the program's error. */
+	/* For the preload: hears how a connect ended, before the program, and returns its error. */
 	int (*ended)(struct rsocket *rsocket, const struct lane *lane, int error);
-	/* Likewise: the job of a connecting rsocket, until it calls rsocket_dial(). */
+	/* For the preload: runs instead of the connect's job, until it calls rsocket_dial(). */
 	void (*handshake)(struct rsocket *rsocket);
 };
 
@@ -88,7 +88,7 @@ struct rsocket {
 	struct rsocket_settings settings;
 	struct rsocket_options options;
 	struct iovec route; /* RDMA_ROUTE, in pages */
-	bool holds_service; /* and the service thread has a reference */
+	bool holds_service; /* it keeps that thread running, which has a reference to it */
 	struct flow flow;
 
 	struct rsocket_ending ending;
@@ -107,7 +107,7 @@ struct rsocket {
 
 extern const struct endpoint_ops rsocket_ops;
 
-/* Its members, for operations that add to them. */
+/* Its members, which `direct` wraps in operations of its own. */
 ssize_t rsocket_send(struct endpoint *endpoint, struct io *io, int flags);
 ssize_t rsocket_recv(struct endpoint *endpoint, struct io *io, int flags);
 void rsocket_poll(struct endpoint *endpoint, uint32_t wanted, bool arm, struct readiness *ready);

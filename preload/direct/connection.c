@@ -14,12 +14,14 @@ struct connect_call {
 	bool nonblocking, began, is_for_kernel;
 };
 
-/* -ERESTART has a call that was waiting look its descriptor up again, and find the TCP socket. */
+/*
+ * Counts a call's bytes. After a fall-back to TCP, -ERESTART has the call look its descriptor up
+ * again, but only once a stream is there to count what it will move.
+ */
 static ssize_t count(struct endpoint *endpoint, ssize_t result, bool sent)
 {
 	struct direct *direct = direct_of(endpoint);
 
-	/* Until the stream has taken its place, it would miss the count of what the call moves. */
 	if (result <= 0)
 		return likely(!direct->fell_back) ? result
 		       : direct->is_replaced	  ? -ERESTART
@@ -30,7 +32,7 @@ static ssize_t count(struct endpoint *endpoint, ssize_t result, bool sent)
 	return result;
 }
 
-/* Until then it has no tap. */
+/* Only a connected rsocket can be captured. */
 static bool is_connected(struct endpoint *endpoint)
 {
 	return rsocket_of(endpoint)->state == RSOCKET_CONNECTED;
@@ -191,7 +193,7 @@ static ssize_t run_connect(struct endpoint *endpoint, int fd, void *argument)
 
 	int result = call->began ? rsocket_await_connect(rsocket, fd, true)
 				 : rsocket_connect(rsocket, fd, call->to, call->length);
-	/* The kernel's connect() then waits for the attempt that is under way. */
+	/* After a fall-back, the kernel's connect() waits for the TCP attempt that we began. */
 	call->is_for_kernel = direct_of(endpoint)->fell_back && result != -EINPROGRESS &&
 			      result != -EINTR && result != -ERESTART;
 	return result;

@@ -27,8 +27,8 @@ bool direct_take_over(struct endpoint *stream, int fd, const struct route *route
 		      const struct address *peer);
 
 /*
- * Listeners take TCP clients only until they are next used, so that our thread can go; or just
- * those on verbs do, since a device serves only the credentials that opened it.
+ * Closes the listeners' rsockets until they are next used, so that our thread can end. The second
+ * closes only those on verbs, since a device serves only the credentials that opened it.
  */
 void direct_pause_listeners(void);
 void direct_pause_verbs_listeners(void);

@@ -12,14 +12,14 @@ struct direct {
 
 	struct record *record; /* set before the connection can be used */
 	struct tap tap;	       /* likewise */
-	int tcp_fd;	       /* for calls that were waiting when it fell back; set first */
+	int tcp_fd;	       /* polled once it has fallen back; set before `fell_back` */
 	_Atomic bool fell_back, is_replaced;
 
 	/* For a connection that began on TCP (handshake.c). */
 	void (*_Atomic handshake)(struct rsocket *rsocket); /* until it is first used */
 	bool began_on_tcp, was_accepted;
 
-	/* A listener's. Each stands alone. */
+	/* A listener's. None of the atomics publishes other data. */
 	_Atomic bool gave_up_tcp;
 	int backlog;
 	_Atomic bool was_used;
@@ -64,7 +64,10 @@ static inline bool direct_is_in_handshake(struct endpoint *endpoint)
 
 void direct_open_record(struct rsocket *rsocket, const struct lane *lane);
 
-/* On a thread of the program's. Calls on a direct connection do not look for notices. */
+/*
+ * Has our thread watch for the command's orders, since calls on a direct connection do not. Call it
+ * on a thread of the program's.
+ */
 void direct_watch_notices(void);
 
 void direct_free(struct endpoint *endpoint);

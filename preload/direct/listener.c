@@ -98,7 +98,7 @@ static void poll_listener(struct endpoint *endpoint, uint32_t wanted, bool arm,
 	if (clients)
 		ready->events |= clients > 0 ? POLLIN | POLLRDNORM : POLLHUP;
 	ready->kernel_events = direct->gave_up_tcp ? 0 : wanted & (POLLIN | POLLRDNORM);
-	/* Between two accepts, the kernel's queue only grows. */
+	/* Between two accepts the kernel's queue only grows, so each arrival changes this. */
 	ready->input_edge += (direct->accepts << 32) + (uint32_t)clients;
 }
 
@@ -161,7 +161,7 @@ static int take_rsocket_client(struct rsocket *listener, int fd, struct accept_c
 	int error = rsocket_take_connection(listener, fd, call);
 	struct rsocket *client = call->accepted;
 
-	/* Another process may have the rsocket, or nobody. */
+	/* It is no error that the rsocket does not listen: another process may have the port. */
 	if (error)
 		return listener->state == RSOCKET_LISTENING ? error : -EAGAIN;
 	if (!direct_adopt(client, direct->route, &direct_connection_ops)) {

@@ -43,7 +43,7 @@ static pthread_key_t stack_key;
 static const char *program_path;
 static char link_by_id[sizeof("/proc/2147483647/exe")];
 
-/* Neither orders anything else. */
+/* Neither publishes other data. */
 static signal_fn *_Atomic profiler;
 static _Atomic bool is_filtered;
 
@@ -241,7 +241,7 @@ static void free_stack(void *bottom)
 	munmap(bottom, C_STACK_BYTES);
 }
 
-/* The stub has only mapped it. */
+/* go_enter() has mapped this thread's C stack. It still needs a guard page, and to be freed. */
 static void adopt_stack(void)
 {
 	char *bottom = go_thread.c_stack - C_STACK_BYTES;

@@ -14,7 +14,7 @@
 /* NOLINTBEGIN(performance-no-int-to-ptr): ELF gives addresses as numbers */
 
 #define PAGE 4096UL
-/* Of a jump, with a margin. */
+/* How far a jump of five bytes can go, with a margin. */
 #define REACH (1UL << 30)
 #define SEARCH_STEP (1UL << 20)
 #define TRAMPOLINE_BYTES 64

@@ -116,7 +116,7 @@ static void read_sections(struct reading *reading, struct go_plan *plan)
 		plan->is_go |= has_version || is_named(names, section.sh_name, ".note.go.buildid");
 		if (has_version)
 			reading->version = content;
-		/* In a position-independent program, a C linker merges the table into the last. */
+		/* In a position-independent program, a C linker puts the table in .data.rel.ro. */
 		if (is_named(names, section.sh_name, ".gopclntab") ||
 		    is_named(names, section.sh_name, ".data.rel.ro.gopclntab") ||
 		    (!reading->table.size && is_named(names, section.sh_name, ".data.rel.ro")))

@@ -90,7 +90,7 @@ static bool name_beside(char path[PATH_MAX], const char *file)
 	return true;
 }
 
-/* A libc that is too old for the main library refuses it, and says so only to us. */
+/* NULL under a libc that is too old for the main library. The program's dlerror() stays clear. */
 static void *open_library(void)
 {
 	char *(*resolve)(const char *, char *) = find_next("realpath"), path[PATH_MAX];

@@ -42,7 +42,7 @@ struct datagram {
 	size_t start, size;
 	uint8_t packet[PACKET_BYTES];
 
-	bool holds_service; /* and the service thread has a reference */
+	bool holds_service; /* it keeps that thread running, which has a reference to it */
 	struct job job;
 	struct list queues;
 	struct list peers[PEER_BUCKETS];
