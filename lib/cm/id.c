@@ -155,7 +155,7 @@ int rdma_migrate_id(struct rdma_cm_id *id, struct rdma_event_channel *channel)
 	struct rdma_event_channel *owned = id && self->synchronous ? id->channel : NULL;
 	bool synchronous = !channel;
 
-	if (!id || (owned && (synchronous || channel == owned)))
+	if (!id || (self->synchronous && (synchronous || channel == owned)))
 		return with_errno(-EINVAL);
 	if (synchronous && !(channel = rdma_create_event_channel()))
 		return -1;

@@ -37,7 +37,7 @@ static int set_route(struct rsocket *rsocket, bool fixed, const void *value, soc
 {
 	if (fixed || !length || length > ROUTE_BYTES_LIMIT || length % sizeof(struct ibv_path_data))
 		return -EINVAL;
-	if (!value)
+	if (!io_can_access(value, length, false))
 		return -EFAULT;
 
 	void *route = pages_take(length);

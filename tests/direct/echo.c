@@ -231,17 +231,33 @@ static void meet_faults(int fd)
 	exit(must(read(fd, &got, 1)) != 1 || got != 'b');
 }
 
+static void expect_fault(int result, const char *what)
+{
+	if (result != -1 || errno != EFAULT)
+		errx(EXIT_FAILURE, "%s did not fault", what);
+}
+
+static void connect_amid_bad_addresses(int fd)
+{
+	void *barred = mmap(NULL, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	socklen_t length = sizeof(int);
+
+	expect_fault(connect(fd, barred, service->ai_addrlen), "connect");
+	connect_to_service(fd);
+	expect_fault(getsockname(fd, barred, &length), "getsockname");
+	expect_fault(getsockopt(fd, SOL_SOCKET, SO_ERROR, &length, barred), "getsockopt");
+	expect_fault(setsockopt(fd, SOL_SOCKET, SO_SNDBUF, barred, sizeof(int)), "setsockopt");
+}
+
 static void call(int fd, long total)
 {
 	char sent[BLOCK_BYTES], got[BLOCK_BYTES];
 	unsigned seed = 1;
 
-	if (is("misaddressing")) {
-		void *barred = mmap(NULL, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-
-		exit(connect(fd, barred, service->ai_addrlen) != -1 || errno != EFAULT);
-	}
-	connect_to_service(fd);
+	if (is("misaddressing"))
+		connect_amid_bad_addresses(fd);
+	else
+		connect_to_service(fd);
 	describe(fd);
 	if (is("counting"))
 		count_queues(fd, false);

@@ -135,8 +135,8 @@ class SharedMemory(Direct):
                 self.assertGreater(int(LOCAL.run(command, env)), 900)
 
     def test_a_bad_address_is_efault(self):
-        for env in (PLAIN, preload_env(), direct()):
-            self.call(env, "misaddressing")
+        for env, path in ((PLAIN, "tcp"), (preload_env(), "tcp"), (direct(), "rsocket")):
+            self.exchange(env, env, path, "misaddressing")
 
     def test_upstreams_variables(self):
         env = direct(RS_SQ_SIZE="40", RS_RQ_SIZE="50", RS_INLINE="12", RDMAV_FORK_SAFE="1")

@@ -146,7 +146,7 @@ START_TEST(the_udp_header_is_the_wires)
 
 	/* A wrong tag, version, operation and length, and then a good one. */
 	for (int i = 3; i <= 7; i++) {
-		memcpy(packet, header, 16);
+		memcpy(packet, header, sizeof(header));
 		packet[i] ^= (char)(i < 7 ? 2 : 0);
 		packet[16] = (char)('0' + i);
 		ck_assert_int_eq(sendto(plain, packet, 17, 0, &to.any, to.length), 17);

@@ -118,10 +118,12 @@ void rsocket_sizes_from_environment(struct verbs_settings *sizes)
 
 int option_give_bytes(const void *from, size_t size, void *value, socklen_t *length)
 {
-	if (!length || (!value && *length))
+	if (!io_can_access(length, sizeof(*length), true))
 		return -EFAULT;
 	if ((int)*length < 0)
 		return -EINVAL;
+	if (!io_can_access(value, size_min(*length, size), true))
+		return -EFAULT;
 	*length = size_min(*length, size);
 	if (value && from)
 		memcpy(value, from, *length);
@@ -156,7 +158,7 @@ int option_set_size(struct verbs_settings *sizes, bool fixed, int level, int nam
 		return -ENOPROTOOPT;
 	if ((int)length < (int)sizeof(number) || (level == SOL_RDMA && fixed))
 		return -EINVAL;
-	if (!value)
+	if (!io_can_access(value, sizeof(number), false))
 		return -EFAULT;
 	memcpy(&number, value, sizeof(number));
 	/* The kernel doubles a buffer's size too. */
