@@ -213,8 +213,6 @@ static size_t target_of(const struct endpoint *endpoint, size_t size, int flags)
 {
 	size_t low_water = atomic_load_explicit(&endpoint->low_water, memory_order_relaxed);
 
-	if (endpoint->ops->kind == ENDPOINT_DATAGRAM)
-		return 0;
 	return flags & MSG_WAITALL ? size : size_min(low_water, size);
 }
 
@@ -233,7 +231,7 @@ ssize_t blocking_look(struct endpoint *endpoint, int fd, struct io *io, int flag
 {
 	const struct io start = *io;
 	size_t target = target_of(endpoint, io->left, flags), seen;
-	bool lacks_room = !io->left && endpoint->ops->kind != ENDPOINT_DATAGRAM, has_begun = false;
+	bool has_begun = false;
 	struct block block;
 	ssize_t result;
 
@@ -248,13 +246,11 @@ ssize_t blocking_look(struct endpoint *endpoint, int fd, struct io *io, int flag
 			return seen ? (ssize_t)seen : -EBADF;
 		block.wants_more = seen;
 		result = wait_once(&block);
-		/* As in TCP, such a recv waits once, and returns 0 whatever ended the wait. */
-		if (lacks_room)
-			result = 0;
-	} while (!result && !lacks_room);
+	} while (!result && start.left);
 	if (has_begun)
 		undo_pop();
-	return seen ? (ssize_t)seen : result;
+	/* As in TCP, a recv into no room waits once, and returns 0 whatever ended the wait. */
+	return seen || (has_begun && !start.left) ? (ssize_t)seen : result;
 }
 
 int blocking_wait(struct endpoint *endpoint, int fd, uint32_t events, uint64_t deadline)

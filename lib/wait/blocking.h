@@ -39,7 +39,7 @@ MUST_CHECK static inline ssize_t blocking_recv(struct endpoint *endpoint, int fd
 					       int flags)
 {
 	flags &= ~IO_KEEP_ERROR;
-	if (unlikely(flags & MSG_PEEK || (!io->left && endpoint->ops->kind != ENDPOINT_DATAGRAM)))
+	if (unlikely(flags & MSG_PEEK || !io->left))
 		return blocking_look(endpoint, fd, io, flags);
 	ssize_t result = endpoint->ops->recv(endpoint, io, flags & ~MSG_WAITALL);
 	bool takes_any = !(flags & MSG_WAITALL) &&

@@ -6,7 +6,7 @@
 #include "base/pool.h"
 #include "wait/epoll.h"
 
-descriptor_slot descriptor_first_block[DESCRIPTORS_IN_BLOCK];
+descriptor_slot descriptor_first_block[DESCRIPTORS_IN_BLOCK], descriptor_no_slot;
 descriptor_slot *_Atomic descriptor_blocks[DESCRIPTOR_LIMIT / DESCRIPTORS_IN_BLOCK];
 _Atomic int descriptor_highest = -1;
 struct endpoint descriptor_closing;
@@ -24,13 +24,14 @@ int descriptor_install(int fd, struct endpoint *endpoint)
 {
 	if ((unsigned)fd >= DESCRIPTOR_LIMIT)
 		return -EMFILE;
-	if (!descriptor_slot_of(fd))
+	if (descriptor_slot_of(fd) == &descriptor_no_slot)
 		add_block(fd);
 	descriptor_slot *slot = descriptor_slot_of(fd);
-	if (!slot)
+	if (slot == &descriptor_no_slot)
 		return -ENOMEM;
 	/* The kernel has just given out this number, so an entry means a close that we missed. */
-	descriptor_remove(fd);
+	if (unlikely(*slot))
+		descriptor_remove(fd);
 	for (int seen = descriptor_highest;
 	     seen < fd && !atomic_compare_exchange_weak(&descriptor_highest, &seen, fd);)
 		;

@@ -10,7 +10,7 @@
 
 /* Blocks after the first are mapped when they are needed, since mlockall() counts every page. */
 typedef struct endpoint *_Atomic descriptor_slot;
-extern descriptor_slot descriptor_first_block[DESCRIPTORS_IN_BLOCK];
+extern descriptor_slot descriptor_first_block[DESCRIPTORS_IN_BLOCK], descriptor_no_slot;
 extern descriptor_slot *_Atomic descriptor_blocks[DESCRIPTOR_LIMIT / DESCRIPTORS_IN_BLOCK];
 
 /* No entry above it has ever been used. */
@@ -24,7 +24,7 @@ static inline bool descriptor_table_is_used(void)
 	return atomic_load_explicit(&descriptor_highest, memory_order_relaxed) >= 0;
 }
 
-/* NULL if its block has never been needed. */
+/* descriptor_no_slot, which stays empty, if its block has never been needed. */
 static inline descriptor_slot *descriptor_slot_of(int fd)
 {
 	if (likely((unsigned)fd < DESCRIPTORS_IN_BLOCK))
@@ -32,7 +32,7 @@ static inline descriptor_slot *descriptor_slot_of(int fd)
 	descriptor_slot *block = (unsigned)fd < DESCRIPTOR_LIMIT
 					 ? descriptor_blocks[(unsigned)fd / DESCRIPTORS_IN_BLOCK]
 					 : NULL;
-	return block ? &block[(unsigned)fd % DESCRIPTORS_IN_BLOCK] : NULL;
+	return block ? &block[(unsigned)fd % DESCRIPTORS_IN_BLOCK] : &descriptor_no_slot;
 }
 
 /*
@@ -41,8 +41,8 @@ static inline descriptor_slot *descriptor_slot_of(int fd)
  */
 static inline struct endpoint *descriptor_peek(int fd)
 {
-	descriptor_slot *slot = descriptor_slot_of(fd);
-	struct endpoint *endpoint = slot ? atomic_load_explicit(slot, memory_order_relaxed) : NULL;
+	struct endpoint *endpoint =
+		atomic_load_explicit(descriptor_slot_of(fd), memory_order_relaxed);
 
 	return endpoint && likely(thread_role != THREAD_PRIVATE) ? endpoint : NULL;
 }
@@ -53,7 +53,7 @@ MUST_CHECK static inline struct endpoint *descriptor_get(int fd)
 	descriptor_slot *slot = descriptor_slot_of(fd);
 	struct endpoint *endpoint;
 
-	while (likely(slot && (endpoint = atomic_load_explicit(slot, memory_order_relaxed)))) {
+	while (likely(endpoint = atomic_load_explicit(slot, memory_order_relaxed))) {
 		if (likely(endpoint_try_get(endpoint))) {
 			/* It may have been freed and reused. Acquire pairs with the install. */
 			if (likely(atomic_load_explicit(slot, memory_order_acquire) == endpoint))

@@ -7,9 +7,6 @@
 #include "wait/epoll_set.h"
 #include "wait/own_errors.h"
 
-/* Before a wait on a set that is not `is_in_use`. Enters its own guard. */
-void epoll_set_note_first_wait(int epoll_fd);
-
 /* For on_abandon(): the thread may have taken a wake-up with it. */
 void epoll_set_abandon_plain_wait(void *set);
 
@@ -43,5 +40,8 @@ static inline bool epoll_set_is_answered(const struct epoll_set *set,
 	return true;
 }
 
-/* Otherwise: acts on our own events, and returns how many others there are. Enters a guard. */
-int epoll_set_take_cookies(int epoll_fd, struct epoll_event *events, int count);
+/*
+ * After any other, and before the set is in use: acts on our own among the `events`, and returns
+ * how many others there are. Enters its own guard.
+ */
+int epoll_set_step_in(int epoll_fd, struct epoll_event *events, int count);

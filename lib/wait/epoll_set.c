@@ -32,6 +32,8 @@ void epoll_set_begin_use(struct epoll_set *set)
 {
 	struct endpoint *member;
 
+	if (likely(set->is_in_use))
+		return;
 	lock_acquire(&set->lock);
 	epoll_set_note_seen(set);
 	size_t left =
@@ -63,8 +65,7 @@ static void note_polled(struct endpoint *endpoint)
 {
 	struct epoll_set *set = set_of(endpoint);
 
-	if (!set->is_in_use)
-		epoll_set_begin_use(set);
+	epoll_set_begin_use(set);
 	lock_acquire(&set->lock);
 	set->is_polled = true;
 	sources_leave(&set->host);

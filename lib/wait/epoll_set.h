@@ -149,7 +149,7 @@ static inline struct epoll_set *epoll_set_peek(int fd)
 		       : NULL;
 }
 
-/* Unless `is_in_use`: the program waits on it through us, so its sockets may leave the kernel. */
+/* The program waits on it through us, so its sockets may leave the kernel's set. */
 void epoll_set_begin_use(struct epoll_set *set);
 
 /* Lets the next member catch up with its leg. */

@@ -238,8 +238,7 @@ static ALWAYS_INLINE int wait_on_set(struct epoll_set *set, struct epoll_event *
 	call.has_looked = call.distrusts_cookies = false;
 	call.from_sleep = 0;
 	undo_push(&call.undo, release);
-	if (unlikely(!set->is_in_use))
-		epoll_set_begin_use(set);
+	epoll_set_begin_use(set);
 
 	int result = -EINVAL;
 	if (capacity > 0 && (size_t)capacity <= INT_MAX / sizeof(*events))
@@ -269,17 +268,6 @@ int epoll_set_wait(int epoll_fd, struct epoll_event *events, int capacity, uint6
 	return result;
 }
 
-void epoll_set_note_first_wait(int epoll_fd)
-{
-	guard_enter();
-	struct epoll_set *set = epoll_set_get(epoll_fd);
-	if (set) {
-		epoll_set_begin_use(set);
-		endpoint_put(&set->endpoint);
-	}
-	guard_leave();
-}
-
 void epoll_set_abandon_plain_wait(void *set)
 {
 	epoll_set_end_plain_wait(set);
@@ -298,13 +286,14 @@ static int drop_cookies(struct epoll_event *events, int count)
 	return kept;
 }
 
-int epoll_set_take_cookies(int epoll_fd, struct epoll_event *events, int count)
+int epoll_set_step_in(int epoll_fd, struct epoll_event *events, int count)
 {
 	struct epoll_batch batch = {.events = events, .capacity = count};
 
 	guard_enter();
 	struct epoll_set *set = epoll_set_get(epoll_fd);
 	if (set) {
+		epoll_set_begin_use(set);
 		lock_acquire(&set->lock);
 		epoll_set_take_events(set, &batch, count);
 		if (set->sleepers)

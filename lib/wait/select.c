@@ -67,10 +67,10 @@ static unsigned long *words_of(const struct select_sets *given, int set)
 	return (unsigned long *)given->sets[set];
 }
 
-/* The lowest descriptor from `fd` on, and below `limit`, that is in any set; or -1. */
-static ALWAYS_INLINE int next_selected(const struct select_sets *given, int fd, int limit)
+/* The lowest descriptor from `fd` on that is in any set, or -1. */
+static int next_selected(const struct select_sets *given, int fd)
 {
-	for (; fd < limit; fd += WORD_BITS - fd % WORD_BITS) {
+	for (; fd < given->count; fd += WORD_BITS - fd % WORD_BITS) {
 		unsigned long word = 0;
 
 		for (int set = 0; set < SET_COUNT; set++)
@@ -79,38 +79,49 @@ static ALWAYS_INLINE int next_selected(const struct select_sets *given, int fd, 
 		word >>= fd % WORD_BITS;
 		if (word) {
 			fd += __builtin_ctzl(word);
-			return fd < limit ? fd : -1;
+			return fd < given->count ? fd : -1;
 		}
 	}
 	return -1;
 }
 
-static ALWAYS_INLINE bool can_access_sets(const struct select_sets *given, int limit, bool writes)
+static bool can_write_sets(const struct select_sets *given, unsigned limit)
 {
 	for (int set = 0; set < SET_COUNT; set++)
-		if (given->sets[set] &&
-		    !io_can_access(given->sets[set], (size_t)(limit + 7) / 8, writes))
+		if (given->sets[set] && !io_can_access(given->sets[set], (limit + 7) / 8, true))
 			return false;
 	return true;
+}
+
+static ALWAYS_INLINE bool has_one_of_ours(const unsigned long *words, unsigned limit)
+{
+	if (!words || !io_can_access(words, (limit + 7) / 8, false))
+		return false;
+	for (unsigned first = 0; first < limit; first += WORD_BITS)
+		for (unsigned long word = *words++; word; word &= word - 1) {
+			unsigned fd = first + (unsigned)__builtin_ctzl(word);
+
+			if (fd < limit && descriptor_peek((int)fd))
+				return true;
+		}
+	return false;
 }
 
 bool select_names_ours(const struct select_sets *given)
 {
 	/* Nothing of ours lies beyond, and the sets may be shorter than their count. */
-	int highest = descriptor_highest,
-	    limit = given->count > highest ? highest + 1 : given->count;
+	unsigned limit = (unsigned)size_min((size_t)given->count, (size_t)descriptor_highest + 1);
 
-	if (limit <= 0 || !can_access_sets(given, limit, false))
-		return false;
-	for (int fd = -1; (fd = next_selected(given, fd + 1, limit)) >= 0;)
-		if (descriptor_peek(fd))
-			return can_access_sets(given, limit, true);
-	return false;
+	return given->count > 0 &&
+	       (has_one_of_ours(words_of(given, 0), limit) ||
+		has_one_of_ours(words_of(given, 1), limit) ||
+		has_one_of_ours(words_of(given, 2), limit)) &&
+	       can_write_sets(given, limit);
 }
 
 static void describe(const struct select_sets *given, struct pollfd *entry)
 {
-	for (int fd = -1; (fd = next_selected(given, fd + 1, given->count)) >= 0; entry++) {
+	for (int fd = -1; (fd = next_selected(given, fd + 1)) >= 0; entry++) {
 		*entry = (struct pollfd){.fd = fd};
 		for (int set = 0; set < SET_COUNT; set++)
 			if (given->sets[set] &&
@@ -198,7 +209,7 @@ int select_on_terms(const struct select_sets *sets, struct poll_terms terms)
 
 	if (sets->count < 0)
 		return -EINVAL;
-	for (int fd = -1; (fd = next_selected(sets, fd + 1, sets->count)) >= 0;)
+	for (int fd = -1; (fd = next_selected(sets, fd + 1)) >= 0;)
 		selection.count++;
 
 	guard_test_cancellation();

@@ -36,7 +36,7 @@ DEFINE_CALL(ppoll, w->fds, w->count, w->timeout, w->mask)
 DEFINE_CALL(select, SETS, w->time_left)
 DEFINE_CALL(pselect, SETS, w->timeout, w->mask)
 
-static bool names_ours(struct pollfd *fds, nfds_t count)
+static ALWAYS_INLINE bool names_ours(struct pollfd *fds, nfds_t count)
 {
 	if (!descriptor_table_is_used() || count > DESCRIPTOR_LIMIT ||
 	    !can_access(fds, count * sizeof(*fds), false))
@@ -91,7 +91,7 @@ static int checked_ppoll(struct pollfd *fds, nfds_t count, const struct timespec
 ALIAS(__ppoll_chk, checked_ppoll);
 
 /* Whether the sets name one of ours. Either way, it cuts a count that only we make too large. */
-static bool selects_ours(struct select_sets *sets)
+static ALWAYS_INLINE bool selects_ours(struct select_sets *sets)
 {
 	if (!descriptor_table_is_used())
 		return false;
@@ -156,7 +156,7 @@ APART static int epoll_ctl_ours(int epoll_fd, int operation, int fd, struct epol
 	    !can_access(event, sizeof(*event), false))
 		return (int)with_errno(-EFAULT);
 	/* A set that we did not see made is waited on without us. */
-	if (!descriptor_peek(epoll_fd) && operation == EPOLL_CTL_ADD &&
+	if (operation == EPOLL_CTL_ADD && !descriptor_peek(epoll_fd) &&
 	    sys_fcntl(epoll_fd, F_GETFD, 0) >= 0)
 		pin_descriptor(fd, REASON_FOREIGN_EPOLL);
 	return (int)with_errno(epoll_set_control(epoll_fd, operation, fd, event));
@@ -169,25 +169,27 @@ WRAPPER int epoll_ctl(int epoll_fd, int operation, int fd, struct epoll_event *e
 	return (int)with_errno(sys_call(SYS_epoll_ctl, epoll_fd, operation, fd, event));
 }
 
-APART static int wait_with_care(int epoll_fd, struct epoll_event *events, int capacity,
-				uint64_t duration, const sigset_t *mask)
+APART static int wait_with_care(int epoll_fd, struct epoll_event *events, int capacity, int timeout,
+				const sigset_t *mask)
 {
 	faults_catch();
-	return (int)with_errno(epoll_set_wait(epoll_fd, events, capacity, duration, mask));
+	return (int)with_errno(
+		epoll_set_wait(epoll_fd, events, capacity, clock_from_milliseconds(timeout), mask));
 }
 
-APART static int wait_in_libc(int epoll_fd, struct epoll_event *events, int capacity, int timeout,
-			      const sigset_t *mask, struct epoll_set *set)
+static ALWAYS_INLINE int wait_on_set(int epoll_fd, struct epoll_event *events, int capacity,
+				     int timeout, const sigset_t *mask, struct epoll_set *set)
 {
-	uint64_t deadline = timeout ? clock_after(clock_from_milliseconds(timeout)) : 0;
-	uint64_t edits = set->edits;
 	abandon_handler abandon;
 
 	if (unlikely(!set->is_in_use))
-		epoll_set_note_first_wait(epoll_fd);
-	if (timeout ? !epoll_set_begin_plain_wait(set) : set->managed_count)
-		return wait_with_care(epoll_fd, events, capacity, clock_from_milliseconds(timeout),
-				      mask);
+		epoll_set_step_in(epoll_fd, NULL, 0);
+	if (set->managed_count || (timeout && !epoll_set_begin_plain_wait(set)))
+		return wait_with_care(epoll_fd, events, capacity, timeout, mask);
+
+	uint64_t deadline = timeout > 0 ? clock_after((uint64_t)timeout * MILLISECOND) : 0;
+	uint64_t edits = set->edits;
+
 	if (timeout)
 		on_abandon(&abandon, epoll_set_abandon_plain_wait, set);
 	int found = mask ? NEXT(epoll_pwait)(epoll_fd, events, capacity, timeout, mask)
@@ -200,20 +202,10 @@ APART static int wait_in_libc(int epoll_fd, struct epoll_event *events, int capa
 	/* The answer may have cookies in it, or lack a socket that has just got its lane. */
 	if (likely(epoll_set_is_answered(set, events, found)))
 		return found;
-	found = epoll_set_take_cookies(epoll_fd, events, found);
-	if (found)
-		return found;
-	/* The rest is in whole milliseconds too, since a finer time needs epoll_pwait2(). */
-	timeout = clock_to_milliseconds(clock_until(deadline));
-	return wait_with_care(epoll_fd, events, capacity, clock_from_milliseconds(timeout), mask);
-}
-
-static ALWAYS_INLINE int wait_on_set(int epoll_fd, struct epoll_event *events, int capacity,
-				     int timeout, const sigset_t *mask, struct epoll_set *set)
-{
-	if (!set->managed_count)
-		return wait_in_libc(epoll_fd, events, capacity, timeout, mask, set);
-	return wait_with_care(epoll_fd, events, capacity, clock_from_milliseconds(timeout), mask);
+	found = epoll_set_step_in(epoll_fd, events, found);
+	if (timeout > 0)
+		timeout = clock_to_milliseconds(clock_until(deadline));
+	return found ? found : wait_with_care(epoll_fd, events, capacity, timeout, mask);
 }
 
 WRAPPER int epoll_wait(int epoll_fd, struct epoll_event *events, int capacity, int timeout)

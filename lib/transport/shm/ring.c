@@ -64,13 +64,6 @@ static bool rewind_if_empty(struct ring_writer *ring)
 	return true;
 }
 
-/* Relaxed: the position or the note that follows publishes it. */
-void ring_stamp_if_empty(struct ring_writer *ring)
-{
-	if (ring_position(&ring->header->consumed) == ring_position(&ring->written))
-		atomic_store_explicit(&ring->header->filled_at, clock_now(), memory_order_relaxed);
-}
-
 ssize_t ring_write(struct ring_writer *ring, struct io *io)
 {
 	uint64_t written = ring_position(&ring->written);
@@ -106,13 +99,14 @@ static bool update_arrived(struct ring_reader *ring)
 	if (written - ring_position(&ring->consumed) > ring->size)
 		return false;
 	ring->arrived = written;
-	ring->base = atomic_load_explicit(&ring->header->base, memory_order_relaxed);
+	atomic_store_explicit(&ring->base, ring_position(&ring->header->base),
+			      memory_order_relaxed);
 	return true;
 }
 
 static size_t copy_piece(const struct ring_reader *ring, uint64_t from, struct io *io, bool discard)
 {
-	size_t offset = offset_of(from, ring->base, ring->size);
+	size_t offset = offset_of(from, ring_position(&ring->base), ring->size);
 	size_t size = size_min(size_min(io->left, ring->arrived - from),
 			       size_min(ring->size - offset, PIECE_BYTES));
 
@@ -144,6 +138,7 @@ bool ring_look(struct ring_reader *ring, size_t wanted)
 		return true;
 	if (ring->small_batches >= SMALL_BATCHES)
 		let_writer_run(ring);
+	ring_prefetch(ring);
 	if (!update_arrived(ring))
 		return false;
 	if (ring->arrived - before > PIECE_BYTES / 2)

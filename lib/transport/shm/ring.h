@@ -24,8 +24,10 @@ struct ring_header {
 	alignas(RING_ALIGNMENT) _Atomic uint64_t written;
 	_Atomic uint64_t base;
 	_Atomic uint64_t window; /* tells the reader when to wake the writer, and nothing more */
-	_Atomic uint64_t
-		filled_at; /* when the writer last found it empty, if it was asked to say */
+	/* For a reader that asks: when the writer last found the ring empty. */
+	_Atomic uint64_t filled_at;
+	/* What the writer had consumed of the other ring when it last wrote; or 0. Only a hint. */
+	_Atomic uint64_t answered;
 	alignas(RING_ALIGNMENT) _Atomic uint64_t consumed;
 };
 
@@ -45,18 +47,15 @@ struct ring_reader {
 	struct ring_header *header;
 	const char *bytes;
 	size_t size;
-	uint64_t base, arrived;
+	uint64_t arrived;
 	unsigned small_batches; /* in a row; the owner zeroes it when the traffic is not one-way */
 	uint64_t looked_at;
-	_Atomic uint64_t consumed;
+	_Atomic uint64_t base, consumed;
 };
 
 /* Each moves one piece, so that the peer can work on it meanwhile. A write may give -EPROTO. */
 ssize_t ring_write(struct ring_writer *ring, struct io *io);
 size_t ring_read(struct ring_reader *ring, struct io *io, bool discard);
-
-/* Before writing, for a reader that orders its rings by `filled_at`. */
-void ring_stamp_if_empty(struct ring_writer *ring);
 
 /* Before reading: takes in the writer's position, unless `wanted` bytes are known to be there. */
 bool ring_look(struct ring_reader *ring, size_t wanted);
@@ -83,4 +82,12 @@ static inline bool ring_has_room(uint64_t window, uint64_t written, uint64_t con
 static inline uint64_t ring_position(const _Atomic uint64_t *position)
 {
 	return atomic_load_explicit(position, memory_order_relaxed);
+}
+
+/* Asks for the next bytes along with the position that announces them, and not after it. */
+static inline void ring_prefetch(const struct ring_reader *ring)
+{
+	uint64_t offset = ring_position(&ring->consumed) - ring_position(&ring->base);
+
+	__builtin_prefetch(ring->bytes + (offset & (ring->size - 1)));
 }

@@ -43,9 +43,9 @@ struct shm_lane {
 	uint64_t written_at_last_read;
 
 	alignas(POOL_ALIGNMENT) struct bell bell;
-	uint32_t announced;	 /* the peer's news at the last ring */
-	struct lock notify_lock; /* guards `announced`, and keeps a ring apart from a change of
-				    owner or epoch */
+	uint32_t announced; /* the peer's news at the last ring */
+	/* Guards `announced`, and keeps a ring apart from a change of owner or epoch. */
+	struct lock notify_lock;
 	void *region;
 	struct wake_word words[SHM_WAKE_WORDS];
 	struct job unmapping;
@@ -61,12 +61,16 @@ static unsigned notes_shift(bool is_odd)
 	return is_odd * SHM_ODD_NOTES_SHIFT;
 }
 
+/* The news of this epoch in an end's word. */
+static uint32_t news_in(const struct shm_lane *shm, uint32_t word)
+{
+	return (word >> notes_shift(shm->is_odd) & ALL_NOTES) | (word & SHM_NEWS_BROKEN);
+}
+
 static uint32_t news(struct lane *lane)
 {
 	struct shm_lane *shm = shm_of(lane);
-	uint32_t word = atomic_load(&shm->peer->news);
-	uint32_t said = (word >> notes_shift(shm->is_odd) & ALL_NOTES) |
-			(word & SHM_NEWS_BROKEN ? LANE_BROKEN : 0);
+	uint32_t said = news_in(shm, shm->peer->news);
 	uint32_t known = atomic_load_explicit(&shm->news, memory_order_acquire);
 
 	return likely(!(said & ~known)) ? known : atomic_fetch_or(&shm->news, said) | said;
@@ -169,6 +173,20 @@ static void charge_touched_pages(struct shm_lane *shm)
 	}
 }
 
+/*
+ * A look at the peer's own position costs each end a cache miss, which its last answer may spare.
+ * Relaxed: the position or the note that follows publishes the time.
+ */
+static void stamp_if_empty(struct shm_lane *shm)
+{
+	struct ring_header *header = shm->writer.header;
+	uint64_t written = ring_position(&shm->writer.written);
+
+	if (ring_position(&shm->reader.header->answered) == written ||
+	    ring_position(&header->consumed) == written)
+		atomic_store_explicit(&header->filled_at, clock_now(), memory_order_relaxed);
+}
+
 static ssize_t send_bytes(struct lane *lane, struct io *io)
 {
 	struct shm_lane *shm = shm_of(lane);
@@ -178,7 +196,9 @@ static ssize_t send_bytes(struct lane *lane, struct io *io)
 	if (unlikely(atomic_load_explicit(&shm->news, memory_order_relaxed) & LANE_BROKEN))
 		return -EPIPE;
 	if (atomic_load_explicit(&shm->peer->wants_times, memory_order_relaxed))
-		ring_stamp_if_empty(&shm->writer);
+		stamp_if_empty(shm);
+	atomic_store_explicit(&shm->writer.header->answered, ring_position(&shm->reader.consumed),
+			      memory_order_relaxed);
 	while (io->left && (size = ring_write(&shm->writer, io)) > 0) {
 		total += size;
 		if (peer_wants(shm, POLLIN))
@@ -251,12 +271,13 @@ static void status(struct lane *lane, uint32_t wanted, bool arms, struct lane_st
 		shm->own->wants_times = true;
 		shm->wants_times = true;
 	}
+	if (wanted & POLLIN)
+		ring_prefetch(&shm->reader);
 	status->news = news(lane);
 	status->arrived = atomic_load_explicit(&shm->reader.header->written, memory_order_acquire);
 	status->unread_since = ring_position(&shm->reader.header->filled_at);
 	status->consumed = ring_position(&shm->reader.consumed);
-	/* A recv beside us has overtaken the first load, or the peer lies, as the next recv will
-	 * find. */
+	/* A recv beside us has overtaken the first load; or the peer lies, as a recv will find. */
 	if (unlikely(status->arrived - status->consumed > shm->reader.size))
 		status->arrived = status->consumed + (status->arrived > status->consumed &&
 						      !(status->news & LANE_BROKEN));
@@ -316,7 +337,7 @@ static void tell(struct lane *lane, enum lane_note note, uint64_t value)
 		atomic_store_explicit(value_of(shm->own, note, shm->is_odd), value,
 				      memory_order_relaxed);
 	if (note <= LANE_NOTE_CLOSED)
-		ring_stamp_if_empty(&shm->writer);
+		stamp_if_empty(shm);
 	/* The peer is in this epoch, and reads the other half only once it has heard RENEW. */
 	if (note == LANE_NOTE_RENEW) {
 		uint32_t stale = ALL_NOTES << notes_shift(!shm->is_odd);
@@ -481,8 +502,7 @@ static void rung(struct bell *bell)
 {
 	struct shm_lane *shm = container_of(bell, struct shm_lane, bell);
 	lock_acquire(&shm->notify_lock);
-	uint32_t word = shm->peer->news;
-	uint32_t now = (word >> notes_shift(shm->is_odd) & ALL_NOTES) | (word & SHM_NEWS_BROKEN);
+	uint32_t now = news_in(shm, shm->peer->news);
 	bool has_news = now & ~routine_notes(shm, now) & ~shm->announced;
 
 	shm->lane.notify(shm->lane.owner, has_news ? LANE_EVENT_NEWS : LANE_EVENT_IO);
