@@ -23,6 +23,8 @@ HOST = os.environ["TEST_RDMA_ADDRESS"] if VERBS else "127.0.0.1"
 # On a busy machine, an emulated host can stand still for longer than pairing waits.
 AUTO = "auto any *:* via=verbs timeout=20s key=none" if VERBS else "auto any *:*"
 DIRECT = f"direct any *:* via={TRANSPORT} timeout=20s"
+# On iWARP, only this makes a direct connection an rsocket.
+DIRECT += " handshake=mpa" if os.environ.get("TEST_RDMA_KIND") == "siw" else ""
 PATIENCE = 180 if VERBS else 60
 HEAD_BYTES = 64 << 10
 BUFFER_BYTES = HEAD_BYTES + (32 << 20)
