@@ -200,6 +200,11 @@ static void probe(struct job *job)
 		service_post_at(job, clock_after(interval));
 }
 
+static void confirm(struct job *job)
+{
+	verbs_post_soon(container_of(job, struct verbs_lane, late_confirmation), PENDING_CONFIRM);
+}
+
 static struct fabric get_fabric(const struct lane *base)
 {
 	return verbs_lane_of((struct lane *)base)->fabric;
@@ -311,6 +316,7 @@ void verbs_lay_out(struct verbs_lane *lane)
 
 	lane->base.ops = &operations;
 	lane->probe.run = probe;
+	lane->late_confirmation.run = confirm;
 	lane->slots = (void *)memory;
 	lane->table = memory + layout.table;
 	lane->messages = (void *)(memory + layout.messages);

@@ -349,6 +349,7 @@ void verbs_lane_destroy(struct lane *base)
 	device_leave(&lane->share);
 	service_cancel(&lane->chores);
 	service_cancel(&lane->probe);
+	service_cancel(&lane->late_confirmation);
 	service_cancel(&lane->watch.job);
 	verbs_iomap_free(lane);
 	verbs_region_unmap(&lane->iomap.bounce);

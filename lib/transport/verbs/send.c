@@ -20,6 +20,8 @@
 #define USEFUL_ROOM 4096
 /* A full send queue drains in one round trip, with no help from the peer's process. */
 #define QUEUE_PATIENCE MILLISECOND
+/* Enough for TCP to resend a lost packet. */
+#define DELIVERY_TIME (500 * MILLISECOND)
 
 static uint16_t credits_left(const struct outbound *out)
 {
@@ -276,17 +278,22 @@ struct iovec verbs_kept(struct lane *base, uint64_t from)
 	return (struct iovec){run.bytes, size_min(run.size, out->sent - from)};
 }
 
-/* On iWARP they have only reached our own TCP. A read behind them is answered after they arrive. */
+/*
+ * On iWARP they have only reached our own TCP, and a disconnect could still lose them. A read
+ * behind them is answered after they arrive. A peer that answers no reads is given time instead.
+ */
 static void take_completed_notes(struct verbs_lane *lane)
 {
 	struct outbound *out = &lane->out;
 
-	if (verbs_probes_by_reading(lane) && out->confirming_request != out->last_note_request) {
+	if (!lane->iwarp || out->confirming_request == out->last_note_request) {
+		out->awaits_delivery = false;
+		verbs_raise(lane, LANE_EVENT_NEWS);
+	} else if (verbs_probes_by_reading(lane)) {
 		lane->pending |= PENDING_CONFIRM;
-		return;
+	} else {
+		service_post_at(&lane->late_confirmation, clock_after(DELIVERY_TIME));
 	}
-	out->awaits_delivery = false;
-	verbs_raise(lane, LANE_EVENT_NEWS);
 }
 
 void verbs_take_send_completion(struct verbs_lane *lane)

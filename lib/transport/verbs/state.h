@@ -220,7 +220,7 @@ struct verbs_lane {
 	struct aside aside;
 	bool is_destroyed;  /* and waits for a call aside */
 	struct verbs_id id; /* holds `cm` once the set-up is over */
-	struct job chores, probe;
+	struct job chores, probe, late_confirmation;
 };
 
 static inline size_t size_max(size_t a, size_t b)
