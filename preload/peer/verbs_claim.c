@@ -79,17 +79,20 @@ static void leave_path(struct claim *claim, enum reason reason)
 		try_again_now(claim);
 }
 
+static void try_again_later(struct claim *claim)
+{
+	end_try(claim);
+	pairing_retry(claim->pairing);
+}
+
 static void fail_try(struct claim *claim, enum reason reason)
 {
-	if (reason == REASON_NO_DEVICE || reason == REASON_PEER_SILENT) {
+	if (reason == REASON_NO_DEVICE || reason == REASON_PEER_SILENT)
 		leave_path(claim, reason);
-	} else if (reason == REASON_PORT_TAKEN) {
-		/* iWARP chose a source port that TCP has. */
-		end_try(claim);
-		pairing_retry(claim->pairing);
-	} else {
+	else if (reason == REASON_PORT_TAKEN) /* iWARP chose a source port that TCP has */
+		try_again_later(claim);
+	else
 		pairing_fail(claim->pairing, reason);
-	}
 }
 
 static void judge_trial(struct claim *claim)
@@ -114,8 +117,7 @@ static void judge_trial(struct claim *claim)
 		claim->pairing->setback = REASON_LARGE_PACKETS;
 		try_again_now(claim);
 	} else if (lane->ops->news(lane) & LANE_BROKEN) {
-		end_try(claim);
-		pairing_retry(claim->pairing);
+		try_again_later(claim);
 	} else {
 		wait_until_due(claim);
 	}
@@ -160,16 +162,18 @@ static void take_rejection(struct claim *claim)
 		pairing_fail(pairing, pairing->setback);
 		return;
 	}
-	end_try(claim);
 	/* Each claim costs a queue pair, so the pauses grow twice as fast as is usual. */
 	if (pairing->backoff < LONG_PAUSE)
 		pairing->backoff *= 2;
-	pairing_retry(pairing);
+	try_again_later(claim);
 }
 
 static void connected(struct verbs_setup *setup, struct lane *lane, int error)
 {
 	struct claim *claim = container_of(setup, struct claim, try.setup);
+	/* On iWARP, this is how a request may end that meets a listener as it closes. */
+	bool was_dropped = claim->unanswered_since && claim->paths.count == 1 && !setup->shortage &&
+			   (error == -EINVAL || error == -ETIMEDOUT);
 
 	if (lane || error == -ECONNREFUSED)
 		claim->unanswered_since = 0;
@@ -177,6 +181,8 @@ static void connected(struct verbs_setup *setup, struct lane *lane, int error)
 		take_reply(claim, lane);
 	else if (error == -ECONNREFUSED)
 		take_rejection(claim);
+	else if (was_dropped)
+		try_again_later(claim);
 	else
 		fail_try(claim, verbs_pairing_reason(error, setup->shortage));
 }

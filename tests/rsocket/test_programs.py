@@ -106,19 +106,26 @@ class Verbs(Programs):
     def setUp(self):
         self.address = os.environ["TEST_PEER_ADDRESS"]
 
+    def leave_server_waiting(self, libraries, server_command, client_command, port):
+        """The server expects more rounds than the client plays, and so does not close first."""
+        with PEER.start([*server_command, "-I", 1000], library_env(libraries[0])) as server:
+            wait_for_listener(server, port)
+            with LOCAL.start(client_command, library_env(libraries[1])) as client:
+                self.check_report("", finish_on(libraries[1], client))
+            self.assertEqual(loaded_library(server), libraries[0])
+
     def run_stream(self, libraries, command, transfer=("-T", "verify", *TRANSFER)):
         port = free_port()
         command = [*command, *transfer, "-p", port]
+        server, client = [*command, "-b", self.address], [*command, "-s", self.address]
         before = rdma_packets()
-        self.check_report(
-            *run_pair(
-                libraries,
-                [*command, "-b", self.address],
-                [*command, "-s", self.address],
-                port,
-                PEER,
-            )
-        )
+        if libraries[0] == SYSTEM and os.environ.get("TEST_RDMA_KIND") == "siw":
+            # Even towards its own library, that server loses its last bytes if it closes first,
+            # and siw may fail a connect to it unless it blocks.
+            server = ["blocking" if word in MODES else word for word in server]
+            self.leave_server_waiting(libraries, server, client, port)
+        else:
+            self.check_report(*run_pair(libraries, server, client, port, PEER))
         self.assertGreater(rdma_packets() - before, 2 * SIZE * COUNT // LARGEST_PACKET)
 
     def test_rstream(self):
@@ -129,17 +136,11 @@ class Verbs(Programs):
                         self.run_stream(libraries, ["rstream", "-T", mode])
 
     def test_rstream_polling_on_the_system_library(self):
-        """It gives up at POLLHUP, which that library reports while the last bytes are unread.
-
-        So the server expects one more round than the client plays, and does not close first.
-        """
+        """It gives up at POLLHUP, which that library reports while the last bytes are unread."""
         port = free_port()
         command = ["rstream", "-T", "async", "-T", "verify", *TRANSFER, "-p", port]
-        with PEER.start([*command, "-b", self.address, "-I", 3], library_env(OURS)) as server:
-            wait_for_listener(server, port)
-            with LOCAL.start([*command, "-s", self.address], library_env(SYSTEM)) as client:
-                self.check_report("", finish_on(SYSTEM, client))
-            self.assertEqual(loaded_library(server), OURS)
+        ends = [*command, "-b", self.address], [*command, "-s", self.address]
+        self.leave_server_waiting((OURS, SYSTEM), *ends, port)
 
     def test_riostream(self):
         for libraries in PAIRINGS:
