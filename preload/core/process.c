@@ -49,14 +49,24 @@ static char *copy_of_variable(const char *name)
 	return value ? strdup(value) : NULL;
 }
 
+static bool may_name_relative_key(const char *text)
+{
+	while (text && (text = strcasestr(text, "key="))) {
+		text += strlen("key=");
+		if (*text != '/' && !(strncasecmp(text, "none", 4) == 0 && strchr(" ;", text[4])))
+			return true;
+	}
+	return false;
+}
+
 void process_note_settings(void)
 {
 	at_start.text = copy_of_variable(RULES_VARIABLE);
 	at_start.path = copy_of_variable(CONFIG_VARIABLE);
 	at_start.journal = copy_of_variable("JOURNAL_STREAM");
 	at_start.has_log_file = secure_getenv("RSPRELOAD_LOG_FILE");
-	if ((at_start.text && strcasestr(at_start.text, "key=")) ||
-	    (at_start.path && at_start.path[0] != '/'))
+	/* Only if need be: an inherited filter, which we have yet to try, may kill for this call. */
+	if (may_name_relative_key(at_start.text) || (at_start.path && at_start.path[0] != '/'))
 		at_start.directory = getcwd(NULL, 0);
 	at_start.program = strdup(program_invocation_short_name);
 }
