@@ -83,6 +83,12 @@ static void quiet_verbs(void)
 	errno = saved_errno;
 }
 
+static bool find(any_function *_Atomic *real, void *library, const char *name)
+{
+	*real = (any_function *)dlsym(library, name);
+	return atomic_load(real);
+}
+
 static bool load(void)
 {
 	static _Atomic bool has_tried;
@@ -96,11 +102,11 @@ static bool load(void)
 	bool found = netlink;
 
 	/* It stops at the first that is missing, so that dlerror() names that one. */
-#define FIND(name) found = found && (real_##name = dlsym(*#name == 'n' ? netlink : verbs, #name));
+#define FIND(name) found = found && find(&real_##name, *#name == 'n' ? netlink : verbs, #name);
 	LOADERS(FIND)
 	FOLLOWERS(FIND)
 	if (found) {
-#define TRY(name, otherwise) real_##name = dlsym(verbs, #name);
+#define TRY(name, otherwise) find(&real_##name, verbs, #name);
 		OPTIONALS(TRY)
 		dlerror();
 		quiet_verbs();

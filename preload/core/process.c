@@ -11,6 +11,7 @@
 #include "base/private_table.h"
 #include "core/rules/reader.h"
 #include "core/sandbox/sandbox.h"
+#include "core/status/orders.h"
 #include "core/status/stamped_rules.h"
 #include "core/status/table.h"
 #include "wait/service.h"
@@ -65,7 +66,8 @@ void process_note_settings(void)
 	at_start.path = copy_of_variable(CONFIG_VARIABLE);
 	at_start.journal = copy_of_variable("JOURNAL_STREAM");
 	at_start.has_log_file = secure_getenv("RSPRELOAD_LOG_FILE");
-	/* Only if need be: an inherited filter, which we have yet to try, may kill for this call. */
+	/* Only if need be: an inherited filter, which we have yet to try, may kill for this call.
+	 */
 	if (may_name_relative_key(at_start.text) || (at_start.path && at_start.path[0] != '/'))
 		at_start.directory = getcwd(NULL, 0);
 	at_start.program = strdup(program_invocation_short_name);
@@ -270,8 +272,11 @@ const struct rules *process_rules(void)
 {
 	static _Atomic bool is_prepared;
 
-	if (unlikely(!is_prepared || unreported_error) && !(is_prepared = prepare_rules()))
-		return NULL;
+	if (unlikely(!is_prepared || unreported_error)) {
+		if (!prepare_rules())
+			return NULL;
+		is_prepared = true;
+	}
 	return released ? NULL : in_force->rules;
 }
 

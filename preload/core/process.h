@@ -2,7 +2,6 @@
 #pragma once
 
 #include "core/rules/rules.h"
-#include "core/status/orders.h"
 
 /* Keeps what the rules will be read from, since a program may overwrite its environment. */
 void process_note_settings(void);

@@ -35,6 +35,11 @@ static enum direction direction_of(const struct carry *carry)
 	return carry->call < CALL_WRITE ? RECEIVING : SENDING;
 }
 
+static bool sends_control(const struct carry *carry)
+{
+	return carry->call == CALL_SENDMSG && carry->message && carry->message->msg_controllen;
+}
+
 static ALWAYS_INLINE ssize_t call_libc(int fd, const struct carry *carry)
 {
 	struct msghdr *message = carry->message;
@@ -49,14 +54,12 @@ static ALWAYS_INLINE ssize_t call_libc(int fd, const struct carry *carry)
 		return NEXT(write)(fd, buffer, size);
 	case CALL_READV:
 		return carry->vector_flags
-			       ? NEXT(preadv2)(fd, message->msg_iov, (int)message->msg_iovlen, -1,
-					       carry->vector_flags)
-			       : NEXT(readv)(fd, message->msg_iov, (int)message->msg_iovlen);
+			       ? NEXT(preadv2)(fd, buffer, (int)size, -1, carry->vector_flags)
+			       : NEXT(readv)(fd, buffer, (int)size);
 	case CALL_WRITEV:
 		return carry->vector_flags
-			       ? NEXT(pwritev2)(fd, message->msg_iov, (int)message->msg_iovlen, -1,
-						carry->vector_flags)
-			       : NEXT(writev)(fd, message->msg_iov, (int)message->msg_iovlen);
+			       ? NEXT(pwritev2)(fd, buffer, (int)size, -1, carry->vector_flags)
+			       : NEXT(writev)(fd, buffer, (int)size);
 	case CALL_RECVFROM:
 		return NEXT(recvfrom)(fd, buffer, size, flags, message ? message->msg_name : NULL,
 				      message ? &message->msg_namelen : NULL);
@@ -136,8 +139,7 @@ static ALWAYS_INLINE ssize_t make_leg_call(struct leg_call *call, int fd, const 
 
 	if (direction == SENDING &&
 	    unlikely(syn_secret_wants_send(stream_syn_secret(call->stream))) &&
-	    carry->call != CALL_SENDFILE && !(carry->message && carry->message->msg_controllen) &&
-	    !io_of_call(&io, carry))
+	    carry->call != CALL_SENDFILE && !sends_control(carry) && !io_of_call(&io, carry))
 		result = send_with_stamp(call->stream, fd, &io, carry->flags);
 	if (likely(!result))
 		result = call_libc(fd, carry);
@@ -182,8 +184,7 @@ static ssize_t heed_rare_flags(struct stream *stream, int fd, const struct carry
 		pin_for_call(fd, OPTION_SO_ZEROCOPY);
 	if (flags & MSG_OOB)
 		stream_pin(stream, REASON_URGENT_DATA);
-	else if (flags & ~carried_flags[direction] ||
-		 (carry->call == CALL_SENDMSG && carry->message->msg_controllen))
+	else if (flags & ~carried_flags[direction] || sends_control(carry))
 		pin_for_call(fd, OPTION_UNKNOWN);
 	return 0;
 }
@@ -229,7 +230,7 @@ static ssize_t move(struct endpoint *endpoint, int fd, void *argument)
 	    (!stream && (!endpoint->managed ||
 			 (direction_of(carry) == RECEIVING && carry->flags & MSG_ERRQUEUE))))
 		return NOT_CARRIED;
-	if (stream && unlikely(carry->flags & ~USUAL_FLAGS || carry->call == CALL_SENDMSG) &&
+	if (stream && unlikely(carry->flags & ~USUAL_FLAGS || sends_control(carry)) &&
 	    (result = heed_rare_flags(stream, fd, carry)))
 		return result;
 	if (stream && begin_leg_call(attempt->on_leg, stream, direction_of(carry)))
@@ -247,10 +248,11 @@ APART ssize_t carry_call(int fd, const struct carry *carry)
 	struct leg_call on_leg;
 	ssize_t result = -EBADF;
 
+	on_leg.stream = NULL;
 	/* At the first try, dup2() may have been between one socket and the next. */
 	for (int tries = 0; tries < 2 && result == -EBADF; tries++)
 		result = blocking_call(fd, move, &(struct attempt){carry, &on_leg});
-	if (result == BLOCKING_KEEPS_REFERENCE)
+	if (on_leg.stream)
 		return make_leg_call(&on_leg, fd, carry);
 	/* Closed by another thread since the wrapper looked; the kernel knows what it is now. */
 	if (result == NOT_CARRIED || (result == -EBADF && descriptor_has_gone(fd)))
@@ -290,6 +292,7 @@ static ALWAYS_INLINE ssize_t carry_buffer(int fd, struct iovec part, int flags, 
 	ssize_t result = NOT_CARRIED;
 	struct leg_call on_leg;
 
+	on_leg.stream = NULL;
 	if (likely(!(flags & ~USUAL_FLAGS) && io_is_simple(part.iov_base, part.iov_len) &&
 		   !fork_memory_was_borrowed()))
 		result = blocking_call(fd, move_usual,
@@ -299,7 +302,7 @@ static ALWAYS_INLINE ssize_t carry_buffer(int fd, struct iovec part, int flags, 
 
 	const struct carry carry = {call, flags,
 				    .part = {part.iov_base, size_min(part.iov_len, IO_LIMIT)}};
-	if (result == BLOCKING_KEEPS_REFERENCE)
+	if (on_leg.stream)
 		return make_leg_call(&on_leg, fd, &carry);
 	return result == NOT_CARRIED || result == -EBADF ? carry_call(fd, &carry)
 							 : with_errno(result);
@@ -319,7 +322,8 @@ ssize_t carry_vector(int fd, const struct iovec *vector, int count, int flags, e
 {
 	struct msghdr message = {.msg_iov = (struct iovec *)vector, .msg_iovlen = (size_t)count};
 	const struct carry carry = {call, flags & RWF_NOWAIT ? MSG_DONTWAIT : 0,
-				    .message = &message, .vector_flags = flags};
+				    .part = {message.msg_iov, (size_t)count}, .message = &message,
+				    .vector_flags = flags};
 
 	if (flags & ~(RWF_NOWAIT | RWF_HIPRI | RWF_DSYNC | RWF_SYNC | RWF_APPEND))
 		pin_for_call(fd, OPTION_RWF_FLAGS);

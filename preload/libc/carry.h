@@ -30,7 +30,7 @@ enum call {
 struct carry {
 	enum call call;
 	int flags;		/* MSG_ */
-	struct iovec part;	/* its one buffer, or sendfile()'s size */
+	struct iovec part;	/* its buffer and size, or vector and count */
 	struct msghdr *message; /* NULL unless it has a vector or an address */
 	int vector_flags;	/* RWF_ */
 	int file;		/* these two are sendfile()'s */
