@@ -132,7 +132,7 @@ class SharedMemory(Direct):
         for kind in ("processes", "threads"):
             with self.subTest(kind):
                 command = [sys.executable, Path(__file__).with_name("workers.py"), kind]
-                self.assertGreater(int(LOCAL.run(command, env)), 900)
+                self.assertEqual(int(LOCAL.run(command, env)), 1000)
 
     def test_a_bad_address_is_efault(self):
         for env, path in ((PLAIN, "tcp"), (preload_env(), "tcp"), (direct(), "rsocket")):

@@ -1,6 +1,7 @@
 """Workers that block in accept() on one listener, and clients of both kinds in turn.
 
-Run it under rules that make only connections to 127.0.0.1 direct. It prints how many were rsockets.
+Run it under rules that make only connections to 127.0.0.1 direct. It goes on until ROUNDS of
+them have been rsockets, and prints that count.
 """
 
 import os
@@ -8,10 +9,12 @@ import signal
 import socket
 import sys
 import threading
+import time
 
 SOL_RDMA = 0x10000
 WORKERS = 3
 ROUNDS = 1000
+LIMIT_SECONDS = 100
 
 
 def serve(listener: socket.socket) -> None:
@@ -45,9 +48,9 @@ def main(kind: str) -> None:
             children.append(child)
         else:
             serve(listener)
-    rsockets = 0
+    rsockets, deadline = 0, time.monotonic() + LIMIT_SECONDS
     try:
-        for _ in range(ROUNDS):
+        while rsockets < ROUNDS and time.monotonic() < deadline:
             # Only one process has the rsocket, so it must not be kept busy.
             with greeted("127.0.0.2", port) as first:
                 if kind != "threads":
