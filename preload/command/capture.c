@@ -52,13 +52,16 @@ static int append_buffer(struct member *member, int table)
 {
 	off_t size = lseek(table, 0, SEEK_END), offset = MAX(size, CAPTURE_FIRST_OFFSET);
 	struct statfs system = {0};
+	off_t last = capture_find_buffer(table);
+	uint32_t reader;
 
 	/* Reading a file of huge pages could fault. */
 	if (!table_header(table).can_capture || fstatfs(table, &system) ||
 	    system.f_type != TMPFS_MAGIC)
 		return -EPROTO;
-	if (capture_find_buffer(table))
-		return -EBUSY;
+	/* If it is ours, this is a new child that has not yet closed its parent's status table. */
+	if (last && pread(table, &reader, sizeof(reader), last) > 0)
+		return reader == (uint32_t)getpid() ? -ENODATA : -EBUSY;
 	char *place = mmap(NULL, SOURCE_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS,
 			   -1, 0);
 	if (place == MAP_FAILED)
@@ -279,9 +282,6 @@ static void report(FILE *to)
 static void begin(pid_t pid, const char *path)
 {
 	static char file_buffer[FILE_BUFFER_BYTES];
-	/* A second signal ends a command that is stuck in a write. */
-	const struct sigaction once = {.sa_handler = note_interruption,
-				       .sa_flags = SA_RESTART | SA_RESETHAND};
 	struct member *root = index_add(&members, &(struct member){process_stat(pid), NULL});
 
 	sys_call(SYS_set_robust_list, &sources, sizeof(sources));
@@ -296,8 +296,9 @@ static void begin(pid_t pid, const char *path)
 	setvbuf(file, file_buffer, _IOFBF, sizeof(file_buffer));
 	sweep(true);
 	pcap_begin(file);
-	sigaction(SIGINT, &once, NULL);
-	sigaction(SIGTERM, &once, NULL);
+	/* A second signal ends a command that is stuck in a write. */
+	catch_signal(SIGINT, SA_RESTART | SA_RESETHAND);
+	catch_signal(SIGTERM, SA_RESTART | SA_RESETHAND);
 	signal(SIGPIPE, SIG_IGN);
 	signal(SIGXFSZ, SIG_IGN);
 }

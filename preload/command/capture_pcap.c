@@ -114,13 +114,14 @@ static struct flow *begin_flow(const struct capture_label *label, bool has_earli
 	struct flow *other_end = find_flow(label->peer, label->local);
 	unsigned client = label->connected_here ? CAPTURE_SENT : CAPTURE_RECEIVED;
 	uint64_t time = label->time;
-	const struct flow fresh = {
-		label->local, label->peer, label->id, .start = {(uint32_t)time, (uint32_t)time},
-		.is_repeat = other_end && !other_end->is_repeat && !other_end->has_repeat};
+	bool is_repeat = other_end && !other_end->is_repeat && !other_end->has_repeat;
+	const struct flow fresh = {label->local, label->peer, label->id,
+				   .start = {(uint32_t)time, (uint32_t)time},
+				   .is_repeat = is_repeat};
 	struct flow *flow = index_add(&flows, &fresh);
 
 	*flow = fresh;
-	if (fresh.is_repeat) {
+	if (is_repeat) {
 		other_end->has_repeat = true;
 		return flow;
 	}

@@ -147,28 +147,28 @@ static const struct rule *find_overrider(const struct rules *rules, const struct
 	return NULL;
 }
 
-static struct mistake review(const struct rules *rules, const struct rule *rule)
+static struct rule_problem warning;
+
+void warn_of_rule(const char *hint, const char *format, ...)
+{
+	warning.cause = FORMATTED_ARGUMENTS(format);
+	warning.hint = hint;
+	print_problem(NULL, &warning);
+}
+
+static void review(const struct rules *rules, const struct rule *rule)
 {
 	const char *hint = "the first matching rule wins, so put the narrower one above";
 	const struct rule *other = find_shadow(rules->list, rule);
 
+	warning.line = rule->line;
 	if (other)
-		return (struct mistake){
-			formatted("this rule can never match: line %u comes first", other->line),
-			hint};
-	if (rule->route.action == RULE_TCP && (other = find_overrider(rules, rule)))
-		return (struct mistake){
-			formatted("line %u comes first, and moves some of what this rule names",
-				  other->line),
-			hint};
-	return find_mistake(rule);
-}
-
-static void warn_of(const struct rules *rules, unsigned line, struct mistake mistake)
-{
-	if (mistake.cause)
-		print_problem(NULL, &(struct rule_problem){false, rules->source, line,
-							   mistake.cause, mistake.hint});
+		warn_of_rule(hint, "this rule can never match: line %u comes first", other->line);
+	else if (rule->route.action == RULE_TCP && (other = find_overrider(rules, rule)))
+		warn_of_rule(hint, "line %u comes first, and moves some of what this rule names",
+			     other->line);
+	else
+		find_mistake(rule);
 }
 
 static int check(void)
@@ -177,18 +177,16 @@ static int check(void)
 	const struct rules *rules = read_rules(&reader, operands(0, 1)[0]);
 	const char *closed = closed_to_others(rules);
 
+	warning.source = rules->source;
 	for (size_t i = 0; i < rules->count; i++)
-		warn_of(rules, rules->list[i].line, review(rules, &rules->list[i]));
+		review(rules, &rules->list[i]);
+	warning.line = 0;
 	if (!rules->count && !reader.errors)
-		warn_of(rules, 0,
-			(struct mistake){
-				"there is no rule, so every connection stays on TCP",
-				"add one such as `auto any *:6379`, or remove the file to get "
-				"`" DEFAULT_RULE "`"});
+		warn_of_rule("add one such as `auto any *:6379`, or remove the file to get "
+			     "`" DEFAULT_RULE "`",
+			     "there is no rule, so every connection stays on TCP");
 	if (closed)
-		warn_of(rules, 0,
-			(struct mistake){formatted("%s, so their programs stay on TCP", closed),
-					 OPEN_TO_OTHERS});
+		warn_of_rule(OPEN_TO_OTHERS, "%s, so their programs stay on TCP", closed);
 	if (reader.errors)
 		say(stdout, "%s: %s; programs would stay on TCP", rules->source,
 		    counted(reader.errors, "error"));

@@ -1,14 +1,12 @@
-/* Rules that are valid, and hardly what their writer meant. */
+/* The parts of `rspreload check`. */
 #pragma once
 
 #include "command/rules.h"
 
-/* The cause is NULL if there is nothing to warn of. */
-struct mistake {
-	const char *cause, *hint;
-};
+/* Of the rule that is being checked. */
+void warn_of_rule(const char *hint, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
-/* The first that the rule has in itself. */
-struct mistake find_mistake(const struct rule *rule);
+/* Warns of the first that the rule has in itself. */
+void find_mistake(const struct rule *rule);
 
 bool networks_overlap(const struct network *a, const struct network *b);

@@ -1,3 +1,4 @@
+/* Rules that are valid, and hardly what their writer meant. */
 #include <ctype.h>
 #include <fnmatch.h>
 
@@ -81,26 +82,26 @@ static const char *idle_option(const struct rule *rule)
 	return NULL;
 }
 
-struct mistake find_mistake(const struct rule *rule)
+void find_mistake(const struct rule *rule)
 {
-	if (excludes_own_address(rule))
-		return (struct mistake){
-			"this rule can never match: peer= leaves out its address",
-			"a peer has the address's family, and for connect it is the destination"};
-	if (any_network(rule, is_multicast))
-		return (struct mistake){"a multicast address can never match a TCP connection",
-					"name the hosts' own addresses"};
-	if (any_network(rule, lacks_prefix))
-		return (struct mistake){"an address that ends in 0 matches that one host alone",
-					"give a network its prefix length, as in 10.1.0.0/16"};
-	for (size_t i = 0; i < rule->program_count; i++) {
-		const char *doubt = doubt_about_glob(rule->programs[i]);
+	const char *glob = NULL, *doubt = NULL;
 
-		if (doubt)
-			return (struct mistake){
-				formatted("program '%s' %s", rule->programs[i], doubt),
-				"give the names by which programs are started, as in "
-				"program=psql,redis-*"};
-	}
-	return (struct mistake){idle_option(rule), "drop what has none"};
+	for (size_t i = 0; !doubt && i < rule->program_count; i++)
+		doubt = doubt_about_glob(glob = rule->programs[i]);
+	if (excludes_own_address(rule))
+		warn_of_rule(
+			"a peer has the address's family, and for connect it is the destination",
+			"this rule can never match: peer= leaves out its address");
+	else if (any_network(rule, is_multicast))
+		warn_of_rule("name the hosts' own addresses",
+			     "a multicast address can never match a TCP connection");
+	else if (any_network(rule, lacks_prefix))
+		warn_of_rule("give a network its prefix length, as in 10.1.0.0/16",
+			     "an address that ends in 0 matches that one host alone");
+	else if (doubt)
+		warn_of_rule(
+			"give the names by which programs are started, as in program=psql,redis-*",
+			"program '%s' %s", glob, doubt);
+	else if (idle_option(rule))
+		warn_of_rule("drop what has none", "%s", idle_option(rule));
 }

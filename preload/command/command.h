@@ -24,7 +24,7 @@ struct command {
 
 extern const struct command run_command, status_command, check_command, explain_command,
 	doctor_command, probe_command, keygen_command, import_command, off_command, on_command,
-	reload_command, survey_command, compare_command, capture_command;
+	reload_command, survey_command, compare_command, capture_command, *chosen;
 
 /* All the values that an option was given; or only the last, or NULL. A flag's value is "". */
 strings option_values(const char *name);
@@ -40,14 +40,11 @@ uint16_t port_operand(const char *word);
 uint64_t duration_option(uint64_t usual);
 _Noreturn void usage_error(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
-/* The last signal that had this handler, or 0. */
+/* The last signal that was caught, or 0. The flags are sigaction()'s. */
 extern volatile sig_atomic_t interruption;
-void note_interruption(int number);
+void catch_signal(int number, int flags);
 
 void raise_descriptor_limit(void);
-
-/* An environment variable's value, or `usual` if it is unset. */
-const char *setting(const char *name, const char *usual);
 
 /* Closes a descriptor, which may be negative, at the end of its block. Keeps errno. */
 #define CLOSED __attribute__((cleanup(close_variable)))

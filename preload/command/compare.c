@@ -31,7 +31,7 @@
 struct comparison comparison;
 
 static uint64_t turn;
-static bool lanes_are_off;
+static bool lanes_are_off, has_waited_in_vain;
 static double awaited_share; /* of the bytes, on lanes */
 static bool served_ports[UINT16_MAX + 1], used_ports[UINT16_MAX + 1];
 
@@ -40,8 +40,8 @@ static void catch_signals(void)
 	static const int caught[] = {SIGHUP, SIGINT, SIGQUIT, SIGTERM};
 
 	for (size_t i = 0; i < ARRAY_SIZE(caught); i++)
-		if (signal(caught[i], note_interruption) == SIG_IGN)
-			signal(caught[i], SIG_IGN);
+		if (signal(caught[i], SIG_IGN) != SIG_IGN)
+			catch_signal(caught[i], SA_RESTART);
 	/* While we were suspended, the service might stay off. */
 	signal(SIGTSTP, SIG_IGN);
 	signal(SIGTTOU, SIG_IGN);
@@ -146,8 +146,6 @@ static struct reading measure(uint64_t duration)
 				growth(start.connections, end.connections)};
 }
 
-static bool has_waited_in_vain;
-
 static void await_lanes(void)
 {
 	uint64_t deadline = clock_after(LANE_PATIENCE);
@@ -184,9 +182,10 @@ static struct reading play_round(enum side side)
 static void size_request(void)
 {
 	struct load served = {0}, used = {0};
+	struct watch watch = {0};
 
 	begin_turn(SIDE_OFF);
-	struct watch watch = {.networks = networks_of_process(comparison.pid)};
+	networks_add(&watch.networks, comparison.pid, false);
 	watch_traffic(&watch, MAX(turn - turn / SETTLING, SHORTEST_SIZING));
 	list_each(service, &watch.services, struct service, link) {
 		bool listens = service->role == ROLE_LISTEN;

@@ -78,7 +78,7 @@ static void drop_reaped(void)
 	list_each(each, &members, struct member, link) {
 		struct listed_process now = process_stat(each->listed.pid);
 
-		if (now.pid && now.start == each->listed.start) {
+		if (now.start == each->listed.start) {
 			each->listed = now;
 			continue;
 		}

@@ -19,36 +19,31 @@ void finding(enum verdict verdict, const char *remedy, const char *format, ...)
 		say(stdout, "%-8sto mend: %s", "", remedy);
 }
 
+static void examine_loader_entry(const char *name, const char *right)
+{
+	const char *fault = NULL;
+
+	if (!process_has_preload(getpid()))
+		fault = "cannot be loaded, so every program complains";
+	else if (!strstr(name, "$LIB"))
+		fault = "makes 32-bit programs complain";
+	finding(fault ? VERDICT_PROBLEM : VERDICT_OK, formatted("write %s there", right),
+		"preload: in " LOADER_LIST ", %s %s", name, fault ?: "serves every program");
+}
+
 static void examine_loader_list(void)
 {
 	const char *right = beside_preload(PRELOAD_FOR_ANY_CLASS);
-	struct text list = {0};
-	bool is_named = false;
+	FILE *list = fopen(LOADER_LIST, "re");
+	strings names = {0};
 
-	for (char *rest = text_read(&list, LOADER_LIST)
-				  ? NULL
-				  : formatted("%.*s", (int)list.size, list.bytes);
-	     rest;) {
-		char *line = strsep(&rest, "\n");
-
-		for (line[strcspn(line, "#")] = '\0'; line;) {
-			const char *name = strsep(&line, " \t:");
-
-			if (!strstr(name, "librspreload"))
-				continue;
-			is_named = true;
-			const char *fault = !process_has_preload(getpid())
-						    ? "cannot be loaded, so every program complains"
-					    : !strstr(name, "$LIB")
-						    ? "makes 32-bit programs complain"
-						    : NULL;
-			finding(fault ? VERDICT_PROBLEM : VERDICT_OK,
-				formatted("write %s there", right),
-				"preload: in " LOADER_LIST ", %s %s", name,
-				fault ?: "serves every program");
-		}
-	}
-	if (!is_named)
+	for (char *line; (line = next_record(list, '\n'));)
+		for (char *rest = strsep(&line, "#"), *name; (name = strsep(&rest, " \t:"));)
+			if (strstr(name, "librspreload"))
+				APPEND(names, formatted("%s", name));
+	entries_each(name, names)
+		examine_loader_entry(*name, right);
+	if (!names.count)
 		finding(VERDICT_OK, NULL, "preload: not in " LOADER_LIST ", whose line would be %s",
 			right);
 }
@@ -161,7 +156,7 @@ static bool examine_rules(const struct process *process)
 		say(stdout, "%-8s%u: %s", "", rules->list[i].line, rules->list[i].text);
 	const char *closed = process ? NULL : closed_to_others(rules);
 	if (closed)
-		finding(setting(CONFIG_VARIABLE, "")[0] ? VERDICT_NOTE : VERDICT_PROBLEM,
+		finding(*(getenv(CONFIG_VARIABLE) ?: "") ? VERDICT_NOTE : VERDICT_PROBLEM,
 			OPEN_TO_OTHERS, "rules: %s, so their programs stay on TCP", closed);
 	for (size_t i = 0; i < rules->count; i++) {
 		const struct rule *rule = &rules->list[i];

@@ -13,7 +13,7 @@ static const struct command *const commands[] = {
 	&doctor_command, &probe_command, &keygen_command, &import_command,
 };
 
-static const struct command *chosen;
+const struct command *chosen;
 static struct option options[MOST_OPTIONS + 1];
 static strings values[MOST_OPTIONS];
 static ARRAY_OF(char *) rest;
@@ -140,14 +140,15 @@ uint64_t duration_option(uint64_t usual)
 	return word ? number_operand(word, MOST_SECONDS, kind) * SECOND : usual;
 }
 
-const char *setting(const char *name, const char *usual)
-{
-	return getenv(name) ?: usual;
-}
-
-void note_interruption(int number)
+static void note_interruption(int number)
 {
 	interruption = number;
+}
+
+void catch_signal(int number, int flags)
+{
+	sigaction(number, &(struct sigaction){.sa_handler = note_interruption, .sa_flags = flags},
+		  NULL);
 }
 
 void raise_descriptor_limit(void)

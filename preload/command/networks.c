@@ -56,52 +56,48 @@ static void look_inside(struct netns *netns, bool wants_subnets)
 		find_rdma_subnets(netns);
 }
 
-static void add_netns(struct networks *networks, pid_t pid, bool wants_subnets)
+/* There is no way back from a user namespace, so a child that shares our descriptors goes in. */
+static void send_child_inside(struct netns *netns, bool wants_subnets)
 {
-	ino_t id = process_netns(pid);
+	struct netns *shared = mmap(NULL, sizeof(*shared), PROT_READ | PROT_WRITE,
+				    MAP_SHARED | MAP_ANONYMOUS, -1, 0);
 
-	entries_each(each, *networks)
-		if (each->id == id)
-			return;
-	if (!id)
-		return;
-	struct netns *found = mmap(NULL, sizeof(*found), PROT_READ | PROT_WRITE,
-				   MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-	allocated(found == MAP_FAILED ? NULL : found);
-	*found = (struct netns){id, pid, id == process_netns(getpid()), .requests = -1,
-				.closings = -1};
-	/* There is no way back from a user namespace, so a child that shares our descriptors goes
-	 * in. */
-	pid_t child = found->is_ours ? 0 : (pid_t)sys_call(SYS_clone, CLONE_FILES);
-	if (child < 0)
-		found->error = child;
-	else if (child)
-		waitpid(child, NULL, __WALL);
-	else
-		look_inside(found, wants_subnets);
-	if (!child && !found->is_ours)
+	memcpy(allocated(shared == MAP_FAILED ? NULL : shared), netns, sizeof(*netns));
+	pid_t child = (pid_t)sys_call(SYS_clone, CLONE_FILES);
+	if (!child) {
+		look_inside(shared, wants_subnets);
 		sys_call(SYS_exit, 0);
-	APPEND(*networks, *found);
-	munmap(found, sizeof(*found));
+	}
+	if (child < 0)
+		shared->error = child;
+	else
+		waitpid(child, NULL, __WALL);
+	*netns = *shared;
+	munmap(shared, sizeof(*shared));
 }
 
-struct networks networks_of_process(pid_t pid)
+void networks_add(struct networks *networks, pid_t pid, bool wants_subnets)
 {
-	struct networks networks = {0};
+	struct netns netns = {process_netns(pid), pid, .requests = -1, .closings = -1};
 
-	add_netns(&networks, pid, false);
-	return networks;
+	entries_each(each, *networks)
+		if (each->id == netns.id)
+			return;
+	if (!netns.id)
+		return;
+	netns.is_ours = netns.id == process_netns(getpid());
+	(netns.is_ours ? look_inside : send_child_inside)(&netns, wants_subnets);
+	APPEND(*networks, netns);
 }
 
 /* fib_trie names an address, and on the next lines its routes. if_inet6 starts each with one. */
 static void read_hosts(host_list *hosts, FILE *file)
 {
-	char line[LINE_MAX], text[INET_ADDRSTRLEN];
+	char text[INET_ADDRSTRLEN];
 	struct in6_addr host = {0};
+	uint32_t *words = host.s6_addr32;
 
-	while (file && fgets(line, sizeof(line), file)) {
-		uint32_t *words = host.s6_addr32;
-
+	for (const char *line; (line = next_record(file, '\n'));) {
 		if (sscanf(line, " |-- %15s", text) == 1) {
 			words[2] = htonl(0xffff);
 			inet_pton(AF_INET, text, &words[3]);
@@ -115,8 +111,6 @@ static void read_hosts(host_list *hosts, FILE *file)
 			APPEND(*hosts, host);
 		}
 	}
-	if (file)
-		fclose(file);
 }
 
 host_list process_hosts(pid_t pid)
@@ -132,10 +126,9 @@ host_list process_hosts(pid_t pid)
 static int compare_owned(const void *first, const void *second)
 {
 	const struct owned_host *a = first, *b = second;
+	int by_netns = a->netns && b->netns ? ORDER(a->netns, b->netns) : 0;
 
-	return memcmp(&a->host, &b->host, sizeof(a->host))
-		       ?: a->netns && b->netns ? ORDER(a->netns, b->netns)
-					       : 0;
+	return memcmp(&a->host, &b->host, sizeof(a->host)) ?: by_netns;
 }
 
 struct networks networks_of_host(void)
@@ -144,9 +137,9 @@ struct networks networks_of_host(void)
 	struct networks networks = {0};
 	bool has_devices = host_has_devices();
 
-	add_netns(&networks, getpid(), has_devices);
+	networks_add(&networks, getpid(), has_devices);
 	entries_each(each, all)
-		add_netns(&networks, each->pid, has_devices);
+		networks_add(&networks, each->pid, has_devices);
 	entries_each(netns, networks) {
 		host_list hosts = process_hosts(netns->pid);
 

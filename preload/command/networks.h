@@ -47,8 +47,8 @@ host_list process_hosts(pid_t pid);
 /* Ours, which comes first, and those of all visible processes. Each is entered if we may. */
 struct networks networks_of_host(void);
 
-/* That of one process, without its addresses or subnets. */
-struct networks networks_of_process(pid_t pid);
+/* Adds that of one process, without its addresses. */
+void networks_add(struct networks *networks, pid_t pid, bool wants_subnets);
 
 /* A namespace that has the address, or NULL. */
 const struct netns *networks_owner(const struct networks *networks, const struct address *address);

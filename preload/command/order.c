@@ -12,15 +12,22 @@ enum verb {
 	VERB_RELOAD,
 };
 
+/* Why a process gets an order. */
+enum choice {
+	IS_NAMED,
+	IS_DESCENDANT,
+	IS_ON_HOST, /* so only if it is concerned */
+};
+
 struct target {
 	struct listed_process listed;
-	bool is_named;
 	const struct rules *rules; /* what a reload read for it, or for its master */
 	bool has_bad_rules;
 };
 
 struct notice {
 	pid_t pid;
+	descriptor_list descriptors;
 	uint32_t number;
 };
 
@@ -61,7 +68,7 @@ static bool take_masters_rules(struct target *target)
 static int read_own_rules(struct target *target, const struct process *process)
 {
 	struct rules_reader reader = {.report = print_problem};
-	const struct rules *old = process_rules(process).rules;
+	const struct rules *old = process_rules_in_brief(process).rules;
 
 	target->rules = process_rules_on_disk(process, &reader);
 	if (!target->rules)
@@ -121,91 +128,78 @@ static int change_standing_order(pid_t pid)
 /* `rules` may be NULL. */
 static int deliver(const struct process *process, const struct rules *rules)
 {
-	CLOSED int table = table_open(process->pid, O_RDWR);
+	struct notice notice = {process->pid, process->descriptors, 0};
+	CLOSED int table = table_open_among(notice.pid, notice.descriptors, O_RDWR);
 
 	if (table >= 0)
 		table_lock(table);
 	if (table >= 0 && rules)
 		IGNORE_RESULT(stamped_rules_write(
 			table, RULES_NEW, &(struct stamped_rules){rules->bundle, delivery.stamp}));
-	int error = change_standing_order(process->pid);
+	int error = change_standing_order(notice.pid);
 	/* It reads the standing order after it has published, so one of us sees the other. */
-	if (table < 0)
-		table = table_open(process->pid, O_RDWR);
-	if (table >= 0)
-		APPEND(delivery.awaited,
-		       ((struct notice){process->pid,
-					table_notify(process->pid, table, delivery.notices)}));
+	if (table < 0 && !process_descriptors(notice.pid, &notice.descriptors))
+		table = table_open_among(notice.pid, notice.descriptors, O_RDWR);
+	if (table >= 0 && (notice.number = table_notify(notice.pid, table, delivery.notices)))
+		APPEND(delivery.awaited, notice);
 	delivery.obeyed += !error;
 	delivery.frees_lanes |= !error && delivery.verb != VERB_OFF;
 	return error;
 }
 
-static int try_order(struct target *target)
+static int try_order(struct target *target, const struct process *process)
 {
-	struct process process;
-	int error = process_read(&process, target->listed.pid);
-
-	if (error)
-		return error;
-	if (!process.library && target->is_named)
-		return -ENOPKG;
-	if (process_takes_no_orders(&process))
+	if (process_takes_no_orders(process))
 		return -ENOSYS;
-	if (!process.library) {
+	if (!process->library) {
 		/* It passes the standing order on to its children. */
-		change_standing_order(process.pid);
+		change_standing_order(process->pid);
 		return 0;
 	}
 	if (delivery.verb != VERB_RELOAD)
-		return deliver(&process, NULL);
+		return deliver(process, NULL);
 	bool is_worker = take_masters_rules(target);
-	error = is_worker ? 0 : read_own_rules(target, &process);
+	int error = is_worker ? 0 : read_own_rules(target, process);
 	delivery.failed |= target->has_bad_rules;
 	if (error || target->has_bad_rules)
 		return error;
-	/* If it shows no rules, we have only guessed its settings, and it reads the files itself.
-	 */
-	return deliver(&process, is_worker || process.rules.size ? target->rules : NULL);
+	/* If it shows no rules, its settings were a guess, and it reads the files itself. */
+	return deliver(process, is_worker || process->rules.size ? target->rules : NULL);
 }
 
-static void give_order(const struct listed_process *listed, bool is_named)
+/* Returns whether the process has become a target, whose descendants get the order too. */
+static bool give_order(const struct listed_process *listed, enum choice choice)
 {
-	struct target target = {*listed, .is_named = is_named};
-	int error = try_order(&target);
+	struct target target = {.listed = *listed};
+	struct process process;
 
+	if (index_find(&targets, listed))
+		return false;
+	int error = process_read(&process, listed->pid);
+	if (choice == IS_ON_HOST && !process.library &&
+	    !(delivery.verb == VERB_ON && process.order.off))
+		return false;
+	if (!error)
+		error = choice == IS_NAMED && !process.library ? -ENOPKG
+							       : try_order(&target, &process);
 	/* One that is just ending refuses all but root. */
-	if (error && (is_named || process_stat(listed->pid).is_running)) {
+	if (error && (choice == IS_NAMED || process_stat(listed->pid).is_running)) {
 		complain("%s", process_error(listed->pid, error));
 		delivery.failed = true;
 	}
-	/* What a process without the preload has started is not what the user meant. */
-	if (!is_named || process_has_preload(listed->pid))
-		index_add(&targets, &target);
+	return (choice != IS_NAMED || process_has_preload(listed->pid)) &&
+	       index_add(&targets, &target);
 }
 
-static bool is_concerned(pid_t pid)
-{
-	RELEASED size_t mark = memory_mark();
-	struct process process;
-
-	return !process_read(&process, pid) &&
-	       (process.library || (delivery.verb == VERB_ON && process.order.off));
-}
-
-/* To every process that is concerned, or else to the targets' descendants. True if any was new. */
-static bool sweep(bool takes_all)
+/* True if it has found a new target. */
+static bool sweep(enum choice choice)
 {
 	process_list all = list_processes();
 	bool has_new = false;
 
 	entries_each(each, all)
-		if (!index_find(&targets, each) &&
-		    (takes_all ? is_concerned(each->pid)
-			       : index_find(&targets, &each->parent) != NULL)) {
-			give_order(each, false);
-			has_new = true;
-		}
+		if (choice == IS_ON_HOST || index_find(&targets, &each->parent))
+			has_new |= give_order(each, choice);
 	return has_new;
 }
 
@@ -229,7 +223,7 @@ void order_switch(const struct listed_process *process, bool off)
 {
 	delivery.verb = off ? VERB_OFF : VERB_ON;
 	delivery.notices = 1;
-	give_order(process, false);
+	give_order(process, IS_DESCENDANT);
 }
 
 bool order_finish(void)
@@ -242,7 +236,7 @@ bool order_finish(void)
 			wake_if_peer_is_silent(each->pid);
 	uint64_t deadline = clock_after(ANSWER_LIMIT);
 	entries_each(notice, delivery.awaited) {
-		CLOSED int table = notice->number ? table_open(notice->pid, O_RDONLY) : -1;
+		CLOSED int table = table_open_among(notice->pid, notice->descriptors, O_RDONLY);
 
 		table_await(notice->pid, table, notice->number, deadline);
 	}
@@ -268,18 +262,17 @@ static void set_host_switch(bool off)
 	delivery.failed = closed;
 }
 
-static int order(enum verb verb)
+static int order(void)
 {
 	static const char *const outcomes[] = {"turned off", "turned on", "reloaded"};
+	enum verb verb = chosen == &off_command	 ? VERB_OFF
+			 : chosen == &on_command ? VERB_ON
+						 : VERB_RELOAD;
 	bool takes_all = option("all") || option("host");
 	process_list named = {0};
 
-	for (char **word = takes_all ? operands(0, 0) : operands(1, INT_MAX); *word; word++) {
-		struct listed_process process = process_stat(pid_operand(*word));
-
-		process.pid = pid_operand(*word);
-		APPEND(named, process);
-	}
+	for (char **word = takes_all ? operands(0, 0) : operands(1, INT_MAX); *word; word++)
+		APPEND(named, process_stat(pid_operand(*word)));
 	delivery = (struct delivery){verb, .notices = verb == VERB_OFF ? NOTICES_OF_OFF : 1};
 	IGNORE_RESULT(getrandom(&delivery.stamp, sizeof(delivery.stamp), 0));
 	delivery.stamp = (delivery.stamp & ORDERS_STAMP_MASK) | 1;
@@ -288,9 +281,8 @@ static int order(enum verb verb)
 	if (verb == VERB_ON && host_is_off())
 		fail(HOST_IS_OFF);
 	entries_each(each, named)
-		if (!index_find(&targets, each))
-			give_order(each, true);
-	for (int sweeps = 0; sweeps < MOST_SWEEPS && sweep(takes_all);)
+		give_order(each, IS_NAMED);
+	for (int sweeps = 0; sweeps < MOST_SWEEPS && sweep(takes_all ? IS_ON_HOST : IS_DESCENDANT);)
 		sweeps++;
 	size_t obeyed = delivery.obeyed;
 	bool is_whole = order_finish();
@@ -300,21 +292,6 @@ static int order(enum verb verb)
 		puts(verb == VERB_OFF ? "The host is off, and stays so until `rspreload on --host`."
 				      : "The host is on.");
 	return is_whole ? EXIT_SUCCESS : EXIT_FAILURE;
-}
-
-static int off(void)
-{
-	return order(VERB_OFF);
-}
-
-static int on(void)
-{
-	return order(VERB_ON);
-}
-
-static int reload(void)
-{
-	return order(VERB_RELOAD);
 }
 
 #define ARGUMENTS "PID... | --all"
@@ -330,17 +307,21 @@ const struct command off_command = {
 	"Move a running process's connections to TCP, and keep them there",
 	"No byte is lost. Open connections of a direct rule have no TCP to move to, and "
 	"stay.\n" WHOM HOST,
-	off,
-	.options = {"all", "host"}};
+	order,
+	.options = {"all", "host"},
+};
 
 const struct command on_command = {
-	"on", ARGUMENTS " | --host",	 "Let them have lanes again", WHOM HOST,
-	on,   .options = {"all", "host"}};
+	"on",  ARGUMENTS " | --host",	   "Let them have lanes again", WHOM HOST,
+	order, .options = {"all", "host"},
+};
 
-const struct command reload_command = {"reload",
-				       ARGUMENTS,
-				       "Read a running process's rules and keys again",
-				       "They apply to open connections too. Rules with an error "
-				       "are refused, and the old stay.\n" WHOM,
-				       reload,
-				       .options = {"all"}};
+const struct command reload_command = {
+	"reload",
+	ARGUMENTS,
+	"Read a running process's rules and keys again",
+	"They apply to open connections too. Rules with an error are refused, and the old "
+	"stay.\n" WHOM,
+	order,
+	.options = {"all"},
+};

@@ -89,32 +89,35 @@ int carrier_run(const char *place, const char *port)
 static const char *carriers_rule(void)
 {
 	const struct route *route = probe.route;
-	const char *path = probe.rule->key_path;
+	const char *key =
+		route->key_kind == KEY_NONE ? "none" : kept(realpath(probe.rule->key_path, NULL));
 	uint64_t timeout = route->timeout == RULE_UNSET ? 0 : route->timeout;
+	strings words = {0};
 
-	return formatted("auto any *:* via=verbs after=0 key=\"%s\" timeout=%" PRIu64 "ns%s%s%s%s",
-		route->key_kind == KEY_NONE ? "none" : (char *)kept(realpath(path, NULL)) ?: path,
-		MAX(timeout, LEAST_TIMEOUT), route->names_peers ? " peer=*" : "",
-		route->cleartext ? " cleartext=yes" : "",
-		route->names_class ? formatted(" tos=%u", route->traffic_class) : "",
-		route->buffer == RULE_UNSET ? "" : formatted(" buffer=%" PRIu64, route->buffer));
+	APPEND(words, formatted("auto any *:* via=verbs after=0 key=\"%s\" timeout=%" PRIu64 "ns",
+				key ?: probe.rule->key_path, MAX(timeout, LEAST_TIMEOUT)));
+	APPEND(words, route->names_peers ? "peer=*" : "");
+	APPEND(words, route->cleartext ? "cleartext=yes" : "");
+	APPEND(words, route->names_class ? formatted("tos=%u", route->traffic_class) : "");
+	APPEND(words,
+	       route->buffer == RULE_UNSET ? "" : formatted("buffer=%" PRIu64, route->buffer));
+	return joined(words, " ");
 }
 
 static int spawn_carrier(int line)
 {
 	char host[NI_MAXHOST], port[NI_MAXSERV];
-	char *words[] = {"rspreload",
-			 "probe",
-			 ("--" CARRIER_OPTION),
-			 probe.listens ? formatted("%d", probe.listener) : host,
-			 probe.listens ? NULL : port,
-			 NULL};
+	char *words[] = {"rspreload", "probe", ("--" CARRIER_OPTION), host, port, NULL};
 	posix_spawn_file_actions_t files;
 	union socket_address peer;
 	socklen_t length = address_to_socket(&probe.peer, &peer);
 
 	getnameinfo(&peer.any, length, host, sizeof(host), port, sizeof(port),
 		    NI_NUMERICHOST | NI_NUMERICSERV);
+	if (probe.listens) {
+		snprintf(host, sizeof(host), "%d", probe.listener);
+		words[4] = NULL;
+	}
 	posix_spawn_file_actions_init(&files);
 	posix_spawn_file_actions_adddup2(&files, line, COMMAND_FD);
 	int error = posix_spawn(&probe.carrier, "/proc/self/exe", &files, NULL, words, environ);

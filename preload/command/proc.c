@@ -38,7 +38,7 @@ struct listed_process process_stat(pid_t pid)
 	char *rest = strrchr(text_file_read(process_path(pid, "stat"), text, sizeof(text)), ')');
 
 	if (!rest || strlen(rest) < strlen(") Z "))
-		return (struct listed_process){0};
+		return (struct listed_process){.pid = pid};
 	bool is_zombie = has_prefix(rest, ") Z ");
 	rest += strlen(") Z ");
 	for (int field = FIELD_PARENT; field <= FIELD_STACK; field++)
@@ -93,21 +93,29 @@ FILE *process_file(pid_t pid, const char *name)
 	return fopen(process_path(pid, name), "re");
 }
 
-/* The first record that has `text` in it; or with `is_label`, what follows that at a record's
- * start. */
-static char *find_record(FILE *file, char end, const char *text, bool is_label)
+char *next_record(FILE *file, char end)
 {
-	char *record = NULL, *found = NULL;
+	static char *record;
+	static size_t size;
 
-	for (size_t size; file && !found && getdelim(&record, &size, end, file) > 0;)
-		if (is_label ? has_prefix(record, text) : strstr(record, text) != NULL) {
-			*strchrnul(record, end) = '\0';
-			found = record + (is_label ? strlen(text) : 0);
-		}
+	if (file && getdelim(&record, &size, end, file) > 0) {
+		*strchrnul(record, end) = '\0';
+		return record;
+	}
 	if (file)
 		fclose(file);
-	kept(record);
-	return found;
+	return NULL;
+}
+
+/* The first that has `text` in it; or with `is_label`, the rest of one that starts so. */
+static char *find_record(FILE *file, char end, const char *text, bool is_label)
+{
+	for (const char *record; (record = next_record(file, end));)
+		if (is_label ? has_prefix(record, text) : strstr(record, text) != NULL) {
+			fclose(file);
+			return formatted("%s", record + (is_label ? strlen(text) : 0));
+		}
+	return NULL;
 }
 
 char *process_line(pid_t pid, const char *name, const char *text)
@@ -182,13 +190,13 @@ bool process_has_seccomp(pid_t pid)
 static struct descriptor read_descriptor(int folder, const char *path)
 {
 	char target[LINK_BYTES] = "";
+	ino_t socket = 0;
 
-	IGNORE_RESULT(readlinkat(folder, path, target, sizeof(target) - 1));
-	return (struct descriptor){
-		(int)strtol(basename(path), NULL, 10), kept(allocated(strdup(target))),
-		.socket = has_prefix(target, SOCKET_LINK)
-				  ? strtoul(target + strlen(SOCKET_LINK), NULL, 10)
-				  : 0};
+	if (readlinkat(folder, path, target, sizeof(target) - 1) > 0 &&
+	    has_prefix(target, SOCKET_LINK))
+		socket = strtoul(target + strlen(SOCKET_LINK), NULL, 10);
+	return (struct descriptor){(int)strtol(basename(path), NULL, 10),
+				   kept(allocated(strdup(target))), socket, NULL};
 }
 
 struct descriptor process_descriptor(pid_t pid, int number)
@@ -201,6 +209,7 @@ int process_descriptors(pid_t pid, descriptor_list *found)
 	DIR *folder = opendir(process_path(pid, "fd"));
 	int error = 0;
 
+	*found = (descriptor_list){0};
 	if (!folder)
 		return -errno;
 	for (struct dirent *entry; !error && (entry = readdir(folder));) {

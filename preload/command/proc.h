@@ -21,7 +21,7 @@ typedef ARRAY_OF(struct listed_process) process_list;
 /* The unit of the times in /proc, in nanoseconds as all times here are. */
 #define CLOCK_TICK (SECOND / (uint64_t)sysconf(_SC_CLK_TCK))
 
-/* All zeros if there is no such process. */
+/* If there is no such process, all but its pid is zero. */
 struct listed_process process_stat(pid_t pid);
 
 /* All that are running but this command, oldest first, and so parents before their children. */
@@ -34,6 +34,9 @@ bool processes_are_hidden(void);
 char *process_path(pid_t pid, const char *name);
 FILE *process_file(pid_t pid, const char *name);
 char *process_link(pid_t pid, const char *name);
+
+/* Lasts until any file is next read. At the end it closes the file, if any, and gives NULL. */
+char *next_record(FILE *file, char end);
 
 /* The first line there that has `text` in it, or NULL. */
 char *process_line(pid_t pid, const char *name, const char *text);

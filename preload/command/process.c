@@ -37,20 +37,20 @@ static void read_workers(struct process *process)
 /* New rules that it has not yet taken will be in force at its next call. */
 static void read_rules_in_force(struct process *process, int table)
 {
-	struct stamped_rules old, new = {0};
+	struct stamped_rules old, sent = {0};
 
 	if (!stamped_rules_read(table, RULES_IN_FORCE, &old))
 		return;
-	bool is_due = stamped_rules_read(table, RULES_NEW, &new) &&
-		      new.stamp != old.stamp &&new.stamp == process->order.stamp;
-	struct bundle *due = is_due ? &new.bundle : &old.bundle;
+	bool is_due = stamped_rules_read(table, RULES_NEW, &sent) && sent.stamp != old.stamp &&
+		      sent.stamp == process->order.stamp;
+	struct bundle *due = is_due ? &sent.bundle : &old.bundle;
 
 	if (is_due)
 		bundle_hide_secrets(due);
 	process->rules =
 		(struct bundle){memcpy(zeroed(1, due->size), due->bytes, due->size), due->size};
 	bundle_free(&old.bundle);
-	bundle_free(&new.bundle);
+	bundle_free(&sent.bundle);
 }
 
 struct standing_order process_order(pid_t pid)

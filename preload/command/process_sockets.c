@@ -29,16 +29,19 @@ static struct address parse_address(const char *text)
 }
 
 /* Unlike sock_diag, these files show another network namespace to one who may not enter it. */
-static bool read_sockets(kernel_sockets *sockets, FILE *file)
+static void read_sockets(kernel_sockets *sockets, FILE *file)
 {
 	char local[48], peer[48], state[4], inode[24];
 
-	while (file && fscanf(file, "%*s %47s %47s %3s %*s %*s %*s %*s %*s %23s%*[^\n]", local,
-			      peer, state, inode) == 4)
-		APPEND(*sockets, ((struct kernel_socket){strtoul(inode, NULL, 10),
-							 parse_address(local), parse_address(peer),
-							 strtoul(state, NULL, 16), NULL}));
-	return file && !fclose(file);
+	for (const char *line; (line = next_record(file, '\n'));)
+		if (sscanf(line, "%*s %47s %47s %3s %*s %*s %*s %*s %*s %23s", local, peer, state,
+			   inode) == 4) {
+			struct kernel_socket socket = {strtoul(inode, NULL, 10),
+						       parse_address(local), parse_address(peer),
+						       strtoul(state, NULL, 16), NULL};
+
+			APPEND(*sockets, socket);
+		}
 }
 
 /* Sorted by inode, which is unique across network namespaces. */
@@ -50,12 +53,15 @@ static kernel_sockets sockets_of(const struct process_tree *tree)
 	entries_each(process, *tree) {
 		ino_t netns =
 			process->library || process->has_table ? process_netns(process->pid) : 0;
+		size_t before = sockets.count;
 
-		if (!netns || index_find(&done, &netns) ||
-		    !read_sockets(&sockets, process_file(process->pid, "net/tcp")))
+		if (!netns || index_find(&done, &netns))
 			continue;
+		read_sockets(&sockets, process_file(process->pid, "net/tcp"));
 		read_sockets(&sockets, process_file(process->pid, "net/tcp6"));
-		index_add(&done, &netns);
+		/* The process may have just ended. */
+		if (sockets.count > before)
+			index_add(&done, &netns);
 	}
 	index_clear(&done);
 	SORT(sockets, compare_uint64);

@@ -91,7 +91,6 @@ int process_tree_read(struct process_tree *tree, pid_t pid)
 
 	*tree = (struct process_tree){zeroed(all.count + 1, sizeof(struct process)),
 				      .unseen = !pid && processes_are_hidden()};
-	root.pid = pid;
 	int error = pid ? add(tree, &lineages, &root) : 0;
 	entries_each(each, all) {
 		if (error || (pid && !index_find(&lineages, &each->parent)))

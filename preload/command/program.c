@@ -36,7 +36,7 @@ static bool is_program(const char *path)
 
 static const char *search_path(const char *name)
 {
-	char *folders = formatted("%s", setting("PATH", "/bin:/usr/bin"));
+	char *folders = formatted("%s", getenv("PATH") ?: "/bin:/usr/bin");
 
 	for (const char *folder; !strchr(name, '/') && (folder = strsep(&folders, ":"));) {
 		const char *path = folder[0] ? formatted("%s/%s", folder, name) : name;

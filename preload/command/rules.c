@@ -54,7 +54,7 @@ struct rules *process_rules_shown(const struct process *process, struct rules_re
 	return process->rules.size ? allocated(rules_read_again(reader)) : NULL;
 }
 
-struct shown_rules process_rules(const struct process *process)
+struct shown_rules process_rules_in_brief(const struct process *process)
 {
 	static struct rules *last;
 	static bool are_bad;

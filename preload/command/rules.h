@@ -27,7 +27,7 @@ struct shown_rules {
 };
 
 /* The same in silence. They last until the next call, and a worker's cost no second reading. */
-struct shown_rules process_rules(const struct process *process);
+struct shown_rules process_rules_in_brief(const struct process *process);
 
 /*
  * Reads its rules and keys anew. A process chooses their paths itself, so they are read with its

@@ -82,7 +82,7 @@ static void use_rules(strings texts, const char *path, const char *program)
 /* Ours goes last: sanitizers and allocators expect to be first. */
 static void use_preload(bool is_32_bit)
 {
-	const char *others = setting("LD_PRELOAD", ""), *ours = find_preload();
+	const char *others = getenv("LD_PRELOAD") ?: "", *ours = find_preload();
 
 	if (!ours)
 		refuse("cannot find " PRELOAD_FILE " beside this command; install it again");
@@ -100,7 +100,7 @@ static void use_preload(bool is_32_bit)
 static const char *file_to_start(const char *program, struct obstacle obstacle)
 {
 	bool is_go = obstacle.kind == OBSTACLE_GO_UNASKED;
-	bool uses_go = is_go && strcmp(setting(GO_VARIABLE, ""), "1") == 0;
+	bool uses_go = is_go && strcmp(getenv(GO_VARIABLE) ?: "", "1") == 0;
 	const char *loader = beside_preload("go/" GO_LOADER);
 
 	if (obstacle.kind && !uses_go)

@@ -31,7 +31,7 @@ static void anticipate_order(struct process *process)
 	if (process->table.header.notices == process->table.header.notices_read ||
 	    !process->rules.size)
 		return;
-	struct shown_rules shown = process_rules(process);
+	struct shown_rules shown = process_rules_in_brief(process);
 	entries_each(slot, process->table.slots) {
 		enum reason old = slot->record.reason;
 		enum reason next =
@@ -76,29 +76,29 @@ static void count_open(struct entry *entry, const struct process *process)
 
 static void fill(struct listing *listing, const struct process_tree *tree)
 {
-	/* For each process, the place of its service in the listing. */
-	size_t *places = zeroed(tree->count, sizeof(*places));
+	/* A service is counted at the place of its first chosen process. */
+	entry_list services = {zeroed(tree->count, sizeof(struct entry)), tree->count};
 
 	entries_each(process, *tree) {
 		struct entry own = {.process = process, .so_far = &process->table.totals};
 		bool is_idle = !process->has_table && !process->table.slots.count;
-		size_t *place = &places[process - tree->items];
+		const struct process *first = process;
 
 		if (!process->is_chosen || !(process->library || process->has_table) ||
 		    (is_idle && !listing->is_detailed && !process->order.off))
 			continue;
 		count_open(&own, process);
 		APPEND(listing->processes, own);
-		if (is_idle)
-			continue;
-		if (process->master && process->master->is_chosen) {
-			*place = places[process->master - tree->items];
-			count_open(&listing->services.items[*place], process);
-		} else {
-			*place = listing->services.count;
-			own.so_far = &process->sums;
-			APPEND(listing->services, own);
-		}
+		while (first->master && first->master->is_chosen)
+			first = first->master;
+		if (!is_idle)
+			count_open(&services.items[first - tree->items], process);
+	}
+	entries_each(service, services) {
+		service->process = &tree->items[service - services.items];
+		service->so_far = &service->process->sums;
+		if (service->members)
+			APPEND(listing->services, *service);
 	}
 }
 

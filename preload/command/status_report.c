@@ -128,7 +128,7 @@ static void print_connection(const struct process *process, const struct table_s
 
 static void print_process(const struct process *process, bool with_rules)
 {
-	struct shown_rules shown = process_rules(process);
+	struct shown_rules shown = process_rules_in_brief(process);
 	const struct rules *rules = shown.rules;
 	const char *summary = process->has_table ? "not shown" : "not yet in use";
 
@@ -216,7 +216,7 @@ static void json_connection(const struct process *process, const struct table_sl
 
 static void json_process(const struct process *process)
 {
-	struct shown_rules shown = process_rules(process);
+	struct shown_rules shown = process_rules_in_brief(process);
 
 	json_open(NULL, '{');
 	json_identity(process);

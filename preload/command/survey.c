@@ -164,10 +164,11 @@ static int compare_ranks(const void *first, const void *second)
 static void rank(void)
 {
 	static bool has_rule[UINT16_MAX + 1];
-	prospect_list all = {0};
+	prospect_list all = {zeroed(survey.watch.services.count, sizeof(struct prospect)), 0};
 
 	list_each(service, &survey.watch.services, struct service, link)
-		APPEND(all, ((struct prospect){*service, .program = program_of(service)}));
+		all.items[all.count++] =
+			(struct prospect){*service, .program = program_of(service)};
 	merge_listeners(all);
 	find_clients(all);
 	entries_each(each, all)

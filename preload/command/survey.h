@@ -17,8 +17,7 @@ struct program {
 	ARRAY_OF(struct program_obstacle) obstacles;
 };
 
-/* survey_programs.c: finds the holders of all sockets, and returns how many it may not look into.
- */
+/* Finds the holders of all sockets. Returns how many processes it may not look into. */
 size_t programs_read(void);
 
 /* The oldest or the youngest holder of a socket, examined; or NULL. */

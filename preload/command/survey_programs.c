@@ -19,7 +19,7 @@ size_t programs_read(void)
 	entries_each(process, all) {
 		struct program *program = zeroed(1, sizeof(*program));
 		RELEASED size_t mark = memory_mark();
-		descriptor_list descriptors = {0};
+		descriptor_list descriptors;
 		int error = process_descriptors(process->pid, &descriptors);
 
 		unseen += error && error != -ENOENT;
@@ -35,43 +35,37 @@ size_t programs_read(void)
 	return unseen;
 }
 
-static void add_obstacle(struct program *program, struct program_obstacle obstacle)
+static void add_obstacle(struct program *program, const char *name, const char *text,
+			 const char *remedy)
 {
-	APPEND(program->obstacles, obstacle);
-	program->is_barred |= !obstacle.remedy;
+	APPEND(program->obstacles, ((struct program_obstacle){name, text, remedy}));
+	program->is_barred |= !remedy;
 }
 
 static void find_obstacles(struct program *program)
 {
-	static const struct program_obstacle in_file[] = {
-		[OBSTACLE_STATIC] = {.name = "static"},
-		[OBSTACLE_32_BIT] = {.name = "32-bit"},
-		[OBSTACLE_PRIVILEGE] = {"privileged", NULL,
-					"name the library in /etc/ld.so.preload"},
-		[OBSTACLE_MUSL] = {"musl", "uses musl",
-				   "set LD_PRELOAD, with " MUSL_LIBRARY " beside the library"},
-		[OBSTACLE_GO] = {.name = "go"},
-		[OBSTACLE_GO_UNASKED] = {"go", "is a Go program",
-					 "start it with `rspreload run --go`"},
-	};
+	static const char *const names[] = {
+		[OBSTACLE_STATIC] = "static", [OBSTACLE_32_BIT] = "32-bit", [OBSTACLE_GO] = "go"};
 	struct obstacle found = running_obstacle(program->pid);
 
-	if (!found.kind && process_uses_musl(program->pid))
-		found.kind = OBSTACLE_MUSL;
-	struct program_obstacle known = in_file[found.kind];
-	if (found.kind)
-		add_obstacle(program, (struct program_obstacle){
-					      known.name, known.text ?: found.text, known.remedy});
+	if (found.kind == OBSTACLE_GO_UNASKED)
+		add_obstacle(program, "go", "is a Go program",
+			     "start it with `rspreload run --go`");
+	else if (found.kind == OBSTACLE_PRIVILEGE)
+		add_obstacle(program, "privileged", found.text,
+			     "name the library in /etc/ld.so.preload");
+	else if (found.kind)
+		add_obstacle(program, names[found.kind], found.text, NULL);
+	else if (process_uses_musl(program->pid))
+		add_obstacle(program, "musl", "uses musl",
+			     "set LD_PRELOAD, with " MUSL_LIBRARY " beside the library");
 	if (program->has_io_uring)
-		add_obstacle(program,
-			     (struct program_obstacle){"io-uring", "uses io_uring",
-						       "sockets that it serves that way stay on "
-						       "TCP, so choose epoll if it can"});
+		add_obstacle(
+			program, "io-uring", "uses io_uring",
+			"sockets that it serves that way stay on TCP, so choose epoll if it can");
 	if (process_has_seccomp(program->pid))
-		add_obstacle(program,
-			     (struct program_obstacle){
-				     "sandbox", "has a seccomp filter",
-				     "if `rspreload doctor` then finds a call refused, " DROP_IN});
+		add_obstacle(program, "sandbox", "has a seccomp filter",
+			     "if `rspreload doctor` then finds a call refused, " DROP_IN);
 }
 
 /* The kernel cuts the name short, and servers overwrite their arguments. */

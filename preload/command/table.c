@@ -39,7 +39,7 @@ int table_open_among(pid_t pid, descriptor_list descriptors, int flags)
 int table_open(pid_t pid, int flags)
 {
 	RELEASED size_t mark = memory_mark();
-	descriptor_list descriptors = {0};
+	descriptor_list descriptors;
 
 	return process_descriptors(pid, &descriptors) ?: table_open_among(pid, descriptors, flags);
 }
@@ -91,14 +91,15 @@ struct table_view table_read(int fd)
 {
 	for (size_t try = 1, mark = memory_mark();; try++) {
 		struct table_view view = {.header = table_header(fd)};
-		uint32_t closings = view.header.closings;
 
 		view.totals = view.header.closed;
 		/* These pair with the writer's, whose core may be another. */
 		atomic_thread_fence(memory_order_acquire);
 		read_slots(&view, fd);
 		atomic_thread_fence(memory_order_acquire);
-		if (try == TRIES || (closings % 2 == 0 && table_header(fd).closings == closings))
+		struct table_header after = table_header(fd);
+		if (try == TRIES ||
+		    (after.closings % 2 == 0 && after.closings == view.header.closings))
 			return view;
 		memory_release(&mark);
 	}
@@ -115,11 +116,13 @@ void table_lock(int fd)
 
 uint32_t table_notify(pid_t pid, int fd, uint32_t count)
 {
-	uint32_t sum = table_header(fd).notices + count;
+	struct table_header header = table_header(fd);
+	uint32_t sum = header.notices + count;
 
 	IGNORE_RESULT(pwrite(fd, &sum, sizeof(sum), offsetof(struct table_header, notices)));
 	/* The pipe's number is read after the count has changed; the process does the opposite. */
-	const char *name = formatted("fd/%d", table_header(fd).wake_pipe);
+	header = table_header(fd);
+	const char *name = formatted("fd/%d", header.wake_pipe);
 	if (!has_prefix(process_link(pid, name), "pipe:"))
 		return 0;
 	/* The thread wakes when this writing end closes. */

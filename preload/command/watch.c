@@ -222,7 +222,7 @@ static void await_closings(struct watch *watch, struct pollfd *polls, uint64_t d
 
 void watch_traffic(struct watch *watch, uint64_t duration)
 {
-	ARRAY_OF(struct pollfd) polls = {0};
+	struct pollfd *polls = zeroed(watch->networks.count, sizeof(*polls));
 	uint64_t start = clock_now(), end = start + duration;
 
 	watch->index = (struct index){compare_services, sizeof(struct service), NULL};
@@ -231,14 +231,14 @@ void watch_traffic(struct watch *watch, uint64_t duration)
 		netns->baseline = dump(netns, STATES_CONNECTED, true);
 		watch->misses_all_closings |= !diag_subscribe(netns->closings) && !netns->error;
 		SORT(netns->baseline, compare_uint64);
-		APPEND(polls, ((struct pollfd){netns->closings, POLLIN, 0}));
+		polls[netns - watch->networks.items] = (struct pollfd){netns->closings, POLLIN, 0};
 	}
 	uint64_t next = clock_after((clock_now() - start) * SAMPLE_THRIFT);
 	while (clock_until(end) && !interruption) {
 		if (watch->shows_progress)
 			show_progress("watching %zu ports: %" PRIu64 " s left",
 				      watch->services.count, howmany(clock_until(end), SECOND));
-		await_closings(watch, polls.items, MIN(MIN(next, end), clock_after(LONGEST_SLEEP)));
+		await_closings(watch, polls, MIN(MIN(next, end), clock_after(LONGEST_SLEEP)));
 		if (!clock_until(next) && clock_until(end))
 			next = sample(watch);
 	}

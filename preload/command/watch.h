@@ -8,8 +8,7 @@
 #include "base/list.h"
 #include "command/networks.h"
 
-/* Some of a service's connections. The kernel counts segments, so requests and calls are guesses.
- */
+/* Of some connections. The kernel counts segments, so requests and calls are estimates. */
 struct load {
 	uint64_t bytes; /* both ways */
 	uint64_t requests, calls;

@@ -250,6 +250,20 @@ class Family(CaptureTest):
         self.capture.send_signal(signal.SIGCONT)
         wait_until(lambda: self.exchange(1) >= 0 and has_buffer(worker), "a buffer of its own")
 
+    def test_a_child_that_still_has_its_parents_table_is_no_complaint(self):
+        self.start_both(serving="0")
+        fifo = self.folder / "fifo"
+        os.mkfifo(fifo)
+        waits = f"[(os.POSIX_SPAWN_OPEN, 0, '{fifo}', os.O_RDONLY, 0)]"
+        spawn = f"os.posix_spawn('/bin/true', ['true'], {{}}, file_actions={waits})"
+        print(spawn, file=self.server.stdin, flush=True)
+        status = ["status", "--json", str(self.server.pid)]
+        wait_until(lambda: len(json.loads(self.rspreload(*status)[0])["processes"]) == 2, "a child")
+        words = ["capture", "--seconds", "1", "--write", "x", str(self.server.pid)]
+        output, errors = self.rspreload(*words)
+        self.assertRegex(output, "^processes 1,")
+        self.assertEqual(errors, "")
+
     def test_both_ends_show_once_and_ports_are_used_again(self):
         self.start_both()
         self.client = self.server

@@ -197,14 +197,18 @@ class Verbs(Comparing):
         env = preload_env("auto any *:* key=none")
         server, port = self.serve(env=env)
         self.client = self.ask(port, shape, env, to=here, host=PEER)
-        wait_until(lambda: "verbs" in self.rspreload("status", str(server.pid))[0], "a lane")
+
+        def transports():
+            return {row["transport"] for row in self.report("status", server.pid)["connections"]}
+
+        # The share of the first round is what later ones wait for.
+        wait_until(lambda: transports() == {"verbs"}, "every lane")
         packets = rdma_packets()
         report = self.compare(server.pid, 13)
-        print({name: value for name, value in report.items() if name != "rounds"})
         on_lanes = sum(each["lane_bytes"] for each in report["rounds"])
         self.assertGreater(rdma_packets() - packets, on_lanes / 200)
-        self.assertGreater(report["lane_share"]["on"], 0.2)
-        self.assertLess(report["lane_share"]["off"], 0.05)
+        self.assertGreater(report["lane_share"]["on"], 0.9, report)
+        self.assertLess(report["lane_share"]["off"], 0.05, report)
         self.assertFalse(is_off(server.pid))
 
 

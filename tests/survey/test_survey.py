@@ -21,6 +21,7 @@ SHORT, SPARSE = (1, 1, 10000), (1, 0, 300_000_000)
 # A sock_diag socket in the groups for destroyed TCP sockets.
 SUBSCRIBED = re.compile(r"^\S+ +4 +\d+ +0*5 ", re.MULTILINE)
 BURST_PAUSE = 0.25
+MANY_CLOSINGS = 6000
 NOBODY = 65534
 ODD_NAME = 'a\x1b[2J";\nauto'
 
@@ -176,6 +177,27 @@ class Survey(MixedHost):
         self.assertAlmostEqual(service["bytes_per_second"] * report["seconds"], 12000, delta=100)
         self.assertEqual(service["outlook"], "short")
         self.assertEqual(by_port(report)[paying]["outlook"], "little")
+
+    def test_a_backlog_of_closings_is_counted_or_owned_up_to(self):
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            survey = self.start_survey(2)
+            for _ in range(MANY_CLOSINGS):
+                with socket.create_connection(listener.getsockname()) as end:
+                    end.send(b"x")
+                    with listener.accept()[0] as far:
+                        far.recv(1)
+            time.sleep(2)
+            report = self.finish_survey(survey)
+        [service] = report["services"]
+        seen = service["peers"]["here"] + report["missed_closings"]
+        self.assertGreaterEqual(seen, MANY_CLOSINGS * 0.9)
+
+    def test_a_client_with_a_low_port_is_no_service(self):
+        with socket.create_server(("0.0.0.0", 0)) as listener:
+            port = listener.getsockname()[1]
+            with socket.create_connection(("127.0.0.1", port), None, ("127.0.0.1", 2000)):
+                services = self.report("survey", "--seconds", 1)["services"]
+        self.assertEqual([service["port"] for service in services], [port])
 
     def test_the_text_is_safe_and_its_rules_pass_the_check(self):
         _, port = self.serve(f"name={ODD_NAME}")
