@@ -215,8 +215,10 @@ static void unlock_sets(void)
 
 static void restart_item(struct epoll_item *item)
 {
+	const struct endpoint *listed = descriptor_peek(item->fd);
+
 	item->woken = (struct link){0};
-	if (descriptor_peek(item->fd) == item->endpoint) {
+	if (listed && listed == item->endpoint) {
 		item->endpoint->plain_input_waits += item->awaits_change;
 		epoll_item_heat(item);
 		return;

@@ -14,8 +14,8 @@
 
 /* One thread's interest in one descriptor. */
 struct interest {
-	struct link link;
 	struct proxy_poll *proxy_poll;
+	struct link link;
 	int fd;
 	unsigned events;
 };

@@ -64,7 +64,8 @@ static unsigned notes_shift(bool is_odd)
 /* The news of this epoch in an end's word. */
 static uint32_t news_in(const struct shm_lane *shm, uint32_t word)
 {
-	return (word >> notes_shift(shm->is_odd) & ALL_NOTES) | (word & SHM_NEWS_BROKEN);
+	return (word >> notes_shift(shm->is_odd) & ALL_NOTES) |
+	       (word & SHM_NEWS_BROKEN ? LANE_BROKEN : 0);
 }
 
 static uint32_t news(struct lane *lane)

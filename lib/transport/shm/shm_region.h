@@ -8,8 +8,7 @@
 
 /* Each end's news has the notes of even epochs, a mark for a broken lane, and those of odd ones. */
 #define SHM_ODD_NOTES_SHIFT 17
-#define SHM_NEWS_BROKEN LANE_BROKEN
-_Static_assert(SHM_NEWS_BROKEN == 1U << 16, "peers know this bit");
+#define SHM_NEWS_BROKEN (1U << 16)
 
 /*
  * `wants` has POLLIN, POLLOUT and SHM_WANTS_NEWS, to be rung for by the doorbell. Shifted, it has
