@@ -158,7 +158,7 @@ void machine_drop_unread(struct machine *machine)
 
 void machine_stop_lingering(struct machine *machine)
 {
-	if (lingers(machine) && machine->sent_fin && !leg_unacknowledged(machine->leg->fd))
+	if (lingers(machine) && machine->tx == TX_DONE && !leg_unacknowledged(machine->leg->fd))
 		machine->rx = RX_DONE;
 }
 

@@ -43,6 +43,7 @@ struct requests {
 	bool hands_over;   /* something that cannot see the lane is about to use the leg */
 	bool forsakes;	   /* this process will not read the lane any more */
 	bool shut_write, shut_read, closed;
+	bool is_exiting; /* closed by exit(), after which the program may still write */
 	bool has_waited; /* long enough for the peer to have done its part */
 };
 

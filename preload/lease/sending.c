@@ -45,10 +45,20 @@ static bool step_tx_switching(struct machine *machine)
 	return true;
 }
 
+/* Until the peer's resend has come, the kernel would not know that our death leaves bytes unread.
+ */
+static bool would_reset(const struct machine *machine)
+{
+	return must_abort(machine) ||
+	       (can_lose_notes(machine) && machine->course == COURSE_LEFT && !machine->leads &&
+		machine->rx != RX_DONE && !machine->requests->hands_over &&
+		!has_left_lane(machine) && machine_lane_unread(machine));
+}
+
 void finish_tx(struct machine *machine)
 {
 	machine->tx = TX_DONE;
-	leg_set_aborting(machine->leg, must_abort(machine));
+	leg_set_aborting(machine->leg, would_reset(machine));
 }
 
 static ssize_t resend_some(struct machine *machine)
@@ -121,7 +131,14 @@ bool step_tx_resend(struct machine *machine)
 
 static bool step_tx_done(struct machine *machine)
 {
-	if (machine->sent_fin || !(machine->requests->shut_write || lingers(machine)))
+	const struct requests *requests = machine->requests;
+
+	if (machine->leg->options.aborts && !requests->closed && !would_reset(machine)) {
+		leg_set_aborting(machine->leg, false);
+		return true;
+	}
+	if (machine->sent_fin ||
+	    !(requests->shut_write || (lingers(machine) && !requests->is_exiting)))
 		return false;
 	machine->sent_fin = true;
 	sys_call(SYS_shutdown, machine->leg->fd, SHUT_WR);

@@ -84,7 +84,7 @@ static void set_leg(struct stream *stream, int fd)
 /* exit() goes on to run handlers and to flush stdio, which may still use the socket. */
 static void reopen_for_exit(struct stream *stream)
 {
-	if (!stream->is_exiting || !stream->requests.closed || !stream->endpoint.managed)
+	if (!stream->requests.is_exiting || !stream->requests.closed || !stream->endpoint.managed)
 		return;
 	stream->requests.closed = false;
 	if (!stream->lease)
@@ -194,7 +194,7 @@ void stream_close(struct endpoint *endpoint)
 	struct stream *stream = stream_at(endpoint);
 
 	stream_lock(stream);
-	stream->is_exiting = false;
+	stream->requests.is_exiting = false;
 	if (stream->lease)
 		closing_check_leg(stream);
 	begin_closing(stream);
@@ -213,7 +213,7 @@ static void close_for_exit(struct endpoint *endpoint, int fd)
 	if (!stream || stream->stage == STAGE_PINNED)
 		return;
 	stream_lock(stream);
-	stream->is_exiting = true;
+	stream->requests.is_exiting = true;
 	begin_closing(stream);
 	if (!stream_machine(stream))
 		reopen_for_exit(stream);

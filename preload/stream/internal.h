@@ -112,7 +112,6 @@ struct stream {
 	struct leg leg;
 	struct syn_secret syn_secret; /* has its own lock */
 	bool leg_is_ours; /* the leg is a descriptor of ours: the program has closed its own */
-	bool is_exiting;  /* closed by exit(), and not by the program */
 	bool is_draining; /* closed, with a lease that exit has to wait for */
 	uint64_t inode;	  /* of the socket; 0 until something needs it */
 	struct requests requests;

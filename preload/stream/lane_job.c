@@ -322,7 +322,8 @@ static void retire_lease(struct lane_job *self)
 	stream->evidence.waits_here = false;
 	lease_destroy(stream->lease);
 	stream->lease = NULL;
-	stream->requests = (struct requests){.closed = requests->closed};
+	stream->requests =
+		(struct requests){.closed = requests->closed, .is_exiting = requests->is_exiting};
 	stream->stage = STAGE_IDLE;
 	self->is_watched = self->told_renew = false;
 	self->idle_since = clock_now();

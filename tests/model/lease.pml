@@ -165,11 +165,15 @@ inline look_at_leg()
 	 (M.rx != RX_DONE || is_short_of_mark(0)))
 #define lingers (is_closed_everywhere && M.course == COURSE_LEFT && M.rx != RX_DONE && !must_abort)
 
+#define would_reset                                                                                \
+	(must_abort || (lossy && M.course == COURSE_LEFT && !M.leads && M.rx != RX_DONE &&         \
+			!R.hands_over && !has_left_lane && lane_unread))
+
 inline finish_tx()
 {
 	M.tx = TX_DONE;
 	M.resend_from = 0;
-	LEG.aborts = must_abort
+	LEG.aborts = would_reset
 }
 
 inline machine_reset()
@@ -394,10 +398,13 @@ inline step_tx_resend()
 	fi
 }
 
+#define may_stop_aborting (LEG.aborts && !R.closed && !would_reset)
+
 inline step_tx_done()
 {
 	if
-	:: M.sent_fin || !(R.shut_write || lingers) -> moved = false
+	:: may_stop_aborting -> LEG.aborts = false
+	:: !may_stop_aborting && (M.sent_fin || !(R.shut_write || lingers)) -> moved = false
 	:: else -> M.sent_fin = true; LEG.fin = LEG.fin || !leg_is_reset
 	fi
 }
