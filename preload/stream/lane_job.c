@@ -174,7 +174,9 @@ static void end(struct lane_job *self, enum reason reason)
 	service_cancel(&self->job);
 	freshness_unwatch(stream);
 	stream->lane_job = NULL;
-	stream->fallback.setback = reason;
+	/* An attempt that a shutdown cuts short must not hide why the earlier ones failed. */
+	if (reason != REASON_SHUT_DOWN || !stream->schedule.failing_since)
+		stream->fallback.setback = reason;
 	stream->stage = STAGE_TCP;
 	if (stream->fallback.for_good || is_final(reason))
 		fallback_for_good(stream, reason);
