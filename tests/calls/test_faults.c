@@ -2,6 +2,7 @@
 #include <setjmp.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/time.h>
 #include <sys/uio.h>
 #include <sys/wait.h>
 #include <ucontext.h>
@@ -355,6 +356,26 @@ START_TEST(a_sent_abort_waits_for_our_locks)
 }
 END_TEST
 
+/* A call on TCP that still counted as under way would keep the connection there. */
+START_TEST(a_lane_comes_after_jumps_out_of_calls)
+{
+	struct sigaction action = {.sa_sigaction = jump_out, .sa_flags = SA_SIGINFO}, before;
+	char byte;
+
+	pair_connect(&pair);
+	expect(sigaction(SIGALRM, &action, &before), 0);
+	for (volatile int jumps = 0; jumps < 500; jumps++) {
+		if (sigsetjmp(escape, true))
+			continue;
+		setitimer(ITIMER_REAL, &(struct itimerval){.it_value.tv_usec = 200}, NULL);
+		for (;;)
+			recv(SERVER, &byte, 1, MSG_DONTWAIT);
+	}
+	expect(sigaction(SIGALRM, &before, NULL), 0);
+	pair_reach_lane(&pair);
+}
+END_TEST
+
 static void say_last_words(int signal)
 {
 	(void)signal;
@@ -408,6 +429,7 @@ Suite *test_suite(void)
 		 an_ignored_fault_stays_ignored_in_a_new_program, a_sent_abort_waits_for_our_locks);
 	ADD_CASE(suite, "blocking", WITH_A_LANE, a_jump_may_block_the_signals,
 		 a_handlers_return_may_block_the_signals, the_system_call_may_block_the_signals);
+	ADD_CASE(suite, "jumps", WITH_NOTHING, a_lane_comes_after_jumps_out_of_calls);
 #ifdef __GLIBC__
 	/* A sanitized build cannot wrap these calls. */
 	if (!getenv("TEST_SANITIZED"))
