@@ -72,6 +72,23 @@ class FailOver(unittest.TestCase):
 
         return wait_until(counts_if_settled, "lanes to settle", PATIENCE)
 
+    def set_paces(self, paces):
+        for end, pace in zip(self.ends, paces, strict=True):
+            end.ask("pace", pace)
+
+    def settle_for(self, fault, paces):
+        """A fault that starts a program takes the core from a busy reader, whose lane then leaves.
+
+        So it begins at a gentle pace. The caller goes back to `paces` once it is in place.
+        """
+        if fault is not fabric.queue_pair_errors:
+            self.set_paces([GENTLE if pace == FULL_SPEED else pace for pace in paces])
+        return self.settle()
+
+    def run_at(self, paces):
+        self.set_paces(paces)
+        time.sleep(SETTLING_SECONDS)
+
     def go_on_over_tcp(self, counts=(None, None)):
         self.tell_both("deaf", 0)
         self.tell_both("pace", GENTLE)
@@ -85,9 +102,10 @@ class FailOver(unittest.TestCase):
             before = rdma_packets()
             self.open_lanes()
             self.assertGreater(rdma_packets(), before)
-            self.tell_both("pace", pace)
-            counts = self.settle()
+            self.run_at([pace, pace])
+            counts = self.settle_for(fault, [pace, pace])
             with fault(end):
+                self.run_at([pace, pace])
                 self.go_on_over_tcp(counts)
             self.assertIn("lane-failed", end.reasons())
 
@@ -141,18 +159,18 @@ class FailOver(unittest.TestCase):
             moment = dice.choice(("running", "running", "unread", "opening", "ending"))
             print(time.strftime("%T"), seed, number, fault.__name__, moment, paces, flush=True)
             self.open_lanes()
-            for each, pace in zip(self.ends, paces, strict=True):
-                each.ask("pace", pace)
+            self.set_paces(paces)
             if moment == "unread":
                 dice.choice(self.ends).ask("deaf", 1)
             time.sleep(dice.uniform(0, 0.3))
-            counts = self.settle()
+            counts = self.settle_for(fault, paces)
             if moment == "opening":
                 self.client.ask("open", 1)
                 time.sleep(dice.uniform(0, 0.1))
             elif moment == "ending":
                 dice.choice(self.ends).ask("finish")
             with fault(end):
+                self.run_at(paces)
                 self.tell_both("deaf", 0)
                 if moment in ("running", "unread"):
                     self.go_on_over_tcp(counts)
