@@ -79,7 +79,9 @@ bool io_touch_pages(const void *start, size_t size, bool writes)
 int io_init(struct io *io, const struct iovec *vector, size_t count)
 {
 	size_t total = 0;
+	bool lacks_buffer = false;
 
+	io->part = NULL;
 	if (count > IOV_MAX)
 		return -EINVAL;
 	if (!io_can_access(vector, count * sizeof(*vector), false))
@@ -87,12 +89,11 @@ int io_init(struct io *io, const struct iovec *vector, size_t count)
 	for (size_t i = 0; i < count; i++) {
 		if (vector[i].iov_len > SSIZE_MAX)
 			return -EINVAL;
-		if (vector[i].iov_len && !vector[i].iov_base)
-			return -EFAULT;
+		lacks_buffer |= vector[i].iov_len && !vector[i].iov_base;
 		total = size_min(total + vector[i].iov_len, IO_LIMIT);
 	}
 	*io = (struct io){.part = vector, .parts = count, .left = total};
-	return 0;
+	return lacks_buffer ? -EFAULT : 0;
 }
 
 /* Steps over the next contiguous run of at most `limit` bytes, and returns it. */

@@ -55,7 +55,10 @@ static inline bool io_can_access(const void *start, size_t size, bool writes)
 	       io_touch_pages(start, size, writes);
 }
 
-/* Checks the vector as the kernel does: 0, -EINVAL or -EFAULT. */
+/*
+ * Checks the vector as the kernel does: 0, -EINVAL or -EFAULT. If only a buffer is NULL, `io` is
+ * filled in all the same.
+ */
 int io_init(struct io *io, const struct iovec *vector, size_t count);
 
 /* Whether one buffer has bytes and needs no check, so that io_of() may stand for io_init(). */

@@ -9,6 +9,7 @@
 
 /* These read what only the kernel has, and take nothing from the stream. */
 #define BESIDE_THE_STREAM (MSG_OOB | MSG_ERRQUEUE)
+#define ADDRESS_SPACE_BYTES (UINT64_C(1) << 47)
 #define USUAL_FLAGS (MSG_DONTWAIT | MSG_NOSIGNAL | MSG_MORE | MSG_WAITALL)
 
 /* Flags that a lane obeys, or that mean nothing to a call on TCP. Any other needs the kernel. */
@@ -79,14 +80,11 @@ static ALWAYS_INLINE ssize_t call_libc(int fd, const struct carry *carry)
 static int io_of_call(struct io *io, const struct carry *carry)
 {
 	const struct msghdr *message = carry->message;
+	int error = message ? io_init(io, message->msg_iov, message->msg_iovlen)
+			    : io_init(io, &carry->part, 1);
 
-	/* Nothing is copied, so the buffer may be NULL. */
-	if (carry->call == CALL_RECVFROM && carry->flags & MSG_TRUNC) {
-		*io = io_of(&carry->part);
-		return 0;
-	}
-	return message ? io_init(io, message->msg_iov, message->msg_iovlen)
-		       : io_init(io, &carry->part, 1);
+	/* Nothing is copied, so a buffer may be NULL. */
+	return direction_of(carry) == RECEIVING && carry->flags & MSG_TRUNC && io->part ? 0 : error;
 }
 
 __attribute__((noinline, cold)) static void capture_result(struct stream *stream,
@@ -209,7 +207,8 @@ static ssize_t move_bytes(struct endpoint *endpoint, int fd, const struct carry 
 	if (size >= 0) {
 		size_t room = message->msg_controllen;
 
-		message->msg_namelen = 0;
+		if (message->msg_name)
+			message->msg_namelen = 0;
 		message->msg_controllen = 0;
 		message->msg_flags = carry->flags & MSG_CMSG_CLOEXEC;
 		if (carry->call == CALL_RECVMSG && stream_of(endpoint))
@@ -300,6 +299,13 @@ static ALWAYS_INLINE ssize_t carry_buffer(int fd, struct iovec part, int flags, 
 	if (likely(result >= 0))
 		return result;
 
+	/* Whether so long a buffer can lie in the address space is for the kernel to say. */
+	if (unlikely(part.iov_len >= ADDRESS_SPACE_BYTES) &&
+	    (call == CALL_READ || call == CALL_WRITE)) {
+		pin_for_call(fd, OPTION_UNKNOWN);
+		return call_libc(fd, &(struct carry){call, .part = part});
+	}
+
 	const struct carry carry = {call, flags,
 				    .part = {part.iov_base, size_min(part.iov_len, IO_LIMIT)}};
 	if (on_leg.stream)
@@ -336,12 +342,22 @@ ssize_t carry_vector(int fd, const struct iovec *vector, int count, int flags, e
 	return call_libc(fd, &carry);
 }
 
+/* TCP ignores an address, but the kernel refuses a bad one. */
+static bool has_sound_name(const struct msghdr *message, enum call call)
+{
+	size_t length = size_min(message->msg_namelen, sizeof(struct sockaddr_storage));
+
+	return !message->msg_name ||
+	       ((int)message->msg_namelen >= 0 &&
+		(call == CALL_RECVMSG || can_access(message->msg_name, length, false)));
+}
+
 ssize_t carry_message(int fd, const struct msghdr *message, int flags, enum call call)
 {
 	const struct carry carry = {call, flags, .message = (struct msghdr *)message};
 
 	if (can_access(message, sizeof(*message), call == CALL_RECVMSG) &&
-	    (size_t)message->msg_iovlen <= IOV_MAX)
+	    (size_t)message->msg_iovlen <= IOV_MAX && has_sound_name(message, call))
 		return carry_call(fd, &carry);
 	return call_libc(fd, &carry);
 }

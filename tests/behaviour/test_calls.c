@@ -178,6 +178,7 @@ START_TEST(a_stream_has_no_sender_and_no_control_data)
 	struct sockaddr_storage from;
 	socklen_t length = sizeof(from);
 	char control[64];
+	struct iovec no_buffer = {NULL, 2};
 
 	put(CLIENT, "a");
 	expect(recvfrom(SERVER, bytes, 1, 0, (struct sockaddr *)&from, &length), 1);
@@ -193,6 +194,11 @@ START_TEST(a_stream_has_no_sender_and_no_control_data)
 	expect(recvmsg(SERVER, &message, 0), 1);
 	expect(message.msg_namelen + message.msg_controllen, 0);
 	expect(message.msg_flags, 0);
+	put(CLIENT, "cd");
+	await_unread(SERVER, 2);
+	message = (struct msghdr){.msg_namelen = 7, .msg_iov = &no_buffer, .msg_iovlen = 1};
+	expect(recvmsg(SERVER, &message, MSG_TRUNC), 2);
+	expect(message.msg_namelen, 7);
 	expect_error(recvmsg(SERVER, &message, MSG_ERRQUEUE), EAGAIN);
 	expect_error(recv(SERVER, bytes, 1, MSG_OOB), EINVAL);
 }
@@ -235,6 +241,11 @@ START_TEST(bad_arguments_lose_nothing)
 	expect_error(
 		sendmsg(CLIENT, &(struct msghdr){.msg_iov = many, .msg_iovlen = COUNT(many)}, 0),
 		EMSGSIZE);
+	message = (struct msghdr){
+		.msg_name = (void *)1, .msg_namelen = 1, .msg_iov = many, .msg_iovlen = 1};
+	expect_error(sendmsg(CLIENT, &message, 0), EFAULT);
+	message.msg_namelen = (socklen_t)negative;
+	expect_error(recvmsg(SERVER, &message, 0), EINVAL);
 	expect_error(preadv2(SERVER, parts, 1, 0, 0), ESPIPE);
 	expect_error(recvmmsg(SERVER, messages, 1, 0, &(struct timespec){.tv_nsec = -1}), EINVAL);
 	expect_error(shutdown(CLIENT, 3), EINVAL);
@@ -248,6 +259,7 @@ START_TEST(the_kernel_judges_unknown_flags)
 	put(CLIENT, "kept");
 	expect_error(preadv2(SERVER, parts, 1, -1, 1 << 29), EOPNOTSUPP);
 	expect_error(pwritev2(CLIENT, parts, 1, -1, 1 << 29), EOPNOTSUPP);
+	expect_error(syscall(SYS_read, SERVER, bytes, (size_t)1 << 62), EFAULT);
 	get(SERVER, "kept");
 }
 END_TEST
