@@ -44,3 +44,6 @@ void epoll_follow_new_file(struct endpoint *endpoint);
 void epoll_transfer(struct endpoint *endpoint, struct endpoint *successor);
 
 bool epoll_has_registration(struct endpoint *endpoint, int fd);
+
+/* True once, if the set had `fd` already in the process that forked this one. */
+bool epoll_take_inherited(int epoll_fd, int fd);

@@ -392,9 +392,14 @@ static int control_item(struct epoll_set *set, int operation, struct endpoint *e
 	if (operation == EPOLL_CTL_ADD) {
 		if (event->events & EPOLLEXCLUSIVE && event->events & ~(uint32_t)EXCLUSIVE_ALLOWS)
 			return -EINVAL;
-		if (!was_deleted)
-			return item ? -EEXIST : add(set, endpoint, fd, event);
-		set->deleted = NULL;
+		if (!item)
+			return add(set, endpoint, fd, event);
+		/* Another process that shares the set may have deleted it there. */
+		if (!was_deleted &&
+		    (item->managed || epoll_set_tell_kernel(set, operation, fd, event)))
+			return -EEXIST;
+		if (was_deleted)
+			set->deleted = NULL;
 		return modify(item, event);
 	}
 	if (!item || was_deleted)
@@ -404,6 +409,29 @@ static int control_item(struct epoll_set *set, int operation, struct endpoint *e
 	if (operation != EPOLL_CTL_MOD || (event->events | item->event.events) & EPOLLEXCLUSIVE)
 		return -EINVAL;
 	return modify(item, event);
+}
+
+bool epoll_take_inherited(int epoll_fd, int fd)
+{
+	struct epoll_set *set = epoll_set_peek(epoll_fd);
+	bool is_inherited = false;
+
+	if (likely(!set || !set->was_forked))
+		return false;
+	guard_enter();
+	struct endpoint *endpoint = descriptor_get(fd);
+	if (endpoint) {
+		lock_acquire(&endpoint->listeners_lock);
+		list_each(item, &endpoint->epoll_items, struct epoll_item, in_endpoint)
+			if (item->set == set && item->is_inherited) {
+				item->is_inherited = false;
+				is_inherited = true;
+			}
+		lock_release(&endpoint->listeners_lock);
+		endpoint_put(endpoint);
+	}
+	guard_leave();
+	return is_inherited;
 }
 
 int epoll_set_control(int epoll_fd, int operation, int fd, struct epoll_event *event)

@@ -219,6 +219,17 @@ static bool can_report_to(struct epoll_set *set, struct epoll_event *events)
 	return true;
 }
 
+/* After a wait that found nothing, a program may give the same structure to epoll_ctl(). */
+static ALWAYS_INLINE int run_and_tidy(struct epoll_call *call)
+{
+	struct epoll_event *first = call->batch.events, before = *first;
+	int result = wait_run(&call->wait);
+
+	if (result <= 0 && epoll_is_cookie(first))
+		*first = before;
+	return result;
+}
+
 static ALWAYS_INLINE int wait_on_set(struct epoll_set *set, struct epoll_event *events,
 				     int capacity, uint64_t timeout, const sigset_t *mask)
 {
@@ -242,7 +253,7 @@ static ALWAYS_INLINE int wait_on_set(struct epoll_set *set, struct epoll_event *
 
 	int result = -EINVAL;
 	if (capacity > 0 && (size_t)capacity <= INT_MAX / sizeof(*events))
-		result = can_report_to(set, events) ? wait_run(&call.wait) : -EFAULT;
+		result = can_report_to(set, events) ? run_and_tidy(&call) : -EFAULT;
 	/* A loop at real-time priority may starve our thread, which watches for dead peers. */
 	static _Thread_local unsigned empty_polls;
 	if (!result && !timeout && ++empty_polls % EMPTY_POLLS_PER_MEMBER == 0)

@@ -159,6 +159,9 @@ APART static int epoll_ctl_ours(int epoll_fd, int operation, int fd, struct epol
 	if (operation == EPOLL_CTL_ADD && !descriptor_peek(epoll_fd) &&
 	    sys_fcntl(epoll_fd, F_GETFD, 0) >= 0)
 		pin_descriptor(fd, REASON_FOREIGN_EPOLL);
+	/* On a lane, the parent would go by its own copy of the registration. */
+	if (operation != EPOLL_CTL_ADD && epoll_take_inherited(epoll_fd, fd))
+		pin_descriptor(fd, REASON_PASSED);
 	return (int)with_errno(epoll_set_control(epoll_fd, operation, fd, event));
 }
 

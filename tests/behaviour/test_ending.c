@@ -106,6 +106,9 @@ START_TEST(a_reset_frees_the_port_at_once)
 	socklen_t length = test_address(AF_INET, local_port(CLIENT), &name);
 	int next = socket(AF_INET, SOCK_STREAM, 0);
 
+	/* For an iWARP lane, which has the same port. The old socket lacks it, and would conflict.
+	 */
+	set_option(next, SOL_SOCKET, SO_REUSEADDR, true);
 	put(CLIENT, "last");
 	set_linger(CLIENT, 0);
 	end_close(&pair.client, 0);

@@ -230,6 +230,31 @@ START_TEST(only_when_a_forked_child_has_let_go)
 }
 END_TEST
 
+/* A fork shares the set, so what the child changes holds for the parent too. */
+START_TEST(never_once_a_child_has_changed_its_registration)
+{
+	struct epoll_event event = {.events = EPOLLIN};
+	struct peer peer;
+	struct end end = peer_open(&peer);
+	int set = epoll_create1(0);
+
+	expect(epoll_ctl(set, EPOLL_CTL_ADD, end.fd, &event), 0);
+	expect(epoll_wait(set, &event, 1, 0), 0);
+	expect(event.data.u64, 0);
+	event.events = EPOLLOUT;
+	pid_t child = fork();
+	if (!child)
+		exit(epoll_ctl(set, _i ? EPOLL_CTL_DEL : EPOLL_CTL_MOD, end.fd, &event));
+	child_await(child);
+	expect_tcp_for_a_while(&peer, &end);
+	if (_i)
+		expect(epoll_ctl(set, EPOLL_CTL_ADD, end.fd, &event), 0);
+	expect(epoll_wait(set, &event, 1, 0), 1);
+	expect(event.events, EPOLLOUT);
+	peer_finish(&peer);
+}
+END_TEST
+
 static void get_late_word(struct end *end, size_t unused)
 {
 	(void)unused;
@@ -374,6 +399,7 @@ Suite *test_suite(void)
 	add_table(suite, "full", after_the_buffers_were_full, 1, 1);
 	add_table(suite, "child", only_when_a_forked_child_has_let_go, 2, 2);
 	add_table(suite, "grandchild", only_when_a_grandchild_has_gone, 2, 2);
+	add_table(suite, "epoll", never_once_a_child_has_changed_its_registration, 2, 2);
 	add_table(suite, "shortage", after_a_shortage, COUNT(shortages) * 2, 4);
 	add_table(suite, "reconnect", when_the_socket_is_connected_again, 2, 2);
 	add_table(suite, "busy", between_spawns_beside_a_busy_thread, 1, 1);
