@@ -270,14 +270,14 @@ static int find_device(struct ibv_context *context, struct device **found)
 }
 
 /* Each is twice the last, so that few queues serve many lanes. */
-static struct device_queue *add_queue(struct device *device, uint32_t needed)
+static int add_queue(struct device *device, uint32_t needed)
 {
 	struct device_queue *older = newest_queue(device);
 	struct device_queue *queue = heap_take(sizeof(*queue));
 	uint32_t entries = older ? 2 * older->entries + 1 : FIRST_QUEUE_ENTRIES;
 
 	if (!queue)
-		return NULL;
+		return -ENOMEM;
 	*queue = (struct device_queue){.older = older, .device = device, .users = 1, .armed = true};
 	/* A smaller one may fit the device's limit, or what is left of the locked memory. */
 	for (entries = entries < QUEUE_ENTRY_LIMIT ? entries : QUEUE_ENTRY_LIMIT;; entries /= 2) {
@@ -289,13 +289,13 @@ static struct device_queue *add_queue(struct device *device, uint32_t needed)
 	}
 	if (!queue->cq) {
 		heap_give(queue);
-		return NULL;
+		return -ENOBUFS;
 	}
 	/* A thread may be asleep on the channel already. */
 	if (ibv_req_notify_cq(queue->cq, 0))
 		service_post(&device->failure);
 	atomic_store_explicit(&device->newest, queue, memory_order_release);
-	return queue;
+	return 0;
 }
 
 int device_reserve(struct device_share *share, struct ibv_context *context, uint32_t entries)
@@ -308,13 +308,12 @@ int device_reserve(struct device_share *share, struct ibv_context *context, uint
 	struct device_queue *queue = newest_queue(device);
 	while (queue && queue->entries - queue->reserved < entries)
 		queue = queue->older;
-	if (!queue)
-		queue = add_queue(device, entries);
-	if (!queue) {
+	if (!queue && (error = add_queue(device, entries))) {
 		if (!device->shares.count)
 			close_device(device);
-		return -ENOBUFS;
+		return error;
 	}
+	queue = queue ? queue : newest_queue(device);
 	queue->reserved += entries;
 	queue->users++;
 	/* Whichever thread polls the share's first completion then sees it whole. */
