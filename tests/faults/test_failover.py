@@ -16,6 +16,7 @@ RANDOM_FAILURES = int(os.environ.get("TEST_LANE_FAILURES", "3"))
 GENTLE = 300
 # Longer than bytes may lie unread on a lane.
 SETTLING_SECONDS = 0.3
+LOGGED_RESET = r"resetting the connection .*: its lane failed"
 
 
 class FailOver(unittest.TestCase):
@@ -30,6 +31,19 @@ class FailOver(unittest.TestCase):
         self.client = self.enterContext(Streams(["connect", *place], env, PEER))
         self.ends = (self.client, self.server)
         self.tell_both("blocking", 40)
+        self.forced_resets = 0
+
+    def resets_logged(self):
+        return sum(len(re.findall(LOGGED_RESET, end.log)) for end in self.ends)
+
+    def finish_while_changing_path(self, logged_before):
+        """A lane that breaks just then may end in a reset, which is a forced difference."""
+
+        def resets():
+            return self.forced_resets + self.resets_logged() - logged_before
+
+        finish(*self.ends, resets=resets)
+        self.forced_resets = resets()
 
     def tell_both(self, command, number):
         for end in self.ends:
@@ -44,7 +58,7 @@ class FailOver(unittest.TestCase):
         )
         paired = re.findall(r":(\d+) to \S+ has a lane", self.client.log[start:])
         if not paired:
-            finish(*self.ends)
+            finish(*self.ends, resets=lambda: self.forced_resets)
         return paired
 
     def open_lanes(self):
@@ -94,7 +108,7 @@ class FailOver(unittest.TestCase):
         self.tell_both("pace", GENTLE)
         for end, since in zip(self.ends, counts, strict=True):
             end.await_tcp(since)
-        finish(*self.ends)
+        finish(*self.ends, resets=lambda: self.forced_resets)
 
     def survive(self, fault):
         self.start()
@@ -163,7 +177,7 @@ class FailOver(unittest.TestCase):
             if moment == "unread":
                 dice.choice(self.ends).ask("deaf", 1)
             time.sleep(dice.uniform(0, 0.3))
-            counts = self.settle_for(fault, paces)
+            counts, logged = self.settle_for(fault, paces), self.resets_logged()
             if moment == "opening":
                 self.client.ask("open", 1)
                 time.sleep(dice.uniform(0, 0.1))
@@ -174,7 +188,8 @@ class FailOver(unittest.TestCase):
                 self.tell_both("deaf", 0)
                 if moment in ("running", "unread"):
                     self.go_on_over_tcp(counts)
-                finish(*self.ends)
+                else:
+                    self.finish_while_changing_path(logged)
         print(self.client.reasons().count("lane-failed"), "lanes failed;", self.client.ask())
 
 

@@ -72,9 +72,10 @@ class Streams:
             answer += part
         return json.loads(answer)
 
-    def healthy_report(self, lost: int = 0) -> dict:
+    def healthy_report(self, lost: int = 0, resets: int = 0) -> dict:
         report = self.ask()
-        is_healthy = not report["corrupt"] and report["cut"] + report["reset"] <= lost
+        broken = report["cut"] + max(report["reset"] - resets, 0)
+        is_healthy = not report["corrupt"] and broken <= lost
         assert is_healthy, f"{report | {'open': len(report['open'])}}\n{self.log[-3000:]}"
         return report
 
@@ -188,15 +189,18 @@ class Streams:
         return self._child.wait()
 
 
-def finish(client: Streams, server: Streams, lost: int = 0) -> None:
-    """Ends every stream. All must have been whole, but for `lost` of the server's."""
+def finish(client: Streams, server: Streams, lost: int = 0, resets=lambda: 0) -> None:
+    """Ends every stream. All must have been whole, but for `lost` of the server's.
+
+    Once they have ended, `resets` says how many more may have been reset.
+    """
     client.ask("finish")
     try:
         for end in (client, server):
             end.await_open(0)
             end.await_childless()
-        client.healthy_report()
-        server.healthy_report(lost)
+        client.healthy_report(resets=resets())
+        server.healthy_report(lost, resets())
     except AssertionError as error:
         logs = f"client:\n{client.log[-3000:]}\nserver: {server.ask()}\n{server.log[-3000:]}"
         raise AssertionError(f"{str(error).splitlines()[0]}\n{logs}") from None
