@@ -105,10 +105,21 @@ enum reason pairing_reason_for(int error)
 	}
 }
 
+/* With hundreds to go, the program's threads get the core between one piece of work and the next.
+ */
+static void give_way(const struct pairing *pairing)
+{
+	if (gate_of(pairing)->admitted.count + gate_of(pairing)->waiting.count > CLAIM_LIMIT)
+		sys_call(SYS_sched_yield);
+}
+
 static void step(struct job *job)
 {
 	struct pairing *pairing = container_of(job, struct pairing, job);
 
+	/* Most steps of a claim only find that it has no offer yet. */
+	if (pairing->offers)
+		give_way(pairing);
 	if (clock_until(pairing->deadline)) {
 		service_post_at(job, pairing->deadline);
 		methods[pairing->way]->step(pairing);
@@ -157,6 +168,8 @@ static void report(struct job *job)
 	struct pairing *pairing = container_of(job, struct pairing, job);
 
 	service_cancel(job);
+	if (pairing->lane)
+		give_way(pairing);
 	pairing->done(pairing, pairing->lane, pairing->outcome);
 }
 
@@ -258,6 +271,7 @@ static enum reason explain(const struct pairing *pairing, enum reason reason)
 
 void pairing_succeed(struct pairing *pairing, struct lane *lane)
 {
+	give_way(pairing);
 	peer_learn(pairing_peer(pairing), pairing->way, REASON_NONE);
 	finish(pairing, lane, REASON_NONE);
 }
