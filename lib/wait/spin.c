@@ -11,6 +11,8 @@
 /* Enough for a few tries at getting two ends that sleep back to spinning. */
 #define TOP_BALANCE (350 * MICROSECOND)
 #define LONGEST_REST 128
+/* A spin that only breaks even, as among requests at random times, would cost more than TCP. */
+#define CREDIT_SIXTHS 5
 /* Reading the thread's CPU clock is a system call. */
 #define SLEEPS_PER_SAMPLE 32
 
@@ -63,7 +65,7 @@ uint64_t spin_budget(uint64_t limit, bool is_busy)
 void spin_record(uint64_t limit, uint64_t spent, bool has_found)
 {
 	struct rest *rest = history.current;
-	uint64_t worth = limit == DEFAULT_SPIN ? worth_of_spin() : limit;
+	uint64_t worth = limit == DEFAULT_SPIN ? worth_of_spin() * CREDIT_SIXTHS / 6 : limit;
 	uint64_t means = history.balance + (has_found ? worth : 0);
 
 	if (spent > means) {
