@@ -45,6 +45,15 @@ ssize_t carry_send(int fd, const void *buffer, size_t size, int flags, enum call
 ssize_t carry_vector(int fd, const struct iovec *vector, int count, int flags, enum call call);
 ssize_t carry_message(int fd, const struct msghdr *message, int flags, enum call call);
 
+/* On a lane, only these flags give an address any meaning. A hint, as descriptor_peek() is. */
+static inline bool carry_ignores_address(int fd, int flags)
+{
+	struct endpoint *endpoint = descriptor_peek(fd);
+
+	return !(flags & (MSG_FASTOPEN | MSG_ERRQUEUE)) && endpoint && endpoint->managed &&
+	       stream_of(endpoint);
+}
+
 /* For sendto() and recvfrom(). `length` is the address's, in and out. */
 ssize_t carry_addressed(int fd, struct carry carry, const struct sockaddr *address,
 			socklen_t *length);

@@ -44,8 +44,16 @@ WRAPPER ssize_t recvfrom(int fd, void *buffer, size_t size, int flags, struct so
 		return carry_recv(fd, buffer, size, flags, CALL_RECVFROM);
 	if (!can_access(from_length, sizeof(*from_length), true))
 		return with_errno(-EFAULT);
-	return carry_addressed(fd, (struct carry){CALL_RECVFROM, flags, .part = {buffer, size}},
-			       from, from_length);
+	if (!carry_ignores_address(fd, flags))
+		return carry_addressed(fd,
+				       (struct carry){CALL_RECVFROM, flags, .part = {buffer, size}},
+				       from, from_length);
+
+	ssize_t result = carry_recv(fd, buffer, size, flags, CALL_RECVFROM);
+
+	if (result >= 0)
+		*from_length = 0;
+	return result;
 }
 
 WRAPPER ssize_t recvmsg(int fd, struct msghdr *message, int flags)

@@ -47,7 +47,7 @@ WRAPPER ssize_t sendto(int fd, const void *buffer, size_t size, int flags,
 	if (!descriptor_peek(fd) || (to && (to_length > sizeof(struct sockaddr_storage) ||
 					    !can_access(to, to_length, false))))
 		return NEXT(sendto)(fd, buffer, size, flags, to, to_length);
-	if (!to)
+	if (!to || carry_ignores_address(fd, flags))
 		return carry_send(fd, buffer, size, flags, CALL_SENDTO);
 	return carry_addressed(fd,
 			       (struct carry){CALL_SENDTO, flags, .part = {(void *)buffer, size}},
