@@ -35,6 +35,10 @@
 /* An offer holds a descriptor or an RDMA port throughout; a claim, only while it is answered. */
 #define OFFER_LIMIT 16
 #define CLAIM_LIMIT 256
+/* Past so many in a second, offers begin in rounds, which leaves the cores to the program between.
+ */
+#define OFFER_BURST 256
+#define OFFER_ROUND (7 * MILLISECOND)
 #define ARENA_BYTES (64UL * 1024 * 1024)
 
 #ifndef SO_BINDTOIFINDEX
@@ -105,21 +109,10 @@ enum reason pairing_reason_for(int error)
 	}
 }
 
-/* With hundreds to go, the program's threads get the core between one piece of work and the next.
- */
-static void give_way(const struct pairing *pairing)
-{
-	if (gate_of(pairing)->admitted.count + gate_of(pairing)->waiting.count > CLAIM_LIMIT)
-		sys_call(SYS_sched_yield);
-}
-
 static void step(struct job *job)
 {
 	struct pairing *pairing = container_of(job, struct pairing, job);
 
-	/* Most steps of a claim only find that it has no offer yet. */
-	if (pairing->offers)
-		give_way(pairing);
 	if (clock_until(pairing->deadline)) {
 		service_post_at(job, pairing->deadline);
 		methods[pairing->way]->step(pairing);
@@ -130,6 +123,19 @@ static void step(struct job *job)
 	}
 }
 
+/* Counts one more. */
+static bool has_offered_many(void)
+{
+	static uint64_t counted_since;
+	static unsigned count;
+
+	if (!clock_until(counted_since + SECOND)) {
+		counted_since = clock_now();
+		count = 0;
+	}
+	return ++count > OFFER_BURST;
+}
+
 static void admit_waiting(struct gate *gate)
 {
 	while (gate->waiting.first && gate->admitted.count < gate->limit) {
@@ -138,7 +144,11 @@ static void admit_waiting(struct gate *gate)
 		list_remove(&pairing->link);
 		list_append(&gate->admitted, &pairing->link);
 		pairing->deadline = clock_after(attempt_limit(pairing));
-		service_post(&pairing->job);
+		if (gate == &offers && has_offered_many())
+			service_post_at(&pairing->job,
+					(clock_now() / OFFER_ROUND + 1) * OFFER_ROUND);
+		else
+			service_post(&pairing->job);
 	}
 	atomic_store_explicit(&gate->has_queue, gate->waiting.first, memory_order_relaxed);
 }
@@ -168,8 +178,6 @@ static void report(struct job *job)
 	struct pairing *pairing = container_of(job, struct pairing, job);
 
 	service_cancel(job);
-	if (pairing->lane)
-		give_way(pairing);
 	pairing->done(pairing, pairing->lane, pairing->outcome);
 }
 
@@ -271,7 +279,6 @@ static enum reason explain(const struct pairing *pairing, enum reason reason)
 
 void pairing_succeed(struct pairing *pairing, struct lane *lane)
 {
-	give_way(pairing);
 	peer_learn(pairing_peer(pairing), pairing->way, REASON_NONE);
 	finish(pairing, lane, REASON_NONE);
 }
