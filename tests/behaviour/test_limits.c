@@ -1,4 +1,5 @@
 /* Limits that were sized for the program alone are enough for it with lanes too. */
+#include <malloc.h>
 #include <sys/mman.h>
 #include <sys/mount.h>
 #include <sys/resource.h>
@@ -107,6 +108,10 @@ END_TEST
 
 START_TEST(a_child_inherits_no_lanes_memory)
 {
+#ifdef M_ARENA_MAX
+	/* glibc reserves 64 MiB for a thread when it first allocates, which may be at any time. */
+	mallopt(M_ARENA_MAX, 1);
+#endif
 	pair_open(&pair);
 	size_t before = address_space();
 
