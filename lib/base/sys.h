@@ -56,6 +56,10 @@ static ALWAYS_INLINE long sys_call6(long number, long a, long b, long c, long d,
 /* The size of the kernel's signal set, which is smaller than libc's. */
 #define KERNEL_SIGSET_BYTES 8
 
+/* From the kernel's tcp_states.h. libc's copy cannot be included beside <linux/tcp.h>. */
+#define STATE_ESTABLISHED 1
+#define STATE_CLOSE 7
+
 #define container_of(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))
 #define ARRAY_SIZE(array) (sizeof(array) / sizeof((array)[0]))
 #define likely(condition) __builtin_expect(!!(condition), 1)

@@ -23,7 +23,7 @@ struct lease {
 	/* The lane carries the direction, and the machine has nothing to do until there is news. */
 	bool rx_settled, tx_settled;
 	bool rx_is_last; /* the peer has gone, and nothing comes before what the lane still has */
-	bool stopped;
+	bool stopped, has_acknowledged;
 	unsigned empty_calls; /* the receiving lock alone guards it */
 	uint64_t next_tuning; /* a count of bytes received; likewise */
 	size_t most_shown;    /* by FIONREAD, for which the leg has been given room; likewise */

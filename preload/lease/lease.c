@@ -134,6 +134,11 @@ void lease_advance(struct lease *lease)
 
 	bool reads_lane = machine_receives(machine) == OVER_LANE;
 
+	/* A writer with bytes in flight gets no keepalive. A brief lease's FIN comes soon enough.
+	 */
+	if (reads_lane && !lease->has_acknowledged && !lease->terms.is_brief)
+		leg_acknowledge(machine->leg->fd);
+	lease->has_acknowledged |= reads_lane;
 	lease->rx_is_last = reads_lane && machine_is_orphaned(machine) && !lease->requests.closed;
 	lease->rx_settled = reads_lane && machine_is_running(machine);
 	lease->tx_settled = machine_sends(machine) == OVER_LANE;

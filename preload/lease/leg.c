@@ -16,9 +16,7 @@
 /* Linux 5.14 and later tell by this option whether the program has set SO_SNDBUF. */
 #define OPTION_BUFFER_LOCK 72
 #define SEND_BUFFER_IS_LOCKED 1
-/* From the kernel's tcp_states.h, which is not among its public headers. */
-#define STATE_ESTABLISHED 1
-#define STATE_CLOSE 7
+#define KERNELS_FLAGS (MSG_MORE | MSG_EOR | MSG_OOB | MSG_ZEROCOPY)
 
 static ssize_t transfer(long call, int fd, struct io *io, size_t limit, int flags)
 {
@@ -37,7 +35,7 @@ static ssize_t transfer(long call, int fd, struct io *io, size_t limit, int flag
 ssize_t leg_send(struct leg *leg, struct io *io, int flags)
 {
 	ssize_t size = transfer(SYS_sendmsg, leg->fd, io, SIZE_MAX,
-				(flags & (MSG_MORE | MSG_EOR)) | MSG_NOSIGNAL);
+				(flags & KERNELS_FLAGS) | MSG_NOSIGNAL);
 
 	if (size > 0)
 		leg->sent += (size_t)size;
@@ -225,6 +223,12 @@ void leg_push(int fd)
 	int no_delay = sys_get_int_option(fd, IPPROTO_TCP, TCP_NODELAY);
 	sys_set_int_option(fd, IPPROTO_TCP, TCP_NODELAY, true);
 	sys_set_int_option(fd, IPPROTO_TCP, TCP_NODELAY, no_delay > 0);
+}
+
+void leg_acknowledge(int fd)
+{
+	/* An even value sends what is due, and then goes back to delaying. */
+	sys_set_int_option(fd, IPPROTO_TCP, TCP_QUICKACK, 2);
 }
 
 /* The kernel doubles what it is given, which covers its own overhead. */

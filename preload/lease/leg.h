@@ -80,6 +80,9 @@ size_t leg_sure_room(int fd);
 /* Sends what TCP_CORK or MSG_MORE holds back, since no later write on the leg will. */
 void leg_push(int fd);
 
+/* Sends a delayed acknowledgement, since no reply on the leg will carry it. */
+void leg_acknowledge(int fd);
+
 /* These bracket sends of `bytes` that the leg would refuse, as far as the kernel allows. */
 struct leg_room {
 	size_t send_buffer;

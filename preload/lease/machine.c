@@ -163,7 +163,7 @@ void machine_stop_lingering(struct machine *machine)
 }
 
 /* A lane that goes takes its undelivered notes with it. */
-static bool has_resent(const struct machine *machine)
+static bool has_finished_sending(const struct machine *machine)
 {
 	return machine->tx == TX_DONE && (!has_told(machine, LANE_NOTE_RESEND) ||
 					  machine->is_delivered || is_broken(machine));
@@ -171,7 +171,7 @@ static bool has_resent(const struct machine *machine)
 
 bool machine_is_released(const struct machine *machine)
 {
-	if (!has_resent(machine) || (holds_only_copy(machine) && has_peer_left(machine)))
+	if (!has_finished_sending(machine) || (holds_only_copy(machine) && has_peer_left(machine)))
 		return false;
 	if (machine->rx == RX_SKIP)
 		return machine->next_on_leg == lane_status(machine).consumed;
@@ -195,7 +195,7 @@ bool machine_may_wait_in_vain(const struct machine *machine)
 
 bool machine_is_finished(const struct machine *machine)
 {
-	if (!has_resent(machine))
+	if (!has_finished_sending(machine))
 		return false;
 	/* Bytes that came after the kernel had been shut down would make it reset. */
 	if (machine->rx == RX_DONE)

@@ -194,6 +194,12 @@ static inline bool machine_is_leaving(const struct machine *machine)
 	return machine->course == COURSE_LEAVING || machine->course == COURSE_FOLLOWING;
 }
 
+/* Whether the leg has all that was sent, and takes the rest. */
+static inline bool machine_has_resent(const struct machine *machine)
+{
+	return machine->tx == TX_DONE;
+}
+
 /* Whether the leg's next byte is the stream's. */
 static inline bool machine_has_returned(const struct machine *machine)
 {

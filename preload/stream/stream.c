@@ -164,12 +164,25 @@ static bool begin_plain_send(struct stream *stream)
 	return false;
 }
 
+/* A lease that has left may read on for long, while sends need flags that only the kernel knows. */
+__attribute__((noinline)) static bool begin_pinned_send(struct stream *stream)
+{
+	stream_lock(stream);
+	bool is_plain = stream->fallback.for_good && !stream->leg.error &&
+			!stream->requests.closed &&
+			(!stream->lease || machine_has_resent(lease_machine(stream->lease)));
+	stream->plain_sends += is_plain;
+	stream_unlock(stream);
+	return is_plain;
+}
+
 bool stream_begin_plain_call(struct stream *stream, enum direction direction)
 {
 	if (unlikely(stream->reuse.is_searching))
 		reuse_search(stream);
 	if (stream->endpoint.managed)
-		return false;
+		return direction == SENDING && unlikely(stream->fallback.leaving_since) &&
+		       begin_pinned_send(stream);
 	return direction == SENDING ? begin_plain_send(stream)
 				    : endpoint_begin_plain_wait(&stream->endpoint);
 }

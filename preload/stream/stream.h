@@ -55,7 +55,7 @@ void stream_start_over(struct stream *stream, int fd);
 
 /*
  * A plain call goes straight to the kernel, outside any guard, and no switch happens under it.
- * begin is false if the stream is managed; otherwise end drops the caller's reference.
+ * begin is false if the stream has to carry the call; otherwise end drops the caller's reference.
  */
 MUST_CHECK bool stream_begin_plain_call(struct stream *stream, enum direction direction);
 void stream_end_plain_call(struct stream *stream, enum direction direction, size_t bytes);

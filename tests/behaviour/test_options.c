@@ -360,6 +360,68 @@ START_TEST(urgent_data_to_a_peer_that_has_gone_loses_nothing_unread)
 }
 END_TEST
 
+static void expect_urgent_byte(struct end *end, size_t unused)
+{
+	char byte;
+
+	(void)unused;
+	get(end->fd, "before");
+	await_events(end->fd, POLLPRI);
+	expect(recv(end->fd, &byte, 1, MSG_OOB), 1);
+	expect(byte, '!');
+	get(end->fd, "after");
+}
+
+/* The lease lasts, since only the lane has the stopped peer's bytes. */
+START_TEST(urgent_data_to_a_stopped_peer_stays_urgent)
+{
+	struct peer peer;
+	struct end end = peer_open(&peer);
+
+	peer_do(&peer, end_send, KIB);
+	peer_stop(&peer);
+	put(end.fd, "before");
+	expect(send(end.fd, "!", 1, MSG_OOB), 1);
+	put(end.fd, "after");
+	peer_continue(&peer);
+	peer_do(&peer, expect_urgent_byte, 0);
+	end_receive(&end, KIB);
+}
+END_TEST
+
+START_TEST(a_bad_control_message_to_a_stopped_peer_is_refused)
+{
+	struct cmsghdr control = {
+		.cmsg_len = CMSG_LEN(0), .cmsg_level = SOL_SOCKET, .cmsg_type = -1};
+	struct msghdr message = {.msg_iov = &(struct iovec){bytes, 1},
+				 .msg_iovlen = 1,
+				 .msg_control = &control,
+				 .msg_controllen = sizeof(control)};
+	struct peer peer;
+	struct end end = peer_open(&peer);
+
+	peer_do(&peer, end_send, KIB);
+	peer_stop(&peer);
+	expect_error(sendmsg(end.fd, &message, 0), EINVAL);
+	peer_continue(&peer);
+	end_receive(&end, KIB);
+}
+END_TEST
+
+/* Keepalive would not probe while that request is in flight. A few pairings in 100 end so. */
+START_TEST(a_reply_acknowledges_the_last_request_on_tcp)
+{
+	for (int i = 0; i < (verbs_expected() ? 5 : 100); i++) {
+		struct peer peer;
+		struct end end = peer_open(&peer);
+
+		expect(queued(end.fd, SIOCOUTQ), 0);
+		peer_finish(&peer);
+		end_close(&end, 0);
+	}
+}
+END_TEST
+
 Suite *test_suite(void)
 {
 	Suite *suite = suite_create("options");
@@ -380,5 +442,8 @@ Suite *test_suite(void)
 				     such_an_option_can_be_set_after_the_peer_has_gone, sigio_comes,
 				     urgent_data_to_a_peer_that_has_gone_loses_nothing_unread),
 			    urgent_data_keeps_its_place, 0, 2);
+	ADD_CASE(suite, "edges", WITH_NOTHING, urgent_data_to_a_stopped_peer_stays_urgent,
+		 a_bad_control_message_to_a_stopped_peer_is_refused,
+		 a_reply_acknowledges_the_last_request_on_tcp);
 	return suite;
 }
