@@ -446,6 +446,21 @@ static void pairing_done(struct pairing *pairing, struct lane *lane, enum reason
 		stream_unlock(self->stream);
 }
 
+/* A connection that is closed, or half closed, may yet leave a spare. */
+static enum reason objection_to_pairing(struct lane_job *self)
+{
+	const struct stream *stream = self->stream;
+	enum reason reason = fallback_reason(stream);
+	bool has_ended = reason ? reason == REASON_SHUT_DOWN : stream->requests.closed;
+
+	if (has_ended && !self->ending && self->is_pairing && stream->reuse.pays &&
+	    pairing_go_on_for_spare(&self->pairing))
+		return REASON_NONE;
+	if (stream->requests.closed)
+		return REASON_NOT_BUSY;
+	return self->ending ? self->ending : reason;
+}
+
 static void run_pairing(struct lane_job *self)
 {
 	struct stream *stream = self->stream;
@@ -455,10 +470,7 @@ static void run_pairing(struct lane_job *self)
 	stream_lock(stream);
 	if (!self->is_pairing)
 		holders_look(stream);
-	enum reason objection = self->ending ? self->ending : fallback_reason(stream);
-	if (stream->requests.closed &&
-	    !(self->is_pairing && stream->reuse.pays && pairing_go_on_for_spare(&self->pairing)))
-		objection = REASON_NOT_BUSY;
+	enum reason objection = objection_to_pairing(self);
 	if (objection && !self->is_pairing) {
 		end(self, objection);
 		return;
