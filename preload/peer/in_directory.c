@@ -19,9 +19,6 @@
 
 /* Each exchange lets a stranger test one guess, and costs us two multiplications. */
 #define EXCHANGE_LIMIT 6
-/* After so many that have failed, over all its attempts, a connection stays out of the directory.
- */
-#define GUESS_LIMIT 12
 /* How long a caller that says nothing may keep the next one waiting. */
 #define CALLER_PATIENCE (300 * MILLISECOND)
 #define SWEEP_INTERVAL (10 * SECOND)
@@ -59,25 +56,17 @@ static int read_secret(void *argument)
 {
 	struct pairing *pairing = argument;
 	struct attempt *attempt = pairing->state;
-	struct local_secret *secret = &attempt->proof.secret;
-	const struct route *route = pairing->route;
-	int error = syn_secret_tell(pairing->syn_secret, pairing->leg, pairing->offers, secret);
+	enum reason reason = syn_secret_tell(pairing->syn_secret, pairing->leg, pairing->offers,
+					     pairing->route, &attempt->proof.secret);
 
-	if (error == -EAGAIN) {
+	if (reason == REASON_PEER_SILENT) {
 		/* To a server, such a client looks like one without the preload. */
 		if (pairing->offers)
 			pairing->setback = REASON_UNPROVED;
 		return -ECONNREFUSED;
 	}
-	if (error)
-		return give_up(pairing, REASON_UNPROVED);
-	if (route->names_key && route->key_kind != KEY_SECRET)
-		return give_up(pairing, REASON_NO_KEY);
-	if (route->names_key)
-		memcpy(secret->key, route->key, sizeof(secret->key));
-	else if (local_secret_bits(secret, (uint32_t)(clock_now() / MILLISECOND)) <
-		 LOCAL_FEWEST_BITS)
-		return give_up(pairing, REASON_WEAK_PROOF);
+	if (reason)
+		return give_up(pairing, reason);
 	if (pairing->setback == REASON_UNPROVED)
 		pairing->setback = REASON_PEER_SILENT;
 	attempt->has_secret = true;
@@ -88,7 +77,7 @@ static int learn_secret(struct pairing *pairing)
 {
 	struct attempt *attempt = pairing->state;
 
-	if (pairing->syn_secret->guesses >= GUESS_LIMIT)
+	if (syn_secret_is_spent(pairing->syn_secret))
 		return give_up(pairing, REASON_WRONG_PROOF);
 	return attempt->has_secret ? 0 : in_programs_table(read_secret, pairing);
 }
@@ -363,6 +352,7 @@ static void equip(struct pairing *pairing, struct lane *lane)
 	struct bell *bell = shm_lane_bell(lane);
 
 	pairing->syn_secret->guesses--;
+	pairing->key = attempt->proof.key;
 	bell->line = bell_line_share(attempt->line, bell->peer.name);
 	attempt->line = NULL;
 }

@@ -1,9 +1,11 @@
 #include "peer/local_proof.h"
 
+#include <endian.h>
 #include <sodium/crypto_auth_hmacsha256.h>
 #include <sodium/crypto_core_ristretto255.h>
 #include <sodium/crypto_hash_sha512.h>
 #include <sodium/crypto_scalarmult_ristretto255.h>
+#include <sodium/crypto_shorthash_siphash24.h>
 #include <sodium/crypto_verify_32.h>
 #include <stdio.h>
 #include <string.h>
@@ -22,12 +24,14 @@
 enum label {
 	LABEL_CLAIM = 1,
 	LABEL_OFFER = 2,
+	LABEL_KEY = 3,
 };
 
 _Static_assert(LOCAL_PROOF_SEED_BYTES == crypto_core_ristretto255_NONREDUCEDSCALARBYTES, "");
 _Static_assert(LOCAL_PROOF_WORD_BYTES == crypto_core_ristretto255_BYTES, "");
 _Static_assert(LOCAL_PROOF_WORD_BYTES == crypto_auth_hmacsha256_BYTES, "");
 _Static_assert(LOCAL_PROOF_WORD_BYTES == crypto_auth_hmacsha256_KEYBYTES, "");
+_Static_assert(sizeof(struct local_key) == crypto_shorthash_siphash24_KEYBYTES, "");
 
 unsigned local_secret_bits(const struct local_secret *secret, uint32_t uptime)
 {
@@ -38,9 +42,20 @@ unsigned local_secret_bits(const struct local_secret *secret, uint32_t uptime)
 }
 
 /* The sequence number's low bits are the hardest to guess, so they stay hidden. */
+uint16_t local_secret_number(const struct local_secret *secret)
+{
+	return (uint16_t)(secret->sequence >> SEQUENCE_BITS);
+}
+
 void local_proof_name(const struct local_secret *secret, char name[LOCAL_NAME_BYTES])
 {
-	(void)snprintf(name, LOCAL_NAME_BYTES, "offer-s%04x", secret->sequence >> SEQUENCE_BITS);
+	(void)snprintf(name, LOCAL_NAME_BYTES, "offer-s%04x", local_secret_number(secret));
+}
+
+/* The client's clock, at either end. */
+static uint32_t round_clock(const struct local_secret *secret, uint8_t clock_bits)
+{
+	return secret->clock - ((secret->clock - clock_bits) & LOCAL_CLOCK_TOLERANCE);
 }
 
 /* Both ends run on one kernel, so numbers are in its byte order. */
@@ -51,11 +66,8 @@ static void derive_generator(const struct local_proof *proof,
 	const struct local_secret *secret = &proof->secret;
 	uint8_t digest[crypto_hash_sha512_BYTES];
 	const uint64_t numbers[] = {
-		proof->device,
-		proof->inode,
-		secret->clock - ((secret->clock - proof->hello.clock_bits) & LOCAL_CLOCK_TOLERANCE),
-		secret->sequence,
-		secret->label,
+		proof->device,	  proof->inode,	 round_clock(secret, proof->hello.clock_bits),
+		secret->sequence, secret->label,
 	};
 	crypto_hash_sha512_state state;
 
@@ -99,6 +111,16 @@ static void sign(const struct local_proof *proof, const uint8_t key[LOCAL_PROOF_
 	crypto_auth_hmacsha256_final(&state, tag);
 }
 
+static void conclude(struct local_proof *proof, const uint8_t key[LOCAL_PROOF_WORD_BYTES],
+		     const struct local_reply *reply)
+{
+	uint8_t tag[LOCAL_PROOF_WORD_BYTES];
+
+	sign(proof, key, reply, LABEL_OFFER, proof->close.tag);
+	sign(proof, key, reply, LABEL_KEY, tag);
+	memcpy(&proof->key, tag, sizeof(proof->key));
+}
+
 void local_proof_begin(struct local_proof *proof)
 {
 	proof->hello = (struct local_hello){
@@ -121,7 +143,7 @@ enum reason local_proof_answer(struct local_proof *proof, const struct local_hel
 	proof->hello = *hello;
 	make_point(proof, reply->point);
 	sign(proof, key, reply, LABEL_CLAIM, reply->tag);
-	sign(proof, key, reply, LABEL_OFFER, proof->close.tag);
+	conclude(proof, key, reply);
 	return REASON_NONE;
 }
 
@@ -134,11 +156,28 @@ enum reason local_proof_finish(struct local_proof *proof, const struct local_rep
 	sign(proof, key, reply, LABEL_CLAIM, expected);
 	if (crypto_verify_32(expected, reply->tag))
 		return REASON_WRONG_PROOF;
-	sign(proof, key, reply, LABEL_OFFER, proof->close.tag);
+	conclude(proof, key, reply);
 	return REASON_NONE;
 }
 
 enum reason local_proof_check(const struct local_proof *proof, const struct local_close *close)
 {
 	return crypto_verify_32(proof->close.tag, close->tag) ? REASON_WRONG_PROOF : REASON_NONE;
+}
+
+uint64_t local_key_sign(const struct local_key *key, const void *bytes, size_t size)
+{
+	uint64_t tag;
+
+	crypto_shorthash_siphash24((uint8_t *)&tag, bytes, size, key->bytes);
+	return le64toh(tag);
+}
+
+uint64_t local_key_tag(const struct local_key *key, const struct local_secret *secret,
+		       uint8_t clock_bits, bool is_clients)
+{
+	const uint32_t numbers[] = {is_clients, round_clock(secret, clock_bits), secret->sequence,
+				    secret->label};
+
+	return local_key_sign(key, numbers, sizeof(numbers));
 }

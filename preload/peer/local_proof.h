@@ -11,6 +11,7 @@
  */
 #pragma once
 
+#include <stddef.h>
 #include <stdint.h>
 
 #include "base/check.h"
@@ -53,6 +54,11 @@ struct local_close {
 	uint8_t tag[LOCAL_PROOF_WORD_BYTES];
 };
 
+/* What an exchange leaves its two ends with, for spare lanes. No relay can share it. */
+struct local_key {
+	uint8_t bytes[16];
+};
+
 /* One exchange. The caller fills in the first group. */
 struct local_proof {
 	struct local_secret secret;
@@ -61,9 +67,13 @@ struct local_proof {
 
 	struct local_hello hello;
 	struct local_close close;
+	struct local_key key;
 };
 
-/* The offer's name in the directory. It gives away part of the secret, and the rest suffices. */
+/* The part of the secret that names the connection. It is given away, and the rest suffices. */
+uint16_t local_secret_number(const struct local_secret *secret);
+
+/* The offer's name in the directory, which shows that number. */
 void local_proof_name(const struct local_secret *secret, char name[LOCAL_NAME_BYTES]);
 
 /* These three are the steps in turn. The last two give REASON_NONE if their message is good. */
@@ -77,3 +87,12 @@ MUST_CHECK enum reason local_proof_finish(struct local_proof *proof,
 /* For the claim, after its answer. */
 MUST_CHECK enum reason local_proof_check(const struct local_proof *proof,
 					 const struct local_close *close);
+
+uint64_t local_key_sign(const struct local_key *key, const void *bytes, size_t size);
+
+/*
+ * Shows a peer that has passed an exchange that this end holds another connection too. It is cheap,
+ * but that peer can try guesses on it, so a server shows its own only in answer to a right one.
+ */
+uint64_t local_key_tag(const struct local_key *key, const struct local_secret *secret,
+		       uint8_t clock_bits, bool is_clients);

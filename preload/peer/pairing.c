@@ -306,7 +306,7 @@ bool pairing_go_on_for_spare(struct pairing *pairing)
 {
 	if (pairing->way == WAY_FABRIC || pairing->is_for_spare)
 		return true;
-	if (pairing->way != WAY_NAMESPACE || pairing->link.list != &gate_of(pairing)->admitted)
+	if (pairing->link.list != &gate_of(pairing)->admitted)
 		return false;
 	pairing->is_for_spare = true;
 	pairing->deadline = clock_after(attempt_limit(pairing));

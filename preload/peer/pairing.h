@@ -8,6 +8,7 @@
 #include "base/check.h"
 #include "core/rules/rules.h"
 #include "core/status/reason.h"
+#include "peer/local_proof.h"
 #include "peer/peer.h"
 #include "transport/lane.h"
 #include "wait/service.h"
@@ -50,6 +51,7 @@ struct pairing {
 	bool knows_user;
 	uid_t user;
 	int socket_class;
+	struct local_key key; /* zeros but in the directory */
 };
 
 /*

@@ -4,7 +4,8 @@
  *
  *	both	tell HELLO
  *	worker	sends its token
- *	client	sends its own, and a number for the lane: 0 makes it their control lane
+ *	client	sends its own with number 0, which makes it their control lane; or else a sign that
+ *		it goes with that lane, and a number for it
  *	both	tell RENEW, unless the lane is now the control lane
  */
 #include "peer/partner.h"
@@ -23,7 +24,7 @@
 #define PARTNER_LIMIT 64
 #define SPARE_LIMIT 512
 /* What a worker that accepts nothing may have on its control lane. */
-#define CONTROL_BYTES ((size_t)16 * 1024)
+#define CONTROL_BYTES ((size_t)32 * 1024)
 #define MESSAGES_AT_ONCE 64
 #define CONTROL_NUMBER 0
 
@@ -96,7 +97,8 @@ static bool receive_whole(struct lane *lane, void *bytes, size_t size)
 
 bool partner_send(struct partner *partner, struct message message)
 {
-	message = (struct message){htole32(message.ticket), htole32(message.value)};
+	message = (struct message){htole32(message.ticket), htole32(message.value),
+				   htole64(message.tag)};
 	return send_whole(partner->control->lane, &message, sizeof(message));
 }
 
@@ -125,6 +127,7 @@ static void take_claim(struct partner *partner, struct message message)
 		if (spare->number != message.value)
 			continue;
 		spare->ticket = message.ticket;
+		spare->tag = message.tag;
 		if (!spare_is_awaited(message.ticket))
 			spare_spoil(spare);
 		return;
@@ -143,7 +146,8 @@ void partner_receive(struct partner *partner)
 			return;
 		for (size_t i = 0; i < count; i++) {
 			struct message message = {le32toh(messages[i].ticket),
-						  le32toh(messages[i].value)};
+						  le32toh(messages[i].value),
+						  le64toh(messages[i].tag)};
 
 			if (partner->key.is_client)
 				take_claim(partner, message);
@@ -233,17 +237,28 @@ static bool same_key(const struct spare_key *a, const struct spare_key *b)
 	       same_address(&a->server, &b->server) && same_address(&a->client, &b->client);
 }
 
-static struct partner *find_partner(const struct spare_key *key, uint64_t token)
+/* Between containers the client's token would not do, since another partner may have learnt it. */
+static uint64_t membership(const struct partner *partner, const struct spare *spare)
+{
+	const struct {
+		struct local_key key;
+		uint64_t token;
+	} text = {spare->proof_key, htole64(spare->key.is_client ? keeping.token : partner->token)};
+
+	return local_key_sign(&partner->control->proof_key, &text, sizeof(text));
+}
+
+static struct partner *find_partner(const struct spare *spare, uint64_t token)
 {
 	list_each(partner, &partners.all, struct partner, link)
-		if (partner->token == token && same_key(&partner->key, key))
+		if (same_key(&partner->key, &spare->key) &&
+		    token == (spare->number ? membership(partner, spare) : partner->token))
 			return partner;
 	return NULL;
 }
 
-static void make_control_lane(struct spare *spare, uint64_t token)
+static void make_control_lane(struct spare *spare, uint64_t token, struct partner *old)
 {
-	struct partner *old = find_partner(&spare->key, token);
 	struct lane *lane = spare->lane;
 
 	if (old)
@@ -281,9 +296,10 @@ static void keep(struct spare *spare, struct partner *partner)
 	list_append(&partner->spares, &spare->link);
 }
 
-static bool speak(struct spare *spare)
+static bool speak(struct spare *spare, const struct partner *partner)
 {
-	struct introduction ours = {htole64(keeping.token), htole64(spare->number)};
+	struct introduction ours = {htole64(partner ? membership(partner, spare) : keeping.token),
+				    htole64(spare->number)};
 
 	spare->introduction = NEW_HAS_SPOKEN;
 	return send_whole(spare->lane, &ours, sizeof(ours));
@@ -292,16 +308,16 @@ static bool speak(struct spare *spare)
 static void hear(struct spare *spare, struct introduction theirs)
 {
 	uint64_t token = le64toh(theirs.token);
-	struct partner *partner = find_partner(&spare->key, token);
 
 	if (!spare->key.is_client)
 		spare->number = (uint32_t)le64toh(theirs.number);
-	else if (partner)
+	struct partner *partner = find_partner(spare, token);
+	if (spare->key.is_client && partner)
 		spare->number = ++keeping.last_number | 1U << 31;
-	if (spare->key.is_client && !speak(spare))
+	if (spare->key.is_client && !speak(spare, partner))
 		destroy_spare(spare);
 	else if (spare->number == CONTROL_NUMBER)
-		make_control_lane(spare, token);
+		make_control_lane(spare, token, partner);
 	else
 		keep(spare, partner);
 }
@@ -322,7 +338,7 @@ static void introduce(struct spare *spare)
 	/* Bytes that came before the peer's renewal would be dropped with the last connection's. */
 	if (!(lane->ops->news(lane) & LANE_HEARD(LANE_NOTE_HELLO)))
 		return;
-	if (!spare->key.is_client && spare->introduction == NEW_GREETING && !speak(spare))
+	if (!spare->key.is_client && spare->introduction == NEW_GREETING && !speak(spare, NULL))
 		destroy_spare(spare);
 	else if (unread(lane, true) >= sizeof(theirs) &&
 		 receive_whole(lane, &theirs, sizeof(theirs)))
@@ -388,10 +404,9 @@ bool spares_exist(void)
 	return atomic_load_explicit(&partners.count, memory_order_relaxed);
 }
 
-/* Through a NAT, the ends have no address in common by which to propose a connection. */
 bool spare_can_come_of(const struct pairing *pairing)
 {
-	return pairing->way == WAY_FABRIC || (pairing->way == WAY_NAMESPACE && pairing->knows_user);
+	return pairing->way != WAY_NAMESPACE || pairing->knows_user;
 }
 
 static struct spare *make_spare(struct lane *lane, const struct pairing *pairing)
@@ -404,6 +419,7 @@ static struct spare *make_spare(struct lane *lane, const struct pairing *pairing
 		return NULL;
 	}
 	spare->lane = lane;
+	spare->proof_key = pairing->key;
 	spare->kept_at = clock_now();
 	spare->key = (struct spare_key){
 		.is_client = pairing->offers,

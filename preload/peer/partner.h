@@ -17,9 +17,12 @@ struct spare_key {
 	int traffic_class; /* between hosts */
 };
 
-/* Little-endian. A proposal has a port, with ticket 0 to withdraw it; a claim, a spare's number. */
+/* Little-endian. A proposal of ticket 0 is a withdrawal. */
 struct message {
-	uint32_t ticket, value;
+	uint32_t ticket;
+	uint32_t value; /* a proposal's: the connection's number, and clock bits; a claim's: a
+			   spare's */
+	uint64_t tag;	/* between containers: local_key_tag() */
 };
 
 /* Another process. */
@@ -31,7 +34,7 @@ struct partner {
 	struct spare *control;
 	struct list spares; /* the last was kept last */
 	uint64_t useful_at;
-	struct message proposals[PROPOSAL_COUNT]; /* at a server, in host order, by port */
+	struct message proposals[PROPOSAL_COUNT]; /* at a server, in host order, by number */
 };
 
 struct spare {
@@ -41,6 +44,8 @@ struct spare {
 	uint64_t partner_id; /* 0 until the two ends have introduced themselves on it */
 	uint32_t number;     /* the client's name for it */
 	uint32_t ticket;     /* at a client: it has been claimed for this proposal */
+	uint64_t tag;	     /* and with this */
+	struct local_key proof_key;
 	uint64_t kept_at;
 	enum {
 		NEW_SILENT,

@@ -3,14 +3,15 @@
  * later connection between the same two processes takes it, with no pairing and no thread switch.
  *
  * A client cannot know which of a server's workers will accept, nor a worker which process has
- * connected. So two such processes, partners, keep one control lane for messages of eight bytes:
+ * connected. So two such processes, partners, keep one control lane for short messages:
  *
- *	client	proposes its new connection, by port, to each worker that it knows
+ *	client	proposes its new connection to each worker that it knows
  *	worker	finds the proposal for what it has accepted, and claims a spare
  *	client	collects the claim at one of its next calls
  *
- * Nobody is woken for a message. On one host, each end then checks that its partner's user owns the
- * other TCP socket, as pairing does. Between hosts, the lane has proved the key and both hosts.
+ * Nobody is woken for a message. In one network namespace, each end then checks that its partner's
+ * user owns the other TCP socket, as pairing does. Between containers, each message shows that its
+ * sender knows the SYN secret. Between hosts, the lane has proved the key and both hosts.
  *
  * Call these inside a guard, and outside signal handlers.
  */
@@ -27,6 +28,7 @@ struct ends {
 	struct address local, peer;
 	const struct route *route;
 	int leg;
+	struct syn_secret *syn_secret;
 };
 
 /*
@@ -44,7 +46,11 @@ bool spare_can_come_of(const struct pairing *pairing);
 /* Whether this process has a partner at all. Takes no lock. */
 bool spares_exist(void);
 
-/* For a client. Returns a ticket for the next two, or 0 if there is nobody to propose to. */
+/*
+ * For a client. Returns a ticket for the next two, or 0 if there is nobody to propose to. Between
+ * containers it has to send first, and gets SPARE_LATER until then.
+ */
+#define SPARE_LATER UINT32_MAX
 MUST_CHECK uint32_t spare_propose(const struct ends *ends);
 MUST_CHECK struct spare *spare_collect(const struct ends *ends, uint32_t ticket);
 void spare_withdraw(const struct ends *ends, uint32_t ticket);

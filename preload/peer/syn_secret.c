@@ -9,8 +9,6 @@
 #include "core/sandbox/sandbox.h"
 #include "wait/own_errors.h"
 
-#define STATE_ESTABLISHED 1
-#define STATE_CLOSED 7
 #define TRIES_AT_FIRST 4
 #define TRIES_WHEN_BUSY 256
 #define STAMPED_PARTS 32
@@ -68,13 +66,13 @@ void syn_secret_connect(struct syn_secret *syn_secret, int fd)
 
 	/* Programs call connect() again to learn how the first call went. */
 	if (!is_needed() ||
-	    (syn_secret->connected_at && read_info(fd, &info) && info.tcpi_state != STATE_CLOSED))
+	    (syn_secret->connected_at && read_info(fd, &info) && info.tcpi_state != STATE_CLOSE))
 		return;
 	bool watches = take_turn(clock_now());
 
 	own_errors_are_possible = true;
 	lock_acquire(&syn_secret->lock);
-	syn_secret->has_syn = syn_secret->awaits_stamp = false;
+	syn_secret->has_syn = syn_secret->has_clock = syn_secret->awaits_stamp = false;
 	syn_secret->stamp_tries = watches && !syn_secret->is_stopped ? TRIES_AT_FIRST : 0;
 	syn_secret->connected_at = clock_now();
 	lock_release(&syn_secret->lock);
@@ -218,15 +216,16 @@ static uint32_t clock_at(int fd, uint64_t time)
 	return ticks - (uint32_t)((after - time) / MILLISECOND) - CLOCK_SLACK;
 }
 
-static int learn_as_client(struct syn_secret *syn_secret, int fd)
+static enum reason learn_as_client(struct syn_secret *syn_secret, int fd)
 {
 	if (!syn_secret->connected_at)
-		return -ENODATA;
-	collect_stamps(syn_secret, fd);
-	return syn_secret->has_syn ? 0 : -EAGAIN;
+		return REASON_UNPROVED;
+	if (syn_secret->awaits_stamp)
+		collect_stamps(syn_secret, fd);
+	return syn_secret->has_syn ? REASON_NONE : REASON_PEER_SILENT;
 }
 
-static int learn_as_server(struct syn_secret *syn_secret, int fd, const struct tcp_info *info)
+static enum reason learn_as_server(struct syn_secret *syn_secret, int fd)
 {
 	uint8_t bytes[PACKET_HEADER_BYTES] = {0};
 	socklen_t size = sizeof(bytes);
@@ -235,28 +234,51 @@ static int learn_as_server(struct syn_secret *syn_secret, int fd, const struct t
 	    sys_call(SYS_getsockopt, fd, IPPROTO_TCP, TCP_SAVED_SYN, bytes, &size) == 0)
 		syn_secret->has_syn =
 			packet_parse(&syn_secret->syn, bytes, size) && syn_secret->syn.is_syn;
-	if (!syn_secret->has_syn)
-		return -ENODATA;
-	return info->tcpi_bytes_received ? 0 : -EAGAIN;
+	return syn_secret->has_syn ? REASON_NONE : REASON_UNPROVED;
 }
 
-int syn_secret_tell(struct syn_secret *syn_secret, int fd, bool is_client,
-		    struct local_secret *secret)
+static enum reason learn_clock(struct syn_secret *syn_secret, int fd, bool is_client)
 {
-	const struct packet *syn = &syn_secret->syn;
 	struct tcp_info info;
 
 	if (!read_info(fd, &info))
-		return -ENODATA;
+		return REASON_UNPROVED;
+	if (!is_client && !info.tcpi_bytes_received)
+		return REASON_PEER_SILENT;
+	syn_secret->has_clock = true;
+	syn_secret->clock = 0;
+	if (info.tcpi_options & TCPI_OPT_TIMESTAMPS)
+		syn_secret->clock = is_client ? clock_at(fd, syn_secret->connected_at)
+					      : syn_secret->syn.timestamp;
+	return REASON_NONE;
+}
+
+static enum reason weigh(struct local_secret *secret, const struct route *route)
+{
+	if (!route->names_key)
+		return local_secret_bits(secret, (uint32_t)(clock_now() / MILLISECOND)) <
+				       LOCAL_FEWEST_BITS
+			       ? REASON_WEAK_PROOF
+			       : REASON_NONE;
+	memcpy(secret->key, route->key, sizeof(secret->key));
+	return route->key_kind == KEY_SECRET ? REASON_NONE : REASON_NO_KEY;
+}
+
+enum reason syn_secret_tell(struct syn_secret *syn_secret, int fd, bool is_client,
+			    const struct route *route, struct local_secret *secret)
+{
+	const struct packet *syn = &syn_secret->syn;
+
 	lock_acquire(&syn_secret->lock);
-	int error = is_client ? learn_as_client(syn_secret, fd)
-			      : learn_as_server(syn_secret, fd, &info);
-	*secret = (struct local_secret){
-		.is_v4 = syn->is_v4, .sequence = syn->sequence, .label = syn->label};
-	if (!error && info.tcpi_options & TCPI_OPT_TIMESTAMPS)
-		secret->clock = is_client ? clock_at(fd, syn_secret->connected_at) : syn->timestamp;
+	enum reason reason = (is_client ? learn_as_client : learn_as_server)(syn_secret, fd);
+	if (!reason && !syn_secret->has_clock)
+		reason = learn_clock(syn_secret, fd, is_client);
+	*secret = (struct local_secret){.is_v4 = syn->is_v4,
+					.sequence = syn->sequence,
+					.label = syn->label,
+					.clock = syn_secret->clock};
 	lock_release(&syn_secret->lock);
-	return error;
+	return reason ? reason : weigh(secret, route);
 }
 
 struct address syn_secret_destination(struct syn_secret *syn_secret, const struct address *peer)

@@ -16,8 +16,11 @@
 
 #include "base/address.h"
 #include "base/lock.h"
+#include "core/rules/rules.h"
 #include "peer/local_proof.h"
 #include "peer/packet.h"
+
+#define SYN_SECRET_GUESSES 12
 
 /* Zero it with the connection. Every function is safe on any thread, inside a guard. */
 struct syn_secret {
@@ -25,13 +28,14 @@ struct syn_secret {
 	_Atomic uint32_t stamp_tries; /* sends that may still try for a stamp */
 	_Atomic bool owns_error_queue;
 	_Atomic uint64_t connected_at; /* 0 for a server */
-
-	unsigned guesses; /* service thread only: exchanges of proofs that have not succeeded */
+	_Atomic unsigned guesses;      /* proofs that have not succeeded */
 
 	struct lock lock; /* guards the rest; a leaf, which is never held across a wait */
 	bool is_stopped, awaits_stamp, has_syn;
 	uint32_t bytes_before, segments_before; /* what went before the stamped packet */
 	struct packet syn; /* a client's has the stamped packet's destination and timestamp */
+	bool has_clock;
+	uint32_t clock; /* read once, since each reading may round another way */
 };
 
 /* For a socket that listens, or is about to. */
@@ -65,9 +69,18 @@ bool syn_secret_had_only_stamps(struct syn_secret *syn_secret, int fd);
 /* The program is about to use the error queue itself. */
 void syn_secret_stop(struct syn_secret *syn_secret, int fd);
 
-/* What this end knows. -EAGAIN until the client has sent; -ENODATA if the kernel will not tell. */
-MUST_CHECK int syn_secret_tell(struct syn_secret *syn_secret, int fd, bool is_client,
-			       struct local_secret *secret);
+/*
+ * What this end knows, with the key that the rule names; or why that will not do for a proof. Until
+ * the client has sent, the reason is REASON_PEER_SILENT.
+ */
+MUST_CHECK enum reason syn_secret_tell(struct syn_secret *syn_secret, int fd, bool is_client,
+				       const struct route *route, struct local_secret *secret);
+
+/* After so many guesses, a connection takes no more. */
+static inline bool syn_secret_is_spent(const struct syn_secret *syn_secret)
+{
+	return syn_secret->guesses >= SYN_SECRET_GUESSES;
+}
 
 /* Where packets for `peer` really go, if a stamp has shown that. `syn_secret` may be NULL. */
 struct address syn_secret_destination(struct syn_secret *syn_secret, const struct address *peer);

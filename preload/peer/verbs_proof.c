@@ -4,7 +4,7 @@
 #include <sodium/crypto_auth_hmacsha256.h>
 #include <sodium/utils.h>
 
-#define VERSION 3
+#define VERSION 4
 #define TICKET_BYTES 6
 #define REFUSAL_MARK 0x52
 

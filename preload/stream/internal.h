@@ -57,7 +57,7 @@ struct reuse {
 	_Atomic bool is_searching; /* relaxed would do: it only spares the locks */
 	bool pays;
 	bool has_history;
-	uint32_t ticket; /* of a client's open proposal, or 0 */
+	uint32_t ticket; /* of a client's open proposal, SPARE_LATER, or 0 */
 	struct address local, peer;
 };
 

@@ -10,10 +10,14 @@
 /* By then the peer has made its own first calls, and any message of its has come. */
 #define RECEIVES_TO_SEARCH 3
 
-static struct ends ends_of(const struct stream *stream)
+static struct ends ends_of(struct stream *stream)
 {
-	return (struct ends){stream->leg.connected_here, stream->reuse.local, stream->reuse.peer,
-			     stream->route, stream->leg.fd};
+	return (struct ends){stream->leg.connected_here,
+			     stream->reuse.local,
+			     stream->reuse.peer,
+			     stream->route,
+			     stream->leg.fd,
+			     &stream->syn_secret};
 }
 
 /* A handler may have interrupted the allocator, and the child of vfork() has other descriptors. */
@@ -49,6 +53,8 @@ static void begin_search(struct stream *stream)
 	reuse->is_searching = is_client ? reuse->ticket != 0 : spares_exist();
 	if (reuse->pays && !reuse->is_searching)
 		schedule_hurry(stream);
+	if (reuse->pays && (!reuse->ticket || reuse->ticket == SPARE_LATER))
+		syn_secret_ask(&stream->syn_secret, false);
 }
 
 void reuse_begin(struct stream *stream, const struct address *local, const struct address *peer)
@@ -70,7 +76,8 @@ __attribute__((noinline)) static void withdraw(struct stream *stream)
 {
 	const struct ends ends = ends_of(stream);
 
-	spare_withdraw(&ends, stream->reuse.ticket);
+	if (stream->reuse.ticket != SPARE_LATER)
+		spare_withdraw(&ends, stream->reuse.ticket);
 	stream->reuse.ticket = 0;
 }
 
@@ -91,7 +98,9 @@ static void search(struct stream *stream)
 		reuse_end_search(stream);
 		return;
 	}
-	if (may_touch_spares())
+	if (may_touch_spares() && reuse->ticket == SPARE_LATER)
+		reuse->ticket = spare_propose(&ends);
+	else if (may_touch_spares() && (reuse->ticket || !ends.is_client))
 		spare = ends.is_client ? spare_collect(&ends, reuse->ticket) : spare_claim(&ends);
 	if (spare) {
 		reuse->ticket = 0;

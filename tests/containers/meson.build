@@ -3,6 +3,7 @@ container_tests = {
   'layouts': ['every_shape', 'overtakes', 'bridge_ipv6', 'pod_ipv4', 'redirect_ipv4', 'tproxy_ipv6'],
   'proof': ['Twins', 'Floor', 'keeps_addresses', 'relay', 'guesses', 'killed', 'stamp', 'without_one'],
   'life': ['true_reason', 'returns', 'killed', 'Doctor'],
+  'spares': ['published', 'secret', 'backends'],
   'apps': ['redis_published_ipv4'],
 }
 foreach name, cases : container_tests

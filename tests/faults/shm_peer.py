@@ -10,7 +10,7 @@ import unittest
 
 GREETING = struct.Struct("=IIQQII")  # magic, version, ring bytes; the bell's name, secret, number
 MAGIC = 0x6D687372
-REFUSAL = GREETING.pack(MAGIC, 3, 0, 0, 0, 0)
+REFUSAL = GREETING.pack(MAGIC, 4, 0, 0, 0, 0)
 RING_BYTES = 16384
 HEADER_BYTES = 65536
 REGION_BYTES = HEADER_BYTES + 2 * RING_BYTES
@@ -56,7 +56,7 @@ def lingering_socket(test: unittest.TestCase) -> int:
         return result.detach()
 
 
-def greeting(magic: int = MAGIC, version: int = 3, ring_bytes: int = RING_BYTES) -> bytes:
+def greeting(magic: int = MAGIC, version: int = 4, ring_bytes: int = RING_BYTES) -> bytes:
     return GREETING.pack(magic, version, ring_bytes, 1, 0, 0)
 
 

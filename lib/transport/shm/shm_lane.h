@@ -27,7 +27,7 @@
 /* The version in the greeting, on which both ends must agree. */
 enum shm_kind {
 	SHM_PLAIN = 1,	     /* for rsockets, which have no other path */
-	SHM_RECOVERABLE = 3, /* beside a TCP socket, and only within the budget */
+	SHM_RECOVERABLE = 4, /* beside a TCP socket, and only within the budget */
 };
 
 /* `ring_bytes` is for each direction; 0 means the default, and others are brought into range. */
