@@ -45,5 +45,5 @@ void epoll_transfer(struct endpoint *endpoint, struct endpoint *successor);
 
 bool epoll_has_registration(struct endpoint *endpoint, int fd);
 
-/* True once, if the set had `fd` already in the process that forked this one. */
-bool epoll_take_inherited(int epoll_fd, int fd);
+/* Whether a forked process may have it too. It needs no guard. */
+bool epoll_set_may_be_shared(int epoll_fd);

@@ -98,13 +98,23 @@ void epoll_item_stop_awaiting_change(struct epoll_item *item)
 	item->awaits_change = false;
 }
 
-static void move_out_of_kernel(struct epoll_item *item)
+static void take_over(struct epoll_item *item)
 {
-	tell_kernel(item, EPOLL_CTL_DEL);
 	item->set->takeovers++;
 	item->has_fired = false;
 	start_managing(item);
 	epoll_item_stop_awaiting_change(item);
+}
+
+/* An item that another process has deleted from their shared set is dropped, with -ENOENT. */
+static int move_out_of_kernel(struct epoll_item *item)
+{
+	if (tell_kernel(item, EPOLL_CTL_DEL) == -ENOENT && item->set->was_forked) {
+		epoll_item_drop(item);
+		return -ENOENT;
+	}
+	take_over(item);
+	return 0;
 }
 
 static bool is_idle(struct endpoint *endpoint)
@@ -131,8 +141,7 @@ static void move_out_unnoticed(struct epoll_item *item)
 	bool reported = item->idle_edit && item->idle_edit <= item->set->reported_edits;
 	struct readiness ready = {0};
 
-	move_out_of_kernel(item);
-	if (!reported || !(item->event.events & EPOLLET))
+	if (move_out_of_kernel(item) || !reported || !(item->event.events & EPOLLET))
 		return;
 	item->endpoint->ops->poll(item->endpoint, POLLIN | POLLOUT, false, &ready);
 	if ((ready.events & ~(uint32_t)POLLWRNORM) == POLLOUT && is_idle(item->endpoint)) {
@@ -306,10 +315,14 @@ static void transfer(struct epoll_item *item, void *successor)
 	epoll_item_set_hint(item, 0);
 	leave_endpoint(item);
 	join_endpoint(item, successor);
-	if (!belongs_in_kernel(item))
-		move_out_of_kernel(item);
-	else if (was_managed)
-		move_into_kernel(item);
+	if (belongs_in_kernel(item)) {
+		if (was_managed)
+			move_into_kernel(item);
+		return;
+	}
+	/* The successor's file may be a new one, which the kernel's set has never had. */
+	tell_kernel(item, EPOLL_CTL_DEL);
+	take_over(item);
 }
 
 void epoll_transfer(struct endpoint *endpoint, struct endpoint *successor)
@@ -353,10 +366,9 @@ static int modify(struct epoll_item *item, const struct epoll_event *event)
 	if (belongs_in_kernel(item))
 		return item->managed ? move_into_kernel(item)
 				     : register_in_kernel(item, EPOLL_CTL_MOD);
-	if (item->managed)
-		announce(item);
-	else
-		move_out_of_kernel(item);
+	if (!item->managed)
+		return move_out_of_kernel(item);
+	announce(item);
 	return 0;
 }
 
@@ -411,27 +423,11 @@ static int control_item(struct epoll_set *set, int operation, struct endpoint *e
 	return modify(item, event);
 }
 
-bool epoll_take_inherited(int epoll_fd, int fd)
+bool epoll_set_may_be_shared(int epoll_fd)
 {
-	struct epoll_set *set = epoll_set_peek(epoll_fd);
-	bool is_inherited = false;
+	const struct epoll_set *set = epoll_set_peek(epoll_fd);
 
-	if (likely(!set || !set->was_forked))
-		return false;
-	guard_enter();
-	struct endpoint *endpoint = descriptor_get(fd);
-	if (endpoint) {
-		lock_acquire(&endpoint->listeners_lock);
-		list_each(item, &endpoint->epoll_items, struct epoll_item, in_endpoint)
-			if (item->set == set && item->is_inherited) {
-				item->is_inherited = false;
-				is_inherited = true;
-			}
-		lock_release(&endpoint->listeners_lock);
-		endpoint_put(endpoint);
-	}
-	guard_leave();
-	return is_inherited;
+	return set && set->was_forked;
 }
 
 int epoll_set_control(int epoll_fd, int operation, int fd, struct epoll_event *event)

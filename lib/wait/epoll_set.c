@@ -220,7 +220,6 @@ static void restart_item(struct epoll_item *item)
 	item->woken = (struct link){0};
 	if (listed && listed == item->endpoint) {
 		item->endpoint->plain_input_waits += item->awaits_change;
-		item->is_inherited = true;
 		epoll_item_heat(item);
 		return;
 	}

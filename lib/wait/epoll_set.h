@@ -84,7 +84,6 @@ struct epoll_item {
 
 	bool managed;
 	bool is_listening;
-	bool is_inherited;  /* the parent has a copy, and does not learn of changes */
 	bool awaits_change; /* a one-shot that the kernel keeps until it is next changed */
 	bool has_fired;	    /* such a one, which the kernel is known to report no more */
 	bool disabled;	    /* a one-shot that has been reported, or the deleted item */

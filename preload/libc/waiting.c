@@ -159,10 +159,16 @@ APART static int epoll_ctl_ours(int epoll_fd, int operation, int fd, struct epol
 	if (operation == EPOLL_CTL_ADD && !descriptor_peek(epoll_fd) &&
 	    sys_fcntl(epoll_fd, F_GETFD, 0) >= 0)
 		pin_descriptor(fd, REASON_FOREIGN_EPOLL);
-	/* On a lane, the parent would go by its own copy of the registration. */
-	if (operation != EPOLL_CTL_ADD && epoll_take_inherited(epoll_fd, fd))
-		pin_descriptor(fd, REASON_PASSED);
-	return (int)with_errno(epoll_set_control(epoll_fd, operation, fd, event));
+
+	int result = epoll_set_control(epoll_fd, operation, fd, event);
+
+	if (unlikely(epoll_set_may_be_shared(epoll_fd)) && !result && operation != EPOLL_CTL_DEL) {
+		LOOKED_UP struct endpoint *endpoint = lookup_begin(fd);
+
+		if (stream_of(endpoint))
+			stream_note_shared_edit(stream_of(endpoint));
+	}
+	return (int)with_errno(result);
 }
 
 WRAPPER int epoll_ctl(int epoll_fd, int operation, int fd, struct epoll_event *event)

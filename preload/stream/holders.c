@@ -19,10 +19,16 @@
 #define SHORTEST_PAUSE (2 * MILLISECOND)
 #define LONGEST_PAUSE (2 * SECOND)
 
+/* In shared memory. Sequentially consistent: an edit is counted before its maker lets go. */
+struct shared_counts {
+	_Atomic int holders;	/* the forked ones, and this one */
+	_Atomic unsigned edits; /* of the socket's events in their epoll sets */
+};
+
 /* This process's view of the counts that one fork made. Its references keep the mapping. */
 struct count_block {
 	_Atomic size_t references;
-	_Atomic int *counts; /* sequentially consistent, though each stands alone */
+	struct shared_counts *counts;
 	size_t used, capacity;
 };
 
@@ -70,16 +76,26 @@ void holders_let_go(struct stream *stream)
 	struct holders *holders = &stream->holders;
 
 	/* Whatever we have started, or passed the socket to, takes our place. */
-	if (holders->count && !holders->has_uncounted && !stream->fallback.for_good)
-		--*holders->count;
-	holders->count = NULL;
+	if (holders->counts && !holders->has_uncounted && !stream->fallback.for_good)
+		holders->counts->holders--;
+	holders->counts = NULL;
+}
+
+void stream_note_shared_edit(struct stream *stream)
+{
+	stream_lock(stream);
+	if (stream->holders.counts) {
+		stream->holders.counts->edits++;
+		stream->holders.known_edits++;
+	}
+	stream_unlock(stream);
 }
 
 static bool are_counted_out(const struct stream *stream)
 {
 	const struct holders *holders = &stream->holders;
 
-	return holders->count && *holders->count == 1 && !holders->has_uncounted &&
+	return holders->counts && holders->counts->holders == 1 && !holders->has_uncounted &&
 	       !spawn_is_under_way();
 }
 
@@ -105,6 +121,9 @@ void holders_look(struct stream *stream)
 	}
 	if (!holders->reason)
 		return;
+	/* On a lane, we would go by our own copy of the registration. */
+	if (holders->counts && holders->counts->edits != holders->known_edits)
+		fallback_for_good(stream, REASON_FOREIGN_EPOLL);
 	holders_forget(stream);
 	stream->leg.sent_is_stale = stream->leg.received_is_stale = true;
 	passing_check(stream);
@@ -152,7 +171,7 @@ static void tally(struct endpoint *endpoint, int fd)
 	const struct stream *stream = stream_of(endpoint);
 
 	(void)fd;
-	uncounted += stream && stream->stage != STAGE_PINNED && !stream->holders.count;
+	uncounted += stream && stream->stage != STAGE_PINNED && !stream->holders.counts;
 }
 
 /* With both locks. False for one that has been met under another descriptor. */
@@ -179,11 +198,11 @@ static void count_child(struct endpoint *endpoint, int fd)
 		if (!holders->block && new_block && new_block->used < new_block->capacity) {
 			holders->block = new_block;
 			holders->block->references++;
-			holders->count = &new_block->counts[new_block->used++];
-			*holders->count = 1;
+			holders->counts = &new_block->counts[new_block->used++];
+			holders->counts->holders = 1;
 		}
-		if (holders->count)
-			++*holders->count;
+		if (holders->counts)
+			holders->counts->holders++;
 		else
 			holders->has_uncounted = true;
 	}

@@ -73,7 +73,8 @@ struct holders {
 	bool were_sought;   /* and found, since the connection became busy */
 	enum reason reason; /* REASON_NONE while there are none */
 	struct suspects suspects;
-	_Atomic int *count; /* of forked ones and this one, in shared memory; or NULL */
+	struct shared_counts *counts; /* or NULL */
+	unsigned known_edits;	      /* of those counted there */
 	struct count_block *block;
 	bool has_uncounted;
 };

@@ -107,6 +107,9 @@ enum tcp_only_option stream_tcp_only_option(struct stream *stream);
 /* A spawn may give it to the child whatever FD_CLOEXEC says, once a file action has named it. */
 void stream_note_spawn_action(struct stream *stream);
 
+/* Its events have been set in an epoll set that other holders may share. */
+void stream_note_shared_edit(struct stream *stream);
+
 /* False if `fd` is known to name another file, as it may in the child of vfork(). */
 bool stream_may_be_behind(struct stream *stream, int fd);
 

@@ -230,27 +230,58 @@ START_TEST(only_when_a_forked_child_has_let_go)
 }
 END_TEST
 
-/* A fork shares the set, so what the child changes holds for the parent too. */
-START_TEST(never_once_a_child_has_changed_its_registration)
+/* A fork shares the set, so what one process changes holds for the other too. */
+static const struct {
+	bool is_by_child;
+	int operation;
+} edits[] = {
+	{true, EPOLL_CTL_MOD},
+	{true, EPOLL_CTL_DEL},
+	{false, EPOLL_CTL_MOD},
+	{false, EPOLL_CTL_DEL},
+};
+
+static void expect_edit_to_hold(struct peer *peer, struct end *end, int set, int operation)
+{
+	struct epoll_event event = {.events = EPOLLOUT};
+
+	if (operation == EPOLL_CTL_MOD) {
+		expect_tcp_for_a_while(peer, end);
+	} else {
+		peer_reach_lane(peer, end);
+		peer_do(peer, end_send, 1);
+		await_unread(end->fd, 1);
+		expect(epoll_wait(set, &(struct epoll_event){0}, 1, 0), 0);
+		expect(epoll_ctl(set, EPOLL_CTL_ADD, end->fd, &event), 0);
+	}
+	expect(epoll_wait(set, &event, 1, 0), 1);
+	expect(event.events, EPOLLOUT);
+}
+
+START_TEST(with_no_registration_that_another_holder_has_changed)
 {
 	struct epoll_event event = {.events = EPOLLIN};
 	struct peer peer;
 	struct end end = peer_open(&peer);
-	int set = epoll_create1(0);
+	int set = epoll_create1(0), edited[2];
 
 	expect(epoll_ctl(set, EPOLL_CTL_ADD, end.fd, &event), 0);
 	expect(epoll_wait(set, &event, 1, 0), 0);
 	expect(event.data.u64, 0);
+	expect(pipe(edited), 0);
 	event.events = EPOLLOUT;
 	pid_t child = fork();
+	if (edits[_i].is_by_child == !child) {
+		expect(epoll_ctl(set, edits[_i].operation, end.fd, &event), 0);
+		end_close(&end, 0);
+		put(edited[1], "!");
+	} else {
+		expect(read(edited[0], &(char){0}, 1), 1);
+		expect_edit_to_hold(&peer, &end, set, edits[_i].operation);
+	}
 	if (!child)
-		exit(epoll_ctl(set, _i ? EPOLL_CTL_DEL : EPOLL_CTL_MOD, end.fd, &event));
+		exit(EXIT_SUCCESS);
 	child_await(child);
-	expect_tcp_for_a_while(&peer, &end);
-	if (_i)
-		expect(epoll_ctl(set, EPOLL_CTL_ADD, end.fd, &event), 0);
-	expect(epoll_wait(set, &event, 1, 0), 1);
-	expect(event.events, EPOLLOUT);
 	peer_finish(&peer);
 }
 END_TEST
@@ -399,7 +430,8 @@ Suite *test_suite(void)
 	add_table(suite, "full", after_the_buffers_were_full, 1, 1);
 	add_table(suite, "child", only_when_a_forked_child_has_let_go, 2, 2);
 	add_table(suite, "grandchild", only_when_a_grandchild_has_gone, 2, 2);
-	add_table(suite, "epoll", never_once_a_child_has_changed_its_registration, 2, 2);
+	add_table(suite, "epoll", with_no_registration_that_another_holder_has_changed,
+		  COUNT(edits), 3);
 	add_table(suite, "shortage", after_a_shortage, COUNT(shortages) * 2, 4);
 	add_table(suite, "reconnect", when_the_socket_is_connected_again, 2, 2);
 	add_table(suite, "busy", between_spawns_beside_a_busy_thread, 1, 1);
