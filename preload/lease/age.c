@@ -97,8 +97,10 @@ static bool has_stale_output(struct lease *lease)
 	/* The writer may be waiting for its leg to drain, of which it is not always told. */
 	if (machine_sends(&lease->machine) == NOWHERE_YET)
 		service_post(lease->terms.job);
+	/* What waits in the network's queues is no fault of the reader's. */
 	if (backlog)
-		return is_stuck(&lease->backlog_age, leg->sent - backlog, leg->sent, patience);
+		return is_stuck(&lease->backlog_age, leg->sent - backlog, leg->sent, patience) &&
+		       !leg_is_in_transit(leg->fd);
 	return is_stale(&lease->kept_age, kept.from, kept.to, patience, patience * FRESH_CHECKS);
 }
 

@@ -153,6 +153,13 @@ bool leg_is_cut_off(int fd)
 	return info.tcpi_probes >= UNANSWERED_PROBES || info.tcpi_retransmits > UNANSWERED_PROBES;
 }
 
+bool leg_is_in_transit(int fd)
+{
+	struct tcp_info info = info_of(fd);
+
+	return info.tcpi_unacked && !info.tcpi_retransmits;
+}
+
 bool leg_has_answered(int fd, uint64_t period)
 {
 	return info_of(fd).tcpi_last_ack_recv * MILLISECOND < period;

@@ -71,6 +71,9 @@ bool leg_was_ended_early(const struct leg *leg);
 /* Whether keepalive probes go unanswered, as behind a firewall rule that drops them. */
 bool leg_is_cut_off(int fd);
 
+/* Whether segments are on their way, and have not timed out. */
+bool leg_is_in_transit(int fd);
+
 /* Whether the peer's kernel has answered in the last `period` nanoseconds. */
 bool leg_has_answered(int fd, uint64_t period);
 
