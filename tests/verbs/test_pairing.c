@@ -430,9 +430,9 @@ START_TEST(a_flood_of_claims_costs_no_memory)
 {
 	start(&offer);
 	expect_refusal(REASON_PEER_VERSION);
-	stranger.recorded[0] = 2;
-	expect_refusal(REASON_PEER_VERSION);
 	stranger.recorded[0] = 3;
+	expect_refusal(REASON_PEER_VERSION);
+	stranger.recorded[0] = 4;
 	for (int i = 0; i < FLOOD; i++) {
 		stranger.recorded[1] = (uint8_t)i;
 		expect_refusal(REASON_WRONG_KEY);
