@@ -67,11 +67,22 @@ class Containers:
                 requests = int(sample.value * self.seconds)
         return sample
 
+    def nginx(self, over):
+        self.site.write("page", "x" * 1024)
+        server = services.nginx(self.site, self.layout, "keepalive_requests 50;")
+        client = ["wrk", "-t1", "-c10", f"-d{self.seconds}", services.url(self.layout, "page")]
+        with self.serving(over, BOTH, [*server, "-g", "master_process off;"]) as run:
+            report, costs = run(client)
+        assert "Socket errors" not in report and "Non-2xx" not in report, report
+        rate = number(r"Requests/sec: *([\d.]+)", report)
+        return Sample(rate, number(r"(\d+) requests in", report), costs)
+
     def contests(self) -> list[Contest]:
         two, rate = [TCP, OURS], "requests/s"
         contests = [
             Contest("ping-pong", "sockperf ping-pong, 64 B", "µs", two, self.ping_pong, 10, True),
             Contest("redis", "Redis GET, 1 client", rate, two, self.redis, 5),
+            Contest("nginx", "nginx, 50 replies of 1 KiB a connection", rate, two, self.nginx, 2),
         ]
         for plain, preloaded in (BOTH, BOTH[::-1]):
             for suffix, title, options in (

@@ -134,21 +134,26 @@ def growth(turn: int) -> float:
     return seconds[1] / seconds[0]
 
 
-def rate_while_pairing() -> list[Fact]:
-    progress("scale: the rate while connections pair")
+def pair_in_turn(turn: int) -> tuple[float, float, int, int, int]:
+    """Against TCP, the slowest second and the mean; the seconds before and while; the lanes."""
+    progress(f"scale {turn + 1}: the rate while connections pair")
     with crowd({}) as plain:
-        on_tcp = statistics.median(plain.take_turns(MOST_CONNECTIONS, 10)[0])
+        on_tcp = statistics.median(plain.take_turns(MOST_CONNECTIONS, 5)[0])
     with crowd(preload_env()) as ours:
         rates, lanes = ours.take_turns(MOST_CONNECTIONS, 90)
     until_busy, rates = lanes.count(0), rates[lanes.count(0) :] or rates
+    return min(rates) / on_tcp, statistics.mean(rates) / on_tcp, until_busy, len(rates), lanes[-1]
+
+
+def rate_while_pairing(rounds: int) -> list[Fact]:
+    columns = zip(*map(pair_in_turn, range(rounds)), strict=True)
+    slowest, mean, until_busy, seconds, lanes = map(statistics.median_low, columns)
     title = f"{MOST_CONNECTIONS:,} connections in turn"
     return [
-        Fact(
-            f"{title}: slowest second, against TCP's median", min(rates) / on_tcp, "x", at_least=0.8
-        ),
-        Fact(f"{title}: mean while they pair, against it", statistics.mean(rates) / on_tcp, "x"),
+        Fact(f"{title}: slowest second, against TCP's median", slowest, "x", at_least=0.8),
+        Fact(f"{title}: mean while they pair, against it", mean, "x"),
         Fact(f"{title}: until they are busy", until_busy, "s"),
-        Fact(f"{title}: from then until {lanes[-1]:,} have lanes", len(rates), "s", at_most=5),
+        Fact(f"{title}: from then until {lanes:,} have lanes", seconds, "s", at_most=5),
     ]
 
 
@@ -172,5 +177,5 @@ def scale(rounds: int, seconds: int) -> list[Fact]:
         Fact("10 busy lanes among 10,000, against 10 alone", share, "x", at_least=0.9),
         Fact("time to pair 10,000, against 1,000", time_growth, "x", at_most=10),
         Fact("memory for 10,000, against 1,000", 10 * large_kib / small_kib, "x", at_most=10),
-        *rate_while_pairing(),
+        *rate_while_pairing(rounds),
     ]

@@ -29,8 +29,8 @@ def redis_benchmark(layout: Layout, *options: object) -> list[object]:
     return ["redis-benchmark", "-h", layout.address, "-p", layout.port, "--csv", *options]
 
 
-def nginx(site: Site, layout: Layout) -> list[object]:
-    """It serves the site's folder."""
+def nginx(site: Site, layout: Layout, server: str = "") -> list[object]:
+    """It serves the site's folder. `server` has more directives."""
     configuration = NGINX_CONFIGURATION.format(
         user="",
         folder=site.folder,
@@ -38,7 +38,7 @@ def nginx(site: Site, layout: Layout) -> list[object]:
         port=PORT,
         listen="",
         http="",
-        server="",
+        server=server,
     )
     return ["nginx", "-e", "stderr", "-c", site.write("nginx.conf", configuration)]
 
