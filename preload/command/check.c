@@ -3,18 +3,8 @@
 
 #include <fnmatch.h>
 
-static bool is_special(char c)
-{
-	return c == '*' || c == '?' || c == '[' || c == '\\';
-}
-
 static bool covers_glob(const char *outer, const char *inner)
 {
-	/* Most pairs differ before any wildcard, and a long list has millions of pairs. */
-	while (*outer == *inner && *outer && !is_special(*outer))
-		outer++, inner++;
-	if (*outer != *inner && !is_special(*outer))
-		return false;
 	/* A `*` in the inner glob is matched only by a `*`, unless the outer has `?` or a class. */
 	bool comparable =
 		!strpbrk(inner, "*?[\\") || !(strpbrk(outer, "?[\\") || strpbrk(inner, "[\\"));
@@ -73,15 +63,17 @@ static int compare_takings(const void *a, const void *b)
 }
 
 /* The last of the earlier rules that between them take the range from `rule`, or NULL. */
-static const struct rule *find_taker(const struct rule *first, const struct rule *rule,
-				     enum rule_role role, struct port_range wanted)
+static const struct rule *find_taker(const struct rule *first, const uint64_t *rivals,
+				     const struct rule *rule, enum rule_role role,
+				     struct port_range wanted)
 {
 	RELEASED size_t mark = memory_mark();
 	ARRAY_OF(struct taking) takings = {0};
 	const struct rule *taker = NULL;
 	unsigned port = MAX(wanted.first, 1);
 
-	for (const struct rule *earlier = first; earlier < rule; earlier++)
+	for (const struct rule *earlier = first;
+	     (earlier = next_rival(first, rivals, earlier)) < rule; earlier++)
 		for (size_t i = 0; i < earlier->port_count; i++) {
 			struct port_range range = earlier->ports[i];
 
@@ -102,14 +94,15 @@ static const struct rule *find_taker(const struct rule *first, const struct rule
 	return port > wanted.last ? taker : NULL;
 }
 
-/* One of the rules from `first` on that between them leave `rule` nothing, or NULL. */
-static const struct rule *find_shadow(const struct rule *first, const struct rule *rule)
+/* One of the rivals that between them leave `rule` nothing, or NULL. */
+static const struct rule *find_shadow(const struct rule *first, const uint64_t *rivals,
+				      const struct rule *rule)
 {
 	const struct rule *taker = NULL;
 
 	for (enum rule_role role = ROLE_LISTEN; role <= ROLE_CONNECT; role++)
 		for (size_t i = 0; rule->role & role && i < rule->port_count; i++)
-			if (!(taker = find_taker(first, rule, role, rule->ports[i])))
+			if (!(taker = find_taker(first, rivals, rule, role, rule->ports[i])))
 				return NULL;
 	return taker;
 }
@@ -136,12 +129,14 @@ static bool overlap(const struct rule *a, const struct rule *b)
 /* An earlier rule that moves some of what a `tcp` rule names, and is no mere exception to it. */
 static const struct rule *find_overrider(const struct rules *rules, const struct rule *rule)
 {
-	for (const struct rule *earlier = rules->list; earlier < rule; earlier++) {
-		if (earlier->route.action == RULE_TCP ||
-		    !(overlap(earlier, rule) || overlap(rule, earlier)))
+	const uint64_t *rivals = find_rivals(rules, rule, MAY_OVERRIDE), both = 0x3;
+
+	for (const struct rule *earlier = rules->list;
+	     (earlier = next_rival(rules->list, rivals, earlier)) < rule; earlier++) {
+		if (!overlap(earlier, rule) && !overlap(rule, earlier))
 			continue;
 		struct rule swapped[] = {*rule, *earlier};
-		if (!find_shadow(swapped, &swapped[1]))
+		if (!find_shadow(swapped, &both, &swapped[1]))
 			return earlier;
 	}
 	return NULL;
@@ -158,8 +153,10 @@ void warn_of_rule(const char *hint, const char *format, ...)
 
 static void review(const struct rules *rules, const struct rule *rule)
 {
+	RELEASED size_t mark = memory_mark();
 	const char *hint = "the first matching rule wins, so put the narrower one above";
-	const struct rule *other = find_shadow(rules->list, rule);
+	const struct rule *other =
+		find_shadow(rules->list, find_rivals(rules, rule, MAY_SHADOW), rule);
 
 	warning.line = rule->line;
 	if (other)
@@ -178,6 +175,7 @@ static int check(void)
 	const char *closed = closed_to_others(rules);
 
 	warning.source = rules->source;
+	index_rules(rules);
 	for (size_t i = 0; i < rules->count; i++)
 		review(rules, &rules->list[i]);
 	warning.line = 0;

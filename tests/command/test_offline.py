@@ -126,6 +126,31 @@ class Check(CommandTest):
         [warning] = re.findall("r:.*", self.rspreload("check", "r")[1])
         self.assertRegex(warning, "r:10000: .*never match: line 8 ")
 
+    def test_rivals_are_found_among_hundreds_of_rules(self) -> None:
+        long = "x" * 60
+        for first, second, verdict in (
+            ("tcp any *:995-1005", "tcp any *:7,1000", None),
+            ("tcp any *:7,995-1005", "tcp any *:1000,7", "never"),
+            ("tcp any 10.16.0.0/12:1", "tcp any 10.31.2.3:1", "never"),
+            ("tcp any 10.16.0.0/12:1", "tcp any 10.32.2.3:1", None),
+            ("tcp any [fd00::/8]:1", "tcp any [fd12::1]:1", "never"),
+            ("tcp any *:1 program=a,*sql", "tcp any *:1 program=psql,a", "never"),
+            (f"tcp any *:1 program={long}a*", f"tcp any *:1 program={long}ab", "never"),
+            (f"tcp any *:1 program={long}a*", f"tcp any *:1 program={long}b", None),
+            ("tcp connect *:1 peer=10.1.0.0/16", "tcp connect 10.1.2.3:1", "never"),
+            ("auto any 10.1.2.3:*", "tcp any 10.0.0.0/8:22", "moves"),
+            ("auto any *:* program=sshd", "tcp any *:22 program=ssh*", "moves"),
+            ("auto listen *:* peer=10.1.2.3", "tcp listen *:22 peer=10.0.0.0/8", "moves"),
+        ):
+            others = [f"auto any 192.0.2.1:{port}" for port in range(2000, 2200)]
+            self.write("r", "\n".join([*others[:63], first, *others[63:], second]))
+            found = re.findall(r"(?m)^r:(\d+): warning: (.*)", self.rspreload("check", "r")[1])
+            texts = {
+                "never": "this rule can never match: line 64 comes first",
+                "moves": "line 64 comes first, and moves some of what this rule names",
+            }
+            self.assertEqual(found, [("202", texts[verdict])] if verdict else [], second)
+
     def test_mistakes_are_named(self):
         for rule, warning in {
             "*:1 program=a,b; tcp any *:1 program=b": "can never match",
