@@ -208,9 +208,7 @@ bool machine_is_finished(const struct machine *machine)
 void machine_stop(struct machine *machine)
 {
 	leg_set_aborting(machine->leg, must_abort(machine));
-	if (machine->requests->shut_read && !is_closed_everywhere(machine) &&
-	    !machine_awaits_return(machine))
-		sys_call(SYS_shutdown, machine->leg->fd, SHUT_RD);
+	shut_leg_for_reading(machine);
 }
 
 void machine_prepare_late_close(const struct machine *machine)

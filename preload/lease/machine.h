@@ -98,7 +98,7 @@ struct machine {
 	uint64_t resend_from;
 	struct resync resync;
 	size_t resync_left;
-	bool sent_fin;
+	bool sent_fin, has_shut_read;
 	bool resend_came_late; /* the peer died before it, and the program has been given a reset */
 
 	uint64_t rx_start;

@@ -129,6 +129,15 @@ bool step_tx_resend(struct machine *machine)
 	return true;
 }
 
+void shut_leg_for_reading(struct machine *machine)
+{
+	if (!machine->requests->shut_read || machine->has_shut_read ||
+	    is_closed_everywhere(machine) || machine_awaits_return(machine))
+		return;
+	machine->has_shut_read = true;
+	sys_call(SYS_shutdown, machine->leg->fd, SHUT_RD);
+}
+
 static bool step_tx_done(struct machine *machine)
 {
 	const struct requests *requests = machine->requests;
@@ -137,6 +146,9 @@ static bool step_tx_done(struct machine *machine)
 		leg_set_aborting(machine->leg, false);
 		return true;
 	}
+	/* Before the FIN, so that bytes which the peer sends on seeing it draw their reset. */
+	if (machine->rx == RX_DONE)
+		shut_leg_for_reading(machine);
 	if (machine->sent_fin ||
 	    !(requests->shut_write || (lingers(machine) && !requests->is_exiting)))
 		return false;

@@ -17,6 +17,7 @@ void begin_leaving(struct machine *machine, enum reason reason);
 void take_news(struct machine *machine, uint32_t news);
 void abandon_lane(struct machine *machine);
 void finish_tx(struct machine *machine);
+void shut_leg_for_reading(struct machine *machine);
 
 /* The leg has hung up, with no word on the lane. */
 void lose_peer(struct machine *machine);

@@ -147,13 +147,13 @@ def pair_in_turn(turn: int) -> tuple[float, float, int, int, int]:
 
 def rate_while_pairing(rounds: int) -> list[Fact]:
     columns = zip(*map(pair_in_turn, range(rounds)), strict=True)
-    slowest, mean, until_busy, seconds, lanes = map(statistics.median_low, columns)
+    slowest, mean, until_busy, seconds, lanes = (statistics.median(each) for each in columns)
     title = f"{MOST_CONNECTIONS:,} connections in turn"
     return [
         Fact(f"{title}: slowest second, against TCP's median", slowest, "x", at_least=0.8),
         Fact(f"{title}: mean while they pair, against it", mean, "x"),
         Fact(f"{title}: until they are busy", until_busy, "s"),
-        Fact(f"{title}: from then until {lanes:,} have lanes", seconds, "s", at_most=5),
+        Fact(f"{title}: from then until {lanes:,.0f} have lanes", seconds, "s", at_most=5),
     ]
 
 

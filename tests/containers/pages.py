@@ -37,7 +37,9 @@ def visit(host: str, port: int) -> None:
                 assert reply[TOKEN_BYTES:] == query, "this answers another query"
                 tokens.add(reply[:TOKEN_BYTES].hex())
             assert len(tokens) == 1, "two servers have answered"
-            info = connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, TCP_INFO_RECEIVED.size)
+            info = connection.getsockopt(
+                socket.IPPROTO_TCP, socket.TCP_INFO, TCP_INFO_RECEIVED.size
+            )
         print(*tokens, TCP_INFO_RECEIVED.unpack(info)[0] // REPLY_BYTES, flush=True)
         time.sleep(0.001)
 
