@@ -180,6 +180,7 @@ static ssize_t move_rest(struct endpoint *endpoint, int fd, uint32_t events, str
 				return -EBADF;
 			block.io = events == POLLIN && !endpoint->low_water ? io : NULL;
 			block.flags = flags;
+			block.events |= events == POLLIN && *moved ? POLLPRI : 0;
 			block.result = -EAGAIN;
 			if ((result = wait_once(&block)))
 				break;

@@ -110,6 +110,11 @@ size_t leg_unacknowledged(int fd)
 	return queue_length(fd, SIOCOUTQ);
 }
 
+bool leg_is_at_mark(int fd)
+{
+	return queue_length(fd, SIOCATMARK);
+}
+
 size_t leg_send_buffer(int fd)
 {
 	int bytes = sys_get_int_option(fd, SOL_SOCKET, SO_SNDBUF);
@@ -314,11 +319,12 @@ void leg_set_aborting(struct leg *leg, bool on)
 		       sizeof(at_once));
 }
 
-bool leg_would_abort(int fd)
+bool leg_would_abort(const struct leg *leg)
 {
-	struct linger linger = {0};
+	struct linger linger = leg->options.linger;
 
-	sys_getsockopt(fd, SOL_SOCKET, SO_LINGER, &linger, sizeof(linger));
+	if (!leg->options.aborts)
+		sys_getsockopt(leg->fd, SOL_SOCKET, SO_LINGER, &linger, sizeof(linger));
 	return linger.l_onoff && !linger.l_linger;
 }
 

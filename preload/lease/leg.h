@@ -55,6 +55,7 @@ int leg_take_error(struct leg *leg);
 size_t leg_unread(int fd);
 size_t leg_unacknowledged(int fd);
 size_t leg_send_buffer(int fd);
+bool leg_is_at_mark(int fd);
 
 /* How many unread bytes it is sure to hold. */
 size_t leg_sure_capacity(int fd);
@@ -107,8 +108,8 @@ void leg_reset(int fd);
 /* While on, a close or the death of the process resets the connection. */
 void leg_set_aborting(struct leg *leg, bool on);
 
-/* Whether a close would reset the connection, by SO_LINGER. */
-bool leg_would_abort(int fd);
+/* Whether a close would reset the connection, by the program's own SO_LINGER. */
+bool leg_would_abort(const struct leg *leg);
 
 void leg_set_keepalive(struct leg *leg, enum keepalive keepalive);
 

@@ -216,7 +216,7 @@ void machine_prepare_late_close(const struct machine *machine)
 	int fd = machine->leg->fd;
 
 	if (is_closed_everywhere(machine) && !machine->closed_with_unread && leg_unread(fd) &&
-	    !leg_would_abort(fd))
+	    !leg_would_abort(machine->leg))
 		sys_call(SYS_shutdown, fd, SHUT_WR);
 }
 

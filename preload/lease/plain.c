@@ -65,19 +65,31 @@ ssize_t plain_recv_some(const struct lease_terms *terms, struct io *io, size_t l
 	return size;
 }
 
+/* For a call that has read something. It stops at urgent data, which a new call would pass over. */
+static ssize_t recv_more(const struct lease_terms *terms, struct io *io, int flags)
+{
+	struct leg *leg = terms->leg;
+	size_t unread = leg_unread(leg->fd);
+	bool has_ended = !unread && (leg->error || leg_poll(leg, POLLRDHUP));
+
+	if (leg_is_at_mark(leg->fd) || (has_ended && !leg_unread(leg->fd)))
+		return 0;
+	if (!unread && !has_ended)
+		return -EAGAIN;
+	return keep_error(leg, plain_recv_some(terms, io, SIZE_MAX, flags), flags);
+}
+
 ssize_t plain_recv(const struct lease_terms *terms, struct io *io, int flags)
 {
 	struct leg *leg = terms->leg;
 
 	if (is_closed(terms))
 		return refuse_after_close(terms);
-	if (!leg_unread(leg->fd)) {
-		if (leg->error)
-			return report_error(leg, flags);
-		if (must_keep_kernels_error(leg, flags))
-			return 0;
-	}
-	return keep_error(leg, plain_recv_some(terms, io, SIZE_MAX, flags), flags);
+	if (flags & IO_KEEP_ERROR)
+		return recv_more(terms, io, flags);
+	if (leg->error && !leg_unread(leg->fd))
+		return leg_take_error(leg);
+	return plain_recv_some(terms, io, SIZE_MAX, flags);
 }
 
 void plain_poll(const struct lease_terms *terms, uint32_t wanted, struct readiness *ready)

@@ -138,6 +138,12 @@ void shut_leg_for_reading(struct machine *machine)
 	sys_call(SYS_shutdown, machine->leg->fd, SHUT_RD);
 }
 
+/* An abortive close has none: its reset must be the first that the peer hears of the end. */
+static bool owes_fin_of_close(const struct machine *machine)
+{
+	return lingers(machine) && !machine->requests->is_exiting && !leg_would_abort(machine->leg);
+}
+
 static bool step_tx_done(struct machine *machine)
 {
 	const struct requests *requests = machine->requests;
@@ -149,8 +155,7 @@ static bool step_tx_done(struct machine *machine)
 	/* Before the FIN, so that bytes which the peer sends on seeing it draw their reset. */
 	if (machine->rx == RX_DONE)
 		shut_leg_for_reading(machine);
-	if (machine->sent_fin ||
-	    !(requests->shut_write || (lingers(machine) && !requests->is_exiting)))
+	if (machine->sent_fin || !(requests->shut_write || owes_fin_of_close(machine)))
 		return false;
 	machine->sent_fin = true;
 	sys_call(SYS_shutdown, machine->leg->fd, SHUT_WR);

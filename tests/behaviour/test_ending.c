@@ -116,6 +116,28 @@ START_TEST(a_reset_frees_the_port_at_once)
 }
 END_TEST
 
+static void read_last_words_and_reset(struct end *own, size_t size)
+{
+	end_receive(own, size);
+	end_expect(own, ECONNRESET);
+}
+
+/* The lease outlasts the close, and must not send a FIN meanwhile. */
+START_TEST(an_abortive_close_is_a_reset_to_a_stopped_peer_too)
+{
+	end = peer_open(&peer);
+	peer_begin(&peer, read_last_words_and_reset, KIB);
+	if (_i)
+		peer_stop(&peer);
+	end_send(&end, KIB);
+	set_linger(end.fd, 0);
+	end_close(&end, 0);
+	usleep((unsigned)_i * 10 * MOMENT_MS * 1000);
+	peer_continue(&peer);
+	peer_await(&peer);
+}
+END_TEST
+
 START_TEST(a_lingering_close_delivers)
 {
 	set_linger(CLIENT, 100);
@@ -333,6 +355,8 @@ Suite *test_suite(void)
 	tcase_add_loop_test(races, both_ends_leave_at_once, 0, verbs_expected() ? 2 : 10);
 	tcase_add_loop_test(races, one_end_leaves_as_the_other_closes, 0,
 			    verbs_expected() ? 2 : 10);
+
+	tcase_add_loop_test(races, an_abortive_close_is_a_reset_to_a_stopped_peer_too, 0, 2);
 
 	ADD_CASE(suite, "stalls", WITH_NOTHING, a_stopped_peer_holds_up_no_close,
 		 a_hand_back_sits_out_a_short_stop, a_writer_can_count_on_tcps_buffers);

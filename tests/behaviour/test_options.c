@@ -360,6 +360,26 @@ START_TEST(urgent_data_to_a_peer_that_has_gone_loses_nothing_unread)
 }
 END_TEST
 
+static void read_up_to_the_mark(void)
+{
+	expect(recv(SERVER, bytes, sizeof(bytes), MSG_WAITALL), 6);
+}
+
+START_TEST(waitall_stops_at_urgent_data)
+{
+	struct task reader;
+
+	put(CLIENT, "before");
+	task_start_blocked(&reader, read_up_to_the_mark);
+	expect(send(CLIENT, "!", 1, MSG_OOB), 1);
+	if (_i)
+		put(CLIENT, "after");
+	task_join(&reader);
+	expect(recv(SERVER, bytes, 1, MSG_OOB), 1);
+	expect(bytes[0], '!');
+}
+END_TEST
+
 static void expect_urgent_byte(struct end *end, size_t unused)
 {
 	char byte;
@@ -442,6 +462,8 @@ Suite *test_suite(void)
 				     such_an_option_can_be_set_after_the_peer_has_gone, sigio_comes,
 				     urgent_data_to_a_peer_that_has_gone_loses_nothing_unread),
 			    urgent_data_keeps_its_place, 0, 2);
+	tcase_add_loop_test(ADD_CASE(suite, "mark", WITH_A_LANE, NULL),
+			    waitall_stops_at_urgent_data, 0, 2);
 	ADD_CASE(suite, "edges", WITH_NOTHING, urgent_data_to_a_stopped_peer_stays_urgent,
 		 a_bad_control_message_to_a_stopped_peer_is_refused,
 		 a_reply_acknowledges_the_last_request_on_tcp);
