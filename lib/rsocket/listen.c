@@ -225,8 +225,6 @@ int rsocket_take_connection(struct rsocket *listener, int fd, struct accept_call
 {
 	struct usual_options options;
 
-	if (call->from && (!call->length || (int)*call->length < 0))
-		return call->length ? -EINVAL : -EFAULT;
 	lock_acquire(&listener->recv_lock);
 	bool any = listener->listener.accepted.count;
 	lock_release(&listener->recv_lock);
@@ -246,7 +244,13 @@ int rsocket_take_connection(struct rsocket *listener, int fd, struct accept_call
 	usual_options_read(&options, fd);
 	usual_options_write(&options, client_fd);
 	rsocket_load_options(client, client_fd);
-	if (call->from)
-		name_give(&client->peer, client->family, call->from, call->length);
-	return 0;
+
+	/* As in the kernel, a name that cannot be given costs the connection. */
+	int error =
+		call->from ? name_give(&client->peer, client->family, call->from, call->length) : 0;
+	if (error) {
+		rsocket_discard(client);
+		sys_close(client_fd);
+	}
+	return error;
 }

@@ -23,6 +23,7 @@
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -159,6 +160,24 @@ static void serve_datagrams(int fd)
 	}
 }
 
+static void expect_fault(int result, const char *what)
+{
+	if (result != -1 || errno != EFAULT)
+		errx(EXIT_FAILURE, "%s did not fault", what);
+}
+
+/* Each fault costs a client. */
+static void accept_with_bad_addresses(int listener)
+{
+	void *barred = mmap(NULL, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	struct sockaddr name;
+
+	must(poll(&(struct pollfd){.fd = listener, .events = POLLIN}, 1, -1));
+	expect_fault(accept(listener, barred, &(socklen_t){sizeof(name)}), "accept to nowhere");
+	/* A sanitizer's accept() would read the length itself. */
+	expect_fault((int)syscall(SYS_accept4, listener, &name, barred, 0), "accept of no length");
+}
+
 static void serve(int listener, long clients)
 {
 	char bytes[BLOCK_BYTES];
@@ -178,6 +197,8 @@ static void serve(int listener, long clients)
 	puts("listening");
 	if (is("datagram"))
 		serve_datagrams(listener);
+	if (is("misaddressing"))
+		accept_with_bad_addresses(listener);
 	while (clients--) {
 		int fd = prepare((int)patiently(accept(listener, NULL, NULL), listener, POLLIN));
 
@@ -231,10 +252,15 @@ static void meet_faults(int fd)
 	exit(must(read(fd, &got, 1)) != 1 || got != 'b');
 }
 
-static void expect_fault(int result, const char *what)
+static void connect_and_be_dropped(void)
 {
-	if (result != -1 || errno != EFAULT)
-		errx(EXIT_FAILURE, "%s did not fault", what);
+	int fd = (int)must(socket(service->ai_family, SOCK_STREAM, 0));
+	char byte;
+
+	connect_to_service(fd);
+	if (must(read(fd, &byte, 1)))
+		errx(EXIT_FAILURE, "a dropped client got a byte");
+	must(close(fd));
 }
 
 static void connect_amid_bad_addresses(int fd)
@@ -242,6 +268,8 @@ static void connect_amid_bad_addresses(int fd)
 	void *barred = mmap(NULL, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	socklen_t length = sizeof(int);
 
+	connect_and_be_dropped();
+	connect_and_be_dropped();
 	expect_fault(connect(fd, barred, service->ai_addrlen), "connect");
 	connect_to_service(fd);
 	expect_fault(getsockname(fd, barred, &length), "getsockname");

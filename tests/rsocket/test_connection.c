@@ -159,6 +159,22 @@ START_TEST(closing_a_listener_resets_its_queue)
 	assert_fails(rread(client, &byte, 1), ECONNRESET);
 }
 
+START_TEST(an_accept_with_a_bad_length_drops_its_client)
+{
+	int listener = listener_at(here(AF_INET));
+	struct place from = {.length = (socklen_t)-1};
+	socklen_t *volatile length = _i ? NULL : &from.length;
+	char byte;
+
+	assert_ok(rfcntl(listener, F_SETFL, O_NONBLOCK));
+	assert_fails(raccept(listener, &from.any, length), EAGAIN);
+	int client = client_of(name_of(listener));
+	await(listener, POLLIN);
+	assert_fails(raccept(listener, &from.any, length), _i ? EFAULT : EINVAL);
+	assert_fails(raccept(listener, NULL, NULL), EAGAIN);
+	ck_assert_int_eq(rread(client, &byte, 1), 0);
+}
+
 static void *accept_in_vain(void *argument)
 {
 	assert_fails(raccept(*(int *)argument, NULL, NULL), EINVAL);
@@ -251,6 +267,7 @@ void add_connection_tests(Suite *suite)
 	tcase_add_test(tests, a_nonblocking_refusal_is_reported_once);
 	tcase_add_test(tests, clients_wait_in_order_and_may_have_closed);
 	tcase_add_test(tests, closing_a_listener_resets_its_queue);
+	tcase_add_loop_test(tests, an_accept_with_a_bad_length_drops_its_client, 0, 2);
 	tcase_add_test(tests, shutdown_wakes_accept);
 	tcase_add_test(tests, options_are_kept_and_inherited);
 	tcase_add_test(tests, an_unconnected_socket_refuses_what_needs_a_peer);
