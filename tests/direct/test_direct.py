@@ -183,6 +183,8 @@ class SharedMemory(Direct):
                 return re.findall(r'"transport": ?"(\w+)"', LOCAL.run(command))
 
             self.assertEqual(wait_until(connections, "a connection"), ["shm"])
+            # An earlier reset would fail its getpeername(), and with another error.
+            server.wait_for_output("rsocket own=")
             client.send_signal(signal.SIGKILL)
         self.assertEqual(server.wait(), 1)
         self.assertIn("Connection reset by peer", server.errors)
