@@ -146,8 +146,13 @@ WRAPPER int listen(int fd, int backlog)
 {
 	int result = NEXT(listen)(fd, backlog);
 
-	/* A listener never has a lane, so no fork need concern itself with it. */
-	if (!result && note_listener(fd) && !direct_listen(fd, backlog)) {
+	if (result || !note_listener(fd))
+		return result;
+	if (direct_listen(fd, backlog)) {
+		/* We, and not the kernel, then write names to the program's addresses. */
+		faults_catch();
+	} else {
+		/* A listener never has a lane, so no fork need concern itself with it. */
 		pin_descriptor(fd, REASON_NO_RULE);
 		syn_secret_listen(fd);
 	}

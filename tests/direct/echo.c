@@ -172,7 +172,6 @@ static void accept_with_bad_addresses(int listener)
 	void *barred = mmap(NULL, 1, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	struct sockaddr name;
 
-	must(poll(&(struct pollfd){.fd = listener, .events = POLLIN}, 1, -1));
 	expect_fault(accept(listener, barred, &(socklen_t){sizeof(name)}), "accept to nowhere");
 	/* A sanitizer's accept() would read the length itself. */
 	expect_fault((int)syscall(SYS_accept4, listener, &name, barred, 0), "accept of no length");
