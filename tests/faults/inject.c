@@ -120,15 +120,25 @@ int ibv_destroy_qp(struct ibv_qp *qp)
 	return REAL(ibv_destroy_qp)(qp);
 }
 
-void inject_queue_pair_errors(long unused)
+static void *break_queue_pairs(void *unused)
 {
-	(void)unused;
 	pthread_mutex_lock(&queue_pairs_lock);
 	for (size_t i = 0; i < QUEUE_PAIR_LIMIT; i++)
 		if (queue_pairs[i])
 			ibv_modify_qp(queue_pairs[i],
 				      &(struct ibv_qp_attr){.qp_state = IBV_QPS_ERR}, IBV_QP_STATE);
 	pthread_mutex_unlock(&queue_pairs_lock);
+	return unused;
+}
+
+/* Not in the reader's thread: its pause would make the lanes leave just as they break. */
+void inject_queue_pair_errors(long unused)
+{
+	pthread_t thread;
+
+	(void)unused;
+	if (pthread_create(&thread, NULL, break_queue_pairs, NULL) || pthread_detach(thread))
+		errx(1, "cannot start a thread");
 }
 
 static const struct system_call {
