@@ -8,6 +8,7 @@
 #include "libc/internal.h"
 #include "libc/stamps.h"
 #include "peer/syn_secret.h"
+#include "rsocket/common/settings.h"
 #include "stream/lookup.h"
 
 #define TYPE_MASK (~(SOCK_NONBLOCK | SOCK_CLOEXEC))
@@ -207,16 +208,12 @@ static int note_accepted(int listener, int fd, const struct sockaddr *name, sock
 static int give_name(const struct sockaddr *name, socklen_t size, struct sockaddr *to,
 		     socklen_t *room)
 {
-	if (!can_access(room, sizeof(*room), true))
-		return -EFAULT;
-	if ((int)*room < 0)
-		return -EINVAL;
-	size_t part = size_min(size, *room);
-	if (!can_access(to, part, true))
-		return -EFAULT;
-	memcpy(to, name, part);
-	*room = size;
-	return 0;
+	faults_catch();
+	int error = option_give_bytes(name, size, to, room);
+
+	if (!error)
+		*room = size;
+	return error;
 }
 
 typedef int accept_fn(int fd, struct sockaddr *from, socklen_t *length, int flags);
