@@ -10,7 +10,7 @@ static bool sees_reader(const struct lease *lease)
 	return lease->flow.lane->ops->is_unattended;
 }
 
-static bool has_room(struct lease *lease)
+bool lease_has_room(struct lease *lease)
 {
 	struct lane_status status;
 
@@ -25,7 +25,7 @@ static bool has_waiting_output(struct lease *lease)
 	if (machine_sends(&lease->machine) == NOWHERE_YET)
 		return lease->flow.lacks_room;
 	if (lease->flow.lacks_room && machine_sends(&lease->machine) == OVER_LANE &&
-	    !has_room(lease))
+	    !lease_has_room(lease))
 		return true;
 	/* A reader that was waiting sees to it from there. */
 	return sees_reader(lease) && kept.from != kept.to && !lease->flow.lane->woke_reader;
@@ -138,7 +138,7 @@ bool lease_finds_room(struct lease *lease, int flags)
 		return false;
 	for (uint64_t deadline = clock_after(ROOM_WAIT); clock_until(deadline);) {
 		sys_call(SYS_sched_yield);
-		if (has_room(lease))
+		if (lease_has_room(lease))
 			return true;
 	}
 	if (may_leave) {

@@ -89,12 +89,16 @@ static void resend_unasked(struct machine *machine, bool with_header)
 
 /*
  * A header cannot be lost as a note can. It also protects any later holder from a peer that owes
- * it bytes and is not running: while the header lies unread, that peer's death is a reset.
+ * it bytes and is not running: while the header lies unread, that peer's death is a reset. But it
+ * means waiting for that peer, which the FIN of a close or a shutdown must not.
  */
 static bool needs_header(const struct machine *machine)
 {
+	const struct requests *requests = machine->requests;
+	bool owes_fin = (requests->closed || requests->shut_write) && !requests->hands_over;
+
 	return can_lose_notes(machine) ||
-	       (!is_closed_everywhere(machine) && machine_lane_unread(machine) &&
+	       (!owes_fin && machine_lane_unread(machine) &&
 		!machine_heard(machine, LANE_NOTE_FOLLOW) && !is_hung_up(machine));
 }
 

@@ -79,7 +79,10 @@ static inline void lease_note_traffic(struct lease *lease)
  */
 void lease_tune_receive_buffer(struct lease *lease);
 
-/* age.c. For a send that cannot wait, and was refused: true if it should try again. */
+/* age.c */
+bool lease_has_room(struct lease *lease);
+
+/* For a send that cannot wait, and was refused: true if it should try again. */
 bool lease_finds_room(struct lease *lease, int flags);
 
 /* With the receiving lock, for a call that found nothing: whether the machine should run. */

@@ -126,7 +126,12 @@ void lease_advance(struct lease *lease)
 	}
 	lease_timers_run(lease);
 	take_requests(lease);
+	bool sent_on_lane = machine_sends(machine) == OVER_LANE;
+
 	machine_run(machine);
+	/* A lack of room that has passed unnoticed must not refuse sends while the lease leaves. */
+	if (sent_on_lane && machine_is_leaving(machine) && lease_has_room(lease))
+		flow_note_room(&lease->flow, true);
 	if (machine_is_finished(machine))
 		stop(lease);
 	lease_watch_leg(lease);

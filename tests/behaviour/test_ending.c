@@ -138,6 +138,41 @@ START_TEST(an_abortive_close_is_a_reset_to_a_stopped_peer_too)
 }
 END_TEST
 
+static void half_close_and_stop(struct end *own, size_t unread)
+{
+	await_unread(own->fd, unread);
+	end_shut_down(own, SHUT_WR);
+	expect(raise(SIGSTOP), 0);
+	end_receive(own, unread);
+}
+
+/* Not over verbs, where the FIN follows a round trip. */
+START_TEST(the_fin_of_a_half_close_needs_its_process_no_more)
+{
+	end = peer_open(&peer);
+	end_send(&end, KIB);
+	peer_begin(&peer, half_close_and_stop, KIB);
+	await_state(peer.pid, 'T');
+	expect(events_now(end.fd), POLLIN | POLLOUT | POLLRDHUP);
+	end_expect(&end, 0);
+	peer_continue(&peer);
+	peer_await(&peer);
+}
+END_TEST
+
+START_TEST(room_that_has_come_back_stays_through_a_half_close)
+{
+	end_receive(&pair.server, send_until_refused(&pair.client));
+	pair_reach_lane(&pair);
+	put(CLIENT, "unread");
+	await_unread(SERVER, 6);
+	end_shut_down(&pair.server, SHUT_WR);
+	expect_true(events_now(CLIENT) & POLLOUT);
+	expect(send(CLIENT, "a", 1, MSG_DONTWAIT), 1);
+	get(SERVER, "unreada");
+}
+END_TEST
+
 START_TEST(a_lingering_close_delivers)
 {
 	set_linger(CLIENT, 100);
@@ -341,8 +376,8 @@ Suite *test_suite(void)
 	Suite *suite = suite_create("ending");
 
 	ADD_CASE(suite, "shutdown", WITH_A_LANE, a_half_close_leaves_the_other_direction,
-		 shutting_down_reading_keeps_what_has_come,
-		 writing_after_a_shutdown_raises_sigpipe);
+		 shutting_down_reading_keeps_what_has_come, writing_after_a_shutdown_raises_sigpipe,
+		 room_that_has_come_back_stays_through_a_half_close);
 	ADD_CASE(suite, "close", WITH_A_LANE, the_second_write_to_a_closed_peer_fails,
 		 closing_with_unread_bytes_resets, closing_without_lingering_resets,
 		 a_reset_frees_the_port_at_once, a_lingering_close_delivers, disconnecting_resets,
@@ -357,6 +392,8 @@ Suite *test_suite(void)
 			    verbs_expected() ? 2 : 10);
 
 	tcase_add_loop_test(races, an_abortive_close_is_a_reset_to_a_stopped_peer_too, 0, 2);
+	if (!verbs_expected())
+		tcase_add_test(races, the_fin_of_a_half_close_needs_its_process_no_more);
 
 	ADD_CASE(suite, "stalls", WITH_NOTHING, a_stopped_peer_holds_up_no_close,
 		 a_hand_back_sits_out_a_short_stop, a_writer_can_count_on_tcps_buffers);

@@ -249,8 +249,9 @@ inline resend_unasked(with_header)
 	begin_resending((holds && with_header))
 }
 
+#define owes_fin ((R.closed || R.shut_write) && !R.hands_over)
 #define needs_header                                                                               \
-	(lossy || (R.hands_over && lane_unread && !heard(FOLLOW) && !M.is_hung_up &&               \
+	(lossy || (!owes_fin && lane_unread && !heard(FOLLOW) && !M.is_hung_up &&                  \
 		   fault != NO_GUARDING_HEADER))
 
 inline lead()
