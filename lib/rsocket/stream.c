@@ -3,7 +3,6 @@
 
 #include "rsocket/internal.h"
 
-#define HEARD_END (LANE_HEARD(LANE_NOTE_END) | LANE_HEARD(LANE_NOTE_CLOSED))
 #define HEARD_CLOSED LANE_HEARD(LANE_NOTE_CLOSED)
 
 /* Whether TCP would have had a reset by now. */
@@ -18,7 +17,7 @@ static int take_reset(struct rsocket *rsocket, uint32_t news, int flags)
 		return 0;
 	if (!(flags & IO_KEEP_ERROR) && atomic_exchange(&rsocket->ending.reset_is_reported, true))
 		return 0;
-	return news & HEARD_END ? EPIPE : ECONNRESET;
+	return news & LANE_ENDED ? EPIPE : ECONNRESET;
 }
 
 int rsocket_take_error(struct rsocket *rsocket)
@@ -104,13 +103,13 @@ static ssize_t recv_locked(struct rsocket *rsocket, struct io *io, int flags)
 		return size;
 
 	uint32_t news = flow_news(&rsocket->flow);
-	if (likely(!(news & (HEARD_END | LANE_BROKEN))))
+	if (likely(!(news & (LANE_ENDED | LANE_BROKEN))))
 		return rsocket->ending.reads_ended ? 0 : -EAGAIN;
 	/* The last bytes may have come between the first look and the news. */
 	size = flow_recv(&rsocket->flow, io, flags);
 	if (size != -EAGAIN)
 		return size;
-	return news & HEARD_END ? 0 : -take_reset(rsocket, news, flags);
+	return news & LANE_ENDED ? 0 : -take_reset(rsocket, news, flags);
 }
 
 ssize_t rsocket_recv(struct endpoint *endpoint, struct io *io, int flags)
@@ -144,7 +143,7 @@ static void poll_connected(struct rsocket *rsocket, uint32_t wanted, bool arm,
 {
 	uint32_t news = flow_poll(&rsocket->flow, &rsocket->endpoint, wanted, arm, ready).news;
 	bool reset = is_reset(rsocket, news);
-	bool input_ended = reset || rsocket->ending.reads_ended || news & HEARD_END;
+	bool input_ended = reset || rsocket->ending.reads_ended || news & LANE_ENDED;
 	bool output_ended = reset || rsocket->ending.writes_ended;
 
 	if (unlikely(rsocket->iomap.write_is_pending) && wanted & FLOW_WRITABLE)
@@ -158,7 +157,7 @@ static void poll_connected(struct rsocket *rsocket, uint32_t wanted, bool arm,
 	if (reset && !rsocket->ending.reset_is_reported)
 		ready->events |= POLLERR;
 
-	uint64_t endings = reset + !!(news & HEARD_END) + !!(news & HEARD_CLOSED);
+	uint64_t endings = reset + !!(news & LANE_ENDED) + !!(news & HEARD_CLOSED);
 	ready->input_edge += endings;
 	ready->output_edge += endings;
 }

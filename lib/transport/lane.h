@@ -45,6 +45,7 @@ static inline bool lane_note_has_value(enum lane_note note)
 
 /* News is a set of bits, which within an epoch only gains members. */
 #define LANE_HEARD(note) (1U << (note))
+#define LANE_ENDED (LANE_HEARD(LANE_NOTE_END) | LANE_HEARD(LANE_NOTE_CLOSED))
 /* Nothing more can arrive or be sent. What had arrived, notes too, stays readable. */
 #define LANE_BROKEN (1U << 16)
 /* It works, but could not get the memory to buffer as much as TCP would. */

@@ -8,9 +8,22 @@ void report_consumed(struct machine *machine)
 	machine->lane->ops->report(machine->lane);
 }
 
+/* Another holder, or an exit handler, may still write after a close. */
+static bool is_sure_of_fin(const struct machine *machine)
+{
+	const struct requests *requests = machine->requests;
+
+	return requests->shut_write ||
+	       (is_closed_everywhere(machine) && !requests->is_exiting &&
+		!machine->closed_with_unread && !leg_would_abort(machine->leg));
+}
+
 /* CLOSED goes first, so that both ends know by the lease's end that the lane is free. */
 static void tell_leaving(struct machine *machine, enum lane_note note)
 {
+	/* There the FIN waits for a round trip, during which this process may be stopped. */
+	if (can_lose_notes(machine) && is_sure_of_fin(machine))
+		tell(machine, LANE_NOTE_END, 0);
 	if (machine->requests->closed || machine->requests->shut_write)
 		tell(machine, LANE_NOTE_CLOSED, 0);
 	tell(machine, note, 0);
@@ -189,9 +202,7 @@ static bool react_to_leg(struct machine *machine)
 
 static bool step_running(struct machine *machine)
 {
-	if (machine_heard(machine, LANE_NOTE_LEAVE))
-		begin_following(machine);
-	else if (is_broken(machine))
+	if (is_broken(machine))
 		fail_over(machine);
 	else if (react_to_leg(machine))
 		return true;
@@ -211,10 +222,8 @@ static bool may_lead(const struct machine *machine)
 /* Of two ends that each look after their note is delivered, at least one hears the other's. */
 static bool step_leaving(struct machine *machine)
 {
-	if (machine_heard(machine, LANE_NOTE_LEAVE))
-		begin_following(machine);
-	else if ((machine->is_delivered && may_lead(machine)) ||
-		 machine_heard(machine, LANE_NOTE_FOLLOW))
+	if ((machine->is_delivered && may_lead(machine)) ||
+	    machine_heard(machine, LANE_NOTE_FOLLOW))
 		lead(machine);
 	else if (is_broken(machine))
 		fail_over(machine);
@@ -241,6 +250,10 @@ static bool step_following(struct machine *machine)
 
 bool step_course(struct machine *machine)
 {
+	if (machine->course <= COURSE_LEAVING && machine_heard(machine, LANE_NOTE_LEAVE)) {
+		begin_following(machine);
+		return true;
+	}
 	switch (machine->course) {
 	case COURSE_RUNNING:
 		return step_running(machine);

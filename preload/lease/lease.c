@@ -92,6 +92,9 @@ static void take_requests(struct lease *lease)
 	lease->requests.has_waited = lease->has_waited;
 	if (!lease->requests.leave)
 		lease->requests.leave = lease->own_reason;
+	/* In place of a FIN that a stopped peer cannot send, this gives reads their end of file. */
+	if (machine_has_outwaited_fin(&lease->machine) && !machine_lane_unread(&lease->machine))
+		lease->requests.shut_read = true;
 }
 
 static void show_step(const struct lease *lease)

@@ -193,9 +193,27 @@ bool machine_may_wait_in_vain(const struct machine *machine)
 		!machine->reached_is_delivered);
 }
 
+static bool has_heard_of_fin(const struct machine *machine)
+{
+	return can_lose_notes(machine) && machine_heard(machine, LANE_NOTE_END) &&
+	       has_told(machine, LANE_NOTE_REACHED) && machine->course != COURSE_PEER_GONE &&
+	       !has_left_lane(machine);
+}
+
+bool machine_awaits_fin(const struct machine *machine)
+{
+	return has_heard_of_fin(machine) && !machine->requests->has_waited &&
+	       !machine->requests->hands_over && !is_hung_up(machine);
+}
+
+bool machine_has_outwaited_fin(const struct machine *machine)
+{
+	return has_heard_of_fin(machine) && machine->requests->has_waited;
+}
+
 bool machine_is_finished(const struct machine *machine)
 {
-	if (!has_finished_sending(machine))
+	if (!has_finished_sending(machine) || machine_awaits_fin(machine))
 		return false;
 	/* Bytes that came after the kernel had been shut down would make it reset. */
 	if (machine->rx == RX_DONE)

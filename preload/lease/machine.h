@@ -139,6 +139,10 @@ bool machine_is_orphaned(const struct machine *machine);
 /* A hand-over needs a header, which a peer that heard LEAVE, or missed REACHED, never sends. */
 bool machine_may_wait_in_vain(const struct machine *machine);
 
+/* The peer has told END, so the lane has had its last bytes, and its FIN is due; or is late. */
+bool machine_awaits_fin(const struct machine *machine);
+bool machine_has_outwaited_fin(const struct machine *machine);
+
 /* The lane has no more use. machine_stop() then makes the leg a plain socket again. */
 bool machine_is_finished(const struct machine *machine);
 void machine_stop(struct machine *machine);

@@ -96,8 +96,11 @@ static void poll_input(const struct lease *lease, uint32_t leg_events, size_t re
 /* The kernel does not know of these yet. */
 static void add_shutdowns(const struct lease *lease, struct readiness *ready)
 {
-	if (lease->requests.shut_read &&
-	    (ready->events & FLOW_READABLE || !machine_awaits_return(&lease->machine)))
+	const struct machine *machine = &lease->machine;
+
+	if ((lease->requests.shut_read &&
+	     (ready->events & FLOW_READABLE || !machine_awaits_return(machine))) ||
+	    (machine_has_outwaited_fin(machine) && machine_receives(machine) == OVER_LANE))
 		ready->events |= FLOW_READABLE | POLLRDHUP;
 	if (lease->requests.shut_write)
 		ready->events |= FLOW_WRITABLE | (ready->events & POLLRDHUP ? POLLHUP : 0);

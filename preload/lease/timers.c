@@ -115,6 +115,7 @@ void lease_timers_run(struct lease *lease)
 	if (now >= lease->answer_at) {
 		lease->answer_at = FOREVER;
 		lease->has_waited = true;
+		machine_note_change(&lease->machine);
 	}
 	if (now >= lease->tick_at) {
 		lease->ticks++;
@@ -158,7 +159,8 @@ void lease_review_leg(struct lease *lease)
 	leg_set_keepalive(lease->terms.leg, choose_keepalive(lease));
 	if (machine_is_running(machine))
 		return;
-	if (machine_is_leaving(machine) && !lease->has_waited && lease->answer_at == FOREVER) {
+	if ((machine_is_leaving(machine) || machine_awaits_fin(machine)) && !lease->has_waited &&
+	    lease->answer_at == FOREVER) {
 		lease->answer_at = clock_after(ANSWER_WAIT);
 		set_timer(lease);
 	}

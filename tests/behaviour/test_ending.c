@@ -146,17 +146,46 @@ static void half_close_and_stop(struct end *own, size_t unread)
 	end_receive(own, unread);
 }
 
-/* Not over verbs, where the FIN follows a round trip. */
 START_TEST(the_fin_of_a_half_close_needs_its_process_no_more)
 {
 	end = peer_open(&peer);
 	end_send(&end, KIB);
 	peer_begin(&peer, half_close_and_stop, KIB);
 	await_state(peer.pid, 'T');
+	/* Between hosts a FIN takes its time. */
+	if (verbs_expected())
+		await_events(end.fd, POLLIN | POLLOUT | POLLRDHUP);
 	expect(events_now(end.fd), POLLIN | POLLOUT | POLLRDHUP);
 	end_expect(&end, 0);
 	peer_continue(&peer);
 	peer_await(&peer);
+}
+END_TEST
+
+static void send_end_and_stop(struct end *own, size_t closes)
+{
+	end_send(own, UNREAD);
+	if (closes)
+		end_close(own, 0);
+	else
+		end_shut_down(own, SHUT_WR);
+	expect(raise(SIGSTOP), 0);
+}
+
+/* The reader blocks in read(), or else first waits for the hang-up with every byte unread. */
+START_TEST(a_stream_ends_though_its_writer_stops_at_once)
+{
+	end = peer_open(&peer);
+	peer_begin(&peer, send_end_and_stop, _i % 2);
+	if (_i / 2)
+		expect(poll(&(struct pollfd){.fd = end.fd, .events = POLLRDHUP}, 1, PATIENCE_MS),
+		       1);
+	end_receive(&end, UNREAD);
+	end_expect(&end, 0);
+	await_state(peer.pid, 'T');
+	peer_continue(&peer);
+	peer_await(&peer);
+	end_expect(&end, 0);
 }
 END_TEST
 
@@ -392,8 +421,8 @@ Suite *test_suite(void)
 			    verbs_expected() ? 2 : 10);
 
 	tcase_add_loop_test(races, an_abortive_close_is_a_reset_to_a_stopped_peer_too, 0, 2);
-	if (!verbs_expected())
-		tcase_add_test(races, the_fin_of_a_half_close_needs_its_process_no_more);
+	tcase_add_test(races, the_fin_of_a_half_close_needs_its_process_no_more);
+	tcase_add_loop_test(races, a_stream_ends_though_its_writer_stops_at_once, 0, 4);
 
 	ADD_CASE(suite, "stalls", WITH_NOTHING, a_stopped_peer_holds_up_no_close,
 		 a_hand_back_sits_out_a_short_stop, a_writer_can_count_on_tcps_buffers);

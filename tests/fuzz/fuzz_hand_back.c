@@ -52,6 +52,7 @@ static bool may_tell(enum lane_note note)
 	bool has_left = has_told(LANE_NOTE_LEAVE) || has_told(LANE_NOTE_FOLLOW);
 
 	switch (note) {
+	case LANE_NOTE_END:
 	case LANE_NOTE_CLOSED:
 		return !has_left && (requests.closed || requests.shut_write);
 	case LANE_NOTE_READY:

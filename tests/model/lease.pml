@@ -61,6 +61,7 @@
 #define NO_CROSSING 31
 #define SKIP_BEFORE_RESEND 32
 #define RESEND_POSITION_GUESSED 33
+#define NO_END 34
 
 typedef Requests {
 	bit lacks_evidence; /* the opposite of may_switch_rx */
@@ -78,14 +79,14 @@ typedef Machine {
 	unsigned course : 3;
 	unsigned tx : 3;
 	unsigned rx : 3;
-	unsigned news : 9;
+	unsigned news : 10;
 	bit is_broken;
 	bit pollin;
 	bit is_hung_up;
 	bit pollhup;
 	bit pollerr;
 	bit is_delivered;
-	unsigned told : 9;
+	unsigned told : 10;
 	bit cut;
 	bit reset_is_ours;
 	unsigned tx_start : 2;
@@ -195,8 +196,14 @@ inline report_consumed()
 	post(REPORT + LANE.consumed)
 }
 
+#define is_sure_of_fin (R.shut_write || (is_closed_everywhere && !R.closed_with_unread))
+
 inline tell_leaving(note)
 {
+	if
+	:: lossy && is_sure_of_fin && fault != NO_END -> tell(END)
+	:: else
+	fi;
 	FAR_LEG.is_taken_in = FAR_LEG.is_taken_in || (!R.closed && lane_unread > RECEIVE_BUFFER);
 	if
 	:: (R.closed || R.shut_write) && fault != CLOSED_COMES_LAST -> tell(CLOSED)
@@ -266,14 +273,14 @@ inline fail_over()
 	resend_unasked(true)
 }
 
-#define would_reset (keeps_bytes || lossy)
+#define death_would_reset (keeps_bytes || lossy)
 
 inline lose_peer()
 {
 	M.course = COURSE_PEER_GONE;
-	M.reset_is_ours = !would_reset && M.has_resync && LEG.sent == M.tx_switch_offset + 1;
+	M.reset_is_ours = !death_would_reset && M.has_resync && LEG.sent == M.tx_switch_offset + 1;
 	if
-	:: !would_reset && R.hands_over && M.rx == RX_LANE && lane_unread && !M.pollhup ->
+	:: !death_would_reset && R.hands_over && M.rx == RX_LANE && lane_unread && !M.pollhup ->
 		leg_reset();
 		M.reset_is_ours = true
 	:: else
@@ -317,7 +324,6 @@ inline react_to_leg()
 inline step_running()
 {
 	if
-	:: heard(LEAVE) -> begin_following()
 	:: M.is_broken -> fail_over()
 	:: M.is_hung_up || (M.rx == RX_LANE && M.pollin) -> react_to_leg()
 	:: reason_to_leave -> begin_leaving()
@@ -330,7 +336,6 @@ inline step_running()
 inline step_leaving()
 {
 	if
-	:: heard(LEAVE) -> begin_following()
 	:: (M.is_delivered && may_lead) || heard(FOLLOW) -> lead()
 	:: M.is_broken -> fail_over()
 	:: else -> moved = false
@@ -350,6 +355,7 @@ inline step_following()
 inline step_course()
 {
 	if
+	:: M.course <= COURSE_LEAVING && heard(LEAVE) -> begin_following()
 	:: M.course == COURSE_RUNNING -> step_running()
 	:: M.course == COURSE_LEAVING -> step_leaving()
 	:: M.course == COURSE_FOLLOWING -> step_following()
@@ -673,8 +679,12 @@ inline machine_stop_lingering()
 #define machine_may_wait_in_vain                                                                   \
 	(R.hands_over && M.is_broken && M.course == COURSE_LEFT && M.rx == RX_LANE &&              \
 	 (has_told(LEAVE) || heard(LEAVE) || !M.reached_is_delivered))
+#define has_heard_of_fin                                                                           \
+	(heard(END) && has_told(REACHED) && M.course != COURSE_PEER_GONE && !has_left_lane)
+#define machine_awaits_fin (has_heard_of_fin && !R.has_waited && !R.hands_over && !M.is_hung_up)
+#define ends_reading (R.shut_read || (has_heard_of_fin && R.has_waited && !lane_unread))
 #define machine_is_finished                                                                        \
-	(has_resent &&                                                                             \
+	(has_resent && !machine_awaits_fin &&                                                      \
 	 (M.rx == RX_DONE -> !R.shut_read || has_left_lane || !machine_awaits_return ||            \
 				     fault == EARLY_SHUT_READ                                      \
 			   : (M.course == COURSE_PEER_GONE -> R.closed : must_abort)))
@@ -682,7 +692,7 @@ inline machine_stop_lingering()
 inline machine_stop()
 {
 	LEG.aborts = must_abort;
-	LEG.shut_read = R.shut_read && !is_closed_everywhere &&
+	LEG.shut_read = ends_reading && !is_closed_everywhere &&
 			(!machine_awaits_return || fault == EARLY_SHUT_READ)
 }
 

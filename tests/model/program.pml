@@ -6,6 +6,7 @@
  *   - End of file comes only after the last byte, or after an error has been reported.
  *   - An error comes where TCP gives one, and nowhere else.
  *   - No close or hand-over needs the peer's process, and another holder lacks no byte.
+ *   - Nor does a reader that has had a finished stream from the lane need it for its end of file.
  *   - Bytes that nobody reads go onto the leg, where an unseen read or wait finds them.
  *   - When nothing more can happen, no call is waiting, no reader lacks anything, and a connection
  *     with no cause to be on TCP is on its lane.
@@ -78,7 +79,7 @@ bit has_begun; /* calls may be made; unless they may begin early, once all is on
 /* What TCP does. */
 
 #define is_gone(end) (requests[end].closed && !streams[end].has_holder)
-#define is_abandoned(end) (is_gone(end) && programs[end].received < programs[1 - end].sent)
+#define is_abandoned(end) (is_gone(end) && programs[end].received < programs[1 - (end)].sent)
 #define tcp_may_reset (sent_to_deaf || is_abandoned(0) || is_abandoned(1))
 #define has_ended(end) (requests[end].shut_write || is_gone(end))
 
@@ -161,7 +162,7 @@ inline call_recv(is_raw)
 	:: !holds && receives_over_lane && lane_unread ->
 		take(FAR_LANE.bytes[LANE.consumed]);
 		LANE.consumed++
-	:: !is_raw && has_lease && R.shut_read && !machine_awaits_return -> report_eof(is_raw)
+	:: !is_raw && has_lease && ends_reading && !machine_awaits_return -> report_eof(is_raw)
 	:: else -> moved = false
 	fi
 }
@@ -322,6 +323,11 @@ inline connect()
 #define leg_has_the_rest (ME.received + FAR_LEG.length >= PEER.sent)
 #define is_cut_short (leg_is_reset || has_died)
 #define awaits_answer (M.course == COURSE_LEAVING && M.is_delivered && needs_header && !R.has_waited)
+/* The peer's one call was to end its stream, and this end has read all of that from the lane. */
+#define lacks_only_fin                                                                             \
+	(calls == 1 && has_ended(1 - me) && has(FAR.told, CLOSED) && !is_abandoned(1 - me) &&      \
+	 lossy && !(allowed & MAY_BEGIN_EARLY) && !has_broken && LANE.consumed == PEER.sent &&     \
+	 is_open && !leg_has_hung_up)
 #define ages ((allowed & MAY_AGE) && has_lease && has_stale_bytes)
 
 inline judge_alone()
@@ -332,6 +338,7 @@ inline judge_alone()
 	       (!is_closed_everywhere && writer_is_stopped && is_halfway) || waits_in_doubt ||
 	       (writer_died_at_hand_over && fin_is_held_back));
 	assert(!holder_runs || leg_has_the_rest || writer_is_stopped || is_cut_short);
+	assert(!lacks_only_fin || machine_awaits_fin || ends_reading || LEG.shut_read);
 	assert(!(allowed & MAY_AGE) || lossy || !has_lease || ages || awaits_answer ||
 	       M.tx == TX_DONE || !keeps_bytes)
 }
@@ -340,7 +347,7 @@ inline judge_alone()
 inline judge_both()
 {
 	for (me : 0 .. 1) {
-		moved = moved || ages || may_stop_lingering || may_take_spare ||
+		moved = moved || ages || may_stop_lingering || may_take_spare || machine_awaits_fin ||
 			(ME.is_handing_over && (is_handed_over || machine_is_released))
 	}
 	for (me : 0 .. 1) {
@@ -515,7 +522,7 @@ inline machine_step()
 	 has(machines[end].news, REACHED) && machines[end].is_delivered)
 #define may(what) (has_lane && is_open && (allowed & what) && calls < most_calls)
 #define may_send (has_lane && !R.shut_write && !STAND_IN.exists && ME.sent < most_bytes[me])
-#define may_recv (leg_unread || lane_unread || R.shut_read || leg_has_hung_up || LEG.own_error)
+#define may_recv (leg_unread || lane_unread || ends_reading || leg_has_hung_up || LEG.own_error)
 
 /* The leg has, or is about to get, bytes that the program has read from the lane. */
 #define unsent_by_peer (FAR.tx == TX_RESEND -> FAR_LANE.sent - FAR.resend_from : 0)
@@ -555,7 +562,7 @@ inline choose_call()
 	:: has_lane && holder_runs -> action = HOLDER_EXITS
 	:: (allowed & MAY_DROP_LANE) && R.hands_over && !R.forsakes && machine_is_released ->
 		action = FORSAKE
-	:: (allowed & MAY_STOP) && awaits_answer -> action = GIVE_UP
+	:: ((allowed & MAY_STOP) && awaits_answer) || machine_awaits_fin -> action = GIVE_UP
 	:: ages -> action = AGE
 	:: may_stop_lingering -> action = TICK
 	:: !me && streams[0].stage == STAGE_SPARE && streams[1].stage == STAGE_SPARE ->

@@ -143,6 +143,7 @@ PLANTED_FAULTS = {
     "NO_CROSSING": "lossy unseen reader",
     "SKIP_BEFORE_RESEND": "death after a stop",
     "RESEND_POSITION_GUESSED": "early leaving",
+    "NO_END": "lossy ending",
 }
 
 

@@ -159,13 +159,14 @@ inline leg_open()
 #define RESEND 6
 #define RESENT 7
 #define RENEW 8
-#define BYTE 9
-#define REPORT 10 /* plus the position */
+#define END 9
+#define BYTE 10
+#define REPORT 11 /* plus the position */
 
 typedef Lane {
 	byte bytes[3];
-	unsigned news : 9;
-	unsigned next_epochs_news : 9;
+	unsigned news : 10;
+	unsigned next_epochs_news : 10;
 	unsigned sent : 2;
 	unsigned credited : 2;
 	unsigned arrived : 2;

@@ -247,7 +247,7 @@ START_TEST(each_form_of_the_wire_is_spoken)
 	ours.lane->ops->tell(ours.lane, LANE_NOTE_CLOSED, 0);
 	ck_assert_uint_eq(next_message(), MESSAGE(7, 0));
 	say(MESSAGE(7, 0));
-	await(end_news(&ours) == (LANE_HEARD(LANE_NOTE_END) | LANE_HEARD(LANE_NOTE_CLOSED)));
+	await(end_news(&ours) == LANE_HEARD(LANE_NOTE_CLOSED));
 }
 
 START_TEST(the_last_credit_is_used_and_no_more)

@@ -389,8 +389,7 @@ START_TEST(a_closed_peer_leaves_its_bytes)
 	await(delivered(&a));
 	rig_destroy(&a);
 	await(end_news(&b) & LANE_BROKEN);
-	ck_assert_uint_eq(end_news(&b),
-			  LANE_BROKEN | LANE_HEARD(LANE_NOTE_END) | LANE_HEARD(LANE_NOTE_CLOSED));
+	ck_assert_uint_eq(end_news(&b), LANE_BROKEN | LANE_HEARD(LANE_NOTE_CLOSED));
 	await(rig_pinned_memory() == 0);
 	end_recv_all(&b, 10000);
 	ck_assert_int_eq(end_send(&b, 1), -EPIPE);

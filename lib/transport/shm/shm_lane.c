@@ -331,8 +331,7 @@ static void renew_as_spare(struct shm_lane *shm)
 static void tell(struct lane *lane, enum lane_note note, uint64_t value)
 {
 	struct shm_lane *shm = shm_of(lane);
-	uint32_t bits =
-		LANE_HEARD(note) | (note == LANE_NOTE_CLOSED ? LANE_HEARD(LANE_NOTE_END) : 0);
+	uint32_t bits = LANE_HEARD(note);
 
 	if (lane_note_has_value(note))
 		atomic_store_explicit(value_of(shm->own, note, shm->is_odd), value,

@@ -74,7 +74,7 @@ static inline bool take_data(struct verbs_lane *lane, uint32_t size)
 
 	if (unlikely(!size || arrived > in->granted))
 		return false;
-	if (lane->settings.recoverable && unlikely(verbs_news(lane) & LANE_HEARD(LANE_NOTE_END)))
+	if (lane->settings.recoverable && unlikely(verbs_news(lane) & LANE_ENDED))
 		return false;
 	in->messages++;
 	stamp_if_empty(in);
@@ -90,12 +90,10 @@ static bool take_note(struct verbs_lane *lane, enum lane_note note)
 	bool is_ahead = verbs_news(lane) & LANE_HEARD(LANE_NOTE_RENEW);
 	uint32_t heard = LANE_HEARD(note);
 
-	if (note <= LANE_NOTE_CLOSED) {
-		heard |= LANE_HEARD(LANE_NOTE_END);
+	if (note <= LANE_NOTE_CLOSED)
 		stamp_if_empty(&lane->in);
-	} else if ((is_ahead ? lane->in.next_epochs_news : verbs_news(lane)) & heard) {
+	else if ((is_ahead ? lane->in.next_epochs_news : verbs_news(lane)) & heard)
 		return false;
-	}
 	/* The next epoch's values answer notes that we have yet to tell, so they cannot be here. */
 	if (lane_note_has_value(note) && is_ahead)
 		return false;
