@@ -139,6 +139,10 @@ void lose_peer(struct machine *machine)
 	machine->course = COURSE_PEER_GONE;
 	machine->reset_is_ours = !would_reset && machine->resync.token[0] &&
 				 leg->sent == machine->tx_switch_offset + sizeof(machine->resync);
+	/* It was killed between its close and its FIN, when the lane had all its bytes. */
+	machine->reset_is_ours |= can_lose_bytes(machine) &&
+				  machine_heard(machine, LANE_NOTE_END) && machine->rx == RX_LANE &&
+				  !keeps_bytes(machine);
 	/* Another holder, which cannot read the lane, must not take the FIN for the stream's end.
 	 */
 	if (!would_reset && machine->requests->hands_over && machine->rx == RX_LANE &&
@@ -200,16 +204,32 @@ static bool react_to_leg(struct machine *machine)
 	return true;
 }
 
+/* The lane of a dying peer breaks before its FIN is sent, and our header would make that a reset.
+ */
+static bool step_broken(struct machine *machine)
+{
+	bool lacks_header = can_lose_notes(machine) && machine->rx == RX_LANE &&
+			    machine->reached_is_delivered && is_at_rest(machine) &&
+			    !leg_unread(machine->leg->fd);
+
+	if (lacks_header && is_hung_up(machine))
+		lose_peer(machine);
+	else if (!lacks_header || machine->requests->has_waited || reason_to_leave(machine))
+		fail_over(machine);
+	else
+		return false;
+	return true;
+}
+
 static bool step_running(struct machine *machine)
 {
 	if (is_broken(machine))
-		fail_over(machine);
-	else if (react_to_leg(machine))
+		return step_broken(machine);
+	if (react_to_leg(machine))
 		return true;
-	else if (reason_to_leave(machine))
-		begin_leaving(machine, reason_to_leave(machine));
-	else
+	if (!reason_to_leave(machine))
 		return false;
+	begin_leaving(machine, reason_to_leave(machine));
 	return true;
 }
 

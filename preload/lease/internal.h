@@ -22,6 +22,7 @@ struct lease {
 
 	/* The lane carries the direction, and the machine has nothing to do until there is news. */
 	bool rx_settled, tx_settled;
+	bool sends_at_once; /* tx_settled, and not quiet */
 	bool rx_is_last; /* the peer has gone, and nothing comes before what the lane still has */
 	bool stopped, has_acknowledged;
 	unsigned empty_calls; /* the receiving lock alone guards it */
@@ -41,7 +42,7 @@ struct lease {
 	uint64_t watch_at; /* until then, a brief lease leaves its leg to the program's own calls */
 	uint64_t answer_at;	  /* from LEAVE or FOLLOW on, until the peer has had its time */
 	_Atomic uint64_t tick_at; /* either lock may set it, and orders what it announces */
-	bool has_waited;
+	bool has_waited, is_quiet;
 
 	struct age unread_age, kept_age, backlog_age;
 

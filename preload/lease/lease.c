@@ -90,6 +90,7 @@ static void take_requests(struct lease *lease)
 {
 	lease->requests = *lease->terms.requests;
 	lease->requests.has_waited = lease->has_waited;
+	lease->requests.is_quiet = lease->is_quiet;
 	if (!lease->requests.leave)
 		lease->requests.leave = lease->own_reason;
 	/* In place of a FIN that a stopped peer cannot send, this gives reads their end of file. */
@@ -150,6 +151,7 @@ void lease_advance(struct lease *lease)
 	lease->rx_is_last = reads_lane && machine_is_orphaned(machine) && !lease->requests.closed;
 	lease->rx_settled = reads_lane && machine_is_running(machine);
 	lease->tx_settled = machine_sends(machine) == OVER_LANE;
+	lease->sends_at_once = lease->tx_settled && !lease->is_quiet;
 	if (machine->changes == changes && !lease->stopped)
 		return;
 	show_step(lease);
@@ -165,7 +167,7 @@ void lease_advance(struct lease *lease)
 
 void lease_unsettle(struct lease *lease)
 {
-	lease->rx_settled = lease->tx_settled = lease->rx_is_last = false;
+	lease->rx_settled = lease->tx_settled = lease->sends_at_once = lease->rx_is_last = false;
 }
 
 void lease_reset(struct lease *lease, enum reason reason)

@@ -200,10 +200,16 @@ static bool has_heard_of_fin(const struct machine *machine)
 	       !has_left_lane(machine);
 }
 
-bool machine_awaits_fin(const struct machine *machine)
+static bool awaits_fin(const struct machine *machine)
 {
 	return has_heard_of_fin(machine) && !machine->requests->has_waited &&
 	       !machine->requests->hands_over && !is_hung_up(machine);
+}
+
+bool machine_awaits_peer(const struct machine *machine)
+{
+	return machine_is_running(machine) ? is_broken(machine)
+					   : machine_is_leaving(machine) || awaits_fin(machine);
 }
 
 bool machine_has_outwaited_fin(const struct machine *machine)
@@ -213,7 +219,7 @@ bool machine_has_outwaited_fin(const struct machine *machine)
 
 bool machine_is_finished(const struct machine *machine)
 {
-	if (!has_finished_sending(machine) || machine_awaits_fin(machine))
+	if (!has_finished_sending(machine) || awaits_fin(machine))
 		return false;
 	/* Bytes that came after the kernel had been shut down would make it reset. */
 	if (machine->rx == RX_DONE)

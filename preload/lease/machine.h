@@ -45,6 +45,7 @@ struct requests {
 	bool shut_write, shut_read, closed;
 	bool is_exiting; /* closed by exit(), after which the program may still write */
 	bool has_waited; /* long enough for the peer to have done its part */
+	bool is_quiet; /* nothing has been sent for a while, and the next send will run it first */
 };
 
 enum course {
@@ -139,8 +140,10 @@ bool machine_is_orphaned(const struct machine *machine);
 /* A hand-over needs a header, which a peer that heard LEAVE, or missed REACHED, never sends. */
 bool machine_may_wait_in_vain(const struct machine *machine);
 
-/* The peer has told END, so the lane has had its last bytes, and its FIN is due; or is late. */
-bool machine_awaits_fin(const struct machine *machine);
+/* Its next step comes with the peer's, or else with `has_waited`. */
+bool machine_awaits_peer(const struct machine *machine);
+
+/* The peer has told END, so the lane has had its last bytes, but the FIN is late. */
 bool machine_has_outwaited_fin(const struct machine *machine);
 
 /* The lane has no more use. machine_stop() then makes the leg a plain socket again. */

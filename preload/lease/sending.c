@@ -39,9 +39,18 @@ static bool step_tx_switching(struct machine *machine)
 	if (!machine_heard(machine, LANE_NOTE_REACHED) &&
 	    leg_unacknowledged(machine->leg->fd) > BACKLOG_LIMIT)
 		return false;
-	/* SO_LINGER 0: a death that loses bytes must not look like the end of the stream. */
-	leg_set_aborting(machine->leg, can_lose_bytes(machine));
 	machine->tx = TX_LANE;
+	return true;
+}
+
+/* SO_LINGER 0: a death that loses bytes must not look like the end of the stream. */
+static bool step_tx_lane(struct machine *machine)
+{
+	bool aborts = can_lose_bytes(machine) && !is_at_rest(machine);
+
+	if (aborts == machine->leg->options.aborts)
+		return false;
+	leg_set_aborting(machine->leg, aborts);
 	return true;
 }
 
@@ -187,6 +196,8 @@ bool step_tx(struct machine *machine)
 		return machine_is_running(machine) && step_tx_tcp(machine);
 	case TX_SWITCHING:
 		return machine_is_running(machine) && step_tx_switching(machine);
+	case TX_LANE:
+		return machine_is_running(machine) && step_tx_lane(machine);
 	case TX_DONE:
 		return step_tx_done(machine);
 	default:

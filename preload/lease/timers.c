@@ -82,9 +82,15 @@ static bool tick_while_running(struct lease *lease)
 	/* That reader may have been stopped before it could act. */
 	lane->woke_reader = false;
 
+	/* Both ends learn that their last bytes were read, after which a death loses nothing. */
+	lease->is_quiet = lease->quiet_ticks && !lane->ops->is_lossless;
+	if (lease->is_quiet)
+		lane->ops->report(lane);
+
 	bool is_trimmed = lane->ops->trim(lane);
 
-	return !is_trimmed || lease->quiet_ticks < PROBING_TICKS || !lease->machine.news ||
+	return (lease->terms.leg->options.aborts && lease->quiet_ticks < SETTLING_TICKS) ||
+	       !is_trimmed || lease->quiet_ticks < PROBING_TICKS || !lease->machine.news ||
 	       (!lease->rx_settled && lease->ticks < SETTLING_TICKS);
 }
 
@@ -157,13 +163,12 @@ void lease_review_leg(struct lease *lease)
 
 	review_probes(lease);
 	leg_set_keepalive(lease->terms.leg, choose_keepalive(lease));
-	if (machine_is_running(machine))
-		return;
-	if ((machine_is_leaving(machine) || machine_awaits_fin(machine)) && !lease->has_waited &&
-	    lease->answer_at == FOREVER) {
+	if (machine_awaits_peer(machine) && !lease->has_waited && lease->answer_at == FOREVER) {
 		lease->answer_at = clock_after(ANSWER_WAIT);
 		set_timer(lease);
 	}
+	if (machine_is_running(machine))
+		return;
 	if (!lease->stopped && (lease->requests.forsakes || lease->requests.closed ||
 				machine_may_wait_in_vain(machine)))
 		lease_set_tick(lease);

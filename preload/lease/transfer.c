@@ -31,7 +31,7 @@ static ALWAYS_INLINE ssize_t send_on_lane(struct lease *lease, struct io *io, in
 
 ssize_t lease_send_settled(struct lease *lease, struct io *io, int flags)
 {
-	if (unlikely(!lease->tx_settled))
+	if (unlikely(!lease->sends_at_once))
 		return LEASE_UNSETTLED;
 
 	ssize_t size = send_on_lane(lease, io, flags);
@@ -64,7 +64,10 @@ ssize_t lease_send(struct lease *lease, struct io *io, int flags)
 {
 	bool cannot_wait = flags & MSG_DONTWAIT || lease->terms.endpoint->nonblocking;
 
-	if (!lease->tx_settled || lease_has_news(lease))
+	/* Nor must a tick that is due just now find the lease quiet. */
+	lease->is_quiet = false;
+	lease->sent_at_tick = UINT64_MAX;
+	if (!lease->sends_at_once || lease_has_news(lease))
 		lease_advance(lease);
 
 	ssize_t size = send_now(lease, io, flags);

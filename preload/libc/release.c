@@ -67,7 +67,7 @@ void release_verbs_lanes(void)
 		return;
 	streams_release(STREAMS_ON_VERBS, UNTIL_IT_PAIRS, AWAIT_NOTHING, REASON_CREDENTIALS);
 	/* A job that is ending may have let go of its lane, and not yet of the device. */
-	streams_release(STREAMS_DROPPING_LANES, AS_ASKED_BEFORE, AWAIT_NO_LEASE, REASON_NONE);
+	streams_release(STREAMS_DROPPING_LANES, AS_ASKED_BEFORE, AWAIT_NO_DEVICE, REASON_NONE);
 	drop_spares();
 	direct_pause_verbs_listeners();
 	/* If nothing else needs the thread, it takes the devices with it. */

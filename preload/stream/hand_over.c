@@ -4,6 +4,7 @@
  */
 #include "base/guard.h"
 #include "stream/internal.h"
+#include "transport/verbs/verbs_lane.h"
 #include "wait/descriptor.h"
 
 /* A hand-over waits this long for a writer to resend, or to die, before it takes that on trust. */
@@ -116,6 +117,28 @@ static void await_no_lease(struct stream *stream, uint64_t began)
 	stream_forsake(stream);
 }
 
+/* Only once it is settled from where the writer resends, since no note can tell that afterwards. */
+static int leave_device(void *argument)
+{
+	struct stream *stream = argument;
+
+	stream_lock(stream);
+	const struct machine *machine = stream_machine(stream);
+	bool leaves = machine && machine->lane->ops->fabric &&
+		      (machine_is_released(machine) || machine->news & LANE_BROKEN);
+	if (leaves)
+		verbs_lane_leave_device(machine->lane);
+	stream_unlock(stream);
+	return leaves;
+}
+
+static void await_no_device(struct stream *stream, uint64_t began)
+{
+	await_resend(stream, began);
+	if (stream->stage != STAGE_LANE || service_call(leave_device, stream) != true)
+		await_no_lease(stream, began);
+}
+
 static void ask(struct stream *stream, enum release_term term, enum reason reason)
 {
 	stream_lock(stream);
@@ -154,6 +177,8 @@ static void await_as(struct stream *stream, enum release_wait wait, uint64_t beg
 		await_hand_over(stream, began);
 	else if (wait == AWAIT_NO_LEASE)
 		await_no_lease(stream, began);
+	else if (wait == AWAIT_NO_DEVICE)
+		await_no_device(stream, began);
 }
 
 void stream_release(struct stream *stream, enum release_term term, enum release_wait wait,

@@ -80,6 +80,7 @@ enum release_wait {
 			*/
 	AWAIT_HAND_OVER, /* until the socket is fit for a holder that cannot see the lane */
 	AWAIT_NO_LEASE,	 /* until the lease has gone in any case */
+	AWAIT_NO_DEVICE, /* the same, but a stopped writer's bytes may stay, in plain memory */
 };
 
 void stream_release(struct stream *stream, enum release_term term, enum release_wait wait,

@@ -1,6 +1,8 @@
 /* Shutting down, closing and exiting, and what the other end then sees. */
 #include <stdio.h>
+#include <sys/wait.h>
 
+#include "base/sys.h"
 #include "common.h"
 
 #define UNREAD 30000
@@ -305,6 +307,59 @@ START_TEST(a_killed_peer_ends_a_blocked_read)
 }
 END_TEST
 
+START_TEST(a_kill_after_a_half_close_leaves_a_whole_stream)
+{
+	open_peer();
+	peer_begin(&peer, send_end_and_stop, false);
+	expect(waitpid(peer.pid, NULL, WUNTRACED), peer.pid);
+	end_receive(&end, UNREAD);
+	kill(peer.pid, SIGKILL);
+	expect(waitpid(peer.pid, NULL, 0), peer.pid);
+	end_expect(&end, 0);
+}
+END_TEST
+
+/* The kernel's own setting, which libc's call does not show. */
+static bool death_would_reset(int fd)
+{
+	struct linger linger = {0};
+
+	expect(sys_getsockopt(fd, SOL_SOCKET, SO_LINGER, &linger, sizeof(linger)), 0);
+	return linger.l_onoff;
+}
+
+static void come_to_rest(struct end *own, size_t unused)
+{
+	(void)unused;
+	for (int64_t deadline = now_ms() + PATIENCE_MS; death_would_reset(own->fd); usleep(10000))
+		expect_true(now_ms() < deadline);
+}
+
+START_TEST(a_peer_that_is_killed_at_rest_ends_the_stream)
+{
+	open_peer();
+	come_to_rest(&end, 0);
+	peer_do(&peer, come_to_rest, 0);
+	kill(peer.pid, SIGKILL);
+	end_expect(&end, 0);
+	expect(events_now(end.fd), POLLIN | POLLOUT | POLLRDHUP);
+	expect(shutdown(end.fd, SHUT_WR), 0);
+}
+END_TEST
+
+START_TEST(the_first_bytes_after_a_rest_are_guarded)
+{
+	open_peer();
+	come_to_rest(&end, 0);
+	uint64_t before = leg_bytes(end.fd);
+	peer_begin(&peer, end_receive, 1);
+	end_send(&end, 1);
+	expect_lane(death_would_reset(end.fd) == verbs_expected());
+	peer_await(&peer);
+	expect_lane_carried_all(end.fd, before);
+}
+END_TEST
+
 static void hand_back(struct end *own, size_t unused)
 {
 	(void)unused;
@@ -412,6 +467,9 @@ Suite *test_suite(void)
 		 a_reset_frees_the_port_at_once, a_lingering_close_delivers, disconnecting_resets,
 		 full_buffers_are_handed_back_whole);
 	tcase_add_loop_test(ADD_CASE(suite, "exit", WITH_NOTHING, a_killed_peer_ends_a_blocked_read,
+				     a_peer_that_is_killed_at_rest_ends_the_stream,
+				     a_kill_after_a_half_close_leaves_a_whole_stream,
+				     the_first_bytes_after_a_rest_are_guarded,
 				     the_socket_works_until_the_very_end_of_exit),
 			    what_was_written_outlives_the_process, 0, 6);
 

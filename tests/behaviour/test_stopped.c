@@ -237,13 +237,49 @@ START_TEST(unread_bytes_can_be_read_after_a_spawn)
 }
 END_TEST
 
-/* Each takes the socket, has the writer killed, and returns whether the stream ended cleanly. */
-
 static void kill_peer(const struct peer *peer)
 {
 	expect(kill(peer->pid, SIGKILL), 0);
 	expect(waitpid(peer->pid, NULL, 0), peer->pid);
 }
+
+static void write_and_stop(struct end *end, size_t size)
+{
+	end_send(end, size);
+	expect(raise(SIGSTOP), 0);
+}
+
+/* The writer then goes on, or is killed. */
+START_TEST(unread_bytes_can_be_read_after_a_change_of_user)
+{
+	struct peer writer;
+	struct end end = peer_open(&writer);
+	uid_t user = geteuid();
+
+	peer_begin(&writer, write_and_stop, UNREAD);
+	expect(waitpid(writer.pid, NULL, WUNTRACED), writer.pid);
+	for (int i = 0; i < 2; i++) {
+		/* A user namespace may have no other user. */
+		if (seteuid(NOBODY) != 0)
+			expect_true(errno == EPERM || errno == EINVAL);
+		expect(seteuid(user), 0);
+		end_receive(&end, UNREAD / 4);
+	}
+	if (_i) {
+		kill_peer(&writer);
+		end_receive(&end, UNREAD / 2);
+		return;
+	}
+	peer_continue(&writer);
+	peer_await(&writer);
+	peer_do(&writer, end_send, SENT_AFTERWARDS);
+	end_receive(&end, UNREAD / 2 + SENT_AFTERWARDS);
+	peer_reach_lane(&writer, &end);
+	peer_finish(&writer);
+}
+END_TEST
+
+/* Each takes the socket, has the writer killed, and returns whether the stream ended cleanly. */
 
 static bool read_after_fdopen(const struct peer *writer, struct end *end)
 {
@@ -337,6 +373,7 @@ Suite *test_suite(void)
 	add_table(suite, "writer", what_was_accepted_arrives,
 		  COUNT(departures) * 2 * SITUATION_COUNT, 21);
 	add_table(suite, "reader", unread_bytes_can_be_read_after_a_spawn, SPAWN_COUNT * 2, 7);
+	add_table(suite, "user", unread_bytes_can_be_read_after_a_change_of_user, 2, 1);
 	add_table(suite, "killed", a_stream_that_a_kill_has_cut_has_no_clean_end,
 		  COUNT(readers) * 2, 3);
 	add_table(suite, "dead", a_new_holder_gets_what_a_dead_writer_left, 1, 1);

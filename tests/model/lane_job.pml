@@ -23,6 +23,7 @@
 #define MAY_REUSE 8192
 #define MAY_STOP 16384 /* the peer is so slow that RESEND_WAIT and ANSWER_WAIT run out */
 #define MAY_DROP_LANE 32768
+#define MAY_REST 524288 /* a tick finds that nothing has been sent */
 
 /* With these, the product has open faults: see test_lease.py. */
 #define MAY_STOP_LONG 65536   /* a hand-over outwaits LEAVING_LIMIT */
@@ -52,7 +53,7 @@ inline lease_destroy()
 	M.has_resync = 0; M.resync_left = 0; M.sent_fin = 0; M.resend_came_late = 0;
 	M.rx_start = 0; M.reached_is_delivered = 0; M.leads = 0; M.consumed_at_break = 0;
 	M.reported = 0; M.surely_reported = 0; M.next_on_leg = 0; M.return_mark = 0;
-	R.leave = 0; R.hands_over = 0; R.forsakes = 0; R.has_waited = 0
+	R.leave = 0; R.hands_over = 0; R.forsakes = 0; R.has_waited = 0; R.is_quiet = 0
 }
 
 /* These no longer matter, and states that differ only in them are one. */

@@ -62,6 +62,7 @@
 #define SKIP_BEFORE_RESEND 32
 #define RESEND_POSITION_GUESSED 33
 #define NO_END 34
+#define RESTS_WITH_KEPT_BYTES 35
 
 typedef Requests {
 	bit lacks_evidence; /* the opposite of may_switch_rx */
@@ -73,6 +74,7 @@ typedef Requests {
 	bit closed;
 	bit closed_with_unread;
 	bit has_waited;
+	bit is_quiet;
 }
 
 typedef Machine {
@@ -126,6 +128,7 @@ inline tell(note)
 
 #define kept_from (released < M.tx_start -> M.tx_start : released)
 #define keeps_bytes (kept_from != LANE.sent)
+#define is_at_rest (R.is_quiet && (!keeps_bytes || fault == RESTS_WITH_KEPT_BYTES))
 #define machine_tcp_left                                                                           \
 	(!heard(SWITCH) -> 99                                                                      \
 			 : (FAR_LANE.switch_value > LEG.received                                   \
@@ -279,6 +282,7 @@ inline lose_peer()
 {
 	M.course = COURSE_PEER_GONE;
 	M.reset_is_ours = !death_would_reset && M.has_resync && LEG.sent == M.tx_switch_offset + 1;
+	M.reset_is_ours = M.reset_is_ours || (heard(END) && M.rx == RX_LANE && !keeps_bytes);
 	if
 	:: !death_would_reset && R.hands_over && M.rx == RX_LANE && lane_unread && !M.pollhup ->
 		leg_reset();
@@ -321,10 +325,23 @@ inline react_to_leg()
 	fi
 }
 
+#define lacks_header                                                                               \
+	(lossy && M.rx == RX_LANE && M.reached_is_delivered && is_at_rest && !leg_unread)
+#define awaits_hang_up (machine_is_running && M.is_broken && lacks_header && !R.has_waited)
+
+inline step_broken()
+{
+	if
+	:: lacks_header && M.is_hung_up -> lose_peer()
+	:: !lacks_header || R.has_waited || reason_to_leave -> fail_over()
+	:: else -> moved = false
+	fi
+}
+
 inline step_running()
 {
 	if
-	:: M.is_broken -> fail_over()
+	:: M.is_broken -> step_broken()
 	:: M.is_hung_up || (M.rx == RX_LANE && M.pollin) -> react_to_leg()
 	:: reason_to_leave -> begin_leaving()
 	:: else -> moved = false
@@ -381,8 +398,16 @@ inline step_tx_switching()
 {
 	if
 	:: !heard(REACHED) && leg_unacknowledged -> moved = false
-	:: else -> LEG.aborts = lossy && fault != NO_GUARD; M.tx = TX_LANE
+	:: else -> M.tx = TX_LANE
 	fi
+}
+
+#define needs_guard (lossy && !is_at_rest && fault != NO_GUARD)
+
+inline step_tx_lane()
+{
+	moved = LEG.aborts != needs_guard;
+	LEG.aborts = needs_guard
 }
 
 /* A byte at a time, so that a death can come between any two. A full leg is given room. */
@@ -429,6 +454,7 @@ inline step_tx()
 		LEG.own_error = true
 	:: M.tx == TX_TCP && machine_is_running -> step_tx_tcp()
 	:: M.tx == TX_SWITCHING && machine_is_running -> step_tx_switching()
+	:: M.tx == TX_LANE && machine_is_running -> step_tx_lane()
 	:: M.tx == TX_RESEND && fault == SKIP_BEFORE_RESEND -> step_tx_resend()
 	:: M.tx == TX_DONE -> step_tx_done()
 	:: else -> moved = false

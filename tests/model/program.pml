@@ -47,12 +47,13 @@ StandIn stand_ins[2];
 mtype = {
 	LOOK, LOOK_AT_LANE, STEP, REST, JUDGE, SEND, RECV, RAW_SEND, RAW_RECV, STALL, DROP_LANE,
 	SPAWN, EXEC, SHUT_WRITE, SHUT_READ, CLOSE, GO_UNSEEN, HAND_OVER, FORSAKE, HOLDER_EXITS, AGE,
-	TICK, GIVE_UP, CONNECT, TAKE_SPARE, DIE, CARRY, CREDIT, BREAK, DISCONNECT, LOSE
+	TICK, GIVE_UP, GO_QUIET, WAKE, CONNECT, TAKE_SPARE, DIE, CARRY, CREDIT, BREAK, DISCONNECT, LOSE
 };
 mtype action;
 byte calls;
 bit sent_to_deaf; /* bytes were on their way to an end that had shut down both ways */
 bit has_left_for_good;
+bit died_at_rest; /* both ends were, on the lane, and the other has stayed so */
 bit has_begun; /* calls may be made; unless they may begin early, once all is on the lane */
 
 /* The forced differences from TCP. With any one of them forbidden, a claim must fail. */
@@ -70,7 +71,7 @@ bit has_begun; /* calls may be made; unless they may begin early, once all is on
 #define writer_died_at_hand_over (forbidden != DEAD_WRITER && has_died && ME.gave_away_unread)
 
 /* The adapter may not have sent a killed writer's last bytes, so its reader gets a reset. */
-#define was_killed_over_verbs (forbidden != KILLED_OVER_VERBS && has_died && lossy)
+#define was_killed_over_verbs (forbidden != KILLED_OVER_VERBS && has_died && lossy && !died_at_rest)
 
 /* A lane that breaks during a switch or a leave may end in a reset. */
 #define broke_while_changing (forbidden != BROKEN_WHILE_CHANGING && in_doubt)
@@ -278,9 +279,15 @@ inline close()
 	close_leg_if_unheld()
 }
 
+#define is_running(end) (streams[end].stage == STAGE_LANE && machines[end].course == COURSE_RUNNING)
+#define is_resting(end)                                                                            \
+	(is_running(end) && requests[end].is_quiet && lanes[end].credited == lanes[end].sent &&    \
+	 !legs[end].aborts)
+
 inline die()
 {
 	has_died = true;
+	died_at_rest = is_resting(0) && is_resting(1) && !has_broken;
 	S.has_holder = holder_runs;
 	ME.saw_eof = false;
 	if
@@ -348,6 +355,7 @@ inline judge_both()
 {
 	for (me : 0 .. 1) {
 		moved = moved || ages || may_stop_lingering || may_take_spare || machine_awaits_fin ||
+			(has_lease && awaits_hang_up) ||
 			(ME.is_handing_over && (is_handed_over || machine_is_released))
 	}
 	for (me : 0 .. 1) {
@@ -453,6 +461,7 @@ inline act()
 	calls = calls + is_counted;
 	has_left_for_good = has_left_for_good || (is_counted && action != STALL && action != SPAWN) ||
 			    (connection && (is_counted || action == AGE));
+	died_at_rest = died_at_rest && !is_counted && action != WAKE;
 	raw = action == RAW_SEND || action == RAW_RECV;
 	if
 	:: action == SEND || action == RAW_SEND -> call_send(raw)
@@ -465,6 +474,7 @@ inline act()
 	:: action == HAND_OVER -> hand_over()
 	:: action == DROP_LANE -> R.leave = true; R.hands_over = true; S.for_good = true
 	:: action == GIVE_UP -> R.has_waited = true
+	:: action == GO_QUIET || action == WAKE -> R.is_quiet = action == GO_QUIET
 	:: action == FORSAKE -> R.forsakes = true
 	:: action == HOLDER_EXITS -> holder_exits()
 	:: action == TICK -> machine_stop_lingering()
@@ -539,14 +549,13 @@ inline machine_step()
 	 ((allowed & MAY_DIE_MIDWAY) || lossy || !(meets_repeats || hides_reset)))
 
 /* One end stops reading through us for good, while both leases run. */
-#define is_running(end) (streams[end].stage == STAGE_LANE && machines[end].course == COURSE_RUNNING)
 #define may_go_unseen (me == 1 && ((allowed & MAY_TAKE_TURNS) || (is_running(0) && is_running(1))))
 
 /* These need the connection's locks, so they come between two runs of the machine. */
 inline choose_call()
 {
 	if
-	:: is_open && may_send -> action = SEND
+	:: is_open && may_send -> action = (R.is_quiet -> WAKE : SEND)
 	/* A read before the switch counts the leg's bytes first, and then looks. */
 	:: reads_through_us && may_recv && (M.rx != RX_READY || heard(SWITCH) || has_looked) ->
 		action = RECV
@@ -563,6 +572,9 @@ inline choose_call()
 	:: (allowed & MAY_DROP_LANE) && R.hands_over && !R.forsakes && machine_is_released ->
 		action = FORSAKE
 	:: ((allowed & MAY_STOP) && awaits_answer) || machine_awaits_fin -> action = GIVE_UP
+	/* A dying peer's FIN comes in time. */
+	:: has_lease && awaits_hang_up && !has_died -> action = GIVE_UP
+	:: (allowed & MAY_REST) && is_running(me) && !R.is_quiet -> action = GO_QUIET
 	:: ages -> action = AGE
 	:: may_stop_lingering -> action = TICK
 	:: !me && streams[0].stage == STAGE_SPARE && streams[1].stage == STAGE_SPARE ->

@@ -46,6 +46,8 @@ SCENARIOS = {
     "lossy hand-over": scenario("lossy", "spawn stop", 1, (2, 0)),
     "lossy switching": scenario("lossy", "exec begin_early", 1, (1, 0)),
     "lossy death": scenario("lossy", "exec close die", 1, (1, 0)),
+    "lossy death at rest": scenario("lossy", "rest die", 0, (1, 0)),
+    "break at rest": scenario("lossy", "rest break", 0, (1, 0)),
     "lossy unseen reader": scenario("lossy", "age read_unseen close", 2, (1, 0)),
     "lossy ending": scenario("lossy", "shut_write close", 1, (1, 0)),
     "lossy spare": scenario("lossy", "close reuse", 1, (1, 0)),
@@ -74,6 +76,8 @@ LONG_SCENARIOS = {
     "closes": scenario("lossless", "spawn stop close", 2, (1, 1)),
     "lossy calls": scenario("lossy", "exec stop shut_write shut_read close", 2, (1, 0)),
     "lossy calls and death": scenario("lossy", "exec stop shut_write close die", 1, (1, 0)),
+    "calls at rest": scenario("lossy", "rest spawn shut_write close die", 1, (1, 0)),
+    "break and calls at rest": scenario("lossy", "rest break shut_write close", 1, (1, 0)),
     "lossy leaving": scenario("lossy", "stall spawn close stop", 2, (1, 0)),
     "lossy stale bytes": scenario("lossy", "age read_unseen shut_write", 2, (2, 0)),
     "break and a stopped peer": scenario("lossy", "break spawn shut_write close stop", 1, (1, 0)),
@@ -144,6 +148,7 @@ PLANTED_FAULTS = {
     "SKIP_BEFORE_RESEND": "death after a stop",
     "RESEND_POSITION_GUESSED": "early leaving",
     "NO_END": "lossy ending",
+    "RESTS_WITH_KEPT_BYTES": "lossy death at rest",
 }
 
 

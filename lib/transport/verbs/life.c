@@ -247,6 +247,11 @@ static void break_and_release(struct verbs_lane *lane, const char *why, uint64_t
 	release_resources(lane, !why);
 }
 
+void verbs_lane_leave_device(struct lane *base)
+{
+	break_and_release(verbs_lane_of(base), "it has to give up its device", FLUSH_TIME);
+}
+
 void verbs_lane_event(struct verbs_id *id, const struct rdma_cm_event *event)
 {
 	struct verbs_lane *lane = container_of(id, struct verbs_lane, id);
