@@ -8,6 +8,9 @@
 /* A program that polls looks at the leg this often, since our thread may never get its core. */
 #define EMPTY_CALLS_PER_LOOK 4096
 
+/* TCP has sent a lost FIN again several times by then, so its sender must be stopped. */
+#define FIN_TICKS 3
+
 /* How long a queue's bytes have waited, in checks. */
 struct age {
 	uint64_t read_to; /* at the last check */
@@ -50,7 +53,7 @@ struct lease {
 	unsigned ticks, quiet_ticks; /* the second since anything was sent */
 	uint64_t sent_at_tick;
 	bool is_slow_to_end; /* a call has waited for its end across a tick */
-	unsigned ticks_in_doubt;
+	unsigned ticks_in_doubt, ticks_without_fin;
 	bool probes_lane;
 };
 

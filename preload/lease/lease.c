@@ -90,12 +90,12 @@ static void take_requests(struct lease *lease)
 {
 	lease->requests = *lease->terms.requests;
 	lease->requests.has_waited = lease->has_waited;
+	lease->requests.fin_is_late = lease->ticks_without_fin >= FIN_TICKS;
 	lease->requests.is_quiet = lease->is_quiet;
 	if (!lease->requests.leave)
 		lease->requests.leave = lease->own_reason;
 	/* In place of a FIN that a stopped peer cannot send, this gives reads their end of file. */
-	if (machine_has_outwaited_fin(&lease->machine) && !machine_lane_unread(&lease->machine))
-		lease->requests.shut_read = true;
+	lease->requests.shut_read |= machine_lacks_only_fin(&lease->machine);
 }
 
 static void show_step(const struct lease *lease)

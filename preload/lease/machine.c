@@ -185,6 +185,11 @@ bool machine_is_orphaned(const struct machine *machine)
 	return machine->course == COURSE_PEER_GONE && machine->rx != RX_DONE;
 }
 
+bool machine_awaits_peer(const struct machine *machine)
+{
+	return machine_is_running(machine) ? is_broken(machine) : machine_is_leaving(machine);
+}
+
 bool machine_may_wait_in_vain(const struct machine *machine)
 {
 	return machine->requests->hands_over && is_broken(machine) &&
@@ -200,26 +205,29 @@ static bool has_heard_of_fin(const struct machine *machine)
 	       !has_left_lane(machine);
 }
 
-static bool awaits_fin(const struct machine *machine)
+bool machine_awaits_fin(const struct machine *machine)
 {
-	return has_heard_of_fin(machine) && !machine->requests->has_waited &&
+	return has_heard_of_fin(machine) && !machine->requests->fin_is_late &&
 	       !machine->requests->hands_over && !is_hung_up(machine);
-}
-
-bool machine_awaits_peer(const struct machine *machine)
-{
-	return machine_is_running(machine) ? is_broken(machine)
-					   : machine_is_leaving(machine) || awaits_fin(machine);
 }
 
 bool machine_has_outwaited_fin(const struct machine *machine)
 {
-	return has_heard_of_fin(machine) && machine->requests->has_waited;
+	return has_heard_of_fin(machine) && machine->requests->fin_is_late;
+}
+
+bool machine_lacks_only_fin(const struct machine *machine)
+{
+	const struct leg *leg = machine->leg;
+
+	return machine_has_outwaited_fin(machine) &&
+	       (machine->rx == RX_DONE ? leg->received + leg_unread(leg->fd) >= machine->end_mark
+				       : !machine_lane_unread(machine));
 }
 
 bool machine_is_finished(const struct machine *machine)
 {
-	if (!has_finished_sending(machine) || awaits_fin(machine))
+	if (!has_finished_sending(machine) || machine_awaits_fin(machine))
 		return false;
 	/* Bytes that came after the kernel had been shut down would make it reset. */
 	if (machine->rx == RX_DONE)

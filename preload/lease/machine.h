@@ -43,8 +43,9 @@ struct requests {
 	bool hands_over;   /* something that cannot see the lane is about to use the leg */
 	bool forsakes;	   /* this process will not read the lane any more */
 	bool shut_write, shut_read, closed;
-	bool is_exiting; /* closed by exit(), after which the program may still write */
-	bool has_waited; /* long enough for the peer to have done its part */
+	bool is_exiting;  /* closed by exit(), after which the program may still write */
+	bool has_waited;  /* long enough for the peer to have done its part */
+	bool fin_is_late; /* later than a lost one would be */
 	bool is_quiet; /* nothing has been sent for a while, and the next send will run it first */
 };
 
@@ -110,7 +111,8 @@ struct machine {
 	uint64_t surely_reported;   /* the last of those that was delivered before any FOLLOW */
 	uint64_t consumed_at_break; /* the peer can know of no later position */
 	uint64_t next_on_leg;	    /* RX_SKIP: the position of the leg's next byte */
-	uint64_t return_mark; /* the offset once the lane's unread bytes are back on the leg */
+	uint64_t end_mark;    /* the offset once the lane's unread bytes are back on the leg */
+	uint64_t return_mark; /* the same, for as many as the leg is sure to hold */
 };
 
 /* The three outlive the machine. */
@@ -143,8 +145,12 @@ bool machine_may_wait_in_vain(const struct machine *machine);
 /* Its next step comes with the peer's, or else with `has_waited`. */
 bool machine_awaits_peer(const struct machine *machine);
 
-/* The peer has told END, so the lane has had its last bytes, but the FIN is late. */
+/* The peer has told END, so the lane has had its last bytes. Its FIN is due; or is late. */
+bool machine_awaits_fin(const struct machine *machine);
 bool machine_has_outwaited_fin(const struct machine *machine);
+
+/* That, and each of those bytes has been read, or has reached the leg. */
+bool machine_lacks_only_fin(const struct machine *machine);
 
 /* The lane has no more use. machine_stop() then makes the leg a plain socket again. */
 bool machine_is_finished(const struct machine *machine);

@@ -19,6 +19,7 @@ static void return_to_leg(struct machine *machine)
 	size_t unread = machine_lane_unread(machine);
 	uint64_t before = machine->rx == RX_READY ? machine_tcp_left(machine) : 0;
 
+	machine->end_mark = leg->received + before + unread;
 	if (unread && machine_heard(machine, LANE_NOTE_SWITCH))
 		machine->return_mark =
 			leg->received + size_min(before + unread, leg_sure_capacity(leg->fd));
@@ -232,6 +233,9 @@ static bool is_ahead_of_leg(const struct machine *machine, bool has_caught_up)
 	int fd = machine->leg->fd;
 	size_t unread = machine_lane_unread(machine);
 
+	/* Nobody will read them, and the leg will get no more. */
+	if (is_closed_everywhere(machine) && is_hung_up(machine))
+		return false;
 	return unread && machine_receives(machine) == OVER_LANE &&
 	       (!has_caught_up || leg_unread(fd) < size_min(unread, leg_sure_capacity(fd)));
 }

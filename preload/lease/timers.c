@@ -107,6 +107,8 @@ static bool tick_while_ending(struct lease *lease)
 		machine_reset(machine, REASON_PEER_SILENT);
 	else if (machine_may_wait_in_vain(machine) && ++lease->ticks_in_doubt > HEADER_TICKS)
 		machine_reset(machine, REASON_LANE_FAILED);
+	if (machine_awaits_fin(machine) && ++lease->ticks_without_fin == FIN_TICKS)
+		machine_note_change(machine);
 	return lease->is_slow_to_end || machine_may_wait_in_vain(machine);
 }
 
@@ -121,7 +123,6 @@ void lease_timers_run(struct lease *lease)
 	if (now >= lease->answer_at) {
 		lease->answer_at = FOREVER;
 		lease->has_waited = true;
-		machine_note_change(&lease->machine);
 	}
 	if (now >= lease->tick_at) {
 		lease->ticks++;
@@ -170,6 +171,6 @@ void lease_review_leg(struct lease *lease)
 	if (machine_is_running(machine))
 		return;
 	if (!lease->stopped && (lease->requests.forsakes || lease->requests.closed ||
-				machine_may_wait_in_vain(machine)))
+				machine_may_wait_in_vain(machine) || machine_awaits_fin(machine)))
 		lease_set_tick(lease);
 }

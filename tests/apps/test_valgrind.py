@@ -19,14 +19,14 @@ class Valgrind(WebScenario):
         port = free_port()
         listen = f"TCP-LISTEN:{port},bind={self.site.address},nodelay"
         server = self.serve(port, [*VALGRIND, "socat", "-t60", listen, "PIPE"])
-        client = [sys.executable, PROGRAMS / "echo_client.py", self.site.address, port, WORK // 4]
+        client = [sys.executable, PROGRAMS / "echo_client.py", self.site.address, port, WORK // 2]
         with self.on_lanes() as traffic:
             traffic.payload = int(self.run_client(client))
         self.finish_silently(server)
 
     def test_client(self):
         _, where = self.start_nginx()
-        count = amount(2000, 200)
+        count = amount(2000, 600)
         page = self.page.read_bytes()
         expected = self.site.write("expected", count * page)
         with self.on_lanes() as traffic:

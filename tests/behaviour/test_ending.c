@@ -1,6 +1,5 @@
 /* Shutting down, closing and exiting, and what the other end then sees. */
 #include <stdio.h>
-#include <sys/wait.h>
 
 #include "base/sys.h"
 #include "common.h"
@@ -307,18 +306,6 @@ START_TEST(a_killed_peer_ends_a_blocked_read)
 }
 END_TEST
 
-START_TEST(a_kill_after_a_half_close_leaves_a_whole_stream)
-{
-	open_peer();
-	peer_begin(&peer, send_end_and_stop, false);
-	expect(waitpid(peer.pid, NULL, WUNTRACED), peer.pid);
-	end_receive(&end, UNREAD);
-	kill(peer.pid, SIGKILL);
-	expect(waitpid(peer.pid, NULL, 0), peer.pid);
-	end_expect(&end, 0);
-}
-END_TEST
-
 /* The kernel's own setting, which libc's call does not show. */
 static bool death_would_reset(int fd)
 {
@@ -468,7 +455,6 @@ Suite *test_suite(void)
 		 full_buffers_are_handed_back_whole);
 	tcase_add_loop_test(ADD_CASE(suite, "exit", WITH_NOTHING, a_killed_peer_ends_a_blocked_read,
 				     a_peer_that_is_killed_at_rest_ends_the_stream,
-				     a_kill_after_a_half_close_leaves_a_whole_stream,
 				     the_first_bytes_after_a_rest_are_guarded,
 				     the_socket_works_until_the_very_end_of_exit),
 			    what_was_written_outlives_the_process, 0, 6);

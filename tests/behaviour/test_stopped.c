@@ -203,6 +203,26 @@ START_TEST(what_was_accepted_arrives)
 }
 END_TEST
 
+static void half_close_and_die(struct end *end, size_t stopped)
+{
+	await_state((pid_t)stopped, 'T');
+	end_send(end, KIB);
+	end_shut_down(end, SHUT_WR);
+	/* For the adapter to send all that. */
+	usleep(2 * MOMENT_MS * 1000);
+	raise(SIGKILL);
+}
+
+START_TEST(a_kill_after_a_half_close_leaves_a_whole_stream)
+{
+	struct peer writer;
+	struct end end = stop_during(&writer, half_close_and_die);
+
+	end_receive(&end, KIB);
+	end_expect(&end, 0);
+}
+END_TEST
+
 /* The reader stays. */
 
 static struct end open_and_stop(struct peer *peer)
@@ -372,6 +392,7 @@ Suite *test_suite(void)
 	add_table(suite, "holder", the_new_holder_goes_on, list_ways() * SITUATION_COUNT, 33);
 	add_table(suite, "writer", what_was_accepted_arrives,
 		  COUNT(departures) * 2 * SITUATION_COUNT, 21);
+	add_table(suite, "ended", a_kill_after_a_half_close_leaves_a_whole_stream, 1, 1);
 	add_table(suite, "reader", unread_bytes_can_be_read_after_a_spawn, SPAWN_COUNT * 2, 7);
 	add_table(suite, "user", unread_bytes_can_be_read_after_a_change_of_user, 2, 1);
 	add_table(suite, "killed", a_stream_that_a_kill_has_cut_has_no_clean_end,

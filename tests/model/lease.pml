@@ -63,6 +63,7 @@
 #define RESEND_POSITION_GUESSED 33
 #define NO_END 34
 #define RESTS_WITH_KEPT_BYTES 35
+#define CLOSED_END_WAITS 36
 
 typedef Requests {
 	bit lacks_evidence; /* the opposite of may_switch_rx */
@@ -74,6 +75,7 @@ typedef Requests {
 	bit closed;
 	bit closed_with_unread;
 	bit has_waited;
+	bit fin_is_late;
 	bit is_quiet;
 }
 
@@ -105,6 +107,7 @@ typedef Machine {
 	unsigned surely_reported : 2;
 	unsigned consumed_at_break : 2;
 	unsigned next_on_leg : 3; /* plus one, for the header */
+	unsigned end_mark : 4;
 	unsigned return_mark : 4;
 }
 
@@ -475,6 +478,7 @@ inline end_rx()
 
 inline return_to_leg()
 {
+	M.end_mark = (heard(END) -> LEG.received + lane_unread : 0);
 	M.return_mark = (lane_unread && heard(SWITCH) -> LEG.received + RECEIVE_BUFFER : 0);
 	M.rx = RX_DONE
 }
@@ -612,7 +616,9 @@ inline step_rx_report()
 }
 
 #define has_caught_up (M.next_on_leg == LANE.consumed + 1)
-#define is_ahead_of_leg (lane_unread && receives_over_lane && (!has_caught_up || !leg_unread))
+#define is_ahead_of_leg                                                                            \
+	((!is_closed_everywhere || !M.is_hung_up || fault == CLOSED_END_WAITS) && lane_unread &&   \
+	 receives_over_lane && (!has_caught_up || !leg_unread))
 #define died_resending (M.is_hung_up && !lossy && !heard(RESENT))
 
 inline step_rx_skip()
@@ -707,8 +713,11 @@ inline machine_stop_lingering()
 	 (has_told(LEAVE) || heard(LEAVE) || !M.reached_is_delivered))
 #define has_heard_of_fin                                                                           \
 	(heard(END) && has_told(REACHED) && M.course != COURSE_PEER_GONE && !has_left_lane)
-#define machine_awaits_fin (has_heard_of_fin && !R.has_waited && !R.hands_over && !M.is_hung_up)
-#define ends_reading (R.shut_read || (has_heard_of_fin && R.has_waited && !lane_unread))
+#define machine_awaits_fin (has_heard_of_fin && !R.fin_is_late && !R.hands_over && !M.is_hung_up)
+#define machine_lacks_only_fin                                                                     \
+	(has_heard_of_fin && R.fin_is_late &&                                                      \
+	 (M.rx == RX_DONE -> LEG.received + leg_unread >= M.end_mark : !lane_unread))
+#define ends_reading (R.shut_read || machine_lacks_only_fin)
 #define machine_is_finished                                                                        \
 	(has_resent && !machine_awaits_fin &&                                                      \
 	 (M.rx == RX_DONE -> !R.shut_read || has_left_lane || !machine_awaits_return ||            \

@@ -6,7 +6,7 @@
  *   - End of file comes only after the last byte, or after an error has been reported.
  *   - An error comes where TCP gives one, and nowhere else.
  *   - No close or hand-over needs the peer's process, and another holder lacks no byte.
- *   - Nor does a reader that has had a finished stream from the lane need it for its end of file.
+ *   - Nor does a reader that has had a finished stream need it for its end of file.
  *   - Bytes that nobody reads go onto the leg, where an unseen read or wait finds them.
  *   - When nothing more can happen, no call is waiting, no reader lacks anything, and a connection
  *     with no cause to be on TCP is on its lane.
@@ -47,7 +47,7 @@ StandIn stand_ins[2];
 mtype = {
 	LOOK, LOOK_AT_LANE, STEP, REST, JUDGE, SEND, RECV, RAW_SEND, RAW_RECV, STALL, DROP_LANE,
 	SPAWN, EXEC, SHUT_WRITE, SHUT_READ, CLOSE, GO_UNSEEN, HAND_OVER, FORSAKE, HOLDER_EXITS, AGE,
-	TICK, GIVE_UP, GO_QUIET, WAKE, CONNECT, TAKE_SPARE, DIE, CARRY, CREDIT, BREAK, DISCONNECT, LOSE
+	TICK, GIVE_UP, GIVE_UP_FIN, GO_QUIET, WAKE, CONNECT, TAKE_SPARE, DIE, CARRY, CREDIT, BREAK, DISCONNECT, LOSE
 };
 mtype action;
 byte calls;
@@ -330,11 +330,11 @@ inline connect()
 #define leg_has_the_rest (ME.received + FAR_LEG.length >= PEER.sent)
 #define is_cut_short (leg_is_reset || has_died)
 #define awaits_answer (M.course == COURSE_LEAVING && M.is_delivered && needs_header && !R.has_waited)
-/* The peer's one call was to end its stream, and this end has read all of that from the lane. */
+/* The peer's one call was to end its stream, and this end has read all of that. */
 #define lacks_only_fin                                                                             \
 	(calls == 1 && has_ended(1 - me) && has(FAR.told, CLOSED) && !is_abandoned(1 - me) &&      \
-	 lossy && !(allowed & MAY_BEGIN_EARLY) && !has_broken && LANE.consumed == PEER.sent &&     \
-	 is_open && !leg_has_hung_up)
+	 lossy && !(allowed & MAY_BEGIN_EARLY) && !has_broken && ME.received == PEER.sent &&       \
+	 is_open && !ME.reads_unseen && !leg_has_hung_up)
 #define ages ((allowed & MAY_AGE) && has_lease && has_stale_bytes)
 
 inline judge_alone()
@@ -474,6 +474,7 @@ inline act()
 	:: action == HAND_OVER -> hand_over()
 	:: action == DROP_LANE -> R.leave = true; R.hands_over = true; S.for_good = true
 	:: action == GIVE_UP -> R.has_waited = true
+	:: action == GIVE_UP_FIN -> R.fin_is_late = true
 	:: action == GO_QUIET || action == WAKE -> R.is_quiet = action == GO_QUIET
 	:: action == FORSAKE -> R.forsakes = true
 	:: action == HOLDER_EXITS -> holder_exits()
@@ -571,7 +572,8 @@ inline choose_call()
 	:: has_lane && holder_runs -> action = HOLDER_EXITS
 	:: (allowed & MAY_DROP_LANE) && R.hands_over && !R.forsakes && machine_is_released ->
 		action = FORSAKE
-	:: ((allowed & MAY_STOP) && awaits_answer) || machine_awaits_fin -> action = GIVE_UP
+	:: (allowed & MAY_STOP) && awaits_answer -> action = GIVE_UP
+	:: machine_awaits_fin -> action = GIVE_UP_FIN
 	/* A dying peer's FIN comes in time. */
 	:: has_lease && awaits_hang_up && !has_died -> action = GIVE_UP
 	:: (allowed & MAY_REST) && is_running(me) && !R.is_quiet -> action = GO_QUIET

@@ -148,6 +148,7 @@ PLANTED_FAULTS = {
     "SKIP_BEFORE_RESEND": "death after a stop",
     "RESEND_POSITION_GUESSED": "early leaving",
     "NO_END": "lossy ending",
+    "CLOSED_END_WAITS": "break, call and death",
     "RESTS_WITH_KEPT_BYTES": "lossy death at rest",
 }
 

@@ -9,6 +9,11 @@ const http = require("http");
 const [role, host, port, work] = process.argv.slice(2);
 
 function post(agent, body) {
+  // Bun 1.3's http.request() sometimes never answers, also on plain TCP.
+  if (process.versions.bun)
+    return fetch(`http://${host}:${port}/`, { method: "POST", body })
+      .then((response) => response.arrayBuffer())
+      .then((bytes) => Buffer.from(bytes));
   return new Promise((resolve, reject) => {
     const request = http.request({ host, port, agent, method: "POST" }, (response) => {
       const parts = [];
