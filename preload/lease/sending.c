@@ -171,17 +171,22 @@ static bool step_tx_done(struct machine *machine)
 	return true;
 }
 
-/*
- * A peer that dies just before our resend has nothing unread in its kernel, which sends a FIN where
- * TCP would have reset. One that sends a FIN and lives on has told RESENT.
- */
-static bool has_died_before_resend(const struct machine *machine)
+/* A peer that sends a FIN and lives on has told RESENT; or has left, or failed over. */
+static bool is_peer_dead(const struct machine *machine)
 {
 	bool was_reset = machine->leg_events & POLLERR && !machine_heard(machine, LANE_NOTE_CLOSED);
 
-	return machine->course >= COURSE_LEFT && is_hung_up(machine) && !can_lose_notes(machine) &&
-	       keeps_bytes(machine) && (!machine_heard(machine, LANE_NOTE_RESENT) || was_reset) &&
-	       leg_was_ended_early(machine->leg);
+	if (!can_lose_notes(machine))
+		return was_reset || !machine_heard(machine, LANE_NOTE_RESENT);
+	return !has_peer_left(machine) &&
+	       (machine->course == COURSE_PEER_GONE || (was_reset && machine->rx != RX_SKIP));
+}
+
+/* Its kernel had nothing unread, and so has sent a FIN where TCP would have reset. */
+static bool has_died_before_resend(const struct machine *machine)
+{
+	return machine->course >= COURSE_LEFT && is_hung_up(machine) && keeps_bytes(machine) &&
+	       is_peer_dead(machine) && leg_was_ended_early(machine->leg);
 }
 
 bool step_tx(struct machine *machine)

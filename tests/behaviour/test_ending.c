@@ -334,6 +334,17 @@ START_TEST(a_peer_that_is_killed_at_rest_ends_the_stream)
 }
 END_TEST
 
+START_TEST(a_peer_that_is_killed_with_unread_bytes_after_a_rest_resets)
+{
+	open_peer();
+	peer_do(&peer, come_to_rest, 0);
+	peer_stop(&peer);
+	end_send(&end, KIB);
+	kill(peer.pid, SIGKILL);
+	end_expect(&end, ECONNRESET);
+}
+END_TEST
+
 START_TEST(the_first_bytes_after_a_rest_are_guarded)
 {
 	open_peer();
@@ -455,6 +466,7 @@ Suite *test_suite(void)
 		 full_buffers_are_handed_back_whole);
 	tcase_add_loop_test(ADD_CASE(suite, "exit", WITH_NOTHING, a_killed_peer_ends_a_blocked_read,
 				     a_peer_that_is_killed_at_rest_ends_the_stream,
+				     a_peer_that_is_killed_with_unread_bytes_after_a_rest_resets,
 				     the_first_bytes_after_a_rest_are_guarded,
 				     the_socket_works_until_the_very_end_of_exit),
 			    what_was_written_outlives_the_process, 0, 6);

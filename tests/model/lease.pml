@@ -444,9 +444,12 @@ inline step_tx_done()
 	fi
 }
 
+#define was_reset (M.pollerr && !heard(CLOSED))
+#define is_peer_dead                                                                               \
+	(lossy -> !has_peer_left && (M.course == COURSE_PEER_GONE || (was_reset && M.rx != RX_SKIP)) \
+		: was_reset || !heard(RESENT))
 #define has_died_before_resend                                                                     \
-	(M.course >= COURSE_LEFT && M.is_hung_up && !lossy && keeps_bytes &&                       \
-	 (!heard(RESENT) || (M.pollerr && !heard(CLOSED))) &&                                      \
+	(M.course >= COURSE_LEFT && M.is_hung_up && keeps_bytes && is_peer_dead &&                 \
 	 leg_was_ended_early && fault != LATE_RESEND_IGNORED)
 
 inline step_tx()
