@@ -207,7 +207,7 @@ static bool has_heard_of_fin(const struct machine *machine)
 
 bool machine_awaits_fin(const struct machine *machine)
 {
-	return has_heard_of_fin(machine) && !machine->requests->fin_is_late &&
+	return has_heard_of_fin(machine) && !machine->requests->shut_read &&
 	       !machine->requests->hands_over && !is_hung_up(machine);
 }
 
@@ -220,9 +220,14 @@ bool machine_lacks_only_fin(const struct machine *machine)
 {
 	const struct leg *leg = machine->leg;
 
-	return machine_has_outwaited_fin(machine) &&
-	       (machine->rx == RX_DONE ? leg->received + leg_unread(leg->fd) >= machine->end_mark
-				       : !machine_lane_unread(machine));
+	if (!machine_has_outwaited_fin(machine))
+		return false;
+
+	uint64_t back = machine->rx == RX_DONE
+				? leg->received + leg_unread(leg->fd) - machine->resume_offset
+				: 0;
+
+	return back >= machine_lane_unread(machine);
 }
 
 bool machine_is_finished(const struct machine *machine)

@@ -111,8 +111,8 @@ struct machine {
 	uint64_t surely_reported;   /* the last of those that was delivered before any FOLLOW */
 	uint64_t consumed_at_break; /* the peer can know of no later position */
 	uint64_t next_on_leg;	    /* RX_SKIP: the position of the leg's next byte */
-	uint64_t end_mark;    /* the offset once the lane's unread bytes are back on the leg */
-	uint64_t return_mark; /* the same, for as many as the leg is sure to hold */
+	uint64_t resume_offset;	    /* RX_DONE: where the leg has the lane's first unread byte */
+	uint64_t return_mark; /* the offset once the lane's unread bytes are back on the leg */
 };
 
 /* The three outlive the machine. */

@@ -19,7 +19,7 @@ static void return_to_leg(struct machine *machine)
 	size_t unread = machine_lane_unread(machine);
 	uint64_t before = machine->rx == RX_READY ? machine_tcp_left(machine) : 0;
 
-	machine->end_mark = leg->received + before + unread;
+	machine->resume_offset = leg->received + before;
 	if (unread && machine_heard(machine, LANE_NOTE_SWITCH))
 		machine->return_mark =
 			leg->received + size_min(before + unread, leg_sure_capacity(leg->fd));

@@ -171,7 +171,8 @@ static bool step_tx_done(struct machine *machine)
 	return true;
 }
 
-/* A peer that sends a FIN and lives on has told RESENT; or has left, or failed over. */
+/* A peer that sends a FIN and lives on has told RESENT; or LEAVE, or has sent a header if it can.
+ */
 static bool is_peer_dead(const struct machine *machine)
 {
 	bool was_reset = machine->leg_events & POLLERR && !machine_heard(machine, LANE_NOTE_CLOSED);
@@ -179,7 +180,8 @@ static bool is_peer_dead(const struct machine *machine)
 	if (!can_lose_notes(machine))
 		return was_reset || !machine_heard(machine, LANE_NOTE_RESENT);
 	return !has_peer_left(machine) &&
-	       (machine->course == COURSE_PEER_GONE || (was_reset && machine->rx != RX_SKIP));
+	       (machine->course == COURSE_PEER_GONE ||
+		(was_reset && !machine_heard(machine, LANE_NOTE_SWITCH)));
 }
 
 /* Its kernel had nothing unread, and so has sent a FIN where TCP would have reset. */

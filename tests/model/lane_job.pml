@@ -54,7 +54,7 @@ inline lease_destroy()
 	M.rx_start = 0; M.reached_is_delivered = 0; M.leads = 0; M.consumed_at_break = 0;
 	M.reported = 0; M.surely_reported = 0; M.next_on_leg = 0; M.return_mark = 0;
 	R.leave = 0; R.hands_over = 0; R.forsakes = 0; R.has_waited = 0; R.is_quiet = 0;
-	R.fin_is_late = 0; M.end_mark = 0
+	R.fin_is_late = 0; M.resume_offset = 0
 }
 
 /* These no longer matter, and states that differ only in them are one. */

@@ -107,7 +107,7 @@ typedef Machine {
 	unsigned surely_reported : 2;
 	unsigned consumed_at_break : 2;
 	unsigned next_on_leg : 3; /* plus one, for the header */
-	unsigned end_mark : 4;
+	unsigned resume_offset : 4;
 	unsigned return_mark : 4;
 }
 
@@ -446,7 +446,7 @@ inline step_tx_done()
 
 #define was_reset (M.pollerr && !heard(CLOSED))
 #define is_peer_dead                                                                               \
-	(lossy -> !has_peer_left && (M.course == COURSE_PEER_GONE || (was_reset && M.rx != RX_SKIP)) \
+	(lossy -> !has_peer_left && (M.course == COURSE_PEER_GONE || (was_reset && !heard(SWITCH))) \
 		: was_reset || !heard(RESENT))
 #define has_died_before_resend                                                                     \
 	(M.course >= COURSE_LEFT && M.is_hung_up && keeps_bytes && is_peer_dead &&                 \
@@ -481,7 +481,7 @@ inline end_rx()
 
 inline return_to_leg()
 {
-	M.end_mark = (heard(END) -> LEG.received + lane_unread : 0);
+	M.resume_offset = (lossy -> LEG.received : 0);
 	M.return_mark = (lane_unread && heard(SWITCH) -> LEG.received + RECEIVE_BUFFER : 0);
 	M.rx = RX_DONE
 }
@@ -716,11 +716,11 @@ inline machine_stop_lingering()
 	 (has_told(LEAVE) || heard(LEAVE) || !M.reached_is_delivered))
 #define has_heard_of_fin                                                                           \
 	(heard(END) && has_told(REACHED) && M.course != COURSE_PEER_GONE && !has_left_lane)
-#define machine_awaits_fin (has_heard_of_fin && !R.fin_is_late && !R.hands_over && !M.is_hung_up)
 #define machine_lacks_only_fin                                                                     \
 	(has_heard_of_fin && R.fin_is_late &&                                                      \
-	 (M.rx == RX_DONE -> LEG.received + leg_unread >= M.end_mark : !lane_unread))
+	 (M.rx == RX_DONE -> LEG.received + leg_unread - M.resume_offset : 0) >= lane_unread)
 #define ends_reading (R.shut_read || machine_lacks_only_fin)
+#define machine_awaits_fin (has_heard_of_fin && !ends_reading && !R.hands_over && !M.is_hung_up)
 #define machine_is_finished                                                                        \
 	(has_resent && !machine_awaits_fin &&                                                      \
 	 (M.rx == RX_DONE -> !R.shut_read || has_left_lane || !machine_awaits_return ||            \

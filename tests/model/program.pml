@@ -335,6 +335,7 @@ inline connect()
 	(calls == 1 && has_ended(1 - me) && has(FAR.told, CLOSED) && !is_abandoned(1 - me) &&      \
 	 lossy && !(allowed & MAY_BEGIN_EARLY) && !has_broken && ME.received == PEER.sent &&       \
 	 is_open && !ME.reads_unseen && !leg_has_hung_up)
+#define is_timing_fin (machine_awaits_fin && !R.fin_is_late)
 #define ages ((allowed & MAY_AGE) && has_lease && has_stale_bytes)
 
 inline judge_alone()
@@ -345,7 +346,7 @@ inline judge_alone()
 	       (!is_closed_everywhere && writer_is_stopped && is_halfway) || waits_in_doubt ||
 	       (writer_died_at_hand_over && fin_is_held_back));
 	assert(!holder_runs || leg_has_the_rest || writer_is_stopped || is_cut_short);
-	assert(!lacks_only_fin || machine_awaits_fin || ends_reading || LEG.shut_read);
+	assert(!lacks_only_fin || is_timing_fin || ends_reading || LEG.shut_read);
 	assert(!(allowed & MAY_AGE) || lossy || !has_lease || ages || awaits_answer ||
 	       M.tx == TX_DONE || !keeps_bytes)
 }
@@ -354,7 +355,7 @@ inline judge_alone()
 inline judge_both()
 {
 	for (me : 0 .. 1) {
-		moved = moved || ages || may_stop_lingering || may_take_spare || machine_awaits_fin ||
+		moved = moved || ages || may_stop_lingering || may_take_spare || is_timing_fin ||
 			(has_lease && awaits_hang_up) ||
 			(ME.is_handing_over && (is_handed_over || machine_is_released))
 	}
@@ -573,7 +574,7 @@ inline choose_call()
 	:: (allowed & MAY_DROP_LANE) && R.hands_over && !R.forsakes && machine_is_released ->
 		action = FORSAKE
 	:: (allowed & MAY_STOP) && awaits_answer -> action = GIVE_UP
-	:: machine_awaits_fin -> action = GIVE_UP_FIN
+	:: is_timing_fin -> action = GIVE_UP_FIN
 	/* A dying peer's FIN comes in time. */
 	:: has_lease && awaits_hang_up && !has_died -> action = GIVE_UP
 	:: (allowed & MAY_REST) && is_running(me) && !R.is_quiet -> action = GO_QUIET
