@@ -21,7 +21,7 @@ static bool is_sure_of_fin(const struct machine *machine)
 /* CLOSED goes first, so that both ends know by the lease's end that the lane is free. */
 static void tell_leaving(struct machine *machine, enum lane_note note)
 {
-	/* There the FIN waits for a round trip, during which this process may be stopped. */
+	/* Over verbs the FIN waits a round trip, during which this process may be stopped. */
 	if (can_lose_notes(machine) && is_sure_of_fin(machine))
 		tell(machine, LANE_NOTE_END, 0);
 	if (machine->requests->closed || machine->requests->shut_write)

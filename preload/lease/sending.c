@@ -171,7 +171,9 @@ static bool step_tx_done(struct machine *machine)
 	return true;
 }
 
-/* A peer that sends a FIN and lives on has told RESENT; or LEAVE, or has sent a header if it can.
+/*
+ * A peer that sends a FIN and lives on has told RESENT. Where notes can be lost, it has told LEAVE
+ * or sent a header, unless it never switched: then only a reset for our resend shows its death.
  */
 static bool is_peer_dead(const struct machine *machine)
 {

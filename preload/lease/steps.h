@@ -64,7 +64,7 @@ static inline bool can_lose_bytes(const struct machine *machine)
 	return !machine->lane->ops->is_lossless;
 }
 
-/* Our death would lose no byte, so it may look like the end of the stream. */
+/* Idle, with all our bytes consumed: our death may look like the end of the stream. */
 static inline bool is_at_rest(const struct machine *machine)
 {
 	return machine->requests->is_quiet && !keeps_bytes(machine);

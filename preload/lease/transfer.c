@@ -64,7 +64,7 @@ ssize_t lease_send(struct lease *lease, struct io *io, int flags)
 {
 	bool cannot_wait = flags & MSG_DONTWAIT || lease->terms.endpoint->nonblocking;
 
-	/* Nor must a tick that is due just now find the lease quiet. */
+	/* Our death must be a reset before a byte is sent, even if a tick is due just now. */
 	lease->is_quiet = false;
 	lease->sent_at_tick = UINT64_MAX;
 	if (!lease->sends_at_once || lease_has_news(lease))

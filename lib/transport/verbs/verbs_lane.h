@@ -104,8 +104,7 @@ enum verbs_trial {
 void verbs_lane_begin_trial(struct lane *lane);
 enum verbs_trial verbs_lane_trial(struct lane *lane);
 
-/* Service thread only. Breaks it, and returns all to the device at once. Its bytes stay readable.
- */
+/* Service thread only. Breaks it and frees its queues at once. Its bytes stay readable. */
 void verbs_lane_leave_device(struct lane *lane);
 
 /* The iomap calls need the owner's send lock. */
