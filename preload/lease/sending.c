@@ -172,8 +172,8 @@ static bool step_tx_done(struct machine *machine)
 }
 
 /*
- * A peer that sends a FIN and lives on has told RESENT. Where notes can be lost, it has told LEAVE
- * or sent a header, unless it never switched: then only a reset for our resend shows its death.
+ * A peer that sends a FIN and lives on has told RESENT. Where notes can be lost, it has sent a
+ * header, unless an end was leaving. If it never switched, a reset for our resend shows its death.
  */
 static bool is_peer_dead(const struct machine *machine)
 {
@@ -181,7 +181,7 @@ static bool is_peer_dead(const struct machine *machine)
 
 	if (!can_lose_notes(machine))
 		return was_reset || !machine_heard(machine, LANE_NOTE_RESENT);
-	return !has_peer_left(machine) &&
+	return !has_peer_left(machine) && !has_told(machine, LANE_NOTE_LEAVE) &&
 	       (machine->course == COURSE_PEER_GONE ||
 		(was_reset && !machine_heard(machine, LANE_NOTE_SWITCH)));
 }

@@ -446,7 +446,8 @@ inline step_tx_done()
 
 #define was_reset (M.pollerr && !heard(CLOSED))
 #define is_peer_dead                                                                               \
-	(lossy -> !has_peer_left && (M.course == COURSE_PEER_GONE || (was_reset && !heard(SWITCH))) \
+	(lossy -> !has_peer_left && !has_told(LEAVE) &&                                            \
+			  (M.course == COURSE_PEER_GONE || (was_reset && !heard(SWITCH)))          \
 		: was_reset || !heard(RESENT))
 #define has_died_before_resend                                                                     \
 	(M.course >= COURSE_LEFT && M.is_hung_up && keeps_bytes && is_peer_dead &&                 \
